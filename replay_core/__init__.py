@@ -1,0 +1,69 @@
+"""An experience replay service for reinforcement learning whose batches are always fresh."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from replay_core.batch import Batch, MixedInfo, SampleInfo
+from replay_core.engine.config import Table, TableInfo
+from replay_core.engine.limiters import Limiter, MinSize, Queue, RateLimiter, SampleToInsertRatio
+from replay_core.engine.selectors import Fifo, Lifo, MaxHeap, MinHeap, Prioritized, Selector, Uniform
+from replay_core.errors import (
+    AuthenticationError,
+    CheckpointError,
+    ClosedError,
+    InvalidInputError,
+    NotFoundError,
+    OutOfMemoryError,
+    ReplayError,
+    ReplayWarning,
+    SignatureError,
+    UnavailableError,
+    WaitTimeoutError,
+)
+from replay_core.structure.signature import Field
+from replay_core.writers.kinds import Episodes, ItemKind, Sequences, Transitions
+
+if TYPE_CHECKING:
+    from replay_core.api import Client, connect, local
+    from replay_core.datasets import Dataset, export, load, open_dataset
+    from replay_core.loader.loader import Loader
+    from replay_core.transport.server import Server
+    from replay_core.writers.env_writer import EnvWriter
+    from replay_core.writers.trajectory import TrajectoryWriter
+
+__version__ = "0.1.0"
+
+# These bring in numba or gRPC, so they are imported on first use.
+_LAZY = {
+    "Client": "api",
+    "connect": "api",
+    "local": "api",
+    "Dataset": "datasets",
+    "export": "datasets",
+    "load": "datasets",
+    "open_dataset": "datasets",
+    "Loader": "loader.loader",
+    "Server": "transport.server",
+    "EnvWriter": "writers.env_writer",
+    "TrajectoryWriter": "writers.trajectory",
+}
+
+__all__ = [
+    "AuthenticationError", "Batch", "CheckpointError", "Client", "ClosedError", "Dataset", "EnvWriter", "Episodes",
+    "Field", "Fifo", "InvalidInputError", "ItemKind", "Lifo", "Limiter", "Loader", "MaxHeap", "MinHeap", "MinSize",
+    "MixedInfo", "NotFoundError", "OutOfMemoryError", "Prioritized", "Queue", "RateLimiter", "ReplayError",
+    "ReplayWarning", "SampleInfo", "SampleToInsertRatio", "Selector", "Sequences", "Server", "SignatureError", "Table",
+    "TableInfo", "TrajectoryWriter", "Transitions", "UnavailableError", "Uniform", "WaitTimeoutError", "connect",
+    "export", "load", "local", "open_dataset",
+]  # fmt: skip
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'replay_core' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"replay_core.{_LAZY[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

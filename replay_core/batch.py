@@ -1,0 +1,33 @@
+"""What sampling returns."""
+
+from typing import Any, NamedTuple
+
+
+class SampleInfo(NamedTuple):
+    """One entry for each row of a batch, as of the moment that the batch was handed over."""
+
+    key: Any  # int64
+    probability: Any  # float64: the chance that one draw had of picking this item
+    weight: Any  # float32: the normalised importance weight
+    priority: Any  # float64
+    times_sampled: Any  # int64, this draw included
+    table_size: Any  # int64
+
+
+class MixedInfo(NamedTuple):
+    """The `SampleInfo` of a batch that mixes tables."""
+
+    key: Any
+    probability: Any
+    weight: Any
+    priority: Any
+    times_sampled: Any
+    table_size: Any
+    table: Any  # int32: the position of the row's table among the loader's `tables`
+
+
+class Batch(NamedTuple):
+    """`data` nests as the inserted items did, with a leading axis of rows. It is the caller's to keep and change."""
+
+    info: Any  # a SampleInfo or a MixedInfo
+    data: Any

@@ -1,0 +1,69 @@
+"""Every error derives from `ReplayError` and from the built-in that fits."""
+
+import logging
+import warnings
+
+log = logging.getLogger("replay_core")
+
+
+class ReplayError(Exception):
+    """Base class of all errors of replay-core.
+
+    `inserted` counts the items that went in before an insert or a load was cut short.
+    """
+
+    inserted: int = 0
+
+
+class InvalidInputError(ReplayError, ValueError):
+    """A call was refused for its input, and changed nothing."""
+
+
+class SignatureError(InvalidInputError):
+    """Data does not fit a table's signature."""
+
+
+class NotFoundError(ReplayError, KeyError):
+    """A table or a key does not exist."""
+
+    def __str__(self) -> str:
+        return str(self.args[0]) if self.args else ""  # KeyError would quote the message
+
+
+class WaitTimeoutError(ReplayError, TimeoutError):
+    """A table did not admit a call in time."""
+
+
+class UnavailableError(ReplayError, ConnectionError, TimeoutError):
+    """A server could not be reached, or did not answer, in time."""
+
+
+class AuthenticationError(ReplayError, PermissionError):
+    """A server refused the client's token."""
+
+
+class ClosedError(ReplayError, RuntimeError):
+    """The client, loader or writer was closed, or belongs to another process."""
+
+
+class CheckpointError(ReplayError, OSError):
+    """A checkpoint could not be written or read."""
+
+
+class OutOfMemoryError(ReplayError, MemoryError):
+    """The process that holds the tables could not allocate memory."""
+
+
+class RowsLostError(ReplayError):
+    """A write named shared rows that the service no longer holds. Writers answer by sending them again."""
+
+
+class ReplayWarning(UserWarning):
+    """Work goes on, but something happened that its owner should know."""
+
+
+def warn(message: str) -> None:
+    """Issue a `ReplayWarning`, and log it too where the program has set logging up."""
+    if log.hasHandlers():
+        log.warning("%s", message)
+    warnings.warn(message, ReplayWarning, stacklevel=2)
