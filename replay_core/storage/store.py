@@ -1,0 +1,80 @@
+"""A pool of immutable, reference-counted rows."""
+
+import ctypes
+import weakref
+from typing import Any
+
+import numpy as np
+
+from replay_core.errors import OutOfMemoryError
+from replay_core.kernels import rows as kernels
+from replay_core.kernels.rows import ROW, SMALL, StoreState
+
+_MAX_SLAB = 2**26
+_MAX_ROWS = 2**31 - 1
+
+
+class RowStore:
+    """Rows never move. The store has no lock: its owner serialises all calls.
+
+    `state.rows` is the address of the row table, which kernels take; `reserve` may change it.
+    """
+
+    def __init__(self) -> None:
+        self.state = StoreState(high=1)
+        self.address = ctypes.addressof(self.state)
+        self.table = np.zeros(1024, ROW)
+        self._free_cells = np.zeros(SMALL // 8 + 1, np.int64)
+        self._slabs: list[np.ndarray] = []
+        self.state.rows, self.state.free_cells = self.table.ctypes.data, self._free_cells.ctypes.data
+        self._current_table = [self.table]
+        weakref.finalize(self, _free_large_rows, self.state, self._current_table).atexit = False
+
+    def reserve(self, count: int, nbytes: int) -> None:
+        """Make sure that kernels can allocate `count` rows of `nbytes` in all. Unused room is never touched."""
+        state = self.state
+        if state.high + count > len(self.table):
+            if state.high + count > _MAX_ROWS:
+                raise OutOfMemoryError(f"one service holds at most {_MAX_ROWS} rows")
+            table = np.zeros(min(max(state.high + count, 4 * len(self.table)), _MAX_ROWS), ROW)
+            table.view(np.uint8)[: state.high * ROW.itemsize] = self.table[: state.high].view(np.uint8)
+            self.table, self._current_table[0], state.rows = table, table, table.ctypes.data
+        needed = min(nbytes + 8 * count, SMALL * count)
+        if state.slab + needed > state.slab_end:
+            slab = np.empty(max(2 * needed, min(_MAX_SLAB, 2**16 << 2 * len(self._slabs))), np.uint8)
+            self._slabs.append(slab)
+            state.slab, state.slab_end = slab.ctypes.data, slab.ctypes.data + len(slab) // 8 * 8
+
+    def add(self, data: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """Cut flat uint8 `data` into rows of the int64 `lengths`. Returns their ids, each with one use."""
+        self.reserve(len(lengths), len(data))
+        ids = np.empty(len(lengths), np.int32)
+        if not kernels.add_rows(self.address, data, lengths, ids):
+            raise OutOfMemoryError(f"no memory for {len(data)} more bytes of rows")
+        return ids
+
+    def retain(self, ids: np.ndarray) -> None:
+        kernels.retain_rows(self.address, ids)
+
+    def release(self, ids: np.ndarray) -> None:
+        kernels.release_rows(self.address, ids)
+
+    def shrink_if_empty(self) -> None:
+        """Give the slabs back once no row is left in them."""
+        state = self.state
+        if state.live == 0 and not state.frozen and not state.limbo:
+            self._free_cells[:] = 0
+            state.slab = state.slab_end = 0
+            self._slabs.clear()
+
+
+def _free_large_rows(state: Any, table: list[np.ndarray]) -> None:
+    kernels.free_large_rows(ctypes.addressof(state))
+
+
+def join(rows: int, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The int64 lengths and the joined bytes of some rows of the row table at `rows`."""
+    lengths = np.empty(len(ids), np.int64)
+    data = np.empty(kernels.measure_rows(rows, ids, lengths), np.uint8)
+    kernels.join_rows(rows, ids, data)
+    return lengths, data
