@@ -1,0 +1,1 @@
+"""Tables and the rules that govern them. The engine knows nothing of transports."""

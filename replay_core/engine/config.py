@@ -1,0 +1,108 @@
+"""What a table is meant to be, and what it is now."""
+
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from replay_core.engine.limiters import Limiter, MinSize, Queue
+from replay_core.engine.selectors import SELECTORS, Fifo, Lifo, Selector, Uniform
+from replay_core.errors import InvalidInputError
+from replay_core.limits import MAX_LAYOUT_CHARS, MAX_TABLE_ITEMS, check_int
+from replay_core.structure.signature import Signature
+
+
+@dataclass(frozen=True)
+class Table:
+    """The settings of a table. It holds no data: each server or embedded client builds its own table from it.
+
+    Args:
+        max_size: Beyond this many items, the remover evicts one. It may choose the item that just came in.
+        max_times_sampled: An item is removed once it has been drawn this often.
+        max_bytes: Beyond this many stored bytes, counting shared rows once, the remover evicts.
+        signature: A nest of `Field`s for one item. By default the first insert sets it.
+        seed: Makes the draws, and the keys, repeat from run to run.
+        flexible: Take items of any structure and shape instead of keeping one signature.
+        metadata: Free text that `Client.info` hands back.
+    """
+
+    name: str
+    max_size: int
+    _: KW_ONLY
+    sampler: Selector = field(default_factory=Uniform)
+    remover: Selector = field(default_factory=Fifo)
+    limiter: Limiter = field(default_factory=MinSize)
+    max_times_sampled: int | None = None
+    max_bytes: int | None = None
+    signature: Any = None
+    seed: int | None = None
+    flexible: bool = False
+    metadata: str = ""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not 0 < len(self.name) <= 256 or not self.name.isprintable():
+            raise InvalidInputError(f"a table's name must be 1 to 256 printable characters, got {self.name!r}")
+        try:
+            self._check()
+        except InvalidInputError as error:
+            raise type(error)(f"table {self.name!r}: {error}") from None
+
+    def _check(self) -> None:
+        object.__setattr__(self, "max_size", check_int("max_size", self.max_size, 1, MAX_TABLE_ITEMS))
+        for name, low, high in (("max_times_sampled", 1, 2**31 - 1), ("max_bytes", 1, 2**62), ("seed", 0, 2**128)):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, check_int(name, getattr(self, name), low, high))
+        for role in ("sampler", "remover"):
+            if type(getattr(self, role)) not in SELECTORS:
+                raise InvalidInputError(f"{role} must be a selector such as Uniform(), got {getattr(self, role)!r}")
+        if not isinstance(self.limiter, Limiter):
+            raise InvalidInputError(f"limiter must be a limiter such as MinSize(1), got {self.limiter!r}")
+        needed = self.limiter.size if isinstance(self.limiter, Queue) else self.limiter.least_size()
+        if needed > self.max_size:
+            raise InvalidInputError(f"{self.limiter} needs {needed} items, but max_size is {self.max_size}")
+        if not isinstance(self.metadata, str) or len(self.metadata) > MAX_LAYOUT_CHARS:
+            raise InvalidInputError(f"metadata must be a string of up to {MAX_LAYOUT_CHARS} characters")
+        if self.signature is not None:
+            if self.flexible:
+                raise InvalidInputError("a flexible table has no signature")
+            object.__setattr__(self, "signature", Signature.of_spec(self.signature).spec())
+
+    @classmethod
+    def queue(cls, name: str, max_size: int, **options: Any) -> "Table":
+        """First in, first out. Each item is read once, and inserts wait while the queue is full."""
+        return cls._read_once(name, max_size, Fifo(), options)
+
+    @classmethod
+    def stack(cls, name: str, max_size: int, **options: Any) -> "Table":
+        """Last in, first out. Each item is read once, and inserts wait while the stack is full."""
+        return cls._read_once(name, max_size, Lifo(), options)
+
+    @classmethod
+    def _read_once(cls, name: str, max_size: int, order: Selector, options: dict[str, Any]) -> "Table":
+        limiter = Queue(check_int("max_size", max_size))
+        return cls(name, max_size, sampler=order, remover=order, limiter=limiter, max_times_sampled=1, **options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableInfo:
+    """A table's settings and its state at one moment."""
+
+    name: str
+    size: int
+    max_size: int
+    bytes: int  # as stored: compressed, with each shared row once
+    max_bytes: int | None
+    num_inserted: int
+    num_sampled: int
+    num_unique_sampled: int  # items that were drawn at least once
+    num_removed: int  # evicted, used up, deleted or cleared
+    limiter_inserts: int  # the counts that the limiter weighs; `clear` resets them
+    limiter_samples: int
+    signature: Any  # a nest of `Field`s; None before the first insert, and in a flexible table
+    waiting: tuple[str, ...]  # a sentence for each blocked call
+    sampler: Selector
+    remover: Selector
+    limiter: Limiter
+    max_times_sampled: int | None
+    flexible: bool
+    metadata: str
+    service_rows: int  # rows held by the whole service: by all tables, and for open writers
+    service_bytes: int

@@ -1,0 +1,152 @@
+"""Limiters decide when a table may be sampled and when it takes inserts."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
+
+from replay_core.errors import InvalidInputError
+from replay_core.limits import check_float, check_int
+
+UNLIMITED = 2**62
+
+
+class Counts(NamedTuple):
+    size: int
+    inserts: int  # since the last clear, less what a bulk load put in beyond the minimum size
+    samples: int
+
+
+@dataclass(frozen=True)
+class Limiter:
+    """Base class of the limiters."""
+
+    def least_size(self) -> int:
+        """The items that a table must be able to hold for this limiter ever to let it be sampled."""
+        return 1
+
+    def drawable(self, counts: Counts) -> int:
+        """The largest batch admitted now."""
+        return UNLIMITED if counts.size >= self.least_size() else 0
+
+    def room(self, counts: Counts) -> int:
+        """The items that an insert may add now."""
+        return UNLIMITED
+
+    def largest_batch(self) -> int:
+        """The largest batch that could ever be admitted."""
+        return UNLIMITED
+
+    def explain(self, counts: Counts, sampling: bool) -> str:
+        return f"the table holds {counts.size} items and {type(self).__name__} needs {self.least_size()}"
+
+
+@dataclass(frozen=True)
+class MinSize(Limiter):
+    """Sampling waits until the table holds `min_size` items. Inserts never wait."""
+
+    min_size: int = 1
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "min_size", check_int("min_size", self.min_size))
+
+    def least_size(self) -> int:
+        return self.min_size
+
+
+@dataclass(frozen=True)
+class Queue(Limiter):
+    """Inserts wait while the table holds `size` items or `max_bytes`, so nothing is ever evicted."""
+
+    size: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", check_int("size", self.size))
+
+    def room(self, counts: Counts) -> int:
+        return max(self.size - counts.size, 0)
+
+    def explain(self, counts: Counts, sampling: bool) -> str:
+        return f"the table holds {counts.size} items and Queue allows {self.size}"
+
+
+@dataclass(frozen=True)
+class RateLimiter(Limiter):
+    """Keeps the balance `inserts * samples_per_insert - samples` from `min_diff` to `max_diff`.
+
+    Sampling also waits for `min_size` items, and inserts never wait below that size. A call is admitted whole if its
+    first item would be, and later calls pay off the debt. With `exact`, the balance never leaves its bounds: inserts
+    go in piece by piece, and a batch waits until all of it is covered.
+    """
+
+    samples_per_insert: float
+    min_size: int
+    min_diff: float
+    max_diff: float
+    _: KW_ONLY
+    exact: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(
+            self, "samples_per_insert", check_float("samples_per_insert", self.samples_per_insert, 1e-12)
+        )
+        object.__setattr__(self, "min_size", check_int("min_size", self.min_size))
+        if not self.min_diff <= self.max_diff:
+            raise InvalidInputError(f"min_diff ({self.min_diff}) must not be above max_diff ({self.max_diff})")
+
+    def least_size(self) -> int:
+        return self.min_size
+
+    def balance(self, counts: Counts) -> float:
+        return counts.inserts * self.samples_per_insert - counts.samples
+
+    def _admit(self, covered: float) -> int:
+        if covered < 1 - 1e-9:
+            return 0
+        return int(min(covered + 1e-9, UNLIMITED)) if self.exact else UNLIMITED
+
+    def drawable(self, counts: Counts) -> int:
+        return self._admit(self.balance(counts) - self.min_diff) if counts.size >= self.min_size else 0
+
+    def room(self, counts: Counts) -> int:
+        covered = (self.max_diff - self.balance(counts)) / self.samples_per_insert
+        return self._admit(max(covered, self.min_size - counts.size))
+
+    def largest_batch(self) -> int:
+        highest = max(self.max_diff, self.min_size * self.samples_per_insert)
+        return int(min(highest - self.min_diff + 1e-9, UNLIMITED)) if self.exact else UNLIMITED
+
+    def explain(self, counts: Counts, sampling: bool) -> str:
+        if sampling and counts.size < self.min_size:
+            return super().explain(counts, sampling)
+        return (
+            f"{type(self).__name__} waits for more {'inserts' if sampling else 'samples'}: {counts.inserts} inserts at "
+            f"{self.samples_per_insert:g} samples each, less {counts.samples} samples, leave a balance of "
+            f"{self.balance(counts):g}, which must stay from {self.min_diff:g} to {self.max_diff:g}"
+        )
+
+
+class SampleToInsertRatio(RateLimiter):
+    """Holds sampled rows at `samples_per_insert` for each item inserted after the first `min_size`.
+
+    Either side may run ahead by `error_buffer` samples, plus the one call that crosses that line.
+    """
+
+    def __init__(self, samples_per_insert: float, min_size: int, error_buffer: float) -> None:
+        ratio = check_float("samples_per_insert", samples_per_insert, 1e-12)
+        middle, slack = ratio * check_int("min_size", min_size), check_float("error_buffer", error_buffer)
+        if slack < max(1.0, ratio):
+            raise InvalidInputError(
+                f"error_buffer ({error_buffer}) must be at least max(1, samples_per_insert) = {max(1.0, ratio):g}, "
+                "or inserts and samples could both wait for ever"
+            )
+        super().__init__(ratio, min_size, middle - slack, middle + slack)
+
+    @property
+    def error_buffer(self) -> float:
+        return math.fsum([self.max_diff, -self.min_diff]) / 2
+
+    def __repr__(self) -> str:
+        return (
+            f"SampleToInsertRatio(samples_per_insert={self.samples_per_insert:g}, min_size={self.min_size}, "
+            f"error_buffer={self.error_buffer:g})"
+        )

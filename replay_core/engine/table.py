@@ -1,0 +1,209 @@
+"""A live table. The engine holds its lock around every call here."""
+
+import collections
+import ctypes
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from replay_core.engine.calls import Admission, Standing
+from replay_core.engine.config import Table, TableInfo
+from replay_core.engine.indexes import Indexes
+from replay_core.engine.limiters import UNLIMITED, Counts, MinSize, Queue, RateLimiter
+from replay_core.engine.selectors import Prioritized, Selector
+from replay_core.errors import InvalidInputError, SignatureError
+from replay_core.kernels import mutation, sampling
+from replay_core.kernels.records import ITEM, TableState
+from replay_core.limits import MAX_BATCH_BYTES, MAX_BATCH_ROWS
+from replay_core.storage.layout import Layout
+from replay_core.storage.store import RowStore
+from replay_core.structure.signature import Signature
+
+
+def priority_limit(*selectors: Selector) -> float:
+    """Priorities stay below this, so that the sum of their weights cannot overflow."""
+    steepest = max((selector.exponent for selector in selectors if isinstance(selector, Prioritized)), default=0.0)
+    return 1e298 ** (1 / steepest) if steepest > 0.967 else np.inf
+
+
+class LiveTable:
+    def __init__(self, config: Table, store: RowStore) -> None:
+        self.config, self.name, self.store = config, config.name, store
+        self.signature = None if config.signature is None else Signature.of_spec(config.signature)
+        self.layouts: dict[int, Layout] = {}  # by the engine's layout id
+        self.priority_limit = priority_limit(config.sampler, config.remover)
+        self.state = TableState(
+            high=1,
+            store=store.address,
+            random=int(np.random.SeedSequence(config.seed).generate_state(1, np.uint64).view(np.int64)[0]),
+            max_size=config.max_size,
+            max_bytes=config.max_bytes or UNLIMITED,
+            max_times=config.max_times_sampled or 0,
+            keeps_all=isinstance(config.limiter, Queue),
+        )
+        self.address = ctypes.addressof(self.state)
+        self.uncounted_inserts = self.uncounted_samples = 0  # what the limiter does not weigh
+        self.full_at_bytes: int | None = None  # a queue of this many bytes could not take its next item
+        self.waiters: dict[object, tuple[bool, int, float]] = {}  # sampling or not, rows, since when
+        self.wanted: collections.Counter[tuple[bool, int]] = collections.Counter()
+        self.seconds_waited = {True: 0.0, False: 0.0}  # by samples and by inserts
+        self.items = np.zeros(1, ITEM)
+        self._uses = np.zeros(0, np.int32)
+        self._largest_batch = min(MAX_BATCH_ROWS, config.limiter.largest_batch())
+        if config.max_times_sampled:
+            most = config.limiter.size if isinstance(config.limiter, Queue) else config.max_size
+            self._largest_batch = min(self._largest_batch, most * config.max_times_sampled)
+        self._item_bytes = 1
+        self._free_from = UNLIMITED  # from this size on, any batch is admitted
+        if isinstance(config.limiter, MinSize) and not config.max_times_sampled:
+            self._free_from = config.limiter.min_size
+        self.reserve(1)
+
+    def slots_in_order(self) -> np.ndarray:
+        slots = np.empty(self.state.size, np.int32)
+        mutation.list_slots(self.address, slots)
+        return slots
+
+    def reserve(self, count: int) -> None:
+        """Make room for `count` more items. Slot 0 is not an item, and one is inserted before another is evicted."""
+        full = self.config.max_size + 2
+        needed = min(self.state.size + count + 2, full)
+        if needed > len(self.items):
+            capacity = max(4 * needed, 1024)
+            items = np.zeros(full if 2 * capacity >= full else capacity, ITEM)  # pages count only once they are used
+            items.view(np.uint8)[: self.state.high * ITEM.itemsize] = self.items[: self.state.high].view(np.uint8)
+            self.adopt(items, self.slots_in_order() if self.state.size else np.empty(0, np.int32))
+
+    def adopt(self, items: np.ndarray, slots: np.ndarray) -> None:
+        """Take `items` as the slots, and index the live ones, which `slots` lists oldest first."""
+        state, indexes = self.state, Indexes(self.config.sampler, self.config.remover, len(items))
+        addresses = items.ctypes.data, indexes.buckets.ctypes.data, indexes.bound_levels.ctypes.data
+        depth = len(indexes.bound_levels)
+        # No call comes between the first change and the kernel, so Ctrl-C cannot leave the table half switched.
+        self.items, self._indexes = items, indexes
+        state.items, state.buckets, state.bounds = addresses
+        state.bucket_bits, state.bounds_depth = indexes.bucket_bits, depth
+        state.sampler, state.remover = indexes.sampler.address, indexes.remover.address
+        mutation.relink(self.address, slots)
+
+    def reserve_uses(self) -> None:
+        """Make room to count this table's references to every row id."""
+        if len(self._uses) < len(self.store.table):
+            uses = np.zeros(len(self.store.table), np.int32)
+            known = min(len(self._uses), self.store.state.high)
+            uses[:known] = self._uses[:known]
+            self._uses, self.state.uses = uses, uses.ctypes.data
+
+    def check_layouts(self, layouts: Sequence[Layout]) -> None:
+        if not self.config.flexible:
+            for layout in layouts:
+                if conflict := (self.signature or layouts[0].signature).conflict(layout.signature):
+                    raise SignatureError(conflict)
+
+    def accept_layout(self, layout_id: int, layout: Layout) -> None:
+        self.layouts[layout_id] = layout
+        self._item_bytes = max(self._item_bytes, layout.signature.nbytes)
+        if self.signature is None and not self.config.flexible:
+            self.signature = layout.signature
+
+    def counts(self) -> Counts:
+        state = self.state
+        return Counts(
+            state.size, state.num_inserted - self.uncounted_inserts, state.num_sampled - self.uncounted_samples
+        )
+
+    def _draws_left(self) -> int:
+        state = self.state
+        return state.size * state.max_times - state.draws_used if state.max_times else UNLIMITED
+
+    def drawable(self) -> int:
+        if self.state.size >= self._free_from:
+            return UNLIMITED
+        return min(self.config.limiter.drawable(self.counts()), self._draws_left())
+
+    def _is_full_of_bytes(self) -> bool:
+        return self.full_at_bytes is not None and self.state.nbytes >= self.full_at_bytes
+
+    def room(self, admission: Admission = Admission.ASK) -> int:
+        limiter = self.config.limiter
+        if not isinstance(limiter, RateLimiter):
+            return 0 if self._is_full_of_bytes() else limiter.room(self.counts())
+        if admission == Admission.BULK or (admission == Admission.CONTINUE and not limiter.exact):
+            return UNLIMITED
+        # A sampler that waits for unused items can't pay off the balance, so holding inserts would block both.
+        lacking = max((rows for sampling, rows in self.wanted if sampling), default=0) - self._draws_left()
+        return limiter.room(self.counts()) or max(lacking, 0)
+
+    def check_batch(self, rows: int) -> None:
+        """Refuse a batch that no wait would ever get."""
+        if not 0 <= rows <= self._largest_batch:
+            raise InvalidInputError(
+                f"a batch of {rows} can never be served: with max_size={self.config.max_size}, max_times_sampled="
+                f"{self.config.max_times_sampled} and {self.config.limiter}, the most is {self._largest_batch}"
+            )
+        self.check_bytes(rows)
+        if self.full_at_bytes is not None and self._is_full_of_bytes() and self._draws_left() < rows:
+            raise InvalidInputError(
+                f"a batch of {rows} can never be served: {self.state.size} items fill max_bytes={self.config.max_bytes}"
+            )
+
+    def check_bytes(self, rows: int) -> None:
+        if rows * self._item_bytes > MAX_BATCH_BYTES:
+            raise InvalidInputError(f"a batch of {rows} would take more than the limit of {MAX_BATCH_BYTES} bytes")
+
+    def admits(self, sampling: bool, rows: int) -> bool:
+        return self.drawable() >= rows if sampling else self.room() > 0
+
+    def explain(self, sampling: bool, rows: int) -> str:
+        counts = self.counts()
+        if sampling and self._draws_left() < rows and counts.size >= self.config.limiter.least_size() - 1:
+            return f"the table holds {counts.size} items, which can give {self._draws_left()} of the {rows} rows"
+        if not sampling and self._is_full_of_bytes():
+            return f"the queue holds {self.state.nbytes} bytes and max_bytes allows {self.config.max_bytes}"
+        return self.config.limiter.explain(counts, sampling)
+
+    def standing(self, sampling_: bool = True, rows: int = 0) -> Standing:
+        sampling.measure(self.address, True)
+        reason = "" if self.admits(sampling_, rows) else self.explain(sampling_, rows)
+        return Standing(self.state.size, self.state.mass, self.state.least, self.drawable(), self.room(), reason)
+
+    def note_bulk(self, count: int) -> None:
+        """Let `count` loaded items count toward a ratio only as far as its minimum size."""
+        before = self.counts().inserts - count
+        self.uncounted_inserts += count - min(count, max(self.config.limiter.least_size() - before, 0))
+
+    def clear(self) -> None:
+        mutation.delete_all(self.address)
+        self.uncounted_inserts, self.uncounted_samples = self.state.num_inserted, self.state.num_sampled
+
+    def info(self) -> TableInfo:
+        config, state, counts, now = self.config, self.state, self.counts(), time.monotonic()
+        return TableInfo(
+            name=self.name,
+            size=state.size,
+            max_size=config.max_size,
+            bytes=state.nbytes,
+            max_bytes=config.max_bytes,
+            num_inserted=state.num_inserted,
+            num_sampled=state.num_sampled,
+            num_unique_sampled=state.num_unique_sampled,
+            num_removed=state.num_removed,
+            limiter_inserts=counts.inserts,
+            limiter_samples=counts.samples,
+            signature=self.signature and self.signature.spec(),
+            waiting=tuple(
+                f"{'sample' if sampling else 'insert'}({rows}) has waited {now - since:.0f} s: "
+                + self.explain(sampling, rows)
+                for sampling, rows, since in self.waiters.values()
+                if not self.admits(sampling, rows)
+            ),
+            sampler=config.sampler,
+            remover=config.remover,
+            limiter=config.limiter,
+            max_times_sampled=config.max_times_sampled,
+            flexible=config.flexible,
+            metadata=config.metadata,
+            service_rows=self.store.state.live,
+            service_bytes=self.store.state.nbytes,
+        )
