@@ -1,0 +1,164 @@
+"""The engine's calls as protobuf messages and back. Every `get_` function is safe on any input."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from replay_core import errors
+from replay_core.engine.calls import Ask, Candidates, Drawn, Update
+from replay_core.engine.config import TableInfo
+from replay_core.engine.limiters import MinSize, Queue, RateLimiter, SampleToInsertRatio
+from replay_core.engine.selectors import SELECTORS
+from replay_core.errors import InvalidInputError, ReplayError
+from replay_core.limits import MAX_BATCH_ROWS, MAX_LAYOUTS
+from replay_core.storage.layout import parse_layout
+from replay_core.storage.parcel import NO_INT32, Parcel
+from replay_core.structure.keys import check_priorities
+from replay_core.structure.signature import Signature
+
+Message = Any
+_RULES: dict[str, Any] = {cls.__name__: cls for cls in (*SELECTORS, MinSize, Queue, RateLimiter, SampleToInsertRatio)}
+_RULE_FIELDS = ("sampler", "remover", "limiter")
+
+
+def get_array(raw: bytes, dtype: Any) -> np.ndarray:
+    try:
+        return np.frombuffer(raw, dtype)
+    except ValueError:
+        raise InvalidInputError(f"malformed message: {len(raw)} bytes are no array of {np.dtype(dtype)}") from None
+
+
+def get_keys(raw: bytes) -> np.ndarray:
+    if len(raw) > 8 * MAX_BATCH_ROWS:
+        raise InvalidInputError(f"one call takes up to {MAX_BATCH_ROWS} keys, got {len(raw) // 8}")
+    return get_array(raw, np.int64)
+
+
+def put_parcel(message: Message, parcel: Parcel) -> None:
+    """The caller sends `parcel.data` in the payload."""
+    message.layouts.extend([layout.text for layout in parcel.layouts])
+    message.count, message.lengths, message.data_size = parcel.count, parcel.lengths.tobytes(), len(parcel.data)
+    if len(parcel.layout_of) or len(parcel.names):
+        message.layout_of, message.names = parcel.layout_of.tobytes(), parcel.names.tobytes()
+
+
+def get_parcel(message: Message, payload: np.ndarray) -> Parcel:
+    """Takes its data from the start of `payload`. `Parcel.index` and `check` do the rest of the checking."""
+    texts, layout_of, names = message.layouts[:], message.layout_of, message.names
+    if message.data_size > len(payload) or message.count > MAX_BATCH_ROWS or len(texts) > MAX_LAYOUTS:
+        raise InvalidInputError("malformed parcel: it claims more bytes, items or layouts than it can have")
+    return Parcel(
+        [parse_layout(text) for text in texts],
+        get_array(layout_of, np.int32) if layout_of else NO_INT32,
+        message.count,
+        get_array(message.lengths, np.int32),
+        payload[: message.data_size],
+        get_array(names, np.int32) if names else NO_INT32,
+    )
+
+
+def put_updates(field: Message, updates: Sequence[Update]) -> None:
+    for table, keys, priorities in updates:
+        field.add(table=table, keys=keys.tobytes(), priorities=priorities.tobytes())
+
+
+def get_updates(field: Message) -> list[Update]:
+    updates = [Update(each.table, get_keys(each.keys), get_array(each.priorities, np.float64)) for each in field[:]]
+    for _, keys, priorities in updates:
+        if len(keys) != len(priorities):
+            raise InvalidInputError(f"got {len(priorities)} priorities for {len(keys)} items")
+        check_priorities(priorities)
+    return updates
+
+
+def _put_candidates(message: Message, candidates: Candidates) -> None:
+    message.keys, (message.epoch, message.version) = candidates.keys.tobytes(), candidates.stamp
+
+
+def _get_candidates(parent: Message, name: str) -> Candidates | None:
+    if not parent.HasField(name):
+        return None
+    message = getattr(parent, name)
+    return Candidates(get_keys(message.keys), (message.epoch, message.version))
+
+
+def put_asks(field: Message, asks: Sequence[Ask]) -> None:
+    for ask in asks:
+        message = field.add(table=ask.table, rows=ask.rows, ahead=ask.ahead, want_floor=ask.want_floor)
+        if ask.held is not None:
+            _put_candidates(message.held, ask.held)
+
+
+def get_asks(field: Message) -> list[Ask]:
+    asks = [Ask(each.table, each.rows, _get_candidates(each, "held"), each.ahead, each.want_floor) for each in field[:]]
+    if len({ask.table for ask in asks if ask.ahead <= MAX_BATCH_ROWS}) != len(asks):
+        raise InvalidInputError(f"a draw names each table once, and reads ahead at most {MAX_BATCH_ROWS} rows")
+    return asks
+
+
+def put_drawn(field: Message, parts: Sequence[Drawn]) -> list[np.ndarray]:
+    """Returns the payload."""
+    for drawn in parts:
+        message = field.add(info=drawn.info.tobytes(), mass=drawn.mass, floor=drawn.floor)
+        put_parcel(message.parcel, drawn.data)
+        if drawn.places is not None:
+            message.partial, message.places = True, drawn.places.tobytes()
+        if drawn.ahead is not None:
+            _put_candidates(message.ahead, drawn.ahead)
+    return [drawn.data.data for drawn in parts]
+
+
+def get_drawn(field: Message, payload: np.ndarray) -> list[Drawn]:
+    parts = []
+    for message in field[:]:
+        parcel, info = get_parcel(message.parcel, payload), get_array(message.info, np.int64)
+        payload = payload[len(parcel.data) :]
+        places = get_array(message.places, np.int32) if message.partial else None
+        if len(info) % 5 or parcel.count != (len(info) // 5 if places is None else len(places)):
+            raise InvalidInputError("malformed reply: its items and their description disagree")
+        info = info.reshape(5, -1).copy()
+        parts.append(Drawn(info, parcel, places, message.mass, message.floor, _get_candidates(message, "ahead")))
+    return parts
+
+
+def put_info(field: Message, info: TableInfo) -> None:
+    values = {each.name: getattr(info, each.name) for each in dataclasses.fields(info)}
+    for name in _RULE_FIELDS:
+        rule = values[name]
+        kind = next(cls.__name__ for cls in type(rule).__mro__ if cls in _RULES.values())
+        values[name] = {"kind": kind, "settings": [float(value) for value in dataclasses.astuple(rule)]}
+    if info.signature is not None:
+        values["signature"] = json.dumps(Signature.of_spec(info.signature).to_json())
+    field.add(**values)
+
+
+def get_info(message: Message) -> TableInfo:
+    values = {each.name: getattr(message, each.name) for each in dataclasses.fields(TableInfo)}
+    try:
+        values.update({name: _get_rule(values[name]) for name in _RULE_FIELDS})
+        values["signature"] = Signature.from_json(json.loads(message.signature)).spec() if message.signature else None
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise InvalidInputError(f"malformed description of table {message.name!r}: {error!r:.200}") from None
+    values.update(max_bytes=message.max_bytes or None, max_times_sampled=message.max_times_sampled or None)
+    return TableInfo(**{**values, "waiting": tuple(message.waiting)})
+
+
+def _get_rule(message: Message) -> Any:
+    cls, settings = _RULES[message.kind], list(message.settings)
+    if not issubclass(cls, RateLimiter):
+        return cls(*settings)
+    rule = object.__new__(cls)  # a preset's own arguments would not survive rounding
+    RateLimiter.__init__(rule, *settings[:4], exact=bool(settings[4:] == [1]))
+    return rule
+
+
+def put_error(message: Message, error: ReplayError) -> None:
+    message.kind, message.message = type(error).__name__, str(error).encode(errors="replace").decode()
+
+
+def get_error(message: Message) -> ReplayError:
+    cls = getattr(errors, message.kind, None)
+    return (cls if isinstance(cls, type) and issubclass(cls, ReplayError) else ReplayError)(message.message)

@@ -1,0 +1,35 @@
+"""gRPC itself, set up so that forking is safe."""
+
+import os
+
+# With fork support on, a few children of a process with live channels crash without ever using gRPC.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+
+import grpc
+
+from replay_core.errors import ClosedError
+from replay_core.transport.framing import MAX_FRAME_BYTES
+
+__all__ = ["OPTIONS", "claim_grpc", "grpc"]
+
+OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_FRAME_BYTES),
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+_owner: int | None = None
+
+
+def claim_grpc() -> None:
+    """Call before making a channel or a server. Raises in a forked child, where gRPC would hang."""
+    global _owner
+    if _owner not in (None, os.getpid()):
+        raise ClosedError(
+            "this process was forked after its parent had used gRPC, which does not survive a fork. Start it with "
+            "the 'spawn' method, as in multiprocessing.get_context('spawn'); a remote client can be passed to it"
+        )
+    _owner = os.getpid()
