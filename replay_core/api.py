@@ -1,0 +1,150 @@
+"""The client that users hold, and the two ways to get one."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from replay_core.client.client import TableClient
+from replay_core.client.core import Core
+from replay_core.engine.config import Table
+from replay_core.errors import InvalidInputError
+from replay_core.loader.loader import Loader
+
+if TYPE_CHECKING:
+    from replay_core.writers.env_writer import EnvWriter
+    from replay_core.writers.kinds import ItemKind
+
+Address = str | Callable[[], str]
+
+
+class Client(TableClient):
+    """A replay service: embedded, from `local`, or remote, from `connect`. A remote client pickles as its address."""
+
+    def __init__(self, core: Core, address: Any = None, options: Mapping[str, Any] | None = None) -> None:
+        super().__init__(core)
+        self._address, self._options = address, dict(options or {})
+
+    @property
+    def address(self) -> Any:
+        """What `connect` was given; None if the service is embedded."""
+        return self._address
+
+    def loader(
+        self,
+        table: str | Mapping[str, float],
+        batch_size: int | Sequence[int] | None = None,
+        *,
+        beta: float | Callable[[int], float] = 0.4,
+        normalize: str = "batch",
+        prefetch: bool | int | None = None,
+        max_lag: int = 0,
+        num_batches: int | None = None,
+        start_step: int = 0,
+        timeout: float | None = None,
+        epochs: float | None = None,
+        drop_last: bool = False,
+        seed: int | None = None,
+    ) -> Loader:
+        """An iterator of fresh batches.
+
+        Args:
+            table: A name, or a dict of names and their rows in each minibatch. With a `batch_size`, the dict's values
+                are shares of its last axis.
+            batch_size: Rows, or a shape such as `(20, 256)`: 20 minibatches, each with its weights normalised.
+            beta: A number, or a function of the batch count, which starts at `start_step`.
+            prefetch: Whether to read the next batch ahead. By default large batches are.
+            max_lag: A batch need not reflect this loader's last `max_lag` updates, so it need not wait for them.
+            timeout: For each batch.
+            epochs: Instead of sampling, make this many shuffled passes over the table; `math.inf` for no end.
+                `drop_last` leaves out an epoch's short last batch, and `seed` fixes the order.
+        """
+        return Loader(
+            self._core, table, batch_size, beta=beta, normalize=normalize, prefetch=prefetch, max_lag=max_lag,
+            num_batches=num_batches, start_step=start_step, timeout=timeout, epochs=epochs, drop_last=drop_last, seed=seed,
+        )  # fmt: skip
+
+    def env_writer(self, items: "Mapping[str, ItemKind]", **options: Any) -> "EnvWriter":
+        """A writer that turns the steps of a vector environment into items. `EnvWriter` documents the options."""
+        from replay_core.writers.env_writer import EnvWriter
+
+        return EnvWriter(self._core, items, **options)
+
+    def trajectory_writer(self, *args: Any, **options: Any) -> Any:
+        """A writer whose items may take any steps of any columns. `TrajectoryWriter` documents the options."""
+        from replay_core.writers.trajectory import TrajectoryWriter
+
+        return TrajectoryWriter(self._core, *args, **options)
+
+    def close(self) -> None:
+        """Close this client's writers and loaders, which flushes them, and then the client. Embedded tables go."""
+        core = self._core
+        if core.closed or core.inherited:
+            return
+        with contextlib.ExitStack() as stack:
+            stack.callback(core.backend.close)
+            stack.callback(setattr, core, "closed", True)
+            for each in [*core.live_writers(), *core.loaders]:
+                stack.callback(each.close)
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        if kind is not None and not self._core.inherited:  # don't hold up an error, or Ctrl-C, for a blocked table
+            for each in [*self._core.live_writers(), *self._core.loaders]:
+                each.__exit__(kind, *exception)
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._address is None:
+            raise InvalidInputError(
+                "an embedded client cannot go to another process: serve the tables with rc.Server and use rc.connect"
+            )
+        return functools.partial(connect, **self._options), (self._address,)
+
+    def __repr__(self) -> str:
+        return f"<replay_core.Client {'embedded' if self._address is None else f'of {self._address}'}>"
+
+
+def local(tables: Iterable[Table]) -> Client:
+    """A client of tables that live in this process. It opens no socket."""
+    from replay_core.client.embedded import Embedded
+    from replay_core.engine.engine import Engine
+
+    engine = Engine(tables)
+    return Client(Core(Embedded(engine, engine.close), embedded=True))
+
+
+def connect(
+    address: Address | Sequence[Address],
+    *,
+    token: str | None = None,
+    tls: bool | str | os.PathLike[str] = False,
+    same_host: bool = True,
+    connect_timeout: float | None = 60.0,
+    on_shard_down: str = "warn",
+) -> Client:
+    """A client of a server, or of a list of servers as one sharded service. It connects at its first call.
+
+    Args:
+        address: "host:port", or a function that returns it and is asked again at each reconnection.
+        tls: True to trust the system's authorities, or the path of a PEM file of those to trust.
+        same_host: Use the server's Unix socket if it is on this host. False keeps to gRPC.
+        connect_timeout: How long a call without a timeout of its own waits for a server that is away.
+        on_shard_down: "warn" goes on over the other shards; "raise" makes the call wait for it and then fail.
+    """
+    from replay_core.client.remote import Remote
+    from replay_core.transport.lanes import Access, Endpoint
+
+    options: dict[str, Any] = {"token": token, "tls": tls, "same_host": same_host, "connect_timeout": connect_timeout}
+    access = Access(**options)
+    if on_shard_down not in ("warn", "raise"):
+        raise InvalidInputError(f"on_shard_down must be 'warn' or 'raise', got {on_shard_down!r}")
+    if isinstance(address, (list, tuple)):
+        from replay_core.client.sharded import Sharded
+
+        shards = Sharded([Remote(Endpoint(each, access)) for each in address], tolerant=on_shard_down == "warn")
+        return Client(Core(shards, embedded=False), list(address), {**options, "on_shard_down": on_shard_down})
+    return Client(Core(Remote(Endpoint(address, access)), embedded=False), address, options)  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""The client, and the three kinds of service behind it: embedded, remote and sharded."""

@@ -1,0 +1,105 @@
+"""What a client needs from a service."""
+
+import abc
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from replay_core.engine.calls import Admission, Ask, Blocked, Drawn, Standing, Update
+from replay_core.engine.config import TableInfo
+from replay_core.storage.parcel import Parcel
+from replay_core.waiting import Patience
+
+
+class Cargo(Protocol):
+    """Items to be inserted."""
+
+    def __len__(self) -> int: ...
+
+    def select(self, chosen: slice | np.ndarray) -> "Cargo": ...
+
+    def chunk(self) -> int:
+        """How many of the first items to send in one message."""
+
+    def parcel(self, sent: np.ndarray | None) -> Parcel: ...
+
+
+class Outlet(Protocol):
+    """A way in for items. One thread uses it at a time."""
+
+    def put(
+        self,
+        table: str,
+        cargo: Cargo,
+        priorities: np.ndarray,
+        keys: np.ndarray,
+        patience: Patience,
+        admission: Admission = Admission.ASK,
+        streams: np.ndarray | None = None,
+    ) -> None:
+        """Insert all items, waiting as needed. `keys`, zeroed, is filled in as they are confirmed.
+
+        Items with the same entry in `streams` share rows, and go to the same shard.
+        """
+
+    def tidy(self, patience: Patience) -> None:
+        """Let the service know at once which rows the writer is done with."""
+
+    def close(self) -> None: ...
+
+
+class Backend(abc.ABC):
+    """The engine's calls, with items delivered as `Block`s."""
+
+    read_ahead_bytes = 2**18  # smaller batches are quickest in one round trip
+    connect_timeout: float | None = None
+
+    @abc.abstractmethod
+    def outlet(self, store: object = None) -> Outlet:
+        """With a writer's `RowStore`, the outlet sends each shared row of that store once."""
+
+    @abc.abstractmethod
+    def draw(self, asks: Sequence[Ask], updates: Sequence[Update], patience: Patience) -> list[Drawn] | Blocked: ...
+
+    @abc.abstractmethod
+    def update(self, updates: Sequence[Update], patience: Patience) -> int: ...
+
+    @abc.abstractmethod
+    def fetch(self, table: str, keys: np.ndarray, patience: Patience) -> Drawn: ...
+
+    @abc.abstractmethod
+    def keys(self, table: str, patience: Patience) -> np.ndarray: ...
+
+    @abc.abstractmethod
+    def delete(self, table: str, keys: np.ndarray, patience: Patience) -> int: ...
+
+    @abc.abstractmethod
+    def clear(self, table: str, patience: Patience) -> None: ...
+
+    @abc.abstractmethod
+    def survey(self, tables: Sequence[str], updates: Sequence[Update], patience: Patience) -> list[Standing]: ...
+
+    @abc.abstractmethod
+    def wait(self, table: str, sampling: bool, rows: int, seconds: float, patience: Patience) -> Standing: ...
+
+    @abc.abstractmethod
+    def describe(self, tables: Sequence[str], patience: Patience) -> list[TableInfo]: ...
+
+    @abc.abstractmethod
+    def checkpoint(self, patience: Patience) -> str | list[str]: ...
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    def await_turn(self, table: str, sampling: bool, rows: int, reason: str, patience: Patience) -> Standing:
+        """Block until the table would admit the call, or for one slice of the caller's patience."""
+        return self.wait(table, sampling, rows, patience.next_slice(reason), patience)
+
+    def sample(self, asks: Sequence[Ask], updates: Sequence[Update], patience: Patience) -> list[Drawn]:
+        """`draw`, waiting until it is admitted."""
+        result = self.draw(asks, updates, patience)
+        while isinstance(result, Blocked):
+            self.await_turn(result.table, True, result.rows, result.reason, patience)
+            result = self.draw(asks, (), patience)
+        return result

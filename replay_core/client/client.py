@@ -1,0 +1,178 @@
+"""The calls on tables, the same whether the service is embedded, remote or sharded."""
+
+from collections.abc import Iterator
+from typing import Any, overload
+
+import numpy as np
+
+from replay_core.batch import Batch, SampleInfo
+from replay_core.client import batches
+from replay_core.client.core import Core, check_name
+from replay_core.engine.calls import NO_KEYS, NO_PRIORITIES, Admission, Ask, Drawn, Update
+from replay_core.engine.config import TableInfo
+from replay_core.errors import InvalidInputError, NotFoundError, ReplayError, SignatureError
+from replay_core.limits import MAX_BATCH_ROWS, check_float, check_int
+from replay_core.storage.reading import Block, split
+from replay_core.structure.keys import as_keys, as_priorities
+from replay_core.waiting import Patience
+
+
+class TableClient:
+    """Safe to share between threads. Every `timeout` is in seconds; None waits for as long as the table needs."""
+
+    def __init__(self, core: Core) -> None:
+        self._core, self._backend = core, core.backend
+
+    def insert(self, table: str, data: Any, *, priorities: Any = None, timeout: float | None = None) -> np.ndarray:
+        """Add items, and return their int64 keys. Blocks while the table's limiter holds inserts.
+
+        The leading axis of every array in `data` counts the items. `priorities` defaults to the largest live one.
+        An error that cuts the call short tells in `inserted` how many items went in.
+        """
+        return self._insert(table, data, priorities, timeout, Admission.ASK)
+
+    def _insert(
+        self, table: str, data: Any, priorities: Any, timeout: float | None, admission: Admission
+    ) -> np.ndarray:
+        patience = self._core.begin(f"insert into {table!r}", timeout)
+        rules = self._core.rules(table, patience)
+        while True:
+            keys = NO_KEYS
+            try:
+                try:
+                    cargo, checked = rules.prepare(data, priorities)
+                except InvalidInputError as error:
+                    raise type(error)(f"table {table!r}: {error}") from None
+                keys, patience.what = np.zeros(len(cargo), np.int64), f"insert({len(cargo)}) into {table!r}"
+                self._backend.outlet().put(table, cargo, checked, keys, patience, admission)
+                return keys
+            except ReplayError as error:
+                error.inserted = int(np.count_nonzero(keys))
+                if isinstance(error, SignatureError) and not error.inserted:
+                    known, rules = rules.info.signature, self._core.rules(table, patience, refresh=True)
+                    if rules.info.signature != known:  # another client's first insert, or a restart, set a new one
+                        continue
+                elif not isinstance(error, InvalidInputError) or error.inserted:
+                    error.args = (
+                        (f"{error}; {error.inserted} of {len(keys)} items went in",) if len(keys) else error.args
+                    )
+                raise
+
+    def sample(
+        self, table: str, batch_size: int, *, beta: float = 0.4, normalize: str = "batch", timeout: float | None = None
+    ) -> Batch:
+        """Draw a batch. Blocks until the table's limiter admits it.
+
+        `info.weight` is `(table_size * probability) ** -beta` over its largest value in the batch, or, with
+        `normalize="table"`, in the table. Items of different lengths are padded with zeros to the longest.
+        """
+        return batches.stack(*self._sample(table, batch_size, beta, normalize, timeout))
+
+    def sample_items(
+        self, table: str, batch_size: int, *, beta: float = 0.4, normalize: str = "batch", timeout: float | None = None
+    ) -> Batch:
+        """Like `sample`, but `data` is a list of the items, each with its own shapes."""
+        info, blocks = self._sample(table, batch_size, beta, normalize, timeout)
+        return Batch(info, split(blocks, len(info.key)))
+
+    def _sample(
+        self, table: str, batch_size: int, beta: float, normalize: str, timeout: float | None
+    ) -> tuple[SampleInfo, list[Block]]:
+        rows, beta = check_int("batch_size", batch_size, 1, MAX_BATCH_ROWS), check_float("beta", beta)
+        by_table = normalize != "batch" and batches.wants_floor(normalize)
+        patience = self._begin_reading(f"sample({rows}) from {table!r}", table, timeout)
+        (drawn,) = self._backend.sample((Ask(table, rows, None, 0, by_table),), (), patience)
+        floors = batches.floors_of(drawn) if by_table else NO_PRIORITIES
+        return batches.info_of(drawn.info, batches.weights_of(drawn.info, beta, rows, floors)), drawn.data
+
+    def _begin_reading(self, what: str, table: str, timeout: float | None) -> Patience:
+        check_name(table)
+        patience = self._core.begin(what, timeout)
+        if self._core.writers:
+            self._core.catch_up(patience)
+        return patience
+
+    def update_priorities(self, table: str, keys: Any, priorities: Any, *, timeout: float | None = None) -> int:
+        """Set priorities, and return how many of the keys were live. Among duplicate keys the last one wins."""
+        checked = as_keys(keys)
+        update = Update(check_name(table), checked, as_priorities(priorities, len(checked)))
+        return self._backend.update((update,), self._core.begin("update_priorities", timeout))
+
+    def get(self, table: str, keys: Any, *, timeout: float | None = None) -> Batch:
+        """The items with these keys, in that order. No counter moves, and all weights are 1."""
+        drawn = self._get(table, keys, timeout)
+        return batches.stack(batches.info_of(drawn.info), drawn.data) if drawn.data else self._empty(table, drawn)
+
+    def get_items(self, table: str, keys: Any, *, timeout: float | None = None) -> Batch:
+        """Like `get`, but `data` is a list of the items, each with its own shapes."""
+        drawn = self._get(table, keys, timeout)
+        return Batch(batches.info_of(drawn.info), split(drawn.data, drawn.info.shape[1]))
+
+    def _get(self, table: str, keys: Any, timeout: float | None) -> Drawn:
+        checked = as_keys(keys)
+        drawn = self._backend.fetch(table, checked, self._begin_reading(f"get from {table!r}", table, timeout))
+        if drawn.places is not None:
+            dead = np.delete(checked, drawn.places)
+            raise NotFoundError(
+                f"table {table!r} has no item with key {dead[0]} ({len(dead)} of the keys are not live)"
+            )
+        return drawn
+
+    def _empty(self, table: str, drawn: Drawn) -> Batch:
+        signature = self._core.rules(table, self._core.begin(f"get from {table!r}", None)).signature
+        if signature is None:
+            return Batch(batches.info_of(drawn.info), None)
+        arrays = [np.empty((0, *(n or 0 for n in field.shape)), field.dtype) for field in signature.fields]
+        return Batch(batches.info_of(drawn.info), signature.nest(arrays))
+
+    def keys(self, table: str, *, timeout: float | None = None) -> np.ndarray:
+        """All live keys, oldest first."""
+        return self._backend.keys(table, self._begin_reading(f"keys of {table!r}", table, timeout))
+
+    def scan(self, table: str, *, batch_size: int = 1024, timeout: float | None = None) -> Iterator[Batch]:
+        """The items that are live now, in batches, oldest first. Items removed meanwhile are left out."""
+        size, keys = check_int("batch_size", batch_size, 1, MAX_BATCH_ROWS), self.keys(table, timeout=timeout)
+
+        def read() -> Iterator[Batch]:
+            for start in range(0, len(keys), size):
+                patience = self._core.begin(f"scan of {table!r}", timeout)
+                drawn = self._backend.fetch(table, keys[start : start + size], patience)
+                if drawn.info.shape[1]:
+                    yield batches.stack(batches.info_of(drawn.info), drawn.data)
+
+        return read()
+
+    def can_sample(self, table: str, batch_size: int = 1, *, timeout: float | None = None) -> bool:
+        """Whether `sample` would return now without waiting."""
+        patience = self._begin_reading(f"can_sample of {table!r}", table, timeout)
+        return self._backend.survey([table], (), patience)[0].drawable >= check_int("batch_size", batch_size)
+
+    def can_insert(self, table: str, count: int = 1, *, timeout: float | None = None) -> bool:
+        """Whether an insert of `count` items would go in now without waiting."""
+        patience = self._core.begin(f"can_insert of {table!r}", timeout)
+        return self._backend.survey([check_name(table)], (), patience)[0].room >= check_int("count", count)
+
+    def delete(self, table: str, keys: Any, *, timeout: float | None = None) -> int:
+        """Remove items, and return how many there were. Dead keys are skipped."""
+        return self._backend.delete(
+            check_name(table), as_keys(keys), self._core.begin(f"delete from {table!r}", timeout)
+        )
+
+    def clear(self, table: str, *, timeout: float | None = None) -> None:
+        """Remove all items and reset the limiter. The signature stays."""
+        self._backend.clear(table, self._begin_reading(f"clear of {table!r}", table, timeout))
+
+    @overload
+    def info(self, table: str, *, timeout: float | None = None) -> TableInfo: ...
+
+    @overload
+    def info(self, table: None = None, *, timeout: float | None = None) -> dict[str, TableInfo]: ...
+
+    def info(self, table: str | None = None, *, timeout: float | None = None) -> TableInfo | dict[str, TableInfo]:
+        """The settings and state of one table or, without a name, of all tables by name."""
+        infos = self._backend.describe([] if table is None else [check_name(table)], self._core.begin("info", timeout))
+        return {info.name: info for info in infos} if table is None else infos[0]
+
+    def checkpoint(self, *, timeout: float | None = None) -> Any:
+        """Save all tables, and return the checkpoint's path on the server; over shards, a list of paths."""
+        return self._backend.checkpoint(self._begin_reading("checkpoint", "", timeout))

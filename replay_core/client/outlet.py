@@ -1,0 +1,82 @@
+"""Inserting into one engine: in chunks, as the limiter admits, and with each shared row sent once."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from replay_core.client.backend import Backend, Cargo
+from replay_core.engine.calls import Admission, Write, Written
+from replay_core.engine.limiters import UNLIMITED
+from replay_core.errors import RowsLostError
+from replay_core.storage.parcel import NO_INT32
+from replay_core.storage.store import RowStore
+from replay_core.waiting import Patience
+
+
+class DirectOutlet:
+    def __init__(
+        self,
+        backend: Backend,
+        write: Callable[[Write, Patience], Written],
+        close: Callable[[], None],
+        store: RowStore | None,
+    ) -> None:
+        self._backend, self._write, self.close, self._store = backend, write, close, store
+        self._sent = np.zeros(0, np.int32)  # by row id, the generation that the service holds under that name
+        self._held = NO_INT32  # the names that it may hold
+
+    def put(
+        self,
+        table: str,
+        cargo: Cargo,
+        priorities: np.ndarray,
+        keys: np.ndarray,
+        patience: Patience,
+        admission: Admission = Admission.ASK,
+        streams: np.ndarray | None = None,
+    ) -> None:
+        done, room = 0, UNLIMITED
+        while done < len(keys):
+            rest = cargo.select(slice(done, None)) if done else cargo
+            count = min(rest.chunk(), room, len(rest))
+            part = rest if count == len(rest) else rest.select(slice(count))
+            first_key, inserted = self.offer(table, part, priorities[done : done + count], patience, admission)
+            keys[done : done + inserted] = np.arange(first_key, first_key + inserted)
+            done += inserted
+            if inserted and admission == Admission.ASK:
+                admission = Admission.CONTINUE
+            if inserted < count:
+                standing = self._backend.wait(table, False, len(keys) - done, 0.0, patience)
+                while not standing.room:
+                    standing = self._backend.await_turn(table, False, len(keys) - done, standing.reason, patience)
+                room = standing.room
+
+    def offer(
+        self, table: str, cargo: Cargo, priorities: np.ndarray, patience: Patience, admission: Admission
+    ) -> Written:
+        """Send one message, of which the table takes as many items as it admits now."""
+        if self._store is None:
+            return self._write(Write(table, cargo.parcel(None), priorities, admission), patience)
+        while True:
+            drop = self._collect_dead(self._store)
+            try:
+                parcel = cargo.parcel(self._sent)
+                self._held = np.concatenate([self._held, parcel.names[parcel.lengths[: parcel.shared] >= 0]])
+                return self._write(Write(table, parcel, priorities, admission, drop), patience)
+            except BaseException as error:
+                self._sent[:] = 0  # what the service holds is now unknown, so everything is sent anew
+                if not isinstance(error, RowsLostError):
+                    raise
+
+    def _collect_dead(self, store: RowStore) -> np.ndarray:
+        """Forget, and return, the held names whose rows the writer no longer has."""
+        if len(self._sent) < len(store.table):
+            self._sent = np.concatenate([self._sent, np.zeros(len(store.table) - len(self._sent), np.int32)])
+        held, rows = self._held, store.table
+        alive = (rows["uses"][held] > 0) & (rows["generation"][held] == self._sent[held])
+        self._held = held[alive]
+        return held[~alive]
+
+    def tidy(self, patience: Patience) -> None:
+        if self._store is not None and len(drop := self._collect_dead(self._store)):
+            self._write(Write("", None, drop=drop), patience)

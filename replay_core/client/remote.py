@@ -1,0 +1,149 @@
+"""A service on one server."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from replay_core.client.backend import Backend
+from replay_core.client.outlet import DirectOutlet
+from replay_core.engine.calls import Ask, Blocked, Drawn, Standing, Update, Write, Written
+from replay_core.engine.config import TableInfo
+from replay_core.errors import InvalidInputError, UnavailableError
+from replay_core.storage.reading import read
+from replay_core.transport import codec
+from replay_core.transport.framing import Payload
+from replay_core.transport.lanes import Endpoint, Lane
+from replay_core.transport.schema import Request
+from replay_core.waiting import Patience
+
+_IDLE_LANES = 8
+
+
+class Remote(Backend):
+    """Each concurrent call has a lane of its own, so one that waits holds up no other."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint, self.connect_timeout = endpoint, endpoint.access.connect_timeout
+        self._idle: list[Lane] = []
+        self._unanswered: dict[Any, Lane] = {}  # draws that were given up, though the server may have served them
+        self._closed = False
+
+    def _take_lane(self) -> Lane:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return Lane(self.endpoint)
+
+    def _give_back(self, lane: Lane) -> None:
+        if self._closed or len(self._idle) >= _IDLE_LANES:
+            lane.close()
+        else:
+            self._idle.append(lane)
+
+    def _call(self, request: Any, patience: Patience, payload: Payload = (), expect: float = 0.0) -> Any:
+        lane = self._take_lane()
+        try:
+            return lane.call(request, payload, patience, expect=expect)
+        finally:
+            self._give_back(lane)
+
+    def outlet(self, store: Any = None) -> DirectOutlet:
+        own = None if store is None else Lane(self.endpoint)  # the server holds a writer's rows for its connection
+
+        def send(write: Write, patience: Patience) -> Written:
+            request = Request()
+            message = request.write
+            message.table, message.admission = write.table, write.admission
+            message.priorities, message.drop = write.priorities.tobytes(), write.drop.tobytes()
+            payload = []
+            if write.parcel is not None:
+                codec.put_parcel(message.parcel, write.parcel)
+                payload.append(write.parcel.data)
+            reply, _ = own.call(request, payload, patience) if own else self._call(request, patience, payload)
+            return Written(reply.first_key, reply.count)
+
+        return DirectOutlet(self, send, own.close if own else lambda: None, store)
+
+    def draw(self, asks: Sequence[Ask], updates: Sequence[Update], patience: Patience) -> list[Drawn] | Blocked:
+        request = Request()
+        draw = request.draw
+        codec.put_asks(draw.asks, asks)
+        codec.put_updates(draw.updates, updates)
+        resumed = self._unanswered.pop(_identity(asks), None) if self._unanswered else None
+        lane, draw.resumed = resumed or self._take_lane(), resumed is not None
+        try:
+            reply, payload = lane.call(request, (), patience, resume=resumed is not None)
+        except (UnavailableError, KeyboardInterrupt):
+            if len(self._unanswered) < _IDLE_LANES:
+                self._unanswered[_identity(asks)] = lane
+            raise
+        except Exception:
+            self._give_back(lane)
+            raise
+        self._give_back(lane)
+        if reply.HasField("blocked"):
+            return Blocked(reply.blocked.table, reply.blocked.rows, reply.blocked.reason)
+        parts = _unpack(reply, payload)
+        if [part.info.shape[1] for part in parts] != [ask.rows for ask in asks]:
+            raise InvalidInputError("malformed reply: it does not hold the rows that were asked for")
+        return parts
+
+    def update(self, updates: Sequence[Update], patience: Patience) -> int:
+        request = Request(update={})
+        codec.put_updates(request.update.updates, updates)
+        return int(self._call(request, patience)[0].count)
+
+    def fetch(self, table: str, keys: np.ndarray, patience: Patience) -> Drawn:
+        return _unpack(*self._call(Request(fetch={"table": table, "keys": keys.tobytes()}), patience))[0]
+
+    def keys(self, table: str, patience: Patience) -> np.ndarray:
+        return codec.get_array(self._call(Request(list_keys={"table": table}), patience)[1], np.int64).copy()
+
+    def delete(self, table: str, keys: np.ndarray, patience: Patience) -> int:
+        return int(self._call(Request(delete={"table": table, "keys": keys.tobytes()}), patience)[0].count)
+
+    def clear(self, table: str, patience: Patience) -> None:
+        self._call(Request(clear={"table": table}), patience)
+
+    def survey(self, tables: Sequence[str], updates: Sequence[Update], patience: Patience) -> list[Standing]:
+        request = Request(survey={"tables": tables})
+        codec.put_updates(request.survey.updates, updates)
+        return _standings(self._call(request, patience)[0])
+
+    def wait(self, table: str, sampling: bool, rows: int, seconds: float, patience: Patience) -> Standing:
+        waited = time.monotonic() - patience.started
+        request = Request(
+            wait={"table": table, "sampling": sampling, "rows": rows, "seconds": seconds, "waited": waited}
+        )
+        return _standings(self._call(request, patience, expect=seconds)[0])[0]
+
+    def describe(self, tables: Sequence[str], patience: Patience) -> list[TableInfo]:
+        return list(map(codec.get_info, self._call(Request(describe={"tables": tables}), patience)[0].tables))
+
+    def checkpoint(self, patience: Patience) -> str:
+        expect = math.inf if patience.deadline == math.inf else 0.0  # saving takes as long as it takes
+        return str(self._call(Request(checkpoint={}), patience, expect=expect)[0].path)
+
+    def close(self) -> None:
+        self._closed = True
+        lanes, self._idle = self._idle, []
+        for lane in lanes:
+            lane.close()
+
+
+def _identity(asks: Sequence[Ask]) -> Any:
+    return tuple((ask.table, ask.rows, ask.held and ask.held.keys.tobytes()) for ask in asks)
+
+
+def _unpack(reply: Any, payload: np.ndarray) -> list[Drawn]:
+    parts = codec.get_drawn(reply.drawn, payload)
+    for part in parts:
+        part.data = read(part.data.open())
+    return parts
+
+
+def _standings(reply: Any) -> list[Standing]:
+    return [Standing(*(getattr(each, name) for name in Standing._fields)) for each in reply.standings]

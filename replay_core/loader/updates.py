@@ -1,0 +1,73 @@
+"""Priority updates that wait for a loader's next batch."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from replay_core.engine.calls import Update
+from replay_core.structure.keys import as_keys, as_priorities
+
+
+def _snapshot(value: Any) -> tuple[Any, bool]:
+    """A value that later writes cannot change, and whether reading it might wait for a device."""
+    if hasattr(value, "copy_to_host_async"):  # JAX: immutable, but a later call may be donated its buffer
+        value = value.copy() if not value.is_ready() or value.devices().pop().platform != "cpu" else np.array(value)
+        if isinstance(value, np.ndarray):
+            return value, False
+        value.copy_to_host_async()
+        return value, True
+    if hasattr(value, "detach") and value.device.type != "cpu":  # torch
+        return value.detach().clone(), True
+    if hasattr(value, "backing_device") and "CPU" not in value.backing_device:  # TensorFlow: immutable
+        return value, True
+    return value, False
+
+
+class PendingUpdates:
+    """Updates in the order given. Those on the host are checked at once, those on a device when they are due."""
+
+    def __init__(self, tables: Sequence[str]) -> None:
+        self._tables = tables
+        self._entries: list[tuple[Any, Any, bool]] = []
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def add(self, keys: Any, priorities: Any) -> None:
+        on_device = False
+        if type(keys) is not np.ndarray or type(priorities) is not np.ndarray:
+            (keys, keys_on_device), (priorities, priorities_on_device) = _snapshot(keys), _snapshot(priorities)
+            on_device = keys_on_device or priorities_on_device
+            if on_device:
+                keys = keys if keys_on_device else as_keys(keys)
+                priorities = priorities if priorities_on_device else as_priorities(priorities, np.size(priorities))
+        if not on_device:
+            keys = as_keys(keys)
+            priorities = as_priorities(priorities, len(keys))
+        with self._lock:
+            self._entries.append((keys, priorities, on_device))
+
+    def take(self, lag: int) -> list[Update]:
+        """Remove and return all updates but the last `lag`. A faulty one raises and is dropped; the others stay."""
+        with self._lock:
+            entries = self._entries
+            due = max(len(entries) - lag, 0)
+            for index in range(due):
+                if entries[index][2]:
+                    try:
+                        keys = as_keys(entries[index][0])
+                        entries[index] = keys, as_priorities(entries[index][1], len(keys)), False
+                    except Exception:
+                        del entries[index]
+                        raise
+            self._entries = entries[due:]
+        # Keys are unique within a service, so each table of a mix picks out its own and skips the rest.
+        return [Update(table, keys, priorities) for keys, priorities, _ in entries[:due] for table in self._tables]
+
+    def put_back(self, updates: Sequence[Update]) -> None:
+        """Undo a `take` whose updates may not have arrived."""
+        with self._lock:
+            self._entries[:0] = [(keys, priorities, False) for _, keys, priorities in updates[:: len(self._tables)]]

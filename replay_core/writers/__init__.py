@@ -1,0 +1,1 @@
+"""Writers turn steps into items that share rows, and send them in the background."""

@@ -1,0 +1,94 @@
+"""The kinds of item that an env writer can make of steps."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from replay_core.errors import InvalidInputError
+from replay_core.limits import check_float, check_int
+
+_MAX_STEPS = 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class ItemKind:
+    """The options that all kinds share.
+
+    Args:
+        frame_stack: Give each observation as a stack of its last frames: a new axis before the frame's own, oldest
+            first. A number stacks every field of the observation; a dict such as `{"pixels": 4}` stacks some.
+        stack_padding: What stands before an episode's first frame: that "first" frame, or "zeros".
+        stacked: The env makes the stacks itself. Each frame is stored once, and reads give exactly what the env gave.
+            `frame_stack` then says which fields are stacks; without it, all are.
+        priority: A function from a batch of new items to their priorities. It runs on the writer's thread.
+    """
+
+    frame_stack: int | Mapping[str, int] | None = None
+    stack_padding: str = "first"
+    stacked: bool = False
+    priority: Callable[[Any], Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.frame_stack is not None:
+            for depth in self.frame_stack.values() if isinstance(self.frame_stack, Mapping) else [self.frame_stack]:
+                check_int("frame_stack", depth, 1, 1024)
+        if self.stack_padding not in ("first", "zeros"):
+            raise InvalidInputError(f"stack_padding must be 'first' or 'zeros', got {self.stack_padding!r}")
+        if self.priority is not None and not callable(self.priority):
+            raise InvalidInputError(f"priority must be a function of a batch of items, got {self.priority!r}")
+
+
+@dataclass(frozen=True)
+class Transitions(ItemKind):
+    """One item for every step: `obs, action, reward, discount, next_obs, terminated, truncated`, and `extras`.
+
+    An item spans k steps, where k is `n_step` or what is left of the episode. `reward` is the sum of
+    `gamma ** i * r[i]`, and `discount` is `gamma ** k`, or 0 if the episode terminated.
+    """
+
+    n_step: int = 1
+    gamma: float = 0.99
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "n_step", check_int("n_step", self.n_step, 1, _MAX_STEPS))
+        object.__setattr__(self, "gamma", check_float("gamma", self.gamma, 0, 1))
+
+
+@dataclass(frozen=True)
+class Sequences(ItemKind):
+    """Windows of steps: `obs, action, reward, terminated, truncated, mask`, and `extras`, with a time axis.
+
+    `obs` has one more step than the rest. Padding is zeros, where `mask` is false.
+
+    Args:
+        length: Steps in a window, after the burn-in.
+        stride: Steps from one window's start to the next; by default `length`.
+        burn_in: Earlier steps put in front of each window, as padding where the episode has none.
+        pad: At an episode's end, add a padded window if some steps are in none yet. False drops those steps.
+        across_episodes: Windows run on into the next episode, and a field `first` marks each episode's first step.
+            An episode's final observation takes a step of its own, with `mask` false.
+        first_only: Paths such as "extras/state", kept only for an item's first step and without a time axis.
+    """
+
+    length: int
+    _: KW_ONLY
+    stride: int | None = None
+    burn_in: int = 0
+    pad: bool = True
+    across_episodes: bool = False
+    first_only: Sequence[str] | str = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "length", check_int("length", self.length, 1, _MAX_STEPS))
+        stride = self.length if self.stride is None else self.stride
+        object.__setattr__(self, "stride", check_int("stride", stride, 1, _MAX_STEPS))
+        object.__setattr__(self, "burn_in", check_int("burn_in", self.burn_in, 0, _MAX_STEPS))
+        paths = (self.first_only,) if isinstance(self.first_only, str) else tuple(self.first_only)
+        object.__setattr__(self, "first_only", paths)
+
+
+@dataclass(frozen=True)
+class Episodes(ItemKind):
+    """One item for each episode, with the fields of `Sequences`. A batch is padded to its longest episode."""
