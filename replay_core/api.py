@@ -1,8 +1,9 @@
-"""The client that users hold, and the two ways to get one."""
+"""The client that users hold, and the ways to get one."""
 
 import contextlib
 import functools
 import os
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -62,7 +63,8 @@ class Client(TableClient):
         """
         return Loader(
             self._core, table, batch_size, beta=beta, normalize=normalize, prefetch=prefetch, max_lag=max_lag,
-            num_batches=num_batches, start_step=start_step, timeout=timeout, epochs=epochs, drop_last=drop_last, seed=seed,
+            num_batches=num_batches, start_step=start_step, timeout=timeout, epochs=epochs, drop_last=drop_last,
+            seed=seed,
         )  # fmt: skip
 
     def env_writer(self, items: "Mapping[str, ItemKind]", **options: Any) -> "EnvWriter":
@@ -108,12 +110,35 @@ class Client(TableClient):
         return f"<replay_core.Client {'embedded' if self._address is None else f'of {self._address}'}>"
 
 
-def local(tables: Iterable[Table]) -> Client:
-    """A client of tables that live in this process. It opens no socket."""
+def local(
+    tables: Iterable[Table],
+    *,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    checkpoint_interval: float | None = None,
+    keep_checkpoints: int = 3,
+    restore: str | os.PathLike[str] | None = None,
+) -> Client:
+    """A client of tables that live in this process. It opens no socket. `Server` documents the options."""
     from replay_core.client.embedded import Embedded
-    from replay_core.engine.engine import Engine
+    from replay_core.engine.checkpoint.keeper import Keeper
 
-    engine = Engine(tables)
+    keeper = Keeper(tables, checkpoint_dir, checkpoint_interval, keep_checkpoints, restore)
+    backend = Embedded(keeper.engine, keeper.close)
+    if keeper.has_folder:
+        weakref.finalize(backend, keeper.abandon).atexit = False
+    return Client(Core(backend, embedded=True))
+
+
+def open_checkpoint(path: str | os.PathLike[str]) -> Client:
+    """An embedded client over a checkpoint, or over the newest good one of a folder, with the saved table settings.
+
+    The data is read into memory. Nothing is locked or written, so a running server's folder may be opened.
+    """
+    from replay_core.client.embedded import Embedded
+    from replay_core.engine.checkpoint.keeper import as_path
+    from replay_core.engine.checkpoint.restore import restore
+
+    engine = restore(as_path("path", path), None).engine
     return Client(Core(Embedded(engine, engine.close), embedded=True))
 
 

@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from replay_core.engine.checkpoint.keeper import Keeper
 from replay_core.engine.config import Table
-from replay_core.engine.engine import Engine
-from replay_core.errors import InvalidInputError
+from replay_core.errors import ClosedError, InvalidInputError
 from replay_core.limits import check_int, check_timeout
 from replay_core.transport.listeners import GrpcListener, SocketListener
 from replay_core.transport.runtime import grpc
@@ -39,6 +39,10 @@ class Server:
         tls_cert: str | os.PathLike[str] | None = None,
         tls_key: str | os.PathLike[str] | None = None,
         same_host: bool = True,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_interval: float | None = None,
+        keep_checkpoints: int = 3,
+        restore: str | os.PathLike[str] | None = None,
     ) -> None:
         host = host.strip("[]")
         if token is None and not allow_unauthenticated and not is_loopback(host):
@@ -50,8 +54,9 @@ class Server:
         credentials = None
         if tls_cert is not None and tls_key is not None:
             credentials = grpc.ssl_server_credentials([(Path(tls_key).read_bytes(), Path(tls_cert).read_bytes())])
-        self._engine = Engine(tables)
-        service = Service(self._engine, token)
+        self._keeper: Keeper | None = Keeper(tables, checkpoint_dir, checkpoint_interval, keep_checkpoints, restore)
+        service = Service(self._keeper.engine, token)
+        service.welcome["restored"] = self._keeper.restored
         bracketed = f"[{host}]" if ":" in host else host
         listener = GrpcListener(service, bracketed, check_int("port", port, 0, 65535), credentials)
         self.port = service.welcome["port"] = listener.port
@@ -65,14 +70,26 @@ class Server:
             each.start()
         atexit.register(self.stop)
 
-    def stop(self) -> None:
+    def checkpoint(self) -> str:
+        """Save all tables while serving goes on, and return the checkpoint's path."""
+        if self._keeper is None:
+            raise ClosedError("the server is stopped")
+        return self._keeper.save()
+
+    def stop(self, *, checkpoint: bool = False) -> str | None:
         """Stop serving, and let go of the tables."""
-        if self._pid == os.getpid() and not self._stopped.is_set():
-            atexit.unregister(self.stop)
-            self._engine.close()
-            while self._listeners:
-                self._listeners.pop().stop()
-            self._stopped.set()
+        keeper = self._keeper
+        if self._pid != os.getpid() or keeper is None:
+            return None
+        atexit.unregister(self.stop)
+        keeper.engine.close()
+        while self._listeners:
+            self._listeners.pop().stop()
+        path = keeper.save() if checkpoint and keeper.has_folder else None
+        keeper.close()
+        self._keeper = None
+        self._stopped.set()
+        return path
 
     def wait(self, timeout: float | None = None) -> bool:
         """Block until the server is stopped. Returns False if `timeout` seconds pass first."""

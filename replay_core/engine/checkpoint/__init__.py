@@ -1,0 +1,1 @@
+"""Checkpoints of an engine. docs/checkpoints.md describes their behaviour and their format."""

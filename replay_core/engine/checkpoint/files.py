@@ -1,0 +1,118 @@
+"""The two kinds of file in a checkpoint folder: their names, their headers, and checked reading and writing."""
+
+import contextlib
+import json
+import os
+import re
+import struct
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from replay_core.errors import CheckpointError
+
+FORMAT = 1
+CHECKPOINT_NAME = re.compile(r"checkpoint-([0-9]{8,18})\.ckpt")
+SEGMENT_NAME = re.compile(r"rows-([0-9]{8,18})\.seg")
+UNFINISHED = ".unfinished"
+_MAGIC = b"RPLYCKPT"
+_HEADER = struct.Struct("<8sIIQ")  # magic, checksum of the rest and the manifest, format, the manifest's length
+
+
+class Damaged(Exception):
+    """A checkpoint is not as it was written."""
+
+
+def numbered(folder: Path, pattern: re.Pattern[str]) -> dict[int, Path]:
+    """The files of one kind by number, newest first."""
+    matches = filter(None, map(pattern.fullmatch, os.listdir(folder)))
+    return dict(sorted(((int(match[1]), folder / match[0]) for match in matches), reverse=True))
+
+
+def write_file(path: Path, parts: Iterable[Any]) -> tuple[int, int]:
+    """Write and sync a file. Returns its size and checksum."""
+    size = checksum = 0
+    with path.open("wb") as file:
+        for part in parts:
+            size, checksum = size + file.write(part), zlib.crc32(part, checksum)
+        file.flush()
+        os.fsync(file.fileno())
+    return size, checksum
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def checkpoint_parts(manifest: dict[str, Any], body: list[np.ndarray]) -> list[Any]:
+    checksum = 0
+    for part in body:
+        checksum = zlib.crc32(part.data, checksum)
+    text = json.dumps({**manifest, "body_crc32": checksum}, separators=(",", ":")).encode()
+    covered = _HEADER.pack(_MAGIC, 0, FORMAT, len(text))[12:] + text
+    return [_HEADER.pack(_MAGIC, zlib.crc32(covered), FORMAT, len(text)), text, *body]
+
+
+class Reader:
+    """Reads a file once, from start to end, keeping its checksum."""
+
+    def __init__(self, file: BinaryIO, name: str) -> None:
+        self._file, self.name, self.left, self._checksum = file, name, os.fstat(file.fileno()).st_size, 0
+
+    def expect(self, nbytes: int) -> None:
+        if not 0 <= nbytes <= self.left:
+            raise Damaged(f"{self.name} is cut short")
+
+    def read(self, count: int, dtype: Any = np.uint8, buffer: np.ndarray | None = None) -> np.ndarray:
+        """The next `count` entries, in `buffer` if they fit."""
+        nbytes = count * np.dtype(dtype).itemsize
+        self.expect(nbytes)
+        data = np.empty(nbytes, np.uint8) if buffer is None or len(buffer) < nbytes else buffer[:nbytes]
+        if self._file.readinto(data) != nbytes:  # type: ignore[attr-defined]
+            raise Damaged(f"{self.name} is cut short")
+        self.left, self._checksum = self.left - nbytes, zlib.crc32(data.data, self._checksum)
+        return data.view(dtype)
+
+    def finish(self, checksum: int) -> None:
+        if self.left or self._checksum != checksum:
+            raise Damaged(f"{self.name} does not match its checksum")
+
+    def manifest(self) -> Any:
+        """Read the start of a checkpoint file. The checksum then starts anew, for the body."""
+        header = self.read(_HEADER.size).tobytes()
+        magic, checksum, version, length = _HEADER.unpack(header)
+        if magic != _MAGIC:
+            raise Damaged(f"{self.name} is not a replay-core checkpoint")
+        text = self.read(length).tobytes()
+        if zlib.crc32(header[12:] + text) != checksum:
+            raise Damaged(f"{self.name} does not match its checksum")
+        if version != FORMAT:
+            raise CheckpointError(f"{self.name} has format {version}, and this replay-core reads {FORMAT}: upgrade it")
+        self._checksum = 0
+        return json.loads(text)
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[Reader]:
+    try:
+        file = path.open("rb")
+    except FileNotFoundError:
+        raise Damaged(f"{path.name} is missing") from None
+    with file:
+        yield Reader(file, path.name)
+
+
+@contextlib.contextmanager
+def decoding(name: str) -> Iterator[None]:
+    """Report whatever a manifest of the wrong shape leads to as damage."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise Damaged(f"{name} is malformed: {error!r:.300}") from None

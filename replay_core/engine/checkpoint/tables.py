@@ -1,0 +1,117 @@
+"""Putting one saved table into a live one, whose settings may be others."""
+
+from typing import Any
+
+import numpy as np
+
+from replay_core.engine.checkpoint.files import Damaged, Reader
+from replay_core.engine.checkpoint.settings import describe_rule, make_table
+from replay_core.engine.checkpoint.snapshot import COUNTERS
+from replay_core.engine.intake import Layouts
+from replay_core.engine.table import LiveTable
+from replay_core.errors import SignatureError
+from replay_core.kernels import checkpoints as kernels
+from replay_core.kernels import mutation
+from replay_core.kernels.checkpoints import SLOT
+from replay_core.kernels.items import first_malformed
+from replay_core.kernels.records import ITEM
+from replay_core.limits import MAX_TABLE_ITEMS, MIN_KEY, check_int
+from replay_core.structure.signature import Signature
+
+_CHUNK = 2**16  # items; this bounds the extra memory
+
+
+class SavedTable:
+    """A table's entry in a manifest, and its slots, checked as far as they can be without the rows."""
+
+    def __init__(self, entry: dict[str, Any], reader: Reader, layouts: Layouts, next_key: int) -> None:
+        self.config, self._layouts = make_table(entry["settings"]), layouts
+        self._counts = {
+            name: check_int(name, entry[name], 0, 2**62) for name in (*COUNTERS, "limiter_inserts", "limiter_samples")
+        }
+        self._random = check_int("random", entry["random"], -(2**63), 2**63 - 1)
+        self._high = check_int("slots", entry["slots"], 0, MAX_TABLE_ITEMS + 1) + 1
+        self._free_slot = check_int("free_slot", entry["free_slot"], 0, self._high - 1)
+        self._items = self._read_slots(reader)
+        used = np.zeros(len(layouts.all), np.bool_)
+        if not kernels.are_slots_sound(self._items.ctypes.data, self._high, self._free_slot, used):
+            raise Damaged(f"{reader.name} has malformed slots in table {self.config.name!r}")
+        self._layout_ids: list[int] = np.flatnonzero(used).tolist()
+        self.size = check_int("size", entry["size"], 0, self._high - 1)
+        self._order = self._oldest_first(next_key)
+
+    def _read_slots(self, reader: Reader) -> np.ndarray:
+        reader.expect((self._high - 1) * SLOT.itemsize)
+        roomy = min(max(2 * self._high, 1024), self.config.max_size + 2)
+        items = np.zeros(max(roomy, self._high + 1), ITEM)
+        for first in range(1, self._high, _CHUNK):
+            slots = reader.read(min(_CHUNK, self._high - first), SLOT)
+            kernels.fill_slots(items.ctypes.data, first, slots.ctypes.data, len(slots))
+        return items
+
+    def _oldest_first(self, next_key: int) -> np.ndarray:
+        keys = self._items["key"][: self._high]
+        order = np.argsort(keys, kind="stable")[self._high - self.size :].astype(np.int32)
+        ordered = keys[order]
+        in_range = not self.size or (ordered[0] >= MIN_KEY and ordered[-1] < next_key)
+        if np.count_nonzero(keys) != self.size or not in_range or (ordered[1:] == ordered[:-1]).any():
+            raise Damaged(f"table {self.config.name!r} has malformed keys")
+        return order
+
+    def conflicts(self, table: LiveTable) -> list[str]:
+        """Why the items cannot go into this table, which takes over the saved signature if it has none."""
+        found, config = [], table.config
+        if table.signature is None and not config.flexible and self.config.signature is not None:
+            table.signature = Signature.of_spec(self.config.signature)
+        try:
+            table.check_layouts([self._layouts.all[index] for index in self._layout_ids])
+        except SignatureError as error:
+            found.append(f"the saved items do not fit the signature: {error}")
+        if table.state.keeps_all and self.size > config.max_size:
+            found.append(f"the queue was saved with {self.size} items, but max_size is {config.max_size}")
+        if self.size and table.priority_limit < np.inf:
+            items = self._items[: self._high]
+            if (largest := items["priority"].max(where=items["key"] != 0, initial=0.0)) >= table.priority_limit:
+                found.append(f"a saved priority of {largest:.3g} is too large for the selectors' exponent")
+        return found
+
+    def attach(self, table: LiveTable) -> None:
+        """Move the items in, once the store has the rows."""
+        store, state, items = table.store, table.state, self._items
+        state.high, state.free_slot = self._high, self._free_slot
+        table.adopt(items, self._order)
+        for index in self._layout_ids:
+            table.accept_layout(index, self._layouts.all[index])
+        if any(layout.tracks for layout in table.layouts.values()):
+            table.reserve_uses()
+        for start in range(0, self.size, _CHUNK):
+            slots = self._order[start : start + _CHUNK]
+            heads, layout_of = items["head"][slots], items["layout"][slots]
+            if not (
+                kernels.are_rows(store.address, heads)
+                and first_malformed(store.state.rows, store.state.high - 1, heads, self._layouts.plans, layout_of) < 0
+                and kernels.hold_rows(table.address, slots)
+            ):
+                raise Damaged(f"an item of table {table.name!r} does not follow its layout")
+        for name in COUNTERS:
+            setattr(state, name, self._counts[name])
+        if table.config.seed in (None, self.config.seed):
+            state.random = self._random
+
+    def apply_settings(self, table: LiveTable) -> None:
+        """Remove the items that the table's settings do not allow, and set its limiter going."""
+        state, limiter = table.state, table.config.limiter
+        if state.max_times:
+            items = self._items[: self._high]
+            mutation.delete(table.address, items["key"][items["times"] >= state.max_times])
+        kernels.evict_excess(table.address)
+        if state.high > state.max_size + 2:  # uniform draws guess slots, so most must be live
+            order = table.slots_in_order()
+            items = np.zeros(state.max_size + 2, ITEM)
+            items[1 : len(order) + 1] = table.items[order]
+            state.high, state.free_slot = len(order) + 1, 0
+            table.adopt(items, np.arange(1, state.high, dtype=np.int32))
+        inserts, samples = self._counts["limiter_inserts"], self._counts["limiter_samples"]
+        if describe_rule(limiter) != describe_rule(self.config.limiter):  # or it could start days in debt
+            inserts, samples = min(state.size, limiter.least_size()), 0
+        table.uncounted_inserts, table.uncounted_samples = state.num_inserted - inserts, state.num_sampled - samples
