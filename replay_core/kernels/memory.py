@@ -37,6 +37,7 @@ def _pointer(element: Any) -> Kernel:
 
 
 u8_at, i32_at, i64_at, f64_at = map(_pointer, (types.uint8, types.int32, types.int64, types.float64))
+f32_at = _pointer(types.float32)
 
 
 def record_at(dtype: np.dtype) -> Kernel:
