@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from typing import Any
 
 log = logging.getLogger("replay_core")
 
@@ -20,7 +21,12 @@ class InvalidInputError(ReplayError, ValueError):
 
 
 class SignatureError(InvalidInputError):
-    """Data does not fit a table's signature."""
+    """Data does not fit a table's signature, or drawn items do not fit one batch.
+
+    In the second case the draw has been counted, so `items` holds it, as `Client.sample_items` would have given it.
+    """
+
+    items: Any = None
 
 
 class NotFoundError(ReplayError, KeyError):

@@ -26,7 +26,8 @@ class Patience:
     ) -> None:
         self.what, self.cancelled, self.persistent = what, cancelled, persistent
         self.started = time.monotonic()
-        self.deadline = math.inf if timeout is None or check_timeout(timeout) is None else self.started + timeout
+        seconds = None if timeout is None else check_timeout(timeout)
+        self.deadline = math.inf if seconds is None else self.started + seconds
         self.reason = ""
         self.unreachable_since: float | None = None
         self._notice = _FIRST_NOTICE

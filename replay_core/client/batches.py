@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from replay_core.batch import Batch, SampleInfo
+from replay_core.batch import Batch, MixedInfo, SampleInfo
 from replay_core.engine.calls import NO_PRIORITIES, Drawn
-from replay_core.errors import InvalidInputError
+from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.kernels.sampling import KEY, PRIORITY, PROBABILITY, SIZE, TIMES, importance
-from replay_core.storage.reading import Block, assemble
+from replay_core.storage.reading import Block, assemble, split
+from replay_core.structure.tree import describe
 
 
 def wants_floor(normalize: str) -> bool:
@@ -35,9 +36,35 @@ def info_of(info: np.ndarray, weights: np.ndarray | None = None) -> SampleInfo:
     return SampleInfo(info[KEY], floats[PROBABILITY], weights, floats[PRIORITY], info[TIMES], info[SIZE])
 
 
-def stack(info: SampleInfo, blocks: Sequence[Block]) -> Batch:
-    block = assemble(blocks, len(info.key))
+def stack(info: SampleInfo, blocks: Sequence[Block], pad: bool = True) -> Batch:
+    block = join(info, blocks, pad)
     return Batch(info, block.signature.nest(block.arrays))
+
+
+def join(info: SampleInfo | MixedInfo, blocks: Sequence[Block], pad: bool = True) -> Block:
+    """The blocks as one. Items that can't be stacked may have been used up, so they go with the error."""
+    try:
+        if not pad:
+            _check_unpadded(blocks)
+        return assemble(blocks, len(info.key))
+    except SignatureError as error:
+        error.items = Batch(info, split(blocks, len(info.key)))
+        raise
+
+
+def _check_unpadded(blocks: Sequence[Block]) -> None:
+    if len(blocks) == 1 and not blocks[0].lengths:
+        return
+    shapes: dict[str, tuple[int, ...]] = {}
+    for block in filter(len, blocks):
+        for index, (name, array) in enumerate(zip(block.signature.names, block.arrays)):
+            longest = shortest = array.shape[1:]
+            if index in block.lengths:
+                shortest = (int(block.lengths[index].min()), *longest[1:])
+            if (first := shapes.setdefault(name, longest)) != (other := shortest if first == longest else longest):
+                raise SignatureError(
+                    f"items that differ cannot share a batch: {describe(name)} has shapes {first} and {other}"
+                )
 
 
 def reshape(batch: Batch, block: Block, shape: tuple[int, ...]) -> Batch:

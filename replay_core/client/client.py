@@ -13,6 +13,7 @@ from replay_core.engine.config import TableInfo
 from replay_core.errors import InvalidInputError, NotFoundError, ReplayError, SignatureError
 from replay_core.limits import MAX_BATCH_ROWS, check_float, check_int
 from replay_core.storage.reading import Block, split
+from replay_core.structure.arrays import is_text
 from replay_core.structure.keys import as_keys, as_priorities
 from replay_core.waiting import Patience
 
@@ -59,14 +60,22 @@ class TableClient:
                 raise
 
     def sample(
-        self, table: str, batch_size: int, *, beta: float = 0.4, normalize: str = "batch", timeout: float | None = None
+        self,
+        table: str,
+        batch_size: int,
+        *,
+        beta: float = 0.4,
+        normalize: str = "batch",
+        pad: bool = True,
+        timeout: float | None = None,
     ) -> Batch:
         """Draw a batch. Blocks until the table's limiter admits it.
 
         `info.weight` is `(table_size * probability) ** -beta` over its largest value in the batch, or, with
-        `normalize="table"`, in the table. Items of different lengths are padded with zeros to the longest.
+        `normalize="table"`, in the table. Items of different lengths are padded with zeros to the longest; without
+        `pad` they raise `SignatureError`.
         """
-        return batches.stack(*self._sample(table, batch_size, beta, normalize, timeout))
+        return batches.stack(*self._sample(table, batch_size, beta, normalize, timeout), pad)
 
     def sample_items(
         self, table: str, batch_size: int, *, beta: float = 0.4, normalize: str = "batch", timeout: float | None = None
@@ -122,7 +131,10 @@ class TableClient:
         signature = self._core.rules(table, self._core.begin(f"get from {table!r}", None)).signature
         if signature is None:
             return Batch(batches.info_of(drawn.info), None)
-        arrays = [np.empty((0, *(n or 0 for n in field.shape)), field.dtype) for field in signature.fields]
+        arrays = [
+            np.empty((0, *(n or 0 for n in field.shape)), object if is_text(field.dtype) else field.dtype)
+            for field in signature.fields
+        ]
         return Batch(batches.info_of(drawn.info), signature.nest(arrays))
 
     def keys(self, table: str, *, timeout: float | None = None) -> np.ndarray:

@@ -36,7 +36,7 @@ class Writer(Closable, Protocol):
 class Core:
     def __init__(self, backend: Backend, embedded: bool) -> None:
         self.backend, self.closed, self._embedded = backend, False, embedded
-        self.writers: list[weakref.ref[Writer]] = []
+        self.writers: dict[int, weakref.ref[Writer]] = {}  # changed and copied in single steps, so it needs no lock
         self.loaders: weakref.WeakSet[Closable] = weakref.WeakSet()
         self._process = _process if embedded else None  # a remote client that was never used can cross a fork
         self._rules: dict[str, TableRules] = {}
@@ -71,13 +71,14 @@ class Core:
             writer.catch_up(patience)
 
     def add_writer(self, writer: Writer) -> None:
-        self.writers = [*map(weakref.ref, self.live_writers()), weakref.ref(writer)]
+        writers, name = self.writers, id(writer)
+        writers[name] = weakref.ref(writer, lambda _: writers.pop(name, None))
 
     def remove_writer(self, writer: Writer) -> None:
-        self.writers = [weakref.ref(each) for each in self.live_writers() if each is not writer]
+        self.writers.pop(id(writer), None)
 
     def live_writers(self) -> list[Writer]:
-        return [writer for reference in self.writers if (writer := reference()) is not None]
+        return [writer for reference in self.writers.copy().values() if (writer := reference()) is not None]
 
     def rules(self, table: str, patience: Patience, refresh: bool = False) -> TableRules:
         rules = self._rules.get(check_name(table))

@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from replay_core.engine.limiters import Limiter, MinSize, Queue
+from replay_core.engine.limiters import Limiter, MinSize, Queue, RateLimiter
 from replay_core.engine.selectors import SELECTORS, Fifo, Lifo, Selector, Uniform
 from replay_core.errors import InvalidInputError
 from replay_core.limits import MAX_LAYOUT_CHARS, MAX_TABLE_ITEMS, check_int
@@ -53,7 +53,7 @@ class Table:
         for role in ("sampler", "remover"):
             if type(getattr(self, role)) not in SELECTORS:
                 raise InvalidInputError(f"{role} must be a selector such as Uniform(), got {getattr(self, role)!r}")
-        if not isinstance(self.limiter, Limiter):
+        if not isinstance(self.limiter, (MinSize, Queue, RateLimiter)):
             raise InvalidInputError(f"limiter must be a limiter such as MinSize(1), got {self.limiter!r}")
         needed = self.limiter.size if isinstance(self.limiter, Queue) else self.limiter.least_size()
         if needed > self.max_size:
@@ -92,7 +92,7 @@ class TableInfo:
     max_bytes: int | None
     num_inserted: int
     num_sampled: int
-    num_unique_sampled: int  # items that were drawn at least once
+    num_unique_sampled: int  # items that were drawn at least once, since the last `clear`
     num_removed: int  # evicted, used up, deleted or cleared
     limiter_inserts: int  # the counts that the limiter weighs; `clear` resets them
     limiter_samples: int

@@ -115,10 +115,11 @@ class Engine:
                 table = self.table(ask.table)
                 try:
                     table.check_batch(ask.rows)
+                    if table.drawable() < ask.rows:
+                        table.check_blocked(ask.rows)
+                        return Blocked(ask.table, ask.rows, table.explain(True, ask.rows))
                 except InvalidInputError as error:
                     raise _naming(table, error) from None
-                if table.drawable() < ask.rows:
-                    return Blocked(ask.table, ask.rows, table.explain(True, ask.rows))
             return [self._draw(self.tables[ask.table], ask, deliver) for ask in asks]
 
     def _draw(self, table: LiveTable, ask: Ask, deliver: Deliver) -> Drawn:
@@ -148,6 +149,8 @@ class Engine:
         heads = found[HEAD, :count]
         if len(table.layouts) == 1:
             return ItemView(self.store.state.rows, heads, tuple(table.layouts.values()))
+        if count and (found[LAYOUT, :count] == found[LAYOUT, 0]).all():
+            return ItemView(self.store.state.rows, heads, (self.layouts.all[found[LAYOUT, 0]],))
         used, layout_of = np.unique(found[LAYOUT, :count], return_inverse=True)
         layouts = [self.layouts.all[index] for index in used.tolist()]
         return ItemView(self.store.state.rows, heads, layouts, layout_of.astype(np.int32))
@@ -168,7 +171,7 @@ class Engine:
         """All live keys, oldest first."""
         with self.lock:
             table = self.table(name)
-            keys = table.items["key"][: table.state.high].copy()
+            keys = table.slot_keys().copy()
         keys.sort(kind="stable")  # keys grow with time, and slots mostly lie in a few runs of them
         return keys[np.searchsorted(keys, 1) :]
 

@@ -1,6 +1,7 @@
 """Limiters decide when a table may be sampled and when it takes inserts."""
 
 import math
+import numbers
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
@@ -90,7 +91,11 @@ class RateLimiter(Limiter):
             self, "samples_per_insert", check_float("samples_per_insert", self.samples_per_insert, 1e-12)
         )
         object.__setattr__(self, "min_size", check_int("min_size", self.min_size))
-        if not self.min_diff <= self.max_diff:
+        for name in ("min_diff", "max_diff"):
+            if not isinstance(bound := getattr(self, name), numbers.Real) or math.isnan(bound):
+                raise InvalidInputError(f"{name} must be a number, got {bound!r}")
+            object.__setattr__(self, name, float(bound))
+        if self.min_diff > self.max_diff:
             raise InvalidInputError(f"min_diff ({self.min_diff}) must not be above max_diff ({self.max_diff})")
 
     def least_size(self) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 
 from replay_core.engine.calls import Admission, Standing
 from replay_core.engine.config import Table, TableInfo
+from replay_core.engine.episodes import EpisodeTags
 from replay_core.engine.indexes import Indexes
 from replay_core.engine.limiters import UNLIMITED, Counts, MinSize, Queue, RateLimiter
 from replay_core.engine.selectors import Prioritized, Selector
@@ -49,6 +50,7 @@ class LiveTable:
         self.wanted: collections.Counter[tuple[bool, int]] = collections.Counter()
         self.seconds_waited = {True: 0.0, False: 0.0}  # by samples and by inserts
         self.items = np.zeros(1, ITEM)
+        self.episodes = EpisodeTags()
         self._uses = np.zeros(0, np.int32)
         self._largest_batch = min(MAX_BATCH_ROWS, config.limiter.largest_batch())
         if config.max_times_sampled:
@@ -64,6 +66,10 @@ class LiveTable:
         slots = np.empty(self.state.size, np.int32)
         mutation.list_slots(self.address, slots)
         return slots
+
+    def slot_keys(self) -> np.ndarray:
+        """A view of each slot's key, which is 0 in a free slot."""
+        return self.items["key"][: self.state.high]
 
     def reserve(self, count: int) -> None:
         """Make room for `count` more items. Slot 0 is not an item, and one is inserted before another is evicted."""
@@ -125,10 +131,11 @@ class LiveTable:
     def _is_full_of_bytes(self) -> bool:
         return self.full_at_bytes is not None and self.state.nbytes >= self.full_at_bytes
 
-    def room(self, admission: Admission = Admission.ASK) -> int:
+    def room(self, admission: Admission = Admission.ASK, by_bytes: bool = True) -> int:
+        """An insert does not ask `by_bytes`: its items may be smaller than the one that last found the queue full."""
         limiter = self.config.limiter
         if not isinstance(limiter, RateLimiter):
-            return 0 if self._is_full_of_bytes() else limiter.room(self.counts())
+            return 0 if by_bytes and self._is_full_of_bytes() else limiter.room(self.counts())
         if admission == Admission.BULK or (admission == Admission.CONTINUE and not limiter.exact):
             return UNLIMITED
         # A sampler that waits for unused items can't pay off the balance, so holding inserts would block both.
@@ -143,10 +150,28 @@ class LiveTable:
                 f"{self.config.max_times_sampled} and {self.config.limiter}, the most is {self._largest_batch}"
             )
         self.check_bytes(rows)
-        if self.full_at_bytes is not None and self._is_full_of_bytes() and self._draws_left() < rows:
-            raise InvalidInputError(
-                f"a batch of {rows} can never be served: {self.state.size} items fill max_bytes={self.config.max_bytes}"
-            )
+
+    def check_blocked(self, rows: int) -> None:
+        """Refuse a batch that must wait for items that the table has no room for."""
+        config, state = self.config, self.state
+        if state.keeps_all and not self.room():
+            full = f"max_bytes={config.max_bytes}" if self._is_full_of_bytes() else f"{config.limiter}"
+            cause = f"{state.size} items fill {full}, and can give {self._draws_left()} rows"
+        elif (most := self._most_by_bytes()) < config.limiter.least_size():
+            cause = f"max_bytes={config.max_bytes} holds {most} items, and {config.limiter} needs more"
+        elif state.max_times and most * state.max_times < rows:
+            cause = f"max_bytes={config.max_bytes} holds {most} items, and max_times_sampled is {state.max_times}"
+        else:
+            return
+        raise InvalidInputError(f"a batch of {rows} can never be served: {cause}")
+
+    def _most_by_bytes(self) -> int:
+        """How many items fit `max_bytes`, where that is known: they are all of one size and share no rows."""
+        if self.config.max_bytes is None or self.signature is None or self.signature.ragged:
+            return UNLIMITED
+        if not self.layouts or any(layout.tracks for layout in self.layouts.values()):
+            return UNLIMITED
+        return self.config.max_bytes // self.signature.nbytes if self.signature.nbytes else UNLIMITED
 
     def check_bytes(self, rows: int) -> None:
         if rows * self._item_bytes > MAX_BATCH_BYTES:
@@ -175,6 +200,8 @@ class LiveTable:
 
     def clear(self) -> None:
         mutation.delete_all(self.address)
+        self.layouts, self._item_bytes, self.state.num_unique_sampled = {}, 1, 0
+        self.episodes.reset()
         self.uncounted_inserts, self.uncounted_samples = self.state.num_inserted, self.state.num_sampled
 
     def info(self) -> TableInfo:

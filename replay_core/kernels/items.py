@@ -38,7 +38,7 @@ def _place(plan: int, index: int) -> Any:
 
 
 @inlined
-def _span(plan: int, track: Any, head: int) -> tuple[int, int]:
+def _span(plan: int, track: Any, head: int) -> tuple[int, Any]:
     """The address and the number of a track's references in one head."""
     counts, before = head + i64_at(plan)[0], track.refs_before
     for index in range(track.counts_before):
@@ -51,7 +51,7 @@ def _span(plan: int, track: Any, head: int) -> tuple[int, int]:
 def _is_item(rows: int, shared: int, plan: int, head: int, length: int) -> bool:
     if length < refs_start(plan):
         return False
-    refs = 0
+    refs: Any = 0
     for index in range(i64_at(plan)[2]):
         track = _track(plan, index)
         count = track.refs if track.refs >= 0 else np.int64(load32(head + i64_at(plan)[0] + 4 * track.counted))
@@ -136,9 +136,10 @@ def _read_cells(rows: int, place: Any, first: int, count: int, target: int) -> i
 
 @inlined
 def _prefetch_row(row: Any, most: int) -> None:
-    for offset in range(0, min(np.int64(row.length), most), 64):
+    length = min(row.length, most)
+    for offset in range(0, length, 64):
         prefetch(row.address + offset)
-    prefetch(row.address + min(np.int64(row.length), most) - 1)
+    prefetch(row.address + length - 1)
 
 
 @helper

@@ -26,7 +26,7 @@ def insert(
     default: float,
     first_key: int,
 ) -> int:
-    """Insert a parcel's first `count` items, evicting after each. Returns how many went in, or `~that` if memory ran out.
+    """Insert a parcel's first `count` items, evicting after each. Returns how many went in; `~that` if memory ran out.
 
     `layout_ids` and `row_ids` translate the parcel's numbers into the store's. A table that `keeps_all` stops at the
     first item that would pass `max_bytes`.

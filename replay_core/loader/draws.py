@@ -1,7 +1,7 @@
 """Sampled batches: read ahead, then claim. docs/freshness.md says why the result is exact."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -32,42 +32,45 @@ class Draws:
         shares, asks = self._shares, self._plain
         if not self._checked:
             self._check_tables(patience)
-        held: Held | None = self._job.finish(patience) if self._job else None
+        job = self._job
+        held: Held | None = job.finish(patience) if job else None
         if self._prefetch:
             asks = [ask._replace(held=held and held[1].get(ask.table), ahead=ask.rows) for ask in asks]
         parts = self._core.backend.sample(asks, updates, patience)
         self._job = None  # a candidate is claimed once
-        if len(parts) == 1 and parts[0].places is None:
-            block = assemble(parts[0].data, shares.total)
-        else:
-            block = self._join(parts, held)
+        info, is_whole = self._describe(parts, beta), len(parts) == 1 and parts[0].places is None
+        block = batches.join(info, parts[0].data if is_whole else self._place(parts, held))
         if self._prefetch:
             candidates = {ask.table: part.ahead for ask, part in zip(asks, parts) if part.ahead is not None}
             if candidates:
-                self._job = self._background.submit(functools.partial(_fetch, self._core, shares, candidates))
+                self._job = self._background.submit(
+                    functools.partial(_fetch, self._core, shares, candidates, patience.cancelled)
+                )
         elif self._prefetch is None:
             nbytes = sum(array.nbytes for array in block.arrays)
             self._prefetch = nbytes >= self._core.backend.read_ahead_bytes
-        return self._describe(parts, beta), block
+        return info, block
 
     def _check_tables(self, patience: Patience) -> None:
         """Before anything is drawn, since a batch that can't be stacked would use up queue items."""
         rules = {table: self._core.rules(table, patience) for table in self._shares.rows}
-        if any(each.info.flexible for each in rules.values()):
-            self._prefetch = False
         known = [(table, each.signature) for table, each in rules.items() if each.signature]
+        # Only first axes are cut back after a repair, so a replaced candidate could leave its padding on the others.
+        pads_inside = any(None in field.shape[1:] for _, signature in known for field in signature.fields)
+        if pads_inside or any(each.info.flexible for each in rules.values()):
+            self._prefetch = False
         for table, signature in known[1:]:
             if (conflict := known[0][1].conflict(signature)) and signature.conflict(known[0][1]):
                 raise SignatureError(f"table {table!r} cannot be mixed with {known[0][0]!r}: {conflict}")
         self._checked = all(each.is_final for each in rules.values())
 
-    def _join(self, parts: Sequence[Drawn], held: Held | None) -> Block:
+    def _place(self, parts: Sequence[Drawn], held: Held | None) -> list[Block]:
         blocks, kept = [], 0
         for part, rows in zip(parts, self._shares.rows.values()):
             kept += 0 if part.places is None else len(rows) - len(part.places)
             blocks += [block.moved(rows if part.places is None else rows[part.places]) for block in part.data]
         self.rows_kept += kept
-        return assemble([held[0], *blocks] if held and kept else blocks, self._shares.total)
+        return [held[0], *blocks] if held and kept else blocks
 
     def _describe(self, parts: Sequence[Drawn], beta: float) -> SampleInfo | MixedInfo:
         shares, info = self._shares, parts[0].info
@@ -86,12 +89,14 @@ class Draws:
         self._background.close()
 
 
-def _fetch(core: Core, shares: Shares, candidates: dict[str, Candidates]) -> Held | None:
+def _fetch(
+    core: Core, shares: Shares, candidates: dict[str, Candidates], cancelled: Callable[[], object]
+) -> Held | None:
     """Read the candidates' data. Rows of items that have died stay unwritten; the claim replaces them."""
     blocks: list[Block] = []
-    held = {}
+    held, timeout = {}, min(core.backend.connect_timeout or _FETCH_SECONDS, _FETCH_SECONDS)
     for table, (keys, stamp) in candidates.items():
-        drawn, rows = core.backend.fetch(table, keys, core.begin("read-ahead", _FETCH_SECONDS)), shares.rows[table]
+        drawn, rows = core.backend.fetch(table, keys, core.begin("read-ahead", timeout, cancelled)), shares.rows[table]
         if drawn.places is not None:  # also those of a shard that is down: it must not pass for held when it is back
             found, rows = np.zeros_like(keys), rows[drawn.places]
             found[drawn.places] = keys[drawn.places]

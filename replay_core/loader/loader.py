@@ -1,5 +1,6 @@
 """The loader."""
 
+import contextlib
 import math
 import threading
 import weakref
@@ -10,13 +11,13 @@ from replay_core.batch import Batch
 from replay_core.client import batches
 from replay_core.client.core import Core
 from replay_core.engine.calls import Update
-from replay_core.errors import ClosedError, InvalidInputError, ReplayError, log
+from replay_core.errors import ClosedError, InvalidInputError, NotFoundError, ReplayError, WaitTimeoutError, log
 from replay_core.limits import check_float, check_int, check_timeout
 from replay_core.loader.draws import Draws
 from replay_core.loader.epochs import Epochs
 from replay_core.loader.shares import Shares
 from replay_core.loader.updates import PendingUpdates
-from replay_core.waiting import Patience
+from replay_core.waiting import SLICE, Patience
 
 _MAX_PENDING_UPDATES = 1024
 _LAST_FLUSH_SECONDS = 2.0
@@ -92,7 +93,7 @@ class Loader:
                 self._send(self._pending.take(0), patience)
                 raise
             except BaseException as error:
-                self._keep_if_unsent(updates, error)
+                self._save(updates, error, patience)
                 raise
             self.step += 1
         finally:
@@ -111,9 +112,13 @@ class Loader:
             while not self._turn.acquire(timeout=patience.next_slice("another thread is using the loader")):
                 pass
 
-    def _keep_if_unsent(self, updates: list[Update], error: BaseException) -> None:
-        """A refused update would be refused for ever, and one that led to a wait for the table has arrived."""
-        if isinstance(error, (ConnectionError, ClosedError)) or not isinstance(error, ReplayError):
+    def _save(self, updates: list[Update], error: BaseException, patience: Patience) -> None:
+        """Lose no update to a failed call, but those that are refused themselves and so would be for ever."""
+        if isinstance(error, InvalidInputError):
+            for update in updates:
+                with contextlib.suppress(InvalidInputError):
+                    self._core.backend.update([update], patience)
+        elif not isinstance(error, (WaitTimeoutError, NotFoundError)):  # a call that waited has delivered its updates
             self._pending.put_back(updates)
 
     def _send(self, updates: list[Update], patience: Patience) -> None:
@@ -121,7 +126,7 @@ class Loader:
             if updates:
                 self._core.backend.update(updates, patience)
         except BaseException as error:
-            self._keep_if_unsent(updates, error)
+            self._save(updates, error, patience)
             raise
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
@@ -131,6 +136,7 @@ class Loader:
         """
         if self._closed.is_set():
             raise ClosedError("the loader is closed")
+        self._core.check_usable()
         self._pending.add(keys, priorities)
         if len(self._pending) > _MAX_PENDING_UPDATES + self._max_lag:
             self.flush()
@@ -160,10 +166,10 @@ class Loader:
         self._last_flush.detach()
         self._source.close()
         if not self._core.closed and (self._pending or self._turn.locked()):
-            patience = self._core.begin("the loader's last flush", timeout)
-            self._take_turn(patience)
+            # A `next` in another thread needs a moment to notice the close, and then gives its updates back.
+            self._take_turn(self._core.begin("the loader's close", None if timeout is None else timeout + 2 * SLICE))
             try:
-                self._send(self._pending.take(0), patience)
+                self._send(self._pending.take(0), self._core.begin("the loader's last flush", timeout))
             finally:
                 self._turn.release()
 

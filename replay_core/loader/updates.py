@@ -7,7 +7,26 @@ from typing import Any
 import numpy as np
 
 from replay_core.engine.calls import Update
+from replay_core.structure.arrays import to_numpy
 from replay_core.structure.keys import as_keys, as_priorities
+
+
+class _CudaCopy:
+    """A torch tensor on its way to the host. Reading it later would wait for all the work queued since, too."""
+
+    def __init__(self, tensor: Any) -> None:
+        import torch
+
+        self._host, self._done = tensor.detach().to("cpu", non_blocking=True), torch.cuda.Event()
+        self._done.record(torch.cuda.current_stream(tensor.device))
+
+    def result(self) -> Any:
+        self._done.synchronize()
+        return self._host
+
+
+def _fetched(value: Any) -> Any:
+    return value.result() if isinstance(value, _CudaCopy) else value
 
 
 def _snapshot(value: Any) -> tuple[Any, bool]:
@@ -19,7 +38,7 @@ def _snapshot(value: Any) -> tuple[Any, bool]:
         value.copy_to_host_async()
         return value, True
     if hasattr(value, "detach") and value.device.type != "cpu":  # torch
-        return value.detach().clone(), True
+        return _CudaCopy(value) if value.is_cuda else value.detach().clone(), True
     if hasattr(value, "backing_device") and "CPU" not in value.backing_device:  # TensorFlow: immutable
         return value, True
     return value, False
@@ -43,7 +62,9 @@ class PendingUpdates:
             on_device = keys_on_device or priorities_on_device
             if on_device:
                 keys = keys if keys_on_device else as_keys(keys)
-                priorities = priorities if priorities_on_device else as_priorities(priorities, np.size(priorities))
+                if not priorities_on_device:
+                    given = to_numpy(priorities, "priorities")
+                    priorities = as_priorities(given, given.size).reshape(given.shape)
         if not on_device:
             keys = as_keys(keys)
             priorities = as_priorities(priorities, len(keys))
@@ -58,8 +79,8 @@ class PendingUpdates:
             for index in range(due):
                 if entries[index][2]:
                     try:
-                        keys = as_keys(entries[index][0])
-                        entries[index] = keys, as_priorities(entries[index][1], len(keys)), False
+                        keys = as_keys(_fetched(entries[index][0]))
+                        entries[index] = keys, as_priorities(_fetched(entries[index][1]), len(keys)), False
                     except Exception:
                         del entries[index]
                         raise

@@ -150,7 +150,7 @@ def assemble(blocks: Sequence[Block], count: int) -> Block:
         return first
     for block in blocks[1:]:
         _check_stackable(first, block)
-    if first.rows is None and not first.lengths and all(b.signature.fields == first.signature.fields for b in blocks):
+    if first.rows is None and all(_has_same_shapes(first, block) for block in blocks[1:]):
         for block in blocks[1:]:  # a batch that was read ahead is repaired where it is
             for array, patch in zip(first.arrays, block.arrays):
                 array[block.rows if block.rows is not None else slice(None)] = patch
@@ -163,10 +163,16 @@ def assemble(blocks: Sequence[Block], count: int) -> Block:
         if any(index in block.lengths or part.shape[1:2] != tuple(shape[:1]) for block, part in zip(blocks, parts)):
             lengths[index] = np.zeros(count, np.int64)
             for block, part, at in zip(blocks, parts, rows):
-                lengths[index][at] = block.lengths.get(index, part.shape[1])
+                lengths[index][at] = block.lengths[index] if index in block.lengths else part.shape[1]
             shape[0] = int(lengths[index].max())
         arrays.append(_stack(parts, rows, (count, *shape), field.dtype))
     return Block(first.signature, arrays, lengths)
+
+
+def _has_same_shapes(first: Block, other: Block) -> bool:
+    if first.lengths or other.lengths:
+        return False
+    return all(one.shape[1:] == two.shape[1:] for one, two in zip(first.arrays, other.arrays))
 
 
 def _stack(parts: list[np.ndarray], rows: list[np.ndarray], shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -179,7 +185,7 @@ def _stack(parts: list[np.ndarray], rows: list[np.ndarray], shape: tuple[int, ..
         if part.shape[1:] == shape[1:]:
             out[at] = part
         else:
-            window = tuple(slice(min(have, want)) for have, want in zip(part.shape[1:], shape[1:]))
+            window: Any = [slice(min(have, want)) for have, want in zip(part.shape[1:], shape[1:])]
             out[at] = padding
             out[(at, *window)] = part[(slice(None), *window)]
     return out

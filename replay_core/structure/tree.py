@@ -47,15 +47,15 @@ def describe(name: str) -> str:
 def flatten(value: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[Node, list[Any]]:
     """Split a nest into its structure and its leaves. A list of plain numbers or strings is a leaf."""
     leaves: list[Any] = []
-    return _flatten(value, leaves, is_leaf or _is_plain_list, 0), leaves
+    return _flatten(value, leaves, is_leaf, 0), leaves
 
 
-def _flatten(value: Any, leaves: list[Any], is_leaf: Callable[[Any], bool], depth: int) -> Node:
+def _flatten(value: Any, leaves: list[Any], is_leaf: Callable[[Any], bool] | None, depth: int) -> Node:
     if depth > MAX_DEPTH:
         raise SignatureError(f"the data is nested more than {MAX_DEPTH} levels deep")
     if value is None:
         return Node("none")
-    if not isinstance(value, (Mapping, tuple, list)) or is_leaf(value):
+    if not isinstance(value, (Mapping, tuple, list)) or _is_plain_list(value) or (is_leaf and is_leaf(value)):
         leaves.append(value)
         if len(leaves) > MAX_FIELDS:
             raise SignatureError(f"the data has more than {MAX_FIELDS} fields")
@@ -178,10 +178,11 @@ def _namedtuple(name: str, fields: tuple[Any, ...]) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def _stand_in(name: str, fields: tuple[Any, ...]) -> Any:
+    define: Any = collections.namedtuple
     try:
-        made: Any = collections.namedtuple(name, fields, rename=True)  # type: ignore[misc]
+        made = define(name, fields, rename=True)
     except ValueError:
-        made = collections.namedtuple("Item", fields, rename=True)  # type: ignore[misc]
+        made = define("Item", fields, rename=True)
     made.__reduce__ = lambda self: (_rebuild_stand_in, (name, fields, tuple(self)))
     return made
 
