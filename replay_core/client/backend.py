@@ -15,8 +15,6 @@ from replay_core.waiting import Patience
 class Cargo(Protocol):
     """Items to be inserted."""
 
-    episodes: np.ndarray  # as in `Write`
-
     def __len__(self) -> int: ...
 
     def select(self, chosen: slice | np.ndarray) -> "Cargo": ...

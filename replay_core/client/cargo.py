@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from replay_core.engine.calls import NO_KEYS
 from replay_core.storage.layout import TEXT, Layout
 from replay_core.storage.parcel import ItemView, Parcel, pack, pack_columns
 
@@ -13,8 +12,6 @@ _CHUNK_ITEMS = 2**15
 
 
 class ColumnCargo:
-    episodes = NO_KEYS
-
     def __init__(self, layout: Layout, columns: Sequence[np.ndarray]) -> None:
         self._layout, self._columns = layout, columns
 
@@ -46,14 +43,14 @@ class ColumnCargo:
 
 
 class RowCargo:
-    def __init__(self, view: ItemView, episodes: np.ndarray | None = None) -> None:
-        self.view, self.episodes = view, NO_KEYS if episodes is None else episodes
+    def __init__(self, view: ItemView) -> None:
+        self.view = view
 
     def __len__(self) -> int:
         return len(self.view.heads)
 
     def select(self, chosen: slice | np.ndarray) -> "RowCargo":
-        return RowCargo(self.view.select(chosen), self.episodes[chosen] if len(self.episodes) else None)
+        return RowCargo(self.view.select(chosen))
 
     def chunk(self) -> int:
         return _CHUNK_ITEMS

@@ -56,15 +56,13 @@ class DirectOutlet:
     ) -> Written:
         """Send one message, of which the table takes as many items as it admits now."""
         if self._store is None:
-            return self._write(
-                Write(table, cargo.parcel(None), priorities, admission, NO_INT32, cargo.episodes), patience
-            )
+            return self._write(Write(table, cargo.parcel(None), priorities, admission), patience)
         while True:
             drop = self._collect_dead(self._store)
             try:
                 parcel = cargo.parcel(self._sent)
                 self._held = np.concatenate([self._held, parcel.names[parcel.lengths[: parcel.shared] >= 0]])
-                return self._write(Write(table, parcel, priorities, admission, drop, cargo.episodes), patience)
+                return self._write(Write(table, parcel, priorities, admission, drop), patience)
             except BaseException as error:
                 self._sent[:] = 0  # what the service holds is now unknown, so everything is sent anew
                 if not isinstance(error, RowsLostError):

@@ -23,7 +23,6 @@ class Write(NamedTuple):
     priorities: np.ndarray = NO_PRIORITIES  # empty for the largest live priority
     admission: Admission = Admission.ASK
     drop: np.ndarray = NO_INT32  # names of held rows that the writer is done with
-    episodes: np.ndarray = NO_KEYS  # an int64 tag for each item, 0 for none; empty if no item has one
 
 
 class Written(NamedTuple):

@@ -171,7 +171,7 @@ class Engine:
         """All live keys, oldest first."""
         with self.lock:
             table = self.table(name)
-            keys = table.slot_keys().copy()
+            keys = table.items["key"][: table.state.high].copy()
         keys.sort(kind="stable")  # keys grow with time, and slots mostly lie in a few runs of them
         return keys[np.searchsorted(keys, 1) :]
 

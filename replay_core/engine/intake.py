@@ -81,8 +81,6 @@ def take_in(table: LiveTable, write: Write, parcel: Parcel, holds: Holds, layout
     if count:
         table.full_at_bytes = table.state.nbytes if 0 <= done < count else None
     done = ~done if done < 0 else done  # the caller sends the rest again, and then meets the error above
-    if len(write.episodes):
-        table.episodes.add(first_key, write.episodes[:done], table.slot_keys())
     if write.admission == Admission.BULK:
         table.note_bulk(done)
     return done
@@ -91,8 +89,6 @@ def take_in(table: LiveTable, write: Write, parcel: Parcel, holds: Holds, layout
 def _validate(table: LiveTable, write: Write, parcel: Parcel, holds: Holds, layouts: Layouts) -> ItemView:
     if len(write.priorities) not in (0, parcel.count):
         raise InvalidInputError(f"got {len(write.priorities)} priorities for {parcel.count} items")
-    if len(write.episodes) not in (0, parcel.count):
-        raise InvalidInputError(f"got {len(write.episodes)} episode tags for {parcel.count} items")
     check_priorities(write.priorities, table.priority_limit)
     table.check_layouts([each for each in parcel.layouts if layouts.ids.get(each.text) not in table.layouts])
     view = parcel.index()

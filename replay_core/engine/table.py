@@ -9,7 +9,6 @@ import numpy as np
 
 from replay_core.engine.calls import Admission, Standing
 from replay_core.engine.config import Table, TableInfo
-from replay_core.engine.episodes import EpisodeTags
 from replay_core.engine.indexes import Indexes
 from replay_core.engine.limiters import UNLIMITED, Counts, MinSize, Queue, RateLimiter
 from replay_core.engine.selectors import Prioritized, Selector
@@ -50,7 +49,6 @@ class LiveTable:
         self.wanted: collections.Counter[tuple[bool, int]] = collections.Counter()
         self.seconds_waited = {True: 0.0, False: 0.0}  # by samples and by inserts
         self.items = np.zeros(1, ITEM)
-        self.episodes = EpisodeTags()
         self._uses = np.zeros(0, np.int32)
         self._largest_batch = min(MAX_BATCH_ROWS, config.limiter.largest_batch())
         if config.max_times_sampled:
@@ -66,10 +64,6 @@ class LiveTable:
         slots = np.empty(self.state.size, np.int32)
         mutation.list_slots(self.address, slots)
         return slots
-
-    def slot_keys(self) -> np.ndarray:
-        """A view of each slot's key, which is 0 in a free slot."""
-        return self.items["key"][: self.state.high]
 
     def reserve(self, count: int) -> None:
         """Make room for `count` more items. Slot 0 is not an item, and one is inserted before another is evicted."""
@@ -200,8 +194,8 @@ class LiveTable:
 
     def clear(self) -> None:
         mutation.delete_all(self.address)
-        self.layouts, self._item_bytes, self.state.num_unique_sampled = {}, 1, 0
-        self.episodes.reset()
+        self.layouts, self._item_bytes = {}, 1
+        self.state.num_unique_sampled = self.state.num_deleted_episodes = 0
         self.uncounted_inserts, self.uncounted_samples = self.state.num_inserted, self.state.num_sampled
 
     def info(self) -> TableInfo:

@@ -1,7 +1,7 @@
 """Reading items out of rows, and checking that they can be read. `storage/layout.py` describes the format.
 
-A plan is a layout as int64s: [inline bytes, where the references start, tracks, fields], then a TRACK record for
-each track and a PLACE record for each field.
+A plan is a layout as int64s: [inline bytes, where the references start, tracks, fields, episodic], then a TRACK
+record for each track and a PLACE record for each field.
 """
 
 from typing import Any
@@ -28,13 +28,19 @@ def refs_start(plan: int) -> int:
 
 
 @inlined
+def episode_row(plan: int, head: int) -> int:
+    """The row that stands for the episode of the item at `head`, or 0."""
+    return load32(head + refs_start(plan)) if i64_at(plan)[4] else 0
+
+
+@inlined
 def _track(plan: int, index: int) -> Any:
-    return _track_at(plan + 32, index)
+    return _track_at(plan + 40, index)
 
 
 @inlined
 def _place(plan: int, index: int) -> Any:
-    return _place_at(plan + 32 + _TRACK_BYTES * i64_at(plan)[2], index)
+    return _place_at(plan + 40 + _TRACK_BYTES * i64_at(plan)[2], index)
 
 
 @inlined

@@ -45,7 +45,9 @@ def insert(
             store32(head.address + offset, row_ids[load32(source.address + offset)])
         charge(table, head_id, layout)
         if table.keeps_all and table.nbytes > table.max_bytes:
+            deleted = table.num_deleted_episodes
             discharge(table, head_id, layout)
+            table.num_deleted_episodes = deleted  # the item never came in
             return index
         given = priorities[index] if len(priorities) else default
         if given != priority:

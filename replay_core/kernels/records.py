@@ -24,7 +24,7 @@ TableState, table_at = state_type(
     "TableState",
     "items high free_slot dying size buckets bucket_bits bounds bounds_depth sampler remover store plans uses "
     "nbytes version random max_size max_bytes max_times keeps_all draws_used "
-    "num_inserted num_sampled num_unique_sampled num_removed",
+    "num_inserted num_sampled num_unique_sampled num_removed num_episodes num_deleted_episodes",
     "mass least",
 )
 

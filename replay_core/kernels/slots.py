@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from replay_core.kernels.extremes import note_priority
-from replay_core.kernels.items import refs_start
+from replay_core.kernels.items import episode_row, refs_start
 from replay_core.kernels.jit import helper, inlined
 from replay_core.kernels.memory import i32_at, i64_at, load32, prefetch
 from replay_core.kernels.records import ITEM_BYTES, item_at, selector_at
@@ -93,6 +93,9 @@ def charge(table: Any, head_id: int, layout: int) -> None:
     store, uses = store_at(table.store, 0), i32_at(table.uses)
     head = row_at(store.rows, head_id)
     table.nbytes += head.length
+    episode = episode_row(i64_at(table.plans)[layout], head.address)
+    if episode and uses[episode] == 0:
+        table.num_episodes += 1
     for offset in range(refs_start(i64_at(table.plans)[layout]), head.length, 4):
         row_id = load32(head.address + offset)
         if row_id:
@@ -115,6 +118,10 @@ def discharge(table: Any, head_id: int, layout: int) -> None:
             if uses[row_id] == 0:
                 table.nbytes -= row_at(store.rows, row_id).length
                 release(store, row_id)
+    episode = episode_row(i64_at(table.plans)[layout], head.address)
+    if episode and uses[episode] == 0:
+        table.num_episodes -= 1
+        table.num_deleted_episodes += 1
     release(store, head_id)
 
 

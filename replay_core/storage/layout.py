@@ -32,24 +32,35 @@ class Place(NamedTuple):
 
 
 class Layout:
-    """A signature with a place for each field. A field on a VARYING track has `None` as its first axis."""
+    """A signature with a place for each field. A field on a VARYING track has `None` as its first axis.
 
-    def __init__(self, signature: Signature, places: Sequence[Place], tracks: Sequence[int] = (), inline: int = 0):
+    If it is `episodic`, an item's first reference is a row that its whole episode shares. Tables count those rows.
+    """
+
+    def __init__(
+        self,
+        signature: Signature,
+        places: Sequence[Place],
+        tracks: Sequence[int] = (),
+        inline: int = 0,
+        episodic: bool = False,
+    ) -> None:
         self.signature, self.places, self.tracks, self.inline = signature, tuple(places), tuple(tracks), inline
+        self.episodic = episodic
         check_int("an item's inline bytes", inline, 0, MAX_ITEM_BYTES)
         if len(self.places) != len(signature.fields) or len(self.tracks) > MAX_FIELDS:
             raise InvalidInputError(f"a layout needs one place for each field, and at most {MAX_FIELDS} tracks")
         for refs in self.tracks:
             check_int("a track's references", refs, VARYING, MAX_ITEM_BYTES // 4)
+        if episodic and not (self.tracks and self.tracks[0] > 0):
+            raise InvalidInputError("an episodic layout needs a first track of fixed length")
         # For each field on a varying track: the references that make one entry of its first axis.
         self.steps = [self._check(index) for index in range(len(self.places))]
         self.refs_start = inline + 4 * self.tracks.count(VARYING)
         self.plan = self._make_plan()
         self.plan_address: int = self.plan.ctypes.data
-        self.text = json.dumps(
-            {"signature": signature.to_json(), "places": self.places, "tracks": self.tracks, "inline": inline},
-            separators=(",", ":"),
-        )
+        described = {"signature": signature.to_json(), "places": self.places, "tracks": self.tracks, "inline": inline}
+        self.text = json.dumps({**described, "episodic": True} if episodic else described, separators=(",", ":"))
         if len(self.text) > MAX_LAYOUT_CHARS:
             raise InvalidInputError(f"the item's description is longer than {MAX_LAYOUT_CHARS} characters")
 
@@ -82,7 +93,8 @@ class Layout:
         for place, step in zip(self.places, self.steps):
             if step and steps.setdefault(place.track, step) != step:
                 raise InvalidInputError(f"the fields of track {place.track} disagree on its length")
-        plan, refs_before, counts_before = [self.inline, self.refs_start, len(self.tracks), len(self.places)], 0, 0
+        plan = [self.inline, self.refs_start, len(self.tracks), len(self.places), int(self.episodic)]
+        refs_before = counts_before = 0
         for index, refs in enumerate(self.tracks):
             plan += [refs, counts_before, steps.get(index, 1), refs_before, counts_before]
             refs_before += max(refs, 0)
@@ -101,7 +113,8 @@ def parse_layout(text: str) -> Layout:
         if not all(type(number) is int for number in numbers):
             raise TypeError("a place is not an integer")
         places = [Place(*place) for place in value["places"]]
-        return Layout(Signature.from_json(value["signature"]), places, value["tracks"], value["inline"])
+        signature = Signature.from_json(value["signature"])
+        return Layout(signature, places, value["tracks"], value["inline"], value.get("episodic") is True)
     except InvalidInputError:
         raise
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
