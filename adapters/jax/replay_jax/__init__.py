@@ -1,0 +1,12 @@
+"""replay-core for JAX: an iterator of fresh batches on the device."""
+
+try:
+    import jax  # noqa: F401
+except ModuleNotFoundError as error:
+    if error.name != "jax":
+        raise
+    raise ModuleNotFoundError('replay_jax needs JAX: pip install "replay-core[jax]"', name="jax") from None
+
+from replay_jax._iterator import ReplayIterator
+
+__all__ = ["ReplayIterator"]

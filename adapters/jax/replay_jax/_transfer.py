@@ -1,0 +1,100 @@
+"""A batch's way from NumPy to the device, with no integer cut short."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+import replay_core as rc
+
+_SMALL_BYTES = 2**17  # up to here a copy costs less than a call of `device_put`, which on the CPU makes none
+
+
+def split_keys(keys: np.ndarray) -> np.ndarray:
+    """int64 keys as `uint32[..., 2]`: the high word, then the low."""
+    return keys.astype(">u8").view(">u4").astype(np.uint32).reshape(*keys.shape, 2)
+
+
+def _replay_batch(arrays: list[Any]) -> list[Any]:
+    return arrays
+
+
+_PASS_THROUGH = jax.jit(_replay_batch, donate_argnums=0)
+
+
+class Transfer:
+    """`device_put` runs Python for each array, so the small ones go together, as the arguments of a compiled identity.
+
+    That compiles for each set of shapes. An array whose shape differs from the first batch's is therefore left to
+    `device_put`, and episodes of many lengths compile nothing.
+    """
+
+    def __init__(self, sharding: Any, batch_shape: Sequence[int]) -> None:
+        if isinstance(sharding, jax.Device):
+            sharding = jax.sharding.SingleDeviceSharding(sharding)
+        self._sharding, self._batch_shape = sharding, tuple(batch_shape)
+        self._small: dict[int, tuple[int, ...]] | None = None
+        self._pass_through = _PASS_THROUGH
+        if sharding is not None:
+            if not isinstance(sharding, jax.sharding.Sharding):
+                raise rc.InvalidInputError(f"sharding must be a jax.sharding.Sharding or a device, got {sharding!r}")
+            if not sharding.is_fully_addressable:
+                raise rc.InvalidInputError(
+                    "sharding spans other processes' devices: give each process an iterator over its own devices"
+                )
+            self._check_rows(self._batch_shape, "")
+            self._pass_through = jax.jit(_replay_batch, donate_argnums=0, in_shardings=sharding, out_shardings=sharding)
+
+    def _check_rows(self, shape: tuple[int, ...], advice: str) -> None:
+        try:
+            self._sharding.shard_shape(shape)
+        except Exception as error:  # JAX's class for this differs between its releases
+            raise rc.InvalidInputError(
+                f"a batch of shape {shape} cannot be laid out as {self._sharding}{advice}: {error}"
+            ) from None
+
+    def __call__(self, batch: rc.Batch) -> rc.Batch:
+        info = batch.info
+        if self._sharding is not None and info.key.shape != self._batch_shape:
+            self._check_rows(info.key.shape, "; drop_last=True leaves out an epoch's short last batch")
+        batch = rc.Batch(info._make((split_keys(info.key), *info[1:])), batch.data)
+        leaves, tree = jax.tree_util.tree_flatten(batch)
+        if self._small is None:
+            self._small = {at: leaf.shape for at, leaf in enumerate(leaves) if leaf.nbytes <= _SMALL_BYTES}
+        small, together, alone = self._small, [], []
+        for at, leaf in enumerate(leaves):
+            dtype = leaf.dtype
+            if dtype.kind == "O":  # text, which no device can hold
+                continue
+            if dtype.itemsize == 8 and dtype.kind in "iu" and at >= len(info):
+                leaves[at] = _fit_integers(leaf, batch, at)
+            (together if small.get(at) == leaf.shape else alone).append(at)
+        if together:
+            with jax.transfer_guard_host_to_device("allow"):  # this transfer is meant, though it looks implicit
+                arrays = self._pass_through([leaves[at] for at in together])
+            if isinstance(arrays[0], jax.core.Tracer):
+                raise rc.InvalidInputError(
+                    "a batch was drawn while JAX traced a function, where it would become a constant: "
+                    "call next() outside and pass the batch in"
+                )
+            if isinstance(arrays[0], np.ndarray):  # under `jax.disable_jit`
+                arrays = jax.device_put(arrays, self._sharding)
+            for at, array in zip(together, arrays):
+                leaves[at] = array
+        if alone:
+            for at, array in zip(alone, jax.device_put([leaves[at] for at in alone], self._sharding)):
+                leaves[at] = array
+        return tree.unflatten(leaves)
+
+
+def _fit_integers(array: np.ndarray, batch: rc.Batch, at: int) -> np.ndarray:
+    """Without `jax_enable_x64`, JAX would drop the high 32 bits and say nothing."""
+    fitted = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+    if fitted is not array and (cut := fitted != array).any():
+        path = jax.tree_util.keystr(jax.tree_util.tree_leaves_with_path(batch)[at][0])
+        raise rc.InvalidInputError(
+            f"batch{path} holds {array[cut][0]}, which does not fit JAX's {fitted.dtype}: "
+            "turn jax_enable_x64 on, or convert or drop the field with transform="
+        )
+    return fitted

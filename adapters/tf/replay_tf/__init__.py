@@ -1,0 +1,13 @@
+"""replay-core for TensorFlow: a `tf.data.Dataset` of fresh batches, and ops that sample and update priorities."""
+
+try:
+    import tensorflow  # noqa: F401
+except ModuleNotFoundError as error:
+    if error.name != "tensorflow":
+        raise
+    raise ModuleNotFoundError('replay_tf needs TensorFlow: pip install "replay-core[tf]"', name="tensorflow") from None
+
+from replay_tf._dataset import replay_dataset
+from replay_tf._ops import sample, update_priorities
+
+__all__ = ["replay_dataset", "sample", "update_priorities"]

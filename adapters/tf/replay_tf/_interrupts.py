@@ -1,0 +1,102 @@
+"""Ctrl-C and exit for calls that TensorFlow runs on its own threads.
+
+While such a call waits, the main thread sits in TensorFlow's C++, where Python cannot run a signal's handler. So a
+thread watches the signal wakeup descriptor, and raises `KeyboardInterrupt` inside the call. The core's waits yield to
+that as they do on the main thread; the op fails, and the main thread returns to Python and handles the signal.
+"""
+
+import atexit
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import replay_core as rc
+
+Result = TypeVar("Result")
+_GRACE_SECONDS = 0.1  # a call that is not blocked ends by itself, so a handler that only sets a flag breaks nothing
+_EXIT_SECONDS = 3.0
+
+
+class _Watch:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.calls: dict[object, int] = {}  # the thread of each call in progress
+        self.exiting = False
+        self.alarm: socket.socket | None = None
+        self.previous = -1  # the wakeup descriptor that ours replaced, such as asyncio's
+
+    def listen(self, signals: socket.socket) -> None:
+        while numbers := signals.recv(256):
+            if self.previous >= 0:
+                with contextlib.suppress(OSError):
+                    os.write(self.previous, numbers)
+            if signal.SIGINT in numbers or signal.SIGTERM in numbers:
+                calls = list(self.calls)
+                time.sleep(_GRACE_SECONDS)
+                self.interrupt(calls)
+
+    def interrupt(self, calls: list[object]) -> None:
+        with self.lock:  # so that the thread is still inside its call
+            for call in calls:
+                if thread := self.calls.get(call):
+                    self.calls[call] = 0
+                    ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                        ctypes.c_ulong(thread), ctypes.py_object(KeyboardInterrupt)
+                    )
+
+
+_watch = _Watch()
+
+
+def arm() -> None:
+    """Start watching for signals. Python allows that only on the main thread."""
+    if threading.current_thread() is not threading.main_thread():
+        return
+    if _watch.alarm is None:
+        signals, _watch.alarm = socket.socketpair()
+        signals.setblocking(True)
+        _watch.alarm.setblocking(False)
+        threading.Thread(target=_watch.listen, args=(signals,), name="replay-core signals", daemon=True).start()
+    previous = signal.set_wakeup_fd(_watch.alarm.fileno(), warn_on_full_buffer=False)
+    if previous != _watch.alarm.fileno():
+        _watch.previous = previous
+
+
+def interruptibly(function: Callable[..., Result], *arguments: Any) -> Result:
+    watch, call = _watch, object()
+    try:
+        watch.calls[call] = threading.get_ident()
+        if watch.exiting:
+            raise rc.ClosedError("the interpreter is exiting")
+        return function(*arguments)
+    finally:
+        with watch.lock:
+            del watch.calls[call]
+
+
+@atexit.register
+def _end_calls() -> None:
+    """An iterator's destructor waits for a read in progress, which would hang the exit."""
+    _watch.exiting = True
+    _watch.interrupt(list(_watch.calls))
+    deadline = time.monotonic() + _EXIT_SECONDS
+    while _watch.calls and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def _leave_parent() -> None:
+    """A forked child's signals must not reach the parent's watcher."""
+    global _watch
+    inherited, _watch = _watch, _Watch()
+    if inherited.alarm is not None and (current := signal.set_wakeup_fd(-1)) != inherited.alarm.fileno():
+        signal.set_wakeup_fd(current)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_parent)

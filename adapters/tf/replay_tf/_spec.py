@@ -1,0 +1,94 @@
+"""The shapes and dtypes that a graph is promised, and batches checked against them."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+import replay_core as rc
+
+_INFO = rc.MixedInfo(tf.int64, tf.float64, tf.float32, tf.float64, tf.int64, tf.int64, tf.int32)
+
+
+def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
+    """Lists become tuples, since tf.data would stack a list into one tensor."""
+    if isinstance(nest, (tuple, list)):
+        parts = [map_leaves(function, part) for part in nest]
+        return type(nest)(*parts) if hasattr(nest, "_fields") else tuple(parts)
+    if isinstance(nest, Mapping):
+        return {key: map_leaves(function, part) for key, part in nest.items()}
+    return None if nest is None else function(nest)
+
+
+def _named_leaves(nest: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if isinstance(nest, Mapping):
+        parts: Any = nest.items()
+    elif isinstance(nest, (tuple, list)):
+        parts = zip(getattr(nest, "_fields", range(len(nest))), nest)
+    else:
+        if nest is not None:
+            yield path, nest
+        return
+    for key, part in parts:
+        yield from _named_leaves(part, (*path, key))
+
+
+def _dtype(dtype: np.dtype) -> tf.DType:
+    return tf.string if dtype.kind in "USO" else tf.as_dtype(dtype)
+
+
+def to_tensor(array: np.ndarray) -> tf.Tensor:
+    return tf.convert_to_tensor(array, _dtype(array.dtype))
+
+
+def find_signature(client: rc.Client, tables: Sequence[str], given: Any, timeout: float | None) -> Any:
+    """A nest of `Field`s for one item. It never waits for an insert, which this same thread may be due to make."""
+    if given is not None:
+        return rc.Table(tables[0], 1, signature=given).signature
+    known = [each for table in tables if (each := client.info(table, timeout=timeout).signature) is not None]
+    if not known:
+        raise rc.SignatureError(
+            f"table {tables[0]!r} has no signature yet, and TensorFlow needs the shapes now: insert an item first, "
+            "or pass signature= here or to the Table"
+        )
+    return max(known, key=lambda nest: sum(field.shape.count(None) for _, field in _named_leaves(nest)))
+
+
+class BatchSpec:
+    def __init__(self, signature: Any, rows: Sequence[int | None], mixed: bool) -> None:
+        info = [tf.TensorSpec(rows, dtype) for dtype in _INFO]
+        self._nest = rc.Batch(
+            rc.MixedInfo(*info) if mixed else rc.SampleInfo(*info[:-1]),
+            map_leaves(lambda field: tf.TensorSpec((*rows, *field.shape), _dtype(field.dtype)), signature),
+        )
+        self._data = dict(_named_leaves(self._nest.data))
+        self.flat = (*self._nest.info, *self._data.values())
+        self.dtypes = [spec.dtype for spec in self.flat]
+        self._checked: Any = None
+
+    def flatten(self, batch: rc.Batch) -> tuple[np.ndarray, ...]:
+        """TensorFlow takes a graph's static shapes on trust, so a wrong `signature=` is caught here."""
+        arrays = dict(_named_leaves(batch.data))
+        form = [(path, array.shape, array.dtype) for path, array in arrays.items()]
+        if form != self._checked:
+            self._check(arrays)
+            self._checked = form
+        return (*batch.info, *map(arrays.__getitem__, self._data))
+
+    def _check(self, arrays: dict[tuple[Any, ...], np.ndarray]) -> None:
+        for path in {**self._data, **arrays}:
+            name, spec, array = "/".join(map(str, ("data", *path))), self._data.get(path), arrays.get(path)
+            if spec is None or array is None:
+                raise rc.SignatureError(f"{name} is missing from the {'signature' if spec is None else 'table'}")
+            if _dtype(array.dtype) != spec.dtype or not spec.shape.is_compatible_with(array.shape):
+                raise rc.SignatureError(
+                    f"{name} is {_dtype(array.dtype).name} of shape {array.shape}, "
+                    f"but the signature makes it {spec.dtype.name} of shape {spec.shape}"
+                )
+
+    def nest(self, tensors: Sequence[tf.Tensor]) -> rc.Batch:
+        for tensor, spec in zip(tensors, self.flat):
+            tensor.set_shape(spec.shape)
+        remaining = iter(tensors)
+        return map_leaves(lambda _: next(remaining), self._nest)
