@@ -24,12 +24,13 @@ from replay_core.structure.signature import Field
 from replay_core.writers.kinds import Episodes, ItemKind, Sequences, Transitions
 
 if TYPE_CHECKING:
-    from replay_core.api import Client, connect, local
+    from replay_core.api import Client, connect, local, open_checkpoint
     from replay_core.datasets import Dataset, export, load, open_dataset
     from replay_core.loader.loader import Loader
     from replay_core.transport.server import Server
     from replay_core.writers.env_writer import EnvWriter
     from replay_core.writers.trajectory import TrajectoryWriter
+    from replay_core.writers.trajectory_history import TrajectoryColumn
 
 __version__ = "0.1.0"
 
@@ -38,6 +39,7 @@ _LAZY = {
     "Client": "api",
     "connect": "api",
     "local": "api",
+    "open_checkpoint": "api",
     "Dataset": "datasets",
     "export": "datasets",
     "load": "datasets",
@@ -46,15 +48,16 @@ _LAZY = {
     "Server": "transport.server",
     "EnvWriter": "writers.env_writer",
     "TrajectoryWriter": "writers.trajectory",
+    "TrajectoryColumn": "writers.trajectory_history",
 }
 
 __all__ = [
     "AuthenticationError", "Batch", "CheckpointError", "Client", "ClosedError", "Dataset", "EnvWriter", "Episodes",
     "Field", "Fifo", "InvalidInputError", "ItemKind", "Lifo", "Limiter", "Loader", "MaxHeap", "MinHeap", "MinSize",
     "MixedInfo", "NotFoundError", "OutOfMemoryError", "Prioritized", "Queue", "RateLimiter", "ReplayError",
-    "ReplayWarning", "SampleInfo", "SampleToInsertRatio", "Selector", "Sequences", "Server", "SignatureError", "Table",
-    "TableInfo", "TrajectoryWriter", "Transitions", "UnavailableError", "Uniform", "WaitTimeoutError", "connect",
-    "export", "load", "local", "open_dataset",
+    "ReplayWarning", "SampleInfo", "SampleToInsertRatio", "Selector", "Sequences", "Server", "SignatureError",
+    "Table", "TableInfo", "TrajectoryColumn", "TrajectoryWriter", "Transitions", "UnavailableError", "Uniform",
+    "WaitTimeoutError", "connect", "export", "load", "local", "open_checkpoint", "open_dataset",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:
