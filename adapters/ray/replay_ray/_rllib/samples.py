@@ -1,0 +1,74 @@
+"""From a batch of items to what an RLlib learner takes."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
+
+import replay_core as rc
+from replay_ray._rllib.nests import take
+
+FIELDS = ("obs", "action", "reward", "discount", "next_obs", "terminated", "truncated")
+
+
+def steps_spanned(discount: np.ndarray, gamma: float) -> np.ndarray:
+    """The `n_step` for which RLlib's `gamma ** n_step` is the stored discount; 1 where that is 0."""
+    known = np.where(discount > 0, discount, gamma).astype(np.float64)
+    exact = np.log(known) / math.log(gamma) if 0 < gamma < 1 else np.ones(len(known))
+    whole = np.maximum(exact.round(), 1)
+    if np.abs(gamma**whole - known).max() < 1e-6:
+        return whole.astype(np.int64)
+    outcome = "keep the discount that they were written with" if 0 < gamma < 1 else "are discounted by it all the same"
+    message = f"some items were not written with this algorithm's gamma={gamma}; they {outcome}"
+    warnings.warn(message, rc.ReplayWarning, stacklevel=1)
+    return exact.astype(np.float32)
+
+
+class Sample(Sequence[SingleAgentEpisode]):
+    """A batch as columns. Read as a sequence, it is the one-step episodes that RLlib's buffers return."""
+
+    def __init__(self, data: dict[str, Any], weights: np.ndarray, gamma: float, spaces: tuple[Any, Any]) -> None:
+        self.columns = {
+            "obs": data["obs"],
+            "new_obs": data["next_obs"],
+            "actions": data["action"],
+            "rewards": data["reward"],
+            "terminateds": data["discount"] == 0 if gamma else data["terminated"],
+            "truncateds": data["truncated"],
+            "weights": weights,
+            "n_step": steps_spanned(data["discount"], gamma),
+        }
+        self._spaces = spaces
+        self._episodes: list[SingleAgentEpisode] | None = None
+
+    def __len__(self) -> int:
+        return len(self.columns["weights"])
+
+    def __getitem__(self, index: Any) -> Any:
+        if self._episodes is None:
+            self._episodes = [self._episode(row) for row in range(len(self))]
+        return self._episodes[index]
+
+    def _episode(self, row: int) -> SingleAgentEpisode:
+        columns = self.columns
+        return SingleAgentEpisode(
+            f"row-{row}",  # connectors group rows by this, so one item drawn twice must have two names
+            observations=[take(columns["obs"], row), take(columns["new_obs"], row)],
+            observation_space=self._spaces[0],
+            actions=[take(columns["actions"], row)],
+            action_space=self._spaces[1],
+            rewards=[columns["rewards"][row]],
+            terminated=bool(columns["terminateds"][row]),
+            truncated=bool(columns["truncateds"][row]),
+            extra_model_outputs={"weights": [columns["weights"][row]], "n_step": [columns["n_step"][row]]},
+            len_lookback_buffer=0,
+        )
+
+    def train_batch(self) -> MultiAgentBatch:
+        """What RLlib's default learner connectors would make of the episodes."""
+        return MultiAgentBatch({DEFAULT_MODULE_ID: SampleBatch(self.columns)}, env_steps=len(self))

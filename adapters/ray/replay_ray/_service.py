@@ -1,0 +1,168 @@
+"""Shards as Ray actors. Ray starts, places and restarts them; their data never passes through it."""
+
+import contextlib
+import os
+import secrets
+import socket
+from collections.abc import Iterable
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+import replay_core as rc
+from replay_ray._locating import NAMESPACE, ShardAddress
+from replay_ray._splitting import part_of
+
+MAX_SHARDS = 128
+_STOP_SECONDS = 600.0  # a last checkpoint may be large
+
+
+class Shard:
+    def __init__(self, tables: list[rc.Table], loopback: bool, port: int, options: dict[str, Any]) -> None:
+        host = "127.0.0.1" if loopback else ray.util.get_node_ip_address()
+        # Restarting on the same port lets clients outside Ray, which cannot ask for the address, reconnect.
+        self._server = rc.Server(tables, host=host, port=_free_port(host, port), **options)
+
+    def address(self) -> str:
+        return str(self._server.address)
+
+    def stop(self) -> None:
+        self._server.stop()
+
+
+def _free_port(host: str, wanted: int = 0) -> int:
+    """`wanted` if it is free, else 0; or any free port, if none is wanted."""
+    try:
+        with socket.create_server((host, wanted), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            return int(probe.getsockname()[1])
+    except OSError:
+        return 0
+
+
+class Service:
+    """The shards that `serve` started. They run until `stop`, or until the process that started them ends.
+
+    Attributes:
+        actors: The shards' Ray actors, in order.
+        token: What the shards ask of clients; None on loopback, unless one was given.
+    """
+
+    def __init__(self, actors: list[Any], addresses: list[ShardAddress], token: str | None) -> None:
+        self.actors, self.token, self._addresses = actors, token, addresses
+
+    @property
+    def addresses(self) -> list[str]:
+        """Where the shards listen now."""
+        return [address() for address in self._addresses]
+
+    def connect(self, **options: Any) -> rc.Client:
+        """A client that carries the token and follows restarted shards. It can be passed to tasks and actors."""
+        return rc.connect(list(self._addresses), token=self.token, **options)
+
+    def stop(self) -> None:
+        """Stop the shards. Those with a checkpoint folder save first; an error in that is raised."""
+        actors, self.actors = self.actors, []
+        if not ray.is_initialized():
+            return
+        try:
+            stops = [actor.stop.remote() for actor in actors]
+            if stops:
+                ray.wait(stops, num_returns=len(stops), timeout=_STOP_SECONDS)
+            for stop in stops:
+                with contextlib.suppress(ray.exceptions.RayActorError):  # it is down already
+                    ray.get(stop, timeout=0)
+        finally:
+            for actor in actors:
+                ray.kill(actor)
+
+    def __enter__(self) -> "Service":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        return f"<replay_ray.Service at {self._addresses}>"
+
+
+def serve(
+    tables: Iterable[rc.Table],
+    *,
+    num_shards: int = 1,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    checkpoint_interval: float | None = None,
+    token: str | None = None,
+    loopback: bool | None = None,
+    actor_options: dict[str, Any] | None = None,
+    timeout: float | None = 300.0,
+) -> Service:
+    """Run the tables as one service of `num_shards` actors, spread over the nodes of the cluster that Ray has joined.
+
+    Args:
+        tables: Their `max_size`, `max_bytes` and limiters are totals, and are split among the shards.
+        checkpoint_dir: Shard i saves to, and restarts from, `shard-i-of-n` in it. Use a folder that all nodes share.
+        checkpoint_interval: Seconds between checkpoints.
+        token: By default one is generated, unless the shards listen on loopback.
+        loopback: Whether shards run on this node and listen on loopback only. By default, if it is the only node.
+        actor_options: For Ray's `options`, such as `num_cpus` (0 by default), `resources` or `scheduling_strategy`.
+        timeout: For all shards to start.
+    """
+    configs = [tables] if isinstance(tables, rc.Table) else list(tables)
+    if not configs or not all(isinstance(table, rc.Table) for table in configs):
+        raise rc.InvalidInputError(f"tables must be a list of one or more Table objects, got {tables!r}")
+    if isinstance(num_shards, bool) or not isinstance(num_shards, int) or not 1 <= num_shards <= MAX_SHARDS:
+        raise rc.InvalidInputError(f"num_shards must be a whole number from 1 to {MAX_SHARDS}, got {num_shards!r}")
+    parts = [[part_of(table, index, num_shards) for table in configs] for index in range(num_shards)]
+    folders = _folders(checkpoint_dir, num_shards)
+    if not ray.is_initialized():
+        ray.init()
+    nodes = sorted(node["NodeID"] for node in ray.nodes() if node["Alive"])
+    loopback = len(nodes) == 1 if loopback is None else loopback
+    if loopback:
+        nodes = [ray.get_runtime_context().get_node_id()]
+    elif token is None:
+        token = secrets.token_urlsafe(32)
+    names = [f"shard-{index}-{secrets.token_hex(8)}" for index in range(num_shards)]
+    actor_class, actors = ray.remote(Shard), []
+    try:
+        for index, name in enumerate(names):
+            placement = NodeAffinitySchedulingStrategy(nodes[index % len(nodes)], soft=not loopback)
+            options = {"num_cpus": 0, "max_restarts": -1, "scheduling_strategy": placement, **(actor_options or {})}
+            server = {"token": token, "checkpoint_dir": folders[index]}
+            if checkpoint_interval is not None:
+                server["checkpoint_interval"] = checkpoint_interval
+            placed = actor_class.options(**{**options, "name": name, "namespace": NAMESPACE})
+            actors.append(placed.remote(parts[index], loopback, _free_port("127.0.0.1"), server))
+        addresses = _await_start(actors, timeout)
+    except BaseException:
+        for actor in actors:
+            ray.kill(actor)
+        raise
+    return Service(actors, [ShardAddress(*each) for each in zip(names, addresses)], token)
+
+
+def _await_start(actors: list[Any], timeout: float | None) -> list[str]:
+    calls = [actor.address.remote() for actor in actors]
+    try:
+        return list(ray.get(calls, timeout=timeout))
+    except ray.exceptions.GetTimeoutError:
+        started = len(ray.wait(calls, num_returns=len(calls), timeout=0)[0])
+        raise rc.UnavailableError(
+            f"only {started} of {len(calls)} shards started in {timeout:g} s: Ray may lack the resources for the "
+            "others, or they are still reading their checkpoints"
+        ) from None
+    except ray.exceptions.RayActorError as error:
+        raise rc.ReplayError(f"a shard could not start: {error}") from None
+
+
+def _folders(root: str | os.PathLike[str] | None, count: int) -> list[str | None]:
+    if root is None:
+        return [None] * count
+    root, names = os.path.abspath(root), [f"shard-{index}-of-{count}" for index in range(count)]
+    for found in os.listdir(root) if os.path.isdir(root) else []:
+        if found.startswith("shard-") and "-of-" in found and found not in names:
+            raise rc.CheckpointError(
+                f"{root} holds {found}, so its checkpoints cannot be restored with num_shards={count}"
+            )
+    return [os.path.join(root, name) for name in names]

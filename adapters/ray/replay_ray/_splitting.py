@@ -1,0 +1,37 @@
+"""One table's settings as those of its shards."""
+
+import dataclasses
+
+import replay_core as rc
+
+
+def part_of(table: rc.Table, index: int, count: int) -> rc.Table:
+    """The settings of shard `index` of `count`. Sizes and limits add up to the table's."""
+    if count == 1:
+        return table
+
+    def share(total: int, what: str) -> int:
+        if total < count:
+            raise rc.InvalidInputError(f"table {table.name!r}: {what}={total} cannot be split among {count} shards")
+        return total // count + (index < total % count)
+
+    max_size, limiter = share(table.max_size, "max_size"), table.limiter
+    min_size = share(max(limiter.least_size(), count), "min_size")
+    if isinstance(limiter, rc.Queue):
+        limiter = rc.Queue(share(limiter.size, "the queue's size"))
+    elif isinstance(limiter, rc.SampleToInsertRatio):
+        slack = max(limiter.error_buffer / count, limiter.samples_per_insert, 1.0)  # any less could deadlock
+        limiter = rc.SampleToInsertRatio(limiter.samples_per_insert, min_size, slack)
+    elif isinstance(limiter, rc.RateLimiter):
+        low, high = limiter.min_diff / count, limiter.max_diff / count
+        needed = min(2 * max(limiter.samples_per_insert, 1.0), limiter.max_diff - limiter.min_diff)
+        limiter = dataclasses.replace(limiter, min_size=min_size, min_diff=low, max_diff=max(high, low + needed))
+    else:
+        limiter = rc.MinSize(min_size)
+    return dataclasses.replace(
+        table,
+        max_size=max_size,
+        max_bytes=table.max_bytes and share(table.max_bytes, "max_bytes"),
+        limiter=limiter,
+        seed=None if table.seed is None else (table.seed * count + index) % 2**128,
+    )

@@ -1,0 +1,28 @@
+"""Ray reads its settings when it is imported, so no module here imports it, or RLlib, at its top."""
+
+import tempfile
+
+import pytest
+
+from tests.ray.loopback import loopback_environment
+
+
+@pytest.fixture(scope="module", autouse=True)
+def loopback_only():
+    with tempfile.TemporaryDirectory() as home, pytest.MonkeyPatch.context() as patch:
+        for name, value in loopback_environment(home).items():
+            patch.setenv(name, value)
+        from ray._private import ray_constants
+
+        assert not ray_constants.ENABLE_RAY_CLUSTER, "Ray was imported before its loopback settings were made"
+        yield
+
+
+@pytest.fixture(scope="module")
+def ray(loopback_only):
+    """Ray, joined to a new cluster of one node."""
+    import ray
+
+    ray.init(address="local", num_cpus=3, num_gpus=0, include_dashboard=False, object_store_memory=2**27)
+    yield ray
+    ray.shutdown()

@@ -1,0 +1,278 @@
+"""Real training, on a real local Ray."""
+
+import contextlib
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import replay_core as rc
+import replay_ray
+from tests.ray.configs import dqn, sac
+
+pytestmark = pytest.mark.usefixtures("ray")
+
+
+class Counter(gym.Env):
+    """Observes its episode's name and the step. Episodes take 2 to 9 steps, and the odd ones are cut off."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (2,)), gym.spaces.Discrete(2)
+
+    def __init__(self, config=None):
+        self._random = np.random.default_rng()
+
+    def reset(self, *, seed=None, options=None):
+        self._name, self._length, self._t = self._random.random(), int(self._random.integers(2, 10)), 0
+        return np.float32([self._name, 0]), {}
+
+    def step(self, action):
+        self._t += 1
+        over, odd = self._t == self._length, bool(self._length % 2)
+        return np.float32([self._name, self._t / 16]), 1.0, over and not odd, over and odd, {}
+
+
+@pytest.fixture
+def build():
+    with contextlib.ExitStack() as stack:
+
+        def built(config):
+            algo = config.build_algo()
+            stack.callback(algo.stop)
+            return algo
+
+        yield built
+
+
+def everything(client, table="replay"):
+    return client.get(table, client.keys(table))
+
+
+def steps_sampled(result):
+    return result["env_runners"]["num_env_steps_sampled_lifetime"]
+
+
+def record_updates(algo):
+    """A list that gets what the learner's loss is given, and the TD errors that it reports, at every update."""
+    learner, updates = algo.learner_group._learner, []
+    compute, log = learner.compute_loss_for_module, learner.metrics.log_value
+
+    def computing(*, batch, **others):
+        updates.append({name: column.detach().clone() for name, column in batch.items()})
+        return compute(batch=batch, **others)
+
+    def logging(key, value, **options):
+        if key == ("default_policy", "td_error"):
+            updates[-1]["td_error"] = value.detach().clone()
+        return log(key, value, **options)
+
+    learner.compute_loss_for_module, learner.metrics.log_value = computing, logging
+    return updates
+
+
+@pytest.mark.parametrize("make", [dqn, sac])
+@pytest.mark.parametrize("served", [False, True])
+def test_each_rows_td_error_becomes_its_items_priority(build, make, served):
+    with rc.Server([rc.Table("mine", 5000, sampler=rc.Prioritized(0.6))]) as server:
+        algo = build(replay_ray.use_replay(make(n_step=3), server.address if served else None, table="mine"))
+        updates = record_updates(algo)
+        result = algo.train()
+        client = rc.connect(server.address) if served else algo.local_replay_buffer.client
+        info, data = everything(client, "mine")
+        assert steps_sampled(result) - 2 <= len(info.key) <= steps_sampled(result)
+        assert client.info("mine").num_sampled == 16 * len(updates) > 0
+        assert result["replay_buffer"]["num_env_steps_sampled_lifetime"] == 16 * len(updates)
+        last = updates[-1]
+        rows = [np.flatnonzero((data["obs"] == obs).all(1)).item() for obs in last["obs"].numpy()]
+        for row, (n_step, td_error) in dict(zip(rows, zip(last["n_step"], last["td_error"]))).items():  # the last wins
+            assert info.priority[row] == pytest.approx(float(td_error), rel=1e-3)
+            assert data["terminated"][row] or 0.99 ** int(n_step) == pytest.approx(data["discount"][row])
+        assert last["n_step"].max() == 3 and 0 < last["weights"].min() < last["weights"].max() <= 1
+
+
+@pytest.mark.parametrize("make", [dqn, sac])
+def test_columns_are_what_rllibs_connectors_make_of_the_episodes(build, make):
+    algo = build(replay_ray.use_replay(make(n_step=2)))
+    algo.train()
+    updates, sample = record_updates(algo), algo.local_replay_buffer.sample(64, beta=0.4)
+    for episodes in sample, list(sample):
+        algo.learner_group.update(episodes=episodes, timesteps={"num_env_steps_sampled_lifetime": 0})
+    direct, connected = updates
+    assert direct.keys() == connected.keys()
+    for name in direct.keys() - {"td_error"}:
+        assert direct[name].dtype == connected[name].dtype and direct[name].equal(connected[name]), name
+
+
+def test_a_users_learner_connector_still_runs(build):
+    from ray.rllib.connectors.connector_v2 import ConnectorV2
+
+    class Punish(ConnectorV2):
+        def __call__(self, *, batch, episodes, **others):
+            for episode in episodes:
+                episode.set_rewards(new_data=-7.0, at_indices=0)
+            return batch
+
+    algo = build(replay_ray.use_replay(dqn(learner_connector=lambda *spaces: Punish())))
+    updates = record_updates(algo)
+    algo.train()
+    assert updates[-1]["rewards"].tolist() == [-7] * 16
+
+
+def test_32_envs_and_a_small_capacity(build):
+    algo = build(replay_ray.use_replay(dqn(Counter, envs=32, capacity=50, n_step=3, gamma=0.5)))
+    client = algo.local_replay_buffer.client
+    for _ in range(4):
+        result = algo.train()
+        data = everything(client).data
+        spans = (data["next_obs"][:, 1] - data["obs"][:, 1]) * 16
+        assert len(spans) == 50 and (data["obs"][:, 0] == data["next_obs"][:, 0]).all()
+        assert ((spans == 3) | data["terminated"] | data["truncated"]).all()
+        np.testing.assert_allclose(data["reward"], 2 - 2 * 0.5**spans)
+        np.testing.assert_allclose(data["discount"], 0.5**spans * ~data["terminated"])
+    assert steps_sampled(result) - 2 * 32 <= client.info("replay").num_inserted <= steps_sampled(result)
+
+
+def test_the_uniform_type_draws_uniformly(build):
+    config = dqn().training(replay_buffer_config={"type": "EpisodeReplayBuffer", "capacity": 77})
+    algo = build(replay_ray.use_replay(config))
+    updates = record_updates(algo)
+    algo.train()
+    info = algo.local_replay_buffer.client.info("replay")
+    assert (info.sampler, info.size) == (rc.Uniform(), 77) and updates[-1]["weights"].tolist() == [1] * 16
+
+
+@pytest.mark.parametrize("how", ["restore", "from_checkpoint"])
+def test_items_and_priorities_survive_a_save(build, tmp_path, how):
+    from ray.rllib.algorithms import Algorithm
+
+    config = replay_ray.use_replay(dqn(n_step=2))
+    algo = build(config)
+    algo.train()
+    saved = everything(algo.local_replay_buffer.client)
+    algo.save(str(tmp_path))
+    if how == "restore":
+        algo.train()
+        algo.restore(str(tmp_path))
+    else:
+        algo = Algorithm.from_checkpoint(str(tmp_path))
+    restored = everything(algo.local_replay_buffer.client)
+    np.testing.assert_equal(restored.data, saved.data)
+    np.testing.assert_array_equal(restored.info.priority, saved.info.priority)
+    algo.train()
+    assert len(algo.local_replay_buffer) > len(saved.info.key) > 100
+    algo.stop()
+
+
+def test_a_restore_fills_a_served_table_only_if_it_is_empty(build, tmp_path):
+    with rc.Server([rc.Table("replay", 5000)], token="open-sesame") as server:
+        client = rc.connect(server.address, token="open-sesame")
+        algo = build(replay_ray.use_replay(dqn(), client))
+        saved = steps_sampled(algo.train())
+        algo.save(str(tmp_path))
+        later = steps_sampled(algo.train())
+        algo.restore(str(tmp_path))
+        assert client.info("replay").size == later > saved
+        client.clear("replay")
+        algo.restore(str(tmp_path))
+        algo.stop()
+        assert client.info("replay").size == saved
+        assert "open-sesame" not in repr(algo.config.to_dict())
+
+
+def test_it_can_start_from_offline_data(build, tmp_path):
+    import h5py
+
+    with h5py.File(tmp_path / "offline.hdf5", "w") as file:
+        file["observations"] = file["next_observations"] = np.full((500, 3), 0.5, np.float32)
+        file["actions"], file["rewards"] = np.full((500, 1), 2, np.float32), np.ones(500, np.float32)
+        file["terminals"], file["timeouts"] = np.zeros(500, bool), np.arange(500) % 100 == 99
+    config = sac(n_step=2, gamma=0.5, num_steps_sampled_before_learning_starts=0)
+    algo = build(replay_ray.use_replay(config, preload=tmp_path / "offline.hdf5"))
+    assert len(algo.local_replay_buffer) == 500
+    updates = record_updates(algo)
+    algo.train()
+    offline = (updates[0]["obs"] == 0.5).all(1) & (updates[0]["n_step"] == 2)
+    assert offline.sum() > 8 and len(algo.local_replay_buffer) > 600
+    assert set(updates[0]["rewards"][offline].tolist()) == {1.5}
+    assert set(updates[0]["actions"][offline].flatten().tolist()) == {1}  # Pendulum's largest torque is 2
+
+
+def test_the_stock_class_and_a_users_subclass_get_the_buffer_too(tmp_path):
+    from ray.rllib.algorithms import Algorithm
+    from ray.rllib.algorithms.dqn import DQN
+
+    class Mine(DQN):
+        pass
+
+    config, called = dqn(), []
+    config.algo_class = Mine
+    replay_ray.use_replay(config)
+    own_callback = config.copy().callbacks(on_algorithm_init=lambda **_: called.append(1))
+    for algo in DQN(config=config.to_dict()), own_callback.build_algo():
+        steps = steps_sampled(algo.train())
+        algo.save(str(tmp_path))
+        algo.stop()
+        again = Algorithm.from_checkpoint(str(tmp_path))
+        assert again.local_replay_buffer.client.info("replay").size == steps
+        again.stop()
+    assert isinstance(algo, Mine) and called
+
+
+def test_a_remote_runner_and_learner_over_shards(build):
+    tables = [rc.Table("replay", 5000, sampler=rc.Prioritized(0.6))]
+    with replay_ray.serve(tables, num_shards=2) as service, service.connect() as client:
+        config = dqn(n_step=2).env_runners(num_env_runners=1).learners(num_learners=1)
+        result = build(replay_ray.use_replay(config, service)).train()
+        priorities = everything(client).info.priority
+        assert len(priorities) >= steps_sampled(result) - 1 and len(set(priorities)) > 20
+        assert all(rc.connect(address).info("replay").num_sampled for address in service.addresses)
+
+
+def test_under_tune(tmp_path):
+    from ray import tune
+    from ray.rllib.algorithms import Algorithm
+
+    config = replay_ray.use_replay(dqn())
+    config.training(replay_buffer_config={"capacity": tune.grid_search([200])})
+    run = tune.RunConfig(storage_path=str(tmp_path), stop={"training_iteration": 2}, verbose=0)
+    (result,) = tune.Tuner("DQN", param_space=config, run_config=run).fit()
+    assert result.error is None
+    algo = Algorithm.from_checkpoint(result.checkpoint)
+    priorities = everything(algo.local_replay_buffer.client).info.priority
+    algo.stop()
+    assert len(priorities) == 200 and len(set(priorities)) > 20
+
+
+UNSUPPORTED = {
+    "multi-agent": lambda config: config.multi_agent(policies={"a", "b"}, policy_mapping_fn=lambda *_, **__: "a"),
+    "recurrent": lambda config: config.rl_module(model_config={"use_lstm": True}),
+    "several learners": lambda config: config.learners(num_learners=2),
+    "old API stack": lambda config: config.api_stack(
+        enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False
+    ),
+    "type ReservoirReplayBuffer": lambda config: config.training(
+        replay_buffer_config={"type": "ReservoirReplayBuffer"}
+    ),
+}
+
+
+@pytest.mark.parametrize("what", UNSUPPORTED)
+def test_what_is_not_supported_is_refused(what):
+    with pytest.raises(ValueError, match=f"does not support.*{what}"):
+        replay_ray.use_replay(UNSUPPORTED[what](dqn()))
+
+
+@pytest.mark.parametrize("what", ["recurrent", "several learners"])
+def test_a_later_change_is_refused_at_the_build(what):
+    with pytest.raises(ValueError, match=f"does not support.*{what}"):
+        UNSUPPORTED[what](replay_ray.use_replay(dqn())).build_algo()
+
+
+def test_other_algorithms_embedded_clients_and_missing_tables_are_refused():
+    from ray.rllib.algorithms.ppo import PPOConfig
+
+    with pytest.raises(ValueError, match="got PPOConfig"):
+        replay_ray.use_replay(PPOConfig())
+    with pytest.raises(ValueError, match=r"rc\.Server"):
+        replay_ray.use_replay(dqn(), rc.local([rc.Table("replay", 10)]))
+    with rc.Server([rc.Table("other", 10)]) as server, pytest.raises(KeyError, match="no table 'replay'"):
+        replay_ray.use_replay(dqn(), server.address).build_algo()
