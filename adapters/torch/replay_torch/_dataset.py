@@ -80,7 +80,7 @@ class ReplayDataset(IterableDataset):
     Args:
         client: A client, or what `replay_core.connect` takes.
         device: Where the tensors go.
-        transform: A function of the `Batch`, on `device`, whose result takes its place. It runs where the batch is read.
+        transform: A function of the `Batch`, on `device`, whose result takes its place. It runs at the first read.
         num_batches: The length of each pass over the dataset. By default a pass has no end.
         **options: The other options of `Client.loader`.
     """

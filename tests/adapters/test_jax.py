@@ -1,0 +1,172 @@
+import gc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import replay_core as rc
+from replay_jax import ReplayIterator
+from tests.adapters.scripts import run
+from tests.adapters.tables import BLOBS, TEXTS, Pair, every_kind, insert_ragged, numbered, prioritized, ragged_table
+
+
+@pytest.fixture
+def client():
+    with rc.local([prioritized()]) as client:
+        yield client
+
+
+def test_fields_keep_their_dtype_and_nesting(serve_both):
+    client = serve_both(rc.Table.queue("t", 3))
+    client.insert("t", every_kind())
+    info, data = next(ReplayIterator(client, "t", 3))
+    assert all(isinstance(each, jax.Array) for each in (*info, data["id"], *data["pair"], *data["halves"]))
+    assert type(data["pair"]) is Pair and [each.dtype for each in data["pair"]] == [jnp.uint8, jnp.bool_]
+    assert [each.dtype for each in data["halves"]] == [jnp.float16, jnp.bfloat16]
+    assert [each.tolist() for each in data["halves"]] == [[0, 0.5, 1]] * 2
+    assert data["deep"]["nothing"] is None and data["deep"]["pixels"].ravel().tolist() == list(range(12))
+    assert data["text"].tolist() == TEXTS and data["blob"].tolist() == BLOBS
+
+
+def test_keys_come_through_jit_whole(client):
+    (key,) = numbered(client, 1).tolist()
+    keys = jax.jit(lambda batch: batch.info.key)(next(ReplayIterator(client, "t", 2)))
+    assert keys.dtype == jnp.uint32 and keys.tolist() == [[key >> 32, key & 0xFFFFFFFF]] * 2
+    assert client.update_priorities("t", keys[:1], jnp.ones(1)) == 1
+
+
+@pytest.mark.parametrize("value", [np.int64(2**40 + 1), np.int64(-(2**31) - 1), np.uint64(2**32)])
+def test_an_integer_that_jax_would_cut_is_refused(client, value):
+    client.insert("t", {"id": np.array([value])})
+    with pytest.raises(rc.InvalidInputError, match=rf"data\['id'\] holds {value}.*jax_enable_x64"):
+        next(ReplayIterator(client, "t", 1))
+    with jax.enable_x64():
+        assert next(ReplayIterator(client, "t", 1)).data["id"].tolist() == [value]
+
+
+def test_transform_runs_on_the_host(client):
+    client.insert("t", {"text": np.array(["abc"], object)})
+
+    def lengths(batch):
+        return batch._replace(data=np.vectorize(len)(batch.data["text"]))
+
+    assert jax.jit(lambda batch: batch.data.sum())(next(ReplayIterator(client, "t", 2, transform=lengths))) == 6
+    with pytest.raises(rc.InvalidInputError, match="must return a Batch"):
+        next(ReplayIterator(client, "t", 2, transform=lambda batch: batch.data))
+
+
+def test_new_lengths_compile_nothing(caplog):
+    with rc.local([ragged_table()]) as client, ReplayIterator(client, "t", 1) as batches:
+        insert_ragged(client, range(1, 13))
+        assert [next(batches).data["steps"].shape for _ in range(2)] == [(1, 1), (1, 2)]
+        with jax.log_compiles():
+            assert [next(batches).data["steps"].tolist() for _ in range(10)] == [[[1] * n] for n in range(3, 13)]
+            assert "Compiling" not in caplog.text
+            jax.jit(lambda: 1)()
+            assert "Compiling" in caplog.text
+
+
+@pytest.mark.parametrize("width", [16, 2**15, 2**16])
+def test_kept_batches_are_never_overwritten(width):
+    with rc.local([rc.Table.queue("t", 40)]) as client:
+        client.insert("t", np.arange(40, dtype=np.float32)[:, None].repeat(width, axis=1))
+        kept = [data for _, data in ReplayIterator(client, "t", 1, num_batches=40, prefetch=True)]
+    gc.collect()
+    assert [np.unique(data).tolist() for data in kept] == [[i] for i in range(40)]
+
+
+def test_many_updates_in_one_scan(client):
+    keys = numbered(client, 5)
+
+    @jax.jit
+    def train(batch):
+        return jax.lax.scan(lambda steps, minibatch: (steps + 1, minibatch.data["x"] + 1.0), 0, batch)
+
+    with ReplayIterator(client, "t", (20, 256)) as batches:
+        batch = next(batches)
+        steps, priorities = train(batch)
+        batches.update_priorities(batch.info.key, priorities)
+    assert steps == 20 and batch.info.key.shape == (20, 256, 2)
+    assert client.get("t", keys).info.priority.tolist() == [1, 2, 3, 4, 5]
+
+
+def test_max_lag_skips_only_the_last_updates(client):
+    numbered(client, 1)
+    seen = []
+    with ReplayIterator(client, "t", 1, max_lag=2) as batches:
+        for step in range(2, 8):
+            info, _ = next(batches)
+            seen.append(int(info.priority[0]))
+            batches.update_priorities(info.key, jnp.full(1, step, jnp.float32))
+    assert seen == [1, 1, 1, 2, 3, 4]
+    assert client.sample("t", 1).info.priority == 7
+
+
+def test_a_batch_and_its_priorities_may_be_donated(client):
+    keys = numbered(client, 1)
+    with ReplayIterator(client, "t", 4) as batches:
+        batch, priorities = next(batches), jnp.full(4, 3.0)
+        batches.update_priorities(batch.info.key, priorities)
+        jax.block_until_ready(
+            jax.jit(lambda *all: jax.tree.map(jnp.zeros_like, all), donate_argnums=(0, 1))(batch, priorities)
+        )
+    assert client.get("t", keys).info.priority == 3
+
+
+@pytest.mark.parametrize("setting", [jax.disable_jit, lambda: jax.transfer_guard_host_to_device("disallow")])
+def test_debugging_settings_change_nothing(client, setting):
+    numbered(client, 1, start=2)
+    with setting():
+        batch = next(ReplayIterator(client, "t", 2))
+    assert isinstance(batch.data["x"], jax.Array) and batch.data["x"].tolist() == [2, 2]
+
+
+def test_use_inside_a_trace_is_refused(client):
+    keys, batches = numbered(client, 1), ReplayIterator(client, "t", 1)
+    with pytest.raises(rc.InvalidInputError, match="constant"):
+        jax.jit(lambda: next(batches))()
+    with pytest.raises(rc.InvalidInputError, match="outside"):
+        jax.jit(lambda priorities: batches.update_priorities(keys, priorities))(jnp.ones(1))
+
+
+def test_sharding_over_several_devices():
+    run(
+        """
+        import contextlib, jax, numpy as np, pytest, replay_core as rc
+        from jax.sharding import Mesh, NamedSharding, PartitionSpec
+        from replay_jax import ReplayIterator
+        from tests.adapters.tables import prioritized, settle
+
+        mesh = Mesh(np.array(jax.devices()), ("rows",))
+        rows, minibatches = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in (["rows"], [None, "rows"]))
+        with rc.local([prioritized()]) as embedded, rc.Server([prioritized()]) as server:
+            remote, other = (rc.connect(server.address, same_host=False) for _ in range(2))
+            for client, updater in ((embedded, embedded), (remote, other)):
+                keys = client.insert("t", {"x": np.arange(2), "big": np.arange(2.0)[:, None].repeat(2**13, 1)})
+                for size, sharding, part in ((8, rows, (2,)), ((3, 8), minibatches, (3, 2))):
+                    updater.update_priorities("t", keys, [1, 0])
+                    with ReplayIterator(client, "t", size, sharding=sharding, prefetch=True) as batches:
+                        for wanted in (0, 1, 0):
+                            batch = next(batches)
+                            for leaf in jax.tree.leaves(batch):
+                                assert [s.data.shape[: len(part)] for s in leaf.addressable_shards] == [part] * 4
+                            assert all((np.asarray(leaf) == wanted).all() for leaf in batch.data.values())
+                            settle()
+                            updater.update_priorities("t", keys, [wanted, 1 - wanted])
+                        batches.update_priorities(batch.info.key, batch.info.weight * 5)
+                    assert client.get("t", keys).info.priority.tolist() == [5, 1]
+
+            last = jax.devices()[3]
+            batch = next(ReplayIterator(embedded, "t", 8, sharding=last))
+            assert all(leaf.devices() == {last} for leaf in jax.tree.leaves(batch))
+            with pytest.raises(rc.InvalidInputError, match=r"shape \\(6,\\)"):
+                ReplayIterator(embedded, "t", 6, sharding=rows)
+            with pytest.raises(rc.InvalidInputError, match="drop_last"):
+                next(ReplayIterator(embedded, "t", 4, sharding=rows, epochs=1))
+            with pytest.raises(rc.InvalidInputError, match="sharding must be"):
+                ReplayIterator(embedded, "t", 4, sharding="rows")
+        """,
+        XLA_FLAGS="--xla_force_host_platform_device_count=4",
+        JAX_PLATFORMS="cpu",
+    )

@@ -1,0 +1,145 @@
+"""Imports, Ctrl-C, exit and fork. Each test has a process of its own."""
+
+import signal
+import subprocess
+import time
+
+import pytest
+
+import replay_core as rc
+from tests.adapters.scripts import ROOT, command, run
+from tests.adapters.tables import numbered
+
+FRAMEWORKS = {"torch": "torch", "tf": "tensorflow", "jax": "jax"}
+START = """
+    import os, signal, sys, threading, time
+    import numpy as np
+    import replay_core as rc
+    from tests.adapters.tables import numbered
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    queue = rc.Table.queue("t", 100, signature={"x": ((), "int32")})
+"""
+# Each defines `readers(client)`: functions that read one batch of 2 from "t" and return its `x`.
+READERS = {
+    "torch": """
+        from torch.utils.data import DataLoader
+        import replay_torch
+
+        def readers(client):
+            dataset = replay_torch.ReplayDataset(client, "t", 2)
+            loaders = [iter(DataLoader(dataset, batch_size=None, num_workers=n)) for n in (0, 1)]
+            return [lambda each=each: next(each).data["x"] for each in loaders]
+    """,
+    "tf": """
+        import tensorflow as tf
+        import replay_tf
+
+        def readers(client):
+            batches = iter(replay_tf.replay_dataset(client, "t", 2))
+            from_dataset, from_op = lambda: next(batches).data["x"], lambda: replay_tf.sample(client, "t", 2).data["x"]
+            return [from_dataset, from_op, *(tf.function(read, autograph=False) for read in (from_dataset, from_op))]
+    """,
+    "jax": """
+        import replay_jax
+
+        def readers(client):
+            batches = replay_jax.ReplayIterator(client, "t", 2)
+            return [lambda: next(batches).data["x"]]
+    """,
+}
+
+
+def blocking(names):
+    """A script's first lines, after which these packages cannot be imported, as if they were not installed."""
+    return f"import sys; sys.modules.update(dict.fromkeys({list(names)}))"
+
+
+@pytest.mark.parametrize("extra", FRAMEWORKS)
+def test_a_missing_framework_names_the_extra(extra):
+    script = f"try: import replay_{extra}\nexcept ImportError as error: print(error)"
+    assert f'pip install "replay-core[{extra}]"' in run(blocking([FRAMEWORKS[extra]]), script)
+
+
+@pytest.mark.parametrize("extra", FRAMEWORKS)
+def test_alone_an_adapter_yields_to_ctrl_c_and_refuses_a_fork(extra):
+    """One process serves all three, since importing a framework takes most of the time."""
+    others = [name for each, name in FRAMEWORKS.items() if each != extra]
+    interrupts = """
+        def press_ctrl_c(client, pressed):
+            while not client.info("t").waiting:
+                time.sleep(0.02)
+            pressed.append(time.monotonic())
+            os.kill(os.getpid(), signal.SIGINT)
+
+        def check_ctrl_c(client, read):
+            pressed = []
+            threading.Thread(target=press_ctrl_c, args=(client, pressed), daemon=True).start()
+            try:
+                read()
+                sys.exit("the read returned")
+            except KeyboardInterrupt:
+                assert time.monotonic() - pressed[0] < 5
+            numbered(client, 2, start=7)
+            assert np.asarray(read()).tolist() == [7, 8]
+            while client.info("t").waiting:
+                time.sleep(0.02)
+
+        def check_fork(client, read):
+            if not (child := os.fork()):
+                signal.alarm(60)
+                try:
+                    read()
+                except Exception as error:
+                    os._exit(0 if "spawn" in str(error) else 2)
+                os._exit(3)
+            assert os.waitpid(child, 0)[1] == 0
+            numbered(client, 2, start=3)
+            assert np.asarray(read()).tolist() == [3, 4]
+
+        with rc.local([queue]) as embedded, rc.Server([queue]) as server:
+            for client in (embedded, rc.connect(server.address, same_host=False)):
+                reads = readers(client)
+                for read in reads:
+                    check_ctrl_c(client, read)
+                check_fork(client, reads[0])
+        print("done")
+    """
+    assert run(blocking(others), START, READERS[extra], interrupts).strip() == "done"
+
+
+def test_tf_exits_while_a_read_is_blocked_and_shares_the_wakeup_descriptor():
+    script = """
+        import socket
+        import replay_tf
+
+        ours, theirs = socket.socketpair()
+        theirs.setblocking(False)
+        signal.set_wakeup_fd(theirs.fileno())
+        signal.signal(signal.SIGUSR1, lambda *_: None)
+        client = rc.local([queue])
+        numbered(client, 2)
+        batches = iter(replay_tf.replay_dataset(client, "t", 2).prefetch(2))
+        next(batches)
+        while not client.info("t").waiting:
+            time.sleep(0.02)
+        os.kill(os.getpid(), signal.SIGUSR1)
+        assert ours.recv(1) == bytes([signal.SIGUSR1])
+        print("done")
+    """
+    assert run(START, script).strip() == "done"
+
+
+def test_ctrl_c_ends_a_program_that_waits_in_tf():
+    with rc.Server([rc.Table.queue("t", 10)]) as server, rc.connect(server.address) as client:
+        numbered(client, 1)
+        script = f"import replay_tf\nfor batch in replay_tf.replay_dataset({server.address!r}, 't', 2): pass"
+        with subprocess.Popen(command(START, script), cwd=ROOT, stderr=subprocess.DEVNULL) as process:
+            try:
+                while not client.info("t").waiting and process.poll() is None:
+                    time.sleep(0.05)
+                process.send_signal(signal.SIGINT)
+                assert process.wait(60) == -signal.SIGINT
+            finally:
+                process.kill()
+        assert client.info("t").size == 1

@@ -1,0 +1,163 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import replay_core as rc
+import replay_tf
+from tests.adapters.tables import (
+    BLOBS,
+    TEXTS,
+    Pair,
+    every_kind,
+    insert_ragged,
+    numbered,
+    prioritized,
+    ragged_table,
+    settle,
+)
+
+READERS = {
+    "dataset": lambda *arguments, **options: next(iter(replay_tf.replay_dataset(*arguments, **options))),
+    "op": replay_tf.sample,
+    "graph": lambda *arguments, **options: tf.function(lambda: replay_tf.sample(*arguments, **options))(),
+}
+
+
+@pytest.fixture
+def client():
+    with rc.local([prioritized()]) as client:
+        yield client
+
+
+@pytest.mark.parametrize("read", READERS.values(), ids=READERS)
+def test_fields_keep_their_dtype_and_nesting(serve_both, read):
+    client = serve_both(rc.Table.queue("t", 3))
+    keys = client.insert("t", every_kind())
+    info, data = read(client, "t", 3)
+    assert type(info) is rc.SampleInfo and info.key.numpy().tolist() == keys.tolist()
+    assert type(data["pair"]) is Pair and [each.dtype for each in data["pair"]] == [tf.uint8, tf.bool]
+    assert [each.dtype for each in data["halves"]] == [tf.float16, tf.bfloat16]
+    assert [each.numpy().tolist() for each in data["halves"]] == [[0, 0.5, 1]] * 2
+    assert data["deep"]["nothing"] is None and data["deep"]["pixels"].numpy().ravel().tolist() == list(range(12))
+    assert [text.decode() for text in data["text"].numpy()] == TEXTS and data["blob"].numpy().tolist() == BLOBS
+
+
+def test_epochs_carry_every_kind_of_field(client):
+    client.insert("t", every_kind())
+    ((_, data),) = replay_tf.replay_dataset(client, "t", 3, epochs=1)
+    order = data["id"].numpy()
+    assert [text.decode() for text in data["text"].numpy()] == [TEXTS[i] for i in order]
+    assert data["blob"].numpy().tolist() == [BLOBS[i] for i in order]
+    assert data["halves"][1].numpy().tolist() == (order / 2).tolist()
+
+
+def test_items_of_different_lengths_are_padded():
+    with rc.local([ragged_table()]) as client:
+        dataset = replay_tf.replay_dataset(client, "t", 2, num_batches=2)
+        insert_ragged(client, [1, 3, 2, 1])
+        assert dataset.element_spec.data["steps"] == tf.TensorSpec((2, None), tf.float32)
+        assert [data["steps"].numpy().tolist() for _, data in dataset] == [[[1, 0, 0], [1, 1, 1]], [[1, 1], [1, 0]]]
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "shape"),
+    [(4, {}, [4]), ((2, 4), {}, [2, 4]), (4, {"epochs": 1}, [None]), (4, {"epochs": 1, "drop_last": True}, [4])],
+)
+def test_static_shapes(client, size, options, shape):
+    numbered(client, 10)
+    info, data = replay_tf.replay_dataset(client, "t", size, **options).element_spec
+    assert info.key == tf.TensorSpec(shape, tf.int64) and data == {"x": tf.TensorSpec(shape, tf.int32)}
+
+
+def test_an_empty_table_needs_a_signature(client):
+    with pytest.raises(rc.SignatureError, match="signature="):
+        replay_tf.replay_dataset(client, "t", 2)
+    dataset = replay_tf.replay_dataset(client, "t", 2, signature={"x": tf.TensorSpec((), tf.int32)})
+    numbered(client, 1, start=4)
+    assert next(dataset.as_numpy_iterator()).data["x"].tolist() == [4, 4]
+
+
+@pytest.mark.parametrize("reader", ["dataset", "graph"])
+@pytest.mark.parametrize(
+    ("signature", "message"),
+    [
+        ({"x": ((3,), "int32")}, r"data/x is int32 of shape \(2,\)"),
+        ({"x": ((), "float32")}, "makes it float32"),
+        ({"y": ((), "int32")}, "data/y is missing from the table"),
+    ],
+)
+def test_a_wrong_signature_is_named(client, reader, signature, message):
+    numbered(client, 1)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+        READERS[reader](client, "t", 2, signature=signature)
+
+
+@pytest.mark.parametrize("source", ["iterator", "op", "unrolled op"])
+def test_steps_within_one_graph_are_fresh(serve_both, source):
+    client = serve_both(prioritized())
+    numbered(client, 8)
+    iterator = iter(replay_tf.replay_dataset(client, "t", 1))
+
+    @tf.function
+    def train():
+        seen = tf.zeros(8, tf.int32)
+        for _ in range(8) if source == "unrolled op" else tf.range(8):
+            info, data = next(iterator) if source == "iterator" else replay_tf.sample(client, "t", 1)
+            replay_tf.update_priorities(client, "t", info.key, 0.0)
+            seen += tf.one_hot(data["x"][0], 8, dtype=tf.int32)
+        return seen
+
+    assert train().numpy().tolist() == [1] * 8
+
+
+def test_keras_fit_reads_nothing_ahead():
+    with rc.local([rc.Table.queue("t", 100)]) as client:
+        client.insert("t", {"x": np.ones((100, 1), np.float32)})
+        dataset = replay_tf.replay_dataset(client, "t", 4).map(lambda b: (b.data["x"], b.data["x"], b.info.weight))
+        model, sizes = tf.keras.Sequential([tf.keras.Input((1,)), tf.keras.layers.Dense(1)]), []
+        model.compile("sgd", "mse")
+
+        def note(step, logs):
+            settle()
+            sizes.append(client.info("t").size)
+
+        callback = tf.keras.callbacks.LambdaCallback(on_train_batch_end=note)
+        model.fit(dataset, steps_per_epoch=3, shuffle=False, verbose=0, callbacks=[callback])
+    assert sizes[:2] == [96, 92] and sizes[-1] == 88
+
+
+def test_beta_may_be_a_variable(client):
+    numbered(client, 2, priorities=[1, 4])
+    beta = tf.Variable(1.0)
+
+    def least_weight():
+        return tf.reduce_min(replay_tf.sample(client, "t", 64, beta=beta, normalize="table").info.weight)
+
+    graph = tf.function(least_weight)
+    assert float(graph()) == pytest.approx(0.25)
+    beta.assign(0.5)
+    assert float(graph()) == float(least_weight()) == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, tf.function], ids=["eager", "graph"])
+def test_an_update_counts_live_keys_and_keeps_python_numbers_exact(client, wrap):
+    keys = numbered(client, 3)
+    client.delete("t", keys[:1])
+    assert wrap(lambda: replay_tf.update_priorities(client, "t", keys.tolist(), [0.1, 0.2, 0.3]))() == 2
+    assert client.get("t", keys[1:]).info.priority.tolist() == [0.2, 0.3]
+    with pytest.raises((rc.InvalidInputError, tf.errors.InvalidArgumentError), match=r"priorities\[1\] is nan"):
+        wrap(lambda: replay_tf.update_priorities(client, "t", keys, tf.constant([1, np.nan, 1])))()
+
+
+def test_each_iterator_makes_its_own_pass(client):
+    numbered(client, 10)
+    dataset = replay_tf.replay_dataset(client, "t", 5, epochs=1, seed=3)
+    first, second = np.concatenate([[a.data["x"], b.data["x"]] for a, b in zip(dataset, dataset)], axis=1).tolist()
+    assert first != second and sorted(first) == sorted(second) == list(range(10))
+
+
+def test_kept_batches_are_never_overwritten():
+    with rc.local([rc.Table.queue("t", 40)]) as client:
+        client.insert("t", np.arange(40, dtype=np.float32)[:, None].repeat(2**16, axis=1))
+        kept = [data for _, data in replay_tf.replay_dataset(client, "t", 1, num_batches=40, prefetch=True)]
+    assert [np.unique(data).tolist() for data in kept] == [[i] for i in range(40)]
