@@ -94,6 +94,8 @@ class TableInfo:
     num_sampled: int
     num_unique_sampled: int  # items that were drawn at least once, since the last `clear`
     num_removed: int  # evicted, used up, deleted or cleared
+    num_episodes: int = 0  # with a live item; only the trajectory writer's items belong to one
+    num_deleted_episodes: int = 0  # whose last live item has left, since the last `clear`
     limiter_inserts: int  # the counts that the limiter weighs; `clear` resets them
     limiter_samples: int
     signature: Any  # a nest of `Field`s; None before the first insert, and in a flexible table

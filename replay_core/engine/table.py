@@ -210,6 +210,8 @@ class LiveTable:
             num_sampled=state.num_sampled,
             num_unique_sampled=state.num_unique_sampled,
             num_removed=state.num_removed,
+            num_episodes=state.num_episodes,
+            num_deleted_episodes=state.num_deleted_episodes,
             limiter_inserts=counts.inserts,
             limiter_samples=counts.samples,
             signature=self.signature and self.signature.spec(),
