@@ -1,5 +1,7 @@
 """A service on one server."""
 
+import collections
+import contextlib
 import math
 import time
 from collections.abc import Sequence
@@ -11,7 +13,7 @@ from replay_core.client.backend import Backend
 from replay_core.client.outlet import DirectOutlet
 from replay_core.engine.calls import Ask, Blocked, Drawn, Standing, Update, Write, Written
 from replay_core.engine.config import TableInfo
-from replay_core.errors import InvalidInputError, UnavailableError
+from replay_core.errors import ClosedError, InvalidInputError, UnavailableError
 from replay_core.storage.reading import read
 from replay_core.transport import codec
 from replay_core.transport.framing import Payload
@@ -19,7 +21,7 @@ from replay_core.transport.lanes import Endpoint, Lane
 from replay_core.transport.schema import Request
 from replay_core.waiting import Patience
 
-_IDLE_LANES = 8
+_IDLE_LANES = 64
 
 
 class Remote(Backend):
@@ -28,7 +30,8 @@ class Remote(Backend):
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint, self.connect_timeout = endpoint, endpoint.access.connect_timeout
         self._idle: list[Lane] = []
-        self._unanswered: dict[Any, Lane] = {}  # draws that were given up, though the server may have served them
+        # Draws that were given up, though the server may have served them: the next like one takes their place.
+        self._unanswered: collections.deque[tuple[Any, Lane]] = collections.deque(maxlen=_IDLE_LANES)
         self._closed = False
 
     def _take_lane(self) -> Lane:
@@ -72,13 +75,13 @@ class Remote(Backend):
         draw = request.draw
         codec.put_asks(draw.asks, asks)
         codec.put_updates(draw.updates, updates)
-        resumed = self._unanswered.pop(_identity(asks), None) if self._unanswered else None
+        resumed = self._take_unanswered(_identity(asks)) if self._unanswered else None
         lane, draw.resumed = resumed or self._take_lane(), resumed is not None
         try:
             reply, payload = lane.call(request, (), patience, resume=resumed is not None)
-        except (UnavailableError, KeyboardInterrupt):
-            if len(self._unanswered) < _IDLE_LANES:
-                self._unanswered[_identity(asks)] = lane
+        except (UnavailableError, ClosedError, KeyboardInterrupt):
+            lane.close()
+            self._unanswered.append((_identity(asks), lane))
             raise
         except Exception:
             self._give_back(lane)
@@ -90,6 +93,14 @@ class Remote(Backend):
         if [part.info.shape[1] for part in parts] != [ask.rows for ask in asks]:
             raise InvalidInputError("malformed reply: it does not hold the rows that were asked for")
         return parts
+
+    def _take_unanswered(self, identity: Any) -> Lane | None:
+        for entry in list(self._unanswered):
+            if entry[0] == identity:
+                with contextlib.suppress(ValueError):  # another thread took it first
+                    self._unanswered.remove(entry)
+                    return entry[1]
+        return None
 
     def update(self, updates: Sequence[Update], patience: Patience) -> int:
         request = Request(update={})

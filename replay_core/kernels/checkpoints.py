@@ -106,7 +106,7 @@ def place_rows(
     store_address: int, homes: np.ndarray, home: int, ids: np.ndarray, lengths: np.ndarray, data: np.ndarray
 ) -> int:
     """Put a block's rows of one home at their ids, with one use each. Returns 0; 1 if malformed; 2 if out of memory."""
-    store, offset = store_at(store_address, 0), 0
+    store, offset = store_at(store_address, 0), np.int64(0)
     for index in range(len(ids)):
         row_id, length = np.int64(ids[index]), np.int64(lengths[index])
         if row_id <= 0 or not 0 <= length <= len(data) - offset:

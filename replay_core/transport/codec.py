@@ -9,9 +9,8 @@ import numpy as np
 
 from replay_core import errors
 from replay_core.engine.calls import Ask, Candidates, Drawn, Update
+from replay_core.engine.checkpoint.settings import ROLES, describe_rule, make_rule
 from replay_core.engine.config import TableInfo
-from replay_core.engine.limiters import MinSize, Queue, RateLimiter, SampleToInsertRatio
-from replay_core.engine.selectors import SELECTORS
 from replay_core.errors import InvalidInputError, ReplayError
 from replay_core.limits import MAX_BATCH_ROWS, MAX_LAYOUTS
 from replay_core.storage.layout import parse_layout
@@ -20,11 +19,17 @@ from replay_core.structure.keys import check_priorities
 from replay_core.structure.signature import Signature
 
 Message = Any
-_RULES: dict[str, Any] = {cls.__name__: cls for cls in (*SELECTORS, MinSize, Queue, RateLimiter, SampleToInsertRatio)}
-_RULE_FIELDS = ("sampler", "remover", "limiter")
+_MAX_ENTRIES = 2**16  # tables or updates in one request
 
 
-def get_array(raw: bytes, dtype: Any) -> np.ndarray:
+def get_list(field: Message) -> list[Any]:
+    if len(field) > _MAX_ENTRIES:
+        raise InvalidInputError(f"one request names up to {_MAX_ENTRIES} tables or updates, got {len(field)}")
+    entries: list[Any] = field[:]
+    return entries
+
+
+def get_array(raw: bytes | np.ndarray, dtype: Any) -> np.ndarray:
     try:
         return np.frombuffer(raw, dtype)
     except ValueError:
@@ -66,7 +71,9 @@ def put_updates(field: Message, updates: Sequence[Update]) -> None:
 
 
 def get_updates(field: Message) -> list[Update]:
-    updates = [Update(each.table, get_keys(each.keys), get_array(each.priorities, np.float64)) for each in field[:]]
+    updates = [
+        Update(each.table, get_keys(each.keys), get_array(each.priorities, np.float64)) for each in get_list(field)
+    ]
     for _, keys, priorities in updates:
         if len(keys) != len(priorities):
             raise InvalidInputError(f"got {len(priorities)} priorities for {len(keys)} items")
@@ -93,7 +100,10 @@ def put_asks(field: Message, asks: Sequence[Ask]) -> None:
 
 
 def get_asks(field: Message) -> list[Ask]:
-    asks = [Ask(each.table, each.rows, _get_candidates(each, "held"), each.ahead, each.want_floor) for each in field[:]]
+    asks = [
+        Ask(each.table, each.rows, _get_candidates(each, "held"), each.ahead, each.want_floor)
+        for each in get_list(field)
+    ]
     if len({ask.table for ask in asks if ask.ahead <= MAX_BATCH_ROWS}) != len(asks):
         raise InvalidInputError(f"a draw names each table once, and reads ahead at most {MAX_BATCH_ROWS} rows")
     return asks
@@ -119,17 +129,14 @@ def get_drawn(field: Message, payload: np.ndarray) -> list[Drawn]:
         places = get_array(message.places, np.int32) if message.partial else None
         if len(info) % 5 or parcel.count != (len(info) // 5 if places is None else len(places)):
             raise InvalidInputError("malformed reply: its items and their description disagree")
-        info = info.reshape(5, -1).copy()
+        info = info.reshape(5, len(info) // 5).copy()
         parts.append(Drawn(info, parcel, places, message.mass, message.floor, _get_candidates(message, "ahead")))
     return parts
 
 
 def put_info(field: Message, info: TableInfo) -> None:
     values = {each.name: getattr(info, each.name) for each in dataclasses.fields(info)}
-    for name in _RULE_FIELDS:
-        rule = values[name]
-        kind = next(cls.__name__ for cls in type(rule).__mro__ if cls in _RULES.values())
-        values[name] = {"kind": kind, "settings": [float(value) for value in dataclasses.astuple(rule)]}
+    values.update({role: describe_rule(values[role]) for role in ROLES})
     if info.signature is not None:
         values["signature"] = json.dumps(Signature.of_spec(info.signature).to_json())
     field.add(**values)
@@ -138,21 +145,12 @@ def put_info(field: Message, info: TableInfo) -> None:
 def get_info(message: Message) -> TableInfo:
     values = {each.name: getattr(message, each.name) for each in dataclasses.fields(TableInfo)}
     try:
-        values.update({name: _get_rule(values[name]) for name in _RULE_FIELDS})
+        values.update({role: make_rule(values[role].kind, values[role].settings[:]) for role in ROLES})
         values["signature"] = Signature.from_json(json.loads(message.signature)).spec() if message.signature else None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise InvalidInputError(f"malformed description of table {message.name!r}: {error!r:.200}") from None
     values.update(max_bytes=message.max_bytes or None, max_times_sampled=message.max_times_sampled or None)
     return TableInfo(**{**values, "waiting": tuple(message.waiting)})
-
-
-def _get_rule(message: Message) -> Any:
-    cls, settings = _RULES[message.kind], list(message.settings)
-    if not issubclass(cls, RateLimiter):
-        return cls(*settings)
-    rule = object.__new__(cls)  # a preset's own arguments would not survive rounding
-    RateLimiter.__init__(rule, *settings[:4], exact=bool(settings[4:] == [1]))
-    return rule
 
 
 def put_error(message: Message, error: ReplayError) -> None:

@@ -31,8 +31,7 @@ def to_frames(message: bytes, payload: Payload) -> Iterator[bytes]:
     if sum(sizes.values()) <= PIECE_BYTES:
         yield Frame(piece=b"".join([message, *payload]), **sizes).SerializeToString()  # type: ignore[list-item]
         return
-    parts: list[Any] = [message, *payload]
-    for part in map(memoryview, parts):
+    for part in [memoryview(message), *(array.data for array in payload)]:
         for start in range(0, len(part), PIECE_BYTES):
             yield Frame(piece=part[start : start + PIECE_BYTES].tobytes(), **sizes).SerializeToString()
             sizes = {}

@@ -1,6 +1,6 @@
 """Requests that survive a lost connection: a lane reconnects, and sends the same request again."""
 
-import os
+import contextlib
 import random
 import re
 import secrets
@@ -8,17 +8,18 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from replay_core.errors import InvalidInputError, ReplayError, warn
+from replay_core.errors import InvalidInputError, ReplayError, log, warn
 from replay_core.limits import check_timeout
 from replay_core.transport import codec
+from replay_core.transport.access import PathLike, check_token, read_pem
 from replay_core.transport.framing import Payload
 from replay_core.transport.links import GrpcLink, LinkDown, SocketLink, Watch
+from replay_core.transport.listeners import SocketListener
 from replay_core.transport.runtime import grpc
 from replay_core.transport.schema import PROTOCOL, Reply, Request
 from replay_core.waiting import SLICE, Patience
@@ -31,36 +32,45 @@ class Access:
     """How to reach a server; the options of `connect`."""
 
     token: str | None = None
-    tls: bool | str | os.PathLike[str] = False
+    tls: bool | PathLike = False
     same_host: bool = True
     connect_timeout: float | None = 60.0
 
     def __post_init__(self) -> None:
         check_timeout(self.connect_timeout, "connect_timeout")
-        if self.token is not None and not (isinstance(self.token, str) and re.fullmatch(r"[!-~]{1,4096}", self.token)):
-            raise InvalidInputError("a token must be 1 to 4096 ASCII characters, without spaces")
+        check_token(self.token)
+        if not isinstance(self.tls, bool):
+            read_pem("tls", self.tls)
 
     def credentials(self) -> Any:
         if isinstance(self.tls, bool):
             return grpc.ssl_channel_credentials() if self.tls else None
-        return grpc.ssl_channel_credentials(Path(self.tls).read_bytes())
+        return grpc.ssl_channel_credentials(read_pem("tls", self.tls))
+
+
+def _check_address(address: Any) -> str:
+    match = re.fullmatch(r"[^\s/]+:([0-9]{1,5})", address) if isinstance(address, str) else None
+    if match is None or not 0 < int(match[1]) < 2**16:
+        raise InvalidInputError(f"an address looks like 'host:port', got {address!r}")
+    return match[0]
 
 
 class Endpoint:
     """One server, as all lanes of a client see it."""
 
     def __init__(self, address: Address, access: Access) -> None:
-        if not callable(address) and not (isinstance(address, str) and re.fullmatch(r"[^\s/]+:\d{1,5}", address)):
-            raise InvalidInputError(f"an address looks like 'host:port', got {address!r}")
+        if not callable(address):
+            _check_address(address)
         self.source, self.access = address, access
         self.address = address if isinstance(address, str) else "an address yet to be looked up"
         self.epoch = 0
+        self.shortcut: tuple[str, str, bytes] | None = None  # an address, its Unix socket, and who answered there
         self._lock = threading.Lock()
 
     def resolve(self) -> str:
         if callable(self.source):
             try:
-                self.address = self.source()
+                self.address = _check_address(self.source())
             except Exception as error:
                 raise LinkDown(f"looking its address up failed: {error}") from None
         return self.address
@@ -105,7 +115,9 @@ class Lane:
                     self._connect(watch)
                 reply = self._exchange(message, payload, watch)
             except LinkDown as error:
-                failed_at = failed_at or time.monotonic()
+                if failed_at is None:
+                    failed_at = time.monotonic()
+                    log.info("no connection to %s (%s); trying again", endpoint.address, error)
                 if pause > 0.005:  # an idle connection may simply have gone stale, so one retry is always allowed
                     patience.check_server(
                         f"the server at {endpoint.address} is unreachable ({error})", failed_at, limit
@@ -136,21 +148,33 @@ class Lane:
         return reply, reply_payload
 
     def _connect(self, watch: Watch) -> None:
-        address, access = self._endpoint.resolve(), self._endpoint.access
-        self._link = GrpcLink(address, access.token, access.credentials())
+        endpoint = self._endpoint
+        address, access, shortcut = endpoint.resolve(), endpoint.access, endpoint.shortcut
+        if shortcut is not None and shortcut[0] == address and self._take_socket(*shortcut, watch):
+            return
+        self._link = over_grpc = GrpcLink(address, access.token, access.credentials())
         welcome = self._greet("", watch)
         # Another port means a proxy or a tunnel, which whoever chose the address wants used.
-        if access.same_host and welcome.socket and address.endswith(f":{welcome.port}"):
-            over_grpc = self._link
+        if access.same_host and SocketListener.available and welcome.socket and address.endswith(f":{welcome.port}"):
             try:
-                self._link = SocketLink(welcome.socket)
-                self._greet(access.token or "", watch)
-            except LinkDown:
-                self._link, over_grpc = over_grpc, self._link
+                if not self._take_socket(address, welcome.socket, None, watch):
+                    self._link = over_grpc
             finally:
-                if over_grpc is not None and over_grpc is not self._link:
+                if self._link is not over_grpc:
                     over_grpc.close()
-        self._endpoint.note_welcome(welcome)
+        endpoint.note_welcome(welcome)
+
+    def _take_socket(self, address: str, name: str, peer: bytes | None, watch: Watch) -> bool:
+        """Once a server has gone, anyone may take its socket's name, so a remembered one must have the same peer."""
+        with contextlib.suppress(LinkDown):
+            link = SocketLink(name)
+            if peer in (None, link.peer):
+                self._link = link
+                self._greet(self._endpoint.access.token or "", watch)
+                self._endpoint.shortcut = address, name, link.peer
+                return True
+            link.close()
+        return False
 
     def _greet(self, token: str, watch: Watch) -> Any:
         hello = Request(lane=self._id, hello={"protocol": PROTOCOL, "token": token})

@@ -5,7 +5,9 @@ a second, and whatever that raises ends the exchange. After any error a link is 
 """
 
 import itertools
+import os
 import queue
+import re
 import socket
 import struct
 import threading
@@ -22,6 +24,7 @@ from replay_core.transport import framing
 from replay_core.transport.listeners import SOCKET_BUFFER_BYTES, shut
 from replay_core.transport.runtime import OPTIONS, claim_grpc, grpc
 from replay_core.transport.schema import SERVICE
+from replay_core.transport.service import REFUSED_TOKEN
 
 Watch = Callable[[float], None]
 _TICK = 0.1
@@ -42,9 +45,11 @@ class SocketLink:
                 self._socket.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, int(_TICK * 1e6)))
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SOCKET_BUFFER_BYTES)
             self._socket.connect("\0" + name)
+            self.peer = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)  # its process and user
         except (OSError, ValueError) as error:
             self._closer()
             raise LinkDown(str(error)) from None
+        _sockets.add(self._socket)
 
     def exchange(self, message: bytes, payload: framing.Payload, watch: Watch) -> tuple[bytes, np.ndarray]:
         since: list[float] = []
@@ -81,8 +86,8 @@ class GrpcLink:
         self._stream = channel.stream_stream(f"/{SERVICE}/Exchange")(frames, metadata=metadata)
         self._watch: Watch | None = None
         self._since = 0.0
-        self._verdict: Exception | None = None
-        self.close = weakref.finalize(self, _hang_up, self._stream, self._outbox, channel)
+        self._verdict: tuple[Watch, Exception] | None = None
+        self.close = weakref.finalize(self, _hang_up, self._stream, self._outbox, channel, os.getpid())
         self.close.atexit = False
         _watch_over(self)
 
@@ -94,7 +99,8 @@ class GrpcLink:
         except StopIteration:
             raise LinkDown("the server closed the connection") from None
         except grpc.RpcError as error:
-            raise self._verdict or _translate(error) from None
+            # A verdict on an earlier exchange, whose reply came just in time, is none on this one.
+            raise self._verdict[1] if self._verdict and self._verdict[0] is watch else _translate(error) from None
         finally:
             self._watch = None
 
@@ -110,24 +116,38 @@ class GrpcLink:
                 watch(self._since)
             except Exception as error:
                 if self._watch is watch:
-                    self._verdict = error
+                    self._verdict = watch, error
                     self._stream.cancel()
 
 
 def _translate(error: Any) -> Exception:
     if error.code() == grpc.StatusCode.UNAUTHENTICATED:
-        return AuthenticationError("the server refused the token: pass the right one as token=")
+        return AuthenticationError(REFUSED_TOKEN)
     if error.code() == grpc.StatusCode.UNIMPLEMENTED:
         return InvalidInputError("the address belongs to a gRPC server that is not replay-core")
-    if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
-        return InvalidInputError(error.details())
+    if re.search("CERTIFICATE_VERIFY_FAILED|not in peer certificate|Hostname Verification", error.details() or ""):
+        return AuthenticationError(f"the server's certificate is not trusted for this address: {error.details()}")
     return LinkDown(error.details())
 
 
-def _hang_up(stream: Any, outbox: Any, channel: Any) -> None:
-    stream.cancel()
-    outbox.put(None)
-    channel.close()
+def _hang_up(stream: Any, outbox: Any, channel: Any, pid: int) -> None:
+    if pid == os.getpid():
+        stream.cancel()
+        outbox.put(None)
+        channel.close()
+
+
+_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+def _let_go_in_child() -> None:
+    """Or the server would hold a killed parent's rows for as long as its forked children live."""
+    for each in list(_sockets):
+        each.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_let_go_in_child)
 
 
 _watched: list["weakref.ref[GrpcLink]"] = []

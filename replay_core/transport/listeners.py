@@ -4,20 +4,24 @@ Each connection has a thread of its own, so blocked callers never starve the oth
 """
 
 import contextlib
+import functools
 import secrets
 import socket
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from typing import Any
 
-from replay_core.errors import InvalidInputError
+from replay_core.errors import ClosedError, InvalidInputError, log
 from replay_core.limits import MAX_MESSAGE_BYTES
 from replay_core.transport import framing
+from replay_core.transport.access import Gate, Identity
+from replay_core.transport.health import health_handler
 from replay_core.transport.runtime import OPTIONS, claim_grpc, grpc
 from replay_core.transport.schema import SERVICE
-from replay_core.transport.service import Connection, Service, refusal
+from replay_core.transport.service import REFUSED_TOKEN, Connection, Service, refusal
 
 MAX_CONNECTIONS = 4096
 SOCKET_BUFFER_BYTES = 2**22
@@ -42,50 +46,59 @@ class _ThreadPerCall(futures.Executor):
 
 
 class GrpcListener:
-    def __init__(self, service: Service, host: str, port: int, credentials: Any) -> None:
+    def __init__(self, service: Service, address: str, identity: Identity | None) -> None:
         claim_grpc()
-        self._service = service
-        handlers = {"Exchange": grpc.stream_stream_rpc_method_handler(self._exchange)}
+        self._service = weakref.ref(service)  # gRPC keeps its handlers in a cycle, which must not hold the tables
+        self._authorize = functools.partial(_authorize, service.gate)
+        methods = {"Exchange": grpc.stream_stream_rpc_method_handler(self._exchange)}
         self._server = grpc.server(
             _ThreadPerCall(),
-            handlers=[grpc.method_handlers_generic_handler(SERVICE, handlers)],
-            options=[*OPTIONS, ("grpc.so_reuseport", 0), ("grpc.http2.min_ping_interval_without_data_ms", 5_000)],
+            handlers=[
+                grpc.method_handlers_generic_handler(SERVICE, methods),
+                health_handler(self._authorize, service.stopping),
+            ],
+            options=[*OPTIONS, ("grpc.so_reuseport", 0)],
             maximum_concurrent_rpcs=MAX_CONNECTIONS,
         )
-        address = f"{host}:{port}"
         try:
-            add = self._server.add_secure_port if credentials else self._server.add_insecure_port
-            self.port: int = add(address, credentials) if credentials else add(address)
+            if identity is None:
+                self.port: int = self._server.add_insecure_port(address)
+            else:
+                credentials = grpc.ssl_server_credentials([(identity.key, identity.cert)])
+                self.port = self._server.add_secure_port(address, credentials)
         except RuntimeError:
             raise InvalidInputError(
                 f"cannot listen on {address}: the port is in use, or the host is not this one"
             ) from None
-
-    def start(self) -> None:
+        service.welcome["port"] = self.port
         self._server.start()
 
     def _exchange(self, frames: Iterator[bytes], context: Any) -> Iterator[bytes]:
-        header = dict(context.invocation_metadata()).get("authorization", "")
-        if not self._service.accepts(header.removeprefix("Bearer ")):
-            context.abort(grpc.StatusCode.UNAUTHENTICATED, "the server refused the token")
-        connection = Connection(self._service, authenticated=True)
+        self._authorize(context)
+        if (service := self._service()) is None:
+            return
+        connection = Connection(service, authenticated=True)
         try:
             while True:
-                request = framing.from_frames(frames.__next__, MAX_MESSAGE_BYTES)
-                answer = connection.answer(*request)
-                if self._service.engine.closed:
-                    return  # the client retries, and learns from the next server what became of its request
-                yield from framing.to_frames(*answer)
-                del request, answer
-        except (StopIteration, grpc.RpcError):
-            return
-        except InvalidInputError as error:
-            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+                yield from framing.to_frames(
+                    *connection.answer(*framing.from_frames(frames.__next__, MAX_MESSAGE_BYTES))
+                )
+                connection.answering = False
+        except (StopIteration, ClosedError, grpc.RpcError):
+            pass
+        except (InvalidInputError, MemoryError) as error:
+            yield from framing.to_frames(*refusal(error))
         finally:
             connection.close()
+            del connection, service  # gRPC keeps its errors, whose tracebacks lead to this frame
 
     def stop(self) -> None:
         self._server.stop(0).wait(5)
+
+
+def _authorize(gate: Gate, context: Any) -> None:
+    if not gate.accepts_header(dict(context.invocation_metadata()).get("authorization", ""), context.peer()):
+        context.abort(grpc.StatusCode.UNAUTHENTICATED, REFUSED_TOKEN)
 
 
 class SocketListener:
@@ -94,29 +107,33 @@ class SocketListener:
     available = sys.platform == "linux"
 
     def __init__(self, service: Service) -> None:
-        self._service, self.name = service, f"replay-core-{secrets.token_hex(16)}"
+        self._service, name = service, f"replay-core-{secrets.token_hex(16)}"
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(None)
-        self._socket.bind("\0" + self.name)
+        self._socket.bind("\0" + name)
         self._socket.listen(1024)
         self._peers: set[socket.socket] = set()
         self._stopped = threading.Event()
-
-    def start(self) -> None:
+        service.welcome["socket"] = name
         threading.Thread(target=self._accept, name="replay-core listener", daemon=True).start()
 
     def _accept(self) -> None:
         while not self._stopped.is_set():
             try:
                 peer = self._socket.accept()[0]
-            except OSError:  # stopped, or out of descriptors
-                self._stopped.wait(0.1)
+            except OSError as error:
+                if not self._stopped.wait(0.5):
+                    log.warning("cannot take a connection from this host: %s", error)
                 continue
             if len(self._peers) >= MAX_CONNECTIONS:
                 peer.close()
                 continue
             self._peers.add(peer)
-            threading.Thread(target=self._serve, args=(peer,), name="replay-core connection", daemon=True).start()
+            try:
+                threading.Thread(target=self._serve, args=(peer,), name="replay-core connection", daemon=True).start()
+            except RuntimeError:  # out of threads; the client tries again
+                self._peers.discard(peer)
+                peer.close()
         self._socket.close()
 
     def _serve(self, peer: socket.socket) -> None:
@@ -126,17 +143,14 @@ class SocketListener:
             peer.settimeout(_HELLO_SECONDS)
             framing.send_on(peer, *connection.answer(*framing.receive_on(peer, _MAX_HELLO_BYTES, _stay)), _stay)
             peer.settimeout(None)
-            while connection.authenticated:
-                answer = connection.answer(*framing.receive_on(peer, MAX_MESSAGE_BYTES, _stay))
-                if self._service.engine.closed:
-                    break
-                framing.send_on(peer, *answer, _stay)
-                del answer
-        except InvalidInputError as error:
+            while connection.authenticated and not self._stopped.is_set():
+                connection.answering = False
+                framing.send_on(peer, *connection.answer(*framing.receive_on(peer, MAX_MESSAGE_BYTES, _stay)), _stay)
+        except (InvalidInputError, MemoryError) as error:
             with contextlib.suppress(OSError):
                 framing.send_on(peer, *refusal(error), _stay)
-        except OSError:
-            pass  # the client went away
+        except (OSError, ClosedError):
+            pass  # the client went away, or the server does
         finally:
             connection.close()
             self._peers.discard(peer)

@@ -1,20 +1,18 @@
 """The server."""
 
 import atexit
-import ipaddress
+import contextlib
 import os
 import socket
 import threading
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
 
 from replay_core.engine.checkpoint.keeper import Keeper
 from replay_core.engine.config import Table
-from replay_core.errors import ClosedError, InvalidInputError
+from replay_core.errors import ClosedError, InvalidInputError, log
 from replay_core.limits import check_int, check_timeout
+from replay_core.transport.access import Gate, Identity, PathLike, is_loopback
 from replay_core.transport.listeners import GrpcListener, SocketListener
-from replay_core.transport.runtime import grpc
 from replay_core.transport.service import Service
 
 
@@ -24,8 +22,14 @@ class Server:
     Args:
         port: 0 picks a free one; `address` tells which.
         host: Where to listen. Beyond loopback this needs a `token`, or `allow_unauthenticated=True`.
+        token: Every call must bring it.
         tls_cert, tls_key: PEM files. With them the server speaks only TLS.
         same_host: Offer clients on this host a Unix socket, which is faster than gRPC.
+        checkpoint_dir: Where checkpoints go. The server starts from the newest good one that is there.
+        checkpoint_interval: Seconds from the end of one automatic checkpoint to the start of the next.
+        keep_checkpoints: Older ones are removed.
+        restore: Start from this checkpoint instead: its path, its name in `checkpoint_dir`, or another folder.
+        metrics_port: Serve Prometheus metrics on this port of `host`. 0 picks one; `metrics_port` tells which.
     """
 
     def __init__(
@@ -36,60 +40,75 @@ class Server:
         host: str = "127.0.0.1",
         token: str | None = None,
         allow_unauthenticated: bool = False,
-        tls_cert: str | os.PathLike[str] | None = None,
-        tls_key: str | os.PathLike[str] | None = None,
+        tls_cert: PathLike | None = None,
+        tls_key: PathLike | None = None,
         same_host: bool = True,
-        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_dir: PathLike | None = None,
         checkpoint_interval: float | None = None,
         keep_checkpoints: int = 3,
-        restore: str | os.PathLike[str] | None = None,
+        restore: PathLike | None = None,
+        metrics_port: int | None = None,
     ) -> None:
-        host = host.strip("[]")
-        if token is None and not allow_unauthenticated and not is_loopback(host):
-            raise InvalidInputError(
-                f"host={host!r} would open the tables to other machines: give a token, or allow_unauthenticated=True"
-            )
-        if (tls_cert is None) != (tls_key is None):
-            raise InvalidInputError("TLS needs both tls_cert and tls_key")
-        credentials = None
-        if tls_cert is not None and tls_key is not None:
-            credentials = grpc.ssl_server_credentials([(Path(tls_key).read_bytes(), Path(tls_cert).read_bytes())])
-        self._keeper: Keeper | None = Keeper(tables, checkpoint_dir, checkpoint_interval, keep_checkpoints, restore)
-        service = Service(self._keeper.engine, token)
-        service.welcome["restored"] = self._keeper.restored
+        host = _check_host(host, guarded=token is not None or allow_unauthenticated is True)
+        port, gate = check_int("port", port, 0, 65535), Gate(token)
+        identity = None if tls_cert is None and tls_key is None else Identity(tls_cert, tls_key)
+        if metrics_port is not None:
+            from replay_core.transport.metrics import MetricsListener
+
+            metrics_port = check_int("metrics_port", metrics_port, 0, 65535)
+        keeper = Keeper(tables, checkpoint_dir, checkpoint_interval, keep_checkpoints, restore)
+        service = Service(keeper.engine, gate, keeper.restored)
         bracketed = f"[{host}]" if ":" in host else host
-        listener = GrpcListener(service, bracketed, check_int("port", port, 0, 65535), credentials)
-        self.port = service.welcome["port"] = listener.port
+        with contextlib.ExitStack() as undo, contextlib.ExitStack() as listeners:
+            undo.callback(keeper.close)
+            listeners.callback(service.close)
+            self.metrics_port: int | None = None
+            if metrics_port is not None:
+                metrics = MetricsListener(service, keeper, host, metrics_port, identity)
+                listeners.callback(metrics.stop)
+                self.metrics_port = metrics.port
+            if same_host and SocketListener.available:
+                listeners.callback(SocketListener(service).stop)
+            listener = GrpcListener(service, f"{bracketed}:{port}", identity)
+            listeners.callback(listener.stop)
+            self._listeners, self._service, self._keeper = listeners.pop_all(), service, keeper
+            undo.pop_all()
+        self.port = listener.port
         self.address = f"{socket.gethostname() if host in ('0.0.0.0', '::') else bracketed}:{self.port}"
-        self._listeners: list[Any] = [listener]
-        if same_host and SocketListener.available:
-            self._listeners.append(SocketListener(service))
-            service.welcome["socket"] = self._listeners[-1].name
-        self._stopped, self._pid = threading.Event(), os.getpid()
-        for each in self._listeners:
-            each.start()
+        self._stopping, self._stopped, self._pid = threading.RLock(), threading.Event(), os.getpid()
         atexit.register(self.stop)
+        log.info("serving the tables %s at %s", list(keeper.engine.tables), self.address)
+        if token is not None and identity is None and not is_loopback(host):
+            log.warning("without tls_cert and tls_key, the token and the data cross the network unencrypted")
 
     def checkpoint(self) -> str:
         """Save all tables while serving goes on, and return the checkpoint's path."""
-        if self._keeper is None:
-            raise ClosedError("the server is stopped")
-        return self._keeper.save()
+        keeper = getattr(self, "_keeper", None)
+        if keeper is None or self._pid != os.getpid():
+            raise ClosedError("the server is stopped, or belongs to another process")
+        return str(keeper.save())
 
     def stop(self, *, checkpoint: bool = False) -> str | None:
-        """Stop serving, and let go of the tables."""
-        keeper = self._keeper
-        if self._pid != os.getpid() or keeper is None:
+        """Stop serving, and let go of the tables.
+
+        With `checkpoint`, a server that has a `checkpoint_dir` then saves all that it has confirmed to any client, and
+        returns the path. If that save fails the tables are kept, so that `stop` can be called again.
+        """
+        if self._pid != os.getpid():
             return None
-        atexit.unregister(self.stop)
-        keeper.engine.close()
-        while self._listeners:
-            self._listeners.pop().stop()
-        path = keeper.save() if checkpoint and keeper.has_folder else None
-        keeper.close()
-        self._keeper = None
-        self._stopped.set()
-        return path
+        with self._stopping:
+            if self._stopped.is_set():
+                return None
+            atexit.unregister(self.stop)
+            saving = checkpoint and self._keeper.has_folder
+            self._service.stop(drain=saving)
+            self._listeners.close()
+            path = self._keeper.save() if saving else None
+            self._keeper.close()
+            self._stopped.set()
+            del self._keeper, self._service
+            log.info("stopped serving at %s", self.address)
+            return path
 
     def wait(self, timeout: float | None = None) -> bool:
         """Block until the server is stopped. Returns False if `timeout` seconds pass first."""
@@ -105,8 +124,12 @@ class Server:
         return f"<replay_core.Server at {self.address}>"
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+def _check_host(host: str, guarded: bool) -> str:
+    if not isinstance(host, str) or not host.strip("[]") or "/" in host or host.count(":") == 1:
+        raise InvalidInputError(f"host must be a name or an IP address, without a port, got {host!r}")
+    host = host.strip("[]")
+    if not guarded and not is_loopback(host):
+        raise InvalidInputError(
+            f"host={host!r} would open the tables to other machines: give a token, or allow_unauthenticated=True"
+        )
+    return host

@@ -1,7 +1,7 @@
 """Answering requests, whichever way they came."""
 
+import collections
 import contextlib
-import hmac
 import math
 import threading
 import time
@@ -14,22 +14,26 @@ from google.protobuf.message import DecodeError
 from replay_core.engine.calls import Admission, Blocked, Write
 from replay_core.engine.engine import Engine
 from replay_core.engine.intake import Holds
-from replay_core.errors import AuthenticationError, InvalidInputError, OutOfMemoryError, ReplayError, log
+from replay_core.errors import AuthenticationError, ClosedError, InvalidInputError, OutOfMemoryError, ReplayError, log
 from replay_core.storage.parcel import pack
 from replay_core.transport import codec
+from replay_core.transport.access import Gate
 from replay_core.transport.framing import Payload
 from replay_core.transport.schema import PROTOCOL, Reply, Request
 
 Answer = tuple[bytes, Payload]
+REFUSED_TOKEN = "the server refused the token: pass the right one as token="
 _REMEMBERED = frozenset({"draw", "update", "delete", "clear"})  # writes have receipts in the engine
 _KEEP_SECONDS, _KEEP_LANES, _KEEP_BYTES = 3600.0, 4096, 2**28  # of answers to lanes that are not connected
 _LARGEST_REPEATABLE = 2**20
+_DRAIN_SECONDS = 5.0
 
 
 @dataclass
 class _Lane:
     """The last answer to a lane, kept in case it never arrived."""
 
+    name: int
     lock: threading.Lock = field(default_factory=threading.Lock)
     serial: int = -1
     answer: Answer | None = None
@@ -44,30 +48,55 @@ class _Lane:
 class Service:
     """What all connections of a server share."""
 
-    def __init__(self, engine: Engine, token: str | None) -> None:
-        self.engine, self._token = engine, token
-        self.welcome: dict[str, Any] = {"epoch": engine.epoch}
+    def __init__(self, engine: Engine, gate: Gate, restored: bool = False) -> None:
+        self.engine, self.gate = engine, gate
+        self.welcome: dict[str, Any] = {"epoch": engine.epoch, "restored": restored}
+        self.metrics: Any = None  # a `Metrics`, if they are served
+        self.connections: set[Connection] = set()
+        self.stopping = threading.Event()
         self._lanes: dict[int, _Lane] = {}
+        self._gone: collections.OrderedDict[int, _Lane] = collections.OrderedDict()  # not connected, oldest first
+        self._gone_bytes = 0
         self._lock = threading.Lock()
 
-    def accepts(self, token: str) -> bool:
-        return self._token is None or hmac.compare_digest(token.encode(errors="replace"), self._token.encode())
-
-    def join(self, lane_id: int) -> _Lane:
+    def join(self, name: int) -> _Lane:
         with self._lock:
-            lane = self._lanes.setdefault(lane_id, _Lane())
+            lane = self._lanes.setdefault(name, _Lane(name))
+            if self._gone.pop(name, None):
+                self._gone_bytes -= lane.nbytes()
             lane.connections += 1
             return lane
 
     def leave(self, lane: _Lane) -> None:
         with self._lock:
             lane.connections, lane.left_at = lane.connections - 1, time.monotonic()
-            gone = sorted((-each.left_at, key) for key, each in self._lanes.items() if not each.connections)
-            nbytes = 0
-            for rank, (_, key) in enumerate(gone):
-                age, nbytes = lane.left_at - self._lanes[key].left_at, nbytes + self._lanes[key].nbytes()
-                if rank >= _KEEP_LANES or age > _KEEP_SECONDS or (rank and nbytes > _KEEP_BYTES):
-                    del self._lanes[key]
+            if lane.connections:
+                return
+            if lane.answer is None:
+                del self._lanes[lane.name]
+                return
+            self._gone[lane.name] = lane
+            self._gone_bytes += lane.nbytes()
+            while (oldest := next(iter(self._gone.values()))) is not lane and (
+                len(self._gone) > _KEEP_LANES
+                or self._gone_bytes > _KEEP_BYTES
+                or lane.left_at - oldest.left_at > _KEEP_SECONDS
+            ):
+                self._gone_bytes -= oldest.nbytes()
+                del self._gone[oldest.name], self._lanes[oldest.name]
+
+    def stop(self, drain: bool) -> None:
+        """Refuse further requests. With `drain`, let answers reach their clients: one may hold a queue's items."""
+        self.stopping.set()
+        self.engine.close()
+        if drain:
+            deadline = time.monotonic() + _DRAIN_SECONDS
+            while any(each.answering for each in list(self.connections)) and time.monotonic() < deadline:
+                time.sleep(0.01)
+            time.sleep(0.1)  # gRPC reports a message as sent while it is still in buffers
+
+    def close(self) -> None:
+        self.metrics = None  # it refers back to the service, and would keep the tables alive
 
 
 class Connection:
@@ -75,16 +104,22 @@ class Connection:
 
     def __init__(self, service: Service, authenticated: bool) -> None:
         self._service, self._engine, self.authenticated = service, service.engine, authenticated
+        self.answering = False  # the listener resets it once the answer is sent
         self._holds = Holds()
         self._lane: _Lane | None = None
+        service.connections.add(self)
 
     def close(self) -> None:
         self._engine.release(self._holds)
         if self._lane is not None:
             self._service.leave(self._lane)
             self._lane = None
+        self._service.connections.discard(self)
 
     def answer(self, message: bytes, payload: np.ndarray) -> Answer:
+        """Raises `ClosedError` if the server is stopping: hang up then, and the client asks the next one."""
+        self.answering, metrics = True, self._service.metrics
+        started = 0.0 if metrics is None else time.perf_counter()
         try:
             request = Request.FromString(message)
             call = request.WhichOneof("call")
@@ -93,14 +128,18 @@ class Connection:
             if self._lane is None and call != "hello":
                 raise InvalidInputError("a connection must begin with a hello")
             if self._lane is not None and call in _REMEMBERED:
-                return self._answer_once(self._lane, call, request, payload)
-            return self._answer(call, request, payload)
+                answer = self._answer_once(self._lane, call, request, payload)
+            else:
+                answer = self._answer(call, request, payload)
+            if metrics is not None:
+                metrics.note_request(call, time.perf_counter() - started)
+            return answer
         except (DecodeError, UnicodeError) as error:
             return refusal(InvalidInputError(f"malformed request: {error}"))
-        except ReplayError as error:
+        except ClosedError:
+            raise
+        except (ReplayError, MemoryError) as error:
             return refusal(error)
-        except MemoryError as error:
-            return refusal(OutOfMemoryError(f"the server is out of memory: {error}"))
         except Exception as error:
             log.exception("a request failed")
             return refusal(ReplayError(f"the server failed on the request: {error!r}"))
@@ -127,8 +166,8 @@ class Connection:
             return answer
 
     def _on_hello(self, request: Any, reply: Any, payload: np.ndarray) -> None:
-        if not (self.authenticated or self._service.accepts(request.hello.token)):
-            raise AuthenticationError("the server refused the token")
+        if not (self.authenticated or self._service.gate.accepts(request.hello.token, "a client on this host")):
+            raise AuthenticationError(REFUSED_TOKEN)
         if request.hello.protocol != PROTOCOL:
             raise InvalidInputError(f"this server speaks protocol {PROTOCOL}, the client {request.hello.protocol}")
         self.authenticated, self._lane = True, self._lane or self._service.join(request.lane)
@@ -154,6 +193,8 @@ class Connection:
             return ()
         if self._lane is not None:
             self._lane.used_up = any(self._engine.tables[ask.table].state.max_times for ask in asks)
+        if (metrics := self._service.metrics) is not None:
+            metrics.note_draw(asks, result)
         return codec.put_drawn(reply.drawn, result)
 
     def _on_update(self, request: Any, reply: Any, payload: np.ndarray) -> None:
@@ -173,7 +214,8 @@ class Connection:
         self._engine.clear(request.clear.table)
 
     def _on_survey(self, request: Any, reply: Any, payload: np.ndarray) -> None:
-        for standing in self._engine.survey(request.survey.tables[:], codec.get_updates(request.survey.updates)):
+        names, updates = codec.get_list(request.survey.tables), codec.get_updates(request.survey.updates)
+        for standing in self._engine.survey(names, updates):
             reply.standings.add(**standing._asdict())
 
     def _on_wait(self, request: Any, reply: Any, payload: np.ndarray) -> None:
@@ -184,14 +226,18 @@ class Connection:
         reply.standings.add(**standing._asdict())
 
     def _on_describe(self, request: Any, reply: Any, payload: np.ndarray) -> None:
-        for info in self._engine.describe(request.describe.tables[:]):
+        for info in self._engine.describe(list(dict.fromkeys(codec.get_list(request.describe.tables)))):
             codec.put_info(reply.tables, info)
 
     def _on_checkpoint(self, request: Any, reply: Any, payload: np.ndarray) -> None:
-        reply.path = self._engine.checkpoint()
+        if self._engine.closed:
+            raise ClosedError("the server is stopping")
+        reply.path = self._engine.checkpoint().encode(errors="backslashreplace").decode()
 
 
-def refusal(error: ReplayError) -> Answer:
+def refusal(error: ReplayError | MemoryError) -> Answer:
+    if not isinstance(error, ReplayError):
+        error = OutOfMemoryError(f"the server is out of memory: {error}")
     reply = Reply()
     codec.put_error(reply.error, error)
     return reply.SerializeToString(), ()

@@ -42,7 +42,7 @@ class Keeper:
             raise InvalidInputError("checkpoint_interval= needs checkpoint_dir=")
         self.engine, self.restored = Engine(tables), False
         self.saved_at: float | None = None  # by the wall clock, when the last checkpoint's state was taken
-        self.save_seconds, self.failures = 0.0, 0
+        self.started_at, self.save_seconds, self.failures = time.time(), 0.0, 0
         self._ledger, self._key_bound, self._pid = Ledger(), 0, os.getpid()
         self._saving, self._closing = threading.Lock(), threading.Event()
         self._folder: Folder | None = None

@@ -15,7 +15,7 @@ from replay_core.kernels import checkpoints as kernels
 from replay_core.kernels.checkpoints import SLOT
 from replay_core.kernels.rows import thaw
 
-COUNTERS = ("num_inserted", "num_sampled", "num_unique_sampled", "num_removed")
+COUNTERS = ("num_inserted", "num_sampled", "num_unique_sampled", "num_removed", "num_deleted_episodes")
 _THAW_ROWS = 2048
 
 

@@ -1,0 +1,54 @@
+"""Warning, while there is still time, of a table that will not fit in memory."""
+
+import contextlib
+import math
+import os
+from pathlib import Path
+
+from replay_core.engine.table import LiveTable
+from replay_core.errors import warn
+
+_ITEM_OVERHEAD = 80  # bytes: a slot, a row's entry, and the indexes
+_FAIR_SAMPLE = 4096  # items; fewer say little about how well rows are shared and frames compress
+
+
+def memory_limit() -> float:
+    """Bytes of RAM in this machine, or in this container if it has less."""
+    limits: list[float] = [math.inf]
+    with contextlib.suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(ValueError, OSError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limit for limit in limits if limit > 0)
+
+
+class MemoryWatch:
+    """Warns once for each table."""
+
+    def __init__(self) -> None:
+        self._next_size: dict[str, float] = {}
+
+    def check_signature(self, table: LiveTable) -> None:
+        """Before any insert."""
+        if table.signature is not None and not table.state.size:
+            self._project(table, table.signature.nbytes, ", unless its items share steps or compress")
+
+    def check(self, table: LiveTable) -> None:
+        """After an insert, without the engine's lock. It looks again each time the table has doubled."""
+        size, nbytes = table.state.size, table.state.nbytes
+        if size >= self._next_size.get(table.name, 1):
+            self._next_size[table.name] = 2 * size
+            is_exact = not table.config.flexible and not any(each.tracks for each in list(table.layouts.values()))
+            if is_exact or size >= _FAIR_SAMPLE or nbytes >= 2**28:
+                self._project(table, nbytes / size, "")
+
+    def _project(self, table: LiveTable, item_bytes: float, proviso: str) -> None:
+        config, limit = table.config, memory_limit()
+        items = min(config.max_size, (config.max_bytes or math.inf) / max(item_bytes, 1))
+        if (needed := items * (item_bytes + _ITEM_OVERHEAD)) > limit:
+            self._next_size[table.name] = math.inf
+            warn(
+                f"table {table.name!r} will not fit in memory{proviso}: {items:,.0f} items of {item_bytes:,.0f} bytes "
+                f"take {needed / 1e9:,.1f} GB, and there are {limit / 1e9:,.1f} GB. Lower max_size, or set max_bytes"
+            )
