@@ -139,7 +139,7 @@ def _reset(connection):
         connection.shutdown(socket.SHUT_RDWR)
 
 
-def play(writer, steps, start=0):
+def play(writer, steps, start=0, resume=False):
     """Steps of one env with small frames, in episodes of 7."""
 
     def observe(step):
@@ -148,6 +148,6 @@ def play(writer, steps, start=0):
         return {"pixels": pixels, "step": np.int32(step)}
 
     for step in range(start, start + steps):
-        if step == start or step % 7 == 0:
+        if (step == start and not resume) or step % 7 == 0:
             writer.reset(observe(step))
         writer.step(np.int64(step % 3), observe(step + 1), step / 2, step % 7 == 6, False)

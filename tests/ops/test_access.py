@@ -1,0 +1,259 @@
+"""Tokens, TLS, where a server listens, and what it tells operators."""
+
+import datetime
+import gc
+import ipaddress
+import logging
+import pickle
+import ssl
+import urllib.error
+import urllib.request
+import warnings
+import weakref
+
+import grpc
+import numpy as np
+import psutil
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from prometheus_client.parser import text_string_to_metric_families
+
+import replay_core as rc
+from replay_core.engine import memory
+from replay_core.transport.lanes import Lane
+from replay_core.transport.links import SocketLink
+from replay_core.transport.schema import Reply, Request
+from tests.ops.tools import eventually, python
+
+TABLE, TOKEN = rc.Table("t", 1000), "s3cret-t0ken"
+STATUS = health_pb2.HealthCheckResponse
+
+
+def make_identity(folder, address="127.0.0.1"):
+    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=replay")
+    now, day = datetime.datetime.now(datetime.timezone.utc), datetime.timedelta(days=1)
+    cert = (
+        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number(), now - day, now + day)
+        .add_extension(x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(address))]), False)
+        .sign(key, hashes.SHA256())
+    )
+    folder.mkdir(exist_ok=True)
+    pem = serialization.Encoding.PEM
+    (folder / "cert.pem").write_bytes(cert.public_bytes(pem))
+    (folder / "key.pem").write_bytes(
+        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    )
+    return {"tls_cert": folder / "cert.pem", "tls_key": folder / "key.pem"}
+
+
+def scrape(server, token=None, context=None):
+    url = f"{'https' if context else 'http'}://127.0.0.1:{server.metrics_port}/metrics"
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context))
+    request = urllib.request.Request(url, headers={"Authorization": f"Bearer {token}"} if token else {})
+    with opener.open(request, timeout=30) as reply:
+        families = text_string_to_metric_families(reply.read().decode())
+    return {(each.name, *sorted(each.labels.values())): each.value for family in families for each in family.samples}
+
+
+def channel_to(server):
+    return grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)])
+
+
+@pytest.mark.parametrize("same_host", [True, False])
+def test_only_the_right_token_gets_in_and_none_is_shown(same_host, caplog):
+    caplog.set_level(logging.DEBUG)
+    with rc.Server([TABLE], token=TOKEN) as server:
+        for wrong in (None, "other", TOKEN[:-1], TOKEN + "x"):
+            with rc.connect(server.address, token=wrong, same_host=same_host) as client:
+                with pytest.raises(rc.AuthenticationError, match="token=") as error:
+                    client.insert("t", np.arange(3))
+                assert "s3cret" not in repr(error.value)
+        with rc.connect(server.address, token=TOKEN, same_host=same_host) as client:
+            assert client.info("t").size == pickle.loads(pickle.dumps(client)).info("t").size == 0
+            assert "s3cret" not in f"{client!r} {server!r} {client._backend.endpoint.access!r}"
+    assert "refused" in caplog.text
+    assert "serving the tables ['t']" in caplog.text
+    assert "s3cret" not in caplog.text
+
+
+@pytest.mark.parametrize("first", [{"hello": {"protocol": 1, "token": "other"}}, {"describe": {}}])
+def test_the_same_host_socket_needs_the_token_too(first):
+    with rc.Server([TABLE], token=TOKEN) as server, rc.connect(server.address, token=TOKEN) as client:
+        client.info()
+        link = SocketLink(client._backend.endpoint.shortcut[1])
+        reply = Reply.FromString(link.exchange(Request(**first).SerializeToString(), (), bool)[0])
+        assert reply.error.kind and not reply.tables
+        with pytest.raises(Exception, match=r"closed|pipe|reset"):
+            link.exchange(Request(describe={}).SerializeToString(), (), bool)
+
+
+@pytest.mark.parametrize("token", ["", "two words", "line\n", "tökén", b"bytes"])
+def test_a_token_that_no_header_can_carry_is_refused(token):
+    for start in (lambda: rc.Server([TABLE], token=token), lambda: rc.connect("127.0.0.1:1", token=token)):
+        with pytest.raises(rc.InvalidInputError, match="a token must be"):
+            start()
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "[::]", "192.0.2.1", "replay.invalid", ""])
+def test_listening_beyond_loopback_needs_a_token_or_an_opt_out(host, monkeypatch):
+    monkeypatch.setattr("replay_core.transport.server.Keeper", None)  # should the guard fail, still nothing listens
+    with pytest.raises(rc.InvalidInputError, match="allow_unauthenticated" if host else "host must be"):
+        rc.Server([TABLE], host=host)
+
+
+def test_by_default_a_server_listens_on_loopback_only():
+    with rc.Server([TABLE], metrics_port=0) as server:
+        listening = {each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"}
+        hosts = [ip.removeprefix("::ffff:") for ip, port in listening if port in (server.port, server.metrics_port)]
+        assert hosts == ["127.0.0.1"] * 2
+
+
+def test_tls(tmp_path):
+    identity = make_identity(tmp_path)
+    with rc.Server([TABLE], token=TOKEN, metrics_port=0, **identity) as server:
+        with rc.connect(server.address, token=TOKEN, tls=identity["tls_cert"], same_host=False) as client:
+            assert (client.get("t", client.insert("t", np.ones((9, 2**17)))).data == 1).all()
+        for trusted in (True, make_identity(tmp_path / "other")["tls_cert"]):
+            with pytest.raises(rc.AuthenticationError, match="certificate is not trusted"):
+                rc.connect(server.address, token=TOKEN, tls=trusted).info(timeout=20)
+        with pytest.raises(rc.UnavailableError):
+            rc.connect(server.address, token=TOKEN).info(timeout=0.3)
+        context = ssl.create_default_context(cafile=identity["tls_cert"])
+        context.verify_flags = ssl.VERIFY_DEFAULT
+        assert scrape(server, TOKEN, context)["replay_table_items", "t"] == 9
+
+
+def test_a_certificate_for_another_address_is_refused(tmp_path):
+    identity = make_identity(tmp_path, "192.0.2.1")
+    with rc.Server([TABLE], **identity) as server, pytest.raises(rc.AuthenticationError, match="not trusted"):
+        rc.connect(server.address, tls=identity["tls_cert"]).info(timeout=20)
+
+
+def test_bad_tls_files_are_named(tmp_path):
+    identity, other = make_identity(tmp_path), make_identity(tmp_path / "other")
+    for change, message in [
+        ({"tls_key": None}, "needs both"),
+        ({"tls_key": tmp_path / "none"}, "cannot read tls_key"),
+        ({"tls_key": other["tls_key"]}, "a certificate and its private key"),
+        ({"tls_key": other["tls_key"].read_text()}, "^tls_key must be the path of a PEM file$"),
+    ]:
+        with pytest.raises(rc.InvalidInputError, match=message):
+            rc.Server([TABLE], **{**identity, **change})
+    with pytest.raises(rc.InvalidInputError, match="cannot read tls"):
+        rc.connect("127.0.0.1:1", tls=tmp_path / "none")
+
+
+@pytest.mark.parametrize("address", ["host", "http://host:1", "host:70000", "host:0", 8000, None])
+def test_a_malformed_address_is_refused(address):
+    with pytest.raises(rc.InvalidInputError, match="host:port"):
+        rc.connect(address)
+
+
+@pytest.mark.parametrize("option", ["port", "metrics_port"])
+def test_a_port_in_use_is_refused_and_the_folder_let_go(tmp_path, option):
+    with rc.Server([TABLE]) as server:
+        with pytest.raises(rc.InvalidInputError, match=str(server.port)):
+            rc.Server([TABLE], checkpoint_dir=tmp_path, **{option: server.port})
+        rc.local([TABLE], checkpoint_dir=tmp_path).close()
+
+
+def test_standard_health_checks(tmp_path):
+    with rc.Server([TABLE], checkpoint_dir=tmp_path) as server, channel_to(server) as channel:
+        health = health_pb2_grpc.HealthStub(channel)
+        for name in ("", "replay_core.v1.Replay"):
+            assert health.Check(health_pb2.HealthCheckRequest(service=name), timeout=30).status == STATUS.SERVING
+        with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
+            health.Check(health_pb2.HealthCheckRequest(service="other"), timeout=30)
+        watch = health.Watch(health_pb2.HealthCheckRequest(), timeout=30)
+        assert next(watch).status == STATUS.SERVING
+        server._service.stop(drain=False)
+        assert next(watch).status == STATUS.NOT_SERVING
+
+
+def test_health_checks_and_metrics_need_the_token():
+    with rc.Server([TABLE], token=TOKEN, metrics_port=0) as server, channel_to(server) as channel:
+        check, request = health_pb2_grpc.HealthStub(channel).Check, health_pb2.HealthCheckRequest()
+        with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+            check(request, timeout=30)
+        assert check(request, timeout=30, metadata=[("authorization", f"Bearer {TOKEN}")]).status == STATUS.SERVING
+        with pytest.raises(urllib.error.HTTPError, match="401"):
+            scrape(server, "other")
+        assert scrape(server, TOKEN)["replay_refused_tokens_total",] == 2
+
+
+def test_metrics_tell_what_happened(tmp_path):
+    odd = 'z"} 1 \\n'
+    tables = [rc.Table("t", 1000, sampler=rc.Prioritized()), rc.Table(odd, 5)]
+    with rc.Server(tables, checkpoint_dir=tmp_path, metrics_port=0) as server, rc.connect(server.address) as client:
+        client.insert("t", np.arange(1200))
+        with client.loader("t", 50, prefetch=True, num_batches=5) as loader:
+            for batch in loader:
+                loader.update_priorities(batch.info.key, batch.info.priority + 1)
+        with pytest.raises(TimeoutError):
+            client.sample(odd, 1, timeout=0.3)
+        age = scrape(server)["replay_checkpoint_age_seconds",]
+        client.checkpoint()
+        seen = scrape(server)
+    counts = {"items": 1000, "bytes": 8000, "inserted_total": 1200, "removed_total": 200, "sampled_total": 250}
+    assert {name: seen[f"replay_table_{name}", "t"] for name in counts} == counts
+    assert seen["replay_table_read_ahead_rows_total", "t"] == 200
+    assert 100 < seen["replay_table_read_ahead_hits_total", "t"] == round(loader.hit_rate * 250) < 200
+    assert (
+        seen["replay_table_wait_seconds_total", "sample", odd]
+        > 0
+        == seen["replay_table_wait_seconds_total", "insert", odd]
+    )
+    assert seen["replay_request_seconds_count", "checkpoint"] == 1
+    assert min(age, seen["replay_checkpoint_age_seconds",], seen["replay_checkpoint_seconds",]) > 0
+
+
+@pytest.mark.parametrize("same_host", [True, False])
+def test_a_stopped_server_frees_its_tables(tmp_path, same_host):
+    server = rc.Server([TABLE], checkpoint_dir=tmp_path, metrics_port=0)
+    store = weakref.ref(server._keeper.engine.store)
+    with rc.connect(server.address, same_host=same_host) as client:
+        client.insert("t", np.arange(3))
+        client.checkpoint()
+        gc.disable()
+        try:
+            server.stop()
+            eventually(lambda: store() is None, 10)
+        finally:
+            gc.enable()
+    assert server.wait(0)
+
+
+def test_later_connections_of_a_client_go_straight_to_the_socket(monkeypatch):
+    with rc.Server([TABLE]) as server, rc.connect(server.address) as client:
+        client.info()
+        monkeypatch.setattr("replay_core.transport.lanes.GrpcLink", None)
+        client._backend._idle[:] = [Lane(client._backend.endpoint)]
+        assert client.info("t").size == 0
+
+
+def test_an_embedded_client_imports_no_grpc(tmp_path):
+    code = """
+import sys, numpy as np, replay_core as rc
+client = rc.local([rc.Table("t", 5)], checkpoint_dir=sys.argv[1])
+client.insert("t", np.arange(3))
+rc.open_checkpoint(client.checkpoint()).sample("t", 2)
+print([name for name in ("grpc", "google.protobuf", "prometheus_client") if name in sys.modules])
+"""
+    with python(code, tmp_path) as process:
+        assert process.stdout.readline() == "[]\n"
+
+
+def test_a_table_that_will_not_fit_is_warned_of_once(serve_both, monkeypatch):
+    assert 2**27 < memory.memory_limit() <= psutil.virtual_memory().total
+    monkeypatch.setattr(memory, "memory_limit", lambda: 10**9)
+    with pytest.warns(rc.ReplayWarning, match=r"'declared' will not fit.* 8\.1 GB, and there are 1\.0 GB"):
+        serve_both(rc.Table("declared", 10**6, signature=rc.Field((1000,), "float64")))
+    client = serve_both(rc.Table("large", 10**6), rc.Table("capped", 10**6, max_bytes=10**8), TABLE)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for name in [*client.info()] * 3:
+            client.insert(name, np.ones((2, 1000)))
+    assert [str(each.message)[:30] for each in caught] == ["table 'large' will not fit in "]
