@@ -1,6 +1,6 @@
 """The calls on tables, the same whether the service is embedded, remote or sharded."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, overload
 
 import numpy as np
@@ -33,15 +33,8 @@ class TableClient:
         return self._insert(table, data, priorities, timeout, Admission.ASK)
 
     def _insert(
-        self,
-        table: str,
-        data: Any,
-        priorities: Any,
-        timeout: float | None,
-        admission: Admission,
-        on_keys: Callable[[np.ndarray], None] | None = None,
+        self, table: str, data: Any, priorities: Any, timeout: float | None, admission: Admission
     ) -> np.ndarray:
-        """`on_keys` is told the keys even if the call is cut short, with 0 for each item that did not go in."""
         patience = self._core.begin(f"insert into {table!r}", timeout)
         rules = self._core.rules(table, patience)
         while True:
@@ -52,11 +45,7 @@ class TableClient:
                 except InvalidInputError as error:
                     raise type(error)(f"table {table!r}: {error}") from None
                 keys, patience.what = np.zeros(len(cargo), np.int64), f"insert({len(cargo)}) into {table!r}"
-                try:
-                    self._backend.outlet().put(table, cargo, checked, keys, patience, admission)
-                finally:
-                    if on_keys:
-                        on_keys(keys)
+                self._backend.outlet().put(table, cargo, checked, keys, patience, admission)
                 return keys
             except ReplayError as error:
                 error.inserted = int(np.count_nonzero(keys))

@@ -53,6 +53,7 @@ class Ask(NamedTuple):
     held: Candidates | None = None  # whose data the caller has, row by row
     ahead: int = 0  # candidates wanted for the next draw
     want_floor: bool = False
+    admitted: bool = False  # part of a batch that was admitted over all shards, so a ratio limiter carries the debt
 
 
 @dataclass(slots=True)

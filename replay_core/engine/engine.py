@@ -12,6 +12,7 @@ import numpy as np
 from replay_core.engine.calls import NO_KEYS, Ask, Blocked, Candidates, Drawn, Standing, Update, Write, Written
 from replay_core.engine.config import Table, TableInfo
 from replay_core.engine.intake import Holds, Layouts, take_in
+from replay_core.engine.memory import MemoryWatch
 from replay_core.engine.table import LiveTable
 from replay_core.errors import CheckpointError, ClosedError, InvalidInputError, NotFoundError
 from replay_core.kernels import mutation, parcels, sampling
@@ -46,6 +47,7 @@ class Engine:
         # The last write of each connection lane, as (serial, result), so that a retry inserts nothing twice.
         self.receipts: collections.OrderedDict[int, tuple[int, Written]] = collections.OrderedDict()
         self.save: Callable[[], str] | None = None  # set by whoever gives the engine a checkpoint folder
+        self.memory = MemoryWatch()
         self.closed = False
         self._changed = threading.Condition(self.lock)
         self._scratch = np.empty(256, np.int32)
@@ -79,7 +81,8 @@ class Engine:
             if lane:
                 self._keep_receipt(lane, serial, result)
             self._wake(table)
-            return result
+        self.memory.check(table)
+        return result
 
     def _keep_receipt(self, lane: int, serial: int, result: Written) -> None:
         self.receipts[lane] = serial, result
@@ -115,7 +118,7 @@ class Engine:
                 table = self.table(ask.table)
                 try:
                     table.check_batch(ask.rows)
-                    if table.drawable() < ask.rows:
+                    if table.drawable(ask.admitted) < ask.rows:
                         table.check_blocked(ask.rows)
                         return Blocked(ask.table, ask.rows, table.explain(True, ask.rows))
                 except InvalidInputError as error:

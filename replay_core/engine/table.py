@@ -16,7 +16,7 @@ from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.kernels import mutation, sampling
 from replay_core.kernels.records import ITEM, TableState
 from replay_core.limits import MAX_BATCH_BYTES, MAX_BATCH_ROWS
-from replay_core.storage.layout import Layout
+from replay_core.storage.layout import TEXT, Layout
 from replay_core.storage.store import RowStore
 from replay_core.structure.signature import Signature
 
@@ -54,7 +54,7 @@ class LiveTable:
         if config.max_times_sampled:
             most = config.limiter.size if isinstance(config.limiter, Queue) else config.max_size
             self._largest_batch = min(self._largest_batch, most * config.max_times_sampled)
-        self._item_bytes = 1
+        self._item_bytes, self._sizes_vary = 1, False
         self._free_from = UNLIMITED  # from this size on, any batch is admitted
         if isinstance(config.limiter, MinSize) and not config.max_times_sampled:
             self._free_from = config.limiter.min_size
@@ -104,6 +104,7 @@ class LiveTable:
     def accept_layout(self, layout_id: int, layout: Layout) -> None:
         self.layouts[layout_id] = layout
         self._item_bytes = max(self._item_bytes, layout.signature.nbytes)
+        self._sizes_vary |= any(place.codec == TEXT for place in layout.places) or layout.signature.ragged
         if self.signature is None and not self.config.flexible:
             self.signature = layout.signature
 
@@ -117,10 +118,13 @@ class LiveTable:
         state = self.state
         return state.size * state.max_times - state.draws_used if state.max_times else UNLIMITED
 
-    def drawable(self) -> int:
+    def drawable(self, admitted: bool = False) -> int:
         if self.state.size >= self._free_from:
             return UNLIMITED
-        return min(self.config.limiter.drawable(self.counts()), self._draws_left())
+        limiter = self.config.limiter
+        if admitted and isinstance(limiter, RateLimiter) and not limiter.exact:
+            return self._draws_left() if self.state.size >= limiter.min_size else 0
+        return min(limiter.drawable(self.counts()), self._draws_left())
 
     def _is_full_of_bytes(self) -> bool:
         return self.full_at_bytes is not None and self.state.nbytes >= self.full_at_bytes
@@ -168,7 +172,9 @@ class LiveTable:
         return self.config.max_bytes // self.signature.nbytes if self.signature.nbytes else UNLIMITED
 
     def check_bytes(self, rows: int) -> None:
-        if rows * self._item_bytes > MAX_BATCH_BYTES:
+        """Where items differ in size, only reading them tells what they take, so their mean stands in here."""
+        too_many = self._sizes_vary and rows * self.state.nbytes > MAX_BATCH_BYTES * self.state.size
+        if too_many or rows * self._item_bytes > MAX_BATCH_BYTES:
             raise InvalidInputError(f"a batch of {rows} would take more than the limit of {MAX_BATCH_BYTES} bytes")
 
     def admits(self, sampling: bool, rows: int) -> bool:

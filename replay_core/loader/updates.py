@@ -32,7 +32,9 @@ def _fetched(value: Any) -> Any:
 def _snapshot(value: Any) -> tuple[Any, bool]:
     """A value that later writes cannot change, and whether reading it might wait for a device."""
     if hasattr(value, "copy_to_host_async"):  # JAX: immutable, but a later call may be donated its buffer
-        value = value.copy() if not value.is_ready() or value.devices().pop().platform != "cpu" else np.array(value)
+        value = (
+            value.copy() if not value.is_ready() or next(iter(value.devices())).platform != "cpu" else np.array(value)
+        )
         if isinstance(value, np.ndarray):
             return value, False
         value.copy_to_host_async()

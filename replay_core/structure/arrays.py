@@ -111,6 +111,9 @@ def check_cast(array: np.ndarray, dtype: np.dtype, name: str = "") -> None:
         raise SignatureError(f"{describe(name)} has dtype {dtype_name(source)}, expected {dtype_name(dtype)}")
     elif want == "f" and have != "b" and (source.itemsize > dtype.itemsize or dtype.itemsize == 2):
         _check_overflow(array, dtype, name)
+    elif dtype == np.complex64 and have in "fc":
+        for part in (array.real, array.imag):
+            _check_overflow(part, dtype, name)
 
 
 def _kind(dtype: np.dtype) -> str:
@@ -133,7 +136,9 @@ def _cast_text(array: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
     converted = np.empty(objects.shape, object)
     for index, value in enumerate(objects.flat):
         if not isinstance(value, (str, bytes)):
-            raise SignatureError(f"{describe(name)} holds a {type(value).__name__}, expected {dtype_name(dtype)}")
+            raise SignatureError(
+                f"{describe(name)} holds a value of type {type(value).__name__}, expected {dtype_name(dtype)}"
+            )
         try:
             if not isinstance(value, wanted):
                 value = value.encode() if isinstance(value, str) else value.decode()

@@ -1,0 +1,98 @@
+"""What importing costs, and who may import whom."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import replay_core as rc
+from tests.core.support import run_python
+
+ROOT = Path(__file__).parents[2]
+FRAMEWORKS = {"torch", "tensorflow", "jax", "ray", "gymnasium", "h5py", "pyarrow", "minari"}
+# A module may import from its own part and from later lines.
+LAYERS = [
+    {"__main__"},
+    {"cli"},
+    {"__init__"},
+    {"datasets"},
+    {"api"},
+    {"writers", "loader"},
+    {"client"},
+    {"transport"},
+    {"engine"},
+    {"storage"},
+    {"kernels"},
+    {"structure", "waiting", "batch"},
+    {"limits"},
+    {"errors"},
+]
+DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
+
+
+def modules_after(source):
+    return set(run_python(f"import sys\n{source}\nprint(*{{name.partition('.')[0] for name in sys.modules}})").split())
+
+
+def test_importing_and_describing_tables_loads_nothing_heavy():
+    loaded = modules_after("import replay_core as rc; rc.Table('t', 1, signature=rc.Field((), 'float32'))")
+    assert "numpy" in loaded and not loaded & {*FRAMEWORKS, "numba", "llvmlite", "grpc"}
+
+
+def test_an_embedded_service_loads_no_framework_and_no_grpc():
+    loaded = modules_after("import replay_core as rc; c = rc.local([rc.Table('t', 1)]); c.insert('t', [1]); c.info()")
+    assert "numba" in loaded and not loaded & {*FRAMEWORKS, "grpc"}
+
+
+def test_every_public_name_exists():
+    assert [name for name in rc.__all__ if not hasattr(rc, name)] == []
+
+
+def names_used(source):
+    """The dotted names under replay_core that a module imports, or reaches through the package."""
+    nodes, names, aliases = list(ast.walk(ast.parse(source))), set(), set()
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            names |= {each.name for each in node.names}
+            aliases |= {each.asname or each.name for each in node.names if each.name == "replay_core"}
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            names |= {f"{node.module}.{each.name}" for each in node.names}
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in aliases:
+            names.add(f"replay_core.{node.attr}")
+    return {name.removeprefix("replay_core.") for name in names if name.startswith("replay_core.")}
+
+
+def test_the_scan_sees_every_way_of_naming():
+    source = "import replay_core as r, replay_core.a\nfrom replay_core import b\nif r.e: from replay_core.c import d"
+    assert names_used(source) == {"a", "b", "c.d", "e"}
+
+
+def test_imports_run_one_way_through_the_layers():
+    paths, faults = list((ROOT / "replay_core").rglob("*.py")), []
+    for path in paths:
+        part = path.relative_to(ROOT).parts[1].removesuffix(".py")
+        for name in names_used(path.read_text()):
+            other = name.partition(".")[0]
+            if other != part and DEPTH.get(other, DEPTH["__init__"]) <= DEPTH[part]:
+                faults.append(f"{path.relative_to(ROOT)} imports {name}")
+    assert paths and faults == []
+
+
+def private_attributes(paths):
+    nodes = [
+        node for path in paths for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)
+    ]
+    private = [node for node in nodes if node.attr.startswith("_") and not node.attr.endswith("__")]
+    own = {node.attr for node in private if getattr(node.value, "id", None) in ("self", "cls")}
+    return own, {node.attr for node in private} - own
+
+
+@pytest.mark.parametrize("adapter", ["torch", "tf", "jax", "ray", "reverb"])
+def test_adapters_use_only_public_names(adapter):
+    paths = list((ROOT / "adapters" / adapter).rglob("*.py"))
+    used = set().union(*(names_used(path.read_text()) for path in paths))
+    assert used and used <= {*rc.__all__, "__version__"}
+    of_core, _ = private_attributes((ROOT / "replay_core").rglob("*.py"))
+    _, of_others = private_attributes(paths)
+    assert not of_core & of_others
