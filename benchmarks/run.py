@@ -1,0 +1,115 @@
+"""Runs every workload on replay-core and on its peers, interleaved, and prints medians, spread and ratios.
+
+python -m benchmarks.run [--rounds 5] [--subjects NAME ...] [--workloads NAME ...] [--chart FILE]
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks import peers, workloads
+
+WORKLOADS = {
+    "vector_loop": "Vector loop, batches/s",
+    "atari_32": "Atari loop, batch 32, batches/s",
+    "atari_512": "Atari loop, batch 512, batches/s",
+    "envs": "64 envs, steps/s",
+    "bulk": "Bulk load, rows/s",
+    "save": "Checkpoint save, items/s",
+    "restore": "Checkpoint restore, items/s",
+    "vector_bytes": "Memory, bytes a vector item",
+    "atari_bytes": "Memory, bytes an Atari step",
+    "socket_trips": "Empty round trips/s, Unix socket",
+    "grpc_trips": "Empty round trips/s, gRPC stream",
+}
+OURS = {"embedded": "embedded", "socket": "served, same host", "grpc": "served, gRPC only"}
+SUBJECTS = [*OURS, *peers.REQUIREMENTS, "limits"]
+
+
+class Worker:
+    def __init__(self, name):
+        python, arguments = sys.executable, ["ours", name] if name in OURS else [name]
+        if name in peers.REQUIREMENTS:
+            python, arguments = peers.python_of(name), [f"peer_{name}"]
+        self.name, self.process, self.version = name, None, None
+        if python:
+            with open(workloads.CACHE / f"{name}.log", "w") as log:
+                self.process = subprocess.Popen(
+                    [python, "-m", "benchmarks.worker", *arguments],
+                    cwd=Path(__file__).parent.parent,
+                    env={**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3", "JAX_PLATFORMS": "cpu"},
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=log,
+                    text=True,
+                )
+            self.version = self._answer()
+
+    def _answer(self):
+        if line := self.process.stdout.readline():
+            return json.loads(line)
+        print(f"{self.name} failed; see {workloads.CACHE / self.name}.log", file=sys.stderr)
+        self.close()
+        return None
+
+    def measure(self, workload):
+        if self.process is None:
+            return None
+        print(workload, file=self.process.stdin, flush=True)
+        return self._answer()
+
+    def close(self):
+        process, self.process = self.process, None
+        if process:
+            with contextlib.suppress(BrokenPipeError):
+                process.stdin.close()
+            try:
+                process.wait(20)
+            except subprocess.TimeoutExpired:
+                process.kill()
+
+
+def report(title, figures):
+    medians = {name: statistics.median(values) for name, values in figures.items()}
+    print(f"\n{title}")
+    for name, values in figures.items():
+        ratios = [f"{medians[name] / medians[peer]:.3g}x {peer}" for peer in peers.REQUIREMENTS if peer in medians]
+        spread = f"({min(values):,.0f} to {max(values):,.0f})"
+        print(f"  {OURS.get(name, name):18} {medians[name]:12,.0f} {spread:28} {', '.join(ratios * (name in OURS))}")
+    sys.stdout.flush()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--subjects", nargs="+", choices=SUBJECTS, default=SUBJECTS)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--chart", help="draw the results to this file")
+    options = parser.parse_args()
+    workloads.frames()
+    results = {}
+    with contextlib.ExitStack() as stack:
+        workers = [stack.enter_context(contextlib.closing(Worker(name))) for name in options.subjects]
+        print("; ".join(f"{worker.name}: {worker.version or 'absent'}" for worker in workers))
+        for workload in options.workloads:
+            figures = {}
+            for _ in range(options.rounds):
+                for worker in workers:
+                    if (figure := worker.measure(workload)) is not None:
+                        figures.setdefault(worker.name, []).append(figure)
+            report(WORKLOADS[workload], figures)
+            results[workload] = figures
+    (workloads.CACHE / "results.json").write_text(json.dumps(results))
+    if options.chart:
+        from benchmarks.chart import draw
+
+        draw(results, WORKLOADS, OURS, options.chart)
+
+
+if __name__ == "__main__":
+    main()
