@@ -162,6 +162,18 @@ def _cut_short(state: Any, env: int) -> None:
         record[state.obs_width] = new
 
 
+@helper
+def _resume(state: Any, env: int) -> None:
+    """Start an episode from the final observation of the last, which was followed by no reset."""
+    store, history = store_at(state.store, 0), _env_at(state.envs, env)
+    final, record = _position(state, env, history.last), _position(state, env, history.last + 1)
+    for column in range(state.width + 1):
+        record[column] = final[column] if column < state.obs_width else 0
+        retain(store, record[column])
+    history.last += 1
+    history.start = history.last
+
+
 @kernel(INT, reads(np.int32), reads(np.int8), reads(np.int32, 2), INT)
 def build(state_address: int, envs: np.ndarray, kinds: np.ndarray, refs: np.ndarray, start: int) -> int:
     """Take over the entries' rows from `start` on, and make items. Returns the first entry that was not taken.
@@ -172,10 +184,12 @@ def build(state_address: int, envs: np.ndarray, kinds: np.ndarray, refs: np.ndar
     for entry in range(start, len(kinds)):
         env, kind = np.int64(envs[entry]), kinds[entry]
         history = _env_at(state.envs, env)
-        if state.failed or state.out_count >= state.out_limit or history.last - history.oldest + 2 > state.ring_size:
+        if state.failed or state.out_count >= state.out_limit or history.last - history.oldest + 3 > state.ring_size:
             return entry
         ended = False
         if kind == STEP:
+            if not history.running:
+                _resume(state, env)
             record = _position(state, env, history.last)
             for column in range(state.obs_width, state.width):
                 record[column] = refs[entry, column]
@@ -197,5 +211,6 @@ def build(state_address: int, envs: np.ndarray, kinds: np.ndarray, refs: np.ndar
         for column in range(state.width):
             record[column] = refs[entry, column] if column < state.obs_width else 0
         record[state.width] = min(history.last - history.start, 2**30)
-        _emit_due(state, env, ended, False)
+        if kind == STEP:  # no item may use a first observation before its step: a second reset would replace it
+            _emit_due(state, env, ended, False)
     return len(kinds)

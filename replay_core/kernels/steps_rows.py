@@ -46,12 +46,12 @@ def _code_frame(store: Any, frame: int, size: int, run: Any) -> tuple[int, int]:
         return 0, 0
     cost = delta_bytes(size, alone)
     against_key = delta_bytes(size, count_flagged(frame, row_at(store.rows, key).address, size)) if key else size
-    if against_key < cost and against_key * run[RUN_FRAMES] < run[RUN_BYTES]:
+    if key and against_key < min(cost, size) and against_key * run[RUN_FRAMES] < run[RUN_BYTES]:
         cost = against_key
         run[RUN_FRAMES] += 1
         run[RUN_BYTES] += cost
         retain(store, key)
-    elif 8 * cost < size or (8 * cost < 7 * size and 2 * against_key > size and key and run[RUN_FRAMES] == 1):
+    elif 8 * cost < size or (8 * cost < 7 * size and key and run[RUN_FRAMES] == 1):
         key = 0  # plain enough to stand alone, or keys have not been helping; try one again now and then
         run[RUN_BYTES] += 1
         if run[RUN_FRAMES] == 1 and run[RUN_BYTES] > size + 32:

@@ -1,29 +1,29 @@
 """The background half of an env writer: staged entries become rows, rows become items, and items are sent."""
 
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from replay_core.engine.calls import NO_PRIORITIES
-from replay_core.errors import OutOfMemoryError, SignatureError
+from replay_core.errors import OutOfMemoryError
 from replay_core.kernels import parcels, steps_items, steps_rows
 from replay_core.kernels.memory import address_of
 from replay_core.kernels.rows import SMALL
 from replay_core.kernels.steps_rows import KEY_ROW, RESET, STEP
-from replay_core.storage.layout import FRAME, TEXT, Layout
+from replay_core.storage.layout import FRAME, TEXT
 from replay_core.storage.parcel import NO_INT32, ItemView
 from replay_core.storage.reading import read
 from replay_core.structure import arrays
 from replay_core.structure.keys import as_priorities
-from replay_core.structure.signature import Field, Signature
 from replay_core.writers.kinds import ItemKind
-from replay_core.writers.schema import Group, Schema, names_of
+from replay_core.writers.schema import Group, Schema
 from replay_core.writers.sender import Sender
 
 _ITEMS_AT_ONCE = 2**14
 _HEAD_BYTES_AT_ONCE = 2**23
+_BATCH_BYTES, _EPISODES_AT_ONCE = 2**25, 16  # of a batch for a priority function
 
 
 class Builder:
@@ -31,15 +31,12 @@ class Builder:
         self,
         sender: Sender,
         items: Mapping[str, ItemKind],
-        parts: Mapping[str, Signature],
+        schema: Schema,
         num_envs: int,
-        compress: bool | Sequence[str],
         priority: Callable[[Any], Any] | None,
     ) -> None:
         self._sender, self._store, self._items, self._priority = sender, sender.store, items, priority
-        signatures = [sender.core.rules(table, sender.patience).signature for table in items]
-        schema = self._schema = Schema(_with_dtypes_of(signatures, parts), list(items.values()), compress)
-        self._layouts = [_nested_as(layout, signature) for layout, signature in zip(schema.layouts, signatures)]
+        self._schema = schema
         self._frames = {
             id(group): (
                 np.zeros((num_envs, 4), np.int64),
@@ -57,15 +54,13 @@ class Builder:
         longest = int((kinds["fixed_refs"] + (kinds["length"] + kinds["burn_in"]) * kinds["step_refs"]).max())
         limit = max(min(_ITEMS_AT_ONCE, _HEAD_BYTES_AT_ONCE // (4 * longest)), 1)
         # One entry can end an episode, which completes up to n transitions at once.
-        self._most_at_once = int(
-            np.where(kinds["type"] == steps_items.TRANSITIONS, kinds["length"], 0).sum()
-        ) + 4 * len(kinds)
+        self._most_at_once = int(kinds["length"][kinds["type"] == steps_items.TRANSITIONS].sum()) + 4 * len(kinds)
         self._out = np.empty((limit + self._most_at_once, 3), np.int32)
         self._state = steps_items.BuilderState(
             store=self._store.address, ring=self._ring.ctypes.data, ring_size=4, width=schema.width,
-            obs_width=schema.obs_width, kinds=kinds.ctypes.data, kind_count=len(kinds), tracks=schema.tracks.ctypes.data,
-            envs=self._envs.ctypes.data, cursors=self._cursors.ctypes.data, deepest=int(schema.tracks["depth"].max()),
-            out=self._out.ctypes.data, out_limit=limit,
+            obs_width=schema.obs_width, kinds=kinds.ctypes.data, kind_count=len(kinds),
+            tracks=schema.tracks.ctypes.data, envs=self._envs.ctypes.data, cursors=self._cursors.ctypes.data,
+            deepest=int(schema.tracks["depth"].max()), out=self._out.ctypes.data, out_limit=limit,
         )  # fmt: skip
 
     def take(self, envs: np.ndarray, kinds: np.ndarray, columns: list[np.ndarray]) -> None:
@@ -92,19 +87,12 @@ class Builder:
         store, last_kind, count = self._store, RESET if group.is_obs else STEP, len(kinds)
         if group.codec == TEXT:
             (source,), wanted = group.members, kinds <= last_kind
-            texts = arrays.cast(columns[source.index][wanted], source.spec.dtype, source.name)
+            texts = columns[source.index][wanted]
             lengths, data = arrays.encode_text(texts, source.name)
-            refs[wanted, group.column : group.column + group.cells] = store.add(data, lengths).reshape(
-                len(texts), group.cells
-            )
+            ids = store.add(data, lengths).reshape(len(texts), group.cells)
+            refs[wanted, group.column : group.column + group.cells] = ids
             return True
-        raw = []
-        for source in group.members:
-            column = columns[source.index]
-            if column.dtype != source.spec.dtype:
-                column[kinds > last_kind] = 0  # never written, and so perhaps out of range
-                column = arrays.cast(column, source.spec.dtype, source.name)
-            raw.append(arrays.as_bytes(column))
+        raw = [arrays.as_bytes(columns[source.index]) for source in group.members]
         store.reserve(count * group.width, count * max(group.cells, 1) * group.size)
         if group.cells:
             coded, memory = group.codec == FRAME, self._frames[id(group)]
@@ -120,14 +108,12 @@ class Builder:
 
     def _send(self) -> None:
         made, self._state.out_count = self._out[: self._state.out_count], 0
-        for index, ((table, kind), layout) in enumerate(zip(self._items.items(), self._layouts)):
+        for index, ((table, kind), layout) in enumerate(zip(self._items.items(), self._schema.layouts)):
             mine = made[made[:, 1] == index] if len(self._items) > 1 else made
             if len(mine):
                 view = ItemView(self._store.state.rows, np.ascontiguousarray(mine[:, 0]), (layout,))
-                priorities, function = NO_PRIORITIES, kind.priority or self._priority
-                if function is not None:
-                    (block,) = read(view)
-                    priorities = as_priorities(function(block.signature.nest(block.arrays)), len(mine))
+                function = kind.priority or self._priority
+                priorities = NO_PRIORITIES if function is None else _priorities(function, view)
                 self._sender.put(table, view, priorities, mine[:, 2])
                 parcels.release_items(self._store.address, view.heads, view.plans(), NO_INT32)
 
@@ -138,26 +124,11 @@ class Builder:
             runs[:], last_refs[:] = 0, 0
 
 
-def _with_dtypes_of(tables: Sequence[Signature | None], parts: Mapping[str, Signature]) -> dict[str, Signature]:
-    """The parts with the dtypes that the tables already have."""
-    dtypes: dict[str, np.dtype] = {}
-    for signature in filter(None, tables):
-        for name, field in zip(signature.names, signature.fields):
-            if dtypes.setdefault(name, field.dtype) != field.dtype and name.partition("/")[0] in parts:
-                raise SignatureError(f"the writer's tables disagree on field {name}: {dtypes[name]} or {field.dtype}")
-    return {
-        part: Signature(
-            signature.node,
-            [Field(f.shape, dtypes.get(name, f.dtype)) for name, f in zip(names_of(part, signature), signature.fields)],
-        )
-        for part, signature in parts.items()
-    }
-
-
-def _nested_as(layout: Layout, table: Signature | None) -> Layout:
-    """The layout with the table's own containers, such as a namedtuple, where the fields are the same."""
-    if table is None or set(table.paths) != set(layout.signature.paths):
-        return layout
-    order = [layout.signature.paths.index(path) for path in table.paths]
-    signature = Signature(table.node, [layout.signature.fields[index] for index in order])
-    return Layout(signature, [layout.places[index] for index in order], layout.tracks, layout.inline)
+def _priorities(function: Callable[[Any], Any], view: ItemView) -> np.ndarray:
+    """Items share their steps but batches don't, so they are read a few at a time."""
+    signature, parts = view.layouts[0].signature, []
+    size = _EPISODES_AT_ONCE if signature.ragged else max(_BATCH_BYTES // max(signature.nbytes, 1), 1)
+    for start in range(0, len(view.heads), size):
+        (block,) = read(view.select(slice(start, start + size)))
+        parts.append(as_priorities(function(block.signature.nest(block.arrays)), len(block)))
+    return np.concatenate(parts)

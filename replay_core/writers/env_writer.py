@@ -1,34 +1,40 @@
 """One call a step for a whole vector environment."""
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from replay_core.client.core import Core
-from replay_core.errors import ClosedError, InvalidInputError, SignatureError, warn
+from replay_core.errors import InvalidInputError, SignatureError, warn
 from replay_core.kernels.steps_rows import RESET, STEP
-from replay_core.structure.arrays import to_numpy
-from replay_core.writers.envs import NEXT_STEP, SAME_STEP, as_in_space, final_observations, read_env
+from replay_core.structure import arrays
+from replay_core.writers import envs as conventions
+from replay_core.writers.envs import NEXT_STEP, SAME_STEP, Games, SentActions
 from replay_core.writers.kinds import ItemKind
-from replay_core.writers.staging import Part, StepLog, scalars, with_resets
+from replay_core.writers.parts import FLAG, FLOAT, Part, scalars
+from replay_core.writers.schema import Schema
+from replay_core.writers.staging import StepLog, with_resets
 
-_FLOAT, _FLAG = np.dtype(np.float32), np.dtype(bool)
+_UNSURE = "Is the mode right? Mark an end that has no reset with continues="
 
 
 class EnvWriter:
-    """Turns the steps of environments into items. Made by `Client.env_writer`.
+    """Turns the steps of environments into items. Get one from `Client.env_writer`; use it from one thread at a time.
 
     Steps are copied at the call and sent in the background. A call blocks only while the buffer is full, and an error
-    of the background surfaces at the next call. A call that raises has written nothing.
+    of the background surfaces at the next call. A call that raises has written nothing. A writer that is dropped
+    closes itself.
 
     Args:
         items: For each table, the kind of item to make. The tables share their steps.
-        env: A Gymnasium env or vector env, from which the number of envs and the autoreset mode are read.
+        env: An env or vector env, from which the number of envs and the autoreset mode are read.
         num_envs: Without `env`. Leave it out for a single env whose values have no batch axis.
         autoreset: Without `env`: "next_step", "same_step" or "disabled".
         priority: A function from a batch of new items to their priorities, for kinds that have none of their own.
         compress: Whether to compress images (uint8 with two or more axes), or the paths of the fields to compress.
+        max_buffer_bytes: Calls block while this much is waiting to be sent.
         timeout: For each wait: on a full buffer, in `flush` and in `close`, and for a server that is away.
     """
 
@@ -45,17 +51,23 @@ class EnvWriter:
         max_buffer_bytes: int = 2**25,
         timeout: float | None = None,
     ) -> None:
-        self.num_envs, self.autoreset = read_env(env, num_envs, autoreset)
-        self._env, self._lead = env, () if self.num_envs is None else (self.num_envs,)
-        self._all = np.arange(self.num_envs or 1, dtype=np.int32)
-        self._started = np.zeros(len(self._all), bool)
-        self._waiting = np.ones(len(self._all), bool)  # for the first observation of an episode
+        self.num_envs, self.autoreset = conventions.read_env(env, num_envs, autoreset)
+        count = self.num_envs or 1
+        self._env, self._lead, self._is_ale = env, () if self.num_envs is None else (count,), conventions.is_ale(env)
+        self._all = self._latest = np.arange(count, dtype=np.int32)  # `_latest` are the envs of the last call's rows
+        self._started = np.zeros(count, bool)
+        self._waiting = np.ones(count, bool)  # for the first observation of an episode
         self._all_started = self._doubted = False
+        self._games: Games | None = None
+        self._sent: SentActions | None = None
+        self._obs: Part | None = None
+        self._parts: list[Part] = []  # obs, action and perhaps extras, from the first step on
+        self._early: list[tuple[np.ndarray, list[np.ndarray]]] = []  # resets from before the first step
         self._log = StepLog(
-            core, items, len(self._all),
-            priority=priority, compress=compress, max_buffer_bytes=max_buffer_bytes, timeout=timeout,
-        )  # fmt: skip
+            core, items, count, priority=priority, compress=compress, max_buffer_bytes=max_buffer_bytes, timeout=timeout
+        )
         self._sender = self._log.sender
+        weakref.finalize(self, self._sender.close_in_background).atexit = False
 
     def reset(self, obs: Any, *, mask: Any = None, env_ids: Any = None) -> None:
         """Start episodes at `obs`. An episode that was running ends as truncated.
@@ -63,19 +75,24 @@ class EnvWriter:
         With `mask`, `obs` has a row for every env and only the masked ones are reset. With `env_ids`, it has a row
         for each of those.
         """
-        envs, lead = self._choose(env_ids)
+        rows = self._all if env_ids is None else self._ids("env_ids", env_ids)
+        envs, lead = rows, self._lead if env_ids is None else (len(rows),)
+        part = self._obs or Part.like("obs", obs, lead)
+        columns = part.columns(obs, lead)
+        if mask is not None:
+            chosen = _flags("mask", mask, lead)
+            envs, columns = envs[chosen], [column[chosen] for column in columns]
         with self._sender.lock:
-            self._admit()
-            part = self._log.parts.get("obs") or Part.like("obs", obs, lead)
-            columns = part.columns(obs, lead)
-            if mask is not None:
-                chosen = scalars("mask", mask, lead, _FLAG)
-                envs, columns = envs[chosen], [column[chosen] for column in columns]
-            self._log.parts["obs"] = part
-            if len(envs):
+            self._log.admit()
+            if not self._parts:
+                self._early.append((envs, [column.copy() for column in columns]))
+            elif len(envs):
                 self._log.append(envs, RESET, columns)
-            self._started[envs], self._waiting[envs] = True, False
-            self._all_started = bool(self._started.all())
+        self._obs, self._latest = part, rows
+        self._started[envs], self._waiting[envs] = True, False
+        self._all_started = bool(self._started.all())
+        if self._games is not None:
+            self._games.note(envs, None)
 
     def step(
         self,
@@ -88,21 +105,26 @@ class EnvWriter:
         *,
         final_obs: Any = None,
         extras: Any = None,
-        env_ids: Any = None,
         continues: Any = None,
+        env_ids: Any = None,
+        action_ids: Any = None,
     ) -> None:
         """Record `action` and what the env returned for it: `writer.step(action, *envs.step(action))`.
 
         Args:
             final_obs: In same-step mode, the last observations of the episodes that ended, if `info` lacks them.
             extras: Any nest of arrays that belongs to the action, such as log-probabilities or recurrent state.
-            env_ids: The env of each row, of all arguments, when only some envs have stepped. An env's first row, if
-                it was never reset, is its first observation.
             continues: Marks envs whose end is followed by no reset, as at a lost life. Their next episode starts
                 from `obs`.
+            env_ids: The env of each row, when only some envs have stepped. An env's first row, if it was never reset,
+                is its first observation.
+            action_ids: The envs that `action` and `extras` were sent to, if those are not `env_ids`, as in an async
+                pool. The writer keeps each action until its env answers.
         """
-        envs, lead = (self._all, self._lead) if env_ids is None else self._choose(env_ids)
-        self._write(envs, lead, 1, action, obs, reward, terminated, truncated, info, final_obs, extras, continues)
+        envs, lead, sent_to = self._all, self._lead, None
+        if env_ids is not None or action_ids is not None or (type(info) is dict and "env_id" in info):
+            envs, lead, sent_to = self._route(info, env_ids, action_ids)
+        self._write(envs, lead, sent_to, action, obs, reward, terminated, truncated, info, final_obs, extras, continues)
 
     def steps(
         self,
@@ -118,108 +140,152 @@ class EnvWriter:
         continues: Any = None,
     ) -> None:
         """The same as T calls of `step`, for arguments with a leading time axis, as a jitted scan returns them."""
-        shape = to_numpy(reward, "reward").shape
-        if len(shape) <= len(self._lead):
-            raise SignatureError(f"reward has shape {shape}, but steps() needs a time axis before {self._lead}")
-        if shape[0]:
+        reward = arrays.to_numpy(reward, "reward")
+        if reward.ndim <= len(self._lead):
+            raise SignatureError(f"reward has shape {reward.shape}, but steps() needs a time axis before {self._lead}")
+        if len(reward):
             arguments = (action, obs, reward, terminated, truncated, info, final_obs, extras, continues)
-            self._write(self._all, (shape[0], *self._lead), shape[0], *arguments)
+            self._write(self._all, (len(reward), *self._lead), None, *arguments)
 
-    def _choose(self, env_ids: Any) -> tuple[np.ndarray, tuple[int, ...]]:
-        if env_ids is None:
-            return self._all, self._lead
-        ids = to_numpy(env_ids, "env_ids")
-        is_list = ids.ndim == 1 and ids.dtype.kind in "iu" and len(ids) > 0
-        if not is_list or ids.min() < 0 or ids.max() >= len(self._all) or len(np.unique(ids)) < len(ids):
-            raise InvalidInputError(f"env_ids must be distinct integers from 0 to {len(self._all) - 1}, got {ids}")
-        return ids.astype(np.int32), (len(ids),)
+    def _ids(self, name: str, value: Any) -> np.ndarray:
+        ids = arrays.to_numpy(value, name)
+        listed = ids.tolist() if ids.ndim == 1 and ids.dtype.kind in "iu" else []
+        if not listed or min(listed) < 0 or max(listed) >= len(self._all) or len(set(listed)) < len(listed):
+            raise InvalidInputError(f"{name} must be distinct integers from 0 to {len(self._all) - 1}, got {ids}")
+        return ids.astype(np.int32)
 
-    def _admit(self) -> None:
-        self._sender.admit()
-        if self._log.finished:
-            raise ClosedError("the writer is being closed")
+    def _route(self, info: Any, env_ids: Any, action_ids: Any) -> tuple[np.ndarray, tuple[int, ...], Any]:
+        """The envs of the results, their leading axes, and the envs of the actions if those are others."""
+        told = info.get("env_id") if isinstance(info, Mapping) else None
+        if told is not None and not (np.ndim(told) == 1 and len(told) < len(self._all)):
+            told = None  # no async pool
+        if env_ids is None and told is None:
+            if action_ids is not None:
+                raise InvalidInputError("action_ids= needs env_ids=, which says whose results these are")
+            return self._all, self._lead, None
+        envs = self._ids("env_ids", told if env_ids is None else env_ids)
+        if action_ids is not None:
+            return envs, (len(envs),), self._ids("action_ids", action_ids)
+        if env_ids is None and "episode_frame_number" in info:  # ALE sends actions to the envs that answered last
+            return envs, (len(envs),), self._latest
+        if told is not None or (self._is_ale and len(envs) < len(self._all)):
+            raise InvalidInputError(
+                "an async pool answers for other envs than it was sent actions for, so say whose the actions are: "
+                "action_ids= the ids that they were sent to, or action_ids=env_ids if they are lined up with the "
+                "results. With ALE's info, you can instead leave out both"
+            )
+        return envs, (len(envs),), None
 
     def _write(
-        self, envs: np.ndarray, lead: tuple[int, ...], times: int, action: Any, obs: Any, reward: Any,
+        self, envs: np.ndarray, lead: tuple[int, ...], sent_to: np.ndarray | None, action: Any, obs: Any, reward: Any,
         terminated: Any, truncated: Any, info: Any, final_obs: Any, extras: Any, continues: Any,
     ) -> None:  # fmt: skip
-        log = self._log
-        with self._sender.lock:
-            self._admit()
-            if not self._all_started and envs is self._all:
-                raise InvalidInputError(f"env {self._started.argmin()} has stepped before writer.reset(obs) was called")
-            parts = log.parts if "action" in log.parts else self._first_parts(action, obs, extras, lead)
-            observed = parts["obs"].columns(obs, lead)
-            columns = observed + parts["action"].columns(action, lead)
-            if (extras is None) == ("extras" in parts):
-                raise SignatureError("extras must be given at every step or at none")
-            if extras is not None:
-                columns += parts["extras"].columns(extras, lead)
-            reward = scalars("reward", reward, lead, _FLOAT)
-            terminated, truncated = (
-                scalars("terminated", terminated, lead, _FLAG),
-                scalars("truncated", truncated, lead, _FLAG),
-            )
-            columns += (reward, terminated, truncated)
-
-            ended = waits = terminated | truncated
-            restarts = ended if self.autoreset == SAME_STEP else None  # rows whose `obs` starts an episode at once
-            if continues is not None:
-                continues = scalars("continues", continues, lead, _FLAG) & ended
-                restarts, waits = ended if restarts is not None else continues, ended & ~continues
-            if self.autoreset == SAME_STEP:
-                self._put_final_obs(parts["obs"], columns, lead, waits, final_obs, info)
-                waits = np.zeros_like(ended)
-            elif final_obs is not None or (type(info) is dict and "final_obs" in info):
-                raise InvalidInputError(f"a final_obs belongs to same-step mode, but autoreset is {self.autoreset!r}")
-            opening = self._waiting if envs is self._all else self._waiting[envs]
-            if times > 1:
-                opening = np.concatenate([opening, waits[: -len(envs)]])
-            if np.count_nonzero(opening):
-                self._check_openings(envs, opening, ended, reward)
-
-            if parts is not log.parts:
-                log.learn(parts)
-            self._append(envs, times, opening, columns, observed, restarts)
-            if envs is self._all:
-                self._waiting = waits[-len(envs) :] if times > 1 else waits
-            else:
-                self._waiting[envs], self._started[envs] = waits, True
-                self._all_started = bool(self._started.all())
-
-    def _first_parts(self, action: Any, obs: Any, extras: Any, lead: tuple[int, ...]) -> dict[str, Part]:
-        parts = {"obs": self._log.parts.get("obs") or Part.like("obs", obs, lead)}
-        parts["action"] = as_in_space(Part.like("action", action, lead), self._env)
+        """Rows are flat here: `lead` holds one or more steps of `envs`. Every check comes before the first change."""
+        everyone, parts, schema = envs is self._all, self._parts, None
+        if not self._all_started and everyone:
+            raise InvalidInputError(f"env {self._started.argmin()} has stepped before writer.reset(obs) was called")
+        action_lead = lead if sent_to is None else (len(sent_to),)
+        if not parts:
+            parts, schema = self._plan(obs, lead, action, extras, action_lead)
+        observed, acted = parts[0].columns(obs, lead), parts[1].columns(action, action_lead)
+        if (extras is None) != (len(parts) == 2):
+            raise SignatureError("extras must be given at every step or at none")
         if extras is not None:
-            parts["extras"] = Part.like("extras", extras, lead)
-        return parts
+            acted += parts[2].columns(extras, action_lead)
+        reward = scalars("reward", reward, lead, FLOAT)
+        terminated = scalars("terminated", terminated, lead, FLAG)
+        truncated = scalars("truncated", truncated, lead, FLAG)
 
-    def _put_final_obs(
-        self,
-        obs: Part,
-        columns: list[np.ndarray],
-        lead: tuple[int, ...],
-        was_reset: np.ndarray,
-        final_obs: Any,
-        info: Any,
-    ) -> None:
-        """Give the rows of episodes that ended their last observation, in place of the next episode's first."""
-        if not np.count_nonzero(was_reset):
-            return
-        if final_obs is None and isinstance(info, Mapping):
-            final_obs = info.get("final_obs", info.get("final_observation"))
+        # After an end, the env `waits` for a first observation, or has `restarted` already, or just goes on.
+        ended = waits = terminated | truncated
+        if continues is not None:
+            waits = ended & ~_flags("continues", continues, lead)
+        counters, restarted, last = None, None, observed
+        if type(info) is dict and "env_id" in info and "episode_frame_number" in info:
+            counters, self._games = Games.read(info, lead), self._games or Games(len(self._all))
+            same_game, new_game = self._games.compare(envs, counters)
+        if self.autoreset == SAME_STEP:
+            restarted = (waits if counters is None else waits & ~same_game).nonzero()[0]
+            waits = np.zeros(len(ended), bool)
+            if len(restarted):
+                last = self._with_final_obs(parts[0], observed, lead, restarted, final_obs, info)
+        elif final_obs is not None or (type(info) is dict and "final_obs" in info):
+            raise InvalidInputError(f"a final_obs belongs to same-step mode, but autoreset is {self.autoreset!r}")
+
+        opening = self._waiting if everyone else self._waiting[envs]  # rows that are first observations, not steps
+        if len(ended) > len(envs):
+            opening = np.concatenate([opening, waits[: -len(envs)]])
+        if counters is not None:
+            opening = opening & ~same_game
+        if np.count_nonzero(opening):
+            self._check_openings(envs, opening, ended, reward, observed[0] if counters is None else None)
+        if counters is not None:  # a reset that the writer was not told of, as for most envs of an async pool
+            opening |= new_game & ~ended
+
+        with self._sender.lock:
+            self._log.admit()
+            if sent_to is not None:
+                self._sent = self._sent or SentActions(len(self._all), acted)
+                acted = self._sent.pair(sent_to, acted, envs, opening)
+            if schema is not None:
+                self._start(parts, schema)
+            columns = [*last, *acted, reward, terminated, truncated]
+            if len(ended) > len(envs):
+                self._append_block(envs, opening, columns, restarted, observed)
+                waits = waits[-len(envs) :]
+            else:
+                self._log.append(envs, opening, columns)  # True and False are RESET and STEP
+                if restarted is not None and len(restarted):
+                    self._log.append(envs[restarted], RESET, [column[restarted] for column in observed])
+        self._latest = envs
+        if everyone:
+            self._waiting = waits
+        else:
+            self._waiting[envs], self._started[envs] = waits, True
+            self._all_started = bool(self._started.all())
+        if self._games is not None:
+            self._games.note(envs, counters)
+
+    def _plan(
+        self, obs: Any, lead: tuple[int, ...], action: Any, extras: Any, action_lead: tuple[int, ...]
+    ) -> tuple[list[Part], Schema]:
+        parts = [self._obs or Part.like("obs", obs, lead)]
+        parts.append(conventions.as_in_space(Part.like("action", action, action_lead), self._env))
+        if extras is not None:
+            parts.append(Part.like("extras", extras, action_lead))
+        parts, schema = self._log.plan(parts)
+        for _, columns in self._early:
+            for column, field, name in zip(columns, parts[0].signature.fields, parts[0].names):
+                arrays.cast(column, field.dtype, name)
+        return parts, schema
+
+    def _start(self, parts: list[Part], schema: Schema) -> None:
+        self._log.start(schema)
+        for envs, columns in self._early:
+            if len(envs):
+                self._log.append(envs, RESET, columns)
+        self._obs, self._parts, self._early = parts[0], parts, []
+
+    @staticmethod
+    def _with_final_obs(
+        obs: Part, observed: list[np.ndarray], lead: tuple[int, ...], rows: np.ndarray, final_obs: Any, info: Any
+    ) -> list[np.ndarray]:
+        """The observations, with the last of an episode in place of the next one's first in `rows`."""
+        final_obs = conventions.final_obs_in(info) if final_obs is None else final_obs
         if final_obs is None:
             raise InvalidInputError(
                 "an episode ended in same-step mode, where obs is already the next episode's, and there is no final "
                 "observation: pass the env's info, or final_obs=. If the env has none and next_obs at an end does not "
                 "matter, say so with final_obs=obs"
             )
-        rows = np.flatnonzero(was_reset)
-        for index, finals in enumerate(final_observations(obs, final_obs, lead, rows)):
-            columns[index] = columns[index].copy()
-            columns[index][rows] = finals
+        columns = [column.copy() for column in observed]
+        for column, finals in zip(columns, conventions.final_observations(obs, final_obs, lead, rows)):
+            column[rows] = finals
+        return columns
 
-    def _check_openings(self, envs: np.ndarray, opening: np.ndarray, ended: np.ndarray, reward: np.ndarray) -> None:
+    def _check_openings(
+        self, envs: np.ndarray, opening: np.ndarray, ended: np.ndarray, reward: np.ndarray, obs: np.ndarray | None
+    ) -> None:
         """Rows of envs that wait for a first observation must be just that, and not steps."""
         if self.autoreset != NEXT_STEP:
             stepped = opening & np.tile(self._started[envs], len(opening) // len(envs))
@@ -230,31 +296,29 @@ class EnvWriter:
                 )
         if np.count_nonzero(ended[opening]):
             raise InvalidInputError(
-                f"env {envs[(ended & opening).argmax() % len(envs)]} has ended twice in a row, but in next-step mode the "
-                "row after an end is the reset. Is the mode right? Mark an end that has no reset with continues="
+                f"env {envs[(ended & opening).argmax() % len(envs)]} has ended twice in a row, but in next-step mode "
+                f"the row after an end is the reset. {_UNSURE}"
+            )
+        if self._is_ale and obs is not None and conventions.shows_play(self._env, obs[opening]):
+            raise InvalidInputError(
+                "ALE has ended an episode without a reset, as it does with life_loss_info=True: pass its info, which "
+                "tells a lost life from a new game"
             )
         if not self._doubted and np.count_nonzero(reward[opening]):
             self._doubted = True
             warn(
                 "the row after an episode's end has a reward, but in next-step mode it is the reset and is not stored "
-                "as a step. Is the mode right? Mark an end that has no reset with continues="
+                f"as a step. {_UNSURE}"
             )
 
-    def _append(
-        self, envs: np.ndarray, times: int, opening: np.ndarray, columns: list[np.ndarray],
-        observed: list[np.ndarray], restarts: np.ndarray | None,
+    def _append_block(
+        self, envs: np.ndarray, opening: np.ndarray, columns: list[np.ndarray], restarted: np.ndarray | None,
+        observed: list[np.ndarray],
     ) -> None:  # fmt: skip
-        rows = np.flatnonzero(restarts) if restarts is not None else ()
-        if times == 1:
-            self._log.append(envs, opening, columns)  # True and False are RESET and STEP
-            if len(rows):
-                self._log.append(envs[rows], RESET, [column[rows] for column in observed])
-            return
-        entry_envs, kinds = np.tile(envs, times), opening.astype(np.int8)
-        if len(rows):
-            before = (np.asarray(rows) // len(envs) + 1) * len(envs)
-            firsts = [column[rows] for column in observed]
-            entry_envs, merged, columns = with_resets(entry_envs, columns, before, entry_envs[rows], firsts)
+        entry_envs, kinds = np.tile(envs, len(opening) // len(envs)), opening.astype(np.int8)
+        if restarted is not None and len(restarted):
+            before, firsts = (restarted // len(envs) + 1) * len(envs), [column[restarted] for column in observed]
+            entry_envs, merged, columns = with_resets(entry_envs, columns, before, entry_envs[restarted], firsts)
             merged[merged == STEP] = kinds
             kinds = merged
         for start in range(0, len(kinds), self._log.block_entries):
@@ -267,10 +331,18 @@ class EnvWriter:
 
     def close(self) -> None:
         """End the running episodes as truncated, and flush. If that times out, it can be called again."""
-        self._log.close()
+        self._sender.close()
 
     def __enter__(self) -> "EnvWriter":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        self._log.__exit__(kind, *exception)
+        self._sender.__exit__(kind, *exception)
+
+
+def _flags(name: str, value: Any, lead: tuple[int, ...]) -> np.ndarray:
+    """Refuses a list of env numbers, which could pass for flags."""
+    array = arrays.to_numpy(value, name)
+    if array.dtype.kind in "iu" and array.size and not 0 <= array.min() <= array.max() <= 1:
+        raise InvalidInputError(f"{name} must have a flag for each env, got {array}")
+    return scalars(name, array, lead, FLAG)

@@ -1,5 +1,6 @@
 """Reading what environments say about themselves, without importing any of their libraries."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,10 +8,11 @@ import numpy as np
 
 from replay_core.errors import InvalidInputError
 from replay_core.limits import check_int
-from replay_core.structure.signature import Field, Signature
-from replay_core.writers.staging import Part
+from replay_core.writers.parts import Part, scalars
 
 NEXT_STEP, SAME_STEP, DISABLED = MODES = ("next_step", "same_step", "disabled")
+_FINAL_OBS_KEYS = ("final_obs", "final_observation", "terminal_observation")
+_INT = np.dtype(np.int64)
 
 
 def _mode(value: Any) -> str:
@@ -21,13 +23,13 @@ def _mode(value: Any) -> str:
     raise InvalidInputError(f"autoreset must be one of {MODES}, got {value!r}")
 
 
-def _mode_of(env: Any) -> str | None:
-    # The attribute comes first: `metadata` may be a dict that all envs of a class share.
+def _own_mode(env: Any) -> str | None:
+    if hasattr(env, "step_wait") and hasattr(env, "env_is_wrapped"):  # Stable-Baselines3
+        return SAME_STEP
     for each in (env, getattr(env, "unwrapped", None)):
         if getattr(each, "autoreset_mode", None) is not None:
             return _mode(each.autoreset_mode)
-    metadata = getattr(env, "metadata", None)
-    return _mode(metadata["autoreset_mode"]) if isinstance(metadata, Mapping) and "autoreset_mode" in metadata else None
+    return None
 
 
 def read_env(env: Any, num_envs: int | None, autoreset: Any) -> tuple[int | None, str]:
@@ -36,11 +38,16 @@ def read_env(env: Any, num_envs: int | None, autoreset: Any) -> tuple[int | None
     mode = None if autoreset is None else _mode(autoreset)
     if env is not None:
         own_count = getattr(env, "num_envs", None)
-        own_mode = _mode_of(env) if own_count is not None else None
+        own_mode = None if own_count is None else _own_mode(env)
         for name, given, own in (("num_envs", count, own_count), ("autoreset", mode, own_mode or mode)):
             if given is not None and given != own:
                 raise InvalidInputError(f"{name}={given!r} contradicts the env, which has {own!r}")
-        count, mode = own_count, own_mode or mode or (DISABLED if own_count is None else None)
+        count, mode = None if own_count is None else int(own_count), own_mode or mode
+        if mode is None and count is None:
+            mode = NEXT_STEP if "Autoreset" in _layers(env) else DISABLED
+        # `metadata` comes last: it may be a dict that all envs of a class share.
+        if mode is None and isinstance(metadata := getattr(env, "metadata", None), Mapping):
+            mode = _mode(metadata["autoreset_mode"]) if "autoreset_mode" in metadata else None
     if mode is None:
         raise InvalidInputError(
             f"the autoreset mode can't be guessed: pass a Gymnasium env as env=, or autoreset= one of {MODES}"
@@ -48,22 +55,50 @@ def read_env(env: Any, num_envs: int | None, autoreset: Any) -> tuple[int | None
     return count, mode
 
 
+def _layers(env: Any) -> list[str]:
+    """The class names of an env's wrappers, and of the env."""
+    names = []
+    while env is not None and len(names) < 100:
+        names.append(type(env).__name__)
+        env = getattr(env, "__dict__", {}).get("env")
+    return names
+
+
+def is_ale(env: Any) -> bool:
+    return "AtariVectorEnv" in _layers(env)
+
+
+def shows_play(ale: Any, stacks: np.ndarray) -> bool:
+    """Whether one of ALE's own stacks is surely not a game's first, in which only the newest frame is filled in."""
+    own = ale.unwrapped.single_observation_space
+    return stacks.dtype == own.dtype and stacks.shape[1:] == own.shape and bool(stacks[:, :-1].any())
+
+
 def as_in_space(action: Part, env: Any) -> Part:
     """The action with its space's dtypes, so that a policy's float64 or first integer does not set the table's."""
-    fields = []
-    for path, field in zip(action.signature.paths, action.signature.fields):
-        space = getattr(env, "single_action_space", None) or getattr(env, "action_space", None)
+    dtypes = {}
+    for name, path, field in zip(action.names, action.signature.paths, action.signature.fields):
+        space: Any = getattr(
+            env, "single_action_space" if hasattr(env, "single_action_space") else "action_space", None
+        )
         try:
             for key in path:
-                space = space[key]  # type: ignore[index]
+                space = space[key]
         except (KeyError, IndexError, TypeError):
-            space = None
+            continue
         dtype = getattr(space, "dtype", None)
-        fits = isinstance(dtype, np.dtype) and field.dtype.kind in {"f": "fiu", "i": "iu", "u": "iu"}.get(
-            dtype.kind, ""
-        )
-        fields.append(Field(field.shape, dtype) if fits else field)
-    return Part("action", Signature(action.signature.node, fields))
+        if isinstance(dtype, np.dtype) and field.dtype.kind in {"f": "fiu", "i": "iu", "u": "iu"}.get(dtype.kind, ""):
+            dtypes[name] = dtype
+    return action.with_dtypes(dtypes)
+
+
+def final_obs_in(info: Any) -> Any:
+    """From a vector env's dict, or from a list with a dict for each env; None if it has none."""
+    if isinstance(info, Mapping):
+        return next((info[key] for key in _FINAL_OBS_KEYS if key in info), None)
+    if isinstance(info, (list, tuple)):
+        return np.fromiter(map(final_obs_in, info), object, len(info))
+    return None
 
 
 def final_observations(obs: Part, final_obs: Any, lead: tuple[int, ...], ended: np.ndarray) -> list[np.ndarray]:
@@ -71,15 +106,56 @@ def final_observations(obs: Part, final_obs: Any, lead: tuple[int, ...], ended: 
 
     `final_obs` is dense, like the observations, or has an object for each env, which is None for those that run on.
     """
-    is_sparse = isinstance(final_obs, np.ndarray) and final_obs.dtype == object and final_obs.shape == lead
     if len(lead) == 1 and isinstance(final_obs, list) and obs.signature.node.kind != "list":
         entries: Any = final_obs
-    elif is_sparse and lead:
+    elif lead and isinstance(final_obs, np.ndarray) and final_obs.dtype == object and final_obs.shape == lead:
         entries = final_obs.reshape(-1)
     else:
         return [column[ended] for column in obs.columns(final_obs, lead)]
-    if len(entries) != np.prod(lead):
-        raise InvalidInputError(f"final_obs has {len(entries)} entries for {np.prod(lead)} envs")
+    if len(entries) != math.prod(lead):
+        raise InvalidInputError(f"final_obs has {len(entries)} entries for {math.prod(lead)} envs")
     if missing := [index for index in ended.tolist() if entries[index] is None]:
-        raise InvalidInputError(f"env {missing[0] % lead[-1]} has ended, but its entry in final_obs is None")
+        raise InvalidInputError(f"env {missing[0] % lead[-1]} has ended, but has no final observation")
     return [np.concatenate(parts) for parts in zip(*(obs.columns(entries[index], ()) for index in ended.tolist()))]
+
+
+class Games:
+    """Tells from ALE's frame counters whether it has reset a game. Its flags don't: a lost life may set them too."""
+
+    def __init__(self, num_envs: int) -> None:
+        # For each env, the frame at which its game began, and how far it has come; -1 if that is not known.
+        self._last = np.full((2, num_envs), -1, np.int64)
+
+    @staticmethod
+    def read(info: Mapping[str, Any], lead: tuple[int, ...]) -> np.ndarray:
+        total, own = (scalars(key, info[key], lead, _INT) for key in ("frame_number", "episode_frame_number"))
+        return np.array([total - own, own])
+
+    def compare(self, envs: np.ndarray, counters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rows that surely go on with their env's game, and those that surely are of a new one."""
+        before = np.concatenate([self._last[:, envs], counters[:, : -len(envs)]], axis=1)
+        known, same = before[1] >= 0, (counters[0] == before[0]) & (counters[1] >= before[1])
+        return known & same, known & ~same
+
+    def note(self, envs: np.ndarray, counters: np.ndarray | None) -> None:
+        self._last[:, envs] = -1 if counters is None else counters[:, -len(envs) :]
+
+
+class SentActions:
+    """The actions that the envs of an async pool are working on."""
+
+    def __init__(self, num_envs: int, columns: list[np.ndarray]) -> None:
+        self._columns = [np.zeros((num_envs, *column.shape[1:]), column.dtype) for column in columns]
+        self._pending = np.zeros(num_envs, bool)
+
+    def pair(self, sent_to: np.ndarray, columns: list[np.ndarray], envs: np.ndarray, opening: np.ndarray) -> Any:
+        """Remember the actions sent to some envs, and return those that `envs` have just finished."""
+        pending = self._pending.copy()
+        pending[sent_to] = True
+        if (lacking := ~pending[envs] & ~opening).any():
+            raise InvalidInputError(f"env {envs[lacking.argmax()]} has stepped, but the writer saw no action for it")
+        for kept, column in zip(self._columns, columns):
+            kept[sent_to] = column
+        pending[envs] = False
+        self._pending = pending
+        return [kept[envs] for kept in self._columns]

@@ -7,7 +7,7 @@ from typing import Any
 from replay_core.errors import InvalidInputError
 from replay_core.limits import check_float, check_int
 
-_MAX_STEPS = 2**20
+MAX_STACK, _MAX_STEPS = 1024, 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,8 +18,8 @@ class ItemKind:
         frame_stack: Give each observation as a stack of its last frames: a new axis before the frame's own, oldest
             first. A number stacks every field of the observation; a dict such as `{"pixels": 4}` stacks some.
         stack_padding: What stands before an episode's first frame: that "first" frame, or "zeros".
-        stacked: The env makes the stacks itself. Each frame is stored once, and reads give exactly what the env gave.
-            `frame_stack` then says which fields are stacks; without it, all are.
+        stacked: The env makes the stacks itself, on a field's first axis. Each frame is stored once, and reads give
+            exactly what the env gave. `frame_stack` then says which fields are stacks; without it, all are.
         priority: A function from a batch of new items to their priorities. It runs on the writer's thread.
     """
 
@@ -31,7 +31,7 @@ class ItemKind:
     def __post_init__(self) -> None:
         if self.frame_stack is not None:
             for depth in self.frame_stack.values() if isinstance(self.frame_stack, Mapping) else [self.frame_stack]:
-                check_int("frame_stack", depth, 1, 1024)
+                check_int("frame_stack", depth, 1, MAX_STACK)
         if self.stack_padding not in ("first", "zeros"):
             raise InvalidInputError(f"stack_padding must be 'first' or 'zeros', got {self.stack_padding!r}")
         if self.priority is not None and not callable(self.priority):

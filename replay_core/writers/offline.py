@@ -1,5 +1,6 @@
 """Recorded steps through the env writer's logic, so that offline and online items are alike."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,13 +11,15 @@ from replay_core.engine.calls import Admission
 from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.structure.arrays import to_numpy
 from replay_core.writers.kinds import ItemKind
-from replay_core.writers.staging import Part, StepLog, scalars, with_resets
+from replay_core.writers.parts import FLAG, FLOAT, Part, scalars
+from replay_core.writers.staging import StepLog, with_resets
 
 
 class FlatWriter:
     """Takes runs of consecutive steps of one stream. A ratio limiter does not hold it.
 
-    `on_keys(table, keys)` is told of the items as they are confirmed, on the writer's thread.
+    `on_keys(table, keys)` is told of the items as they are confirmed, on the writer's thread. As a context manager it
+    closes or, after an error, aborts.
     """
 
     def __init__(
@@ -29,17 +32,12 @@ class FlatWriter:
         timeout: float | None = None,
     ) -> None:
         self._log = StepLog(
-            core,
-            items,
-            1,
-            priority=priority,
-            compress=True,
-            max_buffer_bytes=2**25,
-            timeout=timeout,
-            admission=Admission.BULK,
-        )
-        self._log.sender.on_keys = on_keys
-        self._running = False
+            core, items, 1,
+            priority=priority, compress=True, max_buffer_bytes=2**25, timeout=timeout, admission=Admission.BULK,
+        )  # fmt: skip
+        self._sender, self._parts, self._running = self._log.sender, list[Part](), False
+        self._sender.on_keys = on_keys
+        weakref.finalize(self, self._sender.close_in_background).atexit = False
 
     def write(
         self,
@@ -52,45 +50,54 @@ class FlatWriter:
         first: Any,
         extras: Any = None,
     ) -> None:
-        """`first[i]` says that row i starts an episode; one still open then ends as truncated. Only there is `obs` read."""
+        """`first[i]` says that row i starts an episode, and only there is `obs` read. An open one ends as truncated."""
         log, lead = self._log, to_numpy(first, "first").shape[:1]
-        starts = scalars("first", first, lead, bool)
+        starts = scalars("first", first, lead, FLAG)
         if not len(starts):
             return
-        results = [scalars("reward", reward, lead, np.float32)]
-        results += [scalars("terminated", terminated, lead, bool), scalars("truncated", truncated, lead, bool)]
+        results = [scalars("reward", reward, lead, FLOAT)]
+        results += [scalars("terminated", terminated, lead, FLAG), scalars("truncated", truncated, lead, FLAG)]
         ended = results[1] | results[2]
         if (unopened := np.concatenate([[not self._running], ended[:-1]]) & ~starts).any():
             raise InvalidInputError(f"row {unopened.argmax()} follows the end of an episode, but does not start one")
-        values = {"obs": next_obs, "action": action, **({} if extras is None else {"extras": extras})}
-        parts = log.parts or {
-            name: Part.like(name, obs if name == "obs" else each, lead) for name, each in values.items()
-        }
-        if parts.keys() != values.keys():
+        values, parts, schema = [obs, action, *([] if extras is None else [extras])], self._parts, None
+        if not parts:
+            parts, schema = log.plan([Part.like(*pair, lead) for pair in zip(("obs", "action", "extras"), values)])
+        if len(parts) != len(values):
             raise SignatureError("extras must be given at every step or at none")
-        columns = [column for name, part in parts.items() for column in part.columns(values[name], lead)] + results
-        observed = parts["obs"].columns(obs, lead)
-        with log.sender.lock:
-            if not log.parts:
-                log.learn(parts)
+        observed, values[0] = parts[0].columns(obs, lead), next_obs
+        columns = [column for part, value in zip(parts, values) for column in part.columns(value, lead)] + results
+        if schema is not None:
+            log.start(schema)
+            self._parts = parts
         for start in range(0, len(starts), log.block_entries):
             piece = slice(start, start + log.block_entries)
             before, envs = np.flatnonzero(starts[piece]), np.zeros(len(starts[piece]), np.int32)
             firsts = [column[piece][before] for column in observed]
             entries = with_resets(envs, [column[piece] for column in columns], before, envs[before], firsts)
-            with log.sender.lock:
-                log.sender.admit()
+            with self._sender.lock:
+                log.admit()
                 log.append(*entries)
-        self._running = not ended[-1]
+            self._running = not ended[piece][-1]
 
     def flush(self) -> None:
-        self._log.sender.flush()
+        """Block until every complete item is in its table, and `on_keys` knows of it."""
+        self._sender.flush()
 
     def close(self) -> None:
         """End an open episode as truncated, and flush."""
-        self._log.close()
+        self._sender.close()
 
     def abort(self) -> None:
-        """Stop without sending what is still buffered."""
-        self._log.sender.stop()
-        self._log.close()
+        """Drop what is unsent. On return no further item can go in, and `on_keys` knows of all that did."""
+        self._sender.stop(settle=True)
+
+    def __enter__(self) -> "FlatWriter":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        try:
+            if kind is None:
+                self.close()
+        finally:
+            self.abort()

@@ -13,10 +13,12 @@ from replay_core.storage.layout import FRAME, INLINE, RAW, TEXT, VARYING, Layout
 from replay_core.structure import tree
 from replay_core.structure.arrays import is_text
 from replay_core.structure.signature import Field, Signature
-from replay_core.writers.kinds import Episodes, ItemKind, Sequences, Transitions
+from replay_core.writers.kinds import MAX_STACK, ItemKind, Sequences, Transitions
+from replay_core.writers.parts import names_of
 
 _FLAG, _FLOAT = Field((), bool), Field((), np.float32)
-_SMALLEST_IMAGE = 256
+_MOST_CHANNELS = 24
+_SMALLEST_IMAGE = 1600  # below this, a coded frame's second reference can cost a stack more than 2%
 
 
 @dataclass
@@ -77,8 +79,20 @@ def _depth(kind: ItemKind, name: str) -> int | None:
     return kind.frame_stack and int(kind.frame_stack)
 
 
-def names_of(part: str, signature: Signature) -> list[str]:
-    return [f"{part}/{name}" if name else part for name in signature.names]
+def _check_stack(name: str, shape: Any, depth: int | None) -> int:
+    """Frames lie along the first axis, each in one entry of it or, like joined colour channels, in several."""
+    fault = f"stacked=True: field {name} has shape {shape}"
+    if len(shape) == 3 and depth != shape[0] > _MOST_CHANNELS >= shape[2]:
+        raise InvalidInputError(
+            f"{fault}, which looks stacked on its last axis. Give the writer np.moveaxis(obs, -1, -3), and the same "
+            f"for final observations; or, if it does hold {shape[0]} frames, say frame_stack={shape[0]}"
+        )
+    if not shape or shape[0] % (depth or 1) or (depth or shape[0]) > MAX_STACK:
+        raise InvalidInputError(
+            f"{fault}, but its first axis must hold {depth or f'up to {MAX_STACK}'} frames. "
+            "frame_stack={field: depth} says which fields are stacks"
+        )
+    return depth or shape[0]
 
 
 class Schema:
@@ -120,17 +134,17 @@ class Schema:
 
     def _place(self, name: str, spec: Field, index: int, is_obs: bool) -> Source:
         shape: Any = spec.shape
-        stacked = is_obs and self._is_stacked(name, spec)
-        frame_shape = shape[1:] if stacked else shape
-        size = math.prod(frame_shape) * spec.dtype.itemsize
+        frames = self._frames_in(name, spec) if is_obs else 0
+        size = math.prod(shape) * spec.dtype.itemsize // (frames or 1)
+        is_image = spec.dtype == np.uint8 and len(shape) - (shape[:1] == (frames,)) >= 2 and size >= _SMALLEST_IMAGE
         if isinstance(self._compress, bool):
-            coded = self._compress and spec.dtype == np.uint8 and len(frame_shape) >= 2 and size >= _SMALLEST_IMAGE
+            coded = self._compress and is_image
         else:
             coded = size >= 8 and any(_matches(pattern, name) for pattern in self._compress)
         if is_text(spec.dtype):
             group = Group(TEXT, is_obs, 0, math.prod(shape))
-        elif coded or (stacked and size * shape[0]):
-            group = Group(FRAME if coded else RAW, is_obs, size, shape[0] if stacked else 1)
+        elif coded or (frames and size):
+            group = Group(FRAME if coded else RAW, is_obs, size, frames or 1)
         else:
             apart = any(_matches(pattern, name) for pattern in self._first_only)
             group = self._packed["obs" if is_obs else "first_only" if apart else "step"]
@@ -142,18 +156,12 @@ class Schema:
             source.offset, group.size = group.size, group.size + source.nbytes
         return source
 
-    def _is_stacked(self, name: str, spec: Field) -> bool:
+    def _frames_in(self, name: str, spec: Field) -> int:
+        """How many frames the env has stacked in a field; 0 if it is no stack."""
         declared = [kind for kind in self._kinds if kind.stacked and (kind.frame_stack is None or _depth(kind, name))]
-        for kind in declared:
-            if not spec.shape or _depth(kind, name) not in (None, spec.shape[0]):
-                depth = _depth(kind, name) or "several"
-                raise InvalidInputError(
-                    f"stacked=True: field {name} has shape {spec.shape}, but its first axis must hold {depth} frames. "
-                    "frame_stack={field: depth} says which fields are stacks"
-                )
         if declared and any(not kind.stacked and _depth(kind, name) for kind in self._kinds):
             raise InvalidInputError(f"field {name} is stacked by the env for one table, and by the writer for another")
-        return bool(declared)
+        return min((_check_stack(name, spec.shape, _depth(kind, name)) for kind in declared), default=0)
 
     def _uses(self, kind: ItemKind, part: str, span: int) -> Any:
         uses = []
@@ -224,7 +232,5 @@ def _describe(kind: ItemKind, record: Any) -> int | None:
         record["type"], record["length"], record["stride"] = k.SEQUENCES, kind.length, kind.stride
         record["burn_in"], record["pad"], record["across"] = kind.burn_in, kind.pad, kind.across_episodes
         return kind.length + kind.burn_in
-    if not isinstance(kind, Episodes):
-        raise InvalidInputError(f"an item kind is Transitions, Sequences or Episodes, got {kind!r}")
     record["type"] = k.EPISODES
     return None

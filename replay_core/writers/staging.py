@@ -9,69 +9,25 @@ import numpy as np
 
 from replay_core.client.core import Core, check_name
 from replay_core.engine.calls import Admission
-from replay_core.errors import InvalidInputError, SignatureError
+from replay_core.errors import ClosedError, InvalidInputError, SignatureError
 from replay_core.kernels.steps_rows import END, RESET, STEP
 from replay_core.storage.buffers import allocate
-from replay_core.structure import arrays, tree
+from replay_core.storage.layout import Layout
+from replay_core.structure import arrays
 from replay_core.structure.signature import Field, Signature
-from replay_core.waiting import Patience
 from replay_core.writers.builder import Builder
-from replay_core.writers.kinds import ItemKind
-from replay_core.writers.schema import Schema, names_of
+from replay_core.writers.kinds import Episodes, ItemKind, Sequences, Transitions
+from replay_core.writers.parts import FLAG, FLOAT, Part
+from replay_core.writers.schema import Schema
 from replay_core.writers.sender import Sender
 
 _BLOCK_BYTES, _BLOCK_ENTRIES = 2**22, 2**13
-_RESULT = (Field((), np.float32), Field((), bool), Field((), bool))  # reward, terminated, truncated
-
-
-class Part:
-    """The observation, the action or the extras of a step, as first given."""
-
-    def __init__(self, name: str, signature: Signature) -> None:
-        self.signature, self._name, self._names = signature, name, names_of(name, signature)
-        self._is_leaf = signature.node.kind == "leaf"
-        self._shape, self._dtype = signature.fields[0].shape, signature.fields[0].dtype
-
-    @classmethod
-    def like(cls, name: str, value: Any, lead: tuple[int, ...]) -> "Part":
-        try:
-            return cls(name, Signature.of_batch(value, len(lead)))
-        except SignatureError as error:
-            raise SignatureError(f"{name}: {error}") from None
-
-    def columns(self, value: Any, lead: tuple[int, ...]) -> list[np.ndarray]:
-        """Its arrays, checked and cast, with the axes `lead` made into one."""
-        is_plain = self._is_leaf and type(value) is np.ndarray and value.dtype == self._dtype
-        if is_plain and len(lead) == 1 and value.shape == lead + self._shape:
-            return [value]
-        try:
-            leaves = tree.flatten_as(self.signature.node, value)
-        except SignatureError as error:
-            raise SignatureError(f"{self._name}: {error}") from None
-        for index, (field, name) in enumerate(zip(self.signature.fields, self._names)):
-            array = arrays.to_numpy(leaves[index], name)
-            if array.shape != lead + field.shape:
-                raise SignatureError(f"field {name} has shape {array.shape}, expected {lead + field.shape}")
-            leaves[index] = arrays.cast(array, field.dtype, name).reshape(math.prod(lead), *field.shape)
-        return leaves
-
-
-def scalars(name: str, value: Any, lead: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Rewards or flags as a flat array of `dtype`."""
-    array = value if type(value) is np.ndarray else arrays.to_numpy(value, name)
-    if array.shape != lead or len(lead) != 1:
-        if array.shape not in (lead, (*lead, 1)):
-            raise SignatureError(f"{name} has shape {array.shape}, expected {lead}")
-        array = array.reshape(-1)
-    if array.dtype == dtype:
-        return array
-    if array.dtype.kind not in "fiubV":
-        raise SignatureError(f"{name} must be numbers, got dtype {array.dtype}")
-    return array.astype(dtype)
+_TEXT_BLOCK_ENTRIES = 64  # text is weighed only when its block is handed over
+_RESULT = (Field((), FLOAT), Field((), FLAG), Field((), FLAG))  # reward, terminated, truncated
 
 
 class StepLog:
-    """Call everything here with `sender.lock` held, after `sender.admit()`; `close` and `catch_up` excepted."""
+    """Call `append` with `sender.lock` held, after `admit`. It does not refer to its writer, which can be collected."""
 
     def __init__(
         self,
@@ -85,113 +41,129 @@ class StepLog:
         timeout: float | None,
         admission: Admission = Admission.ASK,
     ) -> None:
-        if (
-            not isinstance(items, Mapping)
-            or not items
-            or not all(isinstance(kind, ItemKind) for kind in items.values())
-        ):
+        kinds = items.values() if isinstance(items, Mapping) else ()
+        if not kinds or not all(isinstance(kind, (Transitions, Sequences, Episodes)) for kind in kinds):
             raise InvalidInputError(f"items must be a dict such as {{'replay': rc.Transitions()}}, got {items!r}")
         if priority is not None and not callable(priority):
             raise InvalidInputError(f"priority must be a function of a batch of items, got {priority!r}")
+        if not isinstance(compress, (bool, str, Sequence, type(None))):
+            raise InvalidInputError(f"compress must be True, False or a list of paths, got {compress!r}")
         self._items = {check_name(table): kind for table, kind in items.items()}
-        self._num_envs, self._priority = num_envs, priority
+        self._core, self._timeout, self._num_envs, self._priority = core, timeout, num_envs, priority
         self._compress = True if compress is None else [compress] if isinstance(compress, str) else compress
-        self.parts: dict[str, Part] = {}  # "obs" from the first reset; the others from the first step
+        self._signatures()  # refuses an unknown table
         self._fields: list[Field] = []
-        self._early: list[tuple[np.ndarray, list[np.ndarray]]] = []  # resets from before the first step
         self._block: list[np.ndarray] = []  # envs, kinds, and a column for each field
-        self._count = self._capacity = self._entry_bytes = self._usual = 0
-        self._builder: Builder | None = None
-        self._finished = False
+        self._count = self._capacity = self._entry_bytes = 0
+        self._steps = self._entries = self._entries_built = 0  # of those handed over
+        self.block_entries = 1
+        self._finished = False  # `close` has ended the episodes, even if its flush then timed out
         self.sender = Sender(
-            core, self._collect, self._unsent, max_buffer_bytes=max_buffer_bytes, timeout=timeout, admission=admission
-        )
-        core.add_writer(self)
+            core, self._collect, max_buffer_bytes=max_buffer_bytes, timeout=timeout, admission=admission,
+            finish=self._finish, tally=self._tally,
+        )  # fmt: skip
+        core.add_writer(self.sender)
 
-    def learn(self, parts: dict[str, Part]) -> None:
-        """Fix the fields, at the first step."""
-        Schema({name: part.signature for name, part in parts.items()}, list(self._items.values()), self._compress)
-        self.parts = parts
-        self._fields = [Field((), np.int32), Field((), np.int8)]
-        self._fields += [*(field for part in parts.values() for field in part.signature.fields), *_RESULT]
+    def _signatures(self) -> dict[str, Signature]:
+        """Of the tables that have one."""
+        patience = self._core.begin("the writer's look at its tables", self._timeout)
+        rules = {table: self._core.rules(table, patience) for table in self._items}
+        return {table: each.signature for table, each in rules.items() if each.signature and not each.info.flexible}
+
+    def plan(self, parts: Sequence[Part]) -> tuple[list[Part], Schema]:
+        """The parts with the dtypes that the tables already have, and how to store them. Nothing changes."""
+        signatures, dtypes = self._signatures(), dict[str, np.dtype]()
+        for signature in signatures.values():
+            dtypes = {**{name: field.dtype for name, field in zip(signature.names, signature.fields)}, **dtypes}
+        parts = [part.with_dtypes(dtypes) for part in parts]
+        schema = Schema({part.name: part.signature for part in parts}, list(self._items.values()), self._compress)
+        for index, table in enumerate(self._items):
+            if table in signatures:
+                layout = schema.layouts[index] = _nested_as(schema.layouts[index], signatures[table])
+                if conflict := signatures[table].conflict(layout.signature):
+                    raise SignatureError(f"table {table!r} cannot take the writer's items: {conflict}")
+        return parts, schema
+
+    def start(self, schema: Schema) -> None:
+        """Fix the fields, before the first entry."""
+        self._builder = Builder(self.sender, self._items, schema, self._num_envs, self._priority)
+        self._fields = [Field((), np.int32), Field((), np.int8), *(source.spec for source in schema.sources), *_RESULT]
         self._entry_bytes = sum(_cell_bytes(field) for field in self._fields)
+        most = _TEXT_BLOCK_ENTRIES if any(arrays.is_text(field.dtype) for field in self._fields) else _BLOCK_ENTRIES
         block_bytes = min(_BLOCK_BYTES, self.sender.max_buffer_bytes // 4)
-        self._usual = min(block_bytes // self._entry_bytes, _BLOCK_ENTRIES)
-        early, self._early = self._early, []
-        for envs, obs in early:
-            self.append(envs, RESET, obs)
+        self.block_entries = max(min(block_bytes // self._entry_bytes, most), 1)
 
-    @property
-    def block_entries(self) -> int:
-        return max(self._usual, 1)
+    def admit(self) -> None:
+        self.sender.admit()
+        if self._finished:
+            raise ClosedError("the writer is being closed")
 
     def append(self, envs: np.ndarray, kinds: Any, columns: Sequence[np.ndarray]) -> None:
         """Copy entries into the log. `columns` may stop after the observation's, or be empty, if the kinds allow."""
-        if not self._fields:
-            self._early.append((envs.copy(), [column.copy() for column in columns]))
-            return
         if self._count + len(envs) > self._capacity:
             self._collect(keep_block=False)
-            self._capacity = max(self._usual, len(envs))
-            self._block = [_new_column(field, self._capacity) for field in self._fields]
+            capacity = max(self.block_entries, len(envs))
+            self._block, self._capacity = [_new_column(field, capacity) for field in self._fields], capacity
         block, rows = self._block, slice(self._count, self._count + len(envs))
         block[0][rows], block[1][rows] = envs, kinds
         for index, column in enumerate(columns, 2):
             block[index][rows] = column
         self._count = rows.stop
 
-    def _unsent(self) -> int:
-        return int(np.count_nonzero(self._block[1][: self._count] == STEP)) * len(self._items) if self._count else 0
+    def _staged_steps(self) -> int:
+        return self._count - int(np.count_nonzero(self._block[1][: self._count])) if self._count else 0  # STEP is 0
+
+    def _tally(self) -> str:
+        """Each step is one transition. Other kinds are not cut yet: an entry completes one item, or two windows."""
+        total, exact = 0, True
+        for table, kind in self._items.items():
+            if isinstance(kind, Transitions):
+                total += self._steps + self._staged_steps() - self.sender.confirmed(table)
+            else:
+                entries = self._entries + self._count - self._entries_built + self._num_envs * (not self._finished)
+                total, exact = total + entries * (1 + getattr(kind, "across_episodes", 0)), False
+        return str(total) if exact else f"up to {total}"
 
     def _collect(self, keep_block: bool = True) -> None:
-        if not self._count:
+        count = self._count
+        if not count:
             return
-        columns, nbytes = [column[: self._count] for column in self._block], self._count * self._entry_bytes
-        nbytes += sum(sum(map(len, filter(None, column.flat))) for column in columns if column.dtype == object)
-        items = self._unsent()
-        if keep_block and 2 * self._count < self._capacity:  # or a few steps would hold a whole block
-            columns = [column.copy() for column in columns]
+        if keep_block and 2 * count < self._capacity:  # or a few steps would hold a whole block
+            columns, block = [column[:count].copy() for column in self._block], self._block
         else:
-            self._block, self._capacity = [], 0
-        self._count = 0
-        self.sender.submit(functools.partial(self._build, columns), nbytes, items)
+            columns, block = [column[:count] for column in self._block], []
+        nbytes = count * self._entry_bytes
+        for column in columns:
+            if column.dtype.hasobject:
+                nbytes += sum(map(len, filter(None, column.flat)))
+        self._steps, self._entries = self._steps + self._staged_steps(), self._entries + count
+        self._count, self._block, self._capacity = 0, block, self._capacity if block else 0
+        self.sender.submit(functools.partial(self._build, columns), nbytes)
 
     def _build(self, columns: list[np.ndarray]) -> None:
-        if self._builder is None:
-            signatures = {name: part.signature for name, part in self.parts.items()}
-            self._builder = Builder(
-                self.sender, self._items, signatures, self._num_envs, self._compress, self._priority
-            )
         self._builder.take(columns[0], columns[1], columns[2:])
+        self._entries_built += len(columns[1])
         if columns[1][-1] == END:
             self._builder.forget_frames()
-
-    @property
-    def finished(self) -> bool:
-        """Whether `close` has ended the episodes, even if its flush then timed out."""
-        return self._finished
 
     def _finish(self) -> None:
         if self._fields and not self._finished:
             self.append(np.arange(self._num_envs), END, ())
         self._finished = True
 
-    def catch_up(self, patience: Patience) -> None:
-        self.sender.catch_up(patience)
 
-    def close(self, failing: bool = False) -> None:
-        try:
-            self.sender.close(self._finish, failing=failing)
-        finally:
-            if self.sender.closed:
-                self.sender.core.remove_writer(self)
-
-    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        self.close(failing=kind is not None)
+def _nested_as(layout: Layout, table: Signature) -> Layout:
+    """The layout with the table's own containers, such as a namedtuple, where the fields are the same."""
+    if set(table.paths) != set(layout.signature.paths):
+        return layout
+    order = [layout.signature.paths.index(path) for path in table.paths]
+    signature = Signature(table.node, [layout.signature.fields[index] for index in order])
+    return Layout(signature, [layout.places[index] for index in order], layout.tracks, layout.inline)
 
 
 def _cell_bytes(field: Field) -> int:
-    return math.prod(field.shape) * (8 if arrays.is_text(field.dtype) else field.dtype.itemsize)  # type: ignore[arg-type]
+    shape: Any = field.shape
+    return math.prod(shape) * (8 if arrays.is_text(field.dtype) else field.dtype.itemsize)
 
 
 def _new_column(field: Field, count: int) -> np.ndarray:
