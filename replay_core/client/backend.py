@@ -1,7 +1,7 @@
 """What a client needs from a service."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -10,6 +10,8 @@ from replay_core.engine.calls import Admission, Ask, Blocked, Drawn, Standing, U
 from replay_core.engine.config import TableInfo
 from replay_core.storage.parcel import Parcel
 from replay_core.waiting import Patience
+
+LaterUpdates = Callable[[], Sequence[Update]]  # gives the updates that fell due during a wait
 
 
 class Cargo(Protocol):
@@ -96,10 +98,12 @@ class Backend(abc.ABC):
         """Block until the table would admit the call, or for one slice of the caller's patience."""
         return self.wait(table, sampling, rows, patience.next_slice(reason), patience)
 
-    def sample(self, asks: Sequence[Ask], updates: Sequence[Update], patience: Patience) -> list[Drawn]:
+    def sample(
+        self, asks: Sequence[Ask], updates: Sequence[Update], patience: Patience, later: LaterUpdates = tuple
+    ) -> list[Drawn]:
         """`draw`, waiting until it is admitted."""
         result = self.draw(asks, updates, patience)
         while isinstance(result, Blocked):
             self.await_turn(result.table, True, result.rows, result.reason, patience)
-            result = self.draw(asks, (), patience)
+            result = self.draw(asks, later(), patience)
         return result

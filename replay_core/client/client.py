@@ -8,7 +8,7 @@ import numpy as np
 from replay_core.batch import Batch, SampleInfo
 from replay_core.client import batches
 from replay_core.client.core import Core, check_name
-from replay_core.engine.calls import NO_KEYS, NO_PRIORITIES, Admission, Ask, Drawn, Update
+from replay_core.engine.calls import NO_KEYS, NO_PRIORITIES, Ask, Drawn, Update
 from replay_core.engine.config import TableInfo
 from replay_core.errors import InvalidInputError, NotFoundError, ReplayError, SignatureError
 from replay_core.limits import MAX_BATCH_ROWS, check_float, check_int
@@ -30,11 +30,6 @@ class TableClient:
         The leading axis of every array in `data` counts the items. `priorities` defaults to the largest live one.
         An error that cuts the call short tells in `inserted` how many items went in.
         """
-        return self._insert(table, data, priorities, timeout, Admission.ASK)
-
-    def _insert(
-        self, table: str, data: Any, priorities: Any, timeout: float | None, admission: Admission
-    ) -> np.ndarray:
         patience = self._core.begin(f"insert into {table!r}", timeout)
         rules = self._core.rules(table, patience)
         while True:
@@ -45,7 +40,7 @@ class TableClient:
                 except InvalidInputError as error:
                     raise type(error)(f"table {table!r}: {error}") from None
                 keys, patience.what = np.zeros(len(cargo), np.int64), f"insert({len(cargo)}) into {table!r}"
-                self._backend.outlet().put(table, cargo, checked, keys, patience, admission)
+                self._backend.outlet().put(table, cargo, checked, keys, patience)
                 return keys
             except ReplayError as error:
                 error.inserted = int(np.count_nonzero(keys))

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn, cast
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from replay_core.engine.calls import Ask, Blocked, Drawn, Standing, Update
 from replay_core.engine.config import TableInfo
 from replay_core.engine.engine import Engine
 from replay_core.engine.intake import Holds
+from replay_core.errors import ClosedError
 from replay_core.storage.reading import read
 from replay_core.waiting import Patience
 
@@ -60,3 +61,11 @@ class Embedded(Backend):
 
     def close(self) -> None:
         self._close()
+        self._engine, self._close = cast(Engine, _Gone()), lambda: None
+
+
+class _Gone:
+    """Stands in for a closed engine, so that its memory is freed though the client lives on."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise ClosedError("the replay service is closed")

@@ -85,3 +85,4 @@ class Standing(NamedTuple):
     drawable: int
     room: int
     reason: str = ""  # why the call that was asked about must wait; empty if it need not
+    largest: float = 0.0  # the priority that an insert gets by default

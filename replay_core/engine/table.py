@@ -191,7 +191,8 @@ class LiveTable:
     def standing(self, sampling_: bool = True, rows: int = 0) -> Standing:
         sampling.measure(self.address, True)
         reason = "" if self.admits(sampling_, rows) else self.explain(sampling_, rows)
-        return Standing(self.state.size, self.state.mass, self.state.least, self.drawable(), self.room(), reason)
+        state, largest = self.state, mutation.largest_priority(self.address)
+        return Standing(state.size, state.mass, state.least, self.drawable(), self.room(), reason, largest)
 
     def note_bulk(self, count: int) -> None:
         """Let `count` loaded items count toward a ratio only as far as its minimum size."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from replay_core.batch import MixedInfo, SampleInfo
 from replay_core.client import batches
+from replay_core.client.backend import LaterUpdates
 from replay_core.client.core import Core
 from replay_core.engine.calls import NO_PRIORITIES, Ask, Candidates, Drawn, Update
 from replay_core.errors import SignatureError
@@ -28,7 +29,9 @@ class Draws:
         self._job: Job | None = None
         self.rows_kept = 0
 
-    def next(self, updates: Sequence[Update], beta: float, patience: Patience) -> tuple[SampleInfo | MixedInfo, Block]:
+    def next(
+        self, updates: Sequence[Update], later: LaterUpdates, beta: float, patience: Patience
+    ) -> tuple[SampleInfo | MixedInfo, Block]:
         shares, asks = self._shares, self._plain
         if not self._checked:
             self._check_tables(patience)
@@ -36,7 +39,7 @@ class Draws:
         held: Held | None = job.finish(patience) if job else None
         if self._prefetch:
             asks = [ask._replace(held=held and held[1].get(ask.table), ahead=ask.rows) for ask in asks]
-        parts = self._core.backend.sample(asks, updates, patience)
+        parts = self._core.backend.sample(asks, updates, patience, later)
         self._job = None  # a candidate is claimed once
         info, is_whole = self._describe(parts, beta), len(parts) == 1 and parts[0].places is None
         block = batches.join(info, parts[0].data if is_whole else self._place(parts, held))

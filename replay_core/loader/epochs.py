@@ -7,6 +7,7 @@ import numpy as np
 
 from replay_core.batch import MixedInfo, SampleInfo
 from replay_core.client import batches
+from replay_core.client.backend import LaterUpdates
 from replay_core.client.core import Core
 from replay_core.engine.calls import NO_KEYS, Update
 from replay_core.errors import InvalidInputError
@@ -27,7 +28,9 @@ class Epochs:
         self._drop_last = drop_last or len(shares.shape) > 1
         self._random, self._keys = np.random.default_rng(seed), NO_KEYS
 
-    def next(self, updates: Sequence[Update], beta: float, patience: Patience) -> tuple[SampleInfo | MixedInfo, Block]:
+    def next(
+        self, updates: Sequence[Update], later: LaterUpdates, beta: float, patience: Patience
+    ) -> tuple[SampleInfo | MixedInfo, Block]:
         if updates:
             self._core.backend.update(updates, patience)
         while True:

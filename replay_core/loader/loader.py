@@ -88,7 +88,7 @@ class Loader:
             beta = check_float("beta", self._beta(self.step)) if callable(self._beta) else self._beta
             updates = self._pending.take(self._max_lag)
             try:
-                info, block = self._source.next(updates, beta, patience)
+                info, block = self._source.next(updates, lambda: self._take_next(updates), beta, patience)
             except StopIteration:
                 self._send(self._pending.take(0), patience)
                 raise
@@ -101,6 +101,11 @@ class Loader:
         self._rows += len(info.key)
         batch = Batch(info, block.signature.nest(block.arrays))
         return batch if len(self.batch_shape) == 1 else batches.reshape(batch, block, self.batch_shape)
+
+    def _take_next(self, updates: list[Update]) -> list[Update]:
+        """Put the updates that other threads gave during a wait in the place of those that have arrived."""
+        updates[:] = self._pending.take(self._max_lag)
+        return updates
 
     def _begin(self, what: str, timeout: float | None) -> Patience:
         if self._closed.is_set():

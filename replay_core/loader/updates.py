@@ -32,11 +32,9 @@ def _fetched(value: Any) -> Any:
 def _snapshot(value: Any) -> tuple[Any, bool]:
     """A value that later writes cannot change, and whether reading it might wait for a device."""
     if hasattr(value, "copy_to_host_async"):  # JAX: immutable, but a later call may be donated its buffer
-        value = (
-            value.copy() if not value.is_ready() or next(iter(value.devices())).platform != "cpu" else np.array(value)
-        )
-        if isinstance(value, np.ndarray):
-            return value, False
+        if value.is_ready() and next(iter(value.devices())).platform == "cpu":
+            return np.array(value), False
+        value = value.copy()
         value.copy_to_host_async()
         return value, True
     if hasattr(value, "detach") and value.device.type != "cpu":  # torch

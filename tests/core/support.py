@@ -50,5 +50,5 @@ def run_python(source, *arguments):
     """What a script prints in a fresh process, which must end well and say nothing else."""
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", source, *arguments]
     result = subprocess.run(command, capture_output=True, text=True, timeout=5 * LONG)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, result.stderr) == (0, ""), f"exit code {result.returncode}\n{result.stderr}"
     return result.stdout

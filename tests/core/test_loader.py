@@ -228,6 +228,17 @@ def test_a_timeout_leaves_the_loader_usable(serve):
     assert (data["x"].tolist(), info.priority.tolist(), loader.step) == ([4, 5, 6, 7], [7, 1, 1, 1], 2)
 
 
+def test_an_update_given_during_a_wait_is_in_the_batch_that_ends_it(serve):
+    client = serve(prioritized(limiter=rc.MinSize(2)))
+    keys = client.insert("t", numbers(1))
+    with client.loader("t", 32) as loader:
+        blocked = in_thread(next, loader)
+        eventually(lambda: client.info("t").waiting)
+        loader.update_priorities(keys, 0)
+        client.insert("t", numbers(1, 2), priorities=1)
+        assert set(blocked.result(LONG).data["x"]) == {1}
+
+
 def test_a_close_ends_a_wait_in_another_thread(serve):
     client = serve(prioritized())
     loader = client.loader("t", 1)

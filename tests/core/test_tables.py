@@ -1,7 +1,9 @@
 """The client's calls, on examples."""
 
+import gc
 import math
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -243,6 +245,7 @@ def test_info_gives_the_settings_back(serve):
     assert pickle.loads(pickle.dumps(table)) == table
 
 
+@pytest.mark.filterwarnings("ignore:.*will not fit in memory")
 def test_a_huge_max_size_costs_nothing_until_it_is_used(serve):
     client = serve(prioritized(2e9, remover=rc.MinHeap()))
     client.insert("t", numbers(3))
@@ -256,6 +259,14 @@ def test_an_item_above_max_bytes_is_refused_and_evicts_nothing(serve):
         with pytest.raises(rc.InvalidInputError, match="an item takes 104 bytes"):
             client.insert("t", texts)
     assert client.get("t", client.keys("t")).data.tolist() == ["kept"]
+
+
+def test_closing_an_embedded_client_frees_its_tables():
+    with rc.local([prioritized()]) as client:
+        client.insert("t", numbers(3))
+        store = weakref.ref(client._backend._engine.store)
+    gc.collect()
+    assert store() is None
 
 
 CALLS = [

@@ -1,0 +1,206 @@
+"""Rows, frames, gathering and packing, each against a plain twin."""
+
+import dataclasses
+import itertools
+import json
+import random
+
+import numba
+import numpy as np
+import pytest
+
+import replay_core as rc
+from replay_core.client.cargo import RowCargo
+from replay_core.engine.calls import NO_PRIORITIES
+from replay_core.kernels import frames
+from replay_core.storage import reading
+from replay_core.storage.layout import FRAME, INLINE, RAW, TEXT, VARYING, Layout, Place, parse_layout
+from replay_core.storage.parcel import NO_INT32, Parcel, pack
+from replay_core.storage.store import RowStore, join
+from replay_core.structure.signature import Signature
+from replay_core.waiting import Patience
+from tests.core import plain_rows
+
+
+def add(store, rows):
+    return store.add(np.frombuffer(b"".join(rows), np.uint8), np.array([len(row) for row in rows], np.int64))
+
+
+def test_a_store_keeps_each_row_until_its_last_use_ends():
+    store, plain, chance = RowStore(), {}, random.Random(0)
+    for _ in range(300):
+        rows = [chance.randbytes(chance.choice([0, 1, 8, 9, 100, 1024, 1025])) for _ in range(chance.randrange(40))]
+        ids = add(store, rows).tolist()
+        assert not plain.keys() & set(ids) and 0 not in ids
+        plain.update({row_id: [row, 1] for row_id, row in zip(ids, rows)})
+        for change, call, count in ((1, store.retain, 10), (-1, store.release, 20)):
+            chosen = chance.sample(list(plain), min(len(plain), count))
+            call(np.array(chosen, np.int32))
+            for row_id in chosen:
+                plain[row_id][1] += change
+        plain = {row_id: entry for row_id, entry in plain.items() if entry[1]}
+        expected = b"".join(row for row, _ in plain.values())
+        assert join(store.state.rows, np.array(list(plain), np.int32))[1].tobytes() == expected
+        assert (store.state.live, store.state.nbytes) == (len(plain), len(expected))
+    assert 1024 < store.state.high < 2 * len(plain)  # the row table grew, and ids were reused
+
+
+@numba.njit
+def code_frame(frame, key, size, delta, decoded):
+    length = frames.delta_bytes(size, frames.count_flagged(frame, key, size))
+    frames.encode(delta, frame, key, size)
+    frames.decode(decoded, key, delta, size)
+    return length, frames.is_delta(delta, length, size), frames.is_delta(delta, length + 8, size)
+
+
+@pytest.mark.parametrize("size", [8, 9, 15, 16, 511, 512, 520, 1027, 84 * 84])
+def test_frames_are_coded_as_the_format_says(size):
+    chance = np.random.default_rng(size)
+    for changed, has_key in itertools.product([0, 0.01, 0.2, 1], [False, True]):
+        key = chance.integers(0, 256, size, np.uint8) if has_key else np.full(size, chance.integers(2), np.uint8)
+        frame = np.where(chance.random(size) < changed, chance.integers(0, 256, size, np.uint8), key)
+        delta, decoded = np.full(2 * size + 16, 0xAA, np.uint8), np.full(size + 8, 0xAA, np.uint8)
+        verdict = code_frame(frame.ctypes.data, key.ctypes.data * has_key, size, delta.ctypes.data, decoded.ctypes.data)
+        expected = plain_rows.encode(frame.tobytes(), key.tobytes() * has_key)
+        assert verdict == (len(expected), True, False)
+        assert delta.tobytes() == expected.ljust(len(delta), b"\xaa")
+        assert decoded.tobytes() == plain_rows.decode(key.tobytes() * has_key, expected, size) + b"\xaa" * 8
+        assert (decoded[:size] == frame).all()
+
+
+FIELDS = {
+    "a_inline": ((3,), "int16", Place(INLINE, RAW, 1, 6)),
+    "b_steps": ((None, 5), "uint8", Place(1, RAW, 0, 5)),
+    "c_steps": ((None,), "int32", Place(1, RAW, 5, 4)),
+    "d_stack": ((2, 21), "uint8", Place(2, FRAME, 0, 21)),
+    "e_words": ((None,), bytes, Place(3, TEXT, 0, 0)),
+    "f_pair": ((2,), "int32", Place(4, RAW, 5, 4)),
+}
+SIGNATURE = Signature.of_spec({name: field[:2] for name, field in FIELDS.items()})
+PLACES, TRACKS = [field[2] for field in FIELDS.values()], [1, VARYING, 4, VARYING, 2]
+LAYOUTS = [
+    Layout(SIGNATURE, PLACES, TRACKS, 7, episodic=True),
+    Layout(SIGNATURE, [Place(INLINE, RAW, 70, 6), *PLACES[1:]], TRACKS, 90, episodic=True),
+]
+
+
+class Items:
+    """Random items that share random rows, as a parcel and as the arrays that they stand for."""
+
+    def __init__(self, seed, count=40):
+        chance, self.rows = random.Random(seed), [b""]
+
+        def new(row):
+            self.rows.append(row)
+            return len(self.rows) - 1
+
+        episodes, keys = [new(b"e") for _ in range(4)], [0, new(chance.randbytes(21))]
+        steps = [0, *(new(chance.randbytes(chance.choice([9, 2000]))) for _ in range(30))]
+        words = [0, *(new(chance.randbytes(chance.randrange(9))) for _ in range(10))]
+        pairs = [[key, 0] for key in keys]
+        for key in keys * 4:
+            frame = bytearray(self.rows[key] or bytes(21))
+            frame[chance.randrange(21)] = 7
+            pairs.append([key, new(plain_rows.encode(bytes(frame), self.rows[key]))])
+        self.layout_of = np.array([chance.randrange(2) for _ in range(count)], np.int32)
+        self.heads, self.tracks, self.expected = [], [], []
+        for layout in map(LAYOUTS.__getitem__, self.layout_of):
+            inline, stack = chance.randbytes(layout.inline), chance.choice(pairs) + chance.choice(pairs)
+            tracks = [[chance.choice(episodes)], chance.choices(steps, k=chance.randrange(30)), stack]
+            tracks += [chance.choices(words, k=chance.randrange(4)), chance.choices(steps, k=2)]
+            self.heads.append(plain_rows.make_head(layout, inline, tracks))
+            self.tracks.append(tracks)
+            self.expected.append(plain_rows.read_item(layout, inline, tracks, self.rows))
+
+    def parcel(self):
+        rows = self.rows[1:] + self.heads
+        lengths, data = np.array([len(row) for row in rows], np.int32), np.frombuffer(b"".join(rows), np.uint8)
+        return Parcel(LAYOUTS, self.layout_of, len(self.heads), lengths, data)
+
+    def shared(self, chosen):
+        return {ref for index in chosen for refs in self.tracks[index] for ref in refs} - {0}
+
+    def nbytes(self, chosen):
+        return sum(len(self.heads[index]) for index in chosen) + sum(len(self.rows[ref]) for ref in self.shared(chosen))
+
+    def assert_batch(self, arrays, chosen):
+        for field, array in enumerate(arrays):
+            parts = [self.expected[index][field] for index in chosen]
+            padding = b"" if array.dtype == object else 0
+            padded = np.full((len(parts), max(map(len, parts)), *parts[0].shape[1:]), padding, array.dtype)
+            for row, part in zip(padded, parts):
+                row[: len(part)] = part
+            assert array.tolist() == padded.tolist()
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_gather_and_pack_agree_with_the_plain_reader(seed):
+    items = Items(seed)
+    chosen = np.random.default_rng(seed).integers(0, 40, 1 + 7 * seed)
+    view = items.parcel().open().select(chosen)
+    packed = pack(view)
+    assert (packed.shared, len(packed.data)) == (len(items.shared(chosen)), items.nbytes(chosen))
+    for each in (view, packed.open()):
+        (block,) = reading.read(each)
+        items.assert_batch(block.arrays, chosen)
+        for item, index in zip(reading.split([block], len(chosen)), chosen):
+            assert [array.tolist() for array in item.values()] == [array.tolist() for array in items.expected[index]]
+
+
+def test_a_table_counts_shared_rows_and_episodes_once_and_frees_them(serve):
+    items, client = Items(0), serve(rc.Table("t", 40))
+    keys = np.zeros(40, np.int64)
+    client._backend.outlet().put("t", RowCargo(items.parcel().open()), NO_PRIORITIES, keys, Patience("put"))
+    live = random.Random(0).sample(range(40), 40)
+    while live:
+        info, episodes = client.info("t"), {items.tracks[index][0][0] for index in live}
+        assert info.bytes == info.service_bytes == items.nbytes(live)
+        assert (info.num_episodes, info.num_deleted_episodes) == (len(episodes), 4 - len(episodes))
+        items.assert_batch(client.get("t", keys[live]).data.values(), live)
+        client.delete("t", keys[live.pop()])
+    info = client.info("t")
+    assert (info.service_rows, info.num_episodes, info.num_deleted_episodes) == (0, 0, 4)
+    client.clear("t")
+    assert client.info("t").num_deleted_episodes == 0
+
+
+@pytest.mark.parametrize(
+    "track, refs",
+    [(4, [10**6, 0]), (4, [-1, 0]), (4, [0]), (4, [0, 0, 0]), (1, [1]), (2, [1, 0, 0, 0]), (2, [0, 5, 0, 0])],
+    ids=["no such row", "negative", "too few", "too many", "short row", "short key", "not a delta"],
+)
+def test_an_item_that_breaks_its_layout_is_refused(track, refs):
+    items = Items(0, count=3)
+    layout, items.tracks[2][track] = LAYOUTS[items.layout_of[2]], refs
+    items.heads[2] = plain_rows.make_head(layout, bytes(layout.inline), items.tracks[2])
+    with pytest.raises(rc.InvalidInputError, match="item 2 does not follow its layout"):
+        items.parcel().open()
+
+
+def test_a_parcel_whose_numbers_disagree_is_refused():
+    parcel = Items(0, count=3).parcel()
+    for change in (
+        {"data": parcel.data[:-1]},
+        {"lengths": -parcel.lengths},
+        {"count": 1000, "layout_of": NO_INT32},
+        {"layout_of": parcel.layout_of + 2},
+        {"layouts": []},
+    ):
+        with pytest.raises(rc.InvalidInputError, match="malformed parcel"):
+            dataclasses.replace(parcel, **change).open()
+
+
+def test_a_layout_survives_its_text_and_a_wrong_one_is_refused():
+    layout = LAYOUTS[0]
+    assert parse_layout(layout.text).plan.tolist() == layout.plan.tolist()
+    for change in (
+        {"inline": 6},
+        {"inline": 7.0},
+        {"tracks": [1, VARYING, 3, VARYING, 2]},
+        {"tracks": [VARYING, *TRACKS[1:]]},
+        {"tracks": TRACKS[:4]},
+        {"places": PLACES[1:]},
+        {"signature": None},
+    ):
+        with pytest.raises(rc.InvalidInputError):
+            parse_layout(json.dumps({**json.loads(layout.text), **change}))
