@@ -49,6 +49,7 @@ class Split:
                 counts[shard] = min(counts[shard] + count, able[shard].drawable)
         self._ahead = self._divide(ask.ahead, self._shares) if ask.ahead else {}
         self._rows, self.asks = self._place(counts)
+        self.is_scarce = sum(standing.drawable for standing in able.values()) < 2 * ask.rows
 
     def _divide(self, rows: int, shares: Mapping[int, float]) -> dict[int, int]:
         return dict(zip(shares, self._random.multinomial(rows, list(shares.values())).tolist()))
@@ -68,7 +69,7 @@ class Split:
             rows[shard], order = np.concatenate([kept[shard], order[:missing]]), order[missing:]
             own = Candidates(untag(held.keys[kept[shard]]), held.stamp[shard]) if held and len(kept[shard]) else None
             if count or self._ahead.get(shard):
-                asks[shard] = Ask(ask.table, count, own, self._ahead.get(shard, 0))
+                asks[shard] = Ask(ask.table, count, own, self._ahead.get(shard, 0), False, *[True] * ("admitted" in Ask._fields))
         return rows, asks
 
     def piece(self, shard: int, drawn: Drawn) -> Drawn:
@@ -84,7 +85,11 @@ class Split:
             info[:, self._rows[shard]] = self.piece(shard, drawn).info
             read[shard] = self._rows[shard] if drawn.places is None else self._rows[shard][drawn.places]
         places = np.sort(np.concatenate(list(read.values())))
-        blocks = [block.moved(np.searchsorted(places, read[s])) for s, drawn in parts.items() for block in drawn.data]
+        blocks = [
+            block.moved(np.searchsorted(places, read[shard]))
+            for shard, drawn in parts.items()
+            for block in filter(len, drawn.data)
+        ]
         guesses = {shard: drawn.ahead for shard, drawn in parts.items() if drawn.ahead is not None}
         keys = np.concatenate([_NO_ROWS, *(tag(guess.keys, shard) for shard, guess in guesses.items())])
         stamps = {shard: guess.stamp for shard, guess in guesses.items()}
@@ -100,6 +105,14 @@ def concatenate(pieces: Sequence[Drawn]) -> Drawn:
         blocks += [block.moved(rows) for block in piece.data if len(block)]
         start += len(rows)
     return Drawn(np.concatenate([piece.info for piece in pieces], axis=1), blocks, None, 0.0, pieces[-1].floor)
+
+
+def shuffle(drawn: Drawn, random: np.random.Generator) -> Drawn:
+    """A whole batch with its rows in random order."""
+    places = random.permutation(drawn.info.shape[1])
+    info = np.empty_like(drawn.info)
+    info[:, places] = drawn.info
+    return Drawn(info, [block.moved(places) for block in drawn.data], None, 0.0, drawn.floor)
 
 
 def cut(drawn: Drawn, start: int, stop: int) -> Drawn:

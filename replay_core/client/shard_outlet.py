@@ -1,5 +1,6 @@
 """Spreading inserts over shards."""
 
+import collections
 import functools
 import itertools
 import os
@@ -9,21 +10,28 @@ import numpy as np
 
 from replay_core.client.backend import Backend, Cargo
 from replay_core.client.shard_pool import ShardPool, tag
-from replay_core.engine.calls import Admission
+from replay_core.client.shard_tables import Catalog, ShardedTable
+from replay_core.engine.calls import Admission, Standing
+from replay_core.engine.limiters import UNLIMITED, RateLimiter
 from replay_core.waiting import Patience
 
-_ITEMS_A_TURN = 256  # a writer with fewer envs than there are shards moves on after so many
+_ITEMS_A_TURN = 256  # a writer with fewer envs than there are shards moves on after at most so many
 _writers = itertools.count()
 
 
 class ShardedOutlet:
-    """Items go to their own shard while it is up and admits them, and otherwise to any that does."""
+    """Items go to their own shard while it is up and admits them, and otherwise to any that does.
 
-    def __init__(self, backend: Backend, pool: ShardPool, store: Any, turn: list[int]) -> None:
-        """`turn` holds the shard that is next in line, for all outlets of a client."""
-        self._backend, self._pool, self._turn = backend, pool, turn
+    Each round first asks the shards how they stand. So items go only to shards that have just answered, a call that
+    is cut short has put in its first items, and the default priority is the largest of all shards.
+    """
+
+    def __init__(self, backend: Backend, pool: ShardPool, catalog: Catalog, store: Any) -> None:
+        self._backend, self._pool, self._catalog, self._is_writer = backend, pool, catalog, store is not None
         self._outlets = [shard.outlet(store) for shard in pool.shards]
-        self._first, self._streams, self._items = os.getpid() + next(_writers), 0, 0
+        self._first = os.getpid() + next(_writers) if self._is_writer else 0  # writers don't all start at one shard
+        self._streams = 0
+        self._items: collections.Counter[str] = collections.Counter()
 
     def put(
         self,
@@ -35,52 +43,50 @@ class ShardedOutlet:
         admission: Admission = Admission.ASK,
         streams: np.ndarray | None = None,
     ) -> None:
-        def send(shard: int, rows: np.ndarray, own: Patience) -> None:
-            mode = admission
+        def send(shard: int, rows: np.ndarray, values: np.ndarray, mode: Admission, own: Patience) -> None:
+            rest = cargo.select(rows if self._is_writer else _as_slice(rows))
             while len(rows):
-                chosen: Any = slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] + 1 == len(rows) else rows
-                part = cargo.select(chosen)
-                count = min(part.chunk(), len(rows))
-                given = priorities[rows[:count]] if len(priorities) else priorities
-                first, inserted = self._outlets[shard].offer(table, part.select(slice(count)), given, own, mode)
+                count = min(rest.chunk(), len(rows))
+                part = rest.select(slice(count))
+                first, inserted = self._outlets[shard].offer(table, part, values[rows[:count]], own, mode)
                 keys[rows[:inserted]] = tag(np.arange(first, first + inserted), shard)
                 if inserted < count:
                     return
-                rows, mode = rows[count:], max(mode, Admission.CONTINUE)
+                rest, rows, mode = rest.select(slice(count, None)), rows[count:], max(mode, Admission.CONTINUE)
 
-        plan = self._route(len(keys), None if admission == Admission.BULK else streams, self._pool.up(patience))
-        while True:
-            self._pool.each({s: functools.partial(send, s, rows) for s, rows in plan.items() if len(rows)}, patience)
-            if not len(left := np.flatnonzero(keys == 0)):
-                return
-            plan = self._spill(table, left, patience)
+        known, left = self._catalog.table(table, patience), np.arange(len(keys))
+        if admission == Admission.BULK:
+            streams = None
+        homes, fill_first = self._homes(known, len(keys), streams), streams is None
+        while len(left):
+            (standings,) = self._pool.survey([table], (), patience)
+            if not (rooms := _rooms(known, standings, admission)):
+                reason = self._backend.wait(table, False, len(left), 0.0, patience).reason
+                self._backend.await_turn(table, False, len(left), reason, patience)
+                continue
+            if fill_first:
+                rooms, fill_first = _unused(known, standings, rooms) or rooms, False
+            values = priorities if len(priorities) else np.full(len(keys), _largest(standings))
+            now = left[: sum(rooms.values())]
+            plan = _fit(now, _rehouse(homes[now], list(standings), len(self._outlets)), rooms)
+            self._pool.each(
+                {s: functools.partial(send, s, rows, values, admission) for s, rows in plan.items()}, patience
+            )
+            if len(left := np.flatnonzero(keys == 0)) < len(keys):
+                admission = max(admission, Admission.CONTINUE)
 
-    def _route(self, count: int, streams: np.ndarray | None, up: list[int]) -> dict[int, np.ndarray]:
-        if streams is None:
-            start, self._turn[0] = self._turn[0], self._turn[0] + count
-            return {up[(start + i) % len(up)]: rows for i, rows in enumerate(np.array_split(np.arange(count), len(up)))}
-        total = len(self._outlets)
-        self._streams = max(self._streams, int(streams.max()) + 1)
-        turns = (self._items + np.arange(count)) // _ITEMS_A_TURN if self._streams < total else 0
-        self._items += count
-        homes = (streams + self._first + turns) % total
-        homes = np.where(np.isin(homes, up), homes, np.array(up)[(streams + turns) % len(up)])
-        return {shard: np.flatnonzero(homes == shard) for shard in up}
-
-    def _spill(self, table: str, rows: np.ndarray, patience: Patience) -> dict[int, np.ndarray]:
-        """Divide rows among the shards that have room, waiting for one if need be."""
-        while True:
-            calls = {s: functools.partial(self._pool.shards[s].survey, [table], ()) for s in self._pool.up(patience)}
-            rooms = {shard: each[0].room for shard, each in self._pool.each(calls, patience).items()}
-            if any(rooms.values()):
-                break
-            reason = self._backend.wait(table, False, len(rows), 0.0, patience).reason
-            self._backend.await_turn(table, False, len(rows), reason, patience)
-        plan, rooms = {}, {shard: room for shard, room in sorted(rooms.items(), key=lambda pair: pair[1]) if room}
-        for index, (shard, room) in enumerate(rooms.items()):
-            count = min(room, -(-len(rows) // (len(rooms) - index)))
-            plan[shard], rows = rows[:count], rows[count:]
-        return plan
+    def _homes(self, table: ShardedTable, count: int, streams: np.ndarray | None) -> np.ndarray:
+        """A number for each item whose remainder by the number of shards is its shard."""
+        if not self._is_writer:
+            table.turn += count
+            return np.arange(table.turn - count, table.turn)
+        homes = np.full(count, self._first) + (0 if streams is None else streams)
+        self._streams = max(self._streams, int(homes.max(initial=0)) - self._first + 1)
+        if self._streams < len(self._outlets):
+            smallest, name = min(part.max_size for part in table.parts.values()), table.info.name
+            homes += (self._items[name] + np.arange(count)) // min(max(smallest // 8, 1), _ITEMS_A_TURN)
+            self._items[name] += count
+        return homes
 
     def tidy(self, patience: Patience) -> None:
         self._pool.each({shard: outlet.tidy for shard, outlet in enumerate(self._outlets)}, patience)
@@ -88,3 +94,50 @@ class ShardedOutlet:
     def close(self) -> None:
         for outlet in self._outlets:
             outlet.close()
+
+
+def _as_slice(rows: np.ndarray) -> slice | np.ndarray:
+    """The same rows, without a copy where they are evenly spaced."""
+    step = int(rows[1] - rows[0]) if len(rows) > 1 else 1
+    return slice(rows[0], rows[-1] + 1, step) if (np.diff(rows) == step).all() else rows
+
+
+def _largest(standings: dict[int, Standing]) -> float:
+    return max((getattr(standing, "largest", 1.0) for standing in standings.values() if standing.size), default=1.0)
+
+
+def _rooms(table: ShardedTable, standings: dict[int, Standing], admission: Admission) -> dict[int, int]:
+    """How many items each shard would take now, for those that would take any."""
+    limiter = table.info.limiter
+    if isinstance(limiter, RateLimiter) and admission >= (Admission.BULK if limiter.exact else Admission.CONTINUE):
+        return dict.fromkeys(standings, UNLIMITED)
+    return {shard: standing.room for shard, standing in standings.items() if standing.room}
+
+
+def _unused(table: ShardedTable, standings: dict[int, Standing], rooms: dict[int, int]) -> dict[int, int]:
+    """The part of the rooms that needs no eviction. Under `max_bytes` a shard may never reach its `max_size`."""
+    parts = {shard: part for shard, part in table.parts.items() if shard in rooms}
+    if any(part.max_bytes for part in parts.values()):
+        return {}
+    free = {shard: min(part.max_size - standings[shard].size, rooms[shard]) for shard, part in parts.items()}
+    return {shard: count for shard, count in free.items() if count > 0}
+
+
+def _rehouse(homes: np.ndarray, up: list[int], total: int) -> np.ndarray:
+    """Each item's shard. Those of a shard that is down are spread over the rest, an env's steps still together."""
+    shards = homes % total
+    if len(up) == total:
+        return shards
+    return np.where(np.isin(shards, up), shards, np.array(up)[homes // total % len(up)])
+
+
+def _fit(rows: np.ndarray, shards: np.ndarray, rooms: dict[int, int]) -> dict[int, np.ndarray]:
+    """Each shard's rows: its own as far as it has room, and an even share of the others. The rooms must suffice."""
+    plan = {shard: rows[shards == shard][:room] for shard, room in rooms.items()}
+    if sum(map(len, plan.values())) < len(rows):
+        rest = np.setdiff1d(rows, np.concatenate(list(plan.values())), assume_unique=True)
+        spare = sorted((room - len(plan[shard]), shard) for shard, room in rooms.items())
+        for index, (room, shard) in enumerate(spare):
+            count = min(room, -(-len(rest) // (len(spare) - index)))
+            plan[shard], rest = np.sort(np.concatenate([plan[shard], rest[:count]])), rest[count:]
+    return {shard: own for shard, own in plan.items() if len(own)}

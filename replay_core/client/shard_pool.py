@@ -4,17 +4,20 @@ import functools
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from replay_core.client.remote import Remote
-from replay_core.errors import InvalidInputError, ReplayError, UnavailableError, log, warn
+from replay_core.engine.calls import Standing, Update
+from replay_core.errors import InvalidInputError, ReplayError, ReplayWarning, UnavailableError, log, warn
 from replay_core.limits import MAX_SHARDS, SHARD_SHIFT
 from replay_core.waiting import Patience
 
 Result = TypeVar("Result")
+_Inbox = queue.SimpleQueue[Callable[[], None]]
 _UNREACHABLE_SECONDS, _SILENT_SECONDS = 1.0, 10.0  # after which a shard counts as down
 _PROBE_SECONDS, _WORKER_IDLE_SECONDS = 0.25, 5.0
 
@@ -33,13 +36,22 @@ def by_shard(keys: np.ndarray, count: int) -> dict[int, np.ndarray]:
     return {shard: rows for shard in range(count) if len(rows := np.flatnonzero(shards == shard))}
 
 
-class _Brief(Patience):
-    """The patience for one shard of a call that can do without it."""
+class _ForShard(Patience):
+    """A call's patience with one shard. If the call can do without that shard, it is brief."""
 
-    __slots__ = ()
+    __slots__ = ("_optional", "_whole")
+
+    def __init__(self, whole: Patience, optional: bool, abandoned: list[bool]) -> None:
+        super().__init__(whole.what, None, lambda: abandoned or whole.cancelled())
+        self.started, self.deadline, self._whole, self._optional = whole.started, whole.deadline, whole, optional
 
     def check_server(self, reason: str, since: float, limit: float | None, *, silent: bool = False) -> None:
-        super().check_server(reason, since, _SILENT_SECONDS if silent else _UNREACHABLE_SECONDS, silent=silent)
+        if not self._optional and not self.cancelled():
+            self._whole.check_server(reason, since, limit, silent=silent)
+            return
+        super().check_server(reason, since, limit, silent=silent)
+        if time.monotonic() - since >= (_SILENT_SECONDS if silent else _UNREACHABLE_SECONDS):
+            raise UnavailableError(reason)
 
 
 class ShardPool:
@@ -47,10 +59,10 @@ class ShardPool:
         addresses = [shard.endpoint.source for shard in shards]
         if not 0 < len(shards) <= MAX_SHARDS or any(addresses.count(each) > 1 for each in addresses):
             raise InvalidInputError(f"a sharded service needs 1 to {MAX_SHARDS} different addresses, got {addresses}")
-        self.shards, self.tolerant = shards, tolerant
+        self.shards, self.tolerant = shards, tolerant and len(shards) > 1
         self.down: dict[int, str] = {}  # with the reason
         self.closed = False
-        self._idle: list[queue.SimpleQueue[Callable[[], None]]] = []
+        self._idle: list[_Inbox] = []
         self._lock = threading.Lock()
 
     def up(self, patience: Patience) -> list[int]:
@@ -63,20 +75,39 @@ class ShardPool:
         patience.unreachable_since = None
         return up
 
+    def ask_all(
+        self, call: Callable[[int, Patience], Result], patience: Patience, *, needed: bool = False
+    ) -> dict[int, Result]:
+        """Results by shard, from at least one."""
+        while True:
+            shards = range(len(self.shards)) if needed else self.up(patience)
+            if results := self.each({s: functools.partial(call, s) for s in shards}, patience, needed=needed):
+                return results
+
+    def route(self, updates: Sequence[Update]) -> dict[int, list[Update]]:
+        routed: dict[int, list[Update]] = {}
+        for table, keys, priorities in updates:
+            for shard, rows in by_shard(keys, len(self.shards)).items():
+                routed.setdefault(shard, []).append(Update(table, untag(keys[rows]), priorities[rows]))
+        return routed
+
+    def survey(self, tables: Sequence[str], updates: Sequence[Update], patience: Patience) -> list[dict[int, Standing]]:
+        """Apply the updates. Then, for each table, the standing of every shard that is up."""
+        routed = self.route(updates)
+        results = self.ask_all(lambda s, own: self.shards[s].survey(tables, routed.get(s, ()), own), patience)
+        return [{shard: result[index] for shard, result in results.items()} for index in range(len(tables))]
+
     def each(
         self, calls: Mapping[int, Callable[[Patience], Result]], patience: Patience, *, needed: bool = False
     ) -> dict[int, Result]:
         """Make the calls in parallel. Shards that are down are left out of the result, unless they are `needed`."""
         outcomes: queue.SimpleQueue[tuple[int, Any, Exception | None]] = queue.SimpleQueue()
-        optional, abandoned = self.tolerant and not needed, threading.Event()
+        optional = self.tolerant and not needed
+        abandoned: list[bool] = []  # filled when the caller leaves, so that no call outlives a Ctrl-C for long
 
         def run(shard: int) -> None:
-            own = patience
-            if optional:
-                own = _Brief(patience.what, None, lambda: abandoned.is_set() or patience.cancelled())
-                own.started = patience.started
             try:
-                outcomes.put((shard, calls[shard](own), None))
+                outcomes.put((shard, calls[shard](_ForShard(patience, optional, abandoned)), None))
             except Exception as error:
                 outcomes.put((shard, None, error))
 
@@ -88,12 +119,13 @@ class ShardPool:
                 run(shards[0])
             finished = sorted((outcomes.get() for _ in shards), key=lambda outcome: outcome[0])
         finally:
-            abandoned.set()
+            abandoned.append(True)
         for shard, _, error in finished:
             if optional and isinstance(error, UnavailableError):
                 self._mark_down(shard, str(error))
             elif error is not None:
                 raise error
+        patience.unreachable_since = None
         return {shard: result for shard, result, error in finished if error is None}
 
     def _start(self, work: Callable[[], None]) -> None:
@@ -104,7 +136,7 @@ class ShardPool:
             threading.Thread(target=self._work, args=(inbox,), name="replay-core shard call", daemon=True).start()
         inbox.put(work)
 
-    def _work(self, inbox: "queue.SimpleQueue[Callable[[], None]]") -> None:
+    def _work(self, inbox: _Inbox) -> None:
         while True:
             try:
                 inbox.get(timeout=_WORKER_IDLE_SECONDS)()
@@ -115,6 +147,8 @@ class ShardPool:
                         return
             else:
                 with self._lock:
+                    if self.closed:
+                        return
                     self._idle.append(inbox)
 
     def _mark_down(self, shard: int, reason: str) -> None:
@@ -122,22 +156,31 @@ class ShardPool:
             if shard in self.down:
                 return
             self.down[shard] = reason
-        threading.Thread(target=self._probe, args=(shard,), name="replay-core shard probe", daemon=True).start()
+        arguments = weakref.ref(self), shard, self.shards[shard]  # the probe must not keep a dropped client alive
+        threading.Thread(target=_probe, args=arguments, name="replay-core shard probe", daemon=True).start()
         address = self.shards[shard].endpoint.address
         warn(f"shard {shard} at {address} is down, and work goes on over the others until it is back: {reason}")
 
-    def _probe(self, shard: int) -> None:
-        while not self.closed:
-            try:
-                self.shards[shard].describe([], Patience("a probe", 1.0, lambda: self.closed))
-            except ReplayError:
-                time.sleep(_PROBE_SECONDS)
-            else:
-                del self.down[shard]
-                log.info("shard %d at %s is back", shard, self.shards[shard].endpoint.address)
-                return
-
     def close(self) -> None:
-        self.closed = True
+        with self._lock:
+            self.closed = True
+            while self._idle:
+                self._idle.pop().put(lambda: None)
         for shard in self.shards:
             shard.close()
+
+
+def _probe(reference: "weakref.ref[ShardPool]", index: int, shard: Remote) -> None:
+    def unwanted() -> bool:
+        return getattr(reference(), "closed", True)
+
+    while not unwanted():
+        try:
+            shard.survey([], (), Patience("a probe", _SILENT_SECONDS, unwanted))
+        except (ReplayError, ReplayWarning):  # the warning of a restart, where warnings are errors
+            time.sleep(_PROBE_SECONDS)
+        else:
+            if (pool := reference()) is not None:
+                del pool.down[index]
+                log.info("shard %d at %s is back", index, shard.endpoint.address)
+            return

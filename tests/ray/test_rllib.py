@@ -195,6 +195,10 @@ def test_it_can_start_from_offline_data(build, tmp_path):
     assert set(updates[0]["rewards"][offline].tolist()) == {1.5}
     assert set(updates[0]["actions"][offline].flatten().tolist()) == {1}  # Pendulum's largest torque is 2
 
+    rc.export(algo.local_replay_buffer.client, "replay", tmp_path / "items.npz")
+    heir = build(replay_ray.use_replay(sac(n_step=2, gamma=0.5), preload=str(tmp_path / "items.npz")))
+    np.testing.assert_equal(*(everything(each.local_replay_buffer.client).data for each in (heir, algo)))
+
 
 def test_the_stock_class_and_a_users_subclass_get_the_buffer_too(tmp_path):
     from ray.rllib.algorithms import Algorithm

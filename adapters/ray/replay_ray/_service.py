@@ -28,7 +28,7 @@ class Shard:
         return str(self._server.address)
 
     def stop(self) -> None:
-        self._server.stop()
+        self._server.stop(checkpoint=True)
 
 
 def _free_port(host: str, wanted: int = 0) -> int:

@@ -15,7 +15,7 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 
 import replay_core as rc
 from replay_ray._rllib.buffer import EpisodeBuffer
-from replay_ray._rllib.samples import Sample
+from replay_ray._rllib.samples import FIELDS, Sample
 from replay_ray._rllib.saving import restore_items, save_items
 
 ITEMS_FILE = "replay_items.zip"
@@ -62,6 +62,14 @@ def _embedded_table(config: Any, name: str) -> rc.Table:
     options = config.replay_buffer_config
     sampler = rc.Prioritized(options.get("alpha", 1.0)) if _buffer_kind(config) == _PRIORITIZED else rc.Uniform()
     return rc.Table(name, int(options.get("capacity", 10_000)), sampler=sampler, seed=config.seed)
+
+
+def _preload(client: rc.Client, config: Any) -> None:
+    settings, n_step = config.replay_core, config.n_step if isinstance(config.n_step, int) else config.n_step[0]
+    with rc.open_dataset(settings.preload) as dataset:
+        holds_items = isinstance(dataset.fields, dict) and dataset.fields.keys() == set(FIELDS)
+        item = None if holds_items else rc.Transitions(n_step, config.gamma)
+        rc.load(client, settings.table, dataset, item=item, timeout=settings.timeout)
 
 
 def _has_default_connectors(config: Any) -> bool:
@@ -113,8 +121,7 @@ class WithReplay(Algorithm):
         try:
             observation_space, action_space = self.spaces[DEFAULT_MODULE_ID]
             if settings.preload is not None and not client.info(settings.table, timeout=settings.timeout).size:
-                n_step = config.n_step if isinstance(config.n_step, int) else config.n_step[0]
-                rc.load(client, settings.table, settings.preload, item=rc.Transitions(n_step, config.gamma))
+                _preload(client, config)
             return EpisodeBuffer(
                 client, settings.table, n_step=config.n_step, gamma=config.gamma, seed=config.seed,
                 observation_space=observation_space, action_space=action_space,
