@@ -23,7 +23,7 @@ import psutil
 import replay_core as rc
 
 SPAWN = multiprocessing.get_context("spawn")
-CAPACITY, BATCH, EPISODE, WRITER_PROCESSES = 100_000, 256, 200, 4
+CAPACITY, BATCH, EPISODE, WRITER_PROCESSES = 100_000, 1024, 200, 4
 
 
 def serve(tables, options, pipe):
@@ -158,11 +158,12 @@ def load_batches(address, table, writers, prefetch, finished):
                     seen = tally(seen, data["obs"])
                 else:
                     loader.update_priorities(info.key, rng.random(BATCH) + 0.01)
+                    time.sleep(0.02)  # a learner's step
     return seen, rows, bad
 
 
 def load(seconds, writers, folder):
-    tables = [rc.Table("replay", CAPACITY, sampler=rc.Prioritized()), rc.Table.queue("queue", 4 * BATCH)]
+    tables = [rc.Table("replay", CAPACITY, sampler=rc.Prioritized()), rc.Table.queue("queue", CAPACITY // 4)]
     finished, memory = Path(folder, "finished"), []
     with (
         ProcessPoolExecutor(WRITER_PROCESSES + 4, SPAWN) as pool,

@@ -95,13 +95,15 @@ def _get_candidates(parent: Message, name: str) -> Candidates | None:
 def put_asks(field: Message, asks: Sequence[Ask]) -> None:
     for ask in asks:
         message = field.add(table=ask.table, rows=ask.rows, ahead=ask.ahead, want_floor=ask.want_floor)
+        if ask.admitted:
+            message.admitted = True
         if ask.held is not None:
             _put_candidates(message.held, ask.held)
 
 
 def get_asks(field: Message) -> list[Ask]:
     asks = [
-        Ask(each.table, each.rows, _get_candidates(each, "held"), each.ahead, each.want_floor)
+        Ask(each.table, each.rows, _get_candidates(each, "held"), each.ahead, each.want_floor, each.admitted)
         for each in get_list(field)
     ]
     if len({ask.table for ask in asks if ask.ahead <= MAX_BATCH_ROWS}) != len(asks):

@@ -226,6 +226,8 @@ def test_a_lost_key_never_names_a_new_item_even_if_the_clock_goes_back(tmp_path,
         last = keys[-1]
         for module in ("replay_core.engine.engine", keeper.__name__):
             monkeypatch.setattr(f"{module}.key_by_clock", lambda: 2**33)
+    if saves:
+        assert rc.local([rc.Table("t", 100, seed=seed)], restore=tmp_path).insert("t", np.arange(1))[0] > last
 
 
 def test_the_record_of_keys_keeps_ahead_of_inserts(tmp_path, monkeypatch):

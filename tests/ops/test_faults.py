@@ -41,9 +41,8 @@ def test_a_client_waits_for_a_server_that_is_not_up_yet():
 
 
 def test_a_call_without_a_timeout_gives_a_missing_server_up():
-    with rc.connect(f"127.0.0.1:{free_port()}", connect_timeout=0.2) as client:
-        with pytest.raises(ConnectionError, match="gave up"):
-            client.sample("t", 1)
+    with pytest.raises(ConnectionError, match="gave up"):
+        rc.connect(f"127.0.0.1:{free_port()}", connect_timeout=0.2).sample("t", 1)
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -221,14 +220,17 @@ client.sample("t", 1)
 @both_links
 def test_a_killed_client_leaves_nothing_pinned(same_host):
     table = rc.Table("t", 99, limiter=rc.MinSize(99))
-    with rc.Server([table]) as server, rc.connect(server.address) as client:
-        with python(WRITER, server.address, same_host) as process:
-            assert process.stdout.readline() == "written\n"
-            client.clear("t")
-            eventually(lambda: client.info("t").waiting)
-            assert client.info("t").service_rows > 0
-            kill(process)
-            eventually(lambda: not client.info("t").service_rows and not client.info("t").waiting)
+    with (
+        rc.Server([table]) as server,
+        rc.connect(server.address) as client,
+        python(WRITER, server.address, same_host) as process,
+    ):
+        assert process.stdout.readline() == "written\n"
+        client.clear("t")
+        eventually(lambda: client.info("t").waiting)
+        assert client.info("t").service_rows > 0
+        kill(process)
+        eventually(lambda: not client.info("t").service_rows and not client.info("t").waiting)
 
 
 def test_keep_alives_find_a_dead_peer_at_both_ends(monkeypatch):
@@ -254,7 +256,6 @@ def test_keep_alives_find_a_dead_peer_at_both_ends(monkeypatch):
 
 def test_sigterm_saves_what_was_confirmed(tmp_path):
     with server_process(f"[rc.Table('t', 99)], checkpoint_dir={str(tmp_path)!r}") as server:
-        with rc.connect(server.address) as client:
-            keys = client.insert("t", np.arange(5))
-            assert kill(server, signal.SIGTERM) == 0
+        keys = rc.connect(server.address).insert("t", np.arange(5))
+        assert kill(server, signal.SIGTERM) == 0
     assert rc.open_checkpoint(tmp_path).get("t", keys).data.tolist() == list(range(5))

@@ -29,7 +29,7 @@ TABLES = [
     rc.Table("episodes", 5, flexible=True, max_bytes=20_000, remover=rc.MinHeap()),
     rc.Table.queue("text", 30),
 ]
-NO_PAYLOAD = np.empty(0, np.uint8)
+NO_PAYLOAD, MINUS_ONE = np.empty(0, np.uint8), np.float64(-1).tobytes()
 
 
 def test_the_descriptor_is_built_from_the_proto_files(tmp_path):
@@ -195,7 +195,7 @@ def test_a_message_past_the_limit_is_refused_on_its_first_bytes(same_host, monke
         ({"survey": {"tables": ["text"] * 70_000}}, "up to 65536 tables"),
         ({"draw": {"asks": [{"table": "steps", "rows": 2**25}]}}, "can never be served"),
         ({"draw": {"asks": [{"table": "steps", "rows": 1, "ahead": 2**25}]}}, "reads ahead at most"),
-        ({"update": {"updates": [{"table": "steps", "keys": bytes(8), "priorities": np.float64(-1).tobytes()}]}}, "negative"),
+        ({"update": {"updates": [{"table": "steps", "keys": bytes(8), "priorities": MINUS_ONE}]}}, "negative"),
         ({"write": {"table": "text", "parcel": {"layouts": ["[" * 100_000]}}}, "description is malformed"),
         ({"write": {"table": "text", "parcel": {"layouts": [" " * 2**21]}}}, "longer than"),
     ],

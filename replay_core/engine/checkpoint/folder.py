@@ -34,12 +34,6 @@ class Folder:
             raise
         _held.add(self)
 
-    def key_bound(self) -> int | None:
-        """None if the folder is new, and 0 if the record is damaged."""
-        record = os.pread(self._file.fileno(), 12, 0)
-        bound = int.from_bytes(record[:8], "little")
-        return None if not record else bound if record == _key_record(bound) else 0
-
     def set_key_bound(self, bound: int) -> None:
         os.pwrite(self._file.fileno(), _key_record(bound), 0)  # in place, so that it works on a full disk
         os.fsync(self._file.fileno())
@@ -81,6 +75,16 @@ class Folder:
 
     def close(self) -> None:
         self._file.close()
+
+
+def key_bound(folder: Path) -> int | None:
+    """Above every key that the folder's services gave. None if it has had none, and 0 if the record is unreadable."""
+    try:
+        record = (folder / "keys.lock").read_bytes()
+    except OSError as error:
+        return None if isinstance(error, FileNotFoundError) else 0
+    bound = int.from_bytes(record[:8], "little")
+    return None if not record else bound if record == _key_record(bound) else 0
 
 
 def _key_record(bound: int) -> bytes:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from replay_core.engine.checkpoint import files
-from replay_core.engine.checkpoint.folder import Folder
+from replay_core.engine.checkpoint.folder import Folder, key_bound
 from replay_core.engine.checkpoint.restore import restore as restore_from
 from replay_core.engine.checkpoint.segments import Ledger
 from replay_core.engine.checkpoint.snapshot import snapshot_of
@@ -50,6 +50,8 @@ class Keeper:
             if checkpoint_dir is not None:
                 self._folder = Folder(as_path("checkpoint_dir", checkpoint_dir))
             self._start(restore)
+            for table in self.engine.tables.values():
+                self.engine.memory.check_signature(table)
         except BaseException as error:
             if self._folder is not None:
                 self._folder.close()
@@ -71,7 +73,9 @@ class Keeper:
         if source is not None:
             found = restore_from(source, [table.config for table in self.engine.tables.values()])
             self.engine, self.restored = found.engine, True
-            self.engine.next_key = max(self.engine.next_key + _KEY_LEASE, key_by_clock())
+            self.engine.next_key = max(
+                self.engine.next_key + _KEY_LEASE, key_by_clock(), key_bound(found.path.parent) or 0
+            )
             if folder is not None and found.path.parent.samefile(folder.path):
                 self._ledger, self.saved_at = found.ledger, found.time
                 folder.damaged = {folder.path / path.name for path in found.damaged}
@@ -82,7 +86,7 @@ class Keeper:
                     f"{folder.path} holds the rows of checkpoints whose .ckpt files are missing: "
                     "bring those back, or empty the folder to start afresh"
                 )
-            if (bound := folder.key_bound()) is not None:
+            if (bound := key_bound(folder.path)) is not None:
                 self.engine.next_key = max(self.engine.next_key, bound, key_by_clock())
             self._renew_lease(folder)
 
@@ -116,9 +120,13 @@ class Keeper:
             folder, started = self._folder, time.monotonic()
             try:
                 path = self._write(folder)
-            except (OSError, MemoryError) as error:
+            except ClosedError:
+                raise
+            except Exception as error:
                 self.failures += 1
-                log.error("the checkpoint in %s failed: %s", folder.path, error)
+                log.error(
+                    "the checkpoint in %s failed: %s", folder.path, error, exc_info=not isinstance(error, OSError)
+                )
                 raise CheckpointError(f"the checkpoint in {folder.path} failed; earlier ones stand: {error}") from None
             self.save_seconds = time.monotonic() - started
             log.info("saved %s in %.2f s", path, self.save_seconds)
