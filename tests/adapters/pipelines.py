@@ -89,6 +89,7 @@ DATASETS = {
     "jax-device": _mode(through_jax, own={"sharding": jax.devices()[0]}),
     "jax-lag": _mode(through_jax, own={"max_lag": 2}),
 }
-OPS = {"tf-op": through_tf_ops, "tf-op-function": _mode(through_tf_ops, wrap=tf.function)}
+# Autograph would wrap an error that is raised while tracing in a class of its own.
+OPS = {"tf-op": through_tf_ops, "tf-op-function": _mode(through_tf_ops, wrap=_mode(tf.function, autograph=False))}
 SPAWN = {"torch-spawn": _mode(through_torch, loader={"num_workers": 2, "multiprocessing_context": "spawn"})}
 ALL = {**DATASETS, **OPS, **SPAWN}

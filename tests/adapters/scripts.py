@@ -16,7 +16,7 @@ def command(*parts):
 def run(*parts, **environment):
     """Returns the script's output. It must succeed."""
     done = subprocess.run(
-        command(*parts), cwd=ROOT, env={**os.environ, **environment}, capture_output=True, text=True, timeout=300
+        command(*parts), cwd=ROOT, env={**os.environ, **environment}, capture_output=True, text=True, timeout=240
     )
     assert done.returncode == 0, done.stderr
     return done.stdout

@@ -110,7 +110,7 @@ def test_alone_an_adapter_yields_to_ctrl_c_and_refuses_a_fork(extra):
 
 def test_tf_exits_while_a_read_is_blocked_and_shares_the_wakeup_descriptor():
     script = """
-        import socket
+        import faulthandler, socket
         import replay_tf
 
         ours, theirs = socket.socketpair()
@@ -123,11 +123,36 @@ def test_tf_exits_while_a_read_is_blocked_and_shares_the_wakeup_descriptor():
         next(batches)
         while not client.info("t").waiting:
             time.sleep(0.02)
+        faulthandler.dump_traceback_later(40, exit=True)
         os.kill(os.getpid(), signal.SIGUSR1)
         assert ours.recv(1) == bytes([signal.SIGUSR1])
         print("done")
     """
     assert run(START, script).strip() == "done"
+
+
+def test_tf_leaves_a_programs_own_handler_in_charge():
+    script = """
+        import tensorflow as tf
+        import replay_tf
+
+        handled, client = [], rc.local([queue])
+        signal.signal(signal.SIGTERM, lambda *_: handled.append(True))
+        batches = iter(replay_tf.replay_dataset(client, "t", 2))
+
+        def terminate():
+            while not client.info("t").waiting:
+                time.sleep(0.02)
+            os.kill(os.getpid(), signal.SIGTERM)
+
+        for read in (batches.get_next, tf.function(batches.get_next)):
+            threading.Thread(target=terminate).start()
+            try:
+                read()
+            except tf.errors.UnknownError as error:
+                print(handled.pop(), "KeyboardInterrupt" in error.message and "KeyboardInterrupt" in str(error))
+    """
+    assert run(START, script).split() == ["True"] * 4
 
 
 def test_ctrl_c_ends_a_program_that_waits_in_tf():

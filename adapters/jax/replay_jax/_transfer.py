@@ -62,14 +62,15 @@ class Transfer:
         leaves, tree = jax.tree_util.tree_flatten(batch)
         if self._small is None:
             self._small = {at: leaf.shape for at, leaf in enumerate(leaves) if leaf.nbytes <= _SMALL_BYTES}
-        small, together, alone = self._small, [], []
+        together: list[int] = []
+        alone: list[int] = []
         for at, leaf in enumerate(leaves):
             dtype = leaf.dtype
             if dtype.kind == "O":  # text, which no device can hold
                 continue
             if dtype.itemsize == 8 and dtype.kind in "iu" and at >= len(info):
                 leaves[at] = _fit_integers(leaf, batch, at)
-            (together if small.get(at) == leaf.shape else alone).append(at)
+            (together if self._small.get(at) == leaf.shape else alone).append(at)
         if together:
             with jax.transfer_guard_host_to_device("allow"):  # this transfer is meant, though it looks implicit
                 arrays = self._pass_through([leaves[at] for at in together])

@@ -8,25 +8,30 @@ that as they do on the main thread; the op fails, and the main thread returns to
 import atexit
 import contextlib
 import ctypes
+import math
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import replay_core as rc
+from replay_tf import _failures
 
 Result = TypeVar("Result")
 _GRACE_SECONDS = 0.1  # a call that is not blocked ends by itself, so a handler that only sets a flag breaks nothing
-_EXIT_SECONDS = 3.0
+_QUIET_SECONDS, _EXIT_SECONDS = 0.5, 5.0
 
 
 class _Watch:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.calls: dict[object, int] = {}  # the thread of each call in progress
+        self.threads: set[int] = set()  # all that have made a call
+        self.last_call = self.last_signal = -math.inf
         self.exiting = False
         self.alarm: socket.socket | None = None
         self.previous = -1  # the wakeup descriptor that ours replaced, such as asyncio's
@@ -37,7 +42,8 @@ class _Watch:
                 with contextlib.suppress(OSError):
                     os.write(self.previous, numbers)
             if signal.SIGINT in numbers or signal.SIGTERM in numbers:
-                calls = list(self.calls)
+                _failures.defer_inits()
+                self.last_signal, calls = time.monotonic(), list(self.calls)
                 time.sleep(_GRACE_SECONDS)
                 self.interrupt(calls)
 
@@ -68,26 +74,44 @@ def arm() -> None:
         _watch.previous = previous
 
 
+def signalled_since(moment: float) -> bool:
+    """Whether SIGINT or SIGTERM came after that `time.monotonic()`. For a wait that is made of many short calls."""
+    return _watch.last_signal > moment
+
+
 def interruptibly(function: Callable[..., Result], *arguments: Any) -> Result:
     watch, call = _watch, object()
     try:
-        watch.calls[call] = threading.get_ident()
+        thread = watch.calls[call] = threading.get_ident()
+        watch.threads.add(thread)
         if watch.exiting:
             raise rc.ClosedError("the interpreter is exiting")
         return function(*arguments)
     finally:
         with watch.lock:
             del watch.calls[call]
+        watch.last_call = time.monotonic()
 
 
 @atexit.register
 def _end_calls() -> None:
-    """An iterator's destructor waits for a read in progress, which would hang the exit."""
+    """An iterator's destructor waits for a read in progress, which never ends once the interpreter is finalizing.
+
+    A `prefetch` goes on calling until its buffer is full of errors, so the calls must also have died down.
+    """
     _watch.exiting = True
     _watch.interrupt(list(_watch.calls))
     deadline = time.monotonic() + _EXIT_SECONDS
-    while _watch.calls and time.monotonic() < deadline:
+    while (now := time.monotonic()) < deadline:
+        if (_watch.threads & sys._current_frames().keys()) - _python_threads():
+            _watch.last_call = now  # still in a call, or formatting its error
+        if not _watch.calls and now > _watch.last_call + _QUIET_SECONDS:
+            return
         time.sleep(0.01)
+
+
+def _python_threads() -> set[int | None]:
+    return {thread.ident for thread in threading.enumerate() if not isinstance(thread, threading._DummyThread)}
 
 
 def _leave_parent() -> None:
