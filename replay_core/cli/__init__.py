@@ -1,0 +1,5 @@
+"""The `replay-core` command."""
+
+from replay_core.cli.command import main
+
+__all__ = ["main"]

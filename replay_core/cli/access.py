@@ -1,0 +1,78 @@
+"""What the commands share: tokens, and reaching a service."""
+
+import argparse
+import math
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import replay_core as rc
+from replay_core.cli.config import read_text
+
+AddCommand = Callable[[str, str, str], argparse.ArgumentParser]  # name, summary, examples
+TOKEN_VARIABLE = "REPLAY_CORE_TOKEN"
+TOKEN_HELP = f"a file that holds the token (default: the variable {TOKEN_VARIABLE})"
+
+
+def number(text: str) -> int | float:
+    """Also as 1e6 or 1_000_000. What takes it checks its range."""
+    try:
+        return int(text)
+    except ValueError:
+        return float(text)
+
+
+def seconds(text: str) -> float:
+    if not 0 < float(text) <= math.inf:
+        raise argparse.ArgumentTypeError(f"must be above 0, got {text}")
+    return float(text)
+
+
+def read_token(file: Path | None) -> str | None:
+    """Never from an argument, which every user of the machine could read in the list of processes."""
+    token = os.environ.get(TOKEN_VARIABLE) if file is None else read_text(file)
+    if token is not None and not token.strip():
+        raise rc.InvalidInputError(f"the token in {file or TOKEN_VARIABLE} is empty")
+    return token and token.strip()
+
+
+def add_service(parser: argparse.ArgumentParser, *, checkpoints: bool) -> None:
+    parser.add_argument(
+        "service",
+        nargs="+",
+        metavar="ADDRESS",
+        help="host:port; several, in the order that other clients use, are shards"
+        + ("; or the path of a checkpoint or its folder, which needs no server" if checkpoints else ""),
+    )
+    group = parser.add_argument_group("connection")
+    group.add_argument("--token-file", type=Path, metavar="FILE", help=TOKEN_HELP)
+    group.add_argument("--tls", action="store_true", help="use TLS, trusting the system's authorities")
+    group.add_argument("--tls-ca", type=Path, metavar="FILE", help="use TLS, trusting the authorities in this PEM file")
+    group.add_argument(
+        "--connect-timeout",
+        type=seconds,
+        default=10.0,
+        metavar="SECONDS",
+        help="for a server that is away (default: 10)",
+    )
+    group.add_argument("--timeout", type=seconds, metavar="SECONDS", help="for each call (default: none)")
+    parser.set_defaults(reads_checkpoints=checkpoints)
+
+
+def open_service(arguments: argparse.Namespace) -> "rc.Client":
+    given: list[str] = arguments.service
+    if arguments.reads_checkpoints and len(given) == 1 and Path(given[0]).exists():
+        return rc.open_checkpoint(given[0])
+    addresses = [address.strip() for each in given for address in each.split(",")]
+    for address in addresses:
+        if not (match := re.fullmatch(r"[^\s/\\]+:(\d{1,5})", address)) or not 0 < int(match[1]) < 2**16:
+            other = " nor the path of one checkpoint" if arguments.reads_checkpoints else ""
+            raise rc.InvalidInputError(f"{address!r} is not an address such as localhost:7171{other}")
+    return rc.connect(
+        addresses if len(addresses) > 1 else addresses[0],
+        token=read_token(arguments.token_file),
+        tls=arguments.tls_ca or arguments.tls,
+        connect_timeout=arguments.connect_timeout,
+        on_shard_down="raise",  # a part of the service must not pass for all of it
+    )

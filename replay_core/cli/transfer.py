@@ -1,0 +1,95 @@
+"""`replay-core load`, `export` and `checkpoint`."""
+
+import argparse
+from typing import Any
+
+import replay_core as rc
+from replay_core.cli import specs
+from replay_core.cli.access import AddCommand, add_service, number, open_service
+
+_LOAD = """\
+  replay-core load localhost:7171 replay saved.npz
+  replay-core load localhost:7171 replay hopper.hdf5 --item 'transitions(n_step=3, gamma=0.99)'
+  replay-core load localhost:7171 replay lift.hdf5 --item 'sequences(10)' --split train --field obs=obs/object"""
+_EXPORT = """\
+  replay-core export localhost:7171 replay saved.npz
+  replay-core export checkpoints replay saved.parquet"""
+
+
+def add_commands(add: AddCommand) -> None:
+    parser = add("load", "load a dataset into a table", _LOAD)
+    add_service(parser, checkpoints=False)
+    flag = parser.add_argument
+    flag("table", metavar="TABLE", help="the table's name")
+    flag("path", metavar="DATASET", help="an .npz, .npy, HDF5 or Parquet file, or a Minari dataset's folder or id")
+    flag(
+        "--item",
+        metavar="KIND",
+        help="'transitions(n_step=3)', 'sequences(64)' or episodes (default: rows as they are)",
+    )
+    flag("--field", action="append", metavar="NAME=COLUMN", help="take a field from a column; may be repeated")
+    flag("--split", metavar="NAME", help="only the episodes of this robomimic mask")
+    flag("--episodes", action="store_true", help="each file is one whole episode")
+    flag("--max-episode-steps", type=number, metavar="N", help="the time limit if the data does not mark it; or inf")
+    flag("--priorities", metavar="NUMBER|COLUMN", help="default: an export's own, or else the largest in the table")
+    flag("--evict", action="store_true", help="push older items out if the table lacks room")
+    flag("--quiet", action="store_true", help="show no progress")
+    parser.set_defaults(run=_load)
+
+    parser = add("export", "write a table, with its priorities, to a file", _EXPORT)
+    add_service(parser, checkpoints=True)
+    parser.add_argument("table", metavar="TABLE", help="the table's name")
+    parser.add_argument("path", metavar="FILE", help="ending in .npz, .h5, .hdf5 or .parquet; replaced if it exists")
+    parser.add_argument("--quiet", action="store_true", help="show no progress")
+    parser.set_defaults(run=_export)
+
+    parser = add(
+        "checkpoint", "have a server save its tables, and print the path", "  replay-core checkpoint localhost:7171"
+    )
+    add_service(parser, checkpoints=False)
+    parser.set_defaults(run=_checkpoint)
+
+
+def _fields(pairs: list[str] | None) -> Any:
+    from replay_core.datasets.columns import nest_by_slashes
+
+    columns: dict[str, str | None] = {}
+    for pair in pairs or ():
+        name, equals, column = pair.partition("=")
+        if not name or name in columns:
+            raise rc.InvalidInputError(f"--field takes NAME=COLUMN, with each name once, got {pair!r}")
+        columns[name] = (column or None) if equals else name
+    return nest_by_slashes(columns) or None
+
+
+def _priorities(text: str | None) -> float | str | None:
+    try:
+        return text if text is None else float(text)
+    except ValueError:
+        return text
+
+
+def _load(arguments: argparse.Namespace) -> None:
+    item = None if arguments.item is None else specs.build("item", arguments.item, specs.ITEMS)
+    fields = _fields(arguments.field)
+    with open_service(arguments) as client:
+        count = rc.load(
+            client, arguments.table, arguments.path, item=item, fields=fields, split=arguments.split,
+            episodes=arguments.episodes, max_episode_steps=arguments.max_episode_steps,
+            priorities=_priorities(arguments.priorities), evict=arguments.evict,
+            progress=False if arguments.quiet else None, timeout=arguments.timeout,
+        )  # fmt: skip
+    print(f"loaded {count} items into {arguments.table}")
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    with open_service(arguments) as client:
+        progress = False if arguments.quiet else None
+        count = rc.export(client, arguments.table, arguments.path, progress=progress, timeout=arguments.timeout)
+    print(f"exported {count} items to {arguments.path}")
+
+
+def _checkpoint(arguments: argparse.Namespace) -> None:
+    with open_service(arguments) as client:
+        paths = client.checkpoint(timeout=arguments.timeout)
+    print(*(paths if isinstance(paths, list) else [paths]), sep="\n")

@@ -1,0 +1,185 @@
+"""The layout of an export, which is the same in every file format.
+
+A JSON manifest describes the items. Each field is a *stream*: the values of all items, one after another. A field
+whose shape varies has a second stream with each item's shape, and one more stream holds the priorities.
+"""
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from replay_core.datasets.columns import CHUNK_BYTES, size_of
+from replay_core.datasets.faults import decoding
+from replay_core.datasets.source import Part, Source
+from replay_core.errors import InvalidInputError
+from replay_core.limits import check_int
+from replay_core.structure.arrays import STR, is_text
+from replay_core.structure.signature import Field, Signature
+
+VERSION = 1
+MANIFEST = "replay_core"
+_MAX_BATCH = 2**16
+
+
+class Stream(NamedTuple):
+    name: str
+    dtype: np.dtype  # bfloat16 is stored as its bits, in uint16
+    shape: tuple[int, ...]  # of one entry
+    varying: bool = False  # an item has any number of entries, not one
+
+
+class Sink(Protocol):
+    def append(self, stream: Stream, entries: np.ndarray, counts: np.ndarray) -> None:
+        """Add a batch to one stream; each stream is given the batch in turn. Item i has `counts[i]` entries."""
+
+    def finish(self, manifest: str) -> None: ...
+
+
+Take = Callable[[int, int], np.ndarray]  # a stream's entries for the next so many items, which have so many entries
+
+
+def _stream_of(name: str, field: Field) -> Stream:
+    fixed_from = max((axis + 1 for axis, length in enumerate(field.shape) if length is None), default=0)
+    shape: Any = field.shape[fixed_from:]
+    return Stream(name, np.dtype(np.uint16) if field.dtype.kind == "V" else field.dtype, shape, fixed_from > 0)
+
+
+def _column_names(signature: Signature) -> list[str]:
+    """The fields' paths, unless one could clash with another stream or leave the folder that it is unzipped into."""
+    keys = [str(key) for path in signature.paths for key in path]
+    is_safe = all(re.fullmatch(r"\w[\w -]{0,63}", key) for key in keys)
+    if is_safe and len({name.lower() for name in signature.names}) == len(signature.names):
+        return [name or "data" for name in signature.names]
+    return [f"field_{index}" for index in range(len(signature.names))]
+
+
+class Archive:
+    def __init__(self, signature: Signature | None, names: Sequence[str] | None = None) -> None:
+        """A table that never held an item has no signature."""
+        self.signature, self.items, self._largest = signature, 0, 1
+        self._fields = signature.fields if signature else ()
+        names = names or (_column_names(signature) if signature else [])
+        self._values = [_stream_of(name, field) for name, field in zip(names, self._fields, strict=True)]
+        self._shapes = {
+            stream.name: Stream(f"{stream.name}.shape", np.dtype(np.int64), (len(field.shape),))
+            for stream, field in zip(self._values, self._fields)
+            if stream.varying
+        }
+        self._priority = Stream("item.priority", np.dtype(np.float64), ())
+        self.streams = [*self._values, *self._shapes.values(), self._priority]
+
+    def batch_size(self) -> int:
+        """Items that fit a chunk, if none is larger than the largest so far."""
+        return min(max(CHUNK_BYTES // self._largest, 1), _MAX_BATCH)
+
+    def write(self, sink: Sink, columns: Sequence[Any], priorities: np.ndarray) -> None:
+        """The column of a field whose shape varies is a list of the items' arrays."""
+        ones, sizes = np.ones(len(priorities), np.int64), np.full(len(priorities), 8)
+        shapes = []
+        for stream, field, column in zip(self._values, self._fields, columns):
+            entries, counts = column, ones
+            if stream.varying:
+                shapes.append(np.array([each.shape for each in column], np.int64))
+                counts = shapes[-1][:, : len(field.shape) - len(stream.shape)].prod(1)
+                entries = np.concatenate([each.reshape(n, *stream.shape) for each, n in zip(column, counts.tolist())])
+            if is_text(field.dtype):
+                sizes += [size_of(np.asarray(each, object)) for each in column]
+            else:
+                entries = entries.view(stream.dtype)
+                sizes += counts * (math.prod(stream.shape) * stream.dtype.itemsize)
+            sink.append(stream, entries, counts)
+        for stream, entries in zip(self.streams[len(self._values) :], [*shapes, priorities]):
+            sink.append(stream, entries, ones)
+        self.items, self._largest = self.items + len(priorities), max(self._largest, int(sizes.max()))
+
+    def manifest(self, table: str) -> str:
+        return json.dumps(
+            {
+                "version": VERSION,
+                "table": table,
+                "items": self.items,
+                "largest_item": self._largest,
+                "signature": self.signature and self.signature.to_json(),
+                "columns": [stream.name for stream in self._values],
+            }
+        )
+
+    def read(self, open_stream: Callable[[Stream], Take]) -> Iterator[Part]:
+        """Batches of items. The column of a field whose shape varies is an array of the items' arrays."""
+        with decoding("the export"):
+            take = {stream.name: open_stream(stream) for stream in self.streams}
+        for start in range(0, self.items if self.signature else 0, self.batch_size()):
+            count = min(self.batch_size(), self.items - start)
+            with decoding(f"the export's items from {start} on"):
+                columns = [self._read_field(take, *pair, count) for pair in zip(self._values, self._fields)]
+                priorities = take[self._priority.name](count, count).reshape(count)
+            yield Part(self.signature and self.signature.nest(columns), priorities=priorities)
+
+    def _read_field(self, take: dict[str, Take], stream: Stream, field: Field, count: int) -> np.ndarray:
+        counts = np.ones(count, np.int64)
+        if stream.varying:
+            shapes = take[self._shapes[stream.name].name](count, count).reshape(count, len(field.shape))
+            counts = shapes[:, : len(field.shape) - len(stream.shape)].prod(1)
+        entries = take[stream.name](count, total := int(counts.sum())).reshape(total, *stream.shape)
+        if not is_text(field.dtype):
+            entries = entries.astype(stream.dtype, casting="equiv", copy=False).view(field.dtype)
+        if not stream.varying:
+            return entries
+        column = np.empty(count, object)
+        for index, each in enumerate(np.split(entries, np.cumsum(counts)[:-1])):
+            column[index] = each.reshape(shapes[index])
+        return column
+
+
+def source_of(manifest: str | bytes, open_stream: Callable[[Stream], Take]) -> Source:
+    with decoding("the export's manifest"):
+        value = json.loads(manifest)
+        if value["version"] != VERSION:
+            raise InvalidInputError(
+                f"the export has format version {value['version']!r}, and this replay-core reads version {VERSION}"
+            )
+        archive = Archive(value["signature"] and Signature.from_json(value["signature"]), value["columns"])
+        archive.items = check_int("the number of items", value["items"], 0)
+        archive._largest = check_int("the largest item's size", value["largest_item"])
+    fields = archive.signature and archive.signature.spec()
+    return Source("export", lambda: archive.read(open_stream), rows=archive.items, fields=fields)
+
+
+def plain_arrays(stream: Stream) -> list[tuple[str, np.dtype, tuple[int, ...]]]:
+    """For formats without exact text: a stream's arrays. Text is its cells' lengths, and their joined UTF-8 bytes."""
+    if not is_text(stream.dtype):
+        return [(stream.name, stream.dtype, stream.shape)]
+    return [(f"{stream.name}.length", np.dtype(np.int64), stream.shape), (stream.name, np.dtype(np.uint8), ())]
+
+
+def take_from_arrays(stream: Stream, column_named: Callable[[str], Any]) -> Take:
+    """Reads what was written as `plain_arrays`."""
+    cursors = [_cursor(column_named(name), name) for name, _, _ in plain_arrays(stream)]
+
+    def take(items: int, entries: int) -> np.ndarray:
+        first = cursors[0](entries)
+        if len(cursors) == 1:
+            return first
+        ends = np.cumsum(first).tolist()
+        joined = cursors[1](ends[-1] if ends else 0).tobytes()
+        cells = [joined[start:end] for start, end in zip([0, *ends], ends)]
+        return np.array([cell.decode() for cell in cells] if stream.dtype == STR else cells, object)
+
+    return take
+
+
+def _cursor(column: Any, name: str) -> Callable[[int], np.ndarray]:
+    position = 0
+
+    def advance(rows: int) -> np.ndarray:
+        nonlocal position
+        if not 0 <= rows <= column.shape[0] - position:
+            raise InvalidInputError(f"the export is damaged: {name} has too few rows for its items")
+        position += rows
+        return column[position - rows : position]
+
+    return advance

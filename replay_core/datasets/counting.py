@@ -1,0 +1,50 @@
+"""How many items a kind makes of steps."""
+
+import dataclasses
+
+import numpy as np
+
+from replay_core.client.core import Core
+from replay_core.client.embedded import Embedded
+from replay_core.datasets.steps import Steps
+from replay_core.engine.config import Table
+from replay_core.engine.engine import Engine
+from replay_core.writers.kinds import Episodes, ItemKind, Sequences
+from replay_core.writers.offline import FlatWriter
+
+
+class ItemCounter:
+    """Sequences are counted by writing the flags alone to a scratch table, so that their rules exist once."""
+
+    def __init__(self, kind: ItemKind) -> None:
+        self.count, self._by_episode = 0, isinstance(kind, Episodes)
+        self._writer: FlatWriter | None = None
+        if isinstance(kind, Sequences):
+            plain = dataclasses.replace(kind, frame_stack=None, stacked=False, priority=None, first_only=())
+            engine = Engine([Table("count", 1)])
+            core = Core(Embedded(engine, engine.close), embedded=True)
+            self._writer = FlatWriter(core, {"count": plain}, on_keys=self._note)
+
+    def _note(self, table: str, keys: np.ndarray) -> None:
+        self.count += len(keys)
+
+    def add(self, steps: Steps) -> int:
+        """Returns the items that the steps so far have completed, or will for certain."""
+        first = steps["first"]
+        if self._writer is None:
+            self.count += int(first.sum()) if self._by_episode else len(first)
+        else:
+            self._writer.write(first, first, first, steps["terminated"], steps["truncated"], first, first)
+            self._writer.flush()
+        return self.count
+
+    def finish(self) -> int:
+        if self._writer is not None:
+            self._writer.close()
+        return self.count
+
+    def __enter__(self) -> "ItemCounter":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.finish()

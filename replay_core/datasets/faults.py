@@ -1,0 +1,52 @@
+"""Errors that name the file at fault."""
+
+import contextlib
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+from replay_core.errors import InvalidInputError, ReplayError
+
+
+class MissingFileError(ReplayError, FileNotFoundError):
+    """There is nothing at a dataset's path."""
+
+
+class MissingLibraryError(ReplayError, ImportError):
+    """A file format needs the `datasets` extra."""
+
+
+def require(module: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingLibraryError(
+            f"{purpose} needs {module.partition('.')[0]}: pip install 'replay-core[datasets]' ({error})"
+        ) from error
+
+
+@contextlib.contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Put the dataset's name in front of a complaint about it."""
+    try:
+        yield
+    except InvalidInputError as error:
+        error.args = (f"{name}: {error}",)
+        raise
+
+
+@contextlib.contextmanager
+def decoding(what: str) -> Iterator[None]:
+    """Around calls to a file library only: on a damaged file, each raises errors of many unrelated types."""
+    try:
+        yield
+    except (ReplayError, MemoryError):
+        raise
+    except ImportError as error:
+        raise MissingLibraryError(
+            f"reading {what} needs more: pip install 'replay-core[datasets]' ({error})"
+        ) from error
+    except Exception as error:
+        raise InvalidInputError(
+            f"cannot read {what}, which may be truncated or damaged: {error or type(error).__name__}"
+        ) from error

@@ -1,0 +1,154 @@
+"""`.npz` and `.npy` files, read and written piece by piece: NumPy's own calls hold a whole array in memory."""
+
+import contextlib
+import math
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from replay_core.datasets import archive
+from replay_core.datasets.columns import nest_by_slashes
+from replay_core.datasets.faults import decoding
+from replay_core.datasets.source import Part, Source, holds_rows, of_file
+from replay_core.errors import InvalidInputError
+from replay_core.structure.arrays import as_bytes, encode_text, is_text
+
+_MANIFEST = f"{archive.MANIFEST}.json"
+
+
+class NpyColumn:
+    """Quick when read in order; a compressed member starts again for a step back.
+
+    It is open only from its first row to its last, since a file of episodes has very many arrays.
+    """
+
+    def __init__(self, open_file: Callable[[], IO[bytes]], size: int, name: str, stack: contextlib.ExitStack) -> None:
+        self._open, self._name = open_file, name
+        self._file: IO[bytes] | None = None
+        stack.callback(self._close)
+        with decoding(name), open_file() as file:
+            read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+            self.shape, fortran, self.dtype = read_header(file)
+            self._start, self._width = file.tell(), math.prod(self.shape[1:])
+        self._fortran = fortran and self._width > 1
+        self.pickled = self.dtype.hasobject
+        if self.pickled:
+            self.shape = self.shape or (1,)  # a pickled dict may be all the data, so it is not skipped as a setting
+        elif size < (needed := self._start + math.prod(self.shape) * self.dtype.itemsize):
+            raise InvalidInputError(f"{name} is truncated: it has {size} of {needed} bytes")
+
+    def refuse_pickle(self) -> None:
+        if self.pickled:
+            raise InvalidInputError(
+                f"{self._name} holds pickled objects, which could run code when read: save plain arrays, "
+                "with names such as 'obs/pixels' for nesting, or leave it out with fields="
+            )
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        self.refuse_pickle()
+        start, stop, _ = rows.indices(self.shape[0])
+        count, size = stop - start, self.dtype.itemsize
+        with decoding(self._name):
+            file = self._file = self._file or (self._unpacked() if self._fortran else self._open())
+            if self._fortran:
+                data = bytearray()
+                for column in range(self._width):
+                    data += self._read(file, (column * self.shape[0] + start) * size, count * size)
+            else:
+                data = self._read(file, start * self._width * size, count * self._width * size)
+        if stop == self.shape[0]:
+            self._close()
+        return np.ascontiguousarray(
+            np.ndarray((count, *self.shape[1:]), self.dtype, data, order="F" if self._fortran else "C")
+        )
+
+    def _read(self, file: IO[bytes], offset: int, size: int) -> bytearray:
+        if file.tell() != self._start + offset:
+            file.seek(self._start + offset)
+        data = bytearray(file.read(size))  # writable, as a transform may expect
+        if len(data) < size:
+            raise EOFError("the data ends early")
+        return data
+
+    def _unpacked(self) -> IO[bytes]:
+        """Rows in Fortran order lie all over the array, so they need a file that can seek."""
+        file = self._open()
+        if not isinstance(file, zipfile.ZipExtFile):
+            return file
+        with file:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            try:
+                shutil.copyfileobj(file, self._file, 2**20)
+            except BaseException:
+                self._close()
+                raise
+        return self._file
+
+    def _close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+            self._file = None
+
+
+def open_npy(path: Path, stack: contextlib.ExitStack) -> Source:
+    column = NpyColumn(lambda: path.open("rb"), path.stat().st_size, "the array", stack)
+    return Source("npy", lambda: [Part(column)])
+
+
+def open_npz(path: Path, split: str | None, stack: contextlib.ExitStack) -> Source:
+    with decoding("the .npz file"):
+        file = stack.enter_context(zipfile.ZipFile(path))
+        names = file.namelist()
+        manifest = file.read(_MANIFEST) if _MANIFEST in names else None
+
+    def column_named(name: str) -> NpyColumn:
+        with decoding(f"array {name}"):
+            member = file.getinfo(f"{name}.npy")
+            return NpyColumn(lambda: file.open(member), member.file_size, f"array {name}", stack)
+
+    if manifest is not None and split is None:
+        return archive.source_of(manifest, lambda stream: archive.take_from_arrays(stream, column_named))
+    arrays = [name[:-4] for name in names if name.endswith(".npy") and not name.startswith("__MACOSX/")]
+    if not arrays:
+        is_torch = any(name.endswith("data.pkl") for name in names)
+        raise InvalidInputError("the file is a torch.save pickle" if is_torch else "the archive holds no .npy arrays")
+    return of_file("npz", nest_by_slashes({name: column_named(name) for name in arrays}), _with_rows, split)
+
+
+def _with_rows(group: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {name: _with_rows(each) if isinstance(each, Mapping) else each for name, each in group.items()}
+    return {name: each for name, each in kept.items() if each != {} and holds_rows(name, each)}
+
+
+class NpzSink:
+    """A zip file takes one member at a time, so the arrays gather in a nameless file beside it."""
+
+    def __init__(self, path: Path, streams: Sequence[archive.Stream], items: int, stack: contextlib.ExitStack) -> None:
+        self._path = path
+        self._arrays = [each for stream in streams for each in archive.plain_arrays(stream)]
+        self._spool = stack.enter_context(tempfile.TemporaryFile(dir=path.parent))  # noqa: SIM115
+        self._pieces: dict[str, list[tuple[int, int, int]]] = {name: [] for name, _, _ in self._arrays}
+
+    def append(self, stream: archive.Stream, entries: np.ndarray, counts: np.ndarray) -> None:
+        arrays = encode_text(entries) if is_text(stream.dtype) else [entries]
+        for (name, _, _), array, rows in zip(archive.plain_arrays(stream), arrays, (len(entries), len(arrays[-1]))):
+            self._pieces[name].append((self._spool.tell(), array.nbytes, rows))
+            self._spool.write(as_bytes(array).data)
+
+    def finish(self, manifest: str) -> None:
+        with zipfile.ZipFile(self._path, "w") as file:
+            file.writestr(_MANIFEST, manifest)
+            for name, dtype, shape in self._arrays:
+                rows = sum(count for _, _, count in self._pieces[name])
+                header = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": (rows, *shape)}
+                with file.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    npy.write_array_header_1_0(member, header)
+                    for offset, size, _ in self._pieces[name]:
+                        self._spool.seek(offset)
+                        member.write(self._spool.read(size))

@@ -1,0 +1,230 @@
+"""Each format, written by its own library."""
+
+import pickle
+import subprocess
+import sys
+
+import gymnasium as gym
+import h5py
+import minari
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from minari.data_collector import EpisodeBuffer
+
+import replay_core as rc
+from replay_core.datasets import columns
+from tests.datasets.support import (
+    assert_same,
+    assert_same_tables,
+    contents,
+    flat,
+    local,
+    make_episodes,
+    online,
+    save,
+    without,
+)
+
+formats = pytest.mark.parametrize("suffix", [".npz", ".hdf5", ".parquet"])
+
+
+def rows_of(source, **options):
+    rc.load(client := local(), "t", source, **options)
+    return contents(client).data
+
+
+@formats
+@pytest.mark.parametrize("order", ["<C", ">F"])
+def test_rows_become_items_as_they_are(tmp_path, suffix, order, monkeypatch):
+    monkeypatch.setattr(columns, "CHUNK_BYTES", 500)
+    data = {"obs": {"image": np.arange(1200, dtype=np.int16).reshape(50, 2, 3, 4), "x": np.ones((50, 1))}}
+    data["Done"] = np.arange(50, dtype=np.float32)
+    stored = columns.map_leaves(lambda x: x.astype(x.dtype.newbyteorder(order[0]), order[1]), data)
+    assert_same(rows_of(save(tmp_path / f"rows{suffix}", stored)), data)
+
+
+@formats
+def test_open_dataset_tells_counts_and_fields(tmp_path, suffix):
+    with rc.open_dataset(save(tmp_path / f"a{suffix}", flat(make_episodes()))) as dataset:
+        assert (dataset.format, dataset.num_rows, dataset.num_episodes) == (suffix[1:], 11, 4)
+        assert dataset.fields["observations"] == rc.Field((2,), "float32")
+        assert [rc.load(local(), "t", dataset, item=item) for item in (None, rc.Episodes())] == [11, 4]
+    with pytest.raises(rc.ClosedError):
+        rc.load(local(), "t", dataset)
+
+
+def test_d4rl_metadata_holds_no_rows_and_text_is_text(tmp_path):
+    path = save(tmp_path / "a.hdf5", {**flat(make_episodes()), "infos": {"qpos": np.ones((11, 3))}})
+    with h5py.File(path, "a") as file:
+        file.update({"metadata/algorithm": "SAC", "metadata/policy/weight": np.ones((4, 4)), "seed": 3})
+        file["task"] = ["é"] * 11
+    rows = rows_of(path)
+    assert rows.keys() == {*flat(make_episodes()), "infos", "task"} and rows["task"][0] == "é"
+
+
+@pytest.mark.parametrize("suffix", [".hdf5", ".npz"])
+def test_robomimic_splits_by_group_and_never_by_dones(tmp_path, suffix):
+    episodes, demos = make_episodes([3] * 12, [True, False] * 6), {}
+    for index, each in enumerate(episodes):
+        obs, dones = each["observations"], np.array([0, 1, each["terminals"][-1]])
+        demos[f"demo_{index}"] = {"actions": each["actions"], "rewards": each["rewards"], "dones": dones}
+        demos[f"demo_{index}"].update(states=np.ones((3, 9)), obs={"x": obs[:-1]}, next_obs={"x": obs[1:]})
+    path = save(tmp_path / f"a{suffix}", {"data": demos, "mask": {"valid": np.array([b"demo_10", b"demo_2"])}})
+    fields, kind = {"obs": "obs/x", "next_obs": "next_obs/x"}, rc.Transitions(2)
+    rc.load(client := local(), "t", path, item=kind, fields=fields)
+    assert_same_tables(client, online(episodes, kind))
+    with rc.open_dataset(path, split="valid") as dataset:
+        assert (dataset.num_rows, dataset.num_episodes) == (6, 2)
+        assert rows_of(dataset, item=rc.Episodes())["obs"]["x"][:, -1, 0].tolist() == [203, 1003]
+    assert rows_of(path, item=kind, fields={"next_obs": None})["reward"].shape == (30,)
+    with pytest.raises(rc.InvalidInputError, match=r"no split 'test'.*valid"):
+        rows_of(path, split="test")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("storage", ["hdf5", "arrow"])
+def test_minari(tmp_path, monkeypatch, storage):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    episodes, box = make_episodes([2, 3, 1] * 4, [True, False] * 6), gym.spaces.Box
+    spaces = {
+        "x": box(-1e4, 1e4, (2,)),
+        "pair": gym.spaces.Tuple([gym.spaces.Discrete(9), box(0, 255, (32, 32, 3), np.uint8)]),
+    }
+    buffers = []
+    for each in episodes:
+        time = np.arange(len(each["observations"]))
+        pixels = np.broadcast_to((time * 50).astype(np.uint8)[:, None, None, None], (len(time), 32, 32, 3))
+        buffers.append(
+            EpisodeBuffer(
+                observations={"x": each["observations"], "pair": (time, pixels)},
+                actions=each["actions"],
+                rewards=list(each["rewards"]),
+                terminations=list(each["terminals"]),
+                truncations=list(each["timeouts"]),
+                infos={"time": time[:, None]},
+            )
+        )
+    made = minari.create_dataset_from_buffers(
+        "toy/count-v0",
+        buffers,
+        observation_space=gym.spaces.Dict(spaces),
+        action_space=gym.spaces.Discrete(200),
+        data_format=storage,
+    )
+    folder, kind = tmp_path / "toy" / "count-v0", rc.Transitions(2)
+    for source in (folder, folder / "data", "toy/count-v0", made, made.iterate_episodes()):
+        rc.load(client := local(), "t", source, item=kind, fields={"obs": "observations/x"})
+        assert_same_tables(client, online(episodes, kind))
+    items = rows_of(folder, item=rc.Transitions(), fields={"extras": "infos"})
+    time, pixels = items["next_obs"]["pair"]
+    assert np.abs(pixels[:, 0, 0, 0] - 50 * time).max() <= 2 and np.array_equal(items["extras"]["time"][:, 0], time)
+    with rc.open_dataset(folder) as dataset:
+        assert (dataset.format, dataset.num_rows, dataset.num_episodes) == ("minari", 24, 12)
+        assert "infos" not in dataset.fields
+        assert_same(rows_of(dataset)["next_observations"]["x"], flat(episodes)["next_observations"])
+
+
+def test_parquet_structs_tensors_dictionaries_and_dotted_names(tmp_path):
+    images = np.arange(24, dtype=np.uint8).reshape(3, 2, 4)
+    table = {
+        "obs": pa.array([{"x": [i, i], "more": {"y": i / 2}} for i in range(3)]),
+        "obs.image": pa.FixedShapeTensorArray.from_numpy_ndarray(images),
+        "task": pa.array(["a", "b", "a"]).dictionary_encode(),
+    }
+    pq.write_table(pa.table(table), tmp_path / "a.parquet")
+    obs = {"x": np.arange(3).repeat(2).reshape(3, 2), "more": {"y": np.arange(3) / 2}}
+    assert_same(rows_of(tmp_path / "a.parquet"), {"obs": obs, "obs.image": images, "task": np.array([*"aba"], object)})
+
+
+def test_a_folder_of_parquet_files_from_pandas_loads_in_the_order_of_their_numbers(tmp_path):
+    for index in (10, 2, 1):
+        frame = pd.DataFrame({"x": [index] * 3, "v": list(np.ones((3, 2)))}, index=[5, 3, 9])
+        frame.to_parquet(tmp_path / f"part-{index}.parquet")
+    assert_same(rows_of(tmp_path), {"x": np.repeat([1, 2, 10], 3), "v": np.ones((9, 2))})
+    assert_same(rows_of(frame[["x"]]), {"x": np.array([1, 1, 1])})
+
+
+@pytest.mark.parametrize(
+    ("column", "cause"),
+    [([1.0, None], "missing values"), ([[1], [1, 2]], "uneven"), (np.zeros(2, "datetime64[s]"), "has type timestamp")],
+)
+def test_a_parquet_column_that_is_no_array_is_refused_unless_left_out(tmp_path, column, cause):
+    pq.write_table(pa.table({"bad": column, "x": [1, 2]}), tmp_path / "a.parquet")
+    with pytest.raises(rc.InvalidInputError, match=f"a.parquet: column bad.*{cause}"):
+        rows_of(tmp_path / "a.parquet")
+    assert rows_of(tmp_path / "a.parquet", fields={"x": "x"})["x"].tolist() == [1, 2]
+
+
+def test_npy_files_and_a_wrong_suffix(tmp_path):
+    np.save(tmp_path / "a.npy", array := np.asfortranarray(np.arange(12).reshape(4, 3)))
+    assert_same(rows_of((tmp_path / "a.npy").rename(tmp_path / "a.dat")), array)
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".hdf5", ".parquet", ".npy"])
+@pytest.mark.parametrize("kept", [0.1, 0.6, 0.99])
+def test_a_truncated_file_is_named(tmp_path, suffix, kept):
+    path, array = tmp_path / f"cut{suffix}", np.random.default_rng(0).random((200, 4))
+    np.save(path, array) if suffix == ".npy" else save(path, {"x": array})
+    path.write_bytes(path.read_bytes()[: int(path.stat().st_size * kept)])
+    with pytest.raises(rc.InvalidInputError, match=f"cut{suffix}: .*truncated"):
+        rc.open_dataset(path)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "empty"),
+        (pickle.dumps({"obs": [1]}), "pickle"),
+        (b"obs,action\n1,2\n", "format is unknown"),
+        (b"\x1f\x8b\x08", "unpack it first"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+    ],
+)
+def test_other_files_are_refused_with_what_they_are(tmp_path, content, cause):
+    (tmp_path / "a.npz").write_bytes(content)
+    with pytest.raises(rc.InvalidInputError, match=f"a.npz: .*{cause}"):
+        rc.open_dataset(tmp_path / "a.npz")
+
+
+def test_a_missing_file(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"absent\.npz"):
+        rc.open_dataset(tmp_path / "absent.npz")
+
+
+@pytest.mark.parametrize("pickled", [{"x": np.ones(3)}, np.array([{}, {}, {}])], ids=["dict", "objects"])
+def test_pickled_arrays_are_refused_unless_left_out(tmp_path, pickled):
+    np.savez(tmp_path / "a.npz", infos=pickled, x=np.arange(3), seed=7)
+    with pytest.raises(rc.InvalidInputError, match=r"a\.npz: array infos holds pickled objects"):
+        rc.open_dataset(tmp_path / "a.npz")
+    assert rows_of(tmp_path / "a.npz", fields="x").tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".hdf5"])
+def test_uneven_columns_and_mixed_layouts_are_refused_before_any_write(tmp_path, suffix):
+    good, client = without(flat(make_episodes()), "timeouts"), local()
+    uneven = {**good, "rewards": good["rewards"][1:]}
+    for data, cause in [
+        (uneven, "uneven: rewards has 10 rows, but actions has 11"),
+        ({"episode_0": good, "episode_1": uneven}, "episode_1: the columns are uneven"),
+        ({"episode_0": good, **good}, "ambiguous: beside episodes"),
+    ]:
+        with pytest.raises(rc.InvalidInputError, match=f"a{suffix}: .*{cause}"):
+            rc.load(client, "t", save(tmp_path / f"a{suffix}", data))
+    assert client.info("t").num_inserted == 0
+
+
+def test_file_libraries_are_imported_only_when_needed_and_name_the_extra(tmp_path):
+    save(tmp_path / "a.hdf5", {"x": np.arange(3)})
+    script = """
+import sys, pytest, replay_core as rc
+sys.modules.update(h5py=None, pyarrow=None, minari=None)
+client = rc.local([rc.Table("t", 9)])
+assert rc.load(client, "t", [1, 2]) == rc.export(client, "t", "a.npz") == rc.load(client, "t", "a.npz") == 2
+for call, path in [(rc.load, "a.hdf5"), (rc.export, "b.parquet")]:
+    with pytest.raises(ImportError, match=r"replay-core\\[datasets\\]"):
+        call(client, "t", path)
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
