@@ -1,0 +1,49 @@
+"""Compressing a trajectory writer's images, each against the earlier ones of its column."""
+
+import math
+
+import numpy as np
+
+from replay_core.errors import OutOfMemoryError
+from replay_core.kernels.steps_rows import KEY_ROW, STEP, add_frames
+from replay_core.storage.store import RowStore
+from replay_core.writers.trajectory_history import Cell, Kind
+
+_SMALLEST_IMAGE, _DEEPEST_STACK = 1600, 16
+
+
+def count_frames(kind: Kind) -> int:
+    """How many images a value is: 0 for other data, and several if its first axis may be a stack of frames.
+
+    The coder compares bytes, so a wrong guess costs only space.
+    """
+    shape = kind.shape
+    if len(shape) < 2 or kind.dtype != np.uint8 or math.prod(shape) < _SMALLEST_IMAGE:
+        return 0
+    is_stack = len(shape) > 2 and shape[0] <= _DEEPEST_STACK and math.prod(shape[1:]) >= _SMALLEST_IMAGE
+    return shape[0] if is_stack else 1
+
+
+class FrameCoder:
+    """Stores cells of one kind. It holds the rows that it compares with until `forget`."""
+
+    def __init__(self, store: RowStore, kind: Kind) -> None:
+        self._store, self.kind, self._depth = store, kind, count_frames(kind)
+        self._size = math.prod(kind.shape) // self._depth
+        self._run = np.zeros((1, 4), np.int64)
+        self._last_stack = np.zeros((1, self._depth * self._size), np.uint8)
+        self._last_refs = np.zeros((1, 2 * self._depth), np.int32)
+
+    def add(self, cells: list[Cell]) -> None:
+        count, data = len(cells), np.frombuffer(b"".join([cell.data for cell in cells]), np.uint8)
+        refs = np.zeros((count, 2 * self._depth), np.int32)
+        self._store.reserve(count * self._depth, len(data))
+        entries = np.zeros(count, np.int32), np.full(count, STEP, np.int8), STEP
+        memory = self._run, self._last_stack, self._last_refs
+        if not add_frames(self._store.address, data, self._depth, self._size, True, *entries, refs, 0, *memory):
+            raise OutOfMemoryError(f"no memory for {len(data)} more bytes of frames")
+        for cell, own in zip(cells, refs):
+            cell.refs = own.tobytes()
+
+    def forget(self) -> None:
+        self._store.release(np.concatenate([self._run[:, KEY_ROW].astype(np.int32), self._last_refs[0]]))

@@ -1,0 +1,130 @@
+"""Staging a trajectory writer's items, and turning them into rows on the sender's thread."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from replay_core.client.core import Core
+from replay_core.engine.calls import NO_PRIORITIES
+from replay_core.storage.parcel import NO_INT32, ItemView
+from replay_core.structure import arrays
+from replay_core.writers.sender import Sender
+from replay_core.writers.trajectory_frames import FrameCoder, count_frames
+from replay_core.writers.trajectory_history import Cell, Kind
+from replay_core.writers.trajectory_items import Plan
+
+Item = tuple[Plan, list[Cell], float | None]  # the last is the priority
+
+_BATCH_ITEMS, _BATCH_BYTES = 1024, 2**21
+_CELL_BYTES, _ITEM_BYTES = 8, 256  # what the Python objects of a waiting item cost, roughly
+
+
+class Packer:
+    """The half of a writer that the sender's thread refers to, so that the other half can be collected.
+
+    A cell gets its rows when the first item that uses it is packed, and keeps them until it is `retired`. Retired cells
+    travel with the items staged before them, so no item outlives its rows and no cell is stored twice.
+    """
+
+    def __init__(self, core: Core, max_buffer_bytes: int, timeout: float | None) -> None:
+        self.items: list[Item] = []
+        self.retired: list[Cell] = []
+        self.appended = 0  # bytes of steps since items were last handed over
+        self._item_bytes = self._overhead = 0
+        self._coders: dict[object, FrameCoder] = {}  # by column
+        self.sender = Sender(core, self._collect, self._unsent, max_buffer_bytes=max_buffer_bytes, timeout=timeout)
+        self._batch_bytes = min(_BATCH_BYTES, self.sender.max_buffer_bytes // 4)
+        core.add_writer(self.sender)
+
+    def stage(self, item: Item) -> None:
+        """Call with the sender's lock held."""
+        plan, cells = item[0], item[1]
+        for cell in cells:
+            cell.used = True
+        self.items.append(item)
+        self._item_bytes += plan.nbytes
+        self._overhead += _ITEM_BYTES + _CELL_BYTES * len(cells)
+        if len(self.items) >= _BATCH_ITEMS or self.appended + self._overhead >= self._batch_bytes:
+            self._collect()
+
+    def _unsent(self) -> int:
+        return len(self.items)
+
+    def _collect(self) -> None:
+        if self.items or self.retired:
+            # Items share steps, and steps may be left unused: each sum is too large in one of those cases.
+            nbytes = self._overhead + (min(self.appended, self._item_bytes) if self._item_bytes else 0)
+            job = functools.partial(self._send, self.items, self.retired[:])
+            self.sender.submit(job, nbytes, len(self.items))
+            self.appended = 0 if self.items else self.appended
+            self.items, self._item_bytes, self._overhead = [], 0, 0
+            self.retired.clear()
+
+    def _send(self, items: list[Item], retired: list[Cell]) -> None:
+        self._store(list({cell: None for item in items for cell in item[1] if cell.refs is None}))
+        for run in _runs(items):
+            self._put(run)
+        if refs := b"".join([cell.refs for cell in retired if cell.refs]):
+            self.sender.store.release(np.frombuffer(refs, np.int32))
+
+    def _store(self, cells: list[Cell]) -> None:
+        plain: list[Cell] = []
+        images: dict[tuple[object, Kind], list[Cell]] = {}
+        for cell in cells:
+            if type(cell.data) is not bytes:
+                lengths, text = arrays.encode_text(cell.data)
+                cell.refs = self.sender.store.add(text, lengths).tobytes()
+            elif not cell.data:
+                cell.refs = b""
+            elif len(cell.kind[0]) > 1 and count_frames(cell.kind):
+                images.setdefault((cell.column, cell.kind), []).append(cell)
+            else:
+                plain.append(cell)
+        ids = self._add_rows([cell.data for cell in plain]).tobytes()
+        for start, cell in zip(range(0, len(ids), 4), plain):
+            cell.refs = ids[start : start + 4]
+        for (column, kind), frames in images.items():
+            self._coder(column, kind).add(frames)
+
+    def _coder(self, column: object, kind: Kind) -> FrameCoder:
+        coder = self._coders.get(column)
+        if coder is None or coder.kind != kind:
+            if coder is not None:
+                coder.forget()
+            coder = self._coders[column] = FrameCoder(self.sender.store, kind)
+        return coder
+
+    def _add_rows(self, rows: list[bytes]) -> np.ndarray:
+        if not rows:
+            return NO_INT32
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+        return self.sender.store.add(np.frombuffer(b"".join(rows), np.uint8), lengths)
+
+    def _put(self, items: list[Item]) -> None:
+        plans, selections, priorities = zip(*items)
+        join: Any = b"".join
+        heads = self._add_rows([plan.counts + join([c.refs for c in cells]) for plan, cells in zip(plans, selections)])
+        layouts = {layout: index for index, layout in enumerate(dict.fromkeys(plan.layout for plan in plans))}
+        layout_of = np.array([layouts[plan.layout] for plan in plans], np.int32) if len(layouts) > 1 else NO_INT32
+        view = ItemView(self.sender.store.state.rows, heads, list(layouts), layout_of)
+        values = NO_PRIORITIES if priorities[0] is None else np.array(priorities, np.float64)
+        self.sender.put(plans[0].target.name, view, values)
+        self.sender.store.release(heads)
+
+
+def _runs(items: list[Item]) -> Iterator[list[Item]]:
+    """Split items into inserts, keeping each table's order.
+
+    Tables that can block also keep their order among each other: one may be waiting for a reader of another.
+    """
+    free: dict[str, list[Item]] = {}
+    ordered: list[Item] = []
+    for item in items:
+        target = item[0].target
+        (ordered if target.may_block else free.setdefault(target.name, [])).append(item)
+    for group in (*free.values(), ordered):
+        for _, run in itertools.groupby(group, lambda item: (item[0].target, item[2] is None)):
+            yield list(run)
