@@ -1,0 +1,119 @@
+"""The native client behind an address, and native errors as Reverb's."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import os
+from typing import Any
+
+import replay_core as rc
+from replay_reverb import _nest, _structure_codec, errors
+from replay_reverb._specs import Spec
+
+_METADATA_VERSION = 1
+
+
+def token() -> str | None:
+    """Reverb's calls have no place for a token, so it comes from the environment."""
+    return os.environ.get("REPLAY_CORE_TOKEN") or None
+
+
+def connect(address: str) -> rc.Client:
+    """A client that, like Reverb's, waits for its server for as long as it takes."""
+    return rc.connect(address, token=token(), connect_timeout=None)
+
+
+class TableNotFoundError(RuntimeError):
+    """Reverb reports an unknown table as a `RuntimeError`."""
+
+
+class _ReverbErrors:
+    """A context in which native errors take Reverb's types. Refused input is a `ValueError` in both."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if isinstance(error, rc.NotFoundError):
+            raise TableNotFoundError(str(error)) from error
+        if isinstance(error, (rc.WaitTimeoutError, rc.UnavailableError)):
+            raise errors.DeadlineExceededError(str(error)) from error
+
+
+reverb_errors = _ReverbErrors()
+
+
+def seconds(timeout_ms: float | None) -> float | None:
+    """Reverb's timeouts are in milliseconds, and a negative one means none."""
+    return None if timeout_ms is None or timeout_ms < 0 else timeout_ms / 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """A table's signature: a nest of `Spec`s, and its leaves with their paths for names."""
+
+    nest: Any
+    flat: tuple[Spec, ...]
+
+    def public(self) -> Any:
+        """The signature as it was given to `Table`."""
+        return _nest.map_leaves(Spec.public, self.nest)
+
+
+def write_metadata(signature: Any) -> str:
+    """The metadata of a native table that stands for a Reverb table with this nest of `Spec`s."""
+    return json.dumps({"replay_reverb": _METADATA_VERSION, "signature": _structure_codec.encode(signature)})
+
+
+@functools.lru_cache(maxsize=256)
+def read_metadata(metadata: str) -> Signature | None:
+    """The signature in a table's metadata. A table that was made natively has none."""
+    if not metadata.startswith('{"replay_reverb":'):
+        return None
+    stored = json.loads(metadata)
+    if stored["replay_reverb"] != _METADATA_VERSION:
+        raise errors.ReverbError(
+            f"the server describes its tables in version {stored['replay_reverb']} of the format, "
+            f"and this replay_reverb reads version {_METADATA_VERSION}: upgrade replay-core"
+        )
+    return _signature(_structure_codec.decode(stored["signature"]))
+
+
+def signature_of(info: rc.TableInfo) -> Signature | None:
+    """The signature of a table, whether it was made through this package or natively."""
+    if info.signature is None:
+        return read_metadata(info.metadata)
+    return _signature(_nest.map_leaves(lambda field: Spec.of(field, tensorflow=True), info.signature))
+
+
+def _signature(nest: Any) -> Signature | None:
+    if nest is None:
+        return None
+    leaves = _nest.flatten_with_path(nest)
+    return Signature(nest, tuple(dataclasses.replace(spec, name="/".join(map(str, path))) for path, spec in leaves))
+
+
+class Tables:
+    """What a client remembers of its server's tables: the things that do not change."""
+
+    def __init__(self, client: rc.Client) -> None:
+        self._client = client
+        self._known: dict[str, tuple[rc.TableInfo, Signature | None]] = {}
+
+    def _learn(self, table: str) -> tuple[rc.TableInfo, Signature | None]:
+        try:
+            info = self._client.info(table)
+        except rc.NotFoundError as error:  # where Reverb looks a table up on the client's side, this is its type
+            raise ValueError(str(error)) from None
+        self._known[table] = info, signature_of(info)
+        return self._known[table]
+
+    def signature(self, table: str) -> Signature | None:
+        return (self._known.get(table) or self._learn(table))[1]
+
+    def nest(self, table: str, leaves: list[Any]) -> Any:
+        """A flat item as the table takes it. Only one that was made natively wants a structure."""
+        native = (self._known.get(table) or self._learn(table))[0].signature
+        return leaves if native is None else _nest.unflatten(native, leaves)

@@ -1,0 +1,139 @@
+"""Shapes and dtypes as Reverb sees them, with or without TensorFlow."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import replay_core as rc
+
+Shape = tuple[int | None, ...] | None
+TEXT = np.dtype(object)
+_TF_NAMES = {"float16": "half", "float32": "float", "float64": "double", "object": "string"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """One leaf of a signature. A shape of `None` has any rank; `bounds` are kept, not checked."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    name: str | None = None
+    bounds: tuple[Any, Any] | None = None
+    tensorflow: bool = False
+
+    @classmethod
+    def of(cls, spec: Any, *, tensorflow: bool = False) -> Spec:
+        """Reads a `tf.TensorSpec`, a `replay_core.Field`, or anything with a shape and a dtype."""
+        if not (hasattr(spec, "shape") and hasattr(spec, "dtype")):
+            raise ValueError(f"a signature's leaves need a shape and a dtype, but one is {spec!r}")
+        tensorflow |= hasattr(spec.dtype, "as_numpy_dtype")
+        bounds = None
+        if tensorflow and hasattr(spec, "minimum"):
+            bounds = np.asarray(spec.minimum).tolist(), np.asarray(spec.maximum).tolist()
+        name = getattr(spec, "name", None)
+        return cls(shape_of(spec.shape), dtype_of(spec.dtype), name, bounds, tensorflow)
+
+    def admits(self, shape: Shape, dtype: np.dtype[Any]) -> bool:
+        """Whether some array fits both this spec and the given shape and dtype."""
+        if dtype != self.dtype:
+            return False
+        if shape == self.shape or shape is None or self.shape is None:
+            return True
+        return len(shape) == len(self.shape) and all(
+            a is None or b is None or a == b for a, b in zip(shape, self.shape, strict=True)
+        )
+
+    def public(self) -> Any:
+        """A `tf.TensorSpec` if one is wanted and can be had, or else a `replay_core.Field`."""
+        if not (self.tensorflow and has_tensorflow()):
+            return self if self.shape is None else rc.Field(self.shape, bytes if self.dtype == TEXT else self.dtype)
+        import tensorflow as tf
+
+        if self.bounds is None:
+            return tf.TensorSpec(self.shape, self.dtype, self.name)
+        from tensorflow.python.framework.tensor_spec import BoundedTensorSpec
+
+        return BoundedTensorSpec(self.shape, self.dtype, *self.bounds, name=self.name)
+
+    def __str__(self) -> str:
+        return describe(self.shape, self.dtype)
+
+
+def has_tensorflow() -> bool:
+    """Whether TensorFlow can be imported, without importing it."""
+    if "tensorflow" in sys.modules:
+        return sys.modules["tensorflow"] is not None
+    try:
+        return importlib.util.find_spec("tensorflow") is not None
+    except ImportError:
+        return False
+
+
+def shape_of(shape: Any) -> Shape:
+    """A `tf.TensorShape` or a sequence of sizes, as a tuple."""
+    if shape is None or getattr(shape, "rank", 0) is None:
+        return None
+    sizes = shape.as_list() if hasattr(shape, "as_list") else shape
+    return tuple(None if size is None or size < 0 else int(size) for size in sizes)
+
+
+def dtype_of(dtype: Any) -> np.dtype[Any]:
+    """A TensorFlow or NumPy dtype, or its name, as a NumPy dtype. All text is `object`."""
+    if isinstance(dtype, str) and dtype not in np.sctypeDict:
+        import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16 and the like)
+    found: np.dtype[Any] = np.dtype(getattr(dtype, "as_numpy_dtype", dtype))
+    return TEXT if found.kind in "OSUT" else found
+
+
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """A dtype as TensorFlow's errors spell it."""
+    return _TF_NAMES.get(dtype.name, dtype.name)
+
+
+def shape_name(shape: Shape) -> str:
+    """A shape as TensorFlow's errors spell it."""
+    if shape is None:
+        return "<unknown>"
+    return f"[{','.join('?' if size is None else str(size) for size in shape)}]"
+
+
+def describe(shape: Shape, dtype: np.dtype[Any]) -> str:
+    """A dtype and a shape, for an error."""
+    return f"({dtype_name(dtype)}, {shape_name(shape)})"
+
+
+def check_item(table: str, signature: Sequence[Spec], columns: Sequence[Any]) -> None:
+    """Refuses `columns`, which have shapes and dtypes, unless the flat `signature` admits them."""
+    if len(columns) != len(signature):
+        problem = f"it has {len(columns)} columns and the signature {len(signature)}"
+    else:
+        for index, (spec, column) in enumerate(zip(signature, columns, strict=True)):
+            if not spec.admits(column.shape, column.dtype):
+                found = describe(column.shape, column.dtype)
+                problem = f"column {index} ({spec.name}) is {found}, expected {spec}"
+                break
+        else:
+            return
+    raise ValueError(f"table {table!r}: the item is inconsistent with the table signature: {problem}")
+
+
+def as_array(value: Any) -> np.ndarray[Any, Any]:
+    """`value` as Reverb would store it: its own dtype, and text as UTF-8 bytes."""
+    array = np.asarray(value)
+    if array.dtype.kind not in "OSUTMmV":
+        return array
+    if array.dtype.kind in "OSUT":
+        # A NumPy string type would drop trailing zero bytes.
+        items = [value] if isinstance(value, (str, bytes)) else array.ravel().tolist()
+        if all(isinstance(item, (str, bytes)) for item in items):
+            coded = [item.encode() if isinstance(item, str) else bytes(item) for item in items]
+            return np.array(coded, dtype=object).reshape(array.shape)
+    elif array.dtype.type.__module__ == "ml_dtypes":
+        return array
+    raise TypeError(f"only numbers, bools and text can be stored, not {value!r:.80}")

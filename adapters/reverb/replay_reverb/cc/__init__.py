@@ -1,0 +1,1 @@
+"""The protocol buffer messages that appear in Reverb's Python interface."""

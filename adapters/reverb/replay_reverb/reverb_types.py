@@ -1,0 +1,48 @@
+"""`TableInfo`, and the names that Reverb programs use in annotations."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from replay_reverb.pybind import FifoSelector as Fifo
+from replay_reverb.pybind import HeapSelector as Heap
+from replay_reverb.pybind import LifoSelector as Lifo
+from replay_reverb.pybind import PrioritizedSelector as Prioritized
+from replay_reverb.pybind import UniformSelector as Uniform
+
+__all__ = [
+    "Fifo",
+    "Heap",
+    "Lifo",
+    "Prioritized",
+    "SelectorType",
+    "SpecNest",
+    "TableInfo",
+    "Uniform",
+]
+
+SelectorType = Fifo | Heap | Lifo | Prioritized | Uniform
+SpecNest = Any
+
+
+@dataclasses.dataclass
+class TableInfo:
+    """A table's settings and counters at one moment.
+
+    The options, `rate_limiter_info` and `table_worker_time` are messages of `cc.schema_pb2`.
+    There is no table worker here, so its times are all zero.
+    """
+
+    name: str
+    sampler_options: Any
+    remover_options: Any
+    max_size: int
+    max_times_sampled: int
+    rate_limiter_info: Any
+    signature: SpecNest | None
+    current_size: int
+    num_episodes: int
+    num_deleted_episodes: int
+    num_unique_samples: int
+    table_worker_time: Any

@@ -1,0 +1,273 @@
+"""Tables and the server."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import shutil
+import threading
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import replay_core as rc
+from replay_reverb import _connection, _nest, _table_info, item_selectors, rate_limiters
+from replay_reverb._specs import Spec
+from replay_reverb.client import Client
+from replay_reverb.platform.default import checkpointers
+from replay_reverb.pybind import ItemSelector
+from replay_reverb.rate_limiters import RateLimiter
+from replay_reverb.reverb_types import TableInfo
+
+_LOOPBACK = ("localhost", "::1", "[::1]")
+_MOST_ITEMS = 2**31 - 2  # the engine's limit; Reverb programs write larger numbers for "no limit"
+
+
+class TableExtensionBase:
+    """Reverb's extensions are C++ objects. This name exists for annotations; a table refuses any extension."""
+
+
+class Table:
+    """A table's settings and, once a `Server` has it, a live view of it.
+
+    Args:
+        max_times_sampled: An item is removed after this many draws. Below 1, there is no limit.
+        extensions: Must be empty.
+        signature: A nest of `tf.TensorSpec`s, or of `replay_core.Field`s, which writers check their items against.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        sampler: ItemSelector,
+        remover: ItemSelector,
+        max_size: int,
+        rate_limiter: RateLimiter,
+        max_times_sampled: int = 0,
+        extensions: Sequence[TableExtensionBase] = (),
+        signature: Any = None,
+    ) -> None:
+        if not name:
+            raise ValueError("a table needs a name")
+        if max_size < 1:
+            raise ValueError(f"table {name!r}: max_size is {max_size}; it must be at least 1")
+        if extensions:
+            raise NotImplementedError(f"table {name!r}: replay_reverb does not support table extensions")
+        for role, value, kind in (
+            ("sampler", sampler, ItemSelector),
+            ("remover", remover, ItemSelector),
+            ("rate_limiter", rate_limiter, RateLimiter),
+        ):
+            if not isinstance(value, kind):
+                raise TypeError(f"table {name!r}: {role} must be a replay_reverb {kind.__name__}, not {value!r}")
+        self._name, self._sampler, self._remover, self._rate_limiter = name, sampler, remover, rate_limiter
+        self._max_size, self._max_times_sampled = int(max_size), int(max_times_sampled)
+        self._signature = None if signature is None or not _nest.flatten(signature) else signature
+        specs = None if self._signature is None else _nest.map_leaves(Spec.of, signature)
+        self._metadata = _connection.write_metadata(specs)
+        self._client: rc.Client | None = None  # of the running server
+        self._last_state: rc.TableInfo | None = None  # as that server stopped
+
+    @classmethod
+    def queue(
+        cls, name: str, max_size: int, extensions: Sequence[TableExtensionBase] = (), signature: Any = None
+    ) -> Table:
+        """First in, first out. Each item is read once, and inserts wait while the queue is full."""
+        order = item_selectors.Fifo()
+        return cls(name, order, order, max_size, rate_limiters.Queue(max_size), 1, extensions, signature)
+
+    @classmethod
+    def stack(
+        cls, name: str, max_size: int, extensions: Sequence[TableExtensionBase] = (), signature: Any = None
+    ) -> Table:
+        """Last in, first out. Each item is read once, and inserts wait while the stack is full."""
+        order = item_selectors.Lifo()
+        return cls(name, order, order, max_size, rate_limiters.Stack(max_size), 1, extensions, signature)
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def info(self) -> TableInfo:
+        """The settings, and the counters as they are now."""
+        signature = _connection.read_metadata(self._metadata)
+        settings = self._name, self._sampler, self._remover, self._max_size, self._rate_limiter, self._max_times_sampled
+        return _table_info.table_info(*settings, signature and signature.public(), self._state())
+
+    def can_sample(self, num_samples: int) -> bool:
+        """Whether the limiter allows that many samples now. As in Reverb, `max_times_sampled` plays no part."""
+        size, balance = self._standing()
+        limiter = self._rate_limiter
+        return size >= limiter._min_size_to_sample and balance - num_samples >= limiter._min_diff
+
+    def can_insert(self, num_inserts: int) -> bool:
+        """Whether the limiter allows that many inserts now."""
+        size, balance = self._standing()
+        limiter = self._rate_limiter
+        filling = size + num_inserts <= limiter._min_size_to_sample
+        return filling or balance + num_inserts * limiter._samples_per_insert <= limiter._max_diff
+
+    def replace(
+        self,
+        name: str | None = None,
+        sampler: ItemSelector | None = None,
+        remover: ItemSelector | None = None,
+        max_size: int | None = None,
+        rate_limiter: RateLimiter | None = None,
+        max_times_sampled: int | None = None,
+        extensions: Sequence[TableExtensionBase] | None = None,
+        signature: Any = None,
+    ) -> Table:
+        """A new, empty table with this one's settings, except for those given."""
+        return Table(
+            self._name if name is None else name,
+            sampler or self._sampler,
+            remover or self._remover,
+            self._max_size if max_size is None else max_size,
+            rate_limiter or self._rate_limiter,
+            self._max_times_sampled if max_times_sampled is None else max_times_sampled,
+            extensions or (),
+            self._signature if signature is None else signature,
+        )
+
+    def _state(self) -> rc.TableInfo | None:
+        client = self._client
+        if client is not None:
+            with contextlib.suppress(rc.ClosedError):  # the server was stopped meanwhile
+                return client.info(self._name)
+        return self._last_state
+
+    def _standing(self) -> tuple[int, float]:
+        """The table's size, and the quantity that the limiter keeps within its bounds."""
+        state = self._state()
+        if state is None:
+            return 0, 0.0
+        if isinstance(state.limiter, rc.Queue):
+            return state.size, state.size
+        return state.size, state.limiter_inserts * self._rate_limiter._samples_per_insert - state.limiter_samples
+
+    def _native(self) -> rc.Table:
+        max_size, max_times = min(self._max_size, _MOST_ITEMS), max(self._max_times_sampled, 0)
+        return rc.Table(
+            self._name,
+            max_size,
+            sampler=self._sampler._native,
+            remover=self._remover._native,
+            limiter=_table_info.native_limiter(self._rate_limiter, max_size, max_times),
+            max_times_sampled=max_times or None,
+            # Reverb's signature describes an item to one writer and a step to another, so the writers check it.
+            flexible=True,
+            metadata=self._metadata,
+        )
+
+    def __repr__(self) -> str:
+        return (
+            f"Table(name={self._name!r}, sampler={self._sampler}, remover={self._remover}, max_size={self._max_size}, "
+            f"rate_limiter={self._rate_limiter}, max_times_sampled={self._max_times_sampled})"
+        )
+
+
+class Server:
+    """Serves tables until `stop`, or until it is collected.
+
+    Args:
+        port: By default, a free one.
+        host: Where to listen: by default `$REPLAY_REVERB_HOST`, or else loopback. Beyond loopback, the server and its
+            clients need the same `$REPLAY_CORE_TOKEN`, unless `allow_unauthenticated` is set.
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[Table] | None = None,
+        port: int | None = None,
+        checkpointer: checkpointers.CheckpointerBase | None = None,
+        *,
+        host: str | None = None,
+        allow_unauthenticated: bool = False,
+    ) -> None:
+        self._tables = list(tables or ())
+        if not self._tables:
+            raise ValueError("a server needs at least one table")
+        names = collections.Counter(table.name for table in self._tables)
+        if repeated := [name for name, count in names.items() if count > 1]:
+            raise ValueError(f"each table needs a name of its own, but several are called {', '.join(repeated)}")
+        folders = (checkpointer or checkpointers.default_checkpointer()).internal_checkpointer()
+        host = host or os.environ.get("REPLAY_REVERB_HOST") or "127.0.0.1"
+        if host not in _LOOPBACK and not host.startswith("127.") and not (_connection.token() or allow_unauthenticated):
+            raise ValueError(
+                f"host {host!r} would open the tables to other machines: set REPLAY_CORE_TOKEN for the server and "
+                "its clients, or pass allow_unauthenticated=True"
+            )
+        self._server = rc.Server(
+            [table._native() for table in self._tables],
+            port=port or 0,
+            host=host,
+            token=_connection.token(),
+            allow_unauthenticated=allow_unauthenticated,
+            checkpoint_dir=folders.path,
+            restore=None if _has_checkpoint(folders.path) else folders.fallback_path or None,
+        )
+        reaches_loopback = host in ("127.0.0.1", "localhost", "0.0.0.0", "::", "[::]")
+        self._address = f"localhost:{self.port}" if reaches_loopback else self._server.address
+        self._process = os.getpid()
+        # Nobody knows of a folder that was made for this server, unless `checkpoint` has returned a path in it.
+        self._tidy = None if checkpointer else weakref.finalize(self, _remove_if_unused, folders.path, self._process)
+        self._client: rc.Client | None = _connection.connect(self._address)
+        for table in self._tables:
+            table._client = self._client
+
+    @property
+    def port(self) -> int:
+        return int(self._server.port)
+
+    def localhost_client(self) -> Client:
+        """A new client of this server."""
+        return Client(self._address)
+
+    def wait(self) -> None:
+        """Blocks until another thread stops the server. Ctrl-C stops it too."""
+        try:
+            self._server.wait()
+        except KeyboardInterrupt:
+            self.stop()
+            raise
+
+    def stop(self) -> None:
+        """Stops serving. The tables' `info` keeps its last values."""
+        client, self._client = self._client, None
+        if client is None or self._process != os.getpid():
+            return
+        states = {}
+        if not self._server.wait(0):
+            with contextlib.suppress(rc.ReplayError):
+                states = client.info(timeout=5)
+        for table in self._tables:
+            if table._client is client:
+                table._last_state, table._client = states.get(table.name), None
+        client.close()
+        self._server.stop()
+        if self._tidy:
+            self._tidy()
+
+    def __del__(self) -> None:
+        # The collector may run in one of the server's own threads, which `stop` would wait for.
+        if getattr(self, "_client", None) is not None and not self._server.wait(0):
+            with contextlib.suppress(RuntimeError):
+                stopper = threading.Thread(target=self.stop, name="replay_reverb stop", daemon=True)
+                stopper.start()
+                stopper.join(1.0)
+
+    def __repr__(self) -> str:
+        return f"Server(port={self.port}, tables={self._tables})"
+
+
+def _has_checkpoint(folder: str) -> bool:
+    return any(Path(folder).glob("checkpoint-*.ckpt"))
+
+
+def _remove_if_unused(folder: str, process: int) -> None:
+    if process == os.getpid() and not _has_checkpoint(folder):
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,13 @@
+"""A `tf.data.Dataset` of the steps of items."""
+
+from replay_reverb._dataset import ReplayDataset
+
+
+class TimestepDataset(ReplayDataset):
+    """Yields a `ReplaySample` for each step of an item, then draws the next item.
+
+    `shapes` describe one step, and `max_samples` counts items. `.batch(n)` draws the items for
+    its `n` steps together; steps that are left over open the next batch.
+    """
+
+    _timesteps = True

@@ -1,0 +1,159 @@
+"""Reverb's `TrajectoryWriter`, over the native one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from replay_core import TrajectoryColumn
+from replay_reverb import _nest, errors
+from replay_reverb._columns import ColumnTypes
+from replay_reverb._sink import Sink
+
+__all__ = ["TrajectoryColumn", "TrajectoryWriter"]
+
+
+class _ColumnHistory:
+    """One field's steps. Index it with an int, a slice or a list."""
+
+    __slots__ = ("_native", "_path", "index")
+
+    def __init__(self, path: _nest.Path, index: int, native: Any) -> None:
+        self._path, self.index, self._native = path, index, native
+
+    def __len__(self) -> int:
+        return len(self._native)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._native)
+
+    def __getitem__(self, index: int | slice | list[int]) -> TrajectoryColumn:
+        native = self._native
+        if type(index) is slice and index.start is None and index.stop is not None and (index.step or 1) > 0:
+            # In Reverb, such a slice begins at the oldest step that is kept.
+            index = slice(max(len(native) - native.keep, 0), index.stop, index.step)
+        try:
+            return native[index]
+        except ValueError as error:
+            raise ValueError(f"history of {self._path}, at {index}: {error}") from None
+
+    def __repr__(self) -> str:
+        return f"<history of {self._path}: {len(self)} steps>"
+
+
+class TrajectoryWriter:
+    """Keeps the latest steps as columns, and makes items that share them. Get one from `Client.trajectory_writer`.
+
+    Leaving a `with` block flushes, and the writer can still be used.
+    """
+
+    def __init__(self, sink: Sink, validate_items: bool = True) -> None:
+        self._sink, self._validate_items = sink, validate_items
+        self._columns: dict[_nest.Path, _ColumnHistory] = {}  # those that are only configured, too
+        self._numbers: dict[_nest.Path, int] = {}  # of the columns that were in a step
+        self._structure: Any = None  # the union of all steps, with a `_ColumnHistory` at each leaf
+        self._history: Callable[[], Any] | None = None
+        self._types = ColumnTypes(functools.partial(_path_of, self._columns))
+        self._filled: set[int] = set()  # the columns that have a value in the open step
+
+    @property
+    def history(self) -> Any:
+        """The columns, nested like all steps so far together. Index one to get a `TrajectoryColumn`."""
+        if self._history is None:
+            raise RuntimeError("the writer has no history before its first append")
+        return self._history()
+
+    @property
+    def episode_steps(self) -> int:
+        """The steps completed since the last `end_episode`."""
+        return self._sink.native.episode_steps
+
+    def configure(self, path: _nest.Path, *, num_keep_alive_refs: int, max_chunk_length: int | None) -> None:
+        """Sets how many values the column at `path` keeps. There are no chunks, so their length is only checked."""
+        if num_keep_alive_refs < 1:
+            raise ValueError(f"num_keep_alive_refs is {num_keep_alive_refs}; it must be at least 1")
+        if max_chunk_length is not None and not 1 <= max_chunk_length <= num_keep_alive_refs:
+            raise ValueError(f"max_chunk_length is {max_chunk_length}; it must be None or 1 to {num_keep_alive_refs}")
+        self._sink.native.configure((self._column(tuple(path)).index,), keep=num_keep_alive_refs)
+
+    def append(self, data: Any, *, partial_step: bool = False) -> None:
+        """Copies a nest of values into the columns. Any field may be new, left out or `None`.
+
+        With `partial_step`, the step stays open, and the next `append` adds other fields to it.
+        """
+        leaves, numbers = _nest.flatten_with_path(data), self._numbers
+        try:
+            values = [(numbers[path], value) for path, value in leaves]
+        except KeyError:
+            self._grow(data, leaves)
+            values = [(numbers[path], value) for path, value in leaves]
+        if self._filled:
+            self._refuse_repeats(leaves)
+        step = self._types.step(values)
+        self._sink.native.append(step, partial=partial_step)
+        if partial_step:
+            self._filled.update(step)
+        else:
+            self._filled.clear()
+
+    def create_item(self, table: str, priority: float, trajectory: Any) -> None:
+        """Queues an item: a nest of `TrajectoryColumn`s. It is checked now, and goes in as the limiter admits it."""
+        columns = _nest.flatten(trajectory)
+        for column in columns:
+            if not isinstance(column, TrajectoryColumn):
+                raise TypeError(
+                    f"every leaf of a trajectory must be a TrajectoryColumn, as history['obs'][-1] is, "
+                    f"but one is of type {type(column).__name__}"
+                )
+        self._sink.create_item(table, priority, columns, columns if self._validate_items else None)
+
+    def flush(self, block_until_num_items: int = 0, timeout_ms: int | None = None) -> None:
+        """Blocks until all but `block_until_num_items` items are in their tables.
+
+        After a `DeadlineExceededError`, the items are still sent.
+        """
+        self._sink.flush(block_until_num_items, timeout_ms)
+
+    def end_episode(self, clear_buffers: bool = True, timeout_ms: int | None = None) -> None:
+        """Begins a new episode, and flushes. Unless `clear_buffers` is false, no later item can reach back."""
+        self._filled.clear()
+        self._sink.end_episode(clear_buffers, timeout_ms)
+
+    def close(self) -> None:
+        """Ends the writer. Items that a limiter holds up are dropped, and that is logged; `flush` waits for them."""
+        self._sink.native.close(drop_blocked=True)
+
+    def __enter__(self) -> TrajectoryWriter:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        # After a timeout or Ctrl-C, a flush would only block again.
+        if kind is None or (issubclass(kind, Exception) and not issubclass(kind, errors.ReverbError)):
+            self.flush()
+
+    def _column(self, path: _nest.Path) -> _ColumnHistory:
+        if path not in self._columns:
+            index = len(self._columns)
+            self._columns[path] = _ColumnHistory(path, index, self._sink.column(index))
+        return self._columns[path]
+
+    def _grow(self, data: Any, leaves: list[tuple[_nest.Path, Any]]) -> None:
+        columns = [self._column(path) for path, _ in leaves]
+        structure = _nest.unflatten(data, columns)
+        self._structure = structure if self._history is None else _nest.union(self._structure, structure)
+        self._history = _nest.copier(self._structure)
+        self._numbers.update((column._path, column.index) for column in columns)
+
+    def _refuse_repeats(self, leaves: list[tuple[_nest.Path, Any]]) -> None:
+        for path, value in leaves:
+            if value is not None and self._numbers[path] in self._filled:
+                # Programs match on this message, so it is worded as Reverb's is.
+                raise ValueError(
+                    f"Field {path} has already been set in the active step by previous (partial) append call "
+                    f"and thus must be omitted or set to None but got: {value}"
+                )
+
+
+def _path_of(columns: dict[_nest.Path, _ColumnHistory], index: int) -> str:
+    return str(list(columns)[index])

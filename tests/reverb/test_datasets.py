@@ -1,0 +1,152 @@
+"""What the datasets promise beyond Reverb's: fresh batches, one request each, nothing lost, no hang."""
+
+import gc
+import threading
+import time
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import replay_core as rc
+import replay_reverb as reverb
+from replay_reverb import _dataset
+from tests.reverb.oracle.support import drain, serving, table
+
+SCALAR = tf.TensorSpec([], tf.int64)
+
+
+def fill(client, name, priorities):
+    with client.trajectory_writer(1) as writer:
+        for value, priority in enumerate(priorities):
+            writer.append(value)
+            writer.create_item(name, priority, writer.history[-1])
+
+
+def dataset(client, name, **options):
+    return reverb.TrajectoryDataset.from_table_signature(client.server_address, name, 512, **options)
+
+
+def queue(size=100):
+    return reverb.Table.queue("q", size, signature=SCALAR)
+
+
+def keep(sample):
+    return sample
+
+
+def in_interleave(client):
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    interleaved = tf.data.Dataset.range(3).interleave(lambda _: dataset(client, "t").batch(8), cycle_length=3)
+    return interleaved.with_options(options)
+
+
+PIPELINES = {
+    "batch": lambda client: dataset(client, "t").batch(8),
+    "map, batch, map": lambda client: dataset(client, "t").map(keep).batch(8, drop_remainder=True).map(keep),
+    "interleave": in_interleave,
+    "filter, batch": lambda client: dataset(client, "t").filter(lambda sample: True).batch(8),
+}
+
+
+@pytest.mark.parametrize("pipeline", PIPELINES)
+def test_the_very_next_batch_reflects_an_update(pipeline):
+    prioritized = table(reverb, sampler=reverb.selectors.Prioritized(1), signature=SCALAR)
+    with serving(reverb, prioritized) as client, rc.connect(client.server_address) as native:
+        fill(client, "t", [1, 0])
+        keys = native.keys("t").tolist()
+        batches = PIPELINES[pipeline](client).as_numpy_iterator()
+        for wanted in (0, 1, 0, 1):
+            client.mutate_priorities("t", {keys[wanted]: 1.0, keys[1 - wanted]: 0.0})
+            assert next(batches).data.tolist() == [wanted] * 8
+            time.sleep(0.1)
+        assert native.info("t").num_sampled == 32
+
+
+@pytest.fixture
+def requests(monkeypatch):
+    """The size of each draw that reaches a server."""
+    sizes, sample = [], rc.Client.sample
+
+    def counting(self, name, batch_size, **options):
+        batch = sample(self, name, batch_size, **options)
+        sizes.append(batch_size)
+        return batch
+
+    monkeypatch.setattr(rc.Client, "sample", counting)
+    return sizes
+
+
+@pytest.mark.parametrize("make", [PIPELINES["batch"], PIPELINES["map, batch, map"], in_interleave])
+def test_a_batch_is_one_request(make, requests):
+    with serving(reverb, table(reverb, signature=SCALAR)) as client:
+        fill(client, "t", [1] * 5)
+        batches = iter(make(client))
+        gc.collect()  # the pipeline's Python functions must outlive the objects that built it
+        assert [next(batches).data.shape for _ in range(4)] == [(8,)] * 4
+    assert requests == [8] * 4
+
+
+def test_a_batch_of_timesteps_is_one_request_once_the_length_is_known(requests):
+    with serving(reverb, table(reverb, signature=SCALAR)) as client:
+        with client.writer(4) as writer:
+            writer.append_sequence(np.arange(4))
+            writer.create_item("t", 4, 1.0)
+        batches = iter(reverb.TimestepDataset.from_table_signature(client.server_address, "t", 1).batch(12))
+        assert [next(batches).data.numpy().tolist() for _ in range(3)] == [[0, 1, 2, 3] * 3] * 3
+    assert requests == [1, 2, 3, 3]
+
+
+def test_a_queue_keeps_all_that_was_not_handed_over():
+    with serving(reverb, queue()) as client:
+        fill(client, "q", [1] * 100)
+        batches = iter(dataset(client, "q").batch(8))
+        assert np.concatenate([next(batches).data for _ in range(3)]).tolist() == list(range(24))
+        time.sleep(0.2)
+        del batches
+        assert np.ravel(drain(client)).tolist() == list(range(24, 100))
+
+
+@pytest.mark.parametrize("end", [{"rate_limiter_timeout_ms": 50}, {"max_samples": 10}])
+def test_a_dropped_remainder_stays_in_its_queue(end):
+    with serving(reverb, queue()) as client:
+        fill(client, "q", [1] * 10)
+        assert len(list(dataset(client, "q", **end).batch(4, drop_remainder=True))) == 2
+        assert np.ravel(drain(client)).tolist() == [8, 9]
+
+
+def test_a_batch_beyond_the_limiters_range_comes_in_pieces():
+    limiter = reverb.rate_limiters.SampleToInsertRatio(3, 2, 4)
+    with serving(reverb, table(reverb, limiter=limiter, signature=SCALAR)) as client:
+        producer = threading.Thread(target=fill, args=(client, "t", [1] * 12))
+        producer.start()
+        assert [len(batch.data) for batch in dataset(client, "t", max_samples=32).batch(8)] == [8] * 4
+        producer.join()
+
+
+def test_a_map_may_make_ragged_items_equal():
+    with serving(reverb) as client:
+        for size in (1, 2, 3):
+            client.insert(np.ones(size, np.int64), {"q": 1.0})
+        ragged = reverb.TrajectoryDataset(client.server_address, "q", tf.int64, tf.TensorShape([1, None]), 1)
+        assert next(iter(ragged.map(lambda sample: tf.reduce_sum(sample.data)).batch(3))).numpy().tolist() == [1, 2, 3]
+
+
+@pytest.mark.timeout(120)
+def test_an_iterator_whose_threads_wait_can_be_dropped():
+    with serving(reverb, queue()) as client:
+        fill(client, "q", [1] * 4)
+        before = set(_dataset._readers)
+        parallel = tf.data.Dataset.range(3).interleave(lambda _: dataset(client, "q").batch(4), 3, None, 3, False)
+        batches = iter(parallel.prefetch(2))
+        assert next(batches).data.numpy().tolist() == [0, 1, 2, 3]
+        assert set(_dataset._readers) - before
+        del batches
+        gc.collect()
+        assert not set(_dataset._readers) - before
+
+
+def test_an_unknown_table_is_named():
+    with serving(reverb) as client, pytest.raises(tf.errors.NotFoundError, match="replay table 'absent'"):
+        next(iter(reverb.TrajectoryDataset(client.server_address, "absent", tf.int64, tf.TensorShape([]), 1)))
