@@ -53,7 +53,8 @@ class EnvWriter:
     ) -> None:
         self.num_envs, self.autoreset = conventions.read_env(env, num_envs, autoreset)
         count = self.num_envs or 1
-        self._env, self._lead, self._is_ale = env, () if self.num_envs is None else (count,), conventions.is_ale(env)
+        self._env, self._is_ale = env, conventions.is_ale(env)
+        self._lead: tuple[int, ...] = () if self.num_envs is None else (count,)
         self._all = self._latest = np.arange(count, dtype=np.int32)  # `_latest` are the envs of the last call's rows
         self._started = np.zeros(count, bool)
         self._waiting = np.ones(count, bool)  # for the first observation of an episode
@@ -219,7 +220,7 @@ class EnvWriter:
             opening = opening & ~same_game
         if np.count_nonzero(opening):
             self._check_openings(envs, opening, ended, reward, observed[0] if counters is None else None)
-        if counters is not None:  # a reset that the writer was not told of, as for most envs of an async pool
+        if counters is not None:  # a reset that the writer was not told of
             opening |= new_game & ~ended
 
         with self._sender.lock:

@@ -27,8 +27,8 @@ def _own_mode(env: Any) -> str | None:
     if hasattr(env, "step_wait") and hasattr(env, "env_is_wrapped"):  # Stable-Baselines3
         return SAME_STEP
     for each in (env, getattr(env, "unwrapped", None)):
-        if getattr(each, "autoreset_mode", None) is not None:
-            return _mode(each.autoreset_mode)
+        if (mode := getattr(each, "autoreset_mode", None)) is not None:
+            return _mode(mode)
     return None
 
 
@@ -57,7 +57,7 @@ def read_env(env: Any, num_envs: int | None, autoreset: Any) -> tuple[int | None
 
 def _layers(env: Any) -> list[str]:
     """The class names of an env's wrappers, and of the env."""
-    names = []
+    names: list[str] = []
     while env is not None and len(names) < 100:
         names.append(type(env).__name__)
         env = getattr(env, "__dict__", {}).get("env")

@@ -84,8 +84,8 @@ def _check_stack(name: str, shape: Any, depth: int | None) -> int:
     fault = f"stacked=True: field {name} has shape {shape}"
     if len(shape) == 3 and depth != shape[0] > _MOST_CHANNELS >= shape[2]:
         raise InvalidInputError(
-            f"{fault}, which looks stacked on its last axis. Give the writer np.moveaxis(obs, -1, -3), and the same "
-            f"for final observations; or, if it does hold {shape[0]} frames, say frame_stack={shape[0]}"
+            f"{fault}, which looks stacked on its last axis. Move that axis first, as VecTransposeImage or "
+            f"np.moveaxis(obs, -1, -3) does; or, if it does hold {shape[0]} frames, say frame_stack={shape[0]}"
         )
     if not shape or shape[0] % (depth or 1) or (depth or shape[0]) > MAX_STACK:
         raise InvalidInputError(

@@ -4,6 +4,7 @@ import atexit
 import collections
 import contextlib
 import math
+import os
 import threading
 import time
 import weakref
@@ -23,7 +24,7 @@ from replay_core.waiting import Patience
 FLUSH_SECONDS = 0.05
 _JOB_BYTES = 1024  # what a job's Python objects cost, roughly
 # When no caller is left to report to: how long items may be held up, and how long they may take while they move.
-_HELD_SECONDS, _MOVING_SECONDS = 0.5, 10.0
+_HELD_SECONDS, _MOVING_SECONDS = 0.3, 10.0
 _ABSENT_SECONDS = 5.0  # until a silent server is no longer taken for a slow one
 _NO_KEYS = np.empty(0, np.int64)
 _open: "weakref.WeakSet[Sender]" = weakref.WeakSet()
@@ -136,7 +137,6 @@ class Sender:
     def flush(self, timeout: float | None = None, *, allow_pending: int = 0) -> None:
         """Block until all but `allow_pending` of the items staged so far are in their tables."""
         patience = Patience("the writer's flush", self.timeout if timeout is None else timeout)
-        self.core.check_usable()  # a forked child may have inherited the lock held
         with self.lock:
             self.check(math.inf)
             self._collect()
@@ -341,11 +341,19 @@ class Sender:
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
         self.close(failing=kind is not None)
 
-    _check = check
-
 
 @atexit.register
 def _close_at_exit() -> None:
     for sender in list(_open):
         if not sender.core.closed:
             sender.close(failing=True)
+
+
+def _unlock_in_child() -> None:
+    """A fork may copy a lock while it is held, and the child must get as far as the error that tells it to spawn."""
+    for sender in list(_open):
+        sender.lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_in_child)
