@@ -123,13 +123,15 @@ def write(address, writer_id, until):
     items, step = {"replay": rc.Transitions(), "queue": rc.Transitions()}, 0
     with (
         rc.connect(address, same_host=writer_id % 2 == 0) as client,
-        client.env_writer(items, autoreset="disabled", max_buffer_bytes=2**18) as writer,
+        client.env_writer(items, autoreset="disabled", max_buffer_bytes=2**20) as writer,
     ):
         while time.time() < until:
             obs = observe(writer_id, np.arange(step, step + EPISODE + 1))
             writer.reset(obs[0])
             for index in range(1, EPISODE + 1):
                 writer.step(0, obs[index], 1.0, index == EPISODE, False)
+                if index % 50 == 0:
+                    time.sleep(0.2)  # the env's own time; without it, the writers of a process fight for the GIL
             step += EPISODE
     return step
 

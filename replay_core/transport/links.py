@@ -39,6 +39,7 @@ class SocketLink:
     def __init__(self, name: str) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
         self._closer = weakref.finalize(self, self._socket.close)
+        self._closer.atexit = False  # writers still flush at exit
         try:
             self._socket.settimeout(None)
             for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):  # unlike settimeout, these cost no extra poll
