@@ -21,6 +21,7 @@ START = """
     queue = rc.Table.queue("t", 100, signature={"x": ((), "int32")})
 """
 # Each defines `readers(client)`: functions that read one batch of 2 from "t" and return its `x`.
+# The first is also called in a forked child, where no tf.data iterator of the parent's can run, whatever its source.
 READERS = {
     "torch": """
         from torch.utils.data import DataLoader
@@ -36,9 +37,11 @@ READERS = {
         import replay_tf
 
         def readers(client):
-            batches = iter(replay_tf.replay_dataset(client, "t", 2))
+            dataset = replay_tf.replay_dataset(client, "t", 2)
+            batches = iter(dataset)
             from_dataset, from_op = lambda: next(batches).data["x"], lambda: replay_tf.sample(client, "t", 2).data["x"]
-            return [from_dataset, from_op, *(tf.function(read, autograph=False) for read in (from_dataset, from_op))]
+            graphs = [tf.function(read, autograph=False) for read in (from_dataset, from_op)]
+            return [lambda: next(iter(dataset)).data["x"], from_dataset, from_op, *graphs]
     """,
     "jax": """
         import replay_jax
