@@ -80,9 +80,9 @@ class FlatWriter:
                 log.append(*entries)
             self._running = not ended[piece][-1]
 
-    def flush(self) -> None:
+    def flush(self, timeout: float | None = None) -> None:
         """Block until every complete item is in its table, and `on_keys` knows of it."""
-        self._sender.flush()
+        self._sender.flush(timeout)
 
     def close(self) -> None:
         """End an open episode as truncated, and flush."""

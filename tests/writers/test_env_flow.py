@@ -242,7 +242,7 @@ def test_recorded_steps_make_the_same_items_and_pass_a_ratio(serve):
     with FlatWriter(client._core, {"t": rc.Transitions(2, 0.5)}, on_keys=lambda _, new: keys.extend(new)) as writer:
         for rows in obs[:3], obs[3:]:
             writer.write(rows, rows, np.ones(len(rows)), rows == 12, rows < 0, rows + 1, rows % 10 == 0)
-            writer.flush()
+            writer.flush(timeout=30)
     data = contents(client)
     assert keys == client.keys("t").tolist() and data["next_obs"].tolist() == [2, 2, 12, 13, 13]
     assert data["truncated"].tolist() == [0, 1, 0, 0, 0] and data["discount"].tolist() == [0.25, 0.5, 0.25, 0, 0]
