@@ -1,5 +1,6 @@
 """The loader."""
 
+import atexit
 import contextlib
 import math
 import threading
@@ -21,6 +22,7 @@ from replay_core.waiting import SLICE, Patience
 
 _MAX_PENDING_UPDATES = 1024
 _LAST_FLUSH_SECONDS = 2.0
+_alive: "weakref.WeakSet[Loader]" = weakref.WeakSet()
 
 
 class Loader:
@@ -71,6 +73,10 @@ class Loader:
         self._cancelled = lambda: closed.is_set() or core.closed
         self._last_flush = weakref.finalize(self, _flush_dropped, core, self._pending)
         core.loaders.add(self)
+        _alive.add(self)
+        # Exit hooks run newest first, and this one needs the connections, and a server in this process, still up.
+        atexit.unregister(_flush_at_exit)
+        atexit.register(_flush_at_exit)
 
     def __iter__(self) -> "Loader":
         return self
@@ -188,6 +194,11 @@ class Loader:
             if kind is None:
                 raise
             log.warning("the loader's last priority updates were not delivered: %s", error)
+
+
+def _flush_at_exit() -> None:
+    for loader in list(_alive):
+        loader._last_flush()
 
 
 def _flush_dropped(core: Core, pending: PendingUpdates) -> None:

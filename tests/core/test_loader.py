@@ -186,12 +186,25 @@ def test_updates_arrive_however_the_loader_ends(serve, ending):
         eventually(lambda: readers() <= before)
 
 
-def test_a_script_may_end_with_its_loader_open():
+OPEN_AT_EXIT = """
+import sys, replay_core as rc
+
+own = rc.Server([rc.Table("t", 1)])
+rc.connect(own.address).insert("t", [0])
+loaders = []
+for address, same_host, row in [(sys.argv[1], True, 0), (sys.argv[1], False, 1), (own.address, True, 0)]:
+    client = rc.connect(address, same_host=same_host)
+    loaders.append(client.loader("t", 1, prefetch=True))
+    next(loaders[-1])
+    loaders[-1].update_priorities(client.keys("t")[row], 4)
+"""
+
+
+def test_a_script_may_end_with_its_loaders_open():
     with rc.Server([prioritized()]) as server, rc.connect(server.address) as client:
-        keys = client.insert("t", numbers(1))
-        script = "import sys, replay_core as rc\nloader = rc.connect(sys.argv[1]).loader('t', 1, prefetch=True)\n"
-        run_python(script + "loader.update_priorities(next(loader).info.key, 4)", server.address)
-        assert priorities(client, keys) == [4]
+        keys = client.insert("t", numbers(2))
+        run_python(OPEN_AT_EXIT, server.address)
+        assert priorities(client, keys) == [4, 4]
 
 
 def test_updates_do_not_pile_up_without_batches(serve):
