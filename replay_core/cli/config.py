@@ -1,7 +1,9 @@
 """The TOML file of a server."""
 
 import codecs
+import re
 import sys
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -77,9 +79,21 @@ def read_config(path: Path) -> tuple[list[rc.Table], dict[str, Any]]:
             raise specs.unknown("section", key, ("server", "tables"))
         return _tables(document.get("tables")), _server(document.get("server", {}), path.expanduser().parent)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise rc.InvalidInputError(f"{path} is not valid TOML: {error}") from None
+        raise rc.InvalidInputError(f"{path} is not valid TOML: {error}{_pasted(text, str(error))}") from None
     except rc.InvalidInputError as error:
         raise rc.InvalidInputError(f"{path}: {error}") from None
+
+
+def _pasted(text: str, complaint: str) -> str:
+    """Names what copying from a web page left at the error. The line itself is not shown, as it may hold a secret."""
+    if (place := re.search(r"line (\d+), column (\d+)", complaint)) is None:
+        return ""
+    rest = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :]
+    if rest.startswith("```"):
+        return ": remove the Markdown fence"
+    return (
+        "" if rest[:1].isascii() else f": the character there is U+{ord(rest[0]):04X} {unicodedata.name(rest[0], '')}"
+    )
 
 
 def _check(section: Any, keys: Mapping[str, type], where: str) -> None:

@@ -203,7 +203,7 @@ def _conformed(steps: Steps, signature: Any, kind: ItemKind) -> Steps:
     action, field = steps["action"], wanted.get("action")
     if isinstance(action, np.ndarray) and action.shape[1:] == (1,):
         time_axes = not isinstance(kind, Transitions)
-        if len(field.shape) == time_axes if hasattr(field, "shape") else action.dtype.kind in "iub":
+        if len(field.shape) == time_axes if isinstance(field, Field) else action.dtype.kind in "iub":
             steps = {**steps, "action": action[:, 0]}
     for key, like in (("obs", "obs"), ("next_obs", "obs"), ("action", "action"), ("extras", "extras")):
         if key in steps and like in wanted:

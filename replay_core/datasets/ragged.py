@@ -29,7 +29,7 @@ def varies_in_length_only(signature: Signature) -> bool:
 @functools.lru_cache(maxsize=64)
 def _layout(node: Node, fields: tuple[Field, ...], sharing: tuple[int, ...], names: str) -> Layout:
     """Fields of numbers whose entries in `sharing` are equal have equal lengths, and share a row for each step."""
-    places, tracks, inline = [], [], 0
+    places, tracks, inline = list[Place](), list[int](), 0
     shared: dict[int, tuple[int, int]] = {}  # the track, and the bytes of its rows so far
     for field, group in zip(fields, sharing):
         varies, size = None in field.shape, element_count(field.shape) * field.dtype.itemsize

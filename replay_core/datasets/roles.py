@@ -70,7 +70,7 @@ def unfold_final_obs(data: Any, fields: Any) -> Any:
     """An episode that has one observation more than actions, with next observations instead. None for other data."""
     if not isinstance(data, Mapping) or _spelt(data, _SPELLINGS["next_obs"]):
         return None
-    keys = []
+    keys: list[Any] = []
     for role in ("obs", "action"):
         given = fields.get(role) if isinstance(fields, Mapping) else None
         is_key = isinstance(given, str) and given in data

@@ -104,7 +104,7 @@ class Splitter:
         ends, first = self._ends(rows, count)
         terminated = rows["terminated"]
         truncated = ends & (rows["truncated"] | ~terminated)
-        steps = {key: rows[key] for key in ("obs", "action", "reward", "next_obs", "extras") if key in rows}
+        steps: Steps = {key: rows[key] for key in ("obs", "action", "reward", "next_obs", "extras") if key in rows}
         steps.update(terminated=terminated, truncated=truncated, first=first)
         if "next_obs" in rows:
             return map_leaves(lambda array: array[:count], steps), count

@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 
 import replay_core as rc
@@ -77,6 +80,9 @@ def test_a_file_gives_its_tables_and_paths_relative_to_it(tmp_path, data):
         ("port = 7171", "allow_unauthenticated = 'false'", "must be true or false"),
         ("port = 7171", "token = 'hunter2'", "use token_file"),
         ('"saved"', '"C:\\temp\\new"', "single quotes"),
+        ("port = 7171", "port =\u00a07171", "line 3, column 7): the character there is U+00A0 NO-BREAK SPACE"),
+        ('"saved"', "“saved”", "LEFT DOUBLE QUOTATION MARK"),
+        ("# Réglages", "```toml", "remove the Markdown fence"),
         ("1.5 GiB", "1,5 GB", "max_bytes must be a number of bytes"),
         ("float32", "real", "signature.reward: dtype"),
         ("[tables.queue]", "[tables]", "directly under [tables]"),
@@ -100,3 +106,9 @@ def test_flags_make_one_table(capsys):
     assert main(["serve", "--check", *flags.split(), "--max-times-sampled", "2"]) == 0
     options = {"limiter": rc.MinSize(5), "max_bytes": 2000, "seed": 0, "max_times_sampled": 2}
     assert capsys.readouterr().out == f"{rc.Table('t', 1000, sampler=rc.Lifo(), remover=rc.MaxHeap(), **options)}\n"
+
+
+def test_the_manuals_example_is_valid(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "cli.md").read_text(encoding="utf-8")
+    (tmp_path / "a.toml").write_text(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
+    assert [table.name for table in read_config(tmp_path / "a.toml")[0]] == ["replay", "rollouts"]

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import replay_core as rc
+from tests.ops.test_access import make_identity
 
 
 def address_of(process):
@@ -59,6 +60,14 @@ def test_a_token_from_a_file_or_the_environment_and_metrics(spawn, run, tmp_path
         assert b'table="replay"' in page.read()
     server.terminate()
     assert "sesame" not in "".join(server.communicate(timeout=60)) and server.returncode == 0
+
+
+def test_tls(spawn, run, tmp_path):
+    identity = make_identity(tmp_path)
+    server = spawn("serve", "--max-size", 10, "--tls-cert", identity["tls_cert"], "--tls-key", identity["tls_key"])
+    address = address_of(server)
+    assert "replay" in run("info", address, "--tls-ca", identity["tls_cert"])
+    assert address in run("info", address, "--connect-timeout", 0.5, code=3)
 
 
 def test_a_port_that_is_taken(run):

@@ -16,6 +16,7 @@ from minari.data_collector import EpisodeBuffer
 
 import replay_core as rc
 from replay_core.datasets import columns
+from replay_core.datasets.formats import parquet
 from tests.datasets.support import (
     assert_same,
     assert_same_tables,
@@ -137,6 +138,14 @@ def test_parquet_structs_tensors_dictionaries_and_dotted_names(tmp_path):
     pq.write_table(pa.table(table), tmp_path / "a.parquet")
     obs = {"x": np.arange(3).repeat(2).reshape(3, 2), "more": {"y": np.arange(3) / 2}}
     assert_same(rows_of(tmp_path / "a.parquet"), {"obs": obs, "obs.image": images, "task": np.array([*"aba"], object)})
+
+
+def test_a_wide_parquet_file_is_read_a_column_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(columns, "CHUNK_BYTES", 2000)
+    monkeypatch.setattr(parquet, "CHUNK_BYTES", 10)
+    data = {f"x{index}": np.arange(30 * index).reshape(30, index) for index in range(1, 20)}
+    data.update(flag=np.arange(30) % 3 == 0, text=np.arange(30).astype(str).astype(object))
+    assert_same(rows_of(save(tmp_path / "a.parquet", data)), data)
 
 
 def test_a_folder_of_parquet_files_from_pandas_loads_in_the_order_of_their_numbers(tmp_path):

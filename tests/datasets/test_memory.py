@@ -44,6 +44,9 @@ def write(path):
         with h5py.File(path, "w") as file:
             file.create_dataset("x", x.shape, x.dtype, fillvalue=1)
             file["a"] = a
+    elif path.stem == "wide":
+        column = np.arange(ROWS, dtype=np.float64)
+        pq.write_table(pa.table({f"x{index}": column for index in range(WIDTH // 2)}), path)
     else:
         piece = pa.FixedSizeListArray.from_arrays(x[:1000].reshape(-1), WIDTH)
         pq.write_table(pa.table({"x": pa.chunked_array([piece] * (ROWS // 1000))}), path, row_group_size=ROWS)
@@ -51,7 +54,14 @@ def write(path):
 
 @pytest.mark.parametrize(
     ("name", "mode"),
-    [("c.npz", "rows"), ("fortran.npz", "rows"), ("map.npy", "rows"), ("a.parquet", "rows"), ("a.hdf5", "steps")],
+    [
+        ("c.npz", "rows"),
+        ("fortran.npz", "rows"),
+        ("map.npy", "rows"),
+        ("a.parquet", "rows"),
+        ("wide.parquet", "rows"),
+        ("a.hdf5", "steps"),
+    ],
 )
 def test_a_400_mb_dataset_streams(tmp_path, name, mode):
     write(tmp_path / name)

@@ -3,10 +3,12 @@
 import contextlib
 import itertools
 import math
+import os
 import re
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from replay_core.datasets.columns import CHUNK_BYTES, nest_by_slashes
 from replay_core.datasets.faults import decoding, naming, require
 from replay_core.datasets.source import Part, Source
 from replay_core.errors import InvalidInputError
-from replay_core.structure.arrays import STR, is_text
+from replay_core.structure.arrays import STR, as_bytes, is_text
 
 _BATCH_VALUES = 2**18  # decoding a list takes several times the memory of its values
 
@@ -50,17 +52,21 @@ class _Cursor:
 
 
 class ParquetColumn:
-    def __init__(self, file: Any, path: tuple[str, ...]) -> None:
+    """With a `spool`, a column of numbers is first copied there, so that only one column is decoded at a time."""
+
+    def __init__(self, file: Any, path: tuple[str, ...], spool: IO[bytes] | None) -> None:
         self._file, self._path, self._name = file, path, "/".join(path)
         self._cursor: _Cursor | None = None
         self._cell: tuple[int, ...] | None = None
         self._fault: InvalidInputError | None = None
-        rows, first = file.metadata.num_rows, np.empty(0)
+        rows = file.metadata.num_rows
+        first: Any = np.empty(0)
         try:
             first = self._read(_Cursor(file, path, 1), 1) if rows else first
         except InvalidInputError as error:
             self._fault = error  # harmless, unless this column is wanted
-        self._cell, self.dtype = first.shape[1:], first.dtype
+        self._first, self._cell, self.dtype = first.copy(), first.shape[1:], first.dtype
+        self._spool, self._spooled_at = None if first.dtype == object else spool, -1
         self.shape = (rows, *self._cell)
         values = max(math.prod(self._cell), len(first.flat[0]) if first.dtype == object and first.size else 1)
         share = min(_BATCH_VALUES, 4 * _BATCH_VALUES // file.metadata.num_columns)
@@ -70,13 +76,25 @@ class ParquetColumn:
         if self._fault is not None:
             raise InvalidInputError(*self._fault.args)
         start, stop, _ = rows.indices(self.shape[0])
-        if start == stop:
-            return np.empty((0, *self.shape[1:]), self.dtype)
+        if start == stop or stop == 1:
+            return self._first[: stop - start].copy()
+        if self._spool is not None:
+            return self._from_spool(self._spool, start, stop)
         if self._cursor is None or self._cursor.position > start:
             self._cursor = _Cursor(self._file, self._path, self._batch_size)
         while self._cursor.position < start:
             self._read(self._cursor, min(start - self._cursor.position, self._batch_size))
         return self._read(self._cursor, stop - start)
+
+    def _from_spool(self, spool: IO[bytes], start: int, stop: int) -> np.ndarray:
+        if self._spooled_at < 0:
+            at, cursor = spool.seek(0, os.SEEK_END), _Cursor(self._file, self._path, self._batch_size)
+            while rest := self.shape[0] - cursor.position:
+                spool.write(as_bytes(self._read(cursor, min(rest, self._batch_size))).data)
+            self._spooled_at = at
+        spool.seek(self._spooled_at + start * self._first.nbytes)
+        data = bytearray(spool.read((stop - start) * self._first.nbytes))
+        return np.ndarray((stop - start, *self.shape[1:]), self.dtype, data)
 
     def _read(self, cursor: _Cursor, rows: int) -> np.ndarray:
         with decoding(f"column {self._name}"):
@@ -121,6 +139,12 @@ def _paths(fields: Any, prefix: tuple[str, ...] = ()) -> Iterator[tuple[str, ...
             yield (*prefix, field.name)
 
 
+def _is_wide(metadata: Any) -> bool:
+    """Whether reading all columns side by side takes too much memory: each keeps a page and a dictionary decoded."""
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    return metadata.num_columns > 16 and any(group.total_byte_size > 2 * CHUNK_BYTES for group in groups)
+
+
 def open_file(path: Path, stack: contextlib.ExitStack) -> Source:
     parquet = require("pyarrow.parquet", f"reading {path}")
     with decoding("the Parquet file"):
@@ -129,7 +153,8 @@ def open_file(path: Path, stack: contextlib.ExitStack) -> Source:
         manifest = (file.metadata.metadata or {}).get(archive.MANIFEST.encode())
         if manifest is not None:
             return archive.source_of(manifest, lambda stream: _take_from(file, stream))
-        columns = {"/".join(each): ParquetColumn(file, each) for each in _paths(file.schema_arrow)}
+        spool = stack.enter_context(tempfile.TemporaryFile()) if _is_wide(file.metadata) else None  # noqa: SIM115
+        columns = {"/".join(each): ParquetColumn(file, each, spool) for each in _paths(file.schema_arrow)}
     data = nest_by_slashes(columns)
     return Source("parquet", lambda: [Part(data)])
 
