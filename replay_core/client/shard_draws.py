@@ -69,7 +69,7 @@ class Split:
             rows[shard], order = np.concatenate([kept[shard], order[:missing]]), order[missing:]
             own = Candidates(untag(held.keys[kept[shard]]), held.stamp[shard]) if held and len(kept[shard]) else None
             if count or self._ahead.get(shard):
-                asks[shard] = Ask(ask.table, count, own, self._ahead.get(shard, 0), False, *[True] * ("admitted" in Ask._fields))
+                asks[shard] = Ask(ask.table, count, own, self._ahead.get(shard, 0), admitted=True)
         return rows, asks
 
     def piece(self, shard: int, drawn: Drawn) -> Drawn:

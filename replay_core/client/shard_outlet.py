@@ -103,7 +103,7 @@ def _as_slice(rows: np.ndarray) -> slice | np.ndarray:
 
 
 def _largest(standings: dict[int, Standing]) -> float:
-    return max((getattr(standing, "largest", 1.0) for standing in standings.values() if standing.size), default=1.0)
+    return max((standing.largest for standing in standings.values() if standing.size), default=1.0)
 
 
 def _rooms(table: ShardedTable, standings: dict[int, Standing], admission: Admission) -> dict[int, int]:

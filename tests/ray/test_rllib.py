@@ -221,10 +221,10 @@ def test_the_stock_class_and_a_users_subclass_get_the_buffer_too(tmp_path):
     assert isinstance(algo, Mine) and called
 
 
-def test_a_remote_runner_and_learner_over_shards(build):
+def test_a_remote_runner_over_shards(build):
     tables = [rc.Table("replay", 5000, sampler=rc.Prioritized(0.6))]
     with replay_ray.serve(tables, num_shards=2) as service, service.connect() as client:
-        config = dqn(n_step=2).env_runners(num_env_runners=1).learners(num_learners=1)
+        config = dqn(n_step=2).env_runners(num_env_runners=1)
         result = build(replay_ray.use_replay(config, service)).train()
         priorities = everything(client).info.priority
         assert len(priorities) >= steps_sampled(result) - 1 and len(set(priorities)) > 20

@@ -1,0 +1,169 @@
+"""Shards as actors, on a real local Ray."""
+
+import itertools
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+
+import replay_core as rc
+import replay_ray
+from tests.ops.tools import eventually
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(has restarted|is down):replay_core.ReplayWarning")
+TABLE = rc.Table("t", 1_000_001, sampler=rc.Prioritized(1))
+
+
+@pytest.fixture(scope="module")
+def cluster(loopback_only):
+    from ray.cluster_utils import Cluster
+
+    cluster = Cluster(initialize_head=True, connect=True, head_node_args={"include_dashboard": False})
+    yield cluster
+    cluster.shutdown()
+
+
+@pytest.fixture
+def ray(cluster):
+    import ray
+
+    return ray
+
+
+def within(ray, actor, function):
+    return ray.get(actor.__ray_call__.remote(lambda _: function()), timeout=120)
+
+
+def test_a_killed_shard_comes_back_from_its_checkpoint_under_load(ray, tmp_path):
+    stop, numbers, sampled = threading.Event(), itertools.count(0, 8), []
+
+    def write(client):
+        while not stop.wait(0.01):
+            start = next(numbers)
+            client.insert("t", np.arange(start, start + 8)[:, None].repeat(16, 1), timeout=120)
+
+    def read(client):
+        with client.loader("t", 32, prefetch=True, timeout=120) as loader:
+            while not stop.wait(0.01):
+                info, data = next(loader)
+                assert (data == data[:, :1]).all()
+                loader.update_priorities(info.key, 1.0)
+                sampled.append(set(info.key >> 56))
+
+    with replay_ray.serve([TABLE], num_shards=2, checkpoint_dir=tmp_path) as service, service.connect() as client:
+        addresses, outsider = service.addresses, rc.connect(service.addresses)
+        assert all(address.startswith("127.0.0.1:") for address in addresses)
+        assert outsider.info("t").max_size == TABLE.max_size
+        with ThreadPoolExecutor() as threads:
+            load = [threads.submit(write, client), threads.submit(read, outsider)]
+            try:
+                eventually(lambda: len(sampled) > 10, 120)
+                saved = client.get("t", client.keys("t"))
+                client.checkpoint()
+                os.kill(within(ray, service.actors[1], os.getpid), signal.SIGKILL)
+                np.testing.assert_array_equal(wait_for_items(service, saved.info.key), saved.data)
+                inserted, batches = rc.connect(addresses[1]).info("t").num_inserted, len(sampled)
+                eventually(lambda: rc.connect(addresses[1]).info("t").num_inserted > inserted, 120)
+                eventually(lambda: {0, 1} in sampled[batches + 1 :], 120)
+            finally:
+                stop.set()
+            for each in load:
+                each.result()
+        assert service.addresses == addresses
+        size = client.info("t").size
+
+    with pytest.raises(rc.CheckpointError, match="num_shards=3"):
+        replay_ray.serve([TABLE], num_shards=3, checkpoint_dir=tmp_path)
+    with replay_ray.serve([TABLE], num_shards=2, checkpoint_dir=tmp_path) as service:  # stopping saved everything
+        assert service.connect().info("t").size == size
+
+
+def wait_for_items(service, keys):
+    with service.connect(on_shard_down="raise") as client:
+        return client.get("t", keys, timeout=120).data
+
+
+def test_clients_find_a_shard_that_restarts_on_another_port(ray):
+    with replay_ray.serve([TABLE], token="mine") as service, service.connect() as client:
+        early = pickle.loads(pickle.dumps(client))  # it shares nothing with `service`
+        early.insert("t", np.zeros(3))
+        (old,), process = service.addresses, psutil.Process(within(ray, service.actors[0], os.getpid))
+        process.kill()
+        with socket.socket() as squatter:
+            squatter.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            eventually(lambda: takes(squatter, int(old.rpartition(":")[2])))
+            eventually(lambda: service.addresses != [old], 120)
+        with pytest.warns(rc.ReplayWarning, match="no checkpoint"):
+            assert early.info("t", timeout=120).size == 0
+
+
+def takes(listener, port):
+    try:
+        listener.bind(("127.0.0.1", port))
+    except OSError:
+        return False
+    listener.listen()
+    return True
+
+
+def test_a_shard_that_cannot_start_says_why(ray, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(rc.ReplayError, match=r"(?s)could not start.*file"):
+        replay_ray.serve([TABLE], checkpoint_dir=tmp_path / "file")
+    with pytest.raises(rc.UnavailableError, match="only 0 of 1 shards"):
+        replay_ray.serve([TABLE], actor_options={"num_cpus": 64}, timeout=0.5)
+
+
+def test_shards_spread_over_nodes_and_ask_for_a_token(cluster, ray):
+    node = cluster.add_node()
+    try:
+        with replay_ray.serve([TABLE], num_shards=2) as service, service.connect() as client:
+            assert (
+                len({within(ray, each, lambda: ray.get_runtime_context().get_node_id()) for each in service.actors})
+                == 2
+            )
+            with pytest.raises(rc.AuthenticationError):
+                rc.connect(service.addresses).info()
+            assert service.token not in repr(service) + repr(client)
+            ray.get(ray.remote(lambda client: client.insert("t", np.arange(6)).tolist()).remote(client))
+            outside = "import pickle, sys; print(pickle.load(sys.stdin.buffer).info('t').size, 'ray' in sys.modules)"
+            done = subprocess.run([sys.executable, "-c", outside], input=pickle.dumps(client), capture_output=True)
+            assert done.stdout.split() == [b"6", b"False"], done.stderr
+
+            cluster.remove_node(node)
+            with service.connect(on_shard_down="raise") as strict:  # Ray moves the shard to the node that is left
+                assert strict.info("t", timeout=240).size == 3
+    finally:
+        if node in cluster.worker_nodes:
+            cluster.remove_node(node)
+
+
+@pytest.mark.parametrize(
+    "limiter",
+    [rc.MinSize(1), rc.MinSize(100), rc.Queue(50), rc.SampleToInsertRatio(4, 100, 5), rc.RateLimiter(1, 9, 30, 90)],
+)
+def test_a_tables_limits_are_totals(limiter):
+    from replay_ray._splitting import part_of
+
+    parts = [part_of(rc.Table("t", 100, limiter=limiter, max_bytes=1001, seed=7), index, 3) for index in range(3)]
+    assert sum(part.max_size for part in parts) == 100 and sum(part.max_bytes for part in parts) == 1001
+    assert len({part.seed for part in parts}) == 3 and {type(part.limiter) for part in parts} == {type(limiter)}
+    assert sum(part.limiter.least_size() for part in parts) == max(limiter.least_size(), 3)
+    if isinstance(limiter, rc.Queue):
+        assert sum(part.limiter.size for part in parts) == 50
+    if type(limiter) is rc.RateLimiter:
+        assert {(part.limiter.min_diff, part.limiter.max_diff) for part in parts} == {(10, 30)}
+
+
+def test_bad_arguments_are_refused_before_anything_starts():
+    for tables, count, cause in ([TABLE], 0, "num_shards"), ([], 1, "tables"), ([rc.Table("t", 2)], 3, "max_size=2"):
+        with pytest.raises(ValueError, match=cause):
+            replay_ray.serve(tables, num_shards=count)
