@@ -137,6 +137,8 @@ def test_beta_may_be_a_variable(client):
     assert float(graph()) == pytest.approx(0.25)
     beta.assign(0.5)
     assert float(graph()) == float(least_weight()) == pytest.approx(0.5)
+    with pytest.raises(rc.InvalidInputError, match="variable"):
+        replay_tf.sample(client, "t", 1, beta=lambda step: 1.0)
 
 
 @pytest.mark.parametrize("wrap", [lambda function: function, tf.function], ids=["eager", "graph"])

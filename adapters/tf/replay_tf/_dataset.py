@@ -69,7 +69,11 @@ def replay_dataset(
         # Sampling has no position to keep, so all iterators share a loader, and `beta`'s count runs on between them.
         reads = _Reads(service.loader(table, batch_size, **options), spec)
         ticks = tf.data.Dataset.from_tensors(0).repeat(num_batches)
-        dataset = ticks.map(_unconverted(lambda _: spec.nest(tf.numpy_function(lambda: next(reads), [], spec.dtypes))))
+
+        def read(tick: tf.Tensor) -> rc.Batch:
+            return spec.nest(tf.numpy_function(lambda _: next(reads), [tick], spec.dtypes, name="replay_read"))
+
+        dataset = ticks.map(_unconverted(read))
     return dataset.with_options(_no_read_ahead())
 
 

@@ -1,5 +1,6 @@
 """Sampling and updating as ops. They are stateful, so a `tf.function` runs them in the order written."""
 
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -28,28 +29,29 @@ def sample(
     `table` and `batch_size` are as in `Client.loader`, and `beta` may be a tensor or a variable. A graph that is
     traced before the table has a signature needs `signature`.
     """
+    if callable(beta):
+        raise rc.InvalidInputError("an op has no batch count: give beta as a number, a tensor or a variable")
     service = as_client(client)
-
-    def open_loader(exponent: Any) -> rc.Loader:
-        return service.loader(table, batch_size, beta=exponent, normalize=normalize, timeout=timeout, prefetch=False)
-
-    def draw(exponent: Any) -> rc.Batch:
-        if isinstance(table, str) and isinstance(batch_size, int):
-            return service.sample(table, batch_size, beta=exponent, normalize=normalize, timeout=timeout)
-        with open_loader(exponent) as loader:
-            return next(loader)
-
+    options: dict[str, Any] = {"normalize": normalize, "timeout": timeout}
     if tf.executing_eagerly():
-        return map_leaves(to_tensor, draw(float(beta) if tf.is_tensor(beta) else beta))
-    with open_loader(0.0 if tf.is_tensor(beta) else beta) as checked:
-        tables, rows = checked.tables, checked.batch_shape
-    spec = BatchSpec(find_signature(service, tables, signature, timeout), rows, isinstance(table, Mapping))
+        options["beta"] = float(beta) if tf.is_tensor(beta) else beta
+        if isinstance(table, str) and isinstance(batch_size, int):
+            return map_leaves(to_tensor, service.sample(table, batch_size, **options))
+        with service.loader(table, batch_size, prefetch=False, **options) as once:
+            return map_leaves(to_tensor, next(once))
+
+    given = threading.local()  # one graph may be run by several threads, each with its own beta
+    exponent = (lambda step: given.beta) if tf.is_tensor(beta) else beta
+    loader = service.loader(table, batch_size, beta=exponent, prefetch=False, **options)
+    signature = find_signature(service, loader.tables, signature, timeout)
+    spec = BatchSpec(signature, loader.batch_shape, isinstance(table, Mapping))
     _interrupts.arm()
 
-    def run(exponent: np.ndarray) -> tuple[np.ndarray, ...]:
-        return spec.flatten(_interrupts.interruptibly(draw, float(exponent)))
+    def run(value: np.ndarray) -> tuple[np.ndarray, ...]:
+        given.beta = float(value)
+        return spec.flatten(_interrupts.interruptibly(next, loader))
 
-    return spec.nest(tf.numpy_function(run, [_as_operand(beta)], spec.dtypes, name="replay_sample"))
+    return spec.nest(tf.numpy_function(run, [beta if tf.is_tensor(beta) else 0.0], spec.dtypes, name="replay_sample"))
 
 
 @tf.autograph.experimental.do_not_convert
