@@ -104,7 +104,9 @@ class Sharded(Backend):
             more = standings[shard].drawable + 1 if sampling and shard in standings else rows
             return self._shards[shard].wait(table, sampling, more, min(seconds, _WAIT_SECONDS), own)
 
-        return combine(self._pool.ask_all(call, patience))
+        whole = combine(self._pool.ask_all(call, patience))
+        # Each shard was asked for one more row, not for the batch, so the draw's own reason is the better one.
+        return whole._replace(reason="") if sampling else whole
 
     def describe(self, tables: Sequence[str], patience: Patience) -> list[TableInfo]:
         return [merge(parts) for parts in self._catalog.describe(tables, patience).values()]

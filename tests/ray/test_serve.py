@@ -24,10 +24,12 @@ TABLE = rc.Table("t", 1_000_001, sampler=rc.Prioritized(1))
 
 @pytest.fixture(scope="module")
 def cluster(loopback_only):
+    import ray
     from ray.cluster_utils import Cluster
 
     cluster = Cluster(initialize_head=True, connect=True, head_node_args={"include_dashboard": False})
     yield cluster
+    ray.shutdown()
     cluster.shutdown()
 
 
@@ -118,8 +120,10 @@ def test_a_shard_that_cannot_start_says_why(ray, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(rc.ReplayError, match=r"(?s)could not start.*file"):
         replay_ray.serve([TABLE], checkpoint_dir=tmp_path / "file")
+    with pytest.raises(rc.ReplayError, match=r"could not start.*not schedulable"):
+        replay_ray.serve([TABLE], actor_options={"num_cpus": 64})
     with pytest.raises(rc.UnavailableError, match="only 0 of 1 shards"):
-        replay_ray.serve([TABLE], actor_options={"num_cpus": 64}, timeout=0.5)
+        replay_ray.serve([TABLE], timeout=0.001)
 
 
 def test_shards_spread_over_nodes_and_ask_for_a_token(cluster, ray):

@@ -112,7 +112,7 @@ def test_shards_are_called_in_parallel(shards, monkeypatch):
 
 def test_servers_that_cannot_be_one_service_are_refused():
     with rc.Server([rc.Table("t", 10)]) as one, rc.Server([prioritized()]) as other:
-        with pytest.raises(ValueError, match="sampler=Uniform.* on shard 0, but Prioritized.* on shard 1"):
+        with pytest.raises(ValueError, match=r"sampler=Uniform.* on shard 0, but Prioritized.* on shard 1"):
             rc.connect([one.address, other.address]).insert("t", np.zeros(2))
         with pytest.raises(ValueError, match="the same server"):
             rc.connect([one.address, lambda: one.address]).info()

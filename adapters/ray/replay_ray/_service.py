@@ -16,6 +16,7 @@ from replay_ray._splitting import part_of
 
 MAX_SHARDS = 128
 _STOP_SECONDS = 600.0  # a last checkpoint may be large
+_running: "set[Service]" = set()  # Ray ends an actor with its last handle, though clients may still need it
 
 
 class Shard:
@@ -50,6 +51,7 @@ class Service:
 
     def __init__(self, actors: list[Any], addresses: list[ShardAddress], token: str | None) -> None:
         self.actors, self.token, self._addresses = actors, token, addresses
+        _running.add(self)
 
     @property
     def addresses(self) -> list[str]:
@@ -63,6 +65,7 @@ class Service:
     def stop(self) -> None:
         """Stop the shards. Those with a checkpoint folder save first; an error in that is raised."""
         actors, self.actors = self.actors, []
+        _running.discard(self)
         if not ray.is_initialized():
             return
         try:
@@ -129,7 +132,7 @@ def serve(
         for index, name in enumerate(names):
             placement = NodeAffinitySchedulingStrategy(nodes[index % len(nodes)], soft=not loopback)
             options = {"num_cpus": 0, "max_restarts": -1, "scheduling_strategy": placement, **(actor_options or {})}
-            server = {"token": token, "checkpoint_dir": folders[index]}
+            server: dict[str, Any] = {"token": token, "checkpoint_dir": folders[index]}
             if checkpoint_interval is not None:
                 server["checkpoint_interval"] = checkpoint_interval
             placed = actor_class.options(**{**options, "name": name, "namespace": NAMESPACE})
@@ -152,7 +155,7 @@ def _await_start(actors: list[Any], timeout: float | None) -> list[str]:
             f"only {started} of {len(calls)} shards started in {timeout:g} s: Ray may lack the resources for the "
             "others, or they are still reading their checkpoints"
         ) from None
-    except ray.exceptions.RayActorError as error:
+    except ray.exceptions.RayError as error:
         raise rc.ReplayError(f"a shard could not start: {error}") from None
 
 

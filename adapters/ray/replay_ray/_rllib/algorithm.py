@@ -1,7 +1,6 @@
 """What is added to DQN or SAC so that it uses the buffer."""
 
 import copy
-import functools
 import os
 import warnings
 from dataclasses import dataclass, field
@@ -181,7 +180,6 @@ class ReplaySAC(WithReplay, SAC):
     pass
 
 
-@functools.cache
 def with_replay(base: type) -> type:
     if issubclass(base, WithReplay):
         return base
