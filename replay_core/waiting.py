@@ -7,7 +7,7 @@ from collections.abc import Callable
 from replay_core.errors import ClosedError, UnavailableError, WaitTimeoutError, log
 from replay_core.limits import check_timeout
 
-SLICE = 0.5  # seconds; no single wait is longer, so that a close is noticed
+SLICE = 0.5  # seconds; a close is noticed at least this often
 _FIRST_NOTICE = 10.0
 _REPLY_GRACE = 0.75  # even `timeout=0` allows a server this long to answer
 

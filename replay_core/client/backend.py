@@ -1,6 +1,7 @@
 """What a client needs from a service."""
 
 import abc
+import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -11,6 +12,7 @@ from replay_core.engine.config import TableInfo
 from replay_core.storage.parcel import Parcel
 from replay_core.waiting import Patience
 
+_REDRAW_SECONDS = 2.0  # only a draw finds out that a batch has become impossible
 LaterUpdates = Callable[[], Sequence[Update]]  # gives the updates that fell due during a wait
 
 
@@ -55,6 +57,7 @@ class Backend(abc.ABC):
     """The engine's calls, with items delivered as `Block`s."""
 
     read_ahead_bytes = 2**18  # smaller batches are quickest in one round trip
+    longest_wait = 5.0  # seconds in one request; a connection notices a close meanwhile by itself
     connect_timeout: float | None = None
 
     @abc.abstractmethod
@@ -104,6 +107,16 @@ class Backend(abc.ABC):
         """`draw`, waiting until it is admitted."""
         result = self.draw(asks, updates, patience)
         while isinstance(result, Blocked):
-            self.await_turn(result.table, True, result.rows, result.reason, patience)
+            self._await_rows(*result, patience)
             result = self.draw(asks, later(), patience)
         return result
+
+    def _await_rows(self, table: str, rows: int, reason: str, patience: Patience) -> None:
+        """Block until a draw is worth trying. Waits grow longer, so that idle samplers cost a server little."""
+        end = time.monotonic() + _REDRAW_SECONDS
+        while (now := time.monotonic()) < end:
+            longest = min((now - patience.started) / 2, self.longest_wait, patience.deadline - now)
+            standing = self.wait(table, True, rows, max(patience.next_slice(reason), longest), patience)
+            if standing.drawable >= rows:
+                return
+            reason = standing.reason or reason

@@ -14,11 +14,12 @@ from replay_core.engine.engine import Engine
 from replay_core.engine.intake import Holds
 from replay_core.errors import ClosedError
 from replay_core.storage.reading import read
-from replay_core.waiting import Patience
+from replay_core.waiting import SLICE, Patience
 
 
 class Embedded(Backend):
     read_ahead_bytes = 2**22
+    longest_wait = SLICE
 
     def __init__(self, engine: Engine, close: Callable[[], None]) -> None:
         """`close` shuts the engine down."""

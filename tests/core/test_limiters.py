@@ -245,3 +245,12 @@ def test_many_writers_and_readers_of_a_queue_lose_and_double_nothing(serve):
     assert sorted(x for reader in readers for x in reader.result(5 * LONG)) == list(range(1200))
     for writer in writers:
         writer.result(LONG)
+
+
+def test_a_waiting_batch_fails_once_it_has_become_impossible(serve_both):
+    client = serve_both(rc.Table.queue("t", 100, max_bytes=80))
+    blocked = in_thread(client.sample, "t", 11)
+    eventually(lambda: client.info("t").waiting)
+    client.insert("t", numbers(10))
+    with pytest.raises(rc.InvalidInputError, match="can never be served"):
+        blocked.result(LONG)

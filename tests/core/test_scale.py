@@ -18,9 +18,14 @@ def test_a_gigabyte_goes_in_and_comes_out_in_one_call_over_grpc():
 
 
 def test_one_insert_gets_past_200_waiting_samplers(serve):
-    client = serve(rc.Table.queue("t", 200))
-    samplers = [in_thread(client.sample, "t", 1) for _ in range(200)]
+    client, seen = serve(rc.Table("t", 1)), set()
+    samplers = [in_thread(client.sample, "t", rows, timeout=5 * LONG) for rows in range(1, 201)]
     other = serve.another(client)
-    eventually(lambda: len(other.info("t").waiting) == 200)
-    other.insert("t", numbers(200), timeout=LONG)
-    assert sorted(sampler.result(LONG).data["x"][0] for sampler in samplers) == list(range(200))
+
+    def all_have_waited():
+        seen.update(line.partition(" ")[0] for line in other.info("t", timeout=LONG).waiting)
+        return len(seen) == 200
+
+    eventually(all_have_waited)
+    other.insert("t", numbers(7, 8), timeout=LONG)
+    assert [sampler.result(5 * LONG).data["x"].tolist() for sampler in samplers] == [[7] * n for n in range(1, 201)]
