@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from replay_core.client.core import Core, check_name
+from replay_core.engine.calls import Admission
 from replay_core.errors import InvalidInputError
 from replay_core.limits import check_int, check_timeout
 from replay_core.writers.trajectory_history import Cell, ColumnHistory, Kind
@@ -23,13 +24,19 @@ class TrajectoryWriter:
 
     Args:
         keep: How many of its newest values each column keeps for items to use.
+        bulk: The steps are recorded data: a ratio limiter neither holds their items nor asks for samples of them.
         max_buffer_bytes: `append` and `create_item` block while this much is waiting to be sent.
         timeout: For each call that waits. Nothing is lost when it runs out.
     """
 
-    def __init__(self, core: Core, keep: int, *, max_buffer_bytes: int = 2**28, timeout: float | None = None) -> None:
+    def __init__(
+        self, core: Core, keep: int, *, bulk: bool = False, max_buffer_bytes: int = 2**28, timeout: float | None = None
+    ) -> None:
         keep = check_int("keep", keep)
-        self._core, self._packer = core, Packer(core, max_buffer_bytes, timeout)
+        self._core, self._packer = (
+            core,
+            Packer(core, Admission.BULK if bulk else Admission.ASK, max_buffer_bytes, timeout),
+        )
         self._sender, self._steps = self._packer.sender, Steps(keep, self._packer)
         self._targets: dict[str, Target] = {}
         self._episode, self._episode_steps = _new_episode(), 0

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from replay_core.client.core import Core
-from replay_core.engine.calls import NO_PRIORITIES
+from replay_core.engine.calls import NO_PRIORITIES, Admission
 from replay_core.storage.parcel import NO_INT32, ItemView
 from replay_core.structure import arrays
 from replay_core.writers.sender import Sender
@@ -29,13 +29,15 @@ class Packer:
     travel with the items staged before them, so no item outlives its rows and no cell is stored twice.
     """
 
-    def __init__(self, core: Core, max_buffer_bytes: int, timeout: float | None) -> None:
+    def __init__(self, core: Core, admission: Admission, max_buffer_bytes: int, timeout: float | None) -> None:
         self.items: list[Item] = []
         self.retired: list[Cell] = []
         self.appended = 0  # bytes of steps since items were last handed over
         self._item_bytes = self._overhead = 0
         self._coders: dict[object, FrameCoder] = {}  # by column
-        self.sender = Sender(core, self._collect, self._unsent, max_buffer_bytes=max_buffer_bytes, timeout=timeout)
+        self.sender = Sender(
+            core, self._collect, self._unsent, max_buffer_bytes=max_buffer_bytes, timeout=timeout, admission=admission
+        )
         self._batch_bytes = min(_BATCH_BYTES, self.sender.max_buffer_bytes // 4)
         core.add_writer(self.sender)
 

@@ -148,5 +148,5 @@ def test_an_iterator_whose_threads_wait_can_be_dropped():
 
 
 def test_an_unknown_table_is_named():
-    with serving(reverb) as client, pytest.raises(tf.errors.NotFoundError, match="replay table 'absent'"):
+    with serving(reverb) as client, pytest.raises(tf.errors.NotFoundError, match="replay_table/absent does not exist"):
         next(iter(reverb.TrajectoryDataset(client.server_address, "absent", tf.int64, tf.TensorShape([]), 1)))

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from replay_reverb import errors, item_selectors, platform, rate_limiters, reverb_types, structured_writer
 from replay_reverb._install import install
+from replay_reverb._migration import load_checkpoint
 from replay_reverb.client import Client, Writer
 from replay_reverb.errors import DeadlineExceededError, ReverbError
 from replay_reverb.platform.default import checkpointers
@@ -41,6 +42,7 @@ __all__ = [
     "checkpointers",
     "errors",
     "install",
+    "load_checkpoint",
     "platform",
     "rate_limiters",
     "reverb_types",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -54,13 +55,13 @@ def placeholder(dtype: Any) -> np.ndarray[Any, Any]:
 def fail_if_absent(absent: Any, table: Any) -> Any:
     """A tensor that raises `tf.errors.NotFoundError`, as Reverb's ops do for an unknown table, if `absent` is true.
 
-    A Python op can't raise that type, but destroying a resource that does not exist does.
+    A Python op can't raise that type, but destroying a resource does, if its container is absent. The error names that.
     """
     known = tf.get_static_value(table) if tf.is_tensor(table) else table
-    name = "the replay table" if known is None else f"replay table {text_of(known)!r}"
+    name = "replay_table" if known is None else "replay_table/" + re.sub(r"[^A-Za-z0-9_.-]", "_", text_of(known))
 
     def fail() -> Any:
-        handle = tf.raw_ops.VarHandleOp(dtype=tf.bool, shape=(), container="replay_reverb", shared_name=name)
+        handle = tf.raw_ops.VarHandleOp(dtype=tf.bool, shape=(), container=name, shared_name="table")
         with tf.control_dependencies([tf.raw_ops.DestroyResourceOp(resource=handle, ignore_lookup_error=False)]):
             return tf.constant(True)
 

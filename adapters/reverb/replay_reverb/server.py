@@ -195,6 +195,11 @@ class Server:
         if repeated := [name for name, count in names.items() if count > 1]:
             raise ValueError(f"each table needs a name of its own, but several are called {', '.join(repeated)}")
         folders = (checkpointer or checkpointers.default_checkpointer()).internal_checkpointer()
+        if not _has_checkpoint(folders.path) and any(Path(folders.path).glob("*/tables.tfrecord")):
+            raise ValueError(  # starting empty would look like a restore
+                f"{folders.path} holds checkpoints of real Reverb: give the server a new folder, and bring the items "
+                "over with replay_reverb.load_checkpoint"
+            )
         host = host or os.environ.get("REPLAY_REVERB_HOST") or "127.0.0.1"
         if host not in _LOOPBACK and not host.startswith("127.") and not (_connection.token() or allow_unauthenticated):
             raise ValueError(

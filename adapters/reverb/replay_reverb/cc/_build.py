@@ -14,6 +14,7 @@ _PACKAGE = "replay_reverb"
 _Field = descriptor_pb2.FieldDescriptorProto
 _SCALARS = {
     "bool": _Field.TYPE_BOOL,
+    "bytes": _Field.TYPE_BYTES,
     "double": _Field.TYPE_DOUBLE,
     "int32": _Field.TYPE_INT32,
     "int64": _Field.TYPE_INT64,
