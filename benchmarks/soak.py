@@ -8,7 +8,6 @@ import argparse
 import contextlib
 import json
 import multiprocessing
-import os
 import random
 import statistics
 import tempfile
@@ -118,14 +117,15 @@ def count_bad(data):
     return int(((obs[:, 1:] != obs[:, 1:2]) | (data["next_obs"][:, 1:] != obs[:, 1:2] + 1)).any(1).sum())
 
 
-def write(address, writer_id, until):
+def write(address, writer_id, signs):
     """Returns the number of steps, all confirmed."""
     items, step = {"replay": rc.Transitions(), "queue": rc.Transitions()}, 0
     with (
         rc.connect(address, same_host=writer_id % 2 == 0) as client,
         client.env_writer(items, autoreset="disabled", max_buffer_bytes=2**20) as writer,
     ):
-        while time.time() < until:
+        (signs / f"writer-{writer_id}").touch()
+        while not (signs / "stop-writing").exists():
             obs = observe(writer_id, np.arange(step, step + EPISODE + 1))
             writer.reset(obs[0])
             for index in range(1, EPISODE + 1):
@@ -136,9 +136,9 @@ def write(address, writer_id, until):
     return step
 
 
-def write_many(address, writer_ids, until):
+def write_many(address, writer_ids, signs):
     with ThreadPoolExecutor(len(writer_ids)) as pool:
-        return dict(zip(writer_ids, pool.map(lambda each: write(address, each, until), writer_ids)))
+        return dict(zip(writer_ids, pool.map(lambda each: write(address, each, signs), writer_ids)))
 
 
 def tally(seen, obs):
@@ -149,44 +149,56 @@ def tally(seen, obs):
     return seen
 
 
-def load_batches(address, table, writers, prefetch, finished):
+def load_batches(address, table, writers, prefetch, signs):
     seen, rows, bad, rng = np.zeros((0, writers), np.uint8), 0, 0, np.random.default_rng(0)
     with rc.connect(address) as client, client.loader(table, BATCH, prefetch=prefetch, timeout=1) as loader:
-        while not os.path.exists(finished):
-            with contextlib.suppress(TimeoutError):
+        while True:
+            try:
                 info, data = next(loader)
+            except rc.UnavailableError:
+                continue  # the server may have drawn the batch, and keeps it for the next call
+            except rc.WaitTimeoutError:
+                pass
+            else:
                 rows, bad = rows + BATCH, bad + count_bad(data)
                 if table == "queue":
                     seen = tally(seen, data["obs"])
                 else:
                     loader.update_priorities(info.key, rng.random(BATCH) + 0.01)
                     time.sleep(0.02)  # a learner's step
-    return seen, rows, bad
+            if (signs / "stop-loading").exists():
+                return seen, rows, bad
 
 
 def load(seconds, writers, folder):
     tables = [rc.Table("replay", CAPACITY, sampler=rc.Prioritized()), rc.Table.queue("queue", CAPACITY // 4)]
-    finished, memory = Path(folder, "finished"), []
+    signs, memory = Path(folder), []  # empty files there tell the processes when to start and stop
     with (
         ProcessPoolExecutor(WRITER_PROCESSES + 4, SPAWN) as pool,
         server_process(tables, checkpoint_dir=folder, checkpoint_interval=20) as (process, address),
         rc.connect(address) as client,
     ):
-        until, groups = time.time() + seconds, np.array_split(np.arange(writers), WRITER_PROCESSES)
+        groups = np.array_split(np.arange(writers), WRITER_PROCESSES)
         loading = [
-            pool.submit(load_batches, address, table, writers, prefetch, finished)
+            pool.submit(load_batches, address, table, writers, prefetch, signs)
             for table in ("queue", "replay")
             for prefetch in (True, False)
         ]
         try:
-            writing = [pool.submit(write_many, address, group.tolist(), until) for group in groups if len(group)]
-            while time.time() < until:
+            writing = [pool.submit(write_many, address, group.tolist(), signs) for group in groups if len(group)]
+            while len(list(signs.glob("writer-*"))) < writers and not any(job.done() for job in writing):
+                time.sleep(0.2)
+            until, server = time.monotonic() + seconds, psutil.Process(process.pid)
+            while time.monotonic() < until:
                 time.sleep(min(1.0, seconds / 20))
-                memory.append(psutil.Process(process.pid).memory_info().rss / 1e6)
+                memory.append(server.memory_info().rss / 1e6)
+            (signs / "stop-writing").touch()
             written = {writer: steps for job in writing for writer, steps in job.result().items()}
         finally:
-            finished.touch()
+            (signs / "stop-writing").touch()
+            (signs / "stop-loading").touch()
         tallies, rows, bad = zip(*(job.result() for job in loading))
+        cpu_seconds = sum(server.cpu_times()[:2])
         rest, infos = [batch.data["obs"] for batch in client.scan("queue")], client.info()
     total, steps = sum(written.values()), np.array([written[writer] for writer in range(writers)])
     seen = np.zeros((max(steps.max(), *map(len, tallies)), writers), np.uint8)
@@ -205,6 +217,7 @@ def load(seconds, writers, folder):
         "turnovers": round(total / CAPACITY, 1),
         "rows_loaded": sum(rows),
         **faults,
+        "server_cpu_seconds": round(cpu_seconds, 1),
         "server_mb_by_tenth": tenths,
         "memory_spread_after_first_tenth": round(max(tenths[1:]) / min(tenths[1:]) - 1, 4),
         "ok": total > 0 and not any(faults.values()),

@@ -1,7 +1,5 @@
 """A service on one server."""
 
-import collections
-import contextlib
 import math
 import time
 from collections.abc import Sequence
@@ -31,7 +29,7 @@ class Remote(Backend):
         self.endpoint, self.connect_timeout = endpoint, endpoint.access.connect_timeout
         self._idle: list[Lane] = []
         # Draws that were given up, though the server may have served them: the next like one takes their place.
-        self._unanswered: collections.deque[tuple[Any, Lane]] = collections.deque(maxlen=_IDLE_LANES)
+        self._unanswered: dict[Lane, Sequence[Ask]] = {}
         self._closed = False
 
     def _take_lane(self) -> Lane:
@@ -75,16 +73,18 @@ class Remote(Backend):
         draw = request.draw
         codec.put_asks(draw.asks, asks)
         codec.put_updates(draw.updates, updates)
-        resumed = self._take_unanswered(_identity(asks)) if self._unanswered else None
+        resumed = self._take_unanswered(asks) if self._unanswered else None
         lane, draw.resumed = resumed or self._take_lane(), resumed is not None
         try:
             reply, payload = lane.call(request, (), patience, resume=resumed is not None)
-        except (UnavailableError, ClosedError, KeyboardInterrupt):
-            lane.close()
-            self._unanswered.append((_identity(asks), lane))
-            raise
-        except Exception:
-            self._give_back(lane)
+        except BaseException as error:
+            if resumed or isinstance(error, (UnavailableError, ClosedError, KeyboardInterrupt)):
+                lane.close()
+                self._unanswered[lane] = tuple(asks)
+                for oldest in list(self._unanswered)[:-_IDLE_LANES]:
+                    self._unanswered.pop(oldest, None)
+            else:
+                self._give_back(lane)
             raise
         self._give_back(lane)
         if reply.HasField("blocked"):
@@ -94,12 +94,10 @@ class Remote(Backend):
             raise InvalidInputError("malformed reply: it does not hold the rows that were asked for")
         return parts
 
-    def _take_unanswered(self, identity: Any) -> Lane | None:
-        for entry in list(self._unanswered):
-            if entry[0] == identity:
-                with contextlib.suppress(ValueError):  # another thread took it first
-                    self._unanswered.remove(entry)
-                    return entry[1]
+    def _take_unanswered(self, asks: Sequence[Ask]) -> Lane | None:
+        for lane, earlier in list(self._unanswered.items()):
+            if len(earlier) == len(asks) and all(map(_can_serve, earlier, asks)) and self._unanswered.pop(lane, None):
+                return lane
         return None
 
     def update(self, updates: Sequence[Update], patience: Patience) -> int:
@@ -145,8 +143,11 @@ class Remote(Backend):
             lane.close()
 
 
-def _identity(asks: Sequence[Ask]) -> Any:
-    return tuple((ask.table, ask.rows, ask.held and ask.held.keys.tobytes()) for ask in asks)
+def _can_serve(earlier: Ask, ask: Ask) -> bool:
+    """Whether a reply to `earlier` answers `ask`. It leaves out the data of the rows that `earlier` held."""
+    if (earlier.table, earlier.rows) != (ask.table, ask.rows):
+        return False
+    return earlier.held is None or (ask.held is not None and np.array_equal(earlier.held.keys, ask.held.keys))
 
 
 def _unpack(reply: Any, payload: np.ndarray) -> list[Drawn]:

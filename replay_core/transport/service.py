@@ -222,7 +222,7 @@ class Connection:
         wait = request.wait
         if not (wait.seconds >= 0 and 0 <= wait.waited < math.inf):
             raise InvalidInputError("a wait's times must be numbers of at least 0")
-        standing = self._engine.wait(wait.table, wait.sampling, wait.rows, min(wait.seconds, 1.0), wait.waited)
+        standing = self._engine.wait(wait.table, wait.sampling, wait.rows, min(wait.seconds, 5.0), wait.waited)
         reply.standings.add(**standing._asdict())
 
     def _on_describe(self, request: Any, reply: Any, payload: np.ndarray) -> None:

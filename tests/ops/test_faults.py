@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import replay_core as rc
+from replay_core.client.remote import Remote
 from replay_core.transport import runtime
 from tests.ops.tools import Proxy, eventually, free_port, kill, play, python, server_process
 
@@ -103,6 +104,26 @@ def test_queue_items_whose_reply_never_came_go_to_the_next_call():
         proxy.swallow_replies = False
         eventually(lambda: client.info("q").size == 15)
         assert [client.sample("q", 5).data[0] for _ in range(4)] == [0, 5, 10, 15]
+
+
+def test_a_loader_gets_the_batch_that_it_gave_up_while_its_read_ahead_was_late(monkeypatch):
+    late, fetch = threading.Event(), Remote.fetch
+    monkeypatch.setattr(Remote, "fetch", lambda *arguments: late.wait(60) and fetch(*arguments))
+    with (
+        rc.Server([rc.Table.queue("q", 50)]) as server,
+        Proxy(server.port) as proxy,
+        rc.connect(proxy.address) as client,
+    ):
+        client.insert("q", np.arange(30))
+        loader = client.loader("q", 5, prefetch=True, timeout=2)
+        assert next(loader).data[0] == 0
+        proxy.swallow_replies = True
+        with pytest.raises(rc.UnavailableError):
+            next(loader)
+        proxy.swallow_replies = False
+        eventually(lambda: client.info("q").size == 20)
+        late.set()
+        assert [value for _ in range(3) for value in next(loader).data] == list(range(5, 20))
 
 
 def test_an_insert_that_is_retried_across_a_restart_goes_in_once(tmp_path):
