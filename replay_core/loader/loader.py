@@ -23,6 +23,7 @@ from replay_core.waiting import SLICE, Patience
 _MAX_PENDING_UPDATES = 1024
 _LAST_FLUSH_SECONDS = 2.0
 _alive: "weakref.WeakSet[Loader]" = weakref.WeakSet()
+_hooked: "weakref.WeakSet[Core]" = weakref.WeakSet()
 
 
 class Loader:
@@ -73,10 +74,7 @@ class Loader:
         self._cancelled = lambda: closed.is_set() or core.closed
         self._last_flush = weakref.finalize(self, _flush_dropped, core, self._pending)
         core.loaders.add(self)
-        _alive.add(self)
-        # Exit hooks run newest first, and this one needs the connections, and a server in this process, still up.
-        atexit.unregister(_flush_at_exit)
-        atexit.register(_flush_at_exit)
+        _flush_at_exit_too(self)
 
     def __iter__(self) -> "Loader":
         return self
@@ -194,6 +192,15 @@ class Loader:
             if kind is None:
                 raise
             log.warning("the loader's last priority updates were not delivered: %s", error)
+
+
+def _flush_at_exit_too(loader: Loader) -> None:
+    """Exit hooks run newest first, so a new client's hook runs before that of a server started in this process."""
+    _alive.add(loader)
+    if loader._core not in _hooked:
+        _hooked.add(loader._core)
+        atexit.unregister(_flush_at_exit)
+        atexit.register(_flush_at_exit)
 
 
 def _flush_at_exit() -> None:
