@@ -24,11 +24,11 @@ def priorities(client, keys, table="t"):
     return client.get(table, keys).info.priority.tolist()
 
 
-def eventually(condition):
-    deadline = time.monotonic() + LONG
+def eventually(condition, seconds=LONG, pause=0.005):
+    deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.005)
+        time.sleep(pause)
     return value
 
 

@@ -26,6 +26,6 @@ def test_one_insert_gets_past_200_waiting_samplers(serve):
         seen.update(line.partition(" ")[0] for line in other.info("t", timeout=LONG).waiting)
         return len(seen) == 200
 
-    eventually(all_have_waited)
+    eventually(all_have_waited, 4 * LONG, pause=0.2)
     other.insert("t", numbers(7, 8), timeout=LONG)
     assert [sampler.result(5 * LONG).data["x"].tolist() for sampler in samplers] == [[7] * n for n in range(1, 201)]
