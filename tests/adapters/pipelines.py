@@ -23,9 +23,10 @@ def one_early(batches):
     """As Lightning and Accelerate do, to learn which batch is the last."""
     held = None
     for batch in batches:
+        batch = batch.to("cpu").pin_memory()
         if held is not None:
             yield held
-        held = batch.to("cpu").pin_memory()
+        held = batch
     yield held
 
 
