@@ -96,7 +96,7 @@ class Remote(Backend):
 
     def _take_unanswered(self, asks: Sequence[Ask]) -> Lane | None:
         for lane, earlier in list(self._unanswered.items()):
-            if len(earlier) == len(asks) and all(map(_can_serve, earlier, asks)) and self._unanswered.pop(lane, None):
+            if len(earlier) == len(asks) and all(map(_can_serve, earlier, asks)) and self._unanswered.pop(lane, ()):
                 return lane
         return None
 

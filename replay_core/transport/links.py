@@ -4,6 +4,7 @@
 a second, and whatever that raises ends the exchange. After any error a link is of no further use.
 """
 
+import contextlib
 import itertools
 import os
 import queue
@@ -84,7 +85,7 @@ class GrpcLink:
         self._outbox: queue.SimpleQueue[Iterator[bytes] | None] = queue.SimpleQueue()
         metadata = [("authorization", f"Bearer {token}")] if token else []
         frames = itertools.chain.from_iterable(iter(self._outbox.get, None))
-        self._stream = channel.stream_stream(f"/{SERVICE}/Exchange")(frames, metadata=metadata)
+        self._stream = _uninterrupted(lambda: channel.stream_stream(f"/{SERVICE}/Exchange")(frames, metadata=metadata))
         self._watch: Watch | None = None
         self._since = 0.0
         self._verdict: tuple[Watch, Exception] | None = None
@@ -133,9 +134,27 @@ def _translate(error: Any) -> Exception:
 
 def _hang_up(stream: Any, outbox: Any, channel: Any, pid: int) -> None:
     if pid == os.getpid():
-        stream.cancel()
-        outbox.put(None)
-        channel.close()
+        with contextlib.suppress(queue.Empty):  # Ctrl-C may have left one of the stream's locks held
+            _uninterrupted(lambda: (stream.cancel(), outbox.put(None), channel.close()), 0.5)
+
+
+def _uninterrupted(work: Callable[[], Any], timeout: float | None = None) -> Any:
+    """Work where Ctrl-C cannot land: a gRPC call half made, or a channel half closed, hangs its destructor for ever."""
+    if threading.current_thread() is not threading.main_thread() or not threading.main_thread().is_alive():
+        return work()
+    outcome: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
+
+    def run() -> None:
+        try:
+            outcome.put((work(), None))
+        except Exception as error:
+            outcome.put((None, error))
+
+    threading.Thread(target=run, name="replay-core gRPC", daemon=True).start()
+    result, error = outcome.get(timeout=timeout)
+    if error is not None:
+        raise error
+    return result
 
 
 _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
