@@ -216,13 +216,15 @@ def _pipeline(address: Any, table: Any, structure: Any, request: Request, *, bat
         reader = _readers[int(number)]
         try:
             rows = interrupts.interruptibly(reader.read)
-        except rc.NotFoundError:
-            return [_ABSENT, *nothing]
+            if reader.waiting_since is not None and interrupts.signalled_since(reader.waiting_since):
+                raise KeyboardInterrupt
+        except BaseException as error:
+            reader.waiting_since = None  # the iterator may be asked again, and that is a new wait
+            if isinstance(error, rc.NotFoundError):
+                return [_ABSENT, *nothing]
+            raise
         if rows:
             return [_READY, *(rows if batched else [field[0, ...] for field in rows])]
-        if reader.waiting_since is not None and interrupts.signalled_since(reader.waiting_since):
-            reader.waiting_since = None
-            raise KeyboardInterrupt
         return [_WAITING if rows is None else _ENDED, *nothing]
 
     def poll(number: Any) -> tuple[Any, Any, ReplaySample]:
