@@ -7,7 +7,7 @@ import numpy as np
 from replay_core.storage.layout import TEXT, Layout
 from replay_core.storage.parcel import ItemView, Parcel, pack, pack_columns
 
-_CHUNK_BYTES = 2**21  # bounds the extra memory of an insert, and how long it holds the service's lock
+_CHUNK_BYTES = 2**20  # bounds the extra memory of an insert, and how long it holds the service's lock
 _CHUNK_ITEMS = 2**15
 
 

@@ -8,7 +8,7 @@ from replay_core.client.backend import Backend, Cargo
 from replay_core.engine.calls import Admission, Write, Written
 from replay_core.engine.limiters import UNLIMITED
 from replay_core.errors import RowsLostError
-from replay_core.storage.parcel import NO_INT32
+from replay_core.kernels.parcels import sift_sent
 from replay_core.storage.store import RowStore
 from replay_core.waiting import Patience
 
@@ -22,8 +22,8 @@ class DirectOutlet:
         store: RowStore | None,
     ) -> None:
         self._backend, self._write, self.close, self._store = backend, write, close, store
-        self._sent = np.zeros(0, np.int32)  # by row id, the generation that the service holds under that name
-        self._held = NO_INT32  # the names that it may hold
+        self._sent = np.zeros(0, bool)  # by row id: whether the service holds the row under that name
+        self._held = np.zeros((2, 0), np.int32)  # the names that it may hold, and their rows' generations
 
     def put(
         self,
@@ -61,21 +61,23 @@ class DirectOutlet:
             drop = self._collect_dead(self._store)
             try:
                 parcel = cargo.parcel(self._sent)
-                self._held = np.concatenate([self._held, parcel.names[parcel.lengths[: parcel.shared] >= 0]])
+                new = parcel.names[parcel.lengths[: parcel.shared] >= 0]
+                self._held = np.concatenate([self._held, [new, self._store.generations.take(new)]], axis=1)
+                self._sent[new] = True
                 return self._write(Write(table, parcel, priorities, admission, drop), patience)
             except BaseException as error:
-                self._sent[:] = 0  # what the service holds is now unknown, so everything is sent anew
+                self._sent[:] = False  # what the service holds is now unknown, so everything is sent anew
                 if not isinstance(error, RowsLostError):
                     raise
 
     def _collect_dead(self, store: RowStore) -> np.ndarray:
         """Forget, and return, the held names whose rows the writer no longer has."""
         if len(self._sent) < len(store.table):
-            self._sent = np.concatenate([self._sent, np.zeros(len(store.table) - len(self._sent), np.int32)])
-        held, rows = self._held, store.table
-        alive = (rows["uses"][held] > 0) & (rows["generation"][held] == self._sent[held])
-        self._held = held[alive]
-        return held[~alive]
+            self._sent = np.concatenate([self._sent, np.zeros(len(store.table) - len(self._sent), bool)])
+        dead = np.empty(self._held.shape[1], np.int32)
+        count = sift_sent(store.address, self._held, self._sent, dead)
+        self._held = self._held[:, : len(dead) - count].copy()
+        return dead[:count]
 
     def tidy(self, patience: Patience) -> None:
         if self._store is not None and len(drop := self._collect_dead(self._store)):

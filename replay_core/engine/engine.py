@@ -38,7 +38,7 @@ class Engine:
     def __init__(self, tables: Iterable[Table] | Table) -> None:
         configs = _check_tables(tables)
         self.lock = threading.Lock()
-        self.store, self.layouts = RowStore(), Layouts()
+        self.store, self.layouts = RowStore(counts_reuse=False), Layouts()
         self.tables = {config.name: LiveTable(config, self.store) for config in configs}
         for table in self.tables.values():
             table.state.plans = self.layouts.plans.ctypes.data

@@ -7,6 +7,7 @@ import numpy as np
 
 from replay_core.engine.selectors import SELECTORS, Selector
 from replay_core.kernels.records import MIN_HEAP, PRIORITIZED, TOUCHED, SelectorState
+from replay_core.storage.pages import lazy_zeros
 
 
 def _level_addresses(array: np.ndarray, sizes: list[int], stride: int) -> np.ndarray:
@@ -22,7 +23,7 @@ class SelectorIndex:
             sizes = [-(-capacity // 8) * 8]
             while sizes[-1] > 8:
                 sizes.append(-(-sizes[-1] // 64) * 8)
-            self._nodes, self._touched = np.zeros(sum(sizes) + 8), np.empty(TOUCHED, np.int32)
+            self._nodes, self._touched = lazy_zeros(sum(sizes) + 8, np.float64), np.empty(TOUCHED, np.int32)
             self._levels = _level_addresses(self._nodes, sizes, 8)
             self.state.levels, self.state.depth = self._levels.ctypes.data, len(sizes)
             self.state.touched = self._touched.ctypes.data
@@ -35,7 +36,7 @@ class Indexes:
     def __init__(self, sampler: Selector, remover: Selector, capacity: int) -> None:
         self.sampler, self.remover = SelectorIndex(sampler, capacity), SelectorIndex(remover, capacity)
         self.bucket_bits = max(capacity - 3, 1).bit_length()
-        self.buckets = np.zeros(1 << self.bucket_bits, np.int32)
+        self.buckets = lazy_zeros(1 << self.bucket_bits, np.int32)
         counts = [-(-capacity // 16)]
         while counts[-1] > 1:
             counts.append(-(-counts[-1] // 16))

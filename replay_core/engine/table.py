@@ -17,6 +17,7 @@ from replay_core.kernels import mutation, sampling
 from replay_core.kernels.records import ITEM, TableState
 from replay_core.limits import MAX_BATCH_BYTES, MAX_BATCH_ROWS
 from replay_core.storage.layout import TEXT, Layout
+from replay_core.storage.pages import grown
 from replay_core.storage.store import RowStore
 from replay_core.structure.signature import Signature
 
@@ -70,9 +71,8 @@ class LiveTable:
         full = self.config.max_size + 2
         needed = min(self.state.size + count + 2, full)
         if needed > len(self.items):
-            capacity = max(4 * needed, 1024)
-            items = np.zeros(full if 2 * capacity >= full else capacity, ITEM)  # pages count only once they are used
-            items.view(np.uint8)[: self.state.high * ITEM.itemsize] = self.items[: self.state.high].view(np.uint8)
+            capacity = max(8 * needed, 1024)
+            items = grown(self.items[: self.state.high], full if 2 * capacity >= full else capacity)
             self.adopt(items, self.slots_in_order() if self.state.size else np.empty(0, np.int32))
 
     def adopt(self, items: np.ndarray, slots: np.ndarray) -> None:
@@ -90,9 +90,7 @@ class LiveTable:
     def reserve_uses(self) -> None:
         """Make room to count this table's references to every row id."""
         if len(self._uses) < len(self.store.table):
-            uses = np.zeros(len(self.store.table), np.int32)
-            known = min(len(self._uses), self.store.state.high)
-            uses[:known] = self._uses[:known]
+            uses = grown(self._uses[: self.store.state.high], len(self.store.table))
             self._uses, self.state.uses = uses, uses.ctypes.data
 
     def check_layouts(self, layouts: Sequence[Layout]) -> None:

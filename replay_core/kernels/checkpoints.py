@@ -40,16 +40,18 @@ def mark_rows(slots: int, count: int, rows: int, plans: int, marks: np.ndarray) 
     marks[0] = False
 
 
-@kernel(INT, reads(np.bool_), writes(np.uint8), writes(np.int32), writes(np.int64))
-def revise_homes(rows: int, marks: np.ndarray, homes: np.ndarray, generations: np.ndarray, used: np.ndarray) -> None:
+@kernel(INT, reads(np.int32), reads(np.bool_), writes(np.uint8), writes(np.int32), writes(np.int64))
+def revise_homes(
+    rows: int, generations: np.ndarray, marks: np.ndarray, homes: np.ndarray, saved: np.ndarray, used: np.ndarray
+) -> None:
     """Take the home from ids that are unused or name another row by now, and add up each segment's bytes in use."""
     for row_id in range(len(marks)):
         row = row_at(rows, row_id)
         if not marks[row_id]:
             homes[row_id] = 0
             continue
-        if generations[row_id] != row.generation:
-            homes[row_id], generations[row_id] = 0, row.generation
+        if saved[row_id] != generations[row_id]:
+            homes[row_id], saved[row_id] = 0, generations[row_id]
         used[homes[row_id]] += row.length + 8
 
 

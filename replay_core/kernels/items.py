@@ -11,7 +11,7 @@ import numpy as np
 from replay_core.kernels.frames import decode, is_delta
 from replay_core.kernels.jit import INT, helper, inlined, kernel, reads, writes
 from replay_core.kernels.memory import copy, data_of, i64_at, load32, prefetch, record_at, store32, zero
-from replay_core.kernels.rows import row_at
+from replay_core.kernels.rows import ROW_BYTES, row_at
 
 RAW, FRAME, TEXT = 0, 1, 2
 INLINE = -1
@@ -155,7 +155,7 @@ def _prefetch_refs(rows: int, plan: int, head: Any, contents: bool) -> None:
         if contents:
             _prefetch_row(row_at(rows, row_id), 512)
         else:
-            prefetch(rows + 20 * row_id)
+            prefetch(rows + ROW_BYTES * row_id)
 
 
 @kernel(INT, reads(np.int32), INT, writes(np.uint8), reads(np.int64, 2), reads(np.int64))
@@ -169,7 +169,7 @@ def gather(rows: int, heads: np.ndarray, plan: int, base: np.ndarray, targets: n
     # Each item is a chain of cache misses, so later items' links are fetched while this one is copied.
     for index in range(-24, count):
         if index + 24 < count:
-            prefetch(rows + 20 * heads[index + 24])
+            prefetch(rows + ROW_BYTES * heads[index + 24])
         if 0 <= index + 12 < count:
             _prefetch_row(row_at(rows, heads[index + 12]), 320)
         if has_refs:

@@ -4,8 +4,8 @@ import numpy as np
 
 from replay_core.kernels.items import refs_start
 from replay_core.kernels.jit import INT, kernel, reads, writes
-from replay_core.kernels.memory import copy, data_of, load32, prefetch, store32
-from replay_core.kernels.rows import add_row, release, retain, row_at, store_at
+from replay_core.kernels.memory import copy, data_of, i32_at, load32, prefetch, store32
+from replay_core.kernels.rows import ROW_BYTES, add_row, release, retain, row_at, store_at
 
 
 @kernel(reads(np.int32), reads(np.uint8), INT, writes(np.uint8))
@@ -69,7 +69,7 @@ def pack_heads(
                 while lookup[bucket] and shared[lookup[bucket] - 1] != row_id:
                     bucket = (bucket + 1) & mask
                 if lookup[bucket] == 0:
-                    prefetch(rows + 20 * row_id)
+                    prefetch(rows + ROW_BYTES * row_id)
                     shared[count] = row_id
                     count += 1
                     lookup[bucket] = count
@@ -78,13 +78,18 @@ def pack_heads(
     return count
 
 
-@kernel(INT, reads(np.int32), writes(np.int32), writes(np.int32))
-def mark_sent(rows: int, ids: np.ndarray, sent: np.ndarray, lengths: np.ndarray) -> None:
-    """Give length -1 to rows whose generation is in `sent`, and record the others there."""
-    for index in range(len(ids)):
-        row = row_at(rows, ids[index])
-        lengths[index] = -1 if sent[ids[index]] == row.generation else row.length
-        sent[ids[index]] = row.generation
+@kernel(INT, writes(np.int32, 2), writes(np.bool_), writes(np.int32))
+def sift_sent(store_address: int, held: np.ndarray, sent: np.ndarray, dead: np.ndarray) -> int:
+    """Move the rows that have died from `held` (ids, then generations) to `dead`, and return their number."""
+    store, count = store_at(store_address, 0), 0
+    for index in range(held.shape[1]):
+        row_id, generation = held[0, index], held[1, index]
+        if row_at(store.rows, row_id).uses > 0 and i32_at(store.generations)[row_id] == generation:
+            held[0, index - count], held[1, index - count] = row_id, generation
+        else:
+            sent[row_id], dead[count] = False, row_id
+            count += 1
+    return count
 
 
 @kernel(INT, INT, reads(np.int32), reads(np.int32), reads(np.int32))

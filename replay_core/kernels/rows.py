@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 
 from replay_core.kernels.jit import INT, helper, inlined, kernel, reads, writes
-from replay_core.kernels.memory import copy, data_of, free, i64_at, malloc, record_at, state_type
+from replay_core.kernels.memory import copy, data_of, free, i32_at, i64_at, malloc, record_at, state_type
 
 SMALL = 1024
-# A row that is not live has `uses` <= 0, and -uses is the next row of its list. `generation` counts the id's reuses.
-ROW = np.dtype([("address", np.int64), ("length", np.int32), ("uses", np.int32), ("generation", np.int32)])
+# A row that is not live has `uses` <= 0, and -uses is the next row of its list.
+ROW = np.dtype([("address", np.int64), ("length", np.int32), ("uses", np.int32)])
+ROW_BYTES = ROW.itemsize
 row_at = record_at(ROW)
-StoreState, store_at = state_type("StoreState", "rows high free_id slab slab_end free_cells live nbytes frozen limbo")
+StoreState, store_at = state_type(
+    "StoreState", "rows generations counts_reuse high free_id slab slab_end free_cells live nbytes frozen limbo"
+)
 
 
 @inlined
@@ -40,7 +43,8 @@ def allocate(store: Any, length: int) -> int:
         store.high += 1
     row = row_at(store.rows, row_id)
     row.address, row.length, row.uses = address, length, 1
-    row.generation += 1
+    if store.counts_reuse:
+        i32_at(store.generations)[row_id] += 1
     store.live += 1
     store.nbytes += length
     return row_id

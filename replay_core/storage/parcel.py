@@ -83,8 +83,8 @@ class Parcel:
 def pack(view: ItemView, sent: np.ndarray | None = None) -> Parcel:
     """Copy items into a parcel.
 
-    `sent` has, for each row id, the generation that the receiver holds. With it, rows are named by their ids, those
-    already held are omitted, and the others are entered in `sent`.
+    `sent` says, for each row id, whether the receiver holds the row. With it, rows are named by their ids, and those
+    already held are omitted.
     """
     count, plans, totals = len(view.heads), view.plans(), np.empty(2, np.int64)
     parcels.count_all_refs(view.rows, view.heads, plans, view.layout_of, totals)
@@ -100,9 +100,9 @@ def pack(view: ItemView, sent: np.ndarray | None = None) -> Parcel:
         return Parcel(view.layouts, view.layout_of, count, lengths, heads, NO_INT32)
     carried, carried_sizes = shared, sizes[: len(shared)]
     if sent is not None:
-        parcels.mark_sent(view.rows, shared, sent, lengths)
-        is_new = lengths[: len(shared)] >= 0
-        carried, carried_sizes = shared[is_new], carried_sizes[is_new]
+        is_held = sent.take(shared)
+        lengths[: len(shared)][is_held] = -1
+        carried, carried_sizes = shared[~is_held], carried_sizes[~is_held]
     data = allocate(int(carried_sizes.sum()) + head_bytes)
     row_kernels.join_rows(view.rows, carried, data)
     data[len(data) - head_bytes :] = heads

@@ -9,21 +9,24 @@ import numpy as np
 from replay_core.errors import OutOfMemoryError
 from replay_core.kernels import rows as kernels
 from replay_core.kernels.rows import ROW, SMALL, StoreState
+from replay_core.storage.pages import grown, lazy_zeros
 
-_MAX_SLAB = 2**26
+_FIRST_SLAB, _SLAB = 2**16, 2**28
 _MAX_ROWS = 2**31 - 1
 
 
 class RowStore:
     """Rows never move. The store has no lock: its owner serialises all calls.
 
-    `state.rows` is the address of the row table, which kernels take; `reserve` may change it.
+    `state.rows` is the address of the row table, which kernels take; `reserve` may change it. While
+    `state.counts_reuse` is set, `generations` counts each id's reuses, for those who must tell an id's rows apart.
     """
 
-    def __init__(self) -> None:
-        self.state = StoreState(high=1)
+    def __init__(self, counts_reuse: bool = True) -> None:
+        self.state = StoreState(high=1, counts_reuse=counts_reuse)
         self.address = ctypes.addressof(self.state)
-        self.table = np.zeros(1024, ROW)
+        self.table, self.generations = np.zeros(1024, ROW), np.zeros(1024, np.int32)
+        self.state.generations = self.generations.ctypes.data
         self._free_cells = np.zeros(SMALL // 8 + 1, np.int64)
         self._slabs: list[np.ndarray] = []
         self.state.rows, self.state.free_cells = self.table.ctypes.data, self._free_cells.ctypes.data
@@ -36,12 +39,15 @@ class RowStore:
         if state.high + count > len(self.table):
             if state.high + count > _MAX_ROWS:
                 raise OutOfMemoryError(f"one service holds at most {_MAX_ROWS} rows")
-            table = np.zeros(min(max(state.high + count, 4 * len(self.table)), _MAX_ROWS), ROW)
-            table.view(np.uint8)[: state.high * ROW.itemsize] = self.table[: state.high].view(np.uint8)
-            self.table, self._current_table[0], state.rows = table, table, table.ctypes.data
+            size = min(max(state.high + count, 16 * len(self.table)), 2 * (state.high + count) + 2**24, _MAX_ROWS)
+            table = grown(self.table[: state.high], size)
+            generations = grown(self.generations[: state.high * state.counts_reuse], size)
+            addresses = table.ctypes.data, generations.ctypes.data
+            self.table, self._current_table[0], self.generations = table, table, generations
+            state.rows, state.generations = addresses
         needed = min(nbytes + 8 * count, SMALL * count)
         if state.slab + needed > state.slab_end:
-            slab = np.empty(max(2 * needed, min(_MAX_SLAB, 2**16 << 2 * len(self._slabs))), np.uint8)
+            slab = lazy_zeros(max(2 * needed, _SLAB if self._slabs else _FIRST_SLAB), np.uint8, len(self._slabs) > 1)
             self._slabs.append(slab)
             state.slab, state.slab_end = slab.ctypes.data, slab.ctypes.data + len(slab) // 8 * 8
 

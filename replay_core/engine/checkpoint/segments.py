@@ -41,7 +41,7 @@ class Ledger:
         """
         marks, rows, used = snapshot.marks, snapshot.rows.ctypes.data, np.zeros(256, np.int64)
         self.homes, self._generations = _resized(self.homes, len(marks)), _resized(self._generations, len(marks))
-        kernels.revise_homes(rows, marks, self.homes, self._generations, used)
+        kernels.revise_homes(rows, snapshot.generations, marks, self.homes, self._generations, used)
         self.segments = self._worth_keeping(path.parent, used)
         self._stamps = {segment.file: self._stamps[segment.file] for segment in self.segments}
         kept = [segment.home for segment in self.segments]
@@ -80,7 +80,7 @@ class Ledger:
                 _load_segment(reader, segment, homes, store)
         if store.state.live != np.count_nonzero(homes):
             raise Damaged("its segments lack some of its rows")
-        self._generations = store.table["generation"][: len(homes)].copy()
+        self._generations, store.state.counts_reuse = np.zeros(len(homes), np.int32), 1
 
 
 def segments_of(entries: list[dict[str, Any]]) -> list[Segment]:

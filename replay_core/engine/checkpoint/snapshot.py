@@ -24,6 +24,7 @@ class Snapshot:
     manifest: dict[str, Any]
     slots: list[np.ndarray]  # of each table
     rows: np.ndarray  # the store's row table, in which the marked rows stay as they are
+    generations: np.ndarray  # by row id
     marks: np.ndarray  # by row id: whether an item uses it
 
 
@@ -34,10 +35,10 @@ def snapshot_of(engine: Engine) -> Iterator[Snapshot]:
     slots = [_copy_slots(table, np.empty(0, SLOT)) for table in tables]  # a rehearsal, to fault the pages in
     try:
         with engine.lock:
-            store.state.frozen = 1
+            store.state.frozen = store.state.counts_reuse = 1
             slots = [_copy_slots(table, buffer) for table, buffer in zip(tables, slots)]
             states, signatures = [_state_of(table) for table in tables], [table.signature for table in tables]
-            rows, high, next_key = store.table, store.state.high, engine.next_key
+            rows, generations, high, next_key = store.table, store.generations, store.state.high, engine.next_key
             layouts, receipts = engine.layouts.all[:], list(engine.receipts.items())
         slots, marks = [each[: state["slots"]] for each, state in zip(slots, states)], np.zeros(high, np.bool_)
         for each in slots:
@@ -53,7 +54,7 @@ def snapshot_of(engine: Engine) -> Iterator[Snapshot]:
                 for table, signature, state in zip(tables, signatures, states)
             ],
         }
-        yield Snapshot(manifest, slots, rows, marks)
+        yield Snapshot(manifest, slots, rows, generations, marks)
     finally:
         with engine.lock:
             store.state.frozen = 0
