@@ -58,6 +58,16 @@ def rate(call, seconds=1.0, finish=None):
     return count / (time.perf_counter() - start)
 
 
+def warm_memory():
+    """Touch and free a gigabyte. In a virtual machine, pages that the host has taken back cost far more than a load."""
+    np.ones(2**30, np.uint8)
+
+
+def load_rate(count, load):
+    warm_memory()
+    return count / seconds_of(load)
+
+
 def seconds_of(call):
     start = time.perf_counter()
     call()

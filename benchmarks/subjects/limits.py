@@ -47,7 +47,7 @@ class Subject:
         return w.rate(take)
 
     def bulk(self):
-        return w.ITEMS / w.seconds_of(lambda: [column.copy() for column in self.rows.values()])
+        return w.load_rate(w.ITEMS, lambda: [column.copy() for column in self.rows.values()])
 
     def vector_loop(self):
         return self.gather(self.rows, w.BATCH)

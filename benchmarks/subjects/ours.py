@@ -40,7 +40,7 @@ class Subject:
 
     def bulk(self):
         with services.service(self.way) as (client, _):
-            return w.ITEMS / w.seconds_of(lambda: rc.load(client, "t", self.rows))
+            return w.load_rate(w.ITEMS, lambda: rc.load(client, "t", self.rows))
 
     def vector_loop(self):
         return services.loop_rate(self.vector, w.BATCH)
@@ -64,12 +64,12 @@ class Subject:
         self.folder = self.stack.enter_context(tempfile.TemporaryDirectory())
         with rc.local([services.table()], checkpoint_dir=self.folder) as client:
             rc.load(client, "t", {name: column[:SAVED_ITEMS] for name, column in self.rows.items()})
-            return SAVED_ITEMS / w.seconds_of(client.checkpoint)
+            return w.load_rate(SAVED_ITEMS, client.checkpoint)
 
     def restore(self):
         if self.save() is None:
             return None
-        return SAVED_ITEMS / w.seconds_of(lambda: rc.local([services.table()], checkpoint_dir=self.folder).close())
+        return w.load_rate(SAVED_ITEMS, lambda: rc.local([services.table()], checkpoint_dir=self.folder).close())
 
     def grown_by(self, write):
         """A new server's resident memory after `write`, less what it took when empty."""

@@ -40,7 +40,7 @@ class Subject:
 
     def bulk(self):
         buffer = self.new()
-        return w.ITEMS / w.seconds_of(lambda: buffer.add(**self.rows))
+        return w.load_rate(w.ITEMS, lambda: buffer.add(**self.rows))
 
     def vector_loop(self):
         return self.loop(self.vector, w.BATCH)

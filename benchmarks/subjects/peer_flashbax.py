@@ -28,7 +28,7 @@ class Subject:
 
     def bulk(self):
         state = self.new()
-        return w.ITEMS / w.seconds_of(lambda: jax.block_until_ready(self.add(state, self.block)))
+        return w.load_rate(w.ITEMS, lambda: jax.block_until_ready(self.add(state, self.block)))
 
     @functools.cached_property
     def loops(self):

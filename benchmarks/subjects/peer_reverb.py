@@ -116,7 +116,7 @@ class Subject:
 
     def bulk(self):
         service = self.written
-        return BULK_ITEMS / w.seconds_of(lambda: service.load(self.rows, BULK_ITEMS))
+        return w.load_rate(BULK_ITEMS, lambda: service.load(self.rows, BULK_ITEMS))
 
     def vector_loop(self):
         return self.vector.loop(w.BATCH, 2.0)
@@ -152,7 +152,7 @@ class Subject:
         return self.atari and self.bytes["atari"]
 
     def save(self):
-        return LOOP_ITEMS / w.seconds_of(self.vector.client.checkpoint)
+        return w.load_rate(LOOP_ITEMS, self.vector.client.checkpoint)
 
     def restore(self):
         self.vector.pipe.send(True)

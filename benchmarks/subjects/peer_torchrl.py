@@ -37,7 +37,7 @@ class Subject:
         return buffer
 
     def bulk(self):
-        return best_threads(lambda: w.ITEMS / w.seconds_of(functools.partial(self.new().extend, self.rows)))
+        return best_threads(lambda: w.load_rate(w.ITEMS, functools.partial(self.new().extend, self.rows)))
 
     def vector_loop(self):
         buffer, priorities = self.vector, w.priorities(w.BATCH)

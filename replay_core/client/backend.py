@@ -56,7 +56,7 @@ class Outlet(Protocol):
 class Backend(abc.ABC):
     """The engine's calls, with items delivered as `Block`s."""
 
-    read_ahead_bytes = 2**18  # smaller batches are quickest in one round trip
+    read_ahead_bytes = 2**22  # smaller batches are quickest in one call
     longest_wait = 5.0  # seconds in one request; a connection notices a close meanwhile by itself
     connect_timeout: float | None = None
 

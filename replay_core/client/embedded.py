@@ -18,7 +18,6 @@ from replay_core.waiting import SLICE, Patience
 
 
 class Embedded(Backend):
-    read_ahead_bytes = 2**22
     longest_wait = SLICE
 
     def __init__(self, engine: Engine, close: Callable[[], None]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from replay_core.engine.config import TableInfo
 from replay_core.errors import ClosedError, InvalidInputError, UnavailableError
 from replay_core.storage.reading import read
 from replay_core.transport import codec
+from replay_core.transport.access import is_loopback
 from replay_core.transport.framing import Payload
 from replay_core.transport.lanes import Endpoint, Lane
 from replay_core.transport.schema import Request
@@ -27,6 +28,8 @@ class Remote(Backend):
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint, self.connect_timeout = endpoint, endpoint.access.connect_timeout
+        if not is_loopback(endpoint.address.rpartition(":")[0].strip("[]")):
+            self.read_ahead_bytes = 2**18  # a network makes the transfer worth hiding sooner
         self._idle: list[Lane] = []
         # Draws that were given up, though the server may have served them: the next like one takes their place.
         self._unanswered: dict[Lane, Sequence[Ask]] = {}
@@ -44,10 +47,18 @@ class Remote(Backend):
         else:
             self._idle.append(lane)
 
-    def _call(self, request: Any, patience: Patience, payload: Payload = (), expect: float = 0.0) -> Any:
+    def _call(
+        self,
+        request: Any,
+        patience: Patience,
+        payload: Payload = (),
+        expect: float = 0.0,
+        take: Callable[[Any, np.ndarray], Any] = lambda reply, payload: reply,
+    ) -> Any:
+        """`take` makes the result. A reply's payload lasts only until its lane is used again."""
         lane = self._take_lane()
         try:
-            return lane.call(request, payload, patience, expect=expect)
+            return take(*lane.call(request, payload, patience, expect=expect))
         finally:
             self._give_back(lane)
 
@@ -63,7 +74,7 @@ class Remote(Backend):
             if write.parcel is not None:
                 codec.put_parcel(message.parcel, write.parcel)
                 payload.append(write.parcel.data)
-            reply, _ = own.call(request, payload, patience) if own else self._call(request, patience, payload)
+            reply = own.call(request, payload, patience)[0] if own else self._call(request, patience, payload)
             return Written(reply.first_key, reply.count)
 
         return DirectOutlet(self, send, own.close if own else lambda: None, store)
@@ -77,6 +88,7 @@ class Remote(Backend):
         lane, draw.resumed = resumed or self._take_lane(), resumed is not None
         try:
             reply, payload = lane.call(request, (), patience, resume=resumed is not None)
+            parts = _unpack(reply, payload)
         except BaseException as error:
             if resumed or isinstance(error, (UnavailableError, ClosedError, KeyboardInterrupt)):
                 lane.close()
@@ -89,7 +101,6 @@ class Remote(Backend):
         self._give_back(lane)
         if reply.HasField("blocked"):
             return Blocked(reply.blocked.table, reply.blocked.rows, reply.blocked.reason)
-        parts = _unpack(reply, payload)
         if [part.info.shape[1] for part in parts] != [ask.rows for ask in asks]:
             raise InvalidInputError("malformed reply: it does not hold the rows that were asked for")
         return parts
@@ -103,16 +114,16 @@ class Remote(Backend):
     def update(self, updates: Sequence[Update], patience: Patience) -> int:
         request = Request(update={})
         codec.put_updates(request.update.updates, updates)
-        return int(self._call(request, patience)[0].count)
+        return int(self._call(request, patience).count)
 
     def fetch(self, table: str, keys: np.ndarray, patience: Patience) -> Drawn:
-        return _unpack(*self._call(Request(fetch={"table": table, "keys": keys.tobytes()}), patience))[0]
+        return self._call(Request(fetch={"table": table, "keys": keys.tobytes()}), patience, take=_unpack)[0]
 
     def keys(self, table: str, patience: Patience) -> np.ndarray:
-        return codec.get_array(self._call(Request(list_keys={"table": table}), patience)[1], np.int64).copy()
+        return self._call(Request(list_keys={"table": table}), patience, take=_copy_keys)
 
     def delete(self, table: str, keys: np.ndarray, patience: Patience) -> int:
-        return int(self._call(Request(delete={"table": table, "keys": keys.tobytes()}), patience)[0].count)
+        return int(self._call(Request(delete={"table": table, "keys": keys.tobytes()}), patience).count)
 
     def clear(self, table: str, patience: Patience) -> None:
         self._call(Request(clear={"table": table}), patience)
@@ -120,21 +131,21 @@ class Remote(Backend):
     def survey(self, tables: Sequence[str], updates: Sequence[Update], patience: Patience) -> list[Standing]:
         request = Request(survey={"tables": tables})
         codec.put_updates(request.survey.updates, updates)
-        return _standings(self._call(request, patience)[0])
+        return _standings(self._call(request, patience))
 
     def wait(self, table: str, sampling: bool, rows: int, seconds: float, patience: Patience) -> Standing:
         waited = time.monotonic() - patience.started
         request = Request(
             wait={"table": table, "sampling": sampling, "rows": rows, "seconds": seconds, "waited": waited}
         )
-        return _standings(self._call(request, patience, expect=seconds)[0])[0]
+        return _standings(self._call(request, patience, expect=seconds))[0]
 
     def describe(self, tables: Sequence[str], patience: Patience) -> list[TableInfo]:
-        return list(map(codec.get_info, self._call(Request(describe={"tables": tables}), patience)[0].tables))
+        return list(map(codec.get_info, self._call(Request(describe={"tables": tables}), patience).tables))
 
     def checkpoint(self, patience: Patience) -> str:
         expect = math.inf if patience.deadline == math.inf else 0.0  # saving takes as long as it takes
-        return str(self._call(Request(checkpoint={}), patience, expect=expect)[0].path)
+        return str(self._call(Request(checkpoint={}), patience, expect=expect).path)
 
     def close(self) -> None:
         self._closed = True
@@ -155,6 +166,10 @@ def _unpack(reply: Any, payload: np.ndarray) -> list[Drawn]:
     for part in parts:
         part.data = read(part.data.open())
     return parts
+
+
+def _copy_keys(reply: Any, payload: np.ndarray) -> np.ndarray:
+    return codec.get_array(payload.tobytes(), np.int64).copy()
 
 
 def _standings(reply: Any) -> list[Standing]:

@@ -27,6 +27,7 @@ class Sharded(Backend):
         self._catalog = Catalog(self._pool)
         self._sampler = Sampler(self._pool, self._catalog)
         self.connect_timeout = shards[0].connect_timeout
+        self.read_ahead_bytes = min(shard.read_ahead_bytes for shard in shards)
 
     def outlet(self, store: object = None) -> ShardedOutlet:
         return ShardedOutlet(self, self._pool, self._catalog, store)

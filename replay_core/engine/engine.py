@@ -38,7 +38,8 @@ class Engine:
     def __init__(self, tables: Iterable[Table] | Table) -> None:
         configs = _check_tables(tables)
         self.lock = threading.Lock()
-        self.store, self.layouts = RowStore(counts_reuse=False), Layouts()
+        self.store = RowStore(counts_reuse=False, expected=4 * sum(config.max_size for config in configs))
+        self.layouts = Layouts()
         self.tables = {config.name: LiveTable(config, self.store) for config in configs}
         for table in self.tables.values():
             table.state.plans = self.layouts.plans.ctypes.data

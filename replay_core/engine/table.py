@@ -71,7 +71,8 @@ class LiveTable:
         full = self.config.max_size + 2
         needed = min(self.state.size + count + 2, full)
         if needed > len(self.items):
-            capacity = max(8 * needed, 1024)
+            # Slots cost nothing until they are filled, and growing means rebuilding the indexes.
+            capacity = 512 if needed <= 512 else max(4 * needed, 2**23)
             items = grown(self.items[: self.state.high], full if 2 * capacity >= full else capacity)
             self.adopt(items, self.slots_in_order() if self.state.size else np.empty(0, np.int32))
 

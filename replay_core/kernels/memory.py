@@ -15,7 +15,7 @@ from replay_core.kernels.jit import INT, Kernel, inlined, kernel, reads
 _I32, _I64, _BYTES = ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()
 
 
-def _primitive(result: Any, *arguments: Any) -> Any:
+def primitive(result: Any, *arguments: Any) -> Any:
     """Make an intrinsic of one to three arguments from a function that emits its instructions."""
 
     def decorate(emit: Any) -> Kernel:
@@ -33,7 +33,7 @@ def _primitive(result: Any, *arguments: Any) -> Any:
 def _pointer(element: Any) -> Kernel:
     """`f(address)` is a pointer that indexes like an array of `element`."""
     result = types.CPointer(element)
-    return _primitive(result, INT)(lambda context, builder, at: builder.inttoptr(at, context.get_value_type(result)))
+    return primitive(result, INT)(lambda context, builder, at: builder.inttoptr(at, context.get_value_type(result)))
 
 
 u8_at, i32_at, i64_at, f64_at = map(_pointer, (types.uint8, types.int32, types.int64, types.float64))
@@ -44,7 +44,7 @@ def record_at(dtype: np.dtype) -> Kernel:
     """`f(address, index)` is that record of the array at `address`, by reference."""
     result = numba.from_dtype(dtype)
 
-    @_primitive(result, INT, INT)
+    @primitive(result, INT, INT)
     def at(context: Any, builder: Any, base: Any, index: Any) -> Any:
         address = builder.add(base, builder.mul(index, _I64(dtype.itemsize)))
         return builder.inttoptr(address, context.get_value_type(result))
@@ -62,8 +62,8 @@ def state_type(name: str, integers: str, floats: str = "") -> tuple[Any, Kernel]
 
 def _unaligned(element: Any, bits: int) -> tuple[Kernel, Kernel]:
     pointer = ir.IntType(bits).as_pointer()
-    load = _primitive(element, INT)(lambda _, builder, at: builder.load(builder.inttoptr(at, pointer), align=1))
-    store = _primitive(types.void, INT, element)(
+    load = primitive(element, INT)(lambda _, builder, at: builder.load(builder.inttoptr(at, pointer), align=1))
+    store = primitive(types.void, INT, element)(
         lambda _, builder, at, value: builder.store(value, builder.inttoptr(at, pointer), align=1)
     )
     return load, store
@@ -73,52 +73,52 @@ load32, store32 = _unaligned(types.int32, 32)
 load64, store64 = _unaligned(types.int64, 64)
 
 
-def _call(builder: Any, name: str, result: Any, *values: Any) -> Any:
+def call_c(builder: Any, name: str, result: Any, *values: Any) -> Any:
     function_type = ir.FunctionType(result, [value.type for value in values])
     return builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), values)
 
 
-@_primitive(types.void, INT, INT, INT)
+@primitive(types.void, INT, INT, INT)
 def memcpy(context: Any, builder: Any, target: Any, source: Any, count: Any) -> None:
     cgutils.raw_memcpy(builder, builder.inttoptr(target, _BYTES), builder.inttoptr(source, _BYTES), count, 1)
 
 
-@_primitive(types.void, INT, INT)
+@primitive(types.void, INT, INT)
 def zero(context: Any, builder: Any, target: Any, count: Any) -> None:
     cgutils.memset(builder, builder.inttoptr(target, _BYTES), count, 0)
 
 
-@_primitive(types.int32, INT, INT, INT)
+@primitive(types.int32, INT, INT, INT)
 def memcmp(context: Any, builder: Any, first: Any, second: Any, count: Any) -> Any:
-    return _call(builder, "memcmp", _I32, builder.inttoptr(first, _BYTES), builder.inttoptr(second, _BYTES), count)
+    return call_c(builder, "memcmp", _I32, builder.inttoptr(first, _BYTES), builder.inttoptr(second, _BYTES), count)
 
 
-@_primitive(INT, INT)
+@primitive(INT, INT)
 def malloc(context: Any, builder: Any, count: Any) -> Any:
-    return builder.ptrtoint(_call(builder, "malloc", _BYTES, count), _I64)
+    return builder.ptrtoint(call_c(builder, "malloc", _BYTES, count), _I64)
 
 
-@_primitive(types.void, INT)
+@primitive(types.void, INT)
 def free(context: Any, builder: Any, address: Any) -> None:
-    _call(builder, "free", ir.VoidType(), builder.inttoptr(address, _BYTES))
+    call_c(builder, "free", ir.VoidType(), builder.inttoptr(address, _BYTES))
 
 
-@_primitive(types.void, INT)
+@primitive(types.void, INT)
 def prefetch(context: Any, builder: Any, address: Any) -> None:
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.inttoptr(address, _BYTES), _I32(0), _I32(3), _I32(1))
+    call_c(builder, "llvm.prefetch.p0", ir.VoidType(), builder.inttoptr(address, _BYTES), _I32(0), _I32(3), _I32(1))
 
 
-@_primitive(INT, INT)
+@primitive(INT, INT)
 def count_ones(context: Any, builder: Any, word: Any) -> Any:
     return builder.ctpop(word)
 
 
-@_primitive(INT, INT)
+@primitive(INT, INT)
 def lowest_one(context: Any, builder: Any, word: Any) -> Any:
     return builder.cttz(word, ir.IntType(1)(0))
 
 
-@_primitive(INT, INT, INT)
+@primitive(INT, INT, INT)
 def shift_right(context: Any, builder: Any, word: Any, bits: Any) -> Any:
     """`word >> bits`, filling with zeros."""
     return builder.lshr(word, bits)

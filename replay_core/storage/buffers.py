@@ -6,6 +6,8 @@ import threading
 
 import numpy as np
 
+from replay_core.kernels.memory import address_of
+
 _SMALLEST, _LARGEST, _KEPT_BYTES, _KEPT_BUFFERS = 2**17, 2**26, 2**28, 32
 _buffers: list[np.ndarray] = []  # least recently handed out first
 _lock = threading.Lock()
@@ -26,15 +28,15 @@ def allocate(nbytes: int) -> np.ndarray:
     with _lock:
         for index in range(len(_buffers) - 1, -1, -1):
             if nbytes + 64 <= len(_buffers[index]) <= 1.3 * nbytes and _references(_buffers, index) == _UNUSED:
-                buffer = _buffers.pop(index)
+                _buffers.append(buffer := _buffers.pop(index))
                 break
         else:
             buffer = np.empty(nbytes + nbytes // 8, np.uint8)
-        if nbytes <= _LARGEST:
-            _buffers.append(buffer)
-            while len(_buffers) > _KEPT_BUFFERS or sum(map(len, _buffers)) > _KEPT_BYTES:
-                del _buffers[0]
-    start = -buffer.ctypes.data % 64
+            if nbytes <= _LARGEST:
+                _buffers.append(buffer)
+                while len(_buffers) > _KEPT_BUFFERS or sum(map(len, _buffers)) > _KEPT_BYTES:
+                    del _buffers[0]
+    start = -address_of(buffer) % 64
     return buffer[start : start + nbytes]
 
 

@@ -11,7 +11,7 @@ from replay_core.kernels import rows as kernels
 from replay_core.kernels.rows import ROW, SMALL, StoreState
 from replay_core.storage.pages import grown, lazy_zeros
 
-_FIRST_SLAB, _SLAB = 2**16, 2**28
+_SLAB_BYTES = (2**16, 2**22, 2**26)  # the last repeats
 _MAX_ROWS = 2**31 - 1
 
 
@@ -22,7 +22,9 @@ class RowStore:
     `state.counts_reuse` is set, `generations` counts each id's reuses, for those who must tell an id's rows apart.
     """
 
-    def __init__(self, counts_reuse: bool = True) -> None:
+    def __init__(self, counts_reuse: bool = True, expected: int = 0) -> None:
+        """Once it is in use, the row table grows straight to the `expected` rows, which cost nothing until filled."""
+        self._expected = min(expected, 2**25)
         self.state = StoreState(high=1, counts_reuse=counts_reuse)
         self.address = ctypes.addressof(self.state)
         self.table, self.generations = np.zeros(1024, ROW), np.zeros(1024, np.int32)
@@ -39,7 +41,7 @@ class RowStore:
         if state.high + count > len(self.table):
             if state.high + count > _MAX_ROWS:
                 raise OutOfMemoryError(f"one service holds at most {_MAX_ROWS} rows")
-            size = min(max(state.high + count, 16 * len(self.table)), 2 * (state.high + count) + 2**24, _MAX_ROWS)
+            size = min(max(4 * (state.high + count), self._expected), _MAX_ROWS)
             table = grown(self.table[: state.high], size)
             generations = grown(self.generations[: state.high * state.counts_reuse], size)
             addresses = table.ctypes.data, generations.ctypes.data
@@ -47,7 +49,8 @@ class RowStore:
             state.rows, state.generations = addresses
         needed = min(nbytes + 8 * count, SMALL * count)
         if state.slab + needed > state.slab_end:
-            slab = lazy_zeros(max(2 * needed, _SLAB if self._slabs else _FIRST_SLAB), np.uint8, len(self._slabs) > 1)
+            size = max(2 * needed, _SLAB_BYTES[min(len(self._slabs), 2)])
+            slab = lazy_zeros(size, np.uint8, all_huge=len(self._slabs) > 1)
             self._slabs.append(slab)
             state.slab, state.slab_end = slab.ctypes.data, slab.ctypes.data + len(slab) // 8 * 8
 

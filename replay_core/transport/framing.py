@@ -1,7 +1,5 @@
-"""Carrying a message and its payload, of any size, over gRPC frames or a socket."""
+"""Carrying a message and its payload, of any size, in gRPC frames."""
 
-import socket
-import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,98 +11,69 @@ from replay_core.storage.buffers import allocate
 from replay_core.transport.schema import Frame
 
 Payload = Sequence[np.ndarray]  # flat uint8 arrays, sent back to back
-PIECE_BYTES = 2**19
+PIECE_BYTES = 2**20 + 2**18  # a chunk of an insert fits, with its description
+_PIECE_TAG, _COPY_BELOW = b"\x1a", 2**14
 MAX_FRAME_BYTES = 2**23
 _MAX_HEAD_BYTES = 2**31 - 1  # protobuf's own limit
-_SIZES = struct.Struct("<QQ")
-_FIRST_READ = 2**16
 
 
-def _new_buffer(message_size: int, payload_size: int, limit: int) -> np.ndarray:
+def new_buffer(message_size: int, payload_size: int, limit: int) -> np.ndarray:
     if message_size > _MAX_HEAD_BYTES or message_size + payload_size > limit:
         raise InvalidInputError(f"a message may take {limit} bytes, but this one takes {message_size + payload_size}")
     return allocate(message_size + payload_size)
 
 
+def _frame(sizes: bytes, parts: Sequence[Any]) -> bytes:
+    """A serialized Frame. Its piece is appended by hand, because protobuf would copy it twice more."""
+    length, head = sum(map(len, parts)), bytearray(sizes + _PIECE_TAG)
+    while length > 0x7F:
+        head.append(length & 0x7F | 0x80)
+        length >>= 7
+    head.append(length)
+    return b"".join([head, *parts])
+
+
+def _parse(raw: bytes) -> tuple[Any, np.ndarray]:
+    """A Frame's sizes, and its piece: a view of `raw` if the piece is large and comes last, as `_frame` puts it."""
+    at = 0
+    while len(raw) > _COPY_BELOW and at < 32:
+        start, value, shift, at = at, 0, 0, at + 1
+        while shift < 64 and (shift == 0 or raw[at - 1] & 0x80):
+            value, shift, at = value | (raw[at] & 0x7F) << shift, shift + 7, at + 1
+        if raw[start : start + 1] == _PIECE_TAG and at + value == len(raw):
+            return Frame.FromString(raw[:start]), np.frombuffer(raw, np.uint8, value, at)
+        if raw[start] & 7:  # not a number
+            break
+    frame = Frame.FromString(raw)
+    return frame, np.frombuffer(frame.piece, np.uint8)
+
+
 def to_frames(message: bytes, payload: Payload) -> Iterator[bytes]:
-    sizes = {"message_size": len(message), "payload_size": sum(map(len, payload))}
-    if sum(sizes.values()) <= PIECE_BYTES:
-        yield Frame(piece=b"".join([message, *payload]), **sizes).SerializeToString()  # type: ignore[list-item]
+    payload_size = sum(map(len, payload))
+    sizes = Frame(message_size=len(message), payload_size=payload_size).SerializeToString()
+    if len(message) + payload_size <= PIECE_BYTES:
+        yield _frame(sizes, [message, *payload])
         return
     for part in [memoryview(message), *(array.data for array in payload)]:
         for start in range(0, len(part), PIECE_BYTES):
-            yield Frame(piece=part[start : start + PIECE_BYTES].tobytes(), **sizes).SerializeToString()
-            sizes = {}
+            yield _frame(sizes, [part[start : start + PIECE_BYTES]])
+            sizes = b""
 
 
 def from_frames(next_frame: Callable[[], bytes], limit: int) -> tuple[bytes, np.ndarray]:
     try:
-        frame = Frame.FromString(next_frame())
-        piece, size, total = frame.piece, frame.message_size, frame.message_size + frame.payload_size
+        frame, piece = _parse(next_frame())
+        size, total = frame.message_size, frame.message_size + frame.payload_size
         if len(piece) == total <= limit:
-            return piece[:size], np.frombuffer(piece, np.uint8)[size:]
-        buffer, filled = _new_buffer(size, frame.payload_size, limit), 0
+            return piece[:size].tobytes(), piece[size:]
+        buffer, filled = new_buffer(size, frame.payload_size, limit), 0
         while True:
-            if filled + len(piece) > total or not piece:
+            if filled + len(piece) > total or not len(piece):
                 raise InvalidInputError("malformed frame: the pieces do not add up to the message")
-            buffer[filled : filled + len(piece)] = np.frombuffer(piece, np.uint8)
+            buffer[filled : filled + len(piece)] = piece
             filled += len(piece)
             if filled == total:
                 return buffer[:size].tobytes(), buffer[size:]
-            piece = Frame.FromString(next_frame()).piece
+            piece = _parse(next_frame())[1]
     except DecodeError as error:
         raise InvalidInputError(f"malformed frame: {error}") from None
-
-
-def send_on(connection: socket.socket, message: bytes, payload: Payload, idle: Callable[[bool], None]) -> None:
-    """`idle(progressed)` is called whenever the socket's send timeout passes, and may raise."""
-    size = sum(map(len, payload))
-    parts: list[Any] = [_SIZES.pack(len(message), size), message, *payload]
-    left = _SIZES.size + len(message) + size
-    while True:
-        try:
-            sent = connection.sendmsg(parts, (), getattr(socket, "MSG_NOSIGNAL", 0))
-        except BlockingIOError:
-            sent = 0
-        left -= sent
-        if not left:
-            return
-        idle(sent > 0)
-        while sent >= len(parts[0]):
-            sent -= len(parts.pop(0))
-        parts[0] = memoryview(parts[0])[sent:]
-
-
-def receive_on(connection: socket.socket, limit: int, idle: Callable[[bool], None]) -> tuple[bytes, np.ndarray]:
-    """Peers take turns, so a read never runs into the next message."""
-    start = b""
-    while len(start) < _SIZES.size:
-        try:
-            part = connection.recv(_FIRST_READ)
-        except BlockingIOError:
-            idle(False)
-            continue
-        if not part:
-            raise ConnectionResetError("the peer closed the connection")
-        start += part
-    size, payload_size = _SIZES.unpack_from(start)
-    filled = len(start) - _SIZES.size
-    if filled == size + payload_size <= limit:
-        return start[_SIZES.size : _SIZES.size + size], np.frombuffer(start, np.uint8)[_SIZES.size + size :]
-    buffer = _new_buffer(size, payload_size, limit)
-    if filled > len(buffer):
-        raise InvalidInputError("malformed message: more bytes came than it announced")
-    view = buffer.data
-    view[:filled] = start[_SIZES.size :]
-    while filled < len(buffer):
-        try:
-            count = connection.recv_into(view[filled:], 0, socket.MSG_WAITALL)
-        except BlockingIOError:
-            idle(False)
-            continue
-        if not count:
-            raise ConnectionResetError("the peer closed the connection")
-        filled += count
-        if filled < len(buffer):
-            idle(True)
-    return buffer[:size].tobytes(), buffer[size:]

@@ -22,8 +22,9 @@ import numpy as np
 from replay_core.errors import AuthenticationError, InvalidInputError
 from replay_core.limits import MAX_BATCH_BYTES
 from replay_core.transport import framing
-from replay_core.transport.listeners import SOCKET_BUFFER_BYTES, shut
+from replay_core.transport.listeners import shut
 from replay_core.transport.runtime import OPTIONS, claim_grpc, grpc
+from replay_core.transport.same_host import Channel
 from replay_core.transport.schema import SERVICE
 from replay_core.transport.service import REFUSED_TOKEN
 
@@ -45,12 +46,13 @@ class SocketLink:
             self._socket.settimeout(None)
             for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):  # unlike settimeout, these cost no extra poll
                 self._socket.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, int(_TICK * 1e6)))
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SOCKET_BUFFER_BYTES)
+            self._channel = Channel(self._socket)
             self._socket.connect("\0" + name)
             self.peer = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)  # its process and user
         except (OSError, ValueError) as error:
             self._closer()
             raise LinkDown(str(error)) from None
+        self._channel.offer_memory()
         _sockets.add(self._socket)
 
     def exchange(self, message: bytes, payload: framing.Payload, watch: Watch) -> tuple[bytes, np.ndarray]:
@@ -62,13 +64,14 @@ class SocketLink:
             watch(since[0])
 
         try:
-            framing.send_on(self._socket, message, payload, idle)
-            return framing.receive_on(self._socket, _MAX_REPLY_BYTES, idle)
+            self._channel.send(message, payload, idle)
+            return self._channel.receive(_MAX_REPLY_BYTES, idle)
         except (ConnectionResetError, BrokenPipeError, ConnectionAbortedError) as error:
             raise LinkDown(str(error)) from None
 
     def close(self) -> None:
         shut(self._socket)
+        self._channel.close_file()
         self._closer()
 
 

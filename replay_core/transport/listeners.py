@@ -20,11 +20,11 @@ from replay_core.transport import framing
 from replay_core.transport.access import Gate, Identity
 from replay_core.transport.health import health_handler
 from replay_core.transport.runtime import OPTIONS, claim_grpc, grpc
+from replay_core.transport.same_host import Channel
 from replay_core.transport.schema import SERVICE
 from replay_core.transport.service import REFUSED_TOKEN, Connection, Service, refusal
 
 MAX_CONNECTIONS = 4096
-SOCKET_BUFFER_BYTES = 2**22
 _MAX_HELLO_BYTES = 2**14
 _HELLO_SECONDS = 10.0
 
@@ -137,18 +137,18 @@ class SocketListener:
         self._socket.close()
 
     def _serve(self, peer: socket.socket) -> None:
-        connection = Connection(self._service, authenticated=False)
+        connection, channel = Connection(self._service, authenticated=False), Channel(peer)
         try:
-            peer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SOCKET_BUFFER_BYTES)
             peer.settimeout(_HELLO_SECONDS)
-            framing.send_on(peer, *connection.answer(*framing.receive_on(peer, _MAX_HELLO_BYTES, _stay)), _stay)
+            channel.accept_memory()
+            channel.send(*connection.answer(*channel.receive(_MAX_HELLO_BYTES, _stay)), _stay)
             peer.settimeout(None)
             while connection.authenticated and not self._stopped.is_set():
                 connection.answering = False
-                framing.send_on(peer, *connection.answer(*framing.receive_on(peer, MAX_MESSAGE_BYTES, _stay)), _stay)
+                channel.send(*connection.answer(*channel.receive(MAX_MESSAGE_BYTES, _stay)), _stay)
         except (InvalidInputError, MemoryError) as error:
             with contextlib.suppress(OSError):
-                framing.send_on(peer, *refusal(error), _stay)
+                channel.send(*refusal(error), _stay)
         except (OSError, ClosedError):
             pass  # the client went away, or the server does
         finally:
@@ -156,6 +156,7 @@ class SocketListener:
             self._peers.discard(peer)
             shut(peer)
             peer.close()
+            channel.close_file()
 
     def stop(self) -> None:
         self._stopped.set()

@@ -202,7 +202,10 @@ class EnvWriter:
         if continues is not None:
             waits = ended & ~_flags("continues", continues, lead)
         counters, restarted, last = None, None, observed
-        if type(info) is dict and "env_id" in info and "episode_frame_number" in info:
+        has_counters = type(info) is dict and "env_id" in info and "episode_frame_number" in info
+        uneventful = has_counters and everyone and self._games is not None and self._games.all_go_on(info)
+        uneventful = uneventful and not np.count_nonzero(ended | self._waiting)
+        if has_counters and not uneventful:
             counters, self._games = Games.read(info, lead), self._games or Games(len(self._all))
             same_game, new_game = self._games.compare(envs, counters)
         if self.autoreset == SAME_STEP:
@@ -244,7 +247,9 @@ class EnvWriter:
         else:
             self._waiting[envs], self._started[envs] = waits, True
             self._all_started = bool(self._started.all())
-        if self._games is not None:
+        if self._games is not None and uneventful:
+            self._games.advance(info)
+        elif self._games is not None:
             self._games.note(envs, counters)
 
     def _plan(

@@ -125,6 +125,18 @@ class Games:
     def __init__(self, num_envs: int) -> None:
         # For each env, the frame at which its game began, and how far it has come; -1 if that is not known.
         self._last = np.full((2, num_envs), -1, np.int64)
+        self._began, self._frames = self._last
+
+    def all_go_on(self, info: Mapping[str, Any]) -> bool:
+        """The usual case, told cheaply: every env has a row, and it surely goes on with its game."""
+        total, own = info["frame_number"], info["episode_frame_number"]
+        if type(own) is not np.ndarray or own.shape != self._frames.shape or type(total) is not np.ndarray:
+            return False
+        return (total - own).tolist() == self._began.tolist() and not np.count_nonzero(own < self._frames)
+
+    def advance(self, info: Mapping[str, Any]) -> None:
+        """Like `note`, after `all_go_on`."""
+        self._frames[:] = info["episode_frame_number"]
 
     @staticmethod
     def read(info: Mapping[str, Any], lead: tuple[int, ...]) -> np.ndarray:

@@ -176,7 +176,7 @@ def test_a_message_past_the_limit_is_refused_on_its_first_bytes(same_host, monke
         link.exchange(Request(lane=1, hello={"protocol": 1}).SerializeToString(), (), bool)
         if same_host:
             link._socket.sendall(np.array([1, MAX_MESSAGE_BYTES], "<u8").tobytes())
-            reply = framing.receive_on(link._socket, 2**20, bool)[0]
+            reply = link._channel.receive(2**20, bool)[0]
         else:
             link._outbox.put(
                 iter([Frame(message_size=1, payload_size=MAX_MESSAGE_BYTES, piece=b"x").SerializeToString()])

@@ -1,0 +1,140 @@
+"""One end of a same-host connection: a Unix socket, with shared memory for large replies. Linux only.
+
+The client sends an anonymous memory file along with its first message. It has no name, so it goes with the last
+process that has it open. The server only ever writes to it, and requests never pass through it: a client could
+change those after they were checked.
+"""
+
+import array
+import contextlib
+import mmap
+import os
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from replay_core.errors import InvalidInputError
+from replay_core.transport.framing import Payload, new_buffer
+
+Idle = Callable[[bool], None]  # called, with whether bytes moved, whenever the socket's timeout passes; may raise
+SHARED_FROM, SHARED_BYTES = 2**17, 2**26
+_SIZES = struct.Struct("<QQ")
+_IS_SHARED = 1 << 63  # in the payload's size
+_FIRST_READ = 2**16
+_BUFFER_BYTES = 2**22
+# Waking a sleeping process costs more than most requests do. So an end whose peer has been quick polls instead.
+_POLL_NS = 1_000_000
+_polling = threading.Lock()  # one thread a process
+
+
+class Channel:
+    """Peers take turns, so a read never runs into the next message."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        from replay_core.kernels.polling import poll_until
+
+        self.socket, self._poll_until = connection, poll_until
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+        self._file: Any = None  # the memory file: the client's until it is sent, and then the server's
+        self._is_offering = False
+        self._shared: np.ndarray | None = None
+        self._was_quick, self._scratch = False, np.zeros(3, np.int64)
+
+    def offer_memory(self) -> None:
+        """For the client, before its first message. Where that is not allowed, everything goes over the socket."""
+        with contextlib.suppress(OSError, AttributeError):
+            file = os.fdopen(os.memfd_create("replay-core"), "r+b", 0)
+            file.truncate(SHARED_BYTES)
+            self._shared = np.frombuffer(mmap.mmap(file.fileno(), SHARED_BYTES, prot=mmap.PROT_READ), np.uint8)
+            self._file, self._is_offering = file, True
+
+    def accept_memory(self) -> None:
+        """For the server, before it reads the first message."""
+        import fcntl
+
+        _, ancillary, _, _ = self.socket.recvmsg(1, socket.CMSG_LEN(4), socket.MSG_PEEK | socket.MSG_CMSG_CLOEXEC)
+        for level, kind, data in ancillary:
+            for descriptor in array.array("i", data) if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS) else ():
+                try:
+                    fcntl.fcntl(descriptor, fcntl.F_GET_SEALS)  # only memory has seals; another file could block
+                    self._file = os.fdopen(descriptor, "wb", 0)
+                except (OSError, AttributeError):
+                    os.close(descriptor)
+
+    def send(self, message: bytes, payload: Payload, idle: Idle) -> None:
+        size, ancillary = sum(map(len, payload)), []
+        if self._is_offering:
+            ancillary.append((socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", self._file.fileno())))
+        elif self._file is not None and SHARED_FROM <= size <= SHARED_BYTES:
+            with contextlib.suppress(OSError):
+                if os.pwritev(self._file.fileno(), [each.data for each in payload], 0) == size:
+                    size, payload = size | _IS_SHARED, ()
+        parts: list[Any] = [_SIZES.pack(len(message), size), message, *payload]
+        left = sum(map(len, parts))
+        while True:
+            try:
+                sent = self.socket.sendmsg(parts, ancillary, socket.MSG_NOSIGNAL)
+            except BlockingIOError:
+                sent = 0
+            if sent and ancillary:
+                self.close_file()
+                ancillary = []
+            left -= sent
+            if not left:
+                return
+            idle(sent > 0)
+            while sent >= len(parts[0]):
+                sent -= len(parts.pop(0))
+            parts[0] = memoryview(parts[0])[sent:]
+
+    def receive(self, limit: int, idle: Idle) -> tuple[bytes, np.ndarray]:
+        """A message and its payload. On the client, the payload lasts only until the next message is sent."""
+        deadline, start = time.monotonic_ns() + _POLL_NS, b""
+        if self._was_quick and _polling.acquire(False):
+            try:
+                self._poll_until(self.socket.fileno(), deadline, self._scratch)
+            finally:
+                _polling.release()
+        while len(start) < _SIZES.size:
+            start += self._read(idle, self.socket.recv, _FIRST_READ)
+        self._was_quick = time.monotonic_ns() < deadline
+        size, payload_size = _SIZES.unpack_from(start)
+        shared = None
+        if self._shared is not None and _IS_SHARED <= payload_size <= _IS_SHARED + SHARED_BYTES:
+            shared, payload_size = self._shared[: payload_size - _IS_SHARED], 0
+        filled = len(start) - _SIZES.size
+        if filled == size + payload_size <= limit:
+            end = _SIZES.size + size
+            return start[_SIZES.size : end], np.frombuffer(start, np.uint8)[end:] if shared is None else shared
+        buffer = new_buffer(size, payload_size, limit)
+        if filled > len(buffer):
+            raise InvalidInputError("malformed message: more bytes came than it announced")
+        view = buffer.data
+        view[:filled] = start[_SIZES.size :]
+        while filled < len(buffer):
+            filled += self._read(idle, self.socket.recv_into, view[filled:], 0, socket.MSG_WAITALL)
+            if filled < len(buffer):
+                idle(True)
+        return buffer[:size].tobytes(), buffer[size:] if shared is None else shared
+
+    @staticmethod
+    def _read(idle: Idle, read: Callable[..., Any], *arguments: Any) -> Any:
+        while True:
+            try:
+                result = read(*arguments)
+            except BlockingIOError:
+                idle(False)
+                continue
+            if not result:
+                raise ConnectionResetError("the peer closed the connection")
+            return result
+
+    def close_file(self) -> None:
+        file, self._file, self._is_offering = self._file, None, False
+        if file is not None:
+            file.close()

@@ -1,0 +1,75 @@
+"""What the same-host path adds to gRPC: shared memory for large replies. And frames built by hand."""
+
+import os
+import random
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import replay_core as rc
+from replay_core.transport import framing, same_host
+from replay_core.transport.schema import Frame
+
+WIDTH = same_host.SHARED_FROM
+
+
+def shared_kilobytes():
+    """How much of this process's memory files it has read."""
+    regions = Path("/proc/self/smaps").read_text().split("/memfd:replay-core")[1:]
+    return sum(int(region.split("Rss:")[1].split()[0]) for region in regions)
+
+
+def open_memory_files():
+    return [path for path in Path("/proc/self/fd").iterdir() if "memfd:replay-core" in os.path.realpath(path)]
+
+
+@pytest.fixture
+def filled():
+    with rc.Server([rc.Table("t", 64)]) as server, rc.connect(server.address) as client:
+        yield client, client.insert("t", np.repeat(np.arange(64, dtype=np.uint8)[:, None], WIDTH, axis=1))
+
+
+def test_large_replies_come_through_shared_memory_and_stay_the_callers(filled):
+    client, keys = filled
+    before, first = shared_kilobytes(), client.get("t", keys[:8]).data
+    assert shared_kilobytes() - before >= 8 * WIDTH // 1024
+    client.get("t", keys[8:16])
+    assert (first == np.arange(8)[:, None]).all()
+
+
+def test_threads_never_read_each_others_replies(filled):
+    client, keys = filled
+
+    def read(index):
+        return all((client.get("t", keys[[index] * 4]).data == index).all() for _ in range(100))
+
+    with ThreadPoolExecutor(8) as threads:
+        assert all(threads.map(read, range(8)))
+
+
+def test_without_memory_files_replies_take_the_socket(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create")
+    before = len(open_memory_files())
+    with rc.Server([rc.Table("t", 4)]) as server, rc.connect(server.address) as client:
+        client.insert("t", np.full((1, WIDTH), 7, np.uint8))
+        assert (client.sample("t", 4).data == 7).all()
+        assert len(open_memory_files()) <= before
+
+
+@pytest.mark.parametrize("size", [0, 100, 2**14, 2**14 + 1, 2**20, 3 * framing.PIECE_BYTES + 1])
+def test_frames_are_what_protobuf_reads_and_writes(size):
+    payload = np.frombuffer(random.Random(size).randbytes(size), np.uint8)
+    frames = list(framing.to_frames(b"head", [payload]))
+    parsed = [Frame.FromString(frame) for frame in frames]
+    assert (parsed[0].message_size, parsed[0].payload_size) == (4, size)
+    assert b"".join(frame.piece for frame in parsed) == b"head" + payload.tobytes()
+    piece_first = [
+        Frame(piece=each.piece).SerializeToString()
+        + Frame(message_size=each.message_size, payload_size=each.payload_size).SerializeToString()
+        for each in parsed
+    ]
+    for spelling in (frames, [frame.SerializeToString() for frame in parsed], piece_first):
+        message, read = framing.from_frames(iter(spelling).__next__, 2**30)
+        assert (message, read.tobytes()) == (b"head", payload.tobytes())
