@@ -19,6 +19,7 @@ demo: $(VENV)/demo-installed
 
 bench: $(VENV)/dev-installed
 	$(BIN)/python -m benchmarks.run
+	$(BIN)/python -m benchmarks.details
 
 proto: $(VENV)/dev-installed
 	cd replay_core/transport && $(abspath $(BIN))/python -m grpc_tools.protoc -I. --descriptor_set_out=replay.desc *.proto

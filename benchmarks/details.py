@@ -25,7 +25,7 @@ def rollout():
     import ale_py
 
     envs = ale_py.vector_env.AtariVectorEnv("ms_pacman", num_envs=16)
-    actions = np.random.default_rng(0).integers(envs.single_action_space.n, size=(400, 16))
+    actions = np.random.default_rng(0).integers(envs.single_action_space.n, size=(250, 16))
 
     def run(client):
         with client.env_writer({"t": rc.Transitions(frame_stack=4, stacked=True)}, env=envs) as writer:
@@ -114,6 +114,7 @@ def scale():
         for _ in range(3):
             with services.service("socket", count) as (client, process):
                 before = process.memory_info().rss
+                w.warm_memory(count * 256 + 2**30)
                 figures.append((fill(client, count) / count * 1e9, (process.memory_info().rss - before) / count))
         print("{:,} items, served: load {:.0f} ns a row, {:.0f} B an item".format(count, *np.median(figures, axis=0)))
     with contextlib.ExitStack() as stack:

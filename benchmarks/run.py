@@ -1,6 +1,8 @@
 """Runs every workload on replay-core and on its peers, interleaved, and prints medians, spread and ratios.
 
 python -m benchmarks.run [--rounds 5] [--subjects NAME ...] [--workloads NAME ...] [--chart FILE]
+
+Reverb's servers listen on every interface while they run.
 """
 
 import argparse

@@ -58,9 +58,9 @@ def rate(call, seconds=1.0, finish=None):
     return count / (time.perf_counter() - start)
 
 
-def warm_memory():
-    """Touch and free a gigabyte. In a virtual machine, pages that the host has taken back cost far more than a load."""
-    np.ones(2**30, np.uint8)
+def warm_memory(nbytes=2**30):
+    """Touch and free memory. In a virtual machine, pages that the host has taken back cost far more than a load."""
+    np.ones(nbytes, np.uint8)
 
 
 def load_rate(count, load):

@@ -1,10 +1,14 @@
 """Fixtures that run one test against every way of reaching the engine."""
 
 import contextlib
+import signal
 
 import pytest
 
 import replay_core as rc
+
+# A shell starts background jobs with Ctrl-C ignored, and the tests of it, and their children, would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 class Services:

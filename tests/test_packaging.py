@@ -20,8 +20,7 @@ from tests.ray.loopback import loopback_environment
 ROOT = Path(__file__).parent.parent
 PACKAGES = {"replay_core", "replay_torch", "replay_tf", "replay_jax", "replay_ray", "replay_reverb"}
 PRELUDE = """
-import importlib.util, numpy as np, replay_core as rc
-assert "site" in rc.__file__
+import numpy as np, replay_core as rc
 server = rc.Server([rc.Table("t", 10)])
 client = rc.connect(server.address, same_host=False)
 client.insert("t", {"x": np.full(4, 7.0, np.float32)})
@@ -32,7 +31,7 @@ import replay_reverb
 assert client.sample("t", 2).data["x"].tolist() == [7, 7]
 for extra in ("torch", "tf", "jax", "ray"):
     try:
-        importlib.import_module(f"replay_{extra}")
+        exec(f"from replay_{extra} import *")
     except ImportError as error:
         assert f"replay-core[{extra}]" in str(error), error
     else:

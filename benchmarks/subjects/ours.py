@@ -73,7 +73,7 @@ class Subject:
 
     def grown_by(self, write):
         """A new server's resident memory after `write`, less what it took when empty."""
-        if self.way != "grpc":
+        if self.way == "embedded":
             return None
         with services.service(self.way) as (client, process):
             before = process.memory_info().rss

@@ -14,7 +14,7 @@ from replay_core.errors import InvalidInputError, NotFoundError, ReplayError, Si
 from replay_core.limits import MAX_BATCH_ROWS, check_float, check_int
 from replay_core.storage.reading import Block, split
 from replay_core.structure.arrays import is_text
-from replay_core.structure.keys import as_keys, as_priorities
+from replay_core.structure.keys import as_keys, as_update
 from replay_core.waiting import Patience
 
 
@@ -98,8 +98,7 @@ class TableClient:
 
     def update_priorities(self, table: str, keys: Any, priorities: Any, *, timeout: float | None = None) -> int:
         """Set priorities, and return how many of the keys were live. Among duplicate keys the last one wins."""
-        checked = as_keys(keys)
-        update = Update(check_name(table), checked, as_priorities(priorities, len(checked)))
+        update = Update(check_name(table), *as_update(keys, priorities))
         return self._backend.update((update,), self._core.begin("update_priorities", timeout))
 
     def get(self, table: str, keys: Any, *, timeout: float | None = None) -> Batch:

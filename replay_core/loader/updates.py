@@ -8,7 +8,7 @@ import numpy as np
 
 from replay_core.engine.calls import Update
 from replay_core.structure.arrays import to_numpy
-from replay_core.structure.keys import as_keys, as_priorities
+from replay_core.structure.keys import as_keys, as_priorities, as_update
 
 
 class _CudaCopy:
@@ -61,13 +61,14 @@ class PendingUpdates:
             (keys, keys_on_device), (priorities, priorities_on_device) = _snapshot(keys), _snapshot(priorities)
             on_device = keys_on_device or priorities_on_device
             if on_device:
-                keys = keys if keys_on_device else as_keys(keys)
+                if not keys_on_device:
+                    keys = to_numpy(keys, "keys").copy()
+                    as_keys(keys)
                 if not priorities_on_device:
                     given = to_numpy(priorities, "priorities")
                     priorities = as_priorities(given, given.size).reshape(given.shape)
         if not on_device:
-            keys = as_keys(keys)
-            priorities = as_priorities(priorities, len(keys))
+            keys, priorities = as_update(keys, priorities)
         with self._lock:
             self._entries.append((keys, priorities, on_device))
 
@@ -79,8 +80,7 @@ class PendingUpdates:
             for index in range(due):
                 if entries[index][2]:
                     try:
-                        keys = as_keys(_fetched(entries[index][0]))
-                        entries[index] = keys, as_priorities(_fetched(entries[index][1]), len(keys)), False
+                        entries[index] = *as_update(_fetched(entries[index][0]), _fetched(entries[index][1])), False
                     except Exception:
                         del entries[index]
                         raise

@@ -40,6 +40,18 @@ def as_priorities(priorities: Any, count: int) -> np.ndarray:
     return flat if array.ndim else np.full(count, flat[0])
 
 
+def as_update(keys: Any, priorities: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Flat keys and their priorities. A transposed array has the right size, and would mispair them silently."""
+    keys, priorities = to_numpy(keys, "keys"), to_numpy(priorities, "priorities")
+    flat = as_keys(keys)
+    if priorities.ndim > 1:
+        shape = keys.shape if keys.size == len(flat) else keys.shape[:-1]
+        ours, theirs = ([length for length in each if length != 1] for each in (shape, priorities.shape))
+        if len(ours) > 1 and len(theirs) > 1 and ours != theirs:
+            raise InvalidInputError(f"the priorities have shape {priorities.shape}, but the keys {shape}")
+    return flat, as_priorities(priorities, len(flat))
+
+
 def check_priorities(priorities: np.ndarray, largest: float = math.inf) -> None:
     # argmin and argmax stop at a NaN, and cost a fraction of min and max on a batch.
     if priorities.size and not (priorities[priorities.argmin()] >= 0 and priorities[priorities.argmax()] < largest):

@@ -330,3 +330,14 @@ def test_sample_names_a_bad_argument(name, value):
 def test_bad_settings_are_refused_with_the_reason(make, message):
     with pytest.raises(rc.InvalidInputError, match=message):
         make()
+
+
+def test_transposed_priorities_are_refused(serve):
+    client = serve(rc.Table("t", 10))
+    keys, priorities = client.insert("t", np.arange(6)).reshape(2, 3), np.arange(6.0).reshape(2, 3)
+    with client.loader("t", (2, 3)) as loader:
+        for update in (loader.update_priorities, lambda *pair: client.update_priorities("t", *pair)):
+            with pytest.raises(rc.InvalidInputError, match=r"shape \(3, 2\), but the keys \(2, 3\)"):
+                update(keys, priorities.T)
+            update(keys, priorities[..., None])
+    assert client.get("t", keys).info.priority.tolist() == [0, 1, 2, 3, 4, 5]
