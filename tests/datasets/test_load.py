@@ -148,6 +148,8 @@ def test_a_failure_takes_back_only_the_loads_own_items(serve, item):
         for _ in range(3):
             yield steps(50)
             rc.load(serve.another(client), "t", steps(1), item=item)
+        while client.info("t").num_inserted <= 100:  # steps are sent in the background
+            time.sleep(0.01)
         raise ZeroDivisionError
 
     with pytest.raises(ZeroDivisionError):
