@@ -16,6 +16,8 @@ from replay_ray._splitting import part_of
 
 MAX_SHARDS = 128
 _STOP_SECONDS = 600.0  # a last checkpoint may be large
+# One byte of memory, because Ray ignores the soft affinity of an actor that asks for nothing and places it at random.
+_ACTOR_DEFAULTS = {"num_cpus": 0, "memory": 1, "max_restarts": -1}
 _running: "set[Service]" = set()  # Ray ends an actor with its last handle, though clients may still need it
 
 
@@ -131,7 +133,7 @@ def serve(
     try:
         for index, name in enumerate(names):
             placement = NodeAffinitySchedulingStrategy(nodes[index % len(nodes)], soft=not loopback)
-            options = {"num_cpus": 0, "max_restarts": -1, "scheduling_strategy": placement, **(actor_options or {})}
+            options = {**_ACTOR_DEFAULTS, "scheduling_strategy": placement, **(actor_options or {})}
             server: dict[str, Any] = {"token": token, "checkpoint_dir": folders[index]}
             if checkpoint_interval is not None:
                 server["checkpoint_interval"] = checkpoint_interval
