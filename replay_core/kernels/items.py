@@ -11,7 +11,7 @@ import numpy as np
 from replay_core.kernels.frames import decode, is_delta
 from replay_core.kernels.jit import INT, helper, inlined, kernel, reads, writes
 from replay_core.kernels.memory import copy, data_of, i64_at, load32, prefetch, record_at, store32, zero
-from replay_core.kernels.rows import ROW_BYTES, row_at
+from replay_core.kernels.rows import ROW_BYTES, prefetch_row, row_at
 
 RAW, FRAME, TEXT = 0, 1, 2
 INLINE = -1
@@ -140,20 +140,12 @@ def _read_cells(rows: int, place: Any, first: int, count: int, target: int) -> i
     return target
 
 
-@inlined
-def _prefetch_row(row: Any, most: int) -> None:
-    length = min(row.length, most)
-    for offset in range(0, length, 64):
-        prefetch(row.address + offset)
-    prefetch(row.address + length - 1)
-
-
 @helper
 def _prefetch_refs(rows: int, plan: int, head: Any, contents: bool) -> None:
     for offset in range(refs_start(plan), min(np.int64(head.length), refs_start(plan) + 96), 4):
         row_id = load32(head.address + offset)
         if contents:
-            _prefetch_row(row_at(rows, row_id), 512)
+            prefetch_row(row_at(rows, row_id), 512)
         else:
             prefetch(rows + ROW_BYTES * row_id)
 
@@ -171,7 +163,7 @@ def gather(rows: int, heads: np.ndarray, plan: int, base: np.ndarray, targets: n
         if index + 24 < count:
             prefetch(rows + ROW_BYTES * heads[index + 24])
         if 0 <= index + 12 < count:
-            _prefetch_row(row_at(rows, heads[index + 12]), 320)
+            prefetch_row(row_at(rows, heads[index + 12]), 320)
         if has_refs:
             if 0 <= index + 6 < count:
                 _prefetch_refs(rows, plan, row_at(rows, heads[index + 6]), False)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from replay_core.kernels.jit import INT, helper, inlined, kernel, reads, writes
-from replay_core.kernels.memory import copy, data_of, free, i32_at, i64_at, malloc, record_at, state_type
+from replay_core.kernels.memory import copy, data_of, free, i32_at, i64_at, malloc, prefetch, record_at, state_type
 
 SMALL = 1024
 # A row that is not live has `uses` <= 0, and -uses is the next row of its list.
@@ -152,10 +152,20 @@ def measure_rows(rows: int, ids: np.ndarray, lengths: np.ndarray) -> int:
     return total
 
 
+@inlined
+def prefetch_row(row: Any, most: int) -> None:
+    length = min(row.length, most)
+    for offset in range(0, length, 64):
+        prefetch(row.address + offset)
+    prefetch(row.address + length - 1)
+
+
 @kernel(INT, reads(np.int32), writes(np.uint8))
 def join_rows(rows: int, ids: np.ndarray, out: np.ndarray) -> None:
     target = data_of(out)
     for index in range(len(ids)):
+        if index + 8 < len(ids):
+            prefetch_row(row_at(rows, ids[index + 8]), 768)
         row = row_at(rows, ids[index])
         copy(target, row.address, np.int64(row.length))
         target += row.length

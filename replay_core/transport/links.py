@@ -5,6 +5,7 @@ a second, and whatever that raises ends the exchange. After any error a link is 
 """
 
 import contextlib
+import functools
 import itertools
 import os
 import queue
@@ -100,7 +101,7 @@ class GrpcLink:
         self._since, self._watch = time.monotonic(), watch
         try:
             self._outbox.put(map(self._note_progress, framing.to_frames(message, payload)))
-            return framing.from_frames(lambda: self._note_progress(next(self._stream)), _MAX_REPLY_BYTES)
+            reply = framing.from_frames(lambda: self._note_progress(next(self._stream)), _MAX_REPLY_BYTES)
         except StopIteration:
             raise LinkDown("the server closed the connection") from None
         except grpc.RpcError as error:
@@ -108,6 +109,9 @@ class GrpcLink:
             raise self._verdict[1] if self._verdict and self._verdict[0] is watch else _translate(error) from None
         finally:
             self._watch = None
+        if len(reply[1]) > framing.PIECE_BYTES:
+            _keep_freed_pages()
+        return reply
 
     def _note_progress(self, frame: bytes) -> bytes:
         self._since = time.monotonic()
@@ -123,6 +127,15 @@ class GrpcLink:
                 if self._watch is watch:
                     self._verdict = watch, error
                     self._stream.cancel()
+
+
+@functools.cache
+def _keep_freed_pages() -> None:
+    """glibc keeps free memory up to twice the largest block under 32 MiB that was ever freed, so free such a block.
+
+    Otherwise gRPC's buffers go back to the system after each large reply, and faulting them in takes a fifth of it.
+    """
+    np.empty(2**25 - 2**16, np.uint8)
 
 
 def _translate(error: Any) -> Exception:
