@@ -103,6 +103,17 @@ def thaw(store_address: int, most: int) -> None:
         most -= 1
 
 
+@kernel(INT)
+def sort_free_ids(store_address: int) -> None:
+    """Hand free ids out in ascending order again. Not for a store with rows in limbo."""
+    store, first = store_at(store_address, 0), 0
+    for row_id in range(store.high - 1, 0, -1):
+        row = row_at(store.rows, row_id)
+        if row.uses <= 0:
+            row.uses, first = -first, row_id
+    store.free_id = first
+
+
 @kernel(INT, reads(np.uint8), reads(np.int64), writes(np.int32))
 def add_rows(store_address: int, data: np.ndarray, lengths: np.ndarray, ids: np.ndarray) -> bool:
     """Cut `data` into new rows. If memory runs out, add none and return False."""

@@ -10,7 +10,7 @@ from replay_core.engine.calls import NO_PRIORITIES
 from replay_core.errors import OutOfMemoryError
 from replay_core.kernels import parcels, steps_items, steps_rows
 from replay_core.kernels.memory import address_of
-from replay_core.kernels.rows import SMALL
+from replay_core.kernels.rows import SMALL, sort_free_ids
 from replay_core.kernels.steps_rows import KEY_ROW, RESET, STEP
 from replay_core.storage.layout import FRAME, TEXT
 from replay_core.storage.parcel import NO_INT32, ItemView
@@ -66,6 +66,8 @@ class Builder:
     def take(self, envs: np.ndarray, kinds: np.ndarray, columns: list[np.ndarray]) -> None:
         """Make and send the items that these entries complete."""
         refs, state = np.zeros((len(kinds), self._schema.width), np.int32), self._state
+        if self._store.state.high <= 8 * refs.size:  # reuse scatters ids, and then every row is a cache miss
+            sort_free_ids(self._store.address)
         for group in self._schema.groups:
             if not self._add_rows(group, envs, kinds, columns, refs):
                 raise OutOfMemoryError("the writer has no memory for more steps")
