@@ -27,9 +27,21 @@ _SIZES = struct.Struct("<QQ")
 _IS_SHARED = 1 << 63  # in the payload's size
 _FIRST_READ = 2**16
 _BUFFER_BYTES = 2**22
+_UNMAPPED = np.empty(0, np.uint8)
 # Waking a sleeping process costs more than most requests do. So an end whose peer has been quick polls instead.
 _POLL_NS = 1_000_000
 _polling = threading.Lock()  # one thread a process
+
+
+def _is_safe_to_map(descriptor: int) -> bool:
+    """Only memory has seals. Writing to a file that has shrunk, or has run out of huge pages, would be a SIGBUS."""
+    import fcntl
+
+    try:
+        cannot_shrink = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+        return bool(cannot_shrink) and os.fstatvfs(descriptor).f_bsize == mmap.PAGESIZE
+    except (OSError, AttributeError):
+        return False
 
 
 class Channel:
@@ -42,29 +54,37 @@ class Channel:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
         self._file: Any = None  # the memory file: the client's until it is sent, and then the server's
         self._is_offering = False
-        self._shared: np.ndarray | None = None
+        self._shared: np.ndarray | None = None  # the client's view of it
+        self._outbox = _UNMAPPED  # the server's, as large as its replies have needed
         self._was_quick, self._scratch = False, np.zeros(3, np.int64)
 
     def offer_memory(self) -> None:
         """For the client, before its first message. Where that is not allowed, everything goes over the socket."""
+        import fcntl
+
         with contextlib.suppress(OSError, AttributeError):
-            file = os.fdopen(os.memfd_create("replay-core"), "r+b", 0)
+            file = os.fdopen(os.memfd_create("replay-core", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+b", 0)
             file.truncate(SHARED_BYTES)
+            fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
             self._shared = np.frombuffer(mmap.mmap(file.fileno(), SHARED_BYTES, prot=mmap.PROT_READ), np.uint8)
             self._file, self._is_offering = file, True
 
     def accept_memory(self) -> None:
         """For the server, before it reads the first message."""
-        import fcntl
-
         _, ancillary, _, _ = self.socket.recvmsg(1, socket.CMSG_LEN(4), socket.MSG_PEEK | socket.MSG_CMSG_CLOEXEC)
         for level, kind, data in ancillary:
             for descriptor in array.array("i", data) if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS) else ():
-                try:
-                    fcntl.fcntl(descriptor, fcntl.F_GET_SEALS)  # only memory has seals; another file could block
+                if _is_safe_to_map(descriptor):
                     self._file = os.fdopen(descriptor, "wb", 0)
-                except (OSError, AttributeError):
+                else:
                     os.close(descriptor)
+
+    def _share(self, payload: Payload, size: int) -> None:
+        if size > len(self._outbox):
+            room = min(size + size // 4, SHARED_BYTES)
+            os.posix_fallocate(self._file.fileno(), 0, room)  # a lack of memory is then an error, not a SIGBUS
+            self._outbox = np.frombuffer(mmap.mmap(self._file.fileno(), room), np.uint8)
+        np.concatenate(payload, out=self._outbox[:size])
 
     def send(self, message: bytes, payload: Payload, idle: Idle) -> None:
         size, ancillary = sum(map(len, payload)), []
@@ -72,8 +92,8 @@ class Channel:
             ancillary.append((socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", self._file.fileno())))
         elif self._file is not None and SHARED_FROM <= size <= SHARED_BYTES:
             with contextlib.suppress(OSError):
-                if os.pwritev(self._file.fileno(), [each.data for each in payload], 0) == size:
-                    size, payload = size | _IS_SHARED, ()
+                self._share(payload, size)
+                size, payload = size | _IS_SHARED, ()
         parts: list[Any] = [_SIZES.pack(len(message), size), message, *payload]
         left = sum(map(len, parts))
         while True:
@@ -135,6 +155,6 @@ class Channel:
             return result
 
     def close_file(self) -> None:
-        file, self._file, self._is_offering = self._file, None, False
+        file, self._file, self._outbox, self._is_offering = self._file, None, _UNMAPPED, False
         if file is not None:
             file.close()

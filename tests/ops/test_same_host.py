@@ -1,5 +1,6 @@
 """What the same-host path adds to gRPC: shared memory for large replies. And frames built by hand."""
 
+import fcntl
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -56,6 +57,22 @@ def test_without_memory_files_replies_take_the_socket(monkeypatch):
         client.insert("t", np.full((1, WIDTH), 7, np.uint8))
         assert (client.sample("t", 4).data == 7).all()
         assert len(open_memory_files()) <= before
+
+
+def test_the_server_maps_no_file_that_could_shrink(monkeypatch):
+    real = fcntl.fcntl
+    monkeypatch.setattr(fcntl, "fcntl", lambda *call: 0 if call[1] == fcntl.F_ADD_SEALS else real(*call))
+    with rc.Server([rc.Table("t", 4)]) as server, rc.connect(server.address) as client:
+        client.insert("t", np.full((1, WIDTH), 7, np.uint8))
+        before = shared_kilobytes()
+        assert (client.sample("t", 4).data == 7).all()
+        assert shared_kilobytes() <= before
+
+
+def test_replies_that_grow_and_shrink_stay_whole(filled):
+    client, keys = filled
+    for count in (1, 2, 40, 3, 64, 1):
+        assert (client.get("t", keys[-count:]).data == np.arange(64 - count, 64)[:, None]).all()
 
 
 @pytest.mark.parametrize("size", [0, 100, 2**14, 2**14 + 1, 2**20, 3 * framing.PIECE_BYTES + 1])
