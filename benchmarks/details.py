@@ -43,7 +43,7 @@ def rollout():
 
     for way in services.WAYS:
         with services.service(way) as (client, _):
-            inside, total, alone = np.median([(*run(client), bare()) for _ in range(ROUNDS)], axis=0)
+            inside, total, alone = np.median([(*run(client), bare()) for _ in range(3 * ROUNDS)], axis=0)
         print(f"{way}: {inside / total:.1%} in the writer's calls; {1 - alone / total:.1%} by the wall clock")
 
 
@@ -53,17 +53,23 @@ def hidden():
     for way in ("socket", "grpc"):
         with services.service(way) as (client, _), client.loader("t", 512) as loader:
             services.write_frames(client, w.frames())
-            waits = {"next": [], "sample": []}
-            for name, read in [("next", loader.__next__), ("sample", lambda: client.sample("t", 512))] * 3:
+            calls = {
+                "next": loader.__next__,
+                "sample": lambda: client.sample("t", 512),
+                "an empty request": lambda: client.can_sample("t", 1),  # the least that a fresh batch can cost
+            }
+            waits = {name: [] for name in calls}
+            for name, call in [*calls.items()] * 3:
                 for _ in range(15):
                     start = time.perf_counter()
-                    keys = read().info.key
+                    result = call()
                     waits[name].append(time.perf_counter() - start)
                     time.sleep(0.1)
-                    loader.update_priorities(keys, priorities())
+                    if isinstance(result, rc.Batch):
+                        loader.update_priorities(result.info.key, priorities())
                 loader.flush()
-            ahead, direct = (statistics.median(each) for each in waits.values())
-            print(f"{way}: next {ahead * 1e3:.2f} ms, sample {direct * 1e3:.2f} ms: {ahead / direct:.1%}")
+            ms = {name: statistics.median(each) * 1e3 for name, each in waits.items()}
+            print(f"{way}:", ", ".join(f"{name} {ms[name]:.2f} ms ({ms[name] / ms['sample']:.0%})" for name in ms))
 
 
 def adapters():
