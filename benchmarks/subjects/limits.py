@@ -40,9 +40,11 @@ class Subject:
         return {"obs": stacks[:-1].copy(), "next_obs": stacks[1:].copy()}
 
     def gather(self, columns, batch):
+        outs = [column[:batch].copy() for column in columns.values()]  # new arrays would cost page faults
+
         def take():
             rows = self.random.integers(len(columns["obs"]), size=batch)
-            return [column.take(rows, 0) for column in columns.values()]
+            return [column.take(rows, 0, out, "clip") for column, out in zip(columns.values(), outs)]
 
         return w.rate(take)
 
