@@ -140,12 +140,3 @@ def relink(table_address: int, slots: np.ndarray) -> None:
     for index in range(len(slots)):
         priority = item_at(table.items, slots[index]).priority
         link(table, np.int64(slots[index]), weigh(sampler, priority), weigh(remover, priority))
-
-
-@kernel(INT, reads(np.int32))
-def charge_slots(table_address: int, slots: np.ndarray) -> None:
-    """Count the rows of items that were put into their slots from outside, as a restore does."""
-    table = table_at(table_address, 0)
-    for index in range(len(slots)):
-        item = item_at(table.items, slots[index])
-        charge(table, item.head, item.layout)

@@ -156,15 +156,6 @@ def weigh_items(
         sizes[index] = size
 
 
-@kernel(INT, reads(np.int32), INT)
-def retain_refs(store_address: int, heads: np.ndarray, plan: int) -> None:
-    store = store_at(store_address, 0)
-    for index in range(len(heads)):
-        head = row_at(store.rows, heads[index])
-        for offset in range(refs_start(plan), head.length, 4):
-            retain(store, load32(head.address + offset))
-
-
 @kernel(INT, reads(np.int32), reads(np.int64), reads(np.int32))
 def release_items(store_address: int, heads: np.ndarray, plans: np.ndarray, layouts: np.ndarray) -> None:
     """Release heads that hold one use for each of their references, as a writer's do."""
