@@ -24,7 +24,7 @@ from replay_core.errors import AuthenticationError, InvalidInputError
 from replay_core.limits import MAX_BATCH_BYTES
 from replay_core.transport import framing
 from replay_core.transport.listeners import shut
-from replay_core.transport.runtime import OPTIONS, claim_grpc, grpc
+from replay_core.transport.runtime import OPTIONS, claim_grpc, grpc, spare_at_exit
 from replay_core.transport.same_host import Channel
 from replay_core.transport.schema import SERVICE
 from replay_core.transport.service import REFUSED_TOKEN
@@ -90,6 +90,7 @@ class GrpcLink:
         metadata = [("authorization", f"Bearer {token}")] if token else []
         frames = itertools.chain.from_iterable(iter(self._outbox.get, None))
         self._stream = _uninterrupted(lambda: channel.stream_stream(f"/{SERVICE}/Exchange")(frames, metadata=metadata))
+        spare_at_exit(channel, self._stream)
         self._watch: Watch | None = None
         self._since = 0.0
         self._verdict: tuple[Watch, Exception] | None = None

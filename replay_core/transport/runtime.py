@@ -1,6 +1,11 @@
-"""gRPC itself, set up so that forking is safe."""
+"""gRPC itself, set up so that forking and exiting are safe."""
 
+import atexit
+import ctypes
 import os
+import threading
+import weakref
+from typing import Any
 
 # With fork support on, a few children of a process with live channels crash without ever using gRPC.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
@@ -11,7 +16,7 @@ import grpc
 from replay_core.errors import ClosedError
 from replay_core.transport.framing import MAX_FRAME_BYTES
 
-__all__ = ["OPTIONS", "claim_grpc", "grpc"]
+__all__ = ["OPTIONS", "claim_grpc", "grpc", "spare_at_exit"]
 
 OPTIONS = [
     ("grpc.max_receive_message_length", MAX_FRAME_BYTES),
@@ -23,6 +28,8 @@ OPTIONS = [
     ("grpc.http2.max_ping_strikes", 0),
 ]
 _owner: int | None = None
+_spared: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_exiting = threading.Event()
 
 
 def claim_grpc() -> None:
@@ -34,3 +41,20 @@ def claim_grpc() -> None:
             "the 'spawn' method, as in multiprocessing.get_context('spawn'); a remote client can be passed to it"
         )
     _owner = os.getpid()
+
+
+def spare_at_exit(*objects: Any) -> None:
+    """Keep the interpreter from destroying these channels and streams as it ends.
+
+    It stops gRPC's daemon threads wherever they are, and a destructor would wait for ever for a lock that one held.
+    """
+    _spared.update({id(each): each for each in objects})
+    if _exiting.is_set():  # writers connect from exit hooks too
+        _leak_spared()
+
+
+@atexit.register
+def _leak_spared() -> None:
+    _exiting.set()
+    for reference in _spared.valuerefs():
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(reference()))

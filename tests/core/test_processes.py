@@ -138,6 +138,25 @@ def test_a_client_that_was_never_used_works_in_forked_children():
         assert run_python(UNUSED, server.address) == "2\n"
 
 
+LOCKED_AT_EXIT = """
+import faulthandler, gc, sys, threading, replay_core as rc
+
+client, held = rc.connect(sys.argv[1], same_host=False), threading.Event()
+client.info()
+(lock,) = [each._state.condition for each in gc.get_objects() if type(each).__name__ == "_MultiThreadedRendezvous"]
+threading.Thread(target=lambda: (lock.acquire(), held.set()), daemon=True).start()
+held.wait()
+faulthandler.dump_traceback_later(30, exit=True)
+print("done")
+"""
+
+
+def test_a_program_ends_though_a_grpc_thread_died_with_a_lock():
+    """As happens by chance when the interpreter stops daemon threads just as a stream gets an event."""
+    with rc.Server([rc.Table("t", 10)]) as server:
+        assert run_python(LOCKED_AT_EXIT, server.address) == "done\n"
+
+
 def test_only_a_remote_client_pickles(serve):
     client = serve(rc.Table("t", 10))
     client.insert("t", numbers(2))
