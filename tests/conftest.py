@@ -7,8 +7,11 @@ import pytest
 
 import replay_core as rc
 
-# A shell starts background jobs with Ctrl-C ignored, and the tests of it, and their children, would inherit that.
-signal.signal(signal.SIGINT, signal.default_int_handler)
+
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    """A shell starts background jobs with Ctrl-C ignored, and Ray Tune leaves a handler that swallows the next one."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 class Services:
