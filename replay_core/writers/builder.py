@@ -100,7 +100,8 @@ class Builder:
             coded, memory = group.codec == FRAME, self._frames[id(group)]
             arguments = (group.cells, group.size, coded, envs, kinds, last_kind, refs, group.column, *memory)
             return bool(steps_rows.add_frames(store.address, raw[0], *arguments))
-        sources = np.array([(address_of(data), each.nbytes, each.offset) for data, each in zip(raw, group.members)])
+        members = [(address_of(data), each.nbytes, each.offset) for data, each in zip(raw, group.members)]
+        sources = np.array(members, np.int64)
         return bool(steps_rows.add_packed(store.address, sources, group.size, kinds, last_kind, refs, group.column))
 
     def _grow_ring(self) -> None:
