@@ -9,8 +9,10 @@ import re
 import ssl
 import time
 from pathlib import Path
+from typing import Any
 
 from replay_core.errors import InvalidInputError, log
+from replay_core.transport.runtime import grpc
 
 PathLike = str | os.PathLike[str]
 _SECONDS_BETWEEN_NOTICES = 10.0
@@ -64,6 +66,13 @@ def read_pem(name: str, path: PathLike) -> bytes:
     if b"-----BEGIN" not in data:
         raise InvalidInputError(f"{name} must be a PEM file, and {path} is none")
     return data
+
+
+def channel_credentials(tls: bool | PathLike) -> Any:
+    """What a client trusts, for the `tls` option of `connect`. None means no TLS."""
+    if isinstance(tls, bool):
+        return grpc.ssl_channel_credentials() if tls else None
+    return grpc.ssl_channel_credentials(read_pem("tls", tls))
 
 
 class Identity:

@@ -16,11 +16,10 @@ from google.protobuf.message import DecodeError
 from replay_core.errors import InvalidInputError, ReplayError, log, warn
 from replay_core.limits import check_timeout
 from replay_core.transport import codec
-from replay_core.transport.access import PathLike, check_token, read_pem
+from replay_core.transport.access import PathLike, channel_credentials, check_token, read_pem
 from replay_core.transport.framing import Payload
 from replay_core.transport.links import GrpcLink, LinkDown, SocketLink, Watch
 from replay_core.transport.listeners import SocketListener
-from replay_core.transport.runtime import grpc
 from replay_core.transport.schema import PROTOCOL, Reply, Request
 from replay_core.waiting import SLICE, Patience
 
@@ -43,9 +42,7 @@ class Access:
             read_pem("tls", self.tls)
 
     def credentials(self) -> Any:
-        if isinstance(self.tls, bool):
-            return grpc.ssl_channel_credentials() if self.tls else None
-        return grpc.ssl_channel_credentials(read_pem("tls", self.tls))
+        return channel_credentials(self.tls)
 
 
 def _check_address(address: Any) -> str:
