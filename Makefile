@@ -27,6 +27,8 @@ proto: $(VENV)/dev-installed
 clean:
 	rm -rf $(VENV) build dist benchmarks/.cache
 
+-include *.mk
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -q --upgrade pip
