@@ -60,6 +60,18 @@ class OutOfMemoryError(ReplayError, MemoryError):
     """The process that holds the tables could not allocate memory."""
 
 
+class ReentrantCallError(ReplayError, RuntimeError):
+    """A signal handler called replay-core in the middle of another call on the same thread."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(
+            message
+            or "this call comes from a signal handler or a callback that has interrupted another replay-core call, "
+            "and would wait for it for ever. To save on a signal, use client.checkpoint_on_signal(); for anything "
+            "else, set a flag in the handler and make the call from your loop"
+        )
+
+
 class RowsLostError(ReplayError):
     """A write named shared rows that the service no longer holds. Writers answer by sending them again."""
 

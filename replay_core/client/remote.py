@@ -13,7 +13,7 @@ from replay_core.engine.calls import Ask, Blocked, Drawn, Standing, Update, Writ
 from replay_core.engine.config import TableInfo
 from replay_core.errors import ClosedError, InvalidInputError, UnavailableError
 from replay_core.storage.reading import read
-from replay_core.transport import codec
+from replay_core.transport import codec, table_info
 from replay_core.transport.access import is_loopback
 from replay_core.transport.framing import Payload
 from replay_core.transport.lanes import Endpoint, Lane
@@ -141,7 +141,7 @@ class Remote(Backend):
         return _standings(self._call(request, patience, expect=seconds))[0]
 
     def describe(self, tables: Sequence[str], patience: Patience) -> list[TableInfo]:
-        return list(map(codec.get_info, self._call(Request(describe={"tables": tables}), patience).tables))
+        return list(map(table_info.get_info, self._call(Request(describe={"tables": tables}), patience).tables))
 
     def checkpoint(self, patience: Patience) -> str:
         expect = math.inf if patience.deadline == math.inf else 0.0  # saving takes as long as it takes

@@ -86,9 +86,10 @@ class ShardPool:
 
     def route(self, updates: Sequence[Update]) -> dict[int, list[Update]]:
         routed: dict[int, list[Update]] = {}
-        for table, keys, priorities in updates:
+        for table, keys, priorities, action in updates:
             for shard, rows in by_shard(keys, len(self.shards)).items():
-                routed.setdefault(shard, []).append(Update(table, untag(keys[rows]), priorities[rows]))
+                own = priorities[rows] if len(priorities) else priorities
+                routed.setdefault(shard, []).append(Update(table, untag(keys[rows]), own, action))
         return routed
 
     def survey(self, tables: Sequence[str], updates: Sequence[Update], patience: Patience) -> list[dict[int, Standing]]:

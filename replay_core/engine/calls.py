@@ -32,10 +32,19 @@ class Written(NamedTuple):
     inserted: int
 
 
+class Action(enum.IntEnum):
+    PRIORITIZE = 0
+    ACK = 1
+    NACK = 2
+
+
 class Update(NamedTuple):
+    """A change to some items, which can ride with a draw."""
+
     table: str
     keys: np.ndarray
-    priorities: np.ndarray
+    priorities: np.ndarray = NO_PRIORITIES  # one for each key, to prioritize
+    action: Action = Action.PRIORITIZE
 
 
 class Candidates(NamedTuple):
@@ -54,6 +63,7 @@ class Ask(NamedTuple):
     ahead: int = 0  # candidates wanted for the next draw
     want_floor: bool = False
     admitted: bool = False  # part of a batch that was admitted over all shards, so a ratio limiter carries the debt
+    lease: float = 0.0  # seconds; 0 for none
 
 
 @dataclass(slots=True)
@@ -66,6 +76,7 @@ class Drawn:
     mass: float = 0.0  # the sampler's total weight before the draw
     floor: float = 0.0  # the smallest positive `size * probability` in the table, if asked for
     ahead: Candidates | None = None
+    can_undo: bool = False  # the service waits to hear whether these rows were handed over
 
 
 class Blocked(NamedTuple):
@@ -86,3 +97,4 @@ class Standing(NamedTuple):
     room: int
     reason: str = ""  # why the call that was asked about must wait; empty if it need not
     largest: float = 0.0  # the priority that an insert gets by default
+    leased: int = 0  # `size` leaves these items out

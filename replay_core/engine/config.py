@@ -86,7 +86,7 @@ class TableInfo:
     """A table's settings and its state at one moment."""
 
     name: str
-    size: int
+    size: int  # leased items included
     max_size: int
     bytes: int  # as stored: compressed, with each shared row once
     max_bytes: int | None
@@ -96,6 +96,8 @@ class TableInfo:
     num_removed: int  # evicted, used up, deleted or cleared
     num_episodes: int = 0  # with a live item; only the trajectory writer's items belong to one
     num_deleted_episodes: int = 0  # whose last live item has left, since the last `clear`
+    leased: int = 0  # items that are under a lease now
+    num_expired: int = 0  # items that came back because their lease ran out
     limiter_inserts: int  # the counts that the limiter weighs; `clear` resets them
     limiter_samples: int
     signature: Any  # a nest of `Field`s; None before the first insert, and in a flexible table

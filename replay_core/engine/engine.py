@@ -1,26 +1,29 @@
 """All tables of a service, over one row store and under one lock."""
 
 import collections
+import math
 import secrets
-import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from replay_core.engine.calls import NO_KEYS, Ask, Blocked, Candidates, Drawn, Standing, Update, Write, Written
+from replay_core.engine.calls import NO_KEYS, Action, Ask, Blocked, Candidates, Drawn, Standing, Update, Write, Written
 from replay_core.engine.config import Table, TableInfo
 from replay_core.engine.intake import Holds, Layouts, take_in
+from replay_core.engine.leases import Handovers, Taken
 from replay_core.engine.memory import MemoryWatch
 from replay_core.engine.table import LiveTable
+from replay_core.engine.waiters import Need, Waiter
 from replay_core.errors import CheckpointError, ClosedError, InvalidInputError, NotFoundError
-from replay_core.kernels import mutation, parcels, sampling
+from replay_core.kernels import leases, mutation, parcels, sampling
 from replay_core.kernels.sampling import HEAD, LAYOUT, PLACE
 from replay_core.limits import MIN_KEY
 from replay_core.storage.parcel import ItemView
 from replay_core.storage.store import RowStore
 from replay_core.structure.keys import check_priorities
+from replay_core.sync import Mutex, Notifier, ensure
 
 Deliver = Callable[[ItemView], Any]  # copies items out while the lock is held: `read` or `pack`
 _MAX_RECEIPTS = 2**14
@@ -37,7 +40,7 @@ class Engine:
 
     def __init__(self, tables: Iterable[Table] | Table) -> None:
         configs = _check_tables(tables)
-        self.lock = threading.Lock()
+        self.lock = Mutex()
         self.store = RowStore(counts_reuse=False, expected=4 * sum(config.max_size for config in configs))
         self.layouts = Layouts()
         self.tables = {config.name: LiveTable(config, self.store) for config in configs}
@@ -48,42 +51,55 @@ class Engine:
         # The last write of each connection lane, as (serial, result), so that a retry inserts nothing twice.
         self.receipts: collections.OrderedDict[int, tuple[int, Written]] = collections.OrderedDict()
         self.save: Callable[[], str] | None = None  # set by whoever gives the engine a checkpoint folder
+        self.handovers = Handovers()
         self.memory = MemoryWatch()
         self.closed = False
-        self._changed = threading.Condition(self.lock)
+        self._changed = Notifier()
         self._scratch = np.empty(256, np.int32)
 
     def table(self, name: str) -> LiveTable:
+        """With the lock held. Leases expire here, when the table is next looked at, so they need no thread."""
         if self.closed:
             raise ClosedError("the replay service is closed")
         try:
-            return self.tables[name]
+            table = self.tables[name]
         except (KeyError, TypeError):
             raise NotFoundError(f"there is no table {name!r:.300}; the tables are {list(self.tables)}") from None
+        if table.state.leased and table.leases.expire():
+            self._wake(table)
+        return table
 
     def write(self, write: Write, holds: Holds, lane: int = 0, serial: int = 0) -> Written:
-        with self.lock:
-            table = self.table(write.table) if write.parcel else None
-            if lane:
-                last, receipt = self.receipts.get(lane, (-1, Written(0, 0)))
-                if serial <= last:
-                    return receipt if serial == last else Written(0, 0)
-                self._keep_receipt(lane, serial, Written(0, 0))  # a late twin must not succeed where this one fails
-            parcels.drop_held(self.store.address, write.drop, holds.ids)
-            if table is None or write.parcel is None:
-                return Written(0, 0)
-            first_key, before = self.next_key, table.state.num_inserted
-            try:
-                result = Written(first_key, take_in(table, write, write.parcel, holds, self.layouts, first_key))
-            except InvalidInputError as error:
-                raise _naming(table, error) from None
-            finally:
-                self.next_key += table.state.num_inserted - before
-            if lane:
-                self._keep_receipt(lane, serial, result)
+        written = self.lock.run(self._write, write, holds, lane, serial)
+        if written.inserted and write.table in self.tables:
+            self.memory.check(self.tables[write.table])
+        return written
+
+    def _write(self, write: Write, holds: Holds, lane: int, serial: int) -> Written:
+        table = self.table(write.table) if write.parcel else None
+        if lane:
+            last, receipt = self.receipts.get(lane, (-1, Written(0, 0)))
+            if serial <= last:
+                return receipt if serial == last else Written(0, 0)
+            self._keep_receipt(lane, serial, Written(0, 0))  # a late twin must not succeed where this one fails
+        parcels.drop_held(self.store.address, write.drop, holds.ids)
+        parcel = write.parcel
+        if table is None or parcel is None:
+            return Written(0, 0)
+        first_key = self.next_key
+        inserted_before = table.state.num_inserted
+
+        def use_keys_up() -> None:
+            self.next_key = first_key + table.state.num_inserted - inserted_before
             self._wake(table)
-        self.memory.check(table)
-        return result
+
+        try:
+            inserted = ensure(lambda: take_in(table, write, parcel, holds, self.layouts, first_key), use_keys_up)
+        except InvalidInputError as error:
+            raise _naming(table, error) from None
+        if lane:
+            self._keep_receipt(lane, serial, Written(first_key, inserted))
+        return Written(first_key, inserted)
 
     def _keep_receipt(self, lane: int, serial: int, result: Written) -> None:
         self.receipts[lane] = serial, result
@@ -92,62 +108,105 @@ class Engine:
             self.receipts.popitem(last=False)
 
     def release(self, holds: Holds) -> None:
-        with self.lock:
-            holds.release(self.store)
+        self.lock.run(holds.release, self.store)
 
     def update(self, updates: Sequence[Update]) -> int:
-        with self.lock:
-            return self._update(updates)
+        """Returns how many keys were live or, for the end of a lease, leased."""
+        return self.lock.run(self._update, updates)
 
     def _update(self, updates: Sequence[Update]) -> int:
         """Priorities were checked for NaN and sign where they came in."""
-        for name, _, priorities in updates:
-            table = self.table(name)
+        for update in updates:
+            table = self.table(update.table)
             if table.priority_limit < np.inf:
-                check_priorities(priorities, table.priority_limit)
-        live = 0
-        for name, keys, priorities in updates:
-            live += mutation.update(self.tables[name].address, keys, priorities, self._scratch)
-        return live
+                check_priorities(update.priorities, table.priority_limit)
+        count = 0
+        for name, keys, priorities, action in updates:
+            table = self.tables[name]
+            if action == Action.PRIORITIZE:
+                count += mutation.update(table.address, keys, priorities, self._scratch)
+            else:
+                count += table.leases.ack(keys) if action == Action.ACK else table.leases.nack(keys)
+                self._wake(table)
+        return count
 
-    def draw(self, asks: Sequence[Ask], updates: Sequence[Update], deliver: Deliver) -> list[Drawn] | Blocked:
-        """Apply the updates, then serve every ask or none. Asks name different tables."""
-        with self.lock:
-            if updates:
-                self._update(updates)
-            for ask in asks:
-                table = self.table(ask.table)
-                try:
-                    table.check_batch(ask.rows)
-                    if table.drawable(ask.admitted) < ask.rows:
-                        table.check_blocked(ask.rows)
-                        return Blocked(ask.table, ask.rows, table.explain(True, ask.rows))
-                except InvalidInputError as error:
-                    raise _naming(table, error) from None
-            return [self._draw(self.tables[ask.table], ask, deliver) for ask in asks]
+    def draw(
+        self, asks: Sequence[Ask], updates: Sequence[Update], deliver: Deliver, handover: int = 0
+    ) -> list[Drawn] | Blocked:
+        """Apply the updates, then serve every ask or none. Asks name different tables.
 
-    def _draw(self, table: LiveTable, ask: Ask, deliver: Deliver) -> Drawn:
+        A draw that uses items up can be undone until `settle` is given its `handover` number. A second draw with the
+        same number takes the place of the first.
+        """
+        return self.lock.run(self._draw_all, asks, updates, deliver, handover)
+
+    def _draw_all(
+        self, asks: Sequence[Ask], updates: Sequence[Update], deliver: Deliver, handover: int
+    ) -> list[Drawn] | Blocked:
+        if self.handovers.has_failed(handover):
+            raise InvalidInputError("the draw was given up before it arrived")
+        if handover in self.handovers.open:
+            self._settle((), (), [handover])
+        if updates:
+            self._update(updates)
+        for ask in asks:
+            table = self.table(ask.table)
+            try:
+                table.check_batch(ask.rows)
+                if ask.lease:
+                    table.check_leasable()
+                if table.drawable(ask.admitted) < ask.rows:
+                    table.check_blocked(ask.rows)
+                    return Blocked(ask.table, ask.rows, table.explain(True, ask.rows))
+            except InvalidInputError as error:
+                raise _naming(table, error) from None
+        try:
+            parts = [self._draw(self.tables[ask.table], ask, deliver, handover) for ask in asks]
+        except BaseException:
+            self.handovers.undo(handover)
+            raise
+        if not handover:
+            self.handovers.make_final(handover)
+        return parts
+
+    def _draw(self, table: LiveTable, ask: Ask, deliver: Deliver, handover: int) -> Drawn:
         state, held, version = table.state, NO_KEYS, 0
         if ask.held is not None and ask.held.stamp[0] == self.epoch and 0 <= ask.held.stamp[1] <= state.version:
             held, version = ask.held.keys, ask.held.stamp[1]
         sampling.measure(table.address, ask.want_floor)
         info, found = np.empty((5, ask.rows), np.int64), np.empty((4, ask.rows), np.int32)
         drawn = Drawn(info, None, None, state.mass, state.size * state.least / state.mass if state.least else 0.0)
-        try:
+        if state.max_times:
+            taken = Taken(table, ask.rows, ask.lease)
+            self.handovers.add(handover, taken)
+            missing = leases.take(table.address, held, taken.lease, info, found, taken.records.ctypes.data)
+            drawn.can_undo = True
+        else:
             missing = sampling.draw(table.address, held, version, info, found)
-            drawn.data = deliver(self._view(table, found, missing))
-        finally:
-            if state.dying:
-                mutation.bury_drawn(table.address)
+        drawn.data = deliver(self._view(table, found, missing))
         if missing < ask.rows:
             drawn.places = found[PLACE, :missing]
         if ask.ahead:
             keys = np.empty(ask.ahead, np.int64)
             if sampling.draw_ahead(table.address, keys, np.empty(ask.ahead, np.int32)):
                 drawn.ahead = Candidates(keys, (self.epoch, state.version))
-        if table.wanted:
-            self._wake(table)
+        if table.waiters.by_need:
+            self._wake(table, always=bool(ask.lease))  # waiters must learn when the new lease expires
         return drawn
+
+    def settle(self, delivered: Sequence[int], failed: Sequence[int]) -> None:
+        """Hear how hand-overs ended. Hearing it twice does no harm."""
+        self.lock.run(self._settle, delivered, failed, ())
+
+    def _settle(self, delivered: Sequence[int], failed: Sequence[int], repeated: Sequence[int]) -> None:
+        for number in delivered:
+            self.handovers.make_final(number)
+        for number in failed:
+            self.handovers.fail(number)
+        for number in repeated:
+            self.handovers.undo(number)
+        if failed or repeated:
+            self._changed.notify()
 
     def _view(self, table: LiveTable, found: np.ndarray, count: int) -> ItemView:
         heads = found[HEAD, :count]
@@ -161,66 +220,89 @@ class Engine:
 
     def fetch(self, name: str, keys: np.ndarray, deliver: Deliver) -> Drawn:
         """The live items among `keys`. No counter moves."""
-        info, found = np.empty((5, len(keys)), np.int64), np.empty((4, len(keys)), np.int32)
-        with self.lock:
-            table = self.table(name)
-            table.check_bytes(len(keys))
-            live = sampling.look_up(table.address, keys, info, found)
-            sampling.measure(table.address, False)
-            data = deliver(self._view(table, found, live))
-            places = None if live == len(keys) else found[PLACE, :live]
-            return Drawn(np.ascontiguousarray(info[:, :live]), data, places, table.state.mass)
+        return self.lock.run(self._fetch, name, keys, deliver)
+
+    def _fetch(self, name: str, keys: np.ndarray, deliver: Deliver) -> Drawn:
+        table = self.table(name)
+        table.check_bytes(len(keys))
+        info = np.empty((5, len(keys)), np.int64)
+        found = np.empty((4, len(keys)), np.int32)
+        live = sampling.look_up(table.address, keys, info, found)
+        sampling.measure(table.address, False)
+        data = deliver(self._view(table, found, live))
+        places = None if live == len(keys) else found[PLACE, :live]
+        return Drawn(np.ascontiguousarray(info[:, :live]), data, places, table.state.mass)
 
     def keys(self, name: str) -> np.ndarray:
         """All live keys, oldest first."""
-        with self.lock:
-            table = self.table(name)
-            keys = table.items["key"][: table.state.high].copy()
+        keys = self.lock.run(self._keys_by_slot, name)
         keys.sort(kind="stable")  # keys grow with time, and slots mostly lie in a few runs of them
         return keys[np.searchsorted(keys, 1) :]
 
+    def _keys_by_slot(self, name: str) -> np.ndarray:
+        table = self.table(name)
+        return table.items["key"][: table.state.high].copy()
+
     def delete(self, name: str, keys: np.ndarray) -> int:
-        with self.lock:
-            table = self.table(name)
-            deleted: int = mutation.delete(table.address, keys)
-            self._wake(table)
-            return deleted
+        return self.lock.run(self._delete, name, keys)
+
+    def _delete(self, name: str, keys: np.ndarray) -> int:
+        table = self.table(name)
+        deleted: int = mutation.delete(table.address, keys)
+        self._wake(table)
+        return deleted
 
     def clear(self, name: str) -> None:
-        with self.lock:
-            table = self.table(name)
-            table.clear()
-            self.store.shrink_if_empty()
-            self._wake(table)
+        self.lock.run(self._clear, name)
+
+    def _clear(self, name: str) -> None:
+        table = self.table(name)
+        self.handovers.forget_table(table)
+        table.clear()
+        self.store.shrink_if_empty()
+        self._wake(table)
 
     def survey(self, names: Sequence[str], updates: Sequence[Update]) -> list[Standing]:
-        with self.lock:
-            self._update(updates)
-            return [self.table(name).standing() for name in names]
+        return self.lock.run(self._survey, names, updates)
+
+    def _survey(self, names: Sequence[str], updates: Sequence[Update]) -> list[Standing]:
+        self._update(updates)
+        return [self.table(name).standing() for name in names]
 
     def wait(self, name: str, sampling_: bool, rows: int, seconds: float, waited: float) -> Standing:
         """Block for up to `seconds` until the table admits a sample of `rows`, or an insert."""
-        call, started = (sampling_, rows), time.monotonic()
-        with self.lock:
-            table, ticket = self.table(name), object()
-            table.waiters[ticket] = (*call, started - waited)
-            table.wanted[call] += 1
-            try:
-                self._wake(table)  # a sampler's need can make room for inserts
-                self._changed.wait_for(lambda: self.closed or table.admits(*call), seconds)
-                return self.table(name).standing(*call)
-            finally:
-                del table.waiters[ticket]
-                table.wanted -= collections.Counter([call])
-                table.seconds_waited[sampling_] += time.monotonic() - started
+        table = self.lock.run(self.table, name)
+        waiter = Waiter(Need(sampling_, rows), time.monotonic() - waited)
+        return ensure(lambda: self._wait(table, waiter, seconds), lambda: self.lock.run(table.waiters.discard, waiter))
 
-    def _wake(self, table: LiveTable) -> None:
-        if table.wanted and any(table.admits(*call) for call in table.wanted):
-            self._changed.notify_all()
+    def _wait(self, table: LiveTable, waiter: Waiter, seconds: float) -> Standing:
+        end = waiter.slice_started + seconds
+
+        def join() -> None:
+            table.waiters.add(waiter)
+            self._wake(table)  # a sampler's need can make room for inserts
+
+        def next_look() -> float:
+            """Now if the call is admitted; otherwise the end, or the moment at which a lease may admit it."""
+            if self.table(table.name).admits(*waiter.need):
+                return -math.inf
+            return min(end, table.leases.next_expiry) if table.state.leased else end
+
+        def is_sooner() -> bool:
+            return self.lock.run(next_look) < due
+
+        self.lock.run(join)
+        while (due := self.lock.run(next_look)) > -math.inf and (now := time.monotonic()) < end:
+            self._changed.wait(is_sooner, due - now)
+        return self.lock.run(lambda: self.table(table.name).standing(*waiter.need))
+
+    def _wake(self, table: LiveTable, always: bool = False) -> None:
+        needs = table.waiters.by_need
+        if needs and (always or any(table.admits(*need) for need in needs)):
+            self._changed.notify()
 
     def describe(self, names: Sequence[str] = ()) -> list[TableInfo]:
-        with self.lock:
-            return [self.table(name).info() for name in names or self.tables]
+        return self.lock.run(lambda: [self.table(name).info() for name in names or self.tables])
 
     def checkpoint(self) -> str:
         if self.save is None:
@@ -229,9 +311,8 @@ class Engine:
 
     def close(self) -> None:
         """Refuse all further calls, and end every wait."""
-        with self.lock:
-            self.closed = True
-            self._changed.notify_all()
+        self.lock.run(setattr, self, "closed", True)
+        self._changed.notify()
 
 
 def _naming(table: LiveTable, error: InvalidInputError) -> InvalidInputError:

@@ -11,6 +11,7 @@ from replay_core.storage.layout import Layout
 from replay_core.storage.parcel import ItemView, Parcel
 from replay_core.storage.store import RowStore
 from replay_core.structure.keys import check_priorities
+from replay_core.sync import complete, ensure
 
 _MAX_NAME = 2**28
 
@@ -48,10 +49,13 @@ class Layouts:
         if layout.text not in self.ids:
             if len(self.all) == MAX_LAYOUTS:
                 raise InvalidInputError(f"one service holds items of at most {MAX_LAYOUTS} different shapes")
-            self.plans[len(self.all)] = layout.plan_address
-            self.all.append(layout)
-            self.ids[layout.text] = len(self.all) - 1
+            complete(self._add, layout, len(self.all))
         return self.ids[layout.text]
+
+    def _add(self, layout: Layout, number: int) -> None:
+        self.plans[number] = layout.plan_address
+        self.all[number:] = [layout]
+        self.ids[layout.text] = number
 
 
 def take_in(table: LiveTable, write: Write, parcel: Parcel, holds: Holds, layouts: Layouts, first_key: int) -> int:
@@ -64,26 +68,32 @@ def take_in(table: LiveTable, write: Write, parcel: Parcel, holds: Holds, layout
     if any(layout.tracks for layout in parcel.layouts):
         table.reserve_uses()
     row_ids = np.zeros(parcel.shared + 1, np.int32)
-    try:
+    inserted_before = table.state.num_inserted
+    limiter_inserts_before = table.state.num_inserted - table.uncounted_inserts
+
+    def insert() -> int:
         if not parcels.adopt_shared(store.address, view.rows, parcel.lengths, parcel.names, holds.ids, row_ids):
             raise OutOfMemoryError(f"no memory for {len(parcel.data)} more bytes of rows")
         for layout_id in layout_ids.tolist():
             table.accept_layout(layout_id, layouts.all[layout_id])
         default = 0.0 if len(write.priorities) else mutation.largest_priority(table.address)
-        done: int = mutation.insert(
+        return mutation.insert(  # type: ignore[no-any-return]
             table.address, view.rows, parcel.shared + 1, count, parcel.layout_of,
             layout_ids, row_ids, write.priorities, default, first_key,
         )  # fmt: skip
-    finally:
-        store.release(row_ids)
+
+    def finish() -> None:
+        if parcel.shared:  # this zeroes the ids as it releases them, so it may run twice
+            parcels.drop_held(store.address, np.arange(len(row_ids), dtype=np.int32), row_ids)
+        if write.admission == Admission.BULK:
+            table.note_bulk(table.state.num_inserted - inserted_before, limiter_inserts_before)
+
+    done = ensure(insert, finish)
     if done == -1:
         raise OutOfMemoryError(f"no memory for an item of {parcel.lengths[parcel.shared]} bytes")
     if count:
         table.full_at_bytes = table.state.nbytes if 0 <= done < count else None
-    done = ~done if done < 0 else done  # the caller sends the rest again, and then meets the error above
-    if write.admission == Admission.BULK:
-        table.note_bulk(done)
-    return done
+    return ~done if done < 0 else done  # the caller sends the rest again, and then meets the error above
 
 
 def _validate(table: LiveTable, write: Write, parcel: Parcel, holds: Holds, layouts: Layouts) -> ItemView:

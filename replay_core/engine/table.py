@@ -1,6 +1,5 @@
 """A live table. The engine holds its lock around every call here."""
 
-import collections
 import ctypes
 import time
 from collections.abc import Sequence
@@ -10,8 +9,10 @@ import numpy as np
 from replay_core.engine.calls import Admission, Standing
 from replay_core.engine.config import Table, TableInfo
 from replay_core.engine.indexes import Indexes
+from replay_core.engine.leases import Leases
 from replay_core.engine.limiters import UNLIMITED, Counts, MinSize, Queue, RateLimiter
 from replay_core.engine.selectors import Prioritized, Selector
+from replay_core.engine.waiters import Waiters
 from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.kernels import mutation, sampling
 from replay_core.kernels.records import ITEM, TableState
@@ -20,6 +21,7 @@ from replay_core.storage.layout import TEXT, Layout
 from replay_core.storage.pages import grown
 from replay_core.storage.store import RowStore
 from replay_core.structure.signature import Signature
+from replay_core.sync import complete
 
 
 def priority_limit(*selectors: Selector) -> float:
@@ -46,9 +48,8 @@ class LiveTable:
         self.address = ctypes.addressof(self.state)
         self.uncounted_inserts = self.uncounted_samples = 0  # what the limiter does not weigh
         self.full_at_bytes: int | None = None  # a queue of this many bytes could not take its next item
-        self.waiters: dict[object, tuple[bool, int, float]] = {}  # sampling or not, rows, since when
-        self.wanted: collections.Counter[tuple[bool, int]] = collections.Counter()
-        self.seconds_waited = {True: 0.0, False: 0.0}  # by samples and by inserts
+        self.waiters = Waiters()
+        self.leases = Leases(self.address)
         self.items = np.zeros(1, ITEM)
         self._uses = np.zeros(0, np.int32)
         self._largest_batch = min(MAX_BATCH_ROWS, config.limiter.largest_batch())
@@ -61,15 +62,21 @@ class LiveTable:
             self._free_from = config.limiter.min_size
         self.reserve(1)
 
+    @property
+    def size(self) -> int:
+        """Leased items included. `state.size` counts only those that can be drawn."""
+        return self.state.size + self.state.leased
+
     def slots_in_order(self) -> np.ndarray:
         slots = np.empty(self.state.size, np.int32)
         mutation.list_slots(self.address, slots)
         return slots
 
-    def reserve(self, count: int) -> None:
+    def reserve(self, count: int, past_max_size: bool = False) -> None:
         """Make room for `count` more items. Slot 0 is not an item, and one is inserted before another is evicted."""
-        full = self.config.max_size + 2
-        needed = min(self.state.size + count + 2, full)
+        wanted = self.size + count + 2
+        full = max(self.config.max_size + 2, wanted if past_max_size else 0)
+        needed = min(wanted, full)
         if needed > len(self.items):
             # Slots cost nothing until they are filled, and growing means rebuilding the indexes.
             capacity = 512 if needed <= 512 else max(4 * needed, 2**23)
@@ -78,21 +85,31 @@ class LiveTable:
 
     def adopt(self, items: np.ndarray, slots: np.ndarray) -> None:
         """Take `items` as the slots, and index the live ones, which `slots` lists oldest first."""
-        state, indexes = self.state, Indexes(self.config.sampler, self.config.remover, len(items))
-        addresses = items.ctypes.data, indexes.buckets.ctypes.data, indexes.bound_levels.ctypes.data
-        depth = len(indexes.bound_levels)
-        # No call comes between the first change and the kernel, so Ctrl-C cannot leave the table half switched.
-        self.items, self._indexes = items, indexes
-        state.items, state.buckets, state.bounds = addresses
-        state.bucket_bits, state.bounds_depth = indexes.bucket_bits, depth
-        state.sampler, state.remover = indexes.sampler.address, indexes.remover.address
-        mutation.relink(self.address, slots)
+        indexes = Indexes(self.config.sampler, self.config.remover, len(items))
+        complete(self._switch_slots, items, indexes, slots, self.state.indexes_number + 1)
+
+    def _switch_slots(self, items: np.ndarray, indexes: Indexes, slots: np.ndarray, indexes_number: int) -> None:
+        state = self.state
+        self.items = items
+        self._indexes = indexes
+        state.items = items.ctypes.data
+        state.buckets = indexes.buckets.ctypes.data
+        state.bucket_bits = indexes.bucket_bits
+        state.bounds = indexes.bound_levels.ctypes.data
+        state.bounds_depth = len(indexes.bound_levels)
+        state.sampler = indexes.sampler.address
+        state.remover = indexes.remover.address
+        mutation.relink(self.address, slots, indexes_number)
 
     def reserve_uses(self) -> None:
         """Make room to count this table's references to every row id."""
         if len(self._uses) < len(self.store.table):
             uses = grown(self._uses[: self.store.state.high], len(self.store.table))
-            self._uses, self.state.uses = uses, uses.ctypes.data
+            complete(self._switch_uses, uses)
+
+    def _switch_uses(self, uses: np.ndarray) -> None:
+        self.state.uses = uses.ctypes.data
+        self._uses = uses
 
     def check_layouts(self, layouts: Sequence[Layout]) -> None:
         if not self.config.flexible:
@@ -101,17 +118,16 @@ class LiveTable:
                     raise SignatureError(conflict)
 
     def accept_layout(self, layout_id: int, layout: Layout) -> None:
-        self.layouts[layout_id] = layout
         self._item_bytes = max(self._item_bytes, layout.signature.nbytes)
         self._sizes_vary |= any(place.codec == TEXT for place in layout.places) or layout.signature.ragged
         if self.signature is None and not self.config.flexible:
             self.signature = layout.signature
+        self.layouts[layout_id] = layout  # last, since a layout that is listed is not checked again
 
     def counts(self) -> Counts:
         state = self.state
-        return Counts(
-            state.size, state.num_inserted - self.uncounted_inserts, state.num_sampled - self.uncounted_samples
-        )
+        samples = state.num_sampled - state.num_returned - self.uncounted_samples
+        return Counts(state.size + state.leased, state.num_inserted - self.uncounted_inserts, samples)
 
     def _draws_left(self) -> int:
         state = self.state
@@ -122,7 +138,7 @@ class LiveTable:
             return UNLIMITED
         limiter = self.config.limiter
         if admitted and isinstance(limiter, RateLimiter) and not limiter.exact:
-            return self._draws_left() if self.state.size >= limiter.min_size else 0
+            return self._draws_left() if self.size >= limiter.min_size else 0
         return min(limiter.drawable(self.counts()), self._draws_left())
 
     def _is_full_of_bytes(self) -> bool:
@@ -136,7 +152,7 @@ class LiveTable:
         if admission == Admission.BULK or (admission == Admission.CONTINUE and not limiter.exact):
             return UNLIMITED
         # A sampler that waits for unused items can't pay off the balance, so holding inserts would block both.
-        lacking = max((rows for sampling, rows in self.wanted if sampling), default=0) - self._draws_left()
+        lacking = self.waiters.largest_sample() - self._draws_left()
         return limiter.room(self.counts()) or max(lacking, 0)
 
     def check_batch(self, rows: int) -> None:
@@ -148,10 +164,17 @@ class LiveTable:
             )
         self.check_bytes(rows)
 
+    def check_leasable(self) -> None:
+        if self.state.max_times != 1:
+            raise InvalidInputError(
+                "a lease needs a table that gives each item once, such as Table.queue, "
+                f"but max_times_sampled is {self.config.max_times_sampled}"
+            )
+
     def check_blocked(self, rows: int) -> None:
         """Refuse a batch that must wait for items that the table has no room for."""
         config, state = self.config, self.state
-        if state.keeps_all and not self.room():
+        if state.keeps_all and not self.room() and not state.leased:
             full = f"max_bytes={config.max_bytes}" if self._is_full_of_bytes() else f"{config.limiter}"
             cause = f"{state.size} items fill {full}, and can give {self._draws_left()} rows"
         elif (most := self._most_by_bytes()) < config.limiter.least_size():
@@ -172,7 +195,7 @@ class LiveTable:
 
     def check_bytes(self, rows: int) -> None:
         """Where items differ in size, only reading them tells what they take, so their mean stands in here."""
-        too_many = self._sizes_vary and rows * self.state.nbytes > MAX_BATCH_BYTES * self.state.size
+        too_many = self._sizes_vary and rows * self.state.nbytes > MAX_BATCH_BYTES * self.size
         if too_many or rows * self._item_bytes > MAX_BATCH_BYTES:
             raise InvalidInputError(f"a batch of {rows} would take more than the limit of {MAX_BATCH_BYTES} bytes")
 
@@ -180,6 +203,10 @@ class LiveTable:
         return self.drawable() >= rows if sampling else self.room() > 0
 
     def explain(self, sampling: bool, rows: int) -> str:
+        reason = self._explain(sampling, rows)
+        return f"{reason}; {self.state.leased} items are leased" if self.state.leased else reason
+
+    def _explain(self, sampling: bool, rows: int) -> str:
         counts = self.counts()
         if sampling and self._draws_left() < rows and counts.size >= self.config.limiter.least_size() - 1:
             return f"the table holds {counts.size} items, which can give {self._draws_left()} of the {rows} rows"
@@ -191,24 +218,32 @@ class LiveTable:
         sampling.measure(self.address, True)
         reason = "" if self.admits(sampling_, rows) else self.explain(sampling_, rows)
         state, largest = self.state, mutation.largest_priority(self.address)
-        return Standing(state.size, state.mass, state.least, self.drawable(), self.room(), reason, largest)
+        return Standing(
+            state.size, state.mass, state.least, self.drawable(), self.room(), reason, largest, state.leased
+        )
 
-    def note_bulk(self, count: int) -> None:
+    def note_bulk(self, count: int, limiter_inserts_before: int) -> None:
         """Let `count` loaded items count toward a ratio only as far as its minimum size."""
-        before = self.counts().inserts - count
-        self.uncounted_inserts += count - min(count, max(self.config.limiter.least_size() - before, 0))
+        counted = min(count, max(self.config.limiter.least_size() - limiter_inserts_before, 0))
+        self.uncounted_inserts = self.state.num_inserted - limiter_inserts_before - counted
 
     def clear(self) -> None:
+        complete(self._clear)
+
+    def _clear(self) -> None:
         mutation.delete_all(self.address)
         self.layouts, self._item_bytes = {}, 1
         self.state.num_unique_sampled = self.state.num_deleted_episodes = 0
-        self.uncounted_inserts, self.uncounted_samples = self.state.num_inserted, self.state.num_sampled
+        self.uncounted_inserts = self.state.num_inserted
+        self.uncounted_samples = self.state.num_sampled - self.state.num_returned
 
     def info(self) -> TableInfo:
         config, state, counts, now = self.config, self.state, self.counts(), time.monotonic()
         return TableInfo(
             name=self.name,
-            size=state.size,
+            size=self.size,
+            leased=state.leased,
+            num_expired=state.num_expired,
             max_size=config.max_size,
             bytes=state.nbytes,
             max_bytes=config.max_bytes,
@@ -222,10 +257,10 @@ class LiveTable:
             limiter_samples=counts.samples,
             signature=self.signature and self.signature.spec(),
             waiting=tuple(
-                f"{'sample' if sampling else 'insert'}({rows}) has waited {now - since:.0f} s: "
-                + self.explain(sampling, rows)
-                for sampling, rows, since in self.waiters.values()
-                if not self.admits(sampling, rows)
+                f"{'sample' if waiter.need.sampling else 'insert'}({waiter.need.rows}) has waited "
+                f"{now - waiter.call_started:.0f} s: {self.explain(*waiter.need)}"
+                for waiter in self.waiters
+                if not self.admits(*waiter.need)
             ),
             sampler=config.sampler,
             remover=config.remover,

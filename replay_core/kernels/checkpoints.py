@@ -8,10 +8,9 @@ import numpy as np
 from replay_core.kernels.items import refs_start
 from replay_core.kernels.jit import INT, kernel, reads, writes
 from replay_core.kernels.memory import data_of, i64_at, load32, record_at
-from replay_core.kernels.records import item_at, selector_at, table_at
+from replay_core.kernels.records import item_at, table_at
 from replay_core.kernels.rows import add_row, release, retain, row_at, store_at
-from replay_core.kernels.selectors import select
-from replay_core.kernels.slots import bury, charge, unlink
+from replay_core.kernels.slots import charge
 
 # A free slot has key 0, and its `head` is the next free slot. Keys grow with time, so they give the order.
 SLOT = np.dtype([("key", "<i8"), ("priority", "<f8"), ("times", "<i4"), ("head", "<i4"), ("layout", "<i4")])
@@ -160,11 +159,3 @@ def finish_store(store_address: int) -> None:
             release(store, row_id)
         else:
             row.uses, store.free_id = -store.free_id, row_id
-
-
-@kernel(INT)
-def evict_excess(table_address: int) -> None:
-    table = table_at(table_address, 0)
-    while table.size > table.max_size or table.nbytes > table.max_bytes:
-        unlink(table, select(table, selector_at(table.remover, 0))[0])
-        bury(table)

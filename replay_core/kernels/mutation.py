@@ -6,10 +6,21 @@ from replay_core.kernels.extremes import extreme, note_priority
 from replay_core.kernels.items import refs_start
 from replay_core.kernels.jit import FLOAT, INT, kernel, reads, writes
 from replay_core.kernels.memory import data_of, i32_at, i64_at, load32, prefetch, store32
-from replay_core.kernels.records import PRIORITIZED, item_at, selector_at, table_at
+from replay_core.kernels.records import LEASED, PRIORITIZED, item_at, selector_at, table_at
 from replay_core.kernels.rows import add_row, row_at, store_at
-from replay_core.kernels.selectors import change, select, weigh
-from replay_core.kernels.slots import bury, charge, discharge, find, find_all, link, take_slot, unlink
+from replay_core.kernels.selectors import change, weigh
+from replay_core.kernels.slots import (
+    bury,
+    charge,
+    discharge,
+    evict_excess,
+    find,
+    find_all,
+    hash_key,
+    link,
+    take_slot,
+    unlink,
+)
 from replay_core.kernels.sumtree import leaf_address
 
 
@@ -58,9 +69,7 @@ def insert(
         item.times, item.head, item.layout = 0, head_id, layout
         link(table, slot, sampler_weight, remover_weight)
         table.num_inserted += 1
-        while table.size > table.max_size or table.nbytes > table.max_bytes:
-            unlink(table, select(table, remover)[0])
-            bury(table)
+        evict_excess(table)
     return count
 
 
@@ -86,8 +95,9 @@ def update(table_address: int, keys: np.ndarray, priorities: np.ndarray, scratch
                 if item.priority != priority:
                     item.priority, item.version = priority, table.version
                     note_priority(table, slot, priority)
-                    change(table, sampler, slot, priority)
-                    change(table, remover, slot, priority)
+                    if item.older != LEASED:
+                        change(table, sampler, slot, priority)
+                        change(table, remover, slot, priority)
     return live
 
 
@@ -109,18 +119,22 @@ def delete_all(table_address: int) -> None:
     while table.size:
         unlink(table, np.int64(item_at(table.items, 0).newer))
         bury(table)
+    for slot in range(1, table.high if table.leased else 0):
+        if item_at(table.items, slot).key:
+            unlink(table, slot)
+            bury(table)
     table.high, table.free_slot = 1, 0
 
 
 @kernel(INT)
-def bury_drawn(table_address: int) -> None:
-    bury(table_at(table_address, 0))
+def evict(table_address: int) -> None:
+    evict_excess(table_at(table_address, 0))
 
 
 @kernel(INT)
 def largest_priority(table_address: int) -> float:
     table = table_at(table_address, 0)
-    return extreme(table, np.int64(0)) if table.size else 1.0
+    return extreme(table, np.int64(0)) if table.size + table.leased else 1.0
 
 
 @kernel(INT, writes(np.int32))
@@ -131,10 +145,17 @@ def list_slots(table_address: int, out: np.ndarray) -> None:
         slot = out[index] = item_at(table.items, slot).newer
 
 
-@kernel(INT, reads(np.int32))
-def relink(table_address: int, slots: np.ndarray) -> None:
-    """Fill empty indexes with the items in `slots`, oldest first."""
+@kernel(INT, reads(np.int32), INT)
+def relink(table_address: int, slots: np.ndarray, indexes_number: int) -> None:
+    """Fill empty indexes with the leased items and those in `slots`, oldest first. It does so once for each number."""
     table = table_at(table_address, 0)
+    if table.indexes_number == indexes_number:
+        return
+    table.indexes_number = indexes_number
+    for slot in range(1, table.high if table.leased else 0):
+        item = item_at(table.items, slot)
+        if item.key and item.older == LEASED:
+            hash_key(table, slot)
     sampler, remover, ring = selector_at(table.sampler, 0), selector_at(table.remover, 0), item_at(table.items, 0)
     table.size = table.draws_used = ring.older = ring.newer = 0
     for index in range(len(slots)):

@@ -11,11 +11,14 @@ UNIFORM, PRIORITIZED, FIFO, LIFO, MIN_HEAP, MAX_HEAP = range(6)
 TOUCHED = 1024  # leaf blocks that a sum tree notes before it recomputes their parents
 
 # Items live in slots from 1. Slot 0 closes the ring of `older` and `newer`. A free slot has key 0.
+# A leased item is outside the ring and the selectors: its `older` is LEASED, and its `newer` is the lease's number.
+# `size` counts the visible items, and `leased` the others.
 # `chain` links a hash bucket, or the free or the dying slots. `version` is the table's version modulo 2**32.
 ITEM = np.dtype(
     [("key", np.int64), ("priority", np.float64)]
     + [(name, np.int32) for name in ("chain", "version", "times", "head", "layout", "older", "newer")]
 )
+LEASED = -1
 ITEM_BYTES = ITEM.itemsize
 item_at = record_at(ITEM)
 
@@ -23,8 +26,9 @@ SelectorState, selector_at = state_type("SelectorState", "kind levels depth touc
 TableState, table_at = state_type(
     "TableState",
     "items high free_slot dying size buckets bucket_bits bounds bounds_depth sampler remover store plans uses "
-    "nbytes version random max_size max_bytes max_times keeps_all draws_used "
-    "num_inserted num_sampled num_unique_sampled num_removed num_episodes num_deleted_episodes",
+    "nbytes version random max_size max_bytes max_times keeps_all draws_used leased indexes_number "
+    "num_inserted num_sampled num_unique_sampled num_removed num_episodes num_deleted_episodes "
+    "num_returned num_expired",
     "mass least",
 )
 

@@ -11,9 +11,19 @@ import numpy as np
 from replay_core.kernels.extremes import extreme
 from replay_core.kernels.jit import BOOL, FLOAT, INT, helper, inlined, kernel, reads, writes
 from replay_core.kernels.memory import data_of, f64_at, i32_at
-from replay_core.kernels.records import FIFO, LIFO, PRIORITIZED, UNIFORM, item_at, random_unit, selector_at, table_at
+from replay_core.kernels.records import (
+    FIFO,
+    LEASED,
+    LIFO,
+    PRIORITIZED,
+    UNIFORM,
+    item_at,
+    random_unit,
+    selector_at,
+    table_at,
+)
 from replay_core.kernels.selectors import select, select_uniform
-from replay_core.kernels.slots import find, find_all, prefetch_item, unlink
+from replay_core.kernels.slots import find, find_all, prefetch_item
 from replay_core.kernels.sumtree import descend, leaf_address, total, weight_of
 
 KEY, TIMES, SIZE, PROBABILITY, PRIORITY = range(5)
@@ -50,7 +60,7 @@ def _changed_since(table: Any, slot: int, version: int) -> bool:
 
 
 @inlined
-def _report(table: Any, slot: int, info: Any, row: int, size: int, probability: float) -> None:
+def report(table: Any, slot: int, info: Any, row: int, size: int, probability: float) -> None:
     item = item_at(table.items, slot)
     info[KEY, row], info[TIMES, row], info[SIZE, row] = item.key, item.times, size
     f64_at(_line(info, PROBABILITY))[row] = probability
@@ -58,7 +68,7 @@ def _report(table: Any, slot: int, info: Any, row: int, size: int, probability: 
 
 
 @inlined
-def _count_sample(table: Any, slot: int) -> None:
+def count_sample(table: Any, slot: int) -> None:
     item = item_at(table.items, slot)
     table.num_unique_sampled += item.times == 0
     if item.times < 0x7FFFFFFF:
@@ -67,7 +77,7 @@ def _count_sample(table: Any, slot: int) -> None:
 
 
 @inlined
-def _list(table: Any, slot: int, found: Any, at: int, row: int) -> None:
+def list_item(table: Any, slot: int, found: Any, at: int, row: int) -> None:
     item = item_at(table.items, slot)
     found[HEAD, at], found[LAYOUT, at], found[PLACE, at] = item.head, item.layout, row
 
@@ -83,21 +93,19 @@ def draw(table_address: int, held: np.ndarray, version: int, info: np.ndarray, f
 
     `held` was drawn at `version`. A row keeps its candidate only if the candidate and the fresh draw are both
     unchanged since: among unchanged items the old and the new distribution agree, so the swap alters nothing.
-    Items that are used up stay readable until `bury_drawn`.
+    A table with `max_times_sampled` is drawn from by `leases.take` instead.
     """
     table, count, missing = table_at(table_address, 0), info.shape[1], 0
     sampler, size = selector_at(table.sampler, 0), table.size
     table.num_sampled += count
-    if table.max_times or sampler.kind > PRIORITIZED:
+    if sampler.kind > PRIORITIZED:
         for row in range(count):
             slot, probability = select(table, sampler)
-            _count_sample(table, slot)
-            _report(table, slot, info, row, size if sampler.kind > PRIORITIZED else table.size, probability)
+            count_sample(table, slot)
+            report(table, slot, info, row, size, probability)
             if row >= len(held) or held[row] != info[KEY, row]:
-                _list(table, slot, found, missing, row)
+                list_item(table, slot, found, missing, row)
                 missing += 1
-            if table.max_times and info[TIMES, row] >= table.max_times:
-                unlink(table, slot)
         return missing
     slots, candidates, mass = i32_at(_line(found, SLOT)), i32_at(_line(found, PLACE)), _mass(table)
     _draw_independently(table, _line(found, SLOT), _line(info, PROBABILITY), count)
@@ -112,10 +120,10 @@ def draw(table_address: int, held: np.ndarray, version: int, info: np.ndarray, f
         if candidate and not _changed_since(table, candidate, version) and not _changed_since(table, slot, version):
             slot = candidate
         else:
-            _list(table, slot, found, missing, row)  # overwrites only candidates that were already used
+            list_item(table, slot, found, missing, row)  # overwrites only candidates that were already used
             missing += 1
-        _count_sample(table, slot)
-        _report(table, slot, info, row, size, _probability(table, slot, mass))
+        count_sample(table, slot)
+        report(table, slot, info, row, size, _probability(table, slot, mass))
     return missing
 
 
@@ -149,8 +157,10 @@ def look_up(table_address: int, keys: np.ndarray, info: np.ndarray, found: np.nd
         slot = np.int64(find(table, keys[row]))
         if slot:
             probability = 1.0 * (slot == first) if ordered else _probability(table, slot, mass)
-            _report(table, slot, info, live, table.size, probability)
-            _list(table, slot, found, live, row)
+            if item_at(table.items, slot).older == LEASED:
+                probability = 0.0
+            report(table, slot, info, live, table.size, probability)
+            list_item(table, slot, found, live, row)
             live += 1
     return live
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from replay_core.kernels.jit import helper, inlined
 from replay_core.kernels.memory import f64_at, i32_at
-from replay_core.kernels.records import FIFO, LIFO, MIN_HEAP, PRIORITIZED, item_at, random_unit
+from replay_core.kernels.records import FIFO, LEASED, LIFO, MIN_HEAP, PRIORITIZED, item_at, random_unit
 from replay_core.kernels.sumtree import descend_one, leaf_address, set_weight, total, weight_of
 
 
@@ -80,7 +80,8 @@ def select_uniform(table: Any) -> int:
         return slot  # type: ignore[return-value]
     while True:
         guess = 1 + int(random_unit(table) * (table.high - 1))
-        if table.size == table.high - 1 or item_at(table.items, guess).key:
+        item = item_at(table.items, guess)
+        if table.size == table.high - 1 or (item.key and item.older != LEASED):
             return guess
 
 

@@ -8,9 +8,9 @@ from replay_core.kernels.extremes import note_priority
 from replay_core.kernels.items import episode_row, refs_start
 from replay_core.kernels.jit import helper, inlined
 from replay_core.kernels.memory import i32_at, i64_at, load32, prefetch
-from replay_core.kernels.records import ITEM_BYTES, item_at, selector_at
+from replay_core.kernels.records import ITEM_BYTES, LEASED, item_at, selector_at
 from replay_core.kernels.rows import release, retain, row_at, store_at
-from replay_core.kernels.selectors import add, remove
+from replay_core.kernels.selectors import add, remove, select
 
 
 @inlined
@@ -49,24 +49,51 @@ def find_all(table: Any, keys_address: int, slots_address: int, count: int) -> N
 
 
 @inlined
-def link(table: Any, slot: int, sampler_weight: float, remover_weight: float) -> None:
-    """Make the filled slot the table's newest item."""
-    item, ring = item_at(table.items, slot), item_at(table.items, 0)
+def hash_key(table: Any, slot: int) -> None:
+    """Let the filled slot be found by its key."""
+    item = item_at(table.items, slot)
     bucket = i32_at(_bucket(table, item.key))
-    item.chain, bucket[0] = bucket[0], slot
-    item.older, item.newer = ring.older, 0
-    item_at(table.items, ring.older).newer = slot
-    ring.older = slot
+    item.chain = bucket[0]
+    bucket[0] = slot
+    note_priority(table, slot, item.priority)
+
+
+@inlined
+def show(table: Any, slot: int, older: int, sampler_weight: float, remover_weight: float) -> None:
+    """Let the selectors choose the item, which comes right after the slot `older` in insertion order."""
+    item = item_at(table.items, slot)
+    item.older = older
+    item.newer = item_at(table.items, older).newer
+    item_at(table.items, item.newer).older = slot
+    item_at(table.items, older).newer = slot
     table.size += 1
     table.draws_used += item.times
-    note_priority(table, slot, item.priority)
     add(table, selector_at(table.sampler, 0), slot, sampler_weight)
     add(table, selector_at(table.remover, 0), slot, remover_weight)
 
 
+@inlined
+def hide(table: Any, slot: int) -> None:
+    """Undo `show`."""
+    item = item_at(table.items, slot)
+    item_at(table.items, item.older).newer = item.newer
+    item_at(table.items, item.newer).older = item.older
+    table.size -= 1
+    table.draws_used -= item.times
+    remove(table, selector_at(table.sampler, 0), slot)
+    remove(table, selector_at(table.remover, 0), slot)
+
+
+@inlined
+def link(table: Any, slot: int, sampler_weight: float, remover_weight: float) -> None:
+    """Make the filled slot the table's newest item."""
+    hash_key(table, slot)
+    show(table, slot, item_at(table.items, 0).older, sampler_weight, remover_weight)
+
+
 @helper
 def unlink(table: Any, slot: int) -> None:
-    """Take the item out of the table. Its rows stay until `bury`, so that it can still be read."""
+    """Take the item out of the table. `bury` then frees it."""
     item = item_at(table.items, slot)
     bucket = i32_at(_bucket(table, item.key))
     if bucket[0] == slot:
@@ -76,13 +103,11 @@ def unlink(table: Any, slot: int) -> None:
         while before.chain != slot:
             before = item_at(table.items, before.chain)
         before.chain = item.chain
-    item_at(table.items, item.older).newer = item.newer
-    item_at(table.items, item.newer).older = item.older
-    table.size -= 1
-    table.draws_used -= item.times
+    if item.older == LEASED:
+        table.leased -= 1
+    else:
+        hide(table, slot)
     table.num_removed += 1
-    remove(table, selector_at(table.sampler, 0), slot)
-    remove(table, selector_at(table.remover, 0), slot)
     item.key, item.chain = 0, table.dying
     table.dying = slot
 
@@ -134,6 +159,16 @@ def bury(table: Any) -> None:
         discharge(table, np.int64(item.head), np.int64(item.layout))
         table.dying, item.chain = item.chain, table.free_slot
         table.free_slot = slot
+
+
+@inlined
+def evict_excess(table: Any) -> None:
+    """Let the remover choose items until the table is within its bounds. It cannot choose leased ones."""
+    if table.keeps_all:
+        return
+    while table.size and (table.size + table.leased > table.max_size or table.nbytes > table.max_bytes):
+        unlink(table, select(table, selector_at(table.remover, 0))[0])
+        bury(table)
 
 
 @inlined

@@ -91,4 +91,4 @@ class PendingUpdates:
     def put_back(self, updates: Sequence[Update]) -> None:
         """Undo a `take` whose updates may not have arrived."""
         with self._lock:
-            self._entries[:0] = [(keys, priorities, False) for _, keys, priorities in updates[:: len(self._tables)]]
+            self._entries[:0] = [(keys, priorities, False) for _, keys, priorities, _ in updates[:: len(self._tables)]]

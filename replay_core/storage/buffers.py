@@ -1,16 +1,15 @@
 """Large buffers, reused once nothing refers to them, because faulting in fresh pages costs more than filling them."""
 
-import os
 import sys
-import threading
 
 import numpy as np
 
 from replay_core.kernels.memory import address_of
+from replay_core.sync import Mutex
 
 _SMALLEST, _LARGEST, _KEPT_BYTES, _KEPT_BUFFERS = 2**17, 2**26, 2**28, 32
 _buffers: list[np.ndarray] = []  # least recently handed out first
-_lock = threading.Lock()
+_lock = Mutex()
 
 
 def _references(buffers: list[np.ndarray], index: int) -> int:
@@ -25,25 +24,20 @@ def allocate(nbytes: int) -> np.ndarray:
     """Uninitialised uint8s that are the caller's to keep. Large ones start at a multiple of 64 bytes."""
     if nbytes < _SMALLEST:
         return np.empty(nbytes, np.uint8)
-    with _lock:
-        for index in range(len(_buffers) - 1, -1, -1):
-            if nbytes + 64 <= len(_buffers[index]) <= 1.3 * nbytes and _references(_buffers, index) == _UNUSED:
-                _buffers.append(buffer := _buffers.pop(index))
-                break
-        else:
-            buffer = np.empty(nbytes + nbytes // 8, np.uint8)
-            if nbytes <= _LARGEST:
-                _buffers.append(buffer)
-                while len(_buffers) > _KEPT_BUFFERS or sum(map(len, _buffers)) > _KEPT_BYTES:
-                    del _buffers[0]
+    buffer = _lock.run(_find_buffer, nbytes)
     start = -address_of(buffer) % 64
     return buffer[start : start + nbytes]
 
 
-def _reset_lock() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_lock)
+def _find_buffer(nbytes: int) -> np.ndarray:
+    for index in range(len(_buffers) - 1, -1, -1):
+        if nbytes + 64 <= len(_buffers[index]) <= 1.3 * nbytes and _references(_buffers, index) == _UNUSED:
+            buffer = _buffers.pop(index)
+            _buffers.append(buffer)
+            return buffer
+    buffer = np.empty(nbytes + nbytes // 8, np.uint8)
+    if nbytes <= _LARGEST:
+        _buffers.append(buffer)
+        while len(_buffers) > _KEPT_BUFFERS or sum(map(len, _buffers)) > _KEPT_BYTES:
+            del _buffers[0]
+    return buffer

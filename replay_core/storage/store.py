@@ -10,6 +10,7 @@ from replay_core.errors import OutOfMemoryError
 from replay_core.kernels import rows as kernels
 from replay_core.kernels.rows import ROW, SMALL, StoreState
 from replay_core.storage.pages import grown, lazy_zeros
+from replay_core.sync import complete
 
 _SLAB_BYTES = (2**16, 2**22, 2**26)  # the last repeats
 _MAX_ROWS = 2**31 - 1
@@ -44,15 +45,23 @@ class RowStore:
             size = min(max(4 * (state.high + count), self._expected), _MAX_ROWS)
             table = grown(self.table[: state.high], size)
             generations = grown(self.generations[: state.high * state.counts_reuse], size)
-            addresses = table.ctypes.data, generations.ctypes.data
-            self.table, self._current_table[0], self.generations = table, table, generations
-            state.rows, state.generations = addresses
+            complete(self._switch_table, table, generations)
         needed = min(nbytes + 8 * count, SMALL * count)
         if state.slab + needed > state.slab_end:
             size = max(2 * needed, _SLAB_BYTES[min(len(self._slabs), 2)])
             slab = lazy_zeros(size, np.uint8, all_huge=len(self._slabs) > 1)
             self._slabs.append(slab)
-            state.slab, state.slab_end = slab.ctypes.data, slab.ctypes.data + len(slab) // 8 * 8
+            complete(self._switch_slab, slab.ctypes.data, slab.ctypes.data + len(slab) // 8 * 8)
+
+    def _switch_table(self, table: np.ndarray, generations: np.ndarray) -> None:
+        self.state.rows = table.ctypes.data
+        self.state.generations = generations.ctypes.data
+        self.table = self._current_table[0] = table
+        self.generations = generations
+
+    def _switch_slab(self, start: int, end: int) -> None:
+        self.state.slab = start
+        self.state.slab_end = end
 
     def add(self, data: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         """Cut flat uint8 `data` into rows of the int64 `lengths`. Returns their ids, each with one use."""
@@ -73,7 +82,7 @@ class RowStore:
         state = self.state
         if state.live == 0 and not state.frozen and not state.limbo:
             self._free_cells[:] = 0
-            state.slab = state.slab_end = 0
+            complete(self._switch_slab, 0, 0)
             self._slabs.clear()
 
 

@@ -1,22 +1,17 @@
 """The engine's calls as protobuf messages and back. Every `get_` function is safe on any input."""
 
-import dataclasses
-import json
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from replay_core import errors
-from replay_core.engine.calls import Ask, Candidates, Drawn, Update
-from replay_core.engine.checkpoint.settings import ROLES, describe_rule, make_rule
-from replay_core.engine.config import TableInfo
+from replay_core.engine.calls import Action, Ask, Candidates, Drawn, Update
 from replay_core.errors import InvalidInputError, ReplayError
-from replay_core.limits import MAX_BATCH_ROWS, MAX_LAYOUTS
+from replay_core.limits import MAX_BATCH_ROWS, MAX_LAYOUTS, check_float
 from replay_core.storage.layout import parse_layout
 from replay_core.storage.parcel import NO_INT32, Parcel
 from replay_core.structure.keys import check_priorities
-from replay_core.structure.signature import Signature
 
 Message = Any
 _MAX_ENTRIES = 2**16  # tables or updates in one request
@@ -66,19 +61,25 @@ def get_parcel(message: Message, payload: np.ndarray) -> Parcel:
 
 
 def put_updates(field: Message, updates: Sequence[Update]) -> None:
-    for table, keys, priorities in updates:
-        field.add(table=table, keys=keys.tobytes(), priorities=priorities.tobytes())
+    for table, keys, priorities, action in updates:
+        field.add(table=table, keys=keys.tobytes(), priorities=priorities.tobytes(), action=action)
 
 
 def get_updates(field: Message) -> list[Update]:
-    updates = [
-        Update(each.table, get_keys(each.keys), get_array(each.priorities, np.float64)) for each in get_list(field)
-    ]
-    for _, keys, priorities in updates:
-        if len(keys) != len(priorities):
-            raise InvalidInputError(f"got {len(priorities)} priorities for {len(keys)} items")
-        check_priorities(priorities)
-    return updates
+    return [_get_update(each) for each in get_list(field)]
+
+
+def _get_update(message: Message) -> Update:
+    keys = get_keys(message.keys)
+    if message.action in (Action.ACK, Action.NACK):
+        return Update(message.table, keys, action=Action(message.action))
+    if message.action:
+        raise InvalidInputError(f"unknown action {message.action}")
+    priorities = get_array(message.priorities, np.float64)
+    if len(keys) != len(priorities):
+        raise InvalidInputError(f"got {len(priorities)} priorities for {len(keys)} items")
+    check_priorities(priorities)
+    return Update(message.table, keys, priorities)
 
 
 def _put_candidates(message: Message, candidates: Candidates) -> None:
@@ -97,13 +98,23 @@ def put_asks(field: Message, asks: Sequence[Ask]) -> None:
         message = field.add(table=ask.table, rows=ask.rows, ahead=ask.ahead, want_floor=ask.want_floor)
         if ask.admitted:
             message.admitted = True
+        if ask.lease:
+            message.lease = ask.lease
         if ask.held is not None:
             _put_candidates(message.held, ask.held)
 
 
 def get_asks(field: Message) -> list[Ask]:
     asks = [
-        Ask(each.table, each.rows, _get_candidates(each, "held"), each.ahead, each.want_floor, each.admitted)
+        Ask(
+            each.table,
+            each.rows,
+            _get_candidates(each, "held"),
+            each.ahead,
+            each.want_floor,
+            each.admitted,
+            check_float("lease", each.lease),
+        )
         for each in get_list(field)
     ]
     if len({ask.table for ask in asks if ask.ahead <= MAX_BATCH_ROWS}) != len(asks):
@@ -114,7 +125,7 @@ def get_asks(field: Message) -> list[Ask]:
 def put_drawn(field: Message, parts: Sequence[Drawn]) -> list[np.ndarray]:
     """Returns the payload."""
     for drawn in parts:
-        message = field.add(info=drawn.info.tobytes(), mass=drawn.mass, floor=drawn.floor)
+        message = field.add(info=drawn.info.tobytes(), mass=drawn.mass, floor=drawn.floor, can_undo=drawn.can_undo)
         put_parcel(message.parcel, drawn.data)
         if drawn.places is not None:
             message.partial, message.places = True, drawn.places.tobytes()
@@ -132,27 +143,9 @@ def get_drawn(field: Message, payload: np.ndarray) -> list[Drawn]:
         if len(info) % 5 or parcel.count != (len(info) // 5 if places is None else len(places)):
             raise InvalidInputError("malformed reply: its items and their description disagree")
         info = info.reshape(5, len(info) // 5).copy()
-        parts.append(Drawn(info, parcel, places, message.mass, message.floor, _get_candidates(message, "ahead")))
+        ahead = _get_candidates(message, "ahead")
+        parts.append(Drawn(info, parcel, places, message.mass, message.floor, ahead, message.can_undo))
     return parts
-
-
-def put_info(field: Message, info: TableInfo) -> None:
-    values = {each.name: getattr(info, each.name) for each in dataclasses.fields(info)}
-    values.update({role: describe_rule(values[role]) for role in ROLES})
-    if info.signature is not None:
-        values["signature"] = json.dumps(Signature.of_spec(info.signature).to_json())
-    field.add(**values)
-
-
-def get_info(message: Message) -> TableInfo:
-    values = {each.name: getattr(message, each.name) for each in dataclasses.fields(TableInfo)}
-    try:
-        values.update({role: make_rule(values[role].kind, values[role].settings[:]) for role in ROLES})
-        values["signature"] = Signature.from_json(json.loads(message.signature)).spec() if message.signature else None
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise InvalidInputError(f"malformed description of table {message.name!r}: {error!r:.200}") from None
-    values.update(max_bytes=message.max_bytes or None, max_times_sampled=message.max_times_sampled or None)
-    return TableInfo(**{**values, "waiting": tuple(message.waiting)})
 
 
 def put_error(message: Message, error: ReplayError) -> None:

@@ -28,6 +28,8 @@ _OF_TABLES = (
     (CounterMetricFamily, "inserted", "num_inserted", "Items inserted"),
     (CounterMetricFamily, "sampled", "num_sampled", "Rows sampled"),
     (CounterMetricFamily, "removed", "num_removed", "Items evicted, used up, deleted or cleared"),
+    (GaugeMetricFamily, "leased_items", "leased", "Items that are under a lease now"),
+    (CounterMetricFamily, "leases_expired", "num_expired", "Items that came back because their lease ran out"),
 )
 
 
@@ -75,18 +77,23 @@ class Metrics:
         infos = engine.describe()
         for kind, name, attribute, text in _OF_TABLES:
             yield _family(kind, f"table_{name}", text, {(info.name,): getattr(info, attribute) for info in infos})
-        waited, waiting = {}, {}
-        with engine.lock:
-            for table in engine.tables.values():
-                for sampling, call in ((True, "sample"), (False, "insert")):
-                    waited[table.name, call] = table.seconds_waited[sampling]
-                    waiting[table.name, call] = sum(each[0] == sampling for each in table.waiters.values())
+        waited, waiting = engine.lock.run(self._read_waits)
         yield _family(CounterMetricFamily, "table_wait_seconds", "Time that calls have waited for the table", waited)
         yield _family(GaugeMetricFamily, "table_waiting_calls", "Calls that wait for the table now", waiting)
         with self._lock:
             rows, hits = ({(name,): counts[at] for name, counts in self._read_ahead.items()} for at in (0, 1))
         yield _family(CounterMetricFamily, "table_read_ahead_rows", "Rows that loaders had read ahead", rows)
         yield _family(CounterMetricFamily, "table_read_ahead_hits", "Rows read ahead that were handed over", hits)
+
+    def _read_waits(self) -> tuple[dict[Any, float], dict[Any, int]]:
+        """The seconds waited so far and the calls that wait now, by table and call."""
+        waited = {}
+        waiting = {}
+        for table in self._service.engine.tables.values():
+            for sampling, call in ((True, "sample"), (False, "insert")):
+                waited[table.name, call] = table.waiters.seconds_waited[sampling]
+                waiting[table.name, call] = sum(waiter.need.sampling == sampling for waiter in table.waiters)
+        return waited, waiting
 
 
 def _family(kind: Any, name: str, text: str, values: dict[Any, Any]) -> Any:

@@ -10,6 +10,8 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 PROTOCOL = 1
+LEASES = "leases"
+FEATURES = (LEASES,)  # of this release's server, which lists them in its greeting
 SERVICE = "replay_core.v1.Replay"
 
 _pool = descriptor_pool.DescriptorPool()

@@ -16,16 +16,16 @@ from replay_core.engine.engine import Engine
 from replay_core.engine.intake import Holds
 from replay_core.errors import AuthenticationError, ClosedError, InvalidInputError, OutOfMemoryError, ReplayError, log
 from replay_core.storage.parcel import pack
-from replay_core.transport import codec
+from replay_core.transport import codec, table_info
 from replay_core.transport.access import Gate
 from replay_core.transport.framing import Payload
-from replay_core.transport.schema import PROTOCOL, Reply, Request
+from replay_core.transport.schema import FEATURES, PROTOCOL, Reply, Request
 
 Answer = tuple[bytes, Payload]
 REFUSED_TOKEN = "the server refused the token: pass the right one as token="
 _REMEMBERED = frozenset({"draw", "update", "delete", "clear"})  # writes have receipts in the engine
 _KEEP_SECONDS, _KEEP_LANES, _KEEP_BYTES = 3600.0, 4096, 2**28  # of answers to lanes that are not connected
-_LARGEST_REPEATABLE = 2**20
+_LARGEST_REPEATABLE = 2**20  # bytes; a larger draw is made again
 _DRAIN_SECONDS = 5.0
 
 
@@ -37,7 +37,6 @@ class _Lane:
     lock: threading.Lock = field(default_factory=threading.Lock)
     serial: int = -1
     answer: Answer | None = None
-    used_up: bool = False  # the answer holds the only copy of some items
     connections: int = 0
     left_at: float = 0.0
 
@@ -127,6 +126,8 @@ class Connection:
                 raise InvalidInputError("the request names no call that this server knows")
             if self._lane is None and call != "hello":
                 raise InvalidInputError("a connection must begin with a hello")
+            if self._lane is not None:
+                self._settle(request)
             if self._lane is not None and call in _REMEMBERED:
                 answer = self._answer_once(self._lane, call, request, payload)
             else:
@@ -144,6 +145,13 @@ class Connection:
             log.exception("a request failed")
             return refusal(ReplayError(f"the server failed on the request: {error!r}"))
 
+    def _settle(self, request: Any) -> None:
+        delivered = codec.get_list(request.delivered) if request.delivered else []
+        if (earlier := _unnamed_handover(request.lane, request.serial - 1)) in self._engine.handovers.open:
+            delivered.append(earlier)
+        if delivered or request.undelivered:
+            self._engine.settle(delivered, codec.get_list(request.undelivered))
+
     def _answer(self, call: str, request: Any, payload: np.ndarray) -> Answer:
         reply = Reply()
         reply_payload = getattr(self, f"_on_{call}")(request, reply, payload)
@@ -153,15 +161,12 @@ class Connection:
         with lane.lock:
             if request.serial < lane.serial:
                 raise InvalidInputError("the request was overtaken by a later one of its lane")
-            if request.serial == lane.serial and lane.answer is not None:
-                if call != "draw" or not request.draw.resumed:
-                    return lane.answer
-                if lane.used_up:
-                    self._engine.update(codec.get_updates(request.draw.updates))
-                    return lane.answer
-            lane.serial, lane.answer, lane.used_up = request.serial, None, False
+            if request.serial == lane.serial and lane.answer is not None and not request.draw.resumed:
+                return lane.answer
+            lane.serial = request.serial
+            lane.answer = None
             answer = self._answer(call, request, payload)
-            if lane.used_up or sum(map(len, answer[1])) <= _LARGEST_REPEATABLE:
+            if sum(map(len, answer[1])) <= _LARGEST_REPEATABLE:
                 lane.answer = answer
             return answer
 
@@ -173,6 +178,7 @@ class Connection:
         self.authenticated, self._lane = True, self._lane or self._service.join(request.lane)
         for name, value in self._service.welcome.items():
             setattr(reply.welcome, name, value)
+        reply.welcome.features.extend(FEATURES)
 
     def _on_write(self, request: Any, reply: Any, payload: np.ndarray) -> None:
         message, admission = request.write, None
@@ -187,12 +193,11 @@ class Connection:
 
     def _on_draw(self, request: Any, reply: Any, payload: np.ndarray) -> Payload:
         asks = codec.get_asks(request.draw.asks)
-        result = self._engine.draw(asks, codec.get_updates(request.draw.updates), pack)
+        handover = request.draw.handover or _unnamed_handover(request.lane, request.serial)
+        result = self._engine.draw(asks, codec.get_updates(request.draw.updates), pack, handover)
         if isinstance(result, Blocked):
             reply.blocked.table, reply.blocked.rows, reply.blocked.reason = result
             return ()
-        if self._lane is not None:
-            self._lane.used_up = any(self._engine.tables[ask.table].state.max_times for ask in asks)
         if (metrics := self._service.metrics) is not None:
             metrics.note_draw(asks, result)
         return codec.put_drawn(reply.drawn, result)
@@ -227,12 +232,17 @@ class Connection:
 
     def _on_describe(self, request: Any, reply: Any, payload: np.ndarray) -> None:
         for info in self._engine.describe(list(dict.fromkeys(codec.get_list(request.describe.tables)))):
-            codec.put_info(reply.tables, info)
+            table_info.put_info(reply.tables, info)
 
     def _on_checkpoint(self, request: Any, reply: Any, payload: np.ndarray) -> None:
         if self._engine.closed:
             raise ClosedError("the server is stopping")
         reply.path = self._engine.checkpoint().encode(errors="backslashreplace").decode()
+
+
+def _unnamed_handover(lane: int, serial: int) -> int:
+    """The number of a draw whose client gave it none, as those of the first release do."""
+    return (lane + serial) % 2**64
 
 
 def refusal(error: ReplayError | MemoryError) -> Answer:

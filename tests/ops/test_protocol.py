@@ -16,7 +16,7 @@ import replay_core as rc
 from replay_core.client import remote
 from replay_core.engine.engine import Engine
 from replay_core.limits import MAX_MESSAGE_BYTES
-from replay_core.transport import codec, framing, schema
+from replay_core.transport import framing, schema, table_info
 from replay_core.transport.access import Gate
 from replay_core.transport.links import GrpcLink, SocketLink
 from replay_core.transport.schema import Frame, Reply, Request
@@ -148,7 +148,7 @@ def test_mangled_replies_are_refused_or_read_safely(traffic):
         try:
             reply = Reply.FromString(message)
             remote._unpack(reply, payload)
-            list(map(codec.get_info, reply.tables))
+            list(map(table_info.get_info, reply.tables))
         except (rc.InvalidInputError, DecodeError):
             refused += 1
     assert 1000 < refused < 3900

@@ -92,8 +92,8 @@ def _restore(path: Path, reader: Reader, configs: Sequence[Table] | None) -> Res
     finish_store(engine.store.address)
     _refuse(path, [
         f"table {table.name!r}: the queue was saved with {table.state.nbytes} bytes, which is more than max_bytes"
-        for _, table in pairs
-        if table.state.keeps_all and table.state.nbytes > table.state.max_bytes
+        for each, table in pairs
+        if each.is_past_max_bytes(table)
     ])  # fmt: skip
     notes = []
     for each, table in pairs:

@@ -33,13 +33,17 @@ def snapshot_of(engine: Engine) -> Iterator[Snapshot]:
     """Under the engine's lock this only copies the slots. Rows are immutable, so it is enough that none is freed."""
     tables, store = list(engine.tables.values()), engine.store
     slots = [_copy_slots(table, np.empty(0, SLOT)) for table in tables]  # a rehearsal, to fault the pages in
+
+    def freeze() -> tuple[Any, ...]:
+        store.state.frozen = store.state.counts_reuse = 1
+        copies = [_copy_slots(table, buffer) for table, buffer in zip(tables, slots)]
+        states = [_state_of(table) for table in tables]
+        signatures = [table.signature for table in tables]
+        of_store = store.table, store.generations, store.state.high
+        return copies, states, signatures, of_store, engine.next_key, engine.layouts.all[:], [*engine.receipts.items()]
+
     try:
-        with engine.lock:
-            store.state.frozen = store.state.counts_reuse = 1
-            slots = [_copy_slots(table, buffer) for table, buffer in zip(tables, slots)]
-            states, signatures = [_state_of(table) for table in tables], [table.signature for table in tables]
-            rows, generations, high, next_key = store.table, store.generations, store.state.high, engine.next_key
-            layouts, receipts = engine.layouts.all[:], list(engine.receipts.items())
+        slots, states, signatures, (rows, generations, high), next_key, layouts, receipts = engine.lock.run(freeze)
         slots, marks = [each[: state["slots"]] for each, state in zip(slots, states)], np.zeros(high, np.bool_)
         for each in slots:
             kernels.mark_rows(each.ctypes.data, len(each), rows.ctypes.data, engine.layouts.plans.ctypes.data, marks)
@@ -56,11 +60,9 @@ def snapshot_of(engine: Engine) -> Iterator[Snapshot]:
         }
         yield Snapshot(manifest, slots, rows, generations, marks)
     finally:
-        with engine.lock:
-            store.state.frozen = 0
+        engine.lock.run(setattr, store.state, "frozen", 0)
         while store.state.limbo:
-            with engine.lock:
-                thaw(store.address, _THAW_ROWS)
+            engine.lock.run(thaw, store.address, _THAW_ROWS)
             time.sleep(1e-4)  # locks are not fair: without a pause, no waiter would get its turn
 
 
@@ -74,10 +76,12 @@ def _copy_slots(table: LiveTable, buffer: np.ndarray) -> np.ndarray:
 
 
 def _state_of(table: LiveTable) -> dict[str, Any]:
+    """Leased items are saved as if they had not been drawn."""
     state, counts = table.state, table.counts()
     return {
-        **{name: getattr(state, name) for name in ("size", "free_slot", "random", *COUNTERS)},
+        **{name: getattr(state, name) for name in ("free_slot", "random", "num_expired", *COUNTERS)},
+        "size": table.size,
         "slots": state.high - 1,
         "limiter_inserts": counts.inserts,
-        "limiter_samples": counts.samples,
+        "limiter_samples": counts.samples - state.leased,
     }

@@ -1,5 +1,6 @@
 """Putting one saved table into a live one, whose settings may be others."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from replay_core.engine.checkpoint.files import Damaged, Reader
 from replay_core.engine.checkpoint.settings import describe_rule, make_table
 from replay_core.engine.checkpoint.snapshot import COUNTERS
 from replay_core.engine.intake import Layouts
+from replay_core.engine.limiters import Queue
 from replay_core.engine.table import LiveTable
 from replay_core.errors import SignatureError
 from replay_core.kernels import checkpoints as kernels
@@ -29,6 +31,7 @@ class SavedTable:
         self._counts = {
             name: check_int(name, entry[name], 0, 2**62) for name in (*COUNTERS, "limiter_inserts", "limiter_samples")
         }
+        self._num_expired = check_int("num_expired", entry.get("num_expired", 0), 0, 2**62)
         self._random = check_int("random", entry["random"], -(2**63), 2**63 - 1)
         self._high = check_int("slots", entry["slots"], 0, MAX_TABLE_ITEMS + 1) + 1
         self._free_slot = check_int("free_slot", entry["free_slot"], 0, self._high - 1)
@@ -67,7 +70,9 @@ class SavedTable:
             table.check_layouts([self._layouts.all[index] for index in self._layout_ids])
         except SignatureError as error:
             found.append(f"the saved items do not fit the signature: {error}")
-        if table.state.keeps_all and self.size > config.max_size:
+        # A queue that took a batch back may have been saved with more than its own max_size.
+        was_as_small = isinstance(self.config.limiter, Queue) and self.config.max_size <= config.max_size
+        if table.state.keeps_all and self.size > config.max_size and not was_as_small:
             found.append(f"the queue was saved with {self.size} items, but max_size is {config.max_size}")
         if self.size and table.priority_limit < np.inf:
             items = self._items[: self._high]
@@ -95,8 +100,16 @@ class SavedTable:
                 raise Damaged(f"an item of table {table.name!r} does not follow its layout")
         for name in COUNTERS:
             setattr(state, name, self._counts[name])
+        state.num_expired = self._num_expired
         if table.config.seed in (None, self.config.seed):
             state.random = self._random
+
+    def is_past_max_bytes(self, table: LiveTable) -> bool:
+        """Whether the attached items are too many bytes for a queue, which may evict none."""
+        was_as_small = isinstance(self.config.limiter, Queue) and (
+            (self.config.max_bytes or math.inf) <= table.state.max_bytes
+        )
+        return bool(table.state.keeps_all) and table.state.nbytes > table.state.max_bytes and not was_as_small
 
     def apply_settings(self, table: LiveTable) -> None:
         """Remove the items that the table's settings do not allow, and set its limiter going."""
@@ -104,10 +117,11 @@ class SavedTable:
         if state.max_times:
             items = self._items[: self._high]
             mutation.delete(table.address, items["key"][items["times"] >= state.max_times])
-        kernels.evict_excess(table.address)
-        if state.high > state.max_size + 2:  # uniform draws guess slots, so most must be live
+        mutation.evict(table.address)
+        capacity = max(state.max_size, state.size) + 2
+        if state.high > capacity:  # uniform draws guess slots, so most must be live
             order = table.slots_in_order()
-            items = np.zeros(state.max_size + 2, ITEM)
+            items = np.zeros(capacity, ITEM)
             items[1 : len(order) + 1] = table.items[order]
             state.high, state.free_slot = len(order) + 1, 0
             table.adopt(items, np.arange(1, state.high, dtype=np.int32))
