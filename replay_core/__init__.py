@@ -1,6 +1,7 @@
 """An experience replay service for reinforcement learning whose batches are always fresh."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from replay_core.batch import Batch, MixedInfo, SampleInfo
@@ -20,6 +21,7 @@ from replay_core.errors import (
     UnavailableError,
     WaitTimeoutError,
 )
+from replay_core.moved import StandInFinder
 from replay_core.structure.signature import Field
 from replay_core.writers.kinds import Episodes, ItemKind, Sequences, Transitions
 
@@ -60,13 +62,25 @@ __all__ = [
     "WaitTimeoutError", "connect", "export", "load", "local", "open_checkpoint", "open_dataset",
 ]  # fmt: skip
 
+
+def _publish(value: Any) -> Any:
+    """Make pickles and tracebacks name a class or function by this package, which never moves."""
+    value.__module__ = __name__
+    return value
+
+
+for _name in set(__all__).difference(_LAZY):
+    _publish(globals()[_name])
+sys.meta_path.append(StandInFinder())
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         if name not in _LAZY:
             raise AttributeError(f"module 'replay_core' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(f"replay_core.{_LAZY[name]}"), name)
-        return value
+        module = importlib.import_module(f"replay_core.{_LAZY[name]}")
+        globals()[name] = _publish(getattr(module, name))
+        return globals()[name]
 
     def __dir__() -> list[str]:
         return __all__

@@ -27,7 +27,7 @@ LAYERS = [
     {"threads"},
     {"sync"},
     {"limits"},
-    {"errors"},
+    {"errors", "moved"},
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
 
