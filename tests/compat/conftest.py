@@ -1,0 +1,1 @@
+from tests.compat.servers import other, server_process  # noqa: F401
