@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import inspect
 import json
 import math
 import sys
@@ -16,6 +17,7 @@ from replay_core.structure.arrays import dtype_name
 from replay_core.structure.signature import Signature
 
 Rates = Mapping[str, tuple[float, float]]  # items inserted and sampled a second, by table
+_HEADINGS = ["TABLE", "SIZE", "MAX SIZE", "BYTES", "INSERTED", "SAMPLED"]
 _EXAMPLES = """\
   replay-core info localhost:7171
   replay-core info localhost:7171 localhost:7172 --watch
@@ -42,14 +44,15 @@ def _info(arguments: argparse.Namespace) -> None:
 
         infos = look()
         if not arguments.watch:
-            print(json.dumps(_as_json(infos, {}), indent=2) if arguments.json else _report(infos, None))
+            print(json.dumps(_as_json(infos, {}), indent=2) if arguments.json else _report(infos))
             return
         if client.address is None:
             raise rc.InvalidInputError("a checkpoint does not change: --watch needs a server's address")
         rates: Rates = {}
         try:
             while True:
-                then, before = time.monotonic(), infos
+                then = time.monotonic()
+                before = infos
                 _show_frame(infos, rates, arguments.json)
                 time.sleep(min(arguments.interval, 86400))
                 infos = look()
@@ -63,64 +66,94 @@ def _show_frame(infos: Sequence[rc.TableInfo], rates: Rates, as_json: bool) -> N
         print(json.dumps(_as_json(infos, rates)), flush=True)
     else:
         clear = "\x1b[H\x1b[J" if sys.stdout.isatty() else ""
-        print(f"{clear}{time.strftime('%X')}\n{_report(infos, rates)}\n", flush=True)
+        print(f"{clear}{time.strftime('%X')}\n{_watch_report(infos, rates)}\n", flush=True)
 
 
 def _rates(before: Sequence[rc.TableInfo], after: Sequence[rc.TableInfo], elapsed: float) -> Rates:
     known = {info.name: info for info in before}
-    changes = {
-        new.name: (new.num_inserted - old.num_inserted, new.num_sampled - old.num_sampled)
-        for new in after
-        if (old := known.get(new.name))
-    }
-    # Counts go back at a restart, and then say nothing of a rate.
-    return {name: (a / elapsed, b / elapsed) for name, (a, b) in changes.items() if min(a, b) >= 0}
+    rates = {}
+    for new in after:
+        if new.name not in known:
+            continue
+        inserted = new.num_inserted - known[new.name].num_inserted
+        sampled = new.num_sampled - known[new.name].num_sampled
+        if inserted >= 0 and sampled >= 0:  # counts go back at a restart, and then say nothing of a rate
+            rates[new.name] = (inserted / elapsed, sampled / elapsed)
+    return rates
 
 
 def _fields(info: rc.TableInfo) -> dict[str, rc.Field]:
-    signature = None if info.signature is None else Signature.of_spec(info.signature)
-    return dict(zip(signature.names, signature.fields)) if signature else {}
+    if info.signature is None:
+        return {}
+    signature = Signature.of_spec(info.signature)
+    return dict(zip(signature.names, signature.fields))
 
 
 def _as_json(infos: Sequence[rc.TableInfo], rates: Rates) -> dict[str, Any]:
     tables = {}
     for info in infos:
-        table = tables[info.name] = {field.name: getattr(info, field.name) for field in dataclasses.fields(info)}
-        table.update({key: _policy(table[key]) for key in ("sampler", "remover", "limiter")})
+        table = {field.name: getattr(info, field.name) for field in dataclasses.fields(info)}
+        table.update({key: _rule_as_json(table[key]) for key in ("sampler", "remover", "limiter")})
         fields = {name: {"dtype": dtype_name(each.dtype), "shape": each.shape} for name, each in _fields(info).items()}
         table["signature"] = fields or None
         table.update(zip(("inserts_per_second", "samples_per_second"), rates.get(info.name, ())))
+        tables[info.name] = table
     return tables
 
 
-def _policy(policy: Any) -> dict[str, Any]:
-    """As the config file gives it."""
-    name = next(name for name, kind in {**specs.SELECTORS, **specs.LIMITERS}.items() if type(policy) is kind)
-    is_ratio = isinstance(policy, rc.SampleToInsertRatio)
-    keys = ("samples_per_insert", "min_size", "error_buffer") if is_ratio else dataclasses.asdict(policy)
-    values = {key: getattr(policy, key) for key in keys}
-    return {"type": name, **{key: value if math.isfinite(value) else None for key, value in values.items()}}
+def _rule_as_json(rule: Any) -> dict[str, Any]:
+    """A selector or a limiter as the config file gives it."""
+    for name, cls in {**specs.SELECTORS, **specs.LIMITERS}.items():
+        if type(rule) is cls:
+            settings = {key: _json_number(getattr(rule, key)) for key in inspect.signature(cls).parameters}
+            return {"type": name, **settings}
+    return {"type": rule.name, "settings": list(map(_json_number, rule.settings))}  # only the server has its class
+
+
+def _json_number(value: float) -> float | None:
+    return value if math.isfinite(value) else None
 
 
 def _size(count: float) -> str:
     power = min(int(math.log10(max(count, 1))) // 3, 4)
-    return f"{count / 1000**power:.{min(power, 1)}f} {['B', 'kB', 'MB', 'GB', 'TB'][power]}"
+    if power == 0:
+        return f"{count:.0f} B"
+    return f"{count / 1000**power:.1f} {'kMGT'[power - 1]}B"
 
 
-def _report(infos: Sequence[rc.TableInfo], rates: Rates | None) -> str:
-    """With `rates`, for a watch, which leaves out what does not change."""
-    rows = [["TABLE", "SIZE", "MAX SIZE", "BYTES", "INSERTED", "SAMPLED"]]
-    rows[0] += [] if rates is None else ["INSERTS/S", "SAMPLES/S"]
+def _counts(info: rc.TableInfo) -> list[str]:
+    """A cell for each of `_HEADINGS`."""
+    return [
+        info.name,
+        f"{info.size:,}",
+        f"{info.max_size:,}",
+        _size(info.bytes),
+        f"{info.num_inserted:,}",
+        f"{info.num_sampled:,}",
+    ]
+
+
+def _report(infos: Sequence[rc.TableInfo]) -> str:
     notes = []
     for info in infos:
-        counts = [f"{n:,}" for n in (info.size, info.max_size, info.num_inserted, info.num_sampled)]
-        rows.append([info.name, *counts[:2], _size(info.bytes), *counts[2:]])
-        if rates is None:
-            notes += ["", f"{info.name}: sampler {info.sampler}, remover {info.remover}, limiter {info.limiter}"]
-            notes += [f"  {name or '(item)'}: {dtype_name(f.dtype)} {f.shape}" for name, f in _fields(info).items()]
-        else:
-            rows[-1] += [f"{rate:,.0f}" for rate in rates[info.name]] if info.name in rates else ["-", "-"]
-        notes += [f"{'  ' if rates is None else info.name + ': '}blocked: {call}" for call in info.waiting]
+        notes += ["", f"{info.name}: sampler {info.sampler}, remover {info.remover}, limiter {info.limiter}"]
+        notes += [f"  {name or '(item)'}: {dtype_name(f.dtype)} {f.shape}" for name, f in _fields(info).items()]
+        notes += [f"  blocked: {call}" for call in info.waiting]
+    return _lay_out([_HEADINGS, *map(_counts, infos)], notes)
+
+
+def _watch_report(infos: Sequence[rc.TableInfo], rates: Rates) -> str:
+    """Adds the rates, and leaves out what does not change."""
+    rows = [[*_HEADINGS, "INSERTS/S", "SAMPLES/S"]]
+    notes = []
+    for info in infos:
+        per_second = [f"{rate:,.0f}" for rate in rates.get(info.name, ())] or ["-", "-"]
+        rows.append(_counts(info) + per_second)
+        notes += [f"{info.name}: blocked: {call}" for call in info.waiting]
+    return _lay_out(rows, notes)
+
+
+def _lay_out(rows: list[list[str]], notes: list[str]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows)]
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
     return "\n".join(map(_inert, lines + notes))

@@ -25,23 +25,25 @@ LIMITERS: Choices = {
     "rate_limiter": rc.RateLimiter,
 }
 ITEMS: Choices = {"transitions": rc.Transitions, "sequences": rc.Sequences, "episodes": rc.Episodes}
-_UNITS = {"": 1, **{f"{p}{i}": (1024 if i else 1000) ** n for n, p in enumerate("kmgt", 1) for i in ("", "i")}}
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> rc.InvalidInputError:
-    close = difflib.get_close_matches(name.lower(), known := list(known), 1)
+    known = list(known)
+    close = difflib.get_close_matches(name.lower(), known, 1)
     hint = f"did you mean {close[0]!r}?" if close else f"the choices are {', '.join(known) or 'none'}"
     return rc.InvalidInputError(f"unknown {what} {name!r}; {hint}")
 
 
 def build(what: str, spec: Any, choices: Choices) -> Any:
     """From "name", "name(1, key=2)", or a dict with a "type"."""
+    name = None
     values: list[Any] = []
     if isinstance(spec, dict):
         options = dict(spec)
         name = options.pop("type", None)
-    else:
-        name, values, options = _parse_call(what, spec) if isinstance(spec, str) else (None, [], {})
+    elif isinstance(spec, str):
+        name, values, options = _parse_call(what, spec)
     if not isinstance(name, str):
         example = next(iter(choices))
         raise rc.InvalidInputError(f'{what} must be like "{example}" or {{ type = "{example}", ... }}, got {spec!r}')

@@ -12,7 +12,7 @@ from replay_core.client.backend import Backend, Cargo
 from replay_core.client.shard_pool import ShardPool, tag
 from replay_core.client.shard_tables import Catalog, ShardedTable
 from replay_core.engine.calls import Admission, Standing
-from replay_core.engine.limiters import UNLIMITED, RateLimiter
+from replay_core.engine.limiters import UNLIMITED
 from replay_core.waiting import Patience
 
 _ITEMS_A_TURN = 256  # a writer with fewer envs than there are shards moves on after at most so many
@@ -109,7 +109,8 @@ def _largest(standings: dict[int, Standing]) -> float:
 def _rooms(table: ShardedTable, standings: dict[int, Standing], admission: Admission) -> dict[int, int]:
     """How many items each shard would take now, for those that would take any."""
     limiter = table.info.limiter
-    if isinstance(limiter, RateLimiter) and admission >= (Admission.BULK if limiter.exact else Admission.CONTINUE):
+    is_load = admission == Admission.BULK and limiter.keeps_balance
+    if is_load or (admission == Admission.CONTINUE and limiter.admits_whole_calls):
         return dict.fromkeys(standings, UNLIMITED)
     return {shard: standing.room for shard, standing in standings.items() if standing.room}
 

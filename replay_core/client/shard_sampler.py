@@ -10,7 +10,6 @@ from replay_core.client.shard_draws import Split, concatenate, cut, shuffle
 from replay_core.client.shard_pool import ShardPool
 from replay_core.client.shard_tables import Catalog, ShardedTable, combine
 from replay_core.engine.calls import Ask, Blocked, Drawn, Standing, Update
-from replay_core.engine.limiters import Queue
 from replay_core.errors import ClosedError, InvalidInputError, UnavailableError, warn
 from replay_core.waiting import Patience
 
@@ -124,7 +123,7 @@ class Sampler:
         refusal = f"table {ask.table!r}: a batch of {ask.rows} can never be served"
         if len(table.parts) == len(shards) and ask.rows > table.largest_batch():
             raise InvalidInputError(f"{refusal}: the most that the shards can give is {table.largest_batch()}")
-        if len(standings) == len(shards) and isinstance(table.info.limiter, Queue) and not whole.room:
+        if len(standings) == len(shards) and table.info.limiter.keeps_all_items and not whole.room:
             raise InvalidInputError(f"{refusal}: every shard's queue is full, and they can give {whole.drawable} rows")
         why = combine(self._pool.ask_all(lambda s, own: shards[s].wait(ask.table, True, rows, 0.0, own), patience))
         down = f"; shards {sorted(self._pool.down)} are down" if self._pool.down else ""

@@ -9,8 +9,7 @@ import numpy as np
 from replay_core.client.shard_pool import ShardPool
 from replay_core.engine.calls import Standing
 from replay_core.engine.config import TableInfo
-from replay_core.engine.limiters import UNLIMITED, Queue
-from replay_core.engine.selectors import Prioritized, Uniform
+from replay_core.engine.limiters import UNLIMITED
 from replay_core.errors import InvalidInputError
 from replay_core.waiting import Patience
 
@@ -22,14 +21,14 @@ class ShardedTable:
 
     def __init__(self, parts: dict[int, TableInfo]) -> None:
         self.parts, self.info = parts, merge(parts)
-        self.ordered = not isinstance(self.info.sampler, (Uniform, Prioritized))
+        self.ordered = self.info.sampler.is_ordered
         # Both start from the table's state, so that a seeded run repeats, and yet a new client starts somewhere new.
         self.random = np.random.default_rng([self.info.num_inserted, self.info.num_sampled])
         self.turn = self.info.num_inserted
 
     def largest_batch(self) -> int:
         def of(part: TableInfo) -> int:
-            held = part.limiter.size if isinstance(part.limiter, Queue) else part.max_size
+            held = part.limiter.most_items(part.max_size)
             return min(part.limiter.largest_batch(), held * (part.max_times_sampled or UNLIMITED))
 
         return sum(map(of, self.parts.values()))

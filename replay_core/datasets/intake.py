@@ -16,7 +16,6 @@ from replay_core.client.inserting import TableRules
 from replay_core.datasets import ragged
 from replay_core.datasets.columns import count_rows, map_leaves
 from replay_core.engine.calls import Admission
-from replay_core.engine.limiters import Queue
 from replay_core.errors import InvalidInputError, ReplayError, SignatureError, UnavailableError, warn
 from replay_core.structure import tree
 from replay_core.structure.signature import Signature
@@ -34,9 +33,7 @@ class Intake:
         self.client, self.table, self.timeout, self._evict = client, table, timeout, evict
         self.info = info = client.info(table, timeout=timeout)
         self._shards = len(address) if isinstance(address := getattr(client, "address", None), list) else 1
-        self._capacity = info.max_size
-        if isinstance(info.limiter, Queue):
-            self._capacity = min(info.max_size, info.limiter.size * self._shards)
+        self._capacity = min(info.max_size, info.limiter.most_items(info.max_size) * self._shards)
         self.room = math.inf if evict else self._capacity - info.size
         self.count = 0
         self._runs: list[tuple[np.ndarray, np.ndarray]] = []  # first keys and lengths, so memory does not grow by item

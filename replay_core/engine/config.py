@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from replay_core.engine.limiters import Limiter, MinSize, Queue, RateLimiter
+from replay_core.engine.limiters import LIMITERS, Limiter, MinSize, Queue
 from replay_core.engine.selectors import SELECTORS, Fifo, Lifo, Selector, Uniform
 from replay_core.errors import InvalidInputError
 from replay_core.limits import MAX_LAYOUT_CHARS, MAX_TABLE_ITEMS, check_int
@@ -51,13 +51,8 @@ class Table:
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, check_int(name, getattr(self, name), low, high))
         for role in ("sampler", "remover"):
-            if type(getattr(self, role)) not in SELECTORS:
-                raise InvalidInputError(f"{role} must be a selector such as Uniform(), got {getattr(self, role)!r}")
-        if not isinstance(self.limiter, (MinSize, Queue, RateLimiter)):
-            raise InvalidInputError(f"limiter must be a limiter such as MinSize(1), got {self.limiter!r}")
-        needed = self.limiter.size if isinstance(self.limiter, Queue) else self.limiter.least_size()
-        if needed > self.max_size:
-            raise InvalidInputError(f"{self.limiter} needs {needed} items, but max_size is {self.max_size}")
+            _check_selector(role, getattr(self, role))
+        _check_limiter(self.limiter, self.max_size)
         if not isinstance(self.metadata, str) or len(self.metadata) > MAX_LAYOUT_CHARS:
             raise InvalidInputError(f"metadata must be a string of up to {MAX_LAYOUT_CHARS} characters")
         if self.signature is not None:
@@ -79,6 +74,30 @@ class Table:
     def _read_once(cls, name: str, max_size: int, order: Selector, options: dict[str, Any]) -> "Table":
         limiter = Queue(check_int("max_size", max_size))
         return cls(name, max_size, sampler=order, remover=order, limiter=limiter, max_times_sampled=1, **options)
+
+
+def _check_selector(role: str, selector: Any) -> None:
+    if not isinstance(selector, Selector):
+        raise InvalidInputError(f"{role} must be a selector such as Uniform(), got {selector!r}")
+    if type(selector) not in SELECTORS:
+        names = ", ".join(cls.__name__ for cls in SELECTORS)
+        raise InvalidInputError(
+            f"{role} must be one of {names}, got {selector!r}: compiled code makes the choice, and would ignore a "
+            "subclass. For an order of your own, give it as priorities to MinHeap or Prioritized"
+        )
+
+
+def _check_limiter(limiter: Any, max_size: int) -> None:
+    if not isinstance(limiter, Limiter):
+        raise InvalidInputError(f"limiter must be a limiter such as MinSize(1), got {limiter!r}")
+    if not isinstance(limiter, LIMITERS):
+        raise InvalidInputError(
+            f"limiter must be or derive from MinSize, Queue or RateLimiter, got {limiter!r}: "
+            "checkpoints and older clients know only those"
+        )
+    needed = max(limiter.least_size(), limiter.most_items(max_size))
+    if needed > max_size:
+        raise InvalidInputError(f"{limiter} needs {needed} items, but max_size is {max_size}")
 
 
 @dataclass(frozen=True, kw_only=True)

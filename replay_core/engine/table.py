@@ -10,8 +10,8 @@ from replay_core.engine.calls import Admission, Standing
 from replay_core.engine.config import Table, TableInfo
 from replay_core.engine.indexes import Indexes
 from replay_core.engine.leases import Leases
-from replay_core.engine.limiters import UNLIMITED, Counts, MinSize, Queue, RateLimiter
-from replay_core.engine.selectors import Prioritized, Selector
+from replay_core.engine.limiters import UNLIMITED, Counts
+from replay_core.engine.selectors import Selector
 from replay_core.engine.waiters import Waiters
 from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.kernels import mutation, sampling
@@ -26,7 +26,7 @@ from replay_core.sync import complete
 
 def priority_limit(*selectors: Selector) -> float:
     """Priorities stay below this, so that the sum of their weights cannot overflow."""
-    steepest = max((selector.exponent for selector in selectors if isinstance(selector, Prioritized)), default=0.0)
+    steepest = max(selector.weight_exponent for selector in selectors)
     return 1e298 ** (1 / steepest) if steepest > 0.967 else np.inf
 
 
@@ -43,7 +43,7 @@ class LiveTable:
             max_size=config.max_size,
             max_bytes=config.max_bytes or UNLIMITED,
             max_times=config.max_times_sampled or 0,
-            keeps_all=isinstance(config.limiter, Queue),
+            keeps_all=config.limiter.keeps_all_items,
         )
         self.address = ctypes.addressof(self.state)
         self.uncounted_inserts = self.uncounted_samples = 0  # what the limiter does not weigh
@@ -54,12 +54,12 @@ class LiveTable:
         self._uses = np.zeros(0, np.int32)
         self._largest_batch = min(MAX_BATCH_ROWS, config.limiter.largest_batch())
         if config.max_times_sampled:
-            most = config.limiter.size if isinstance(config.limiter, Queue) else config.max_size
+            most = config.limiter.most_items(config.max_size)
             self._largest_batch = min(self._largest_batch, most * config.max_times_sampled)
         self._item_bytes, self._sizes_vary = 1, False
         self._free_from = UNLIMITED  # from this size on, any batch is admitted
-        if isinstance(config.limiter, MinSize) and not config.max_times_sampled:
-            self._free_from = config.limiter.min_size
+        if not config.max_times_sampled:
+            self._free_from = config.limiter.unlimited_from()
         self.reserve(1)
 
     @property
@@ -136,9 +136,11 @@ class LiveTable:
     def drawable(self, admitted: bool = False) -> int:
         if self.state.size >= self._free_from:
             return UNLIMITED
+        if not self.state.size:  # whatever a user's limiter says
+            return 0
         limiter = self.config.limiter
-        if admitted and isinstance(limiter, RateLimiter) and not limiter.exact:
-            return self._draws_left() if self.size >= limiter.min_size else 0
+        if admitted and limiter.admits_whole_calls:
+            return self._draws_left() if self.size >= limiter.least_size() else 0
         return min(limiter.drawable(self.counts()), self._draws_left())
 
     def _is_full_of_bytes(self) -> bool:
@@ -147,9 +149,9 @@ class LiveTable:
     def room(self, admission: Admission = Admission.ASK, by_bytes: bool = True) -> int:
         """An insert does not ask `by_bytes`: its items may be smaller than the one that last found the queue full."""
         limiter = self.config.limiter
-        if not isinstance(limiter, RateLimiter):
+        if not limiter.keeps_balance:
             return 0 if by_bytes and self._is_full_of_bytes() else limiter.room(self.counts())
-        if admission == Admission.BULK or (admission == Admission.CONTINUE and not limiter.exact):
+        if admission == Admission.BULK or (admission == Admission.CONTINUE and limiter.admits_whole_calls):
             return UNLIMITED
         # A sampler that waits for unused items can't pay off the balance, so holding inserts would block both.
         lacking = self.waiters.largest_sample() - self._draws_left()

@@ -6,6 +6,8 @@ from typing import Any
 
 from replay_core.engine.checkpoint.settings import ROLES, describe_rule, make_rule
 from replay_core.engine.config import TableInfo
+from replay_core.engine.limiters import LIMITERS, UnknownLimiter
+from replay_core.engine.selectors import SELECTORS, UnknownSelector
 from replay_core.errors import InvalidInputError
 from replay_core.structure.signature import Signature
 
@@ -15,6 +17,8 @@ Message = Any
 def put_info(field: Message, info: TableInfo) -> None:
     values = {each.name: getattr(info, each.name) for each in dataclasses.fields(info)}
     values.update({role: describe_rule(values[role]) for role in ROLES})
+    if info.limiter.is_custom:
+        values["limiter"]["name"] = type(info.limiter).__name__
     if info.signature is not None:
         values["signature"] = json.dumps(Signature.of_spec(info.signature).to_json())
     field.add(**values)
@@ -23,9 +27,33 @@ def put_info(field: Message, info: TableInfo) -> None:
 def get_info(message: Message) -> TableInfo:
     values = {each.name: getattr(message, each.name) for each in dataclasses.fields(TableInfo)}
     try:
-        values.update({role: make_rule(values[role].kind, values[role].settings[:]) for role in ROLES})
-        values["signature"] = Signature.from_json(json.loads(message.signature)).spec() if message.signature else None
+        values["sampler"] = _get_rule(message.sampler, SELECTORS, UnknownSelector)
+        values["remover"] = _get_rule(message.remover, SELECTORS, UnknownSelector)
+        values["limiter"] = _get_rule(message.limiter, LIMITERS, UnknownLimiter)
+        values["signature"] = _get_signature(message.signature)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise InvalidInputError(f"malformed description of table {message.name!r}: {error!r:.200}") from None
-    values.update(max_bytes=message.max_bytes or None, max_times_sampled=message.max_times_sampled or None)
-    return TableInfo(**{**values, "waiting": tuple(message.waiting)})
+    values["max_bytes"] = message.max_bytes or None
+    values["max_times_sampled"] = message.max_times_sampled or None
+    values["waiting"] = tuple(message.waiting)
+    return TableInfo(**values)
+
+
+def _get_rule(message: Message, known: tuple[Any, ...], unknown: Any) -> Any:
+    """An instance of one of the `known` classes, or of `unknown` where the server's class or settings are new."""
+    settings = tuple(message.settings)
+    name = message.name or message.kind
+    cls = next((cls for cls in known if cls.__name__ == message.kind), None)
+    if cls is None:
+        return unknown(name, settings)
+    known_settings = settings[: len(dataclasses.fields(cls))]
+    nearest = make_rule(message.kind, known_settings)
+    if message.name or len(settings) > len(known_settings):
+        return unknown(name, settings, nearest)
+    return nearest
+
+
+def _get_signature(text: str) -> Any:
+    if not text:
+        return None
+    return Signature.from_json(json.loads(text)).spec()

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from replay_core.client.inserting import TableRules
-from replay_core.engine.limiters import MinSize
 from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.limits import MAX_ITEM_BYTES
 from replay_core.storage.layout import FRAME, RAW, TEXT, VARYING, Layout, Place
@@ -58,7 +57,7 @@ class Target:
 
     def __init__(self, rules: TableRules, owner: object) -> None:
         self.name, self.rules, self.signature, self._owner = rules.info.name, rules, rules.signature, owner
-        self.may_block = not isinstance(rules.info.limiter, MinSize)
+        self.may_block = rules.info.limiter.may_block_inserts
         self._plans: dict[Any, Plan] = {}
         self._layouts: dict[str, Layout] = {}
 

@@ -9,6 +9,11 @@ def part_of(table: rc.Table, index: int, count: int) -> rc.Table:
     """The settings of shard `index` of `count`. Sizes and limits add up to the table's."""
     if count == 1:
         return table
+    if table.limiter.is_custom:
+        raise rc.InvalidInputError(
+            f"table {table.name!r}: {type(table.limiter).__name__} overrides its base class's decisions, so its limits "
+            f"cannot be split among {count} shards. Use num_shards=1"
+        )
 
     def share(total: int, what: str) -> int:
         if total < count:
@@ -25,7 +30,9 @@ def part_of(table: rc.Table, index: int, count: int) -> rc.Table:
     elif isinstance(limiter, rc.RateLimiter):
         low, high = limiter.min_diff / count, limiter.max_diff / count
         needed = min(2 * max(limiter.samples_per_insert, 1.0), limiter.max_diff - limiter.min_diff)
-        limiter = dataclasses.replace(limiter, min_size=min_size, min_diff=low, max_diff=max(high, low + needed))
+        limiter = rc.RateLimiter(
+            limiter.samples_per_insert, min_size, low, max(high, low + needed), exact=limiter.exact
+        )
     else:
         limiter = rc.MinSize(min_size)
     return dataclasses.replace(

@@ -5,24 +5,23 @@ from collections.abc import Sequence
 from typing import Any
 
 from replay_core.engine.config import Table
-from replay_core.engine.limiters import MinSize, Queue, RateLimiter, SampleToInsertRatio
+from replay_core.engine.limiters import LIMITERS, RateLimiter
 from replay_core.engine.selectors import SELECTORS
 from replay_core.structure.signature import Signature
 
 ROLES = ("sampler", "remover", "limiter")
-_RULES: dict[str, Any] = {cls.__name__: cls for cls in (*SELECTORS, MinSize, Queue, RateLimiter, SampleToInsertRatio)}
+_RULES: dict[str, Any] = {cls.__name__: cls for cls in (*SELECTORS, *LIMITERS)}
 _PLAIN = ("name", "max_size", "max_times_sampled", "max_bytes", "seed", "flexible", "metadata")
 
 
 def describe_rule(rule: Any) -> dict[str, Any]:
     """A selector or a limiter as the name of its built-in class and that class's fields in order."""
-    cls = next((cls for cls in type(rule).__mro__ if cls in _RULES.values()), None)
-    if cls is None:
-        return describe_rule(MinSize(rule.least_size()))
+    cls = next(cls for cls in type(rule).__mro__ if cls in _RULES.values())
     return {"kind": cls.__name__, "settings": [float(getattr(rule, each.name)) for each in dataclasses.fields(cls)]}
 
 
 def make_rule(kind: str, settings: Sequence[float]) -> Any:
+    """The inverse of `describe_rule`."""
     cls = _RULES[kind]
     if not issubclass(cls, RateLimiter):
         return cls(*settings)

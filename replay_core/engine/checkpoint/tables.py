@@ -9,7 +9,6 @@ from replay_core.engine.checkpoint.files import Damaged, Reader
 from replay_core.engine.checkpoint.settings import describe_rule, make_table
 from replay_core.engine.checkpoint.snapshot import COUNTERS
 from replay_core.engine.intake import Layouts
-from replay_core.engine.limiters import Queue
 from replay_core.engine.table import LiveTable
 from replay_core.errors import SignatureError
 from replay_core.kernels import checkpoints as kernels
@@ -71,7 +70,7 @@ class SavedTable:
         except SignatureError as error:
             found.append(f"the saved items do not fit the signature: {error}")
         # A queue that took a batch back may have been saved with more than its own max_size.
-        was_as_small = isinstance(self.config.limiter, Queue) and self.config.max_size <= config.max_size
+        was_as_small = self.config.limiter.keeps_all_items and self.config.max_size <= config.max_size
         if table.state.keeps_all and self.size > config.max_size and not was_as_small:
             found.append(f"the queue was saved with {self.size} items, but max_size is {config.max_size}")
         if self.size and table.priority_limit < np.inf:
@@ -106,7 +105,7 @@ class SavedTable:
 
     def is_past_max_bytes(self, table: LiveTable) -> bool:
         """Whether the attached items are too many bytes for a queue, which may evict none."""
-        was_as_small = isinstance(self.config.limiter, Queue) and (
+        was_as_small = self.config.limiter.keeps_all_items and (
             (self.config.max_bytes or math.inf) <= table.state.max_bytes
         )
         return bool(table.state.keeps_all) and table.state.nbytes > table.state.max_bytes and not was_as_small
