@@ -61,17 +61,43 @@ class Table:
             object.__setattr__(self, "signature", Signature.of_spec(self.signature).spec())
 
     @classmethod
-    def queue(cls, name: str, max_size: int, **options: Any) -> "Table":
+    def queue(
+        cls,
+        name: str,
+        max_size: int,
+        *,
+        max_bytes: int | None = None,
+        signature: Any = None,
+        seed: int | None = None,
+        flexible: bool = False,
+        metadata: str = "",
+    ) -> "Table":
         """First in, first out. Each item is read once, and inserts wait while the queue is full."""
-        return cls._read_once(name, max_size, Fifo(), options)
+        return cls._read_once(
+            name, max_size, Fifo(), max_bytes=max_bytes, signature=signature, seed=seed, flexible=flexible,
+            metadata=metadata,
+        )  # fmt: skip
 
     @classmethod
-    def stack(cls, name: str, max_size: int, **options: Any) -> "Table":
+    def stack(
+        cls,
+        name: str,
+        max_size: int,
+        *,
+        max_bytes: int | None = None,
+        signature: Any = None,
+        seed: int | None = None,
+        flexible: bool = False,
+        metadata: str = "",
+    ) -> "Table":
         """Last in, first out. Each item is read once, and inserts wait while the stack is full."""
-        return cls._read_once(name, max_size, Lifo(), options)
+        return cls._read_once(
+            name, max_size, Lifo(), max_bytes=max_bytes, signature=signature, seed=seed, flexible=flexible,
+            metadata=metadata,
+        )  # fmt: skip
 
     @classmethod
-    def _read_once(cls, name: str, max_size: int, order: Selector, options: dict[str, Any]) -> "Table":
+    def _read_once(cls, name: str, max_size: int, order: Selector, **options: Any) -> "Table":
         limiter = Queue(check_int("max_size", max_size))
         return cls(name, max_size, sampler=order, remover=order, limiter=limiter, max_times_sampled=1, **options)
 

@@ -8,12 +8,15 @@ import numpy as np
 from replay_core.errors import SignatureError
 from replay_core.structure.tree import describe
 
-STR, BYTES = np.dtype(str), np.dtype(bytes)
+STR = np.dtype(str)
+BYTES = np.dtype(bytes)
 _NUMERIC = frozenset(
     {"bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"}
     | {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 )
 _KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
+_LARGEST_FLOAT32 = 3.4028235e38
+_LARGEST_HALVES = {"float16": 65519.0, "bfloat16": 3.39e38}  # anything larger rounds to infinity
 
 
 def is_text(dtype: np.dtype) -> bool:
@@ -100,13 +103,11 @@ def check_cast(array: np.ndarray, dtype: np.dtype, name: str = "") -> None:
     if array.dtype == dtype or array.size == 0:
         return
     source = dtype_of(array, name)
-    have, want = _kind(source), _kind(dtype)
+    have = _kind(source)
+    want = _kind(dtype)
     if have in "iu" and want in "iub":
-        low, high = (0, 1) if want == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         if not np.can_cast(source, dtype):
-            for value in (int(array.min()), int(array.max())):
-                if not low <= value <= high:
-                    raise SignatureError(f"{describe(name)} holds {value}, which does not fit {dtype_name(dtype)}")
+            _check_range(array, dtype, name)
     elif is_text(source) or _KIND_ORDER[have] > _KIND_ORDER[want]:
         raise SignatureError(f"{describe(name)} has dtype {dtype_name(source)}, expected {dtype_name(dtype)}")
     elif want == "f" and have != "b" and (source.itemsize > dtype.itemsize or dtype.itemsize == 2):
@@ -120,8 +121,15 @@ def _kind(dtype: np.dtype) -> str:
     return "f" if dtype.kind == "V" else dtype.kind  # bfloat16 is the one supported dtype of kind V
 
 
+def _check_range(array: np.ndarray, dtype: np.dtype, name: str) -> None:
+    allowed = range(2) if dtype.kind == "b" else range(np.iinfo(dtype).min, np.iinfo(dtype).max + 1)
+    for value in (int(array.min()), int(array.max())):
+        if value not in allowed:
+            raise SignatureError(f"{describe(name)} holds {value}, which does not fit {dtype_name(dtype)}")
+
+
 def _check_overflow(array: np.ndarray, dtype: np.dtype, name: str) -> None:
-    largest = 65519.0 if dtype == np.float16 else 3.39e38 if dtype.itemsize == 2 else 3.4028235e38
+    largest = _LARGEST_HALVES[dtype.name] if dtype.itemsize == 2 else _LARGEST_FLOAT32
     if not -largest <= float(array.min()) <= float(array.max()) <= largest:
         finite = array[np.isfinite(array)].astype(np.float64)
         if finite.size and (worst := np.abs(finite).max()) > largest:
@@ -154,7 +162,8 @@ def encode_text(array: np.ndarray, name: str = "") -> tuple[np.ndarray, np.ndarr
         cells = [value.encode() if isinstance(value, str) else value for value in array.flat]
     except UnicodeError as error:
         raise SignatureError(f"{describe(name)} cannot be stored as UTF-8: {error}") from None
-    return np.fromiter(map(len, cells), np.int64, len(cells)), np.frombuffer(b"".join(cells), np.uint8)
+    lengths = np.fromiter(map(len, cells), np.int64, len(cells))
+    return lengths, np.frombuffer(b"".join(cells), np.uint8)
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:

@@ -42,12 +42,14 @@ def as_priorities(priorities: Any, count: int) -> np.ndarray:
 
 def as_update(keys: Any, priorities: Any) -> tuple[np.ndarray, np.ndarray]:
     """Flat keys and their priorities. A transposed array has the right size, and would mispair them silently."""
-    keys, priorities = to_numpy(keys, "keys"), to_numpy(priorities, "priorities")
+    keys = to_numpy(keys, "keys")
+    priorities = to_numpy(priorities, "priorities")
     flat = as_keys(keys)
     if priorities.ndim > 1:
         shape = keys.shape if keys.size == len(flat) else keys.shape[:-1]
-        ours, theirs = ([length for length in each if length != 1] for each in (shape, priorities.shape))
-        if len(ours) > 1 and len(theirs) > 1 and ours != theirs:
+        key_axes = [length for length in shape if length != 1]
+        priority_axes = [length for length in priorities.shape if length != 1]
+        if len(key_axes) > 1 and len(priority_axes) > 1 and key_axes != priority_axes:
             raise InvalidInputError(f"the priorities have shape {priorities.shape}, but the keys {shape}")
     return flat, as_priorities(priorities, len(flat))
 

@@ -47,6 +47,8 @@ def element_count(shape: Sequence[int | None]) -> int:
 
 
 class Signature:
+    """`fields`, `paths` and `names` run in the order of the leaves. `nest` turns such a list back into an item."""
+
     def __init__(self, node: Node, fields: Sequence[Field]) -> None:
         self.node = node
         self.fields = tuple(fields)
@@ -82,7 +84,8 @@ class Signature:
         """The arrays of a batch, checked against this signature. Numbers keep their dtype, but can be cast."""
         columns = tree.flatten_as(self.node, data)
         for index, (field, name) in enumerate(zip(self.fields, self.names)):
-            array = columns[index] = arrays.to_numpy(columns[index], name)
+            array = arrays.to_numpy(columns[index], name)
+            columns[index] = array
             if array.ndim == 0:
                 raise SignatureError(f"{describe(name)} has shape (): it lacks the axis that counts items")
             if not shape_fits(array.shape[1:], field.shape):
@@ -106,7 +109,8 @@ class Signature:
             return "; ".join(faults) or f"the fields come as {list(other.names)}, expected {list(self.names)}"
         for name, want, have in zip(self.names, self.fields, other.fields):
             if want.dtype != have.dtype:
-                given, expected = arrays.dtype_name(have.dtype), arrays.dtype_name(want.dtype)
+                given = arrays.dtype_name(have.dtype)
+                expected = arrays.dtype_name(want.dtype)
                 return f"{describe(name)} has dtype {given}, expected {expected}"
             if not shape_fits(have.shape, want.shape):
                 return f"{describe(name)} has shape {have.shape}, expected {want.shape}"

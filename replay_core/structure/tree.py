@@ -142,11 +142,13 @@ def builder(node: Node) -> Callable[[Sequence[Any]], Any]:
 
 
 def _builder(node: Node, start: int) -> tuple[Callable[[Sequence[Any]], Any], int]:
+    """Also returns the index of the first leaf after this node's, which begin at `start`."""
     if node.kind == "leaf":
         return (lambda leaves: leaves[start]), start + 1
     if node.kind == "none":
         return (lambda leaves: None), start
-    parts, end = {}, start
+    parts = {}
+    end = start
     for key, child in zip(node.keys, node.children):
         parts[key], end = _builder(child, end)
     if node.kind == "dict":

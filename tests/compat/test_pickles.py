@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import importlib
 import io
 import pickle
@@ -111,7 +112,8 @@ def test_remote_clients(address):
             assert client.sample("t", 2).data["x"].tolist() == [7, 7]
 
 
-def test_reverb_objects():
+def test_reverb_objects(request):
+    request.addfinalizer(gc.collect)  # Reverb's clients have no `close`
     recorded = load("reverb")
     server = reverb.Server([recorded["table"]])
     try:
