@@ -56,4 +56,8 @@ def _get_rule(message: Message, known: tuple[Any, ...], unknown: Any) -> Any:
 def _get_signature(text: str) -> Any:
     if not text:
         return None
-    return Signature.from_json(json.loads(text)).spec()
+    described = json.loads(text)
+    try:
+        return Signature.from_json(described).spec()
+    except ValueError:  # a dtype or a container of a later release, which must not hide the server's other tables
+        return None

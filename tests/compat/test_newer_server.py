@@ -82,3 +82,18 @@ def test_the_command_line_and_a_reverb_client_show_the_table(sampler_name, capsy
         assert main(["info", server.address, "--json"]) == 0
         assert json.loads(capsys.readouterr().out)["t"]["sampler"]["type"] == sampler_name
         assert reverb.Client(server.address).server_info()["t"].max_size == 100
+
+
+@pytest.mark.parametrize(("known", "later"), [("float16", "float8_e4m3"), ("dict", "dataclass")])
+def test_a_signature_that_cannot_be_read_hides_no_table(monkeypatch, known, later):
+    put_info = table_info.put_info
+
+    def put_later_info(field, info):
+        put_info(field, info)
+        field[-1].signature = field[-1].signature.replace(known, later)
+
+    monkeypatch.setattr(table_info, "put_info", put_later_info)
+    plain = rc.Field((), "int64")
+    tables = [rc.Table("later", 10, signature={"x": ((), "float16")}), rc.Table("plain", 10, signature=plain)]
+    with rc.Server(tables) as server, rc.connect(server.address) as client:
+        assert {name: info.signature for name, info in client.info().items()} == {"later": None, "plain": plain}
