@@ -6,6 +6,12 @@ import signal
 import pytest
 
 import replay_core as rc
+from replay_core.jit.loading import import_all_kernels
+
+
+def pytest_sessionstart():
+    """With a warm cache, no process that a test starts spends its time compiling, or says so."""
+    import_all_kernels()
 
 
 @pytest.fixture(autouse=True)

@@ -62,7 +62,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def outlet(self, store: object = None) -> Outlet:
-        """With a writer's `RowStore`, the outlet sends each shared row of that store once."""
+        """With a writer's `BlobStore`, the outlet sends each shared row of that store once."""
 
     @abc.abstractmethod
     def draw(self, asks: Sequence[Ask], updates: Sequence[Update], patience: Patience) -> list[Drawn] | Blocked: ...

@@ -7,7 +7,7 @@ import numpy as np
 from replay_core.batch import Batch, MixedInfo, SampleInfo
 from replay_core.engine.calls import NO_PRIORITIES, Drawn
 from replay_core.errors import InvalidInputError, SignatureError
-from replay_core.kernels.sampling import KEY, PRIORITY, PROBABILITY, SIZE, TIMES, importance
+from replay_core.kernels.sample_info import KEY, PRIORITY, PROBABILITY, SIZE, TIMES, importance
 from replay_core.storage.reading import Block, assemble, split
 from replay_core.structure.tree import describe
 

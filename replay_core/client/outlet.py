@@ -8,8 +8,8 @@ from replay_core.client.backend import Backend, Cargo
 from replay_core.engine.calls import Admission, Write, Written
 from replay_core.engine.limiters import UNLIMITED
 from replay_core.errors import RowsLostError
-from replay_core.kernels.parcels import sift_sent
-from replay_core.storage.store import RowStore
+from replay_core.kernels.packed_items import sift_sent
+from replay_core.storage.store import BlobStore
 from replay_core.waiting import Patience
 
 
@@ -19,7 +19,7 @@ class DirectOutlet:
         backend: Backend,
         write: Callable[[Write, Patience], Written],
         close: Callable[[], None],
-        store: RowStore | None,
+        store: BlobStore | None,
     ) -> None:
         self._backend, self._write, self.close, self._store = backend, write, close, store
         self._sent = np.zeros(0, bool)  # by row id: whether the service holds the row under that name
@@ -70,12 +70,12 @@ class DirectOutlet:
                 if not isinstance(error, RowsLostError):
                     raise
 
-    def _collect_dead(self, store: RowStore) -> np.ndarray:
+    def _collect_dead(self, store: BlobStore) -> np.ndarray:
         """Forget, and return, the held names whose rows the writer no longer has."""
-        if len(self._sent) < len(store.table):
-            self._sent = np.concatenate([self._sent, np.zeros(len(store.table) - len(self._sent), bool)])
+        if len(self._sent) < len(store.blobs):
+            self._sent = np.concatenate([self._sent, np.zeros(len(store.blobs) - len(self._sent), bool)])
         dead = np.empty(self._held.shape[1], np.int32)
-        count = sift_sent(store.address, self._held, self._sent, dead)
+        count = sift_sent(store.state, self._held, self._sent, dead)
         self._held = self._held[:, : len(dead) - count].copy()
         return dead[:count]
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from replay_core.client.shard_pool import tag, untag
 from replay_core.engine.calls import Ask, Candidates, Drawn, Standing
-from replay_core.kernels.sampling import KEY, PROBABILITY, SIZE
+from replay_core.kernels.sample_info import KEY, PROBABILITY, SIZE
 from replay_core.limits import SHARD_SHIFT
 from replay_core.storage.reading import Block
 

@@ -15,7 +15,7 @@ from replay_core.client.shard_tables import Catalog, combine, merge
 from replay_core.engine.calls import Ask, Blocked, Drawn, Standing, Update
 from replay_core.engine.config import TableInfo
 from replay_core.errors import UnavailableError
-from replay_core.kernels.sampling import SIZE
+from replay_core.kernels.sample_info import SIZE
 from replay_core.waiting import Patience
 
 _WAIT_SECONDS = 0.05  # shards are waited for together, so one that is ready is noticed only when the others return

@@ -70,7 +70,7 @@ class Ask(NamedTuple):
 class Drawn:
     """Rows of one table."""
 
-    info: np.ndarray  # int64 [5, rows], see kernels/sampling.py
+    info: np.ndarray  # int64 [5, rows], see kernels/sample_info.py
     data: Any  # the items that the caller lacks: a Parcel between processes, and Blocks for the client
     places: np.ndarray | None = None  # draw: their rows, None for all. fetch: where each was among the keys asked for.
     mass: float = 0.0  # the sampler's total weight before the draw

@@ -1,4 +1,4 @@
-"""All tables of a service, over one row store and under one lock."""
+"""All tables of a service, over one blob store and under one lock."""
 
 import collections
 import math
@@ -9,19 +9,21 @@ from typing import Any
 
 import numpy as np
 
+from replay_core.engine import batch_checks
 from replay_core.engine.calls import NO_KEYS, Action, Ask, Blocked, Candidates, Drawn, Standing, Update, Write, Written
 from replay_core.engine.config import Table, TableInfo
-from replay_core.engine.intake import Holds, Layouts, take_in
+from replay_core.engine.intake import Holds, Layouts, insert_packed
 from replay_core.engine.leases import Handovers, Taken
 from replay_core.engine.memory import MemoryWatch
 from replay_core.engine.table import LiveTable
 from replay_core.engine.waiters import Need, Waiter
 from replay_core.errors import CheckpointError, ClosedError, InvalidInputError, NotFoundError
-from replay_core.kernels import leases, mutation, parcels, sampling
-from replay_core.kernels.sampling import HEAD, LAYOUT, PLACE
+from replay_core.kernels import leases, mutation, sampling
+from replay_core.kernels.sample_info import INFO_LINES
+from replay_core.kernels.sampling import FOUND_LINES, HEAD, LAYOUT, ROW
 from replay_core.limits import MIN_KEY
 from replay_core.storage.parcel import ItemView
-from replay_core.storage.store import RowStore
+from replay_core.storage.store import BlobStore
 from replay_core.structure.keys import check_priorities
 from replay_core.sync import Mutex, Notifier, ensure
 
@@ -41,11 +43,9 @@ class Engine:
     def __init__(self, tables: Iterable[Table] | Table) -> None:
         configs = _check_tables(tables)
         self.lock = Mutex()
-        self.store = RowStore(counts_reuse=False, expected=4 * sum(config.max_size for config in configs))
+        self.store = BlobStore(counts_reuse=False, expected=4 * sum(config.max_size for config in configs))
         self.layouts = Layouts()
-        self.tables = {config.name: LiveTable(config, self.store) for config in configs}
-        for table in self.tables.values():
-            table.state.plans = self.layouts.plans.ctypes.data
+        self.tables = {config.name: LiveTable(config, self.store, self.layouts.plans) for config in configs}
         self.epoch = secrets.randbits(63) | 1  # versions mean nothing across a restart
         self.next_key = MIN_KEY if any(config.seed is not None for config in configs) else key_by_clock()
         # The last write of each connection lane, as (serial, result), so that a retry inserts nothing twice.
@@ -82,19 +82,22 @@ class Engine:
             if serial <= last:
                 return receipt if serial == last else Written(0, 0)
             self._keep_receipt(lane, serial, Written(0, 0))  # a late twin must not succeed where this one fails
-        parcels.drop_held(self.store.address, write.drop, holds.ids)
+        holds.drop(self.store, write.drop)
         parcel = write.parcel
         if table is None or parcel is None:
             return Written(0, 0)
         first_key = self.next_key
         inserted_before = table.state.num_inserted
 
+        def insert() -> int:
+            return insert_packed(table, write, parcel, holds, self.layouts, first_key)
+
         def use_keys_up() -> None:
             self.next_key = first_key + table.state.num_inserted - inserted_before
             self._wake(table)
 
         try:
-            inserted = ensure(lambda: take_in(table, write, parcel, holds, self.layouts, first_key), use_keys_up)
+            inserted = ensure(insert, use_keys_up)
         except InvalidInputError as error:
             raise _naming(table, error) from None
         if lane:
@@ -124,9 +127,12 @@ class Engine:
         for name, keys, priorities, action in updates:
             table = self.tables[name]
             if action == Action.PRIORITIZE:
-                count += mutation.update(table.address, keys, priorities, self._scratch)
+                count += mutation.update(table.state, keys, priorities, self._scratch)
+            elif action == Action.ACK:
+                count += table.leases.ack(keys)
+                self._wake(table)
             else:
-                count += table.leases.ack(keys) if action == Action.ACK else table.leases.nack(keys)
+                count += table.leases.nack(keys)
                 self._wake(table)
         return count
 
@@ -152,12 +158,13 @@ class Engine:
         for ask in asks:
             table = self.table(ask.table)
             try:
-                table.check_batch(ask.rows)
+                batch_checks.check_rows(table, ask.rows)
+                batch_checks.check_bytes(table, ask.rows)
                 if ask.lease:
-                    table.check_leasable()
-                if table.drawable(ask.admitted) < ask.rows:
-                    table.check_blocked(ask.rows)
-                    return Blocked(ask.table, ask.rows, table.explain(True, ask.rows))
+                    batch_checks.check_leasable(table)
+                if table.admission.drawable(ask.admitted) < ask.rows:
+                    batch_checks.check_worth_waiting(table, ask.rows)
+                    return Blocked(ask.table, ask.rows, table.admission.explain(True, ask.rows))
             except InvalidInputError as error:
                 raise _naming(table, error) from None
         try:
@@ -170,25 +177,31 @@ class Engine:
         return parts
 
     def _draw(self, table: LiveTable, ask: Ask, deliver: Deliver, handover: int) -> Drawn:
-        state, held, version = table.state, NO_KEYS, 0
+        state = table.state
+        held = NO_KEYS
+        version = 0
         if ask.held is not None and ask.held.stamp[0] == self.epoch and 0 <= ask.held.stamp[1] <= state.version:
-            held, version = ask.held.keys, ask.held.stamp[1]
-        sampling.measure(table.address, ask.want_floor)
-        info, found = np.empty((5, ask.rows), np.int64), np.empty((4, ask.rows), np.int32)
-        drawn = Drawn(info, None, None, state.mass, state.size * state.least / state.mass if state.least else 0.0)
+            held = ask.held.keys
+            version = ask.held.stamp[1]
+        info = np.empty((INFO_LINES, ask.rows), np.int64)
+        found = np.empty((FOUND_LINES, ask.rows), np.int32)
+        mass, least = sampling.measure(state, ask.want_floor)
+        drawn = Drawn(info, None, None, mass)
+        if least:
+            drawn.floor = state.size * least / mass
         if state.max_times:
             taken = Taken(table, ask.rows, ask.lease)
             self.handovers.add(handover, taken)
-            missing = leases.take(table.address, held, taken.lease, info, found, taken.records.ctypes.data)
+            missing = leases.take(state, held, taken.lease, info, found, taken.records)
             drawn.can_undo = True
         else:
-            missing = sampling.draw(table.address, held, version, info, found)
+            missing = sampling.draw(state, held, version, info, found)
         drawn.data = deliver(self._view(table, found, missing))
         if missing < ask.rows:
-            drawn.places = found[PLACE, :missing]
+            drawn.places = found[ROW, :missing]
         if ask.ahead:
             keys = np.empty(ask.ahead, np.int64)
-            if sampling.draw_ahead(table.address, keys, np.empty(ask.ahead, np.int32)):
+            if sampling.draw_ahead(state, keys, np.empty(ask.ahead, np.int32)):
                 drawn.ahead = Candidates(keys, (self.epoch, state.version))
         if table.waiters.by_need:
             self._wake(table, always=bool(ask.lease))  # waiters must learn when the new lease expires
@@ -211,12 +224,12 @@ class Engine:
     def _view(self, table: LiveTable, found: np.ndarray, count: int) -> ItemView:
         heads = found[HEAD, :count]
         if len(table.layouts) == 1:
-            return ItemView(self.store.state.rows, heads, tuple(table.layouts.values()))
+            return ItemView(self.store.blobs, heads, tuple(table.layouts.values()))
         if count and (found[LAYOUT, :count] == found[LAYOUT, 0]).all():
-            return ItemView(self.store.state.rows, heads, (self.layouts.all[found[LAYOUT, 0]],))
+            return ItemView(self.store.blobs, heads, (self.layouts.all[found[LAYOUT, 0]],))
         used, layout_of = np.unique(found[LAYOUT, :count], return_inverse=True)
         layouts = [self.layouts.all[index] for index in used.tolist()]
-        return ItemView(self.store.state.rows, heads, layouts, layout_of.astype(np.int32))
+        return ItemView(self.store.blobs, heads, layouts, layout_of.astype(np.int32))
 
     def fetch(self, name: str, keys: np.ndarray, deliver: Deliver) -> Drawn:
         """The live items among `keys`. No counter moves."""
@@ -224,14 +237,14 @@ class Engine:
 
     def _fetch(self, name: str, keys: np.ndarray, deliver: Deliver) -> Drawn:
         table = self.table(name)
-        table.check_bytes(len(keys))
-        info = np.empty((5, len(keys)), np.int64)
-        found = np.empty((4, len(keys)), np.int32)
-        live = sampling.look_up(table.address, keys, info, found)
-        sampling.measure(table.address, False)
+        batch_checks.check_bytes(table, len(keys))
+        info = np.empty((INFO_LINES, len(keys)), np.int64)
+        found = np.empty((FOUND_LINES, len(keys)), np.int32)
+        live = sampling.look_up(table.state, keys, info, found)
+        mass, _ = sampling.measure(table.state, False)
         data = deliver(self._view(table, found, live))
-        places = None if live == len(keys) else found[PLACE, :live]
-        return Drawn(np.ascontiguousarray(info[:, :live]), data, places, table.state.mass)
+        places = None if live == len(keys) else found[ROW, :live]
+        return Drawn(np.ascontiguousarray(info[:, :live]), data, places, mass)
 
     def keys(self, name: str) -> np.ndarray:
         """All live keys, oldest first."""
@@ -241,14 +254,14 @@ class Engine:
 
     def _keys_by_slot(self, name: str) -> np.ndarray:
         table = self.table(name)
-        return table.items["key"][: table.state.high].copy()
+        return table.slots.items["key"][: table.state.high].copy()
 
     def delete(self, name: str, keys: np.ndarray) -> int:
         return self.lock.run(self._delete, name, keys)
 
     def _delete(self, name: str, keys: np.ndarray) -> int:
         table = self.table(name)
-        deleted: int = mutation.delete(table.address, keys)
+        deleted = mutation.delete(table.state, keys)
         self._wake(table)
         return deleted
 
@@ -284,9 +297,11 @@ class Engine:
 
         def next_look() -> float:
             """Now if the call is admitted; otherwise the end, or the moment at which a lease may admit it."""
-            if self.table(table.name).admits(*waiter.need):
+            if self.table(table.name).admission.admits(*waiter.need):
                 return -math.inf
-            return min(end, table.leases.next_expiry) if table.state.leased else end
+            if table.state.leased:
+                return min(end, table.leases.next_expiry)
+            return end
 
         def is_sooner() -> bool:
             return self.lock.run(next_look) < due
@@ -298,7 +313,7 @@ class Engine:
 
     def _wake(self, table: LiveTable, always: bool = False) -> None:
         needs = table.waiters.by_need
-        if needs and (always or any(table.admits(*need) for need in needs)):
+        if needs and (always or any(table.admission.admits(*need) for need in needs)):
             self._changed.notify()
 
     def describe(self, names: Sequence[str] = ()) -> list[TableInfo]:

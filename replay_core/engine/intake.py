@@ -1,15 +1,18 @@
-"""Taking a parcel into a table: every check first, then the rows, then the items."""
+"""Inserting packed items into a table: every check first, then the shared blobs, then the items."""
 
 import numpy as np
 
 from replay_core.engine.calls import Admission, Write
 from replay_core.engine.table import LiveTable
 from replay_core.errors import InvalidInputError, OutOfMemoryError, RowsLostError
-from replay_core.kernels import mutation, parcels
+from replay_core.jit import record_address
+from replay_core.kernels import intake as kernels
+from replay_core.kernels import mutation
+from replay_core.kernels.mutation import OUT_OF_MEMORY, QUEUE_FULL
 from replay_core.limits import MAX_LAYOUTS
 from replay_core.storage.layout import Layout
 from replay_core.storage.parcel import ItemView, Parcel
-from replay_core.storage.store import RowStore
+from replay_core.storage.store import BlobStore
 from replay_core.structure.keys import check_priorities
 from replay_core.sync import complete, ensure
 
@@ -17,24 +20,29 @@ _MAX_NAME = 2**28
 
 
 class Holds:
-    """The shared rows that one writer has sent and may refer to again, by the names that it gave them."""
+    """The shared blobs that one writer has sent and may refer to again, by the names that it gave them."""
 
     def __init__(self) -> None:
         self.ids = np.zeros(0, np.int32)
 
     def reserve(self, names: np.ndarray) -> None:
-        if len(names):
-            low, high = int(names.min()), int(names.max())
-            if low < 0 or high >= _MAX_NAME:
-                raise InvalidInputError(f"malformed parcel: a row's name must be from 0 to {_MAX_NAME - 1}")
-            if high >= len(self.ids):
-                ids = np.zeros(min(2 * high + 2, _MAX_NAME), np.int32)
-                ids[: len(self.ids)] = self.ids
-                self.ids = ids
+        if not len(names):
+            return
+        highest = int(names.max())
+        if names.min() < 0 or highest >= _MAX_NAME:
+            raise InvalidInputError(f"malformed parcel: a row's name must be from 0 to {_MAX_NAME - 1}")
+        if highest >= len(self.ids):
+            ids = np.zeros(min(2 * highest + 2, _MAX_NAME), np.int32)
+            ids[: len(self.ids)] = self.ids
+            self.ids = ids
 
-    def release(self, store: RowStore) -> None:
-        ids, self.ids = self.ids, np.zeros(0, np.int32)
-        store.release(ids)
+    def drop(self, store: BlobStore, names: np.ndarray) -> None:
+        if len(names):
+            kernels.drop_held(store.state, names, self.ids)
+
+    def release(self, store: BlobStore) -> None:
+        kernels.release_once(store.state, self.ids)
+        self.ids = np.zeros(0, np.int32)
 
 
 class Layouts:
@@ -53,47 +61,55 @@ class Layouts:
         return self.ids[layout.text]
 
     def _add(self, layout: Layout, number: int) -> None:
-        self.plans[number] = layout.plan_address
+        self.plans[number] = record_address(layout.plan)
         self.all[number:] = [layout]
         self.ids[layout.text] = number
 
 
-def take_in(table: LiveTable, write: Write, parcel: Parcel, holds: Holds, layouts: Layouts, first_key: int) -> int:
+def insert_packed(
+    table: LiveTable, write: Write, parcel: Parcel, holds: Holds, layouts: Layouts, first_key: int
+) -> int:
     """Insert as many of the parcel's items as the table admits, and return that number."""
-    store, view = table.store, _validate(table, write, parcel, holds, layouts)
-    count = min(parcel.count, table.room(write.admission, by_bytes=False))
-    layout_ids = np.array([layouts.number(layout) for layout in parcel.layouts] if count else [], np.int32)
+    store = table.store
+    state = table.state
+    view = _validate(table, write, parcel, holds, layouts)
+    count = min(parcel.count, table.admission.room(write.admission, by_bytes=False))
+    layout_ids = [layouts.number(layout) for layout in parcel.layouts] if count else []
     store.reserve(parcel.shared + count, len(parcel.data))
-    table.reserve(count)
+    table.slots.reserve(count)
     if any(layout.tracks for layout in parcel.layouts):
-        table.reserve_uses()
-    row_ids = np.zeros(parcel.shared + 1, np.int32)
-    inserted_before = table.state.num_inserted
-    limiter_inserts_before = table.state.num_inserted - table.uncounted_inserts
+        table.slots.reserve_uses()
+    blob_ids = np.zeros(parcel.shared + 1, np.int32)
+    inserted_before = state.num_inserted
+    is_bulk = write.admission == Admission.BULK
+    counted_before = table.admission.counts().inserts if is_bulk else 0
 
-    def insert() -> int:
-        if not parcels.adopt_shared(store.address, view.rows, parcel.lengths, parcel.names, holds.ids, row_ids):
+    def insert() -> tuple[int, int]:
+        if not kernels.adopt_shared(store.state, view.blobs, parcel.lengths, parcel.names, holds.ids, blob_ids):
             raise OutOfMemoryError(f"no memory for {len(parcel.data)} more bytes of rows")
-        for layout_id in layout_ids.tolist():
+        for layout_id in layout_ids:
             table.accept_layout(layout_id, layouts.all[layout_id])
-        default = 0.0 if len(write.priorities) else mutation.largest_priority(table.address)
-        return mutation.insert(  # type: ignore[no-any-return]
-            table.address, view.rows, parcel.shared + 1, count, parcel.layout_of,
-            layout_ids, row_ids, write.priorities, default, first_key,
+        default_priority = 0.0
+        if not len(write.priorities):
+            default_priority = mutation.largest_priority(state)
+        return mutation.insert(
+            state, view.blobs, view.heads[:count], parcel.layout_of, np.array(layout_ids, np.int32), blob_ids,
+            write.priorities, default_priority, first_key,
         )  # fmt: skip
 
     def finish() -> None:
-        if parcel.shared:  # this zeroes the ids as it releases them, so it may run twice
-            parcels.drop_held(store.address, np.arange(len(row_ids), dtype=np.int32), row_ids)
-        if write.admission == Admission.BULK:
-            table.note_bulk(table.state.num_inserted - inserted_before, limiter_inserts_before)
+        kernels.release_once(store.state, blob_ids)
+        if is_bulk:
+            table.admission.note_bulk(state.num_inserted - inserted_before, counted_before)
 
-    done = ensure(insert, finish)
-    if done == -1:
+    inserted, status = ensure(insert, finish)
+    if status == OUT_OF_MEMORY and not inserted:  # after some items, the caller meets this when it sends the rest
         raise OutOfMemoryError(f"no memory for an item of {parcel.lengths[parcel.shared]} bytes")
-    if count:
-        table.full_at_bytes = table.state.nbytes if 0 <= done < count else None
-    return ~done if done < 0 else done  # the caller sends the rest again, and then meets the error above
+    if status == QUEUE_FULL:
+        table.admission.full_at_bytes = state.nbytes
+    elif count:
+        table.admission.full_at_bytes = None
+    return inserted
 
 
 def _validate(table: LiveTable, write: Write, parcel: Parcel, holds: Holds, layouts: Layouts) -> ItemView:
@@ -103,13 +119,13 @@ def _validate(table: LiveTable, write: Write, parcel: Parcel, holds: Holds, layo
     table.check_layouts([each for each in parcel.layouts if layouts.ids.get(each.text) not in table.layouts])
     view = parcel.index()
     holds.reserve(parcel.names)
-    if not parcels.resolve_held(table.store.address, view.rows, parcel.lengths, parcel.names, holds.ids):
+    if not kernels.resolve_held(table.store.state, view.blobs, parcel.lengths, parcel.names, holds.ids):
         raise RowsLostError("the write refers to rows that this connection does not hold")
     parcel.check(view)
-    limit = table.config.max_bytes
-    if limit is not None and parcel.count:
-        seen, sizes = np.zeros(parcel.shared + 1, np.int32), np.empty(parcel.count, np.int64)
-        parcels.weigh_items(view.rows, view.heads, view.plans(), view.layout_of, seen, sizes)
-        if sizes.max() > limit:
-            raise InvalidInputError(f"an item takes {sizes.max()} bytes, but max_bytes is {limit}")
+    max_bytes = table.config.max_bytes
+    if max_bytes is not None:
+        scratch = np.zeros(parcel.shared + 1, np.int32)
+        largest = kernels.largest_item_bytes(view.blobs, view.heads, view.plans(), view.layout_of, scratch)
+        if largest > max_bytes:
+            raise InvalidInputError(f"an item takes {largest} bytes, but max_bytes is {max_bytes}")
     return view

@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from replay_core.kernels import leases as kernels
-from replay_core.kernels.leases import ANY_LEASE, EXPIRED, NACKED, NOT_HANDED_OVER, TAKEN
+from replay_core.kernels.leases import ANY_LEASE, EXPIRED, NACKED, NOT_HANDED_OVER, TakenItem
+from replay_core.kernels.table_state import TableState
 
 if TYPE_CHECKING:
     from replay_core.engine.table import LiveTable
@@ -37,14 +38,16 @@ class _Lease(NamedTuple):
 class Leases:
     """When the leases of one table expire. Which lease an item is under is written in its slot."""
 
-    def __init__(self, table_address: int) -> None:
-        self._address = table_address
+    def __init__(self, state: TableState) -> None:
+        self._state = state
         self._heap: list[_Lease] = []
         self._last_number = 0
 
     @property
     def next_expiry(self) -> float:
-        return self._heap[0].expiry if self._heap else math.inf
+        if not self._heap:
+            return math.inf
+        return self._heap[0].expiry
 
     def start(self, records: np.ndarray, seconds: float, leased_items: int) -> int:
         """Number a lease. Call it before the draw fills in `records`, so that no item is ever hidden without one."""
@@ -55,22 +58,22 @@ class Leases:
         return self._last_number
 
     def _holds_any(self, lease: _Lease) -> bool:
-        return bool(kernels.holds_any(self._address, lease.records["key"].copy(), lease.number))
+        return kernels.holds_any(self._state, lease.records, lease.number)
 
     def expire(self) -> bool:
         """Put back the items whose time is up. Returns whether there were any."""
         count = 0
         while self._heap and self._heap[0].expiry <= time.monotonic():
             lease = self._heap[0]
-            count += kernels.end_lease(self._address, np.sort(lease.records["key"]), lease.number, EXPIRED)
+            count += kernels.end_lease(self._state, np.sort(lease.records["key"]), lease.number, EXPIRED)
             heapq.heappop(self._heap)
         return count > 0
 
     def ack(self, keys: np.ndarray) -> int:
-        return int(kernels.acknowledge(self._address, keys))
+        return kernels.acknowledge(self._state, keys)
 
     def nack(self, keys: np.ndarray) -> int:
-        return int(kernels.end_lease(self._address, np.sort(keys), ANY_LEASE, NACKED))
+        return kernels.end_lease(self._state, np.sort(keys), ANY_LEASE, NACKED)
 
 
 class Taken:
@@ -78,22 +81,26 @@ class Taken:
 
     def __init__(self, table: "LiveTable", rows: int, lease_seconds: float) -> None:
         self.table = table
-        self.records = np.zeros(rows, TAKEN)
-        self.lease = table.leases.start(self.records, lease_seconds, table.state.leased) if lease_seconds else 0
-        self.nbytes = 0 if lease_seconds else rows * table.state.nbytes // max(table.state.size, 1)  # an estimate
+        self.records = np.zeros(rows, TakenItem.dtype)
+        self.lease = 0
+        self.nbytes = 0  # an estimate of the data that only this draw keeps
+        if lease_seconds:
+            self.lease = table.leases.start(self.records, lease_seconds, table.state.leased)
+        else:
+            self.nbytes = rows * table.state.nbytes // max(table.state.size, 1)
 
     def make_final(self) -> None:
         if not self.lease:
-            kernels.forget_taken(self.table.address, self.records.ctypes.data, len(self.records))
+            kernels.forget_taken(self.table.state, self.records)
 
     def undo(self) -> None:
         keys = self.records["key"]
         if self.lease:
-            kernels.end_lease(self.table.address, np.sort(keys), self.lease, NOT_HANDED_OVER)
+            kernels.end_lease(self.table.state, np.sort(keys), self.lease, NOT_HANDED_OVER)
             return
         is_used_up = self.records["head"] != 0
-        self.table.reserve(int(is_used_up.sum()), past_max_size=True)
-        kernels.take_back(self.table.address, self.records.ctypes.data, np.lexsort((~is_used_up, keys)))
+        self.table.slots.reserve(int(is_used_up.sum()), past_max_size=True)
+        kernels.take_back(self.table.state, self.records, np.lexsort((~is_used_up, keys)))
 
 
 class _Handover(NamedTuple):

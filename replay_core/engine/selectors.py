@@ -107,5 +107,4 @@ class UnknownSelector(Selector):
         return self.nearest.is_ordered
 
 
-# In the order of the kernels' kind numbers.
 SELECTORS: tuple[type[Selector], ...] = (Uniform, Prioritized, Fifo, Lifo, MinHeap, MaxHeap)

@@ -1,4 +1,4 @@
-"""The hot loops, compiled by numba on first use and cached on disk.
+"""The hot loops, compiled on first use and cached on disk. docs/kernels.md says how to write and debug them.
 
-Kernels work on raw addresses and check no bounds: callers hold the memory, and have validated what they pass.
+They normally check no bounds, so callers validate whatever comes from outside first.
 """

@@ -1,161 +1,198 @@
-"""Saving and restoring: flat copies of slots, and rows by their ids. docs/checkpoints.md describes the format.
+"""Saving and restoring: flat copies of slots, and blobs by their ids. docs/checkpoints.md describes the format.
 
-`homes` has a byte for each row id: the number of the segment that holds the row, or 0.
+`homes` has a byte for each blob id: the number of the segment that holds the blob, or 0.
 """
 
-import numpy as np
+import math
 
-from replay_core.kernels.items import refs_start
-from replay_core.kernels.jit import INT, kernel, reads, writes
-from replay_core.kernels.memory import data_of, i64_at, load32, record_at
-from replay_core.kernels.records import item_at, table_at
-from replay_core.kernels.rows import add_row, release, retain, row_at, store_at
-from replay_core.kernels.slots import charge
+from replay_core.jit import Array, Bytes, Int32, ReadOnly, ReadOnlyBytes, Record, Ref, kernel
+from replay_core.kernels.blobs import NO_BLOB, Blob, StoreState, add_blob, link_to, release, retain
+from replay_core.kernels.plans import Plan, refs_of
+from replay_core.kernels.slots import charge, evict_excess
+from replay_core.kernels.table_state import NO_SLOT, Item, TableState
 
-# A free slot has key 0, and its `head` is the next free slot. Keys grow with time, so they give the order.
-SLOT = np.dtype([("key", "<i8"), ("priority", "<f8"), ("times", "<i4"), ("head", "<i4"), ("layout", "<i4")])
-_slot_at = record_at(SLOT)
+PLACED, MALFORMED, OUT_OF_MEMORY = range(3)  # how `place_blobs` ends
+_ENTRY_BYTES = 8  # a segment stores each blob's id and length
 
 
-@kernel(INT, INT, INT)
-def copy_slots(items: int, count: int, out: int) -> None:
-    """Copy slots 1 to `count`."""
-    for index in range(count):
-        item, slot = item_at(items, index + 1), _slot_at(out, index)
-        slot.key, slot.priority, slot.times, slot.layout = item.key, item.priority, item.times, item.layout
-        slot.head = item.head if item.key else item.chain
+class SavedSlot(Record, packed=True):
+    key: int  # 0 in a free slot. Keys grow with time, so they give the order
+    priority: float
+    times: Int32
+    head: Int32  # in a free slot, the next free slot
+    layout: Int32
 
 
-@kernel(INT, INT, INT, INT, writes(np.bool_))
-def mark_rows(slots: int, count: int, rows: int, plans: int, marks: np.ndarray) -> None:
-    """Mark the rows that the items use."""
-    for index in range(count):
-        slot = _slot_at(slots, index)
-        if slot.key:
-            marks[slot.head] = True
-            head = row_at(rows, slot.head)
-            for offset in range(refs_start(i64_at(plans)[slot.layout]), head.length, 4):
-                marks[load32(head.address + offset)] = True
-    marks[0] = False
+@kernel
+def copy_slots(items: ReadOnly[Item], out: Array[SavedSlot]) -> None:
+    for index in range(len(items)):
+        item = items[index]
+        saved = out[index]
+        saved.key = item.key
+        saved.priority = item.priority
+        saved.times = item.times
+        saved.layout = item.layout
+        if item.key:
+            saved.head = item.head
+        else:
+            saved.head = item.chain
 
 
-@kernel(INT, reads(np.int32), reads(np.bool_), writes(np.uint8), writes(np.int32), writes(np.int64))
-def revise_homes(
-    rows: int, generations: np.ndarray, marks: np.ndarray, homes: np.ndarray, saved: np.ndarray, used: np.ndarray
+@kernel
+def mark_blobs(
+    slots: ReadOnly[SavedSlot], blobs: ReadOnly[Blob], plans: ReadOnly[Ref[Plan]], marks: Array[bool]
 ) -> None:
-    """Take the home from ids that are unused or name another row by now, and add up each segment's bytes in use."""
-    for row_id in range(len(marks)):
-        row = row_at(rows, row_id)
-        if not marks[row_id]:
-            homes[row_id] = 0
+    """Mark the blobs that the items use."""
+    for saved in slots:
+        if saved.key:
+            marks[saved.head] = True
+            for blob_id in refs_of(plans[saved.layout], blobs[saved.head]):
+                marks[blob_id] = True
+    marks[NO_BLOB] = False
+
+
+@kernel
+def revise_homes(
+    blobs: ReadOnly[Blob],
+    generations: ReadOnly[Int32],
+    marks: ReadOnly[bool],
+    homes: Bytes,
+    saved_generations: Array[Int32],
+    bytes_used: Array[int],
+) -> None:
+    """Take the home from ids that are unused or name another blob by now, and add up each segment's bytes in use."""
+    for blob_id in range(len(marks)):
+        if not marks[blob_id]:
+            homes[blob_id] = 0
             continue
-        if saved[row_id] != generations[row_id]:
-            homes[row_id], saved[row_id] = 0, generations[row_id]
-        used[homes[row_id]] += row.length + 8
+        if saved_generations[blob_id] != generations[blob_id]:
+            homes[blob_id] = 0
+            saved_generations[blob_id] = generations[blob_id]
+        bytes_used[homes[blob_id]] += blobs[blob_id].length + _ENTRY_BYTES
 
 
-@kernel(reads(np.bool_), writes(np.uint8), reads(np.uint8))
-def move_homes(marks: np.ndarray, homes: np.ndarray, new_home: np.ndarray) -> None:
-    for row_id in range(len(marks)):
-        if marks[row_id]:
-            homes[row_id] = new_home[homes[row_id]]
+@kernel
+def move_homes(marks: ReadOnly[bool], homes: Bytes, new_home: ReadOnlyBytes) -> None:
+    for blob_id in range(len(marks)):
+        if marks[blob_id]:
+            homes[blob_id] = new_home[homes[blob_id]]
 
 
-@kernel(INT, reads(np.uint8), INT, INT, INT, writes(np.int32), writes(np.int32))
-def next_block(rows: int, homes: np.ndarray, home: int, start: int, room: int, ids: np.ndarray, out: np.ndarray) -> int:
-    """List the rows of one home from id `start`, with their lengths, until they pass `room` bytes. Returns how many."""
+@kernel
+def next_block(
+    blobs: ReadOnly[Blob],
+    homes: ReadOnlyBytes,
+    home: int,
+    first_id: int,
+    room: int,
+    ids: Array[Int32],
+    lengths: Array[Int32],
+) -> int:
+    """List the blobs of one home from `first_id` on, until they pass `room` bytes. Returns how many."""
     count = 0
-    for row_id in range(start, len(homes)):
-        if homes[row_id] == home:
-            ids[count], out[count] = row_id, row_at(rows, row_id).length
-            room -= out[count]
+    for blob_id in range(first_id, len(homes)):
+        if homes[blob_id] == home:
+            ids[count] = blob_id
+            lengths[count] = blobs[blob_id].length
+            room -= lengths[count]
             count += 1
             if room <= 0 or count == len(ids):
                 break
     return count
 
 
-@kernel(INT, INT, INT, INT)
-def fill_slots(items: int, first: int, slots: int, count: int) -> None:
-    for index in range(count):
-        item, slot = item_at(items, first + index), _slot_at(slots, index)
-        item.key, item.priority, item.times, item.layout = slot.key, slot.priority, slot.times, slot.layout
-        item.head = item.chain = slot.head
+@kernel
+def fill_slots(items: Array[Item], slots: ReadOnly[SavedSlot]) -> None:
+    for index in range(len(slots)):
+        item = items[index]
+        saved = slots[index]
+        item.key = saved.key
+        item.priority = saved.priority
+        item.times = saved.times
+        item.layout = saved.layout
+        item.head = saved.head
+        item.chain = saved.head
 
 
-@kernel(INT, INT, INT, writes(np.bool_))
-def are_slots_sound(items: int, high: int, free_slot: int, layouts_used: np.ndarray) -> bool:
+@kernel
+def are_slots_sound(items: ReadOnly[Item], free_slot: int, layouts_used: Array[bool]) -> bool:
     """Whether the items' numbers are in range and the free slots form one list. Notes the layouts in use."""
-    free = 0
-    for index in range(1, high):
-        item = item_at(items, index)
+    free_count = 0
+    for item in items.after(1):
         if item.key == 0:
-            free += 1
-        elif 0.0 <= item.priority < np.inf and item.times >= 0 and 0 <= item.layout < len(layouts_used):
+            free_count += 1
+        elif 0.0 <= item.priority < math.inf and item.times >= 0 and 0 <= item.layout < len(layouts_used):
             layouts_used[item.layout] = True
         else:
             return False
-    for _ in range(free):
-        if not 0 < free_slot < high or item_at(items, free_slot).key:
+    for _ in range(free_count):
+        if not 0 < free_slot < len(items) or items[free_slot].key:
             return False
-        free_slot = item_at(items, free_slot).chain
-    return free_slot == 0
+        free_slot = items[free_slot].chain
+    return free_slot == NO_SLOT
 
 
-@kernel(INT, reads(np.uint8), INT, reads(np.int32), reads(np.int32), reads(np.uint8))
-def place_rows(
-    store_address: int, homes: np.ndarray, home: int, ids: np.ndarray, lengths: np.ndarray, data: np.ndarray
+@kernel
+def place_blobs(
+    store: StoreState,
+    homes: ReadOnlyBytes,
+    home: int,
+    ids: ReadOnly[Int32],
+    lengths: ReadOnly[Int32],
+    data: ReadOnlyBytes,
 ) -> int:
-    """Put a block's rows of one home at their ids, with one use each. Returns 0; 1 if malformed; 2 if out of memory."""
-    store, offset = store_at(store_address, 0), np.int64(0)
+    """Put those of a block's blobs that have this home at their ids, with one use each. Returns how it ended."""
     for index in range(len(ids)):
-        row_id, length = np.int64(ids[index]), np.int64(lengths[index])
-        if row_id <= 0 or not 0 <= length <= len(data) - offset:
-            return 1
-        if row_id < len(homes) and homes[row_id] == home:
-            if row_at(store.rows, row_id).address:
-                return 1
-            store.free_id = row_id
-            if add_row(store, data_of(data) + offset, length) == 0:
-                return 2
-        offset += length
-    return 0
+        blob_id = ids[index]
+        length = lengths[index]
+        if blob_id <= 0 or not 0 <= length <= len(data):
+            return MALFORMED
+        if blob_id < len(homes) and homes[blob_id] == home:
+            if store.blobs[blob_id].address:
+                return MALFORMED
+            store.free_id = blob_id
+            if add_blob(store, data.part(0, length)) == NO_BLOB:
+                return OUT_OF_MEMORY
+        data = data.after(length)
+    return PLACED
 
 
-@kernel(INT, reads(np.int32))
-def are_rows(store_address: int, ids: np.ndarray) -> bool:
-    store = store_at(store_address, 0)
-    for index in range(len(ids)):
-        if not 0 < ids[index] < store.high or row_at(store.rows, ids[index]).address == 0:
+@kernel
+def are_blobs(store: StoreState, ids: ReadOnly[Int32]) -> bool:
+    for blob_id in ids:
+        if not 0 < blob_id < store.high or store.blobs[blob_id].address == 0:
             return False
     return True
 
 
-@kernel(INT, reads(np.int32))
-def hold_rows(table_address: int, slots: np.ndarray) -> bool:
-    """Give items that follow their layouts the use of their rows. False if one refers to a row that is not there."""
-    table = table_at(table_address, 0)
-    store = store_at(table.store, 0)
-    for index in range(len(slots)):
-        item = item_at(table.items, slots[index])
-        head = row_at(store.rows, item.head)
-        for offset in range(refs_start(i64_at(table.plans)[item.layout]), head.length, 4):
-            row_id = load32(head.address + offset)
-            if row_id and row_at(store.rows, row_id).address == 0:
+@kernel
+def hold_blobs(table: TableState, slots: ReadOnly[Int32]) -> bool:
+    """Give well-formed items the use of their blobs. Returns False if one refers to a blob that is not there."""
+    store = table.store
+    for slot in slots:
+        item = table.items[slot]
+        for blob_id in refs_of(table.plans[item.layout], store.blobs[item.head]):
+            if blob_id and store.blobs[blob_id].address == 0:
                 return False
         retain(store, item.head)
         charge(table, item.head, item.layout)
     return True
 
 
-@kernel(INT)
-def finish_store(store_address: int) -> None:
-    """Give up the use that `place_rows` took, and make the other ids free."""
-    store = store_at(store_address, 0)
-    store.free_id = 0
-    for row_id in range(store.high - 1, 0, -1):
-        row = row_at(store.rows, row_id)
-        if row.address:
-            release(store, row_id)
+@kernel
+def finish_store(store: StoreState) -> None:
+    """Give up the use that `place_blobs` took, and make the other ids free."""
+    store.free_id = NO_BLOB
+    for blob_id in range(store.high - 1, 0, -1):
+        blob = store.blobs[blob_id]
+        if blob.address:
+            release(store, blob_id)
         else:
-            row.uses, store.free_id = -store.free_id, row_id
+            link_to(blob, store.free_id)
+            store.free_id = blob_id
+
+
+@kernel
+def evict(table: TableState) -> None:
+    """Bring a restored table within bounds that may be tighter than the saved ones."""
+    evict_excess(table)

@@ -1,16 +1,11 @@
 """Changing a table: insert, update, delete, and rebuilding its indexes."""
 
-import numpy as np
-
-from replay_core.kernels.extremes import extreme, note_priority
-from replay_core.kernels.items import refs_start
-from replay_core.kernels.jit import FLOAT, INT, kernel, reads, writes
-from replay_core.kernels.memory import data_of, i32_at, i64_at, load32, prefetch, store32
-from replay_core.kernels.records import LEASED, PRIORITIZED, item_at, selector_at, table_at
-from replay_core.kernels.rows import add_row, row_at, store_at
+from replay_core.jit import Array, Int32, ReadOnly, inlined, kernel
+from replay_core.kernels.blobs import NO_BLOB, Blob, add_blob, data_of
+from replay_core.kernels.extremes import highest_priority, note_priority, prefetch_bounds
+from replay_core.kernels.plans import layout_index, refs_of
 from replay_core.kernels.selectors import change, weigh
 from replay_core.kernels.slots import (
-    bury,
     charge,
     discharge,
     evict_excess,
@@ -18,146 +13,167 @@ from replay_core.kernels.slots import (
     find_all,
     hash_key,
     link,
+    remove_item,
     take_slot,
-    unlink,
 )
-from replay_core.kernels.sumtree import leaf_address
+from replay_core.kernels.table_state import NO_SLOT, RING, TableState, is_leased
+
+ALL_INSERTED, QUEUE_FULL, OUT_OF_MEMORY = range(3)  # how an insert ends
 
 
-@kernel(INT, INT, INT, INT, reads(np.int32), reads(np.int32), reads(np.int32), reads(np.float64), FLOAT, INT)
+@inlined
+def _add_head(table: TableState, packed_head: Blob, layout: int, blob_ids: ReadOnly[Int32]) -> int:
+    """Copy a head into the store, where its references are other numbers. Returns NO_BLOB if memory ran out."""
+    head_id = add_blob(table.store, data_of(packed_head))
+    if head_id:
+        refs = refs_of(table.plans[layout], table.store.blobs[head_id])
+        packed_refs = refs_of(table.plans[layout], packed_head)  # reading the copy would wait for its stores
+        for index in range(len(refs)):
+            refs[index] = blob_ids[packed_refs[index]]
+    return head_id
+
+
+@kernel
 def insert(
-    table_address: int,
-    rows: int,
-    first_head: int,
-    count: int,
-    layouts: np.ndarray,
-    layout_ids: np.ndarray,
-    row_ids: np.ndarray,
-    priorities: np.ndarray,
-    default: float,
+    table: TableState,
+    packed: ReadOnly[Blob],
+    heads: ReadOnly[Int32],
+    layout_of: ReadOnly[Int32],
+    layout_ids: ReadOnly[Int32],
+    blob_ids: ReadOnly[Int32],
+    priorities: ReadOnly[float],
+    default_priority: float,
     first_key: int,
-) -> int:
-    """Insert a parcel's first `count` items, evicting after each. Returns how many went in; `~that` if memory ran out.
+) -> tuple[int, int]:
+    """Insert packed items, evicting after each. Returns how many went in, and how it ended.
 
-    `layout_ids` and `row_ids` translate the parcel's numbers into the store's. A table that `keeps_all` stops at the
+    `layout_ids` and `blob_ids` translate the packed numbers into the engine's. A table that `keeps_all` stops at the
     first item that would pass `max_bytes`.
     """
-    table = table_at(table_address, 0)
-    store, sampler, remover = store_at(table.store, 0), selector_at(table.sampler, 0), selector_at(table.remover, 0)
     table.version += 1
-    priority, sampler_weight, remover_weight = -1.0, 0.0, 0.0
-    for index in range(count):
-        layout, source = np.int64(layout_ids[layouts[index] if len(layouts) else 0]), row_at(rows, first_head + index)
-        head_id = add_row(store, source.address, np.int64(source.length))
-        if head_id == 0:
-            return ~index
-        head = row_at(store.rows, head_id)
-        for offset in range(refs_start(i64_at(table.plans)[layout]), head.length, 4):
-            store32(head.address + offset, row_ids[load32(source.address + offset)])
+    weighed_priority = -1.0
+    sampler_weight = 0.0
+    remover_weight = 0.0
+    for index in range(len(heads)):
+        layout = layout_ids[layout_index(layout_of, index)]
+        head_id = _add_head(table, packed[heads[index]], layout, blob_ids)
+        if head_id == NO_BLOB:
+            return index, OUT_OF_MEMORY
         charge(table, head_id, layout)
         if table.keeps_all and table.nbytes > table.max_bytes:
-            deleted = table.num_deleted_episodes
+            deleted_episodes = table.num_deleted_episodes
             discharge(table, head_id, layout)
-            table.num_deleted_episodes = deleted  # the item never came in
-            return index
-        given = priorities[index] if len(priorities) else default
-        if given != priority:
-            priority, sampler_weight, remover_weight = given, weigh(sampler, given), weigh(remover, given)
+            table.num_deleted_episodes = deleted_episodes  # the item never came in
+            return index, QUEUE_FULL
+        priority = default_priority
+        if len(priorities):
+            priority = priorities[index]
+        if priority != weighed_priority:
+            weighed_priority = priority
+            sampler_weight = weigh(table.sampler, priority)
+            remover_weight = weigh(table.remover, priority)
         slot = take_slot(table)
-        item = item_at(table.items, slot)
-        item.key, item.priority, item.version = first_key + index, priority, table.version
-        item.times, item.head, item.layout = 0, head_id, layout
+        item = table.items[slot]
+        item.key = first_key + index
+        item.priority = priority
+        item.version = table.version
+        item.times = 0
+        item.head = head_id
+        item.layout = layout
         link(table, slot, sampler_weight, remover_weight)
         table.num_inserted += 1
         evict_excess(table)
-    return count
+    return len(heads), ALL_INSERTED
 
 
-@kernel(INT, reads(np.int64), reads(np.float64), writes(np.int32))
-def update(table_address: int, keys: np.ndarray, priorities: np.ndarray, scratch: np.ndarray) -> int:
-    """Set priorities in order, and return how many entries named a live item. `scratch` has 256 entries."""
-    table = table_at(table_address, 0)
-    sampler, remover, live = selector_at(table.sampler, 0), selector_at(table.remover, 0), 0
+@inlined
+def _set_priority(table: TableState, slot: int, priority: float) -> None:
+    item = table.items[slot]
+    if item.priority == priority:
+        return
+    item.priority = priority
+    item.version = table.version
+    note_priority(table, slot, priority)
+    if not is_leased(item):
+        change(table, table.sampler, slot, priority)
+        change(table, table.remover, slot, priority)
+
+
+@kernel
+def update(table: TableState, keys: ReadOnly[int], priorities: ReadOnly[float], scratch: Array[Int32]) -> int:
+    """Set priorities in order, and return how many entries named a live item. It looks up `len(scratch)` at a time."""
     table.version += 1
-    slots = i32_at(data_of(scratch))
-    for start in range(0, len(keys), 256):
-        count = min(256, len(keys) - start)
-        find_all(table, data_of(keys) + 8 * start, data_of(scratch), count)
+    live = 0
+    for start in range(0, len(keys), len(scratch)):
+        count = min(len(scratch), len(keys) - start)
+        slots = scratch.part(0, count)
+        find_all(table, keys.part(start, count), slots)
+        for slot in slots:
+            prefetch_bounds(table, slot)
+            if table.sampler.is_weighted:
+                table.sampler.tree.nodes.prefetch(slot)
         for index in range(count):
-            prefetch(i64_at(table.bounds)[0] + 16 * (slots[index] >> 4))
-            if sampler.kind == PRIORITIZED:
-                prefetch(leaf_address(sampler, slots[index]))
-        for index in range(count):
-            slot, priority = np.int64(slots[index]), priorities[start + index]
-            if slot:
+            if slots[index] != NO_SLOT:
+                _set_priority(table, slots[index], priorities[start + index])
                 live += 1
-                item = item_at(table.items, slot)
-                if item.priority != priority:
-                    item.priority, item.version = priority, table.version
-                    note_priority(table, slot, priority)
-                    if item.older != LEASED:
-                        change(table, sampler, slot, priority)
-                        change(table, remover, slot, priority)
     return live
 
 
-@kernel(INT, reads(np.int64))
-def delete(table_address: int, keys: np.ndarray) -> int:
-    table, deleted = table_at(table_address, 0), 0
-    for index in range(len(keys)):
-        slot = np.int64(find(table, keys[index]))
+@kernel
+def delete(table: TableState, keys: ReadOnly[int]) -> int:
+    deleted = 0
+    for key in keys:
+        slot = find(table, key)
         if slot:
-            unlink(table, slot)
-            bury(table)
+            remove_item(table, slot)
             deleted += 1
     return deleted
 
 
-@kernel(INT)
-def delete_all(table_address: int) -> None:
-    table = table_at(table_address, 0)
+@kernel
+def delete_all(table: TableState) -> None:
     while table.size:
-        unlink(table, np.int64(item_at(table.items, 0).newer))
-        bury(table)
-    for slot in range(1, table.high if table.leased else 0):
-        if item_at(table.items, slot).key:
-            unlink(table, slot)
-            bury(table)
-    table.high, table.free_slot = 1, 0
+        remove_item(table, table.items[RING].newer)
+    if table.leased:
+        for slot in range(1, table.high):
+            if table.items[slot].key:
+                remove_item(table, slot)
+    table.high = 1
+    table.free_slot = NO_SLOT
 
 
-@kernel(INT)
-def evict(table_address: int) -> None:
-    evict_excess(table_at(table_address, 0))
+@kernel
+def largest_priority(table: TableState) -> float:
+    """The priority that an insert gets by default."""
+    if table.size + table.leased == 0:
+        return 1.0
+    return highest_priority(table)
 
 
-@kernel(INT)
-def largest_priority(table_address: int) -> float:
-    table = table_at(table_address, 0)
-    return extreme(table, np.int64(0)) if table.size + table.leased else 1.0
-
-
-@kernel(INT, writes(np.int32))
-def list_slots(table_address: int, out: np.ndarray) -> None:
+@kernel
+def list_slots(table: TableState, out: Array[Int32]) -> None:
     """The first `len(out)` slots, oldest first."""
-    table, slot = table_at(table_address, 0), 0
+    slot = RING
     for index in range(len(out)):
-        slot = out[index] = item_at(table.items, slot).newer
+        slot = table.items[slot].newer
+        out[index] = slot
 
 
-@kernel(INT, reads(np.int32), INT)
-def relink(table_address: int, slots: np.ndarray, indexes_number: int) -> None:
+@kernel
+def relink(table: TableState, slots: ReadOnly[Int32], indexes_number: int) -> None:
     """Fill empty indexes with the leased items and those in `slots`, oldest first. It does so once for each number."""
-    table = table_at(table_address, 0)
     if table.indexes_number == indexes_number:
         return
     table.indexes_number = indexes_number
-    for slot in range(1, table.high if table.leased else 0):
-        item = item_at(table.items, slot)
-        if item.key and item.older == LEASED:
-            hash_key(table, slot)
-    sampler, remover, ring = selector_at(table.sampler, 0), selector_at(table.remover, 0), item_at(table.items, 0)
-    table.size = table.draws_used = ring.older = ring.newer = 0
-    for index in range(len(slots)):
-        priority = item_at(table.items, slots[index]).priority
-        link(table, np.int64(slots[index]), weigh(sampler, priority), weigh(remover, priority))
+    if table.leased:
+        for slot in range(1, table.high):
+            item = table.items[slot]
+            if item.key and is_leased(item):
+                hash_key(table, slot)
+    table.size = 0
+    table.draws_used = 0
+    table.items[RING].older = RING
+    table.items[RING].newer = RING
+    for slot in slots:
+        priority = table.items[slot].priority
+        link(table, slot, weigh(table.sampler, priority), weigh(table.remover, priority))

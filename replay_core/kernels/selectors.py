@@ -1,102 +1,102 @@
-"""The six selectors, behind four operations: add, change, remove and select."""
+"""All selectors, behind four operations: add, change, remove and select."""
 
-from typing import Any
-
-import numpy as np
-
-from replay_core.kernels.jit import helper, inlined
-from replay_core.kernels.memory import f64_at, i32_at
-from replay_core.kernels.records import FIFO, LEASED, LIFO, MIN_HEAP, PRIORITIZED, item_at, random_unit
-from replay_core.kernels.sumtree import descend_one, leaf_address, set_weight, total, weight_of
+from replay_core.jit import helper, inlined
+from replay_core.kernels.heap import sift
+from replay_core.kernels.sum_tree import descend_one, set_weight, total_weight, weight_of
+from replay_core.kernels.table_state import RING, SelectorState, TableState, is_leased, random_unit
 
 
 @inlined
-def _comes_first(table: Any, selector: Any, slot: int, other: int) -> bool:
-    a, b = item_at(table.items, slot), item_at(table.items, other)
-    if a.priority == b.priority:
-        return a.key < b.key
-    return (a.priority < b.priority) == (selector.kind == MIN_HEAP)
-
-
-@helper
-def _sift(table: Any, selector: Any, slot: int, place: int) -> None:
-    """Put `slot` into the hole at `place` of a heap of `table.size` entries, and restore the order."""
-    heap, places = i32_at(selector.heap), i32_at(selector.places)
-    while place > 0 and _comes_first(table, selector, slot, heap[(place - 1) >> 1]):
-        heap[place] = heap[(place - 1) >> 1]
-        places[heap[place]] = place
-        place = (place - 1) >> 1
-    while 2 * place + 1 < table.size:
-        child = 2 * place + 1
-        if child + 1 < table.size and _comes_first(table, selector, heap[child + 1], heap[child]):
-            child += 1
-        if not _comes_first(table, selector, heap[child], slot):
-            break
-        heap[place] = heap[child]
-        places[heap[place]] = place
-        place = child
-    heap[place], places[slot] = slot, place
+def weigh(selector: SelectorState, priority: float) -> float:
+    """The weight that `add` takes. It is apart because items of one priority can share the cost of a power."""
+    if selector.is_weighted:
+        return weight_of(selector.tree, priority)
+    return 0.0
 
 
 @inlined
-def add(table: Any, selector: Any, slot: int, weight: float) -> None:
-    """`table.size` already counts the item. `weight` is what `weigh` gave."""
-    if selector.kind == PRIORITIZED:
-        set_weight(selector, slot, weight)
-    elif selector.kind >= MIN_HEAP:
-        _sift(table, selector, slot, table.size - 1)
+def add(table: TableState, selector: SelectorState, slot: int, weight: float) -> None:
+    """`table.size` already counts the item."""
+    if selector.is_weighted:
+        set_weight(selector.tree, slot, weight)
+    elif selector.is_heap:
+        sift(table, selector, slot, table.size - 1)
 
 
 @inlined
-def weigh(selector: Any, priority: float) -> float:
-    return weight_of(selector, priority) if selector.kind == PRIORITIZED else 0.0
+def change(table: TableState, selector: SelectorState, slot: int, priority: float) -> None:
+    if selector.is_weighted:
+        set_weight(selector.tree, slot, weight_of(selector.tree, priority))
+    elif selector.is_heap:
+        sift(table, selector, slot, selector.heap_places[slot])
 
 
 @inlined
-def change(table: Any, selector: Any, slot: int, priority: float) -> None:
-    if selector.kind == PRIORITIZED:
-        set_weight(selector, slot, weight_of(selector, priority))
-    elif selector.kind >= MIN_HEAP:
-        _sift(table, selector, slot, np.int64(i32_at(selector.places)[slot]))
-
-
-@inlined
-def remove(table: Any, selector: Any, slot: int) -> None:
+def remove(table: TableState, selector: SelectorState, slot: int) -> None:
     """`table.size` no longer counts the item."""
-    if selector.kind == PRIORITIZED:
-        set_weight(selector, slot, 0.0)
-    elif selector.kind >= MIN_HEAP:
-        last = np.int64(i32_at(selector.heap)[table.size])
+    if selector.is_weighted:
+        set_weight(selector.tree, slot, 0.0)
+    elif selector.is_heap:
+        last = selector.heap[table.size]
         if last != slot:
-            _sift(table, selector, last, np.int64(i32_at(selector.places)[slot]))
+            sift(table, selector, last, selector.heap_places[slot])
+
+
+@inlined
+def mass_of(selector: SelectorState) -> float:
+    """The sum of all weights; 0 for a selector that has none."""
+    if selector.is_weighted:
+        return total_weight(selector.tree)
+    return 0.0
+
+
+@inlined
+def probability_of(table: TableState, selector: SelectorState, slot: int, mass: float) -> float:
+    """For a selector that is not ordered."""
+    if mass > 0.0:
+        return selector.tree.nodes[slot] / mass
+    return 1.0 / table.size
 
 
 @helper
-def select_uniform(table: Any) -> int:
+def select_uniform(table: TableState) -> int:
     if table.size * table.size < table.high:  # so few items are left that walking them beats guessing slots
-        slot = np.int64(0)
+        slot = RING
         for _ in range(int(random_unit(table) * table.size) + 1):
-            slot = np.int64(item_at(table.items, slot).newer)
-        return slot  # type: ignore[return-value]
+            slot = table.items[slot].newer
+        return slot
     while True:
-        guess = 1 + int(random_unit(table) * (table.high - 1))
-        item = item_at(table.items, guess)
-        if table.size == table.high - 1 or (item.key and item.older != LEASED):
-            return guess
+        slot = 1 + int(random_unit(table) * (table.high - 1))
+        if table.size == table.high - 1:  # every slot is filled, so there is no need to wait for its memory
+            return slot
+        item = table.items[slot]
+        if item.key and not is_leased(item):
+            return slot
+
+
+@inlined
+def first_in_order(table: TableState, selector: SelectorState) -> int:
+    """The choice of an ordered selector, in a table that is not empty."""
+    if selector.is_heap:
+        return selector.heap[0]
+    if selector.is_reversed:
+        return table.items[RING].older
+    return table.items[RING].newer
 
 
 @helper
-def select(table: Any, selector: Any) -> tuple[Any, float]:
+def _select_at_random(table: TableState, selector: SelectorState) -> tuple[int, float]:
+    mass = mass_of(selector)
+    if mass > 0.0:
+        slot = descend_one(selector.tree, random_unit(table) * mass)
+    else:
+        slot = select_uniform(table)
+    return slot, probability_of(table, selector, slot, mass)
+
+
+@inlined
+def select(table: TableState, selector: SelectorState) -> tuple[int, float]:
     """One slot of a table that is not empty, and the probability that it had."""
-    if selector.kind == FIFO:
-        return np.int64(item_at(table.items, 0).newer), 1.0
-    if selector.kind == LIFO:
-        return np.int64(item_at(table.items, 0).older), 1.0
-    if selector.kind >= MIN_HEAP:
-        return np.int64(i32_at(selector.heap)[0]), 1.0
-    if selector.kind == PRIORITIZED:
-        mass = total(selector)
-        if mass > 0.0:
-            slot = descend_one(selector, random_unit(table) * mass)
-            return slot, f64_at(leaf_address(selector, slot))[0] / mass
-    return select_uniform(table), 1.0 / table.size
+    if selector.is_ordered:
+        return first_in_order(table, selector), 1.0
+    return _select_at_random(table, selector)

@@ -1,149 +1,158 @@
-"""An item's place in a table: its slot, its key's bucket, its turn in insertion order, and the rows that it uses."""
-
-from typing import Any
+"""An item's place in a table: its slot, its key's bucket, its turn in insertion order, and the blobs that it uses."""
 
 import numpy as np
 
+from replay_core.jit import Array, Int32, ReadOnly, helper, inlined
+from replay_core.kernels import selectors
+from replay_core.kernels.blobs import NO_BLOB, release, retain
 from replay_core.kernels.extremes import note_priority
-from replay_core.kernels.items import episode_row, refs_start
-from replay_core.kernels.jit import helper, inlined
-from replay_core.kernels.memory import i32_at, i64_at, load32, prefetch
-from replay_core.kernels.records import ITEM_BYTES, LEASED, item_at, selector_at
-from replay_core.kernels.rows import release, retain, row_at, store_at
-from replay_core.kernels.selectors import add, remove, select
+from replay_core.kernels.plans import episode_blob, refs_of
+from replay_core.kernels.table_state import RING, Item, TableState, is_leased
+
+_LAST_BYTE_SAMPLED = Item.offset_of("older") - 1
 
 
 @inlined
-def _bucket(table: Any, key: int) -> int:
+def _bucket(table: TableState, key: int) -> int:
     """Consecutive keys get consecutive buckets; the upper bits shift each lap, so that strides don't collide."""
-    return table.buckets + 4 * ((key + (key >> table.bucket_bits) * 0x9E3779B1) & ((1 << table.bucket_bits) - 1))
+    return (key + (key >> table.bucket_bits) * 0x9E3779B1) & (len(table.buckets) - 1)
 
 
 @inlined
-def _follow(table: Any, slot: Any, key: int) -> int:
-    while slot and item_at(table.items, slot).key != key:
-        slot = item_at(table.items, slot).chain
+def _follow_chain(table: TableState, slot: int, key: int) -> int:
+    while slot and table.items[slot].key != key:
+        slot = table.items[slot].chain
     return slot
 
 
 @inlined
-def find(table: Any, key: int) -> int:
-    """The key's slot, or 0."""
-    return _follow(table, i32_at(_bucket(table, key))[0], key)
+def find(table: TableState, key: int) -> int:
+    """The key's slot, or NO_SLOT."""
+    return _follow_chain(table, table.buckets[_bucket(table, key)], key)
 
 
 @inlined
-def prefetch_item(table: Any, slot: int) -> None:
-    prefetch(table.items + ITEM_BYTES * slot)
-    prefetch(table.items + ITEM_BYTES * slot + 35)
+def prefetch_item(table: TableState, slot: int) -> None:
+    """The fields that a draw reads may span two cache lines."""
+    item = table.items.part(slot, 1).cast(np.uint8)
+    item.prefetch(0)
+    item.prefetch(_LAST_BYTE_SAMPLED)
 
 
 @helper
-def find_all(table: Any, keys_address: int, slots_address: int, count: int) -> None:
-    keys, slots = i64_at(keys_address), i32_at(slots_address)
-    for index in range(count):
-        slots[index] = i32_at(_bucket(table, keys[index]))[0]
-        prefetch_item(table, slots[index])
-    for index in range(count):
-        slots[index] = _follow(table, slots[index], keys[index])
+def find_all(table: TableState, keys: ReadOnly[int], slots: Array[Int32]) -> None:
+    for index in range(len(keys)):
+        slot = table.buckets[_bucket(table, keys[index])]
+        slots[index] = slot
+        prefetch_item(table, slot)
+    for index in range(len(keys)):
+        slots[index] = _follow_chain(table, slots[index], keys[index])
 
 
 @inlined
-def hash_key(table: Any, slot: int) -> None:
+def take_slot(table: TableState) -> int:
+    slot = table.free_slot
+    if slot:
+        table.free_slot = table.items[slot].chain
+        return slot
+    table.high += 1
+    return table.high - 1
+
+
+@inlined
+def hash_key(table: TableState, slot: int) -> None:
     """Let the filled slot be found by its key."""
-    item = item_at(table.items, slot)
-    bucket = i32_at(_bucket(table, item.key))
-    item.chain = bucket[0]
-    bucket[0] = slot
+    item = table.items[slot]
+    bucket = _bucket(table, item.key)
+    item.chain = table.buckets[bucket]
+    table.buckets[bucket] = slot
     note_priority(table, slot, item.priority)
 
 
 @inlined
-def show(table: Any, slot: int, older: int, sampler_weight: float, remover_weight: float) -> None:
+def _unhash_key(table: TableState, slot: int) -> None:
+    item = table.items[slot]
+    bucket = _bucket(table, item.key)
+    if table.buckets[bucket] == slot:
+        table.buckets[bucket] = item.chain
+        return
+    before = table.items[table.buckets[bucket]]
+    while before.chain != slot:
+        before = table.items[before.chain]
+    before.chain = item.chain
+
+
+@inlined
+def show(table: TableState, slot: int, older: int, sampler_weight: float, remover_weight: float) -> None:
     """Let the selectors choose the item, which comes right after the slot `older` in insertion order."""
-    item = item_at(table.items, slot)
+    items = table.items
+    item = items[slot]
     item.older = older
-    item.newer = item_at(table.items, older).newer
-    item_at(table.items, item.newer).older = slot
-    item_at(table.items, older).newer = slot
+    item.newer = items[older].newer
+    items[item.newer].older = slot
+    items[older].newer = slot
     table.size += 1
     table.draws_used += item.times
-    add(table, selector_at(table.sampler, 0), slot, sampler_weight)
-    add(table, selector_at(table.remover, 0), slot, remover_weight)
+    selectors.add(table, table.sampler, slot, sampler_weight)
+    selectors.add(table, table.remover, slot, remover_weight)
 
 
 @inlined
-def hide(table: Any, slot: int) -> None:
+def hide(table: TableState, slot: int) -> None:
     """Undo `show`."""
-    item = item_at(table.items, slot)
-    item_at(table.items, item.older).newer = item.newer
-    item_at(table.items, item.newer).older = item.older
+    items = table.items
+    item = items[slot]
+    items[item.older].newer = item.newer
+    items[item.newer].older = item.older
     table.size -= 1
     table.draws_used -= item.times
-    remove(table, selector_at(table.sampler, 0), slot)
-    remove(table, selector_at(table.remover, 0), slot)
+    selectors.remove(table, table.sampler, slot)
+    selectors.remove(table, table.remover, slot)
 
 
 @inlined
-def link(table: Any, slot: int, sampler_weight: float, remover_weight: float) -> None:
+def link(table: TableState, slot: int, sampler_weight: float, remover_weight: float) -> None:
     """Make the filled slot the table's newest item."""
     hash_key(table, slot)
-    show(table, slot, item_at(table.items, 0).older, sampler_weight, remover_weight)
-
-
-@helper
-def unlink(table: Any, slot: int) -> None:
-    """Take the item out of the table. `bury` then frees it."""
-    item = item_at(table.items, slot)
-    bucket = i32_at(_bucket(table, item.key))
-    if bucket[0] == slot:
-        bucket[0] = item.chain
-    else:
-        before = item_at(table.items, bucket[0])
-        while before.chain != slot:
-            before = item_at(table.items, before.chain)
-        before.chain = item.chain
-    if item.older == LEASED:
-        table.leased -= 1
-    else:
-        hide(table, slot)
-    table.num_removed += 1
-    item.key, item.chain = 0, table.dying
-    table.dying = slot
+    show(table, slot, table.items[RING].older, sampler_weight, remover_weight)
 
 
 @inlined
-def charge(table: Any, head_id: int, layout: int) -> None:
-    """Count an item's rows toward the table's bytes. The table holds one use of each shared row that it refers to."""
-    store, uses = store_at(table.store, 0), i32_at(table.uses)
-    head = row_at(store.rows, head_id)
+def charge(table: TableState, head_id: int, layout: int) -> None:
+    """Count an item's blobs toward the table's bytes. The table holds one use of each shared blob that it refers to."""
+    store = table.store
+    uses = table.uses
+    plan = table.plans[layout]
+    head = store.blobs[head_id]
     table.nbytes += head.length
-    episode = episode_row(i64_at(table.plans)[layout], head.address)
+    episode = episode_blob(plan, head)
     if episode and uses[episode] == 0:
         table.num_episodes += 1
-    for offset in range(refs_start(i64_at(table.plans)[layout]), head.length, 4):
-        row_id = load32(head.address + offset)
-        if row_id:
-            uses[row_id] += 1
-            if uses[row_id] == 1:
-                retain(store, row_id)
-                table.nbytes += row_at(store.rows, row_id).length
+    for blob_id in refs_of(plan, head):
+        if blob_id == NO_BLOB:
+            continue
+        uses[blob_id] += 1
+        if uses[blob_id] == 1:
+            retain(store, blob_id)
+            table.nbytes += store.blobs[blob_id].length
 
 
 @helper
-def discharge(table: Any, head_id: int, layout: int) -> None:
+def discharge(table: TableState, head_id: int, layout: int) -> None:
     """Undo `charge`, and release the head."""
-    store, uses = store_at(table.store, 0), i32_at(table.uses)
-    head = row_at(store.rows, head_id)
+    store = table.store
+    uses = table.uses
+    plan = table.plans[layout]
+    head = store.blobs[head_id]
     table.nbytes -= head.length
-    for offset in range(refs_start(i64_at(table.plans)[layout]), head.length, 4):
-        row_id = load32(head.address + offset)
-        if row_id:
-            uses[row_id] -= 1
-            if uses[row_id] == 0:
-                table.nbytes -= row_at(store.rows, row_id).length
-                release(store, row_id)
-    episode = episode_row(i64_at(table.plans)[layout], head.address)
+    for blob_id in refs_of(plan, head):
+        if blob_id == NO_BLOB:
+            continue
+        uses[blob_id] -= 1
+        if uses[blob_id] == 0:
+            table.nbytes -= store.blobs[blob_id].length
+            release(store, blob_id)
+    episode = episode_blob(plan, head)
     if episode and uses[episode] == 0:
         table.num_episodes -= 1
         table.num_deleted_episodes += 1
@@ -151,31 +160,26 @@ def discharge(table: Any, head_id: int, layout: int) -> None:
 
 
 @helper
-def bury(table: Any) -> None:
-    """Free the slots and rows of the unlinked items."""
-    while table.dying:
-        slot = table.dying
-        item = item_at(table.items, slot)
-        discharge(table, np.int64(item.head), np.int64(item.layout))
-        table.dying, item.chain = item.chain, table.free_slot
-        table.free_slot = slot
+def remove_item(table: TableState, slot: int) -> None:
+    """Take the item out of the table, and free its slot and the blobs that nothing else uses."""
+    item = table.items[slot]
+    _unhash_key(table, slot)
+    if is_leased(item):
+        table.leased -= 1
+    else:
+        hide(table, slot)
+    discharge(table, item.head, item.layout)
+    table.num_removed += 1
+    item.key = 0
+    item.chain = table.free_slot
+    table.free_slot = slot
 
 
 @inlined
-def evict_excess(table: Any) -> None:
+def evict_excess(table: TableState) -> None:
     """Let the remover choose items until the table is within its bounds. It cannot choose leased ones."""
     if table.keeps_all:
         return
     while table.size and (table.size + table.leased > table.max_size or table.nbytes > table.max_bytes):
-        unlink(table, select(table, selector_at(table.remover, 0))[0])
-        bury(table)
-
-
-@inlined
-def take_slot(table: Any) -> int:
-    slot = table.free_slot
-    if slot:
-        table.free_slot = item_at(table.items, slot).chain
-        return slot
-    table.high += 1
-    return table.high - 1
+        slot, _ = selectors.select(table, table.remover)
+        remove_item(table, slot)

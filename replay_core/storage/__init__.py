@@ -1,1 +1,1 @@
-"""Items as rows of bytes: where rows live, how fields lie in them, how they travel, and how batches are read."""
+"""Items as blobs of bytes: where blobs live, how fields lie in them, how they travel, and how batches are read."""

@@ -4,12 +4,21 @@ import sys
 
 import numpy as np
 
-from replay_core.kernels.memory import address_of
+from replay_core.jit import ReadOnlyBytes, kernel
 from replay_core.sync import Mutex
 
-_SMALLEST, _LARGEST, _KEPT_BYTES, _KEPT_BUFFERS = 2**17, 2**26, 2**28, 32
+_SMALLEST = 2**17
+_LARGEST = 2**26
+_KEPT_BYTES = 2**28
+_KEPT_BUFFERS = 32
 _buffers: list[np.ndarray] = []  # least recently handed out first
 _lock = Mutex()
+
+
+@kernel
+def address_of(array: ReadOnlyBytes) -> int:
+    """Where a flat uint8 array starts; several times quicker than `array.ctypes.data`."""
+    return array.address
 
 
 def _references(buffers: list[np.ndarray], index: int) -> int:

@@ -1,8 +1,8 @@
-"""How the fields of an item lie in rows.
+"""How the fields of an item lie in blobs.
 
-An item is one *head* row: its inline bytes, then an int32 count for each track of varying length, then the int32 row
+An item is one *head* blob: its inline bytes, then an int32 count for each track of varying length, then the int32 blob
 references of each *track* in turn. Reference 0 reads as zeros, or as empty text. A field is either inline, or one
-*cell* from each row of a track, the cells joined in order. Items of one table may have different layouts.
+*cell* from each blob of a track, the cells joined in order. Items of one table may have different layouts.
 """
 
 import functools
@@ -13,12 +13,15 @@ from typing import NamedTuple
 import numpy as np
 
 from replay_core.errors import InvalidInputError
-from replay_core.kernels.items import FRAME, INLINE, RAW, TEXT
+from replay_core.jit import record_address
+from replay_core.kernels.plans import FRAME, INLINE, RAW, TEXT, FieldPlan, Plan, TrackPlan
 from replay_core.limits import MAX_FIELDS, MAX_ITEM_BYTES, MAX_LAYOUT_CHARS, check_int
 from replay_core.structure.arrays import is_text
 from replay_core.structure.signature import Signature, element_count
 
 VARYING = -1
+_REF_BYTES = 4
+_SMALLEST_FRAME = 8
 __all__ = ["FRAME", "INLINE", "RAW", "TEXT", "VARYING", "Layout", "Place", "flat_layout", "parse_layout"]
 
 
@@ -26,7 +29,7 @@ class Place(NamedTuple):
     """Where one field is."""
 
     track: int  # or INLINE
-    codec: int  # RAW: `size` bytes at `offset` of a row. FRAME: two rows, see kernels/frames.py. TEXT: a whole row.
+    codec: int  # RAW: `size` bytes at `offset` of a blob. FRAME: a key blob and a delta. TEXT: a whole blob.
     offset: int
     size: int  # of one cell, decoded; 0 for text
 
@@ -34,7 +37,7 @@ class Place(NamedTuple):
 class Layout:
     """A signature with a place for each field. A field on a VARYING track has `None` as its first axis.
 
-    If it is `episodic`, an item's first reference is a row that its whole episode shares. Tables count those rows.
+    If it is `episodic`, an item's first reference is a blob that its whole episode shares. Tables count those blobs.
     """
 
     def __init__(
@@ -45,7 +48,10 @@ class Layout:
         inline: int = 0,
         episodic: bool = False,
     ) -> None:
-        self.signature, self.places, self.tracks, self.inline = signature, tuple(places), tuple(tracks), inline
+        self.signature = signature
+        self.places = tuple(places)
+        self.tracks = tuple(tracks)
+        self.inline = inline
         self.episodic = episodic
         check_int("an item's inline bytes", inline, 0, MAX_ITEM_BYTES)
         if len(self.places) != len(signature.fields) or len(self.tracks) > MAX_FIELDS:
@@ -56,50 +62,78 @@ class Layout:
             raise InvalidInputError("an episodic layout needs a first track of fixed length")
         # For each field on a varying track: the references that make one entry of its first axis.
         self.steps = [self._check(index) for index in range(len(self.places))]
-        self.refs_start = inline + 4 * self.tracks.count(VARYING)
+        self.refs_start = inline + _REF_BYTES * self.tracks.count(VARYING)
         self.plan = self._make_plan()
-        self.plan_address: int = self.plan.ctypes.data
+        self.plans = np.array([record_address(self.plan)], np.int64)  # for kernels that take several
         described = {"signature": signature.to_json(), "places": self.places, "tracks": self.tracks, "inline": inline}
-        self.text = json.dumps({**described, "episodic": True} if episodic else described, separators=(",", ":"))
+        if episodic:
+            described["episodic"] = True
+        self.text = json.dumps(described, separators=(",", ":"))
         if len(self.text) > MAX_LAYOUT_CHARS:
             raise InvalidInputError(f"the item's description is longer than {MAX_LAYOUT_CHARS} characters")
 
     def _check(self, index: int) -> int:
-        """Refuse a place that would make `gather` read or write out of bounds."""
-        place, field = self.places[index], self.signature.fields[index]
+        """Refuse a place that would make `gather` read or write out of bounds. Returns the field's entry of `steps`."""
+        place = self.places[index]
+        field = self.signature.fields[index]
+        name = self.signature.names[index]
         check_int("a field's track", place.track, INLINE, len(self.tracks) - 1)
         check_int("a field's codec", place.codec, RAW, TEXT)
         check_int("a field's offset", place.offset, 0, MAX_ITEM_BYTES)
         check_int("a field's cell size", place.size, 0, MAX_ITEM_BYTES)
-        text, elements = is_text(field.dtype), element_count(field.shape)
-        varies = place.track != INLINE and self.tracks[place.track] == VARYING
-        nbytes = elements * (4 if text else field.dtype.itemsize)
-        if nbytes > MAX_ITEM_BYTES:
-            raise InvalidInputError(f"field {self.signature.names[index]} takes more than {MAX_ITEM_BYTES} bytes")
-        cell = 4 if text else place.size
-        refs = (nbytes // cell if cell else 1) * (2 if place.codec == FRAME else 1)
-        good = text == (place.codec == TEXT) and None not in field.shape[1:] and varies == (field.shape[:1] == (None,))
-        if place.track == INLINE:
-            good &= place.codec == RAW and place.size == nbytes and place.offset + nbytes <= self.inline
+        if is_text(field.dtype):
+            nbytes = element_count(field.shape) * _REF_BYTES
+            cell_bytes = _REF_BYTES
         else:
-            good &= (nbytes % cell == 0 if cell else nbytes == 0) and (place.codec != FRAME or cell >= 8)
-            good &= refs > 0 if varies else (refs == self.tracks[place.track] or (cell == 0 and place.codec == RAW))
-        if not good:
-            raise InvalidInputError(f"field {self.signature.names[index]}, {field}, cannot lie at {place}")
+            nbytes = element_count(field.shape) * field.dtype.itemsize
+            cell_bytes = place.size
+        if nbytes > MAX_ITEM_BYTES:
+            raise InvalidInputError(f"field {name} takes more than {MAX_ITEM_BYTES} bytes")
+        refs = nbytes // cell_bytes if cell_bytes else 1
+        if place.codec == FRAME:
+            refs *= 2
+        varies = place.track != INLINE and self.tracks[place.track] == VARYING
+        has_its_codec = is_text(field.dtype) == (place.codec == TEXT)
+        has_its_shape = None not in field.shape[1:] and varies == (field.shape[:1] == (None,))
+        if not (has_its_codec and has_its_shape and self._has_room(place, nbytes, cell_bytes, refs)):
+            raise InvalidInputError(f"field {name}, {field}, cannot lie at {place}")
         return refs if varies else 0
 
-    def _make_plan(self) -> np.ndarray:
+    def _has_room(self, place: Place, nbytes: int, cell_bytes: int, refs: int) -> bool:
+        """Whether the place holds just a field's `nbytes`, which take `refs` references if they lie on a track."""
+        if place.track == INLINE:
+            return place.codec == RAW and place.size == nbytes and place.offset + nbytes <= self.inline
+        left_over = nbytes % cell_bytes if cell_bytes else nbytes
+        if left_over or (place.codec == FRAME and cell_bytes < _SMALLEST_FRAME):
+            return False
+        if self.tracks[place.track] == VARYING:
+            return refs > 0
+        return refs == self.tracks[place.track] or (cell_bytes == 0 and place.codec == RAW)
+
+    def _make_plan(self) -> Plan:
         steps: dict[int, int] = {}
         for place, step in zip(self.places, self.steps):
             if step and steps.setdefault(place.track, step) != step:
                 raise InvalidInputError(f"the fields of track {place.track} disagree on its length")
-        plan = [self.inline, self.refs_start, len(self.tracks), len(self.places), int(self.episodic)]
-        refs_before = counts_before = 0
+        tracks = []
+        refs_before = 0
+        varying_before = 0
         for index, refs in enumerate(self.tracks):
-            plan += [refs, counts_before, steps.get(index, 1), refs_before, counts_before]
-            refs_before += max(refs, 0)
-            counts_before += refs == VARYING
-        return np.array(plan + [number for place in self.places for number in place], np.int64)
+            track = TrackPlan(step=steps.get(index, 1), refs_before=refs_before, varying_before=varying_before)
+            if refs == VARYING:
+                track.is_varying = True
+                varying_before += 1
+            else:
+                track.refs = refs
+                refs_before += refs
+            tracks.append(track)
+        return Plan(
+            inline_bytes=self.inline,
+            refs_start=self.refs_start,
+            has_episode=self.episodic,
+            tracks=TrackPlan.array(tracks),
+            fields=FieldPlan.array([FieldPlan(**place._asdict()) for place in self.places]),
+        )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -122,7 +156,7 @@ def parse_layout(text: str) -> Layout:
 
 
 def flat_layout(signature: Signature) -> Layout:
-    """The layout of an item that shares nothing: numbers inline, and a row for each text."""
+    """The layout of an item that shares nothing: numbers inline, and a blob for each text."""
     places: list[Place] = []
     tracks: list[int] = []
     inline = 0

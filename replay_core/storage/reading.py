@@ -4,15 +4,15 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from replay_core.errors import InvalidInputError, SignatureError
-from replay_core.kernels import items as kernels
-from replay_core.kernels.memory import address_of
+from replay_core.kernels.gather import Column, gather
+from replay_core.kernels.plans import count_track_refs
 from replay_core.limits import MAX_BATCH_BYTES
-from replay_core.storage.buffers import allocate
+from replay_core.storage.buffers import address_of, allocate
 from replay_core.storage.layout import Layout
 from replay_core.storage.parcel import ItemView
 from replay_core.storage.store import join
@@ -37,7 +37,9 @@ class Block:
 
     def moved(self, rows: np.ndarray) -> "Block":
         """The same items, where row `i` of their batch has become row `rows[i]`."""
-        return Block(self.signature, self.arrays, self.lengths, rows if self.rows is None else rows[self.rows])
+        if self.rows is not None:
+            rows = rows[self.rows]
+        return Block(self.signature, self.arrays, self.lengths, rows)
 
 
 class _Arrangement:
@@ -47,35 +49,44 @@ class _Arrangement:
         self.fields: list[tuple[tuple[Any, ...], np.dtype, int]] = []  # shape, dtype, offset
         self.large: list[tuple[int, int]] = []  # field, bytes
         self.texts = [index for index, field in enumerate(signature.fields) if is_text(field.dtype)]
-        self.targets = np.zeros((len(signature.fields), 2), np.int64)
-        self.nbytes = total = 0
+        columns = []
+        self.nbytes = 0
+        total = 0
         for index, field in enumerate(signature.fields):
-            shape: Any = (longest[index], *field.shape[1:]) if None in field.shape else field.shape
+            shape: Any = field.shape
+            if None in shape:
+                shape = (longest[index], *shape[1:])
             dtype = np.dtype(np.int32) if index in self.texts else field.dtype
-            stride = math.prod(shape) * dtype.itemsize
-            total += count * stride
+            row_bytes = math.prod(shape) * dtype.itemsize
+            nbytes = count * row_bytes
+            total += nbytes
             check_batch_bytes(total)
-            self.targets[index] = self.nbytes, stride
+            columns.append(Column(offset=self.nbytes, nbytes=nbytes, row_bytes=row_bytes))
             self.fields.append(((count, *shape), dtype, self.nbytes))
-            if count * stride >= _SHARE_BELOW:
-                self.large.append((index, count * stride))
+            if nbytes >= _SHARE_BELOW:
+                self.large.append((index, nbytes))
             else:
-                self.nbytes += -(-count * stride // 64) * 64
+                self.nbytes += -(-nbytes // 64) * 64
+        self.columns = Column.array(columns)
 
     def allocate(self) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
-        """The base and the targets that `gather` takes, and the arrays that it fills."""
-        base = np.empty(self.nbytes + 64, np.uint8)
-        start = address_of(base)
-        base = base[-start % 64 :]
+        """The common buffer and the columns that `gather` takes, and the arrays that it fills."""
+        common = np.empty(self.nbytes + 64, np.uint8)
+        common = common[-address_of(common) % 64 :]
         if not self.large:
-            return base, self.targets, [np.ndarray(shape, dtype, base, offset) for shape, dtype, offset in self.fields]
-        targets, own = self.targets.copy(), {index: allocate(nbytes) for index, nbytes in self.large}
-        for index, buffer in own.items():
-            targets[index, 0] = address_of(buffer) - (start + -start % 64)
-        return base, targets, [
-            np.ndarray(shape, dtype, own[index]) if index in own else np.ndarray(shape, dtype, base, offset)
-            for index, (shape, dtype, offset) in enumerate(self.fields)
-        ]  # fmt: skip
+            arrays = [np.ndarray(shape, dtype, common, offset) for shape, dtype, offset in self.fields]
+            return common, self.columns, arrays
+        own = {index: allocate(nbytes) for index, nbytes in self.large}
+        columns = np.frombuffer(bytearray(self.columns.tobytes()), Column.dtype)  # `copy` goes field by field
+        own_addresses = columns["own_address"]
+        arrays = []
+        for index, (shape, dtype, offset) in enumerate(self.fields):
+            if index in own:
+                own_addresses[index] = address_of(own[index])
+                arrays.append(np.ndarray(shape, dtype, own[index]))
+            else:
+                arrays.append(np.ndarray(shape, dtype, common, offset))
+        return common, columns, arrays
 
 
 _arrangement = functools.lru_cache(maxsize=512)(_Arrangement)
@@ -86,60 +97,75 @@ def check_batch_bytes(nbytes: int) -> None:
         raise InvalidInputError(f"a batch may take {MAX_BATCH_BYTES} bytes, but this one would take {nbytes} or more")
 
 
+class _Part(NamedTuple):
+    """The items of a block that have one layout."""
+
+    layout: Layout
+    heads: np.ndarray
+    rows: np.ndarray  # in the block; _IN_ORDER if they are all of it
+
+
 def read(view: ItemView) -> list[Block]:
     """One block for each signature among the items. Varying axes are padded to the block's longest."""
     if len(view.layouts) == 1:
-        return [_read_block(view.rows, len(view.heads), [(view.layouts[0], view.heads, _IN_ORDER)])]
+        return [_read_block(view.blobs, len(view.heads), [_Part(view.layouts[0], view.heads, _IN_ORDER)])]
+    layout_of = view.layout_of
+    if not len(layout_of):
+        layout_of = np.zeros(len(view.heads), np.int32)
     groups: dict[Any, list[tuple[Layout, np.ndarray]]] = {}
     for index, layout in enumerate(view.layouts):
-        rows = (
-            np.flatnonzero(view.layout_of == index) if len(view.layout_of) else np.arange(len(view.heads) * (not index))
-        )
+        rows = np.flatnonzero(layout_of == index)
         if len(rows):
             groups.setdefault((layout.signature.paths, layout.signature.fields), []).append((layout, rows))
     blocks = []
     for members in groups.values():
         all_rows = np.sort(np.concatenate([rows for _, rows in members]))
-        parts = [(layout, view.heads[rows], np.searchsorted(all_rows, rows)) for layout, rows in members]
-        blocks.append(_read_block(view.rows, len(all_rows), parts))
-        blocks[-1].rows = all_rows if len(groups) > 1 else None
+        parts = [_Part(layout, view.heads[rows], np.searchsorted(all_rows, rows)) for layout, rows in members]
+        block = _read_block(view.blobs, len(all_rows), parts)
+        if len(groups) > 1:
+            block.rows = all_rows
+        blocks.append(block)
     return blocks
 
 
-def _read_block(rows: int, count: int, parts: Sequence[tuple[Layout, np.ndarray, np.ndarray]]) -> Block:
-    signature = parts[0][0].signature
-    lengths = _measure(rows, count, parts) if signature.ragged else {}
-    longest = (
-        tuple(int(lengths[i].max(initial=0)) if i in lengths else 0 for i in range(len(signature.fields)))
-        if lengths
-        else ()
-    )
-    arrangement = _arrangement(signature, count, longest)
-    base, targets, arrays = arrangement.allocate()
-    for layout, heads, places in parts:
-        kernels.gather(rows, heads, layout.plan_address, base, targets, places)
+def _read_block(blobs: np.ndarray, count: int, parts: Sequence[_Part]) -> Block:
+    signature = parts[0].layout.signature
+    lengths: dict[int, np.ndarray] = {}
+    longest: list[int] = []
+    if signature.ragged:
+        lengths = _measure(blobs, count, parts)
+        longest = [0] * len(signature.fields)
+        for index, each in lengths.items():
+            longest[index] = int(each.max(initial=0))
+    arrangement = _arrangement(signature, count, tuple(longest))
+    common, columns, arrays = arrangement.allocate()
+    for layout, heads, rows in parts:
+        gather(blobs, heads, layout.plan, common, columns, rows)
     for index in arrangement.texts:
-        arrays[index] = _read_text(rows, arrays[index], signature.fields[index].dtype == STR)
+        arrays[index] = _read_text(blobs, arrays[index], signature.fields[index].dtype == STR)
     return Block(signature, arrays, lengths)
 
 
-def _measure(rows: int, count: int, parts: Sequence[tuple[Layout, np.ndarray, np.ndarray]]) -> dict[int, np.ndarray]:
-    lengths = {index: np.empty(count, np.int64) for index, step in enumerate(parts[0][0].steps) if step}
-    for layout, heads, places in parts:
+def _measure(blobs: np.ndarray, count: int, parts: Sequence[_Part]) -> dict[int, np.ndarray]:
+    lengths = {index: np.empty(count, np.int64) for index, step in enumerate(parts[0].layout.steps) if step}
+    for layout, heads, rows in parts:
         refs = np.empty(len(heads), np.int64)
         for index, out in lengths.items():
-            kernels.count_refs(rows, heads, layout.plan_address, layout.places[index].track, refs)
-            out[places if len(places) else slice(None)] = refs // layout.steps[index]
+            count_track_refs(blobs, heads, layout.plan, layout.places[index].track, refs)
+            out[rows if len(rows) else slice(None)] = refs // layout.steps[index]
     return lengths
 
 
-def _read_text(rows: int, ids: np.ndarray, decode: bool) -> np.ndarray:
+def _read_text(blobs: np.ndarray, ids: np.ndarray, decode: bool) -> np.ndarray:
     distinct, where = np.unique(ids.reshape(-1), return_inverse=True)
-    lengths, data = join(rows, distinct)
-    ends, raw = np.cumsum(lengths).tolist(), data.tobytes()
-    cells = [raw[start:end] for start, end in zip([0, *ends], ends)]
+    lengths, data = join(blobs, distinct)
+    ends = np.cumsum(lengths).tolist()
+    raw = data.tobytes()
+    cells: list[Any] = [raw[start:end] for start, end in zip([0, *ends], ends)]
+    if decode:
+        cells = [cell.decode(errors="replace") for cell in cells]
     texts = np.empty(len(cells), object)
-    texts[:] = [cell.decode(errors="replace") for cell in cells] if decode else cells
+    texts[:] = cells
     return texts[where].reshape(ids.shape)
 
 
@@ -156,7 +182,8 @@ def assemble(blocks: Sequence[Block], count: int) -> Block:
                 array[block.rows if block.rows is not None else slice(None)] = patch
         return first
     rows = [np.arange(count) if block.rows is None else block.rows for block in blocks]
-    arrays, lengths = [], {}
+    arrays = []
+    lengths = {}
     for index, field in enumerate(first.signature.fields):
         parts = [block.arrays[index] for block in blocks]
         shape = [max(axis) for axis in zip(*(part.shape[1:] for part in parts))]
@@ -177,10 +204,12 @@ def _has_same_shapes(first: Block, other: Block) -> bool:
 
 def _stack(parts: list[np.ndarray], rows: list[np.ndarray], shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     if is_text(dtype):
-        out, padding = np.empty(shape, object), dtype.type().item()
+        out = np.empty(shape, object)
+        padding = dtype.type().item()
     else:
         check_batch_bytes(math.prod(shape) * dtype.itemsize)
-        out, padding = np.ndarray(shape, dtype, allocate(math.prod(shape) * dtype.itemsize)), 0
+        out = np.ndarray(shape, dtype, allocate(math.prod(shape) * dtype.itemsize))
+        padding = 0
     for part, at in zip(parts, rows):
         if part.shape[1:] == shape[1:]:
             out[at] = part
@@ -192,7 +221,8 @@ def _stack(parts: list[np.ndarray], rows: list[np.ndarray], shape: tuple[int, ..
 
 
 def _check_stackable(first: Block, other: Block) -> None:
-    one, two = first.signature, other.signature
+    one = first.signature
+    two = other.signature
     if one is not two and (
         one.paths != two.paths
         or any(a.dtype != b.dtype or len(a.shape) != len(b.shape) for a, b in zip(one.fields, two.fields))

@@ -56,7 +56,7 @@ class Channel:
         self._is_offering = False
         self._shared: np.ndarray | None = None  # the client's view of it
         self._outbox = _UNMAPPED  # the server's, as large as its replies have needed
-        self._was_quick, self._scratch = False, np.zeros(3, np.int64)
+        self._was_quick = False
 
     def offer_memory(self) -> None:
         """For the client, before its first message. Where that is not allowed, everything goes over the socket."""
@@ -117,7 +117,7 @@ class Channel:
         deadline, start = time.monotonic_ns() + _POLL_NS, b""
         if self._was_quick and _polling.acquire(False):
             try:
-                self._poll_until(self.socket.fileno(), deadline, self._scratch)
+                self._poll_until(self.socket.fileno(), deadline)
             finally:
                 _polling.release()
         while len(start) < _SIZES.size:

@@ -8,7 +8,7 @@ import numpy as np
 
 from replay_core.client.core import Core
 from replay_core.errors import InvalidInputError, SignatureError, warn
-from replay_core.kernels.steps_rows import RESET, STEP
+from replay_core.kernels.step_blobs import RESET, STEP
 from replay_core.structure import arrays
 from replay_core.writers import envs as conventions
 from replay_core.writers.envs import NEXT_STEP, SAME_STEP, Games, SentActions

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from replay_core.errors import InvalidInputError
-from replay_core.kernels import steps_items as k
+from replay_core.kernels import step_items as k
 from replay_core.storage.layout import FRAME, INLINE, RAW, TEXT, VARYING, Layout, Place
 from replay_core.structure import tree
 from replay_core.structure.arrays import is_text
@@ -112,25 +112,25 @@ class Schema:
             if isinstance(kind.frame_stack, Mapping):
                 _check_patterns("frame_stack", list(kind.frame_stack), names[:obs_count])
 
-        step = Group(RAW, False, k.STEP_HEADER)
+        step = Group(RAW, False, k.StepHeader.dtype.itemsize)
         self._packed = {"obs": Group(RAW, True), "step": step, "first_only": Group(RAW, False)}
         self.groups = list(self._packed.values())
         self.sources = [self._place(name, spec, index, index < obs_count) for index, (name, spec) in enumerate(named)]
-        offsets = {"reward": k.REWARD, "terminated": k.TERMINATED, "truncated": k.TRUNCATED}
+        offset_of = k.StepHeader.offset_of
         self._header = {
-            name: Source(name, _FLOAT if name == "reward" else _FLAG, len(named) + index, step, offset)
-            for index, (name, offset) in enumerate({**offsets, "mask": k.MASK, "first": k.FIRST}.items())
+            name: Source(name, _FLOAT if name == "reward" else _FLAG, len(named) + index, step, offset_of(name))
+            for index, name in enumerate(("reward", "terminated", "truncated", "mask", "first"))
         }
-        step.members += [self._header[name] for name in offsets]
+        step.members += [self._header[name] for name in ("reward", "terminated", "truncated")]
         # The step's own row comes first after the observation's, where the kernel looks for it.
         self.groups = sorted((group for group in self.groups if group.members), key=lambda group: not group.is_obs)
         self.width = 0
         for group in self.groups:
             group.column, self.width = self.width, self.width + group.width
         self.obs_width = step.column
-        self.kinds, self._tracks = np.zeros(len(kinds), k.KIND), list[tuple[int, ...]]()
+        self.kinds, self._tracks = np.zeros(len(kinds), k.Kind.dtype), list[tuple[int, ...]]()
         self.layouts = [self._lay_out(kind, record) for kind, record in zip(kinds, self.kinds)]
-        self.tracks = np.array(self._tracks, k.TRACK)
+        self.tracks = np.array(self._tracks, k.Track.dtype)
 
     def _place(self, name: str, spec: Field, index: int, is_obs: bool) -> Source:
         shape: Any = spec.shape
@@ -177,9 +177,9 @@ class Schema:
         span = k.AT_FIRST if isinstance(kind, Transitions) else k.THROUGHOUT
         item = {"obs": self._uses(kind, "obs", span), "action": self._uses(kind, "action", span)}
         if isinstance(kind, Transitions):
-            item["reward"], item["discount"] = _Inline(_FLOAT, k.REWARD), _Inline(_FLOAT, k.DISCOUNT)
+            item["reward"], item["discount"] = _Inline(_FLOAT, "reward"), _Inline(_FLOAT, "discount")
             item["next_obs"] = self._uses(kind, "obs", k.AT_LAST)
-            item["terminated"], item["truncated"] = _Inline(_FLAG, k.TERMINATED), _Inline(_FLAG, k.TRUNCATED)
+            item["terminated"], item["truncated"] = _Inline(_FLAG, "terminated"), _Inline(_FLAG, "truncated")
         else:
             across = isinstance(kind, Sequences) and kind.across_episodes
             item.update(
@@ -197,7 +197,7 @@ class Schema:
         for use in uses:
             if isinstance(use, _Inline):
                 fields.append(use.spec)
-                places.append(Place(INLINE, RAW, use.offset, use.spec.dtype.itemsize))
+                places.append(Place(INLINE, RAW, k.TransitionHeader.offset_of(use.name), use.spec.dtype.itemsize))
                 continue
             source, group = use.source, use.source.group
             track = (group.column, group.width, group.is_obs, use.depth, kind.stack_padding == "zeros", use.span)
@@ -205,7 +205,7 @@ class Schema:
             fields.append(Field((*time, *(use.depth,) * use.stacks, *source.spec.shape), source.spec.dtype))
             size = group.size if group.cells or group.codec == TEXT else source.nbytes
             places.append(Place(tracks.setdefault(track, len(tracks)), group.codec, source.offset, size))
-        record["tracks"], record["first_track"] = len(tracks), len(self._tracks)
+        record["track_count"], record["first_track"] = len(tracks), len(self._tracks)
         self._tracks += tracks
         refs = []
         for _, width, is_obs, depth, _, span in tracks:
@@ -213,14 +213,14 @@ class Schema:
             record["fixed_refs"] += width * depth * (is_obs or not throughout)
             record["step_refs"] += width * depth * throughout
             refs.append(VARYING if steps is None else width * depth * (steps + is_obs if throughout else 1))
-        inline = k.TRANSITION_HEADER if isinstance(kind, Transitions) else 0
+        inline = k.TransitionHeader.dtype.itemsize if isinstance(kind, Transitions) else 0
         return Layout(Signature(node, fields), places, refs, inline)
 
 
 @dataclass
 class _Inline:
     spec: Field
-    offset: int
+    name: str  # in the `TransitionHeader`
 
 
 def _describe(kind: ItemKind, record: Any) -> int | None:
@@ -230,7 +230,7 @@ def _describe(kind: ItemKind, record: Any) -> int | None:
         return kind.n_step
     if isinstance(kind, Sequences):
         record["type"], record["length"], record["stride"] = k.SEQUENCES, kind.length, kind.stride
-        record["burn_in"], record["pad"], record["across"] = kind.burn_in, kind.pad, kind.across_episodes
+        record["burn_in"], record["pad"], record["across_episodes"] = kind.burn_in, kind.pad, kind.across_episodes
         return kind.length + kind.burn_in
     record["type"] = k.EPISODES
     return None

@@ -18,7 +18,7 @@ from replay_core.engine.calls import Admission
 from replay_core.errors import ClosedError, UnavailableError, WaitTimeoutError, log
 from replay_core.limits import check_int, check_timeout
 from replay_core.storage.parcel import ItemView
-from replay_core.storage.store import RowStore
+from replay_core.storage.store import BlobStore
 from replay_core.waiting import Patience
 
 FLUSH_SECONDS = 0.05
@@ -77,7 +77,7 @@ class Sender:
         self._collect, self._unsent, self._finish, self._tally = collect, unsent, finish, tally
         self.max_buffer_bytes, self._admission = check_int("max_buffer_bytes", max_buffer_bytes), admission
         self.lock = threading.Lock()  # guards the queue, and whatever the writer stages
-        self.store = RowStore()
+        self.store = BlobStore()
         self.patience = self._at_rest = Patience("the writer")  # of the running job
         self.on_keys: Callable[[str, np.ndarray], None] | None = None  # told of confirmed items, on the thread
         self.closed = False

@@ -10,7 +10,7 @@ import numpy as np
 from replay_core.client.core import Core, check_name
 from replay_core.engine.calls import Admission
 from replay_core.errors import ClosedError, InvalidInputError, SignatureError
-from replay_core.kernels.steps_rows import END, RESET, STEP
+from replay_core.kernels.step_blobs import END, RESET, STEP
 from replay_core.storage.buffers import allocate
 from replay_core.storage.layout import Layout
 from replay_core.structure import arrays

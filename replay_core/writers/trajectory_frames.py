@@ -5,8 +5,9 @@ import math
 import numpy as np
 
 from replay_core.errors import OutOfMemoryError
-from replay_core.kernels.steps_rows import KEY_ROW, STEP, add_frames
-from replay_core.storage.store import RowStore
+from replay_core.kernels.step_blobs import STEP
+from replay_core.storage.stacks import StackWriter
+from replay_core.storage.store import BlobStore
 from replay_core.writers.trajectory_history import Cell, Kind
 
 _SMALLEST_IMAGE, _DEEPEST_STACK = 1600, 16
@@ -25,25 +26,20 @@ def count_frames(kind: Kind) -> int:
 
 
 class FrameCoder:
-    """Stores cells of one kind. It holds the rows that it compares with until `forget`."""
+    """Stores cells of one kind. It holds the blobs that it compares with until `forget`."""
 
-    def __init__(self, store: RowStore, kind: Kind) -> None:
-        self._store, self.kind, self._depth = store, kind, count_frames(kind)
-        self._size = math.prod(kind.shape) // self._depth
-        self._run = np.zeros((1, 4), np.int64)
-        self._last_stack = np.zeros((1, self._depth * self._size), np.uint8)
-        self._last_refs = np.zeros((1, 2 * self._depth), np.int32)
+    def __init__(self, store: BlobStore, kind: Kind) -> None:
+        self.kind = kind
+        self._depth = count_frames(kind)
+        self._stacks = StackWriter(store, 1, self._depth, math.prod(kind.shape) // self._depth, is_coded=True)
 
     def add(self, cells: list[Cell]) -> None:
         count, data = len(cells), np.frombuffer(b"".join([cell.data for cell in cells]), np.uint8)
         refs = np.zeros((count, 2 * self._depth), np.int32)
-        self._store.reserve(count * self._depth, len(data))
-        entries = np.zeros(count, np.int32), np.full(count, STEP, np.int8), STEP
-        memory = self._run, self._last_stack, self._last_refs
-        if not add_frames(self._store.address, data, self._depth, self._size, True, *entries, refs, 0, *memory):
+        if not self._stacks.add(data, np.zeros(count, np.int32), np.full(count, STEP, np.int8), refs, 0):
             raise OutOfMemoryError(f"no memory for {len(data)} more bytes of frames")
         for cell, own in zip(cells, refs):
             cell.refs = own.tobytes()
 
     def forget(self) -> None:
-        self._store.release(np.concatenate([self._run[:, KEY_ROW].astype(np.int32), self._last_refs[0]]))
+        self._stacks.forget()

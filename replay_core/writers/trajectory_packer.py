@@ -111,7 +111,7 @@ class Packer:
         heads = self._add_rows([plan.counts + join([c.refs for c in cells]) for plan, cells in zip(plans, selections)])
         layouts = {layout: index for index, layout in enumerate(dict.fromkeys(plan.layout for plan in plans))}
         layout_of = np.array([layouts[plan.layout] for plan in plans], np.int32) if len(layouts) > 1 else NO_INT32
-        view = ItemView(self.sender.store.state.rows, heads, list(layouts), layout_of)
+        view = ItemView(self.sender.store.blobs, heads, list(layouts), layout_of)
         values = NO_PRIORITIES if priorities[0] is None else np.array(priorities, np.float64)
         self.sender.put(plans[0].target.name, view, values)
         self.sender.store.release(heads)

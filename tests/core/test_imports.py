@@ -23,6 +23,7 @@ LAYERS = [
     {"engine"},
     {"storage"},
     {"kernels"},
+    {"jit"},
     {"structure", "waiting", "batch"},
     {"threads"},
     {"sync"},
@@ -43,7 +44,7 @@ def test_importing_and_describing_tables_loads_nothing_heavy():
 
 def test_an_embedded_service_loads_no_framework_and_no_grpc():
     loaded = modules_after("import replay_core as rc; c = rc.local([rc.Table('t', 1)]); c.insert('t', [1]); c.info()")
-    assert "numba" in loaded and not loaded & {*FRAMEWORKS, "grpc"}
+    assert "llvmlite" in loaded and not loaded & {*FRAMEWORKS, "grpc", "numba"}  # the cache is warm
 
 
 def test_every_public_name_exists():

@@ -1,14 +1,13 @@
 """The sum tree, the extremes, the heaps and the weights, each against a plain twin."""
 
 import bisect
-import ctypes
 import itertools
 
 import numpy as np
 import pytest
 
 import replay_core as rc
-from replay_core.kernels import mutation, sampling
+from replay_core.kernels import mutation, sample_info, sampling
 
 SIZES = [1, 6, 7, 15, 63, 300, 700, 5000]  # around the edges of blocks, and up to five levels deep
 
@@ -36,7 +35,7 @@ def heavy_tails(random, count):
 
 
 def slot_priorities(table):
-    items = table.items[: table.state.high]
+    items = table.slots.items[: table.state.high]
     return np.where(items["key"] != 0, items["priority"], 0.0)
 
 
@@ -55,18 +54,19 @@ def test_the_sum_tree_draws_what_a_search_of_running_sums_does(size):
         if sums[-1]:
             units = itertools.islice(splitmix(table.state.random), 300)
             slots = [bisect.bisect_right(sums, unit * sums[-1]) for unit in units]
-            assert client.sample("t", 300).info.key.tolist() == table.items["key"][slots].tolist()
+            assert client.sample("t", 300).info.key.tolist() == table.slots.items["key"][slots].tolist()
 
 
 @pytest.mark.parametrize("size", SIZES)
 def test_each_node_of_the_sum_tree_is_the_sum_of_its_leaves(size):
     for _, table in churn(rc.Prioritized(0.6), size, heavy_tails):
-        sampling.measure(table.address, False)
+        mass, _ = sampling.measure(table.state, False)
         expected = slot_priorities(table) ** 0.6
-        assert table.state.mass == pytest.approx(expected.sum(), rel=1e-12)
-        for address in table._indexes.sampler._levels.tolist():
-            expected = np.pad(expected, (0, -len(expected) % 8))
-            nodes = np.ctypeslib.as_array((ctypes.c_double * len(expected)).from_address(address))
+        assert mass == pytest.approx(expected.sum(), rel=1e-12)
+        tree = table.state.sampler.tree
+        for start, end in itertools.pairwise(tree.level_starts):
+            expected = np.pad(expected, (0, end - start - len(expected)))
+            nodes = list(tree.nodes.part(start, end - start))
             np.testing.assert_allclose(nodes, expected, rtol=1e-12)
             expected = expected.reshape(-1, 8).sum(1)
         assert len(expected) == 1
@@ -78,12 +78,12 @@ def test_the_extremes_are_the_largest_and_the_smallest_positive_priority(size, n
     for client, table in churn(rc.Prioritized(1.0), size, new_priorities):
         for _ in range(3):
             plain = slot_priorities(table)
-            sampling.measure(table.address, True)
-            assert mutation.largest_priority(table.address) == plain.max()
-            assert table.state.least == min(plain[plain > 0], default=0.0)
+            _, least = sampling.measure(table.state, True)
+            assert mutation.largest_priority(table.state) == plain.max()
+            assert least == min(plain[plain > 0], default=0.0)
             if plain.any():  # the hard case: the extremes themselves go
                 ends = [plain.argmax(), np.where(plain > 0, plain, np.inf).argmin()]
-                client.update_priorities("t", table.items["key"][ends], [np.median(plain), 0])
+                client.update_priorities("t", table.slots.items["key"][ends], [np.median(plain), 0])
 
 
 @pytest.mark.parametrize("size", SIZES)
@@ -101,10 +101,10 @@ def test_a_heap_gives_its_items_in_sorted_order(size, sampler, sign):
 def test_weights_follow_their_formula(beta):
     random = np.random.default_rng(0)
     info, weights = np.zeros((5, 600), np.int64), np.empty(600, np.float32)
-    info[sampling.SIZE] = random.integers(1, 10**6, 600)
-    info.view(np.float64)[sampling.PROBABILITY] = probability = 10 ** random.uniform(-60, 0, 600)
-    plain = ((info[sampling.SIZE] * probability) ** -beta).reshape(-1, 6)
-    sampling.importance(info, beta, 6, np.empty(0), weights)
+    info[sample_info.SIZE] = random.integers(1, 10**6, 600)
+    info.view(np.float64)[sample_info.PROBABILITY] = probability = 10 ** random.uniform(-60, 0, 600)
+    plain = ((info[sample_info.SIZE] * probability) ** -beta).reshape(-1, 6)
+    sample_info.importance(info, beta, 6, np.empty(0), weights)
     np.testing.assert_allclose(weights, (plain / plain.max(1, keepdims=True)).ravel(), rtol=1e-5, atol=1e-37)
-    sampling.importance(info, beta, 6, np.full(600, 1e-61), weights)
+    sample_info.importance(info, beta, 6, np.full(600, 1e-61), weights)
     np.testing.assert_allclose(weights, plain.ravel() / 1e-61**-beta, rtol=1e-5, atol=1e-37)

@@ -63,7 +63,7 @@ def _listed(faults: dict[Path, str]) -> str:
 
 
 def _restore(path: Path, reader: Reader, configs: Sequence[Table] | None) -> Restored:
-    manifest, ledger = reader.manifest(), Ledger()
+    manifest = reader.manifest()
     engine = Engine(configs or [make_table(entry["settings"]) for entry in manifest["tables"]])
     engine.next_key = check_int("next_key", manifest["next_key"], MIN_KEY, 2**SHARD_SHIFT)
     for index, text in enumerate(manifest["layouts"]):
@@ -72,7 +72,7 @@ def _restore(path: Path, reader: Reader, configs: Sequence[Table] | None) -> Res
     for receipt in manifest["receipts"]:
         lane, serial, first_key, count = (check_int("a receipt", number, 0, 2**64 - 1) for number in receipt)
         engine.receipts[lane] = serial, Written(first_key, count)
-    # The slots come first, so that the memory for sorting them is free again when the rows need it.
+    # The slots come first, so that the memory for sorting them is free again when the blobs need it.
     saved = [SavedTable(entry, reader, engine.layouts, engine.next_key) for entry in manifest["tables"]]
     homes = reader.read(check_int("row_ids", manifest["row_ids"], 1, 2**31 - 1))
     reader.finish(manifest["body_crc32"])
@@ -86,10 +86,11 @@ def _restore(path: Path, reader: Reader, configs: Sequence[Table] | None) -> Res
         if each.size and each.config.name not in engine.tables
     ]
     _refuse(path, conflicts)
+    ledger = Ledger()
     ledger.load(path.parent, manifest["segments"], homes, engine.store)
     for each, table in pairs:
         each.attach(table)
-    finish_store(engine.store.address)
+    finish_store(engine.store.state)
     _refuse(path, [
         f"table {table.name!r}: the queue was saved with {table.state.nbytes} bytes, which is more than max_bytes"
         for each, table in pairs

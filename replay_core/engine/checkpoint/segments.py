@@ -1,4 +1,4 @@
-"""Rows on disk. Each checkpoint adds one segment, with the rows that the segments it keeps do not hold."""
+"""Blobs on disk. Each checkpoint adds one segment, with the blobs that the segments it keeps do not hold."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -11,12 +11,14 @@ from replay_core.engine.checkpoint.files import SEGMENT_NAME, Damaged, Reader, r
 from replay_core.engine.checkpoint.snapshot import Snapshot
 from replay_core.errors import OutOfMemoryError
 from replay_core.kernels import checkpoints as kernels
-from replay_core.kernels.rows import join_rows
+from replay_core.kernels.blobs import join_blobs
+from replay_core.kernels.checkpoints import MALFORMED, OUT_OF_MEMORY
 from replay_core.limits import check_int
-from replay_core.storage.store import RowStore
+from replay_core.storage.store import MAX_BLOBS, BlobStore
 
 MAX_SEGMENTS = 64
-_BLOCK_BYTES, _BLOCK_ROWS = 2**20, 2**15
+_BLOCK_BYTES = 2**20
+_BLOCK_BLOBS = 2**15
 
 
 class Segment(NamedTuple):
@@ -27,21 +29,24 @@ class Segment(NamedTuple):
 
 
 class Ledger:
-    """Which segment holds each of a store's rows. A row is known by its id and its generation."""
+    """Which segment holds each of a store's blobs. A blob is known by its id and its generation."""
 
     def __init__(self) -> None:
         self.segments: list[Segment] = []
-        self.homes, self._generations = np.zeros(0, np.uint8), np.zeros(0, np.int32)
+        self.homes = np.zeros(0, np.uint8)
+        self._generations = np.zeros(0, np.int32)
         self._stamps: dict[str, tuple[int, int] | None] = {}
 
     def save(self, snapshot: Snapshot, path: Path, proceed: Callable[[], None]) -> None:
-        """Give each marked row a home, writing the segment `path` if need be. `proceed` may raise between blocks.
+        """Give each marked blob a home, writing the segment `path` if need be. `proceed` may raise between blocks.
 
-        If this fails, or the file goes, the next call finds its rows without a segment and writes them again.
+        If this fails, or the file goes, the next call finds its blobs without a segment and writes them again.
         """
-        marks, rows, used = snapshot.marks, snapshot.rows.ctypes.data, np.zeros(256, np.int64)
-        self.homes, self._generations = _resized(self.homes, len(marks)), _resized(self._generations, len(marks))
-        kernels.revise_homes(rows, snapshot.generations, marks, self.homes, self._generations, used)
+        marks = snapshot.marks
+        self.homes = _resized(self.homes, len(marks))
+        self._generations = _resized(self._generations, len(marks))
+        used = np.zeros(256, np.int64)  # bytes, by home
+        kernels.revise_homes(snapshot.blobs, snapshot.generations, marks, self.homes, self._generations, used)
         self.segments = self._worth_keeping(path.parent, used)
         self._stamps = {segment.file: self._stamps[segment.file] for segment in self.segments}
         kept = [segment.home for segment in self.segments]
@@ -50,7 +55,7 @@ class Ledger:
         new_home[kept] = kept
         kernels.move_homes(marks, self.homes, new_home)
         if used.sum() > used[kept].sum():
-            segment = Segment(home, path.name, *write_file(path, _blocks(rows, self.homes, home, proceed)))
+            segment = Segment(home, path.name, *write_file(path, _blocks(snapshot.blobs, self.homes, home, proceed)))
             self._stamps[path.name] = _stamp(path)
             self.segments.append(segment)
 
@@ -65,10 +70,11 @@ class Ledger:
             kept = sorted(kept, key=lambda segment: -used[segment.home])[: MAX_SEGMENTS // 2]
         return kept
 
-    def load(self, folder: Path, entries: list[dict[str, Any]], homes: np.ndarray, store: RowStore) -> None:
-        """Fill an empty store. Each row gets one use, which `finish_store` gives up."""
-        self.segments, self.homes = segments_of(entries), homes
-        store.reserve(min(2 * len(homes) + _BLOCK_ROWS, 2**31 - 2), 0)
+    def load(self, folder: Path, entries: list[dict[str, Any]], homes: np.ndarray, store: BlobStore) -> None:
+        """Fill an empty store. Each blob gets one use, which `finish_store` gives up."""
+        self.segments = segments_of(entries)
+        self.homes = homes
+        store.reserve(min(2 * len(homes) + _BLOCK_BLOBS, MAX_BLOBS - 1), 0)
         store.state.high = len(homes)
         with contextlib.ExitStack() as stack:  # all at once, because a running server may prune the folder
             readers = [stack.enter_context(reading(folder / segment.file)) for segment in self.segments]
@@ -80,7 +86,8 @@ class Ledger:
                 _load_segment(reader, segment, homes, store)
         if store.state.live != np.count_nonzero(homes):
             raise Damaged("its segments lack some of its rows")
-        self._generations, store.state.counts_reuse = np.zeros(len(homes), np.int32), 1
+        self._generations = np.zeros(len(homes), np.int32)
+        store.state.counts_reuse = True
 
 
 def segments_of(entries: list[dict[str, Any]]) -> list[Segment]:
@@ -108,29 +115,31 @@ def _stamp(path: Path) -> tuple[int, int] | None:
     return status.st_size, status.st_mtime_ns
 
 
-def _blocks(rows: int, homes: np.ndarray, home: int, proceed: Callable[[], None]) -> Iterator[np.ndarray]:
-    ids, lengths = np.empty((2, _BLOCK_ROWS), np.int32)
-    buffer, start = np.empty(2 * _BLOCK_BYTES, np.uint8), 1
-    while count := kernels.next_block(rows, homes, home, start, _BLOCK_BYTES, ids, lengths):
+def _blocks(blobs: np.ndarray, homes: np.ndarray, home: int, proceed: Callable[[], None]) -> Iterator[np.ndarray]:
+    ids, lengths = np.empty((2, _BLOCK_BLOBS), np.int32)
+    buffer = np.empty(2 * _BLOCK_BYTES, np.uint8)
+    first_id = 1
+    while count := kernels.next_block(blobs, homes, home, first_id, _BLOCK_BYTES, ids, lengths):
         proceed()
-        nbytes, start = int(lengths[:count].sum(dtype=np.int64)), int(ids[count - 1]) + 1
+        first_id = int(ids[count - 1]) + 1
+        nbytes = int(lengths[:count].sum(dtype=np.int64))
         if nbytes > len(buffer):
             buffer = np.empty(nbytes, np.uint8)
-        join_rows(rows, ids[:count], buffer)
+        join_blobs(blobs, ids[:count], buffer)
         yield np.concatenate([[count], ids[:count], lengths[:count]], dtype=np.int32)
         yield buffer[:nbytes]
 
 
-def _load_segment(reader: Reader, segment: Segment, homes: np.ndarray, store: RowStore) -> None:
+def _load_segment(reader: Reader, segment: Segment, homes: np.ndarray, store: BlobStore) -> None:
     buffer = np.empty(2 * _BLOCK_BYTES, np.uint8)
     while reader.left:
         count = int(reader.read(1, np.int32)[0])
         ids, lengths = reader.read(2 * count, np.int32).reshape(2, count)
         data = reader.read(int(lengths.sum(dtype=np.int64)), np.uint8, buffer)
         store.reserve(count, len(data))
-        outcome = kernels.place_rows(store.address, homes, segment.home, ids, lengths, data) if count else 1
-        if outcome == 2:
+        status = kernels.place_blobs(store.state, homes, segment.home, ids, lengths, data)
+        if status == OUT_OF_MEMORY:
             raise OutOfMemoryError(f"no memory for the rows of {segment.file}")
-        if outcome:
+        if status == MALFORMED or count == 0:
             raise Damaged(f"{segment.file} has a malformed block")
     reader.finish(segment.crc32)

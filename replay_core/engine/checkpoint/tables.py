@@ -8,14 +8,15 @@ import numpy as np
 from replay_core.engine.checkpoint.files import Damaged, Reader
 from replay_core.engine.checkpoint.settings import describe_rule, make_table
 from replay_core.engine.checkpoint.snapshot import COUNTERS
+from replay_core.engine.indexes import SPARE_SLOTS
 from replay_core.engine.intake import Layouts
 from replay_core.engine.table import LiveTable
 from replay_core.errors import SignatureError
 from replay_core.kernels import checkpoints as kernels
 from replay_core.kernels import mutation
-from replay_core.kernels.checkpoints import SLOT
-from replay_core.kernels.items import first_malformed
-from replay_core.kernels.records import ITEM
+from replay_core.kernels.checkpoints import SavedSlot
+from replay_core.kernels.plans import count_well_formed
+from replay_core.kernels.table_state import NO_SLOT, Item
 from replay_core.limits import MAX_TABLE_ITEMS, MIN_KEY, check_int
 from replay_core.structure.signature import Signature
 
@@ -23,10 +24,11 @@ _CHUNK = 2**16  # items; this bounds the extra memory
 
 
 class SavedTable:
-    """A table's entry in a manifest, and its slots, checked as far as they can be without the rows."""
+    """A table's entry in a manifest, and its slots, checked as far as they can be without the blobs."""
 
     def __init__(self, entry: dict[str, Any], reader: Reader, layouts: Layouts, next_key: int) -> None:
-        self.config, self._layouts = make_table(entry["settings"]), layouts
+        self.config = make_table(entry["settings"])
+        self._layouts = layouts
         self._counts = {
             name: check_int(name, entry[name], 0, 2**62) for name in (*COUNTERS, "limiter_inserts", "limiter_samples")
         }
@@ -36,19 +38,19 @@ class SavedTable:
         self._free_slot = check_int("free_slot", entry["free_slot"], 0, self._high - 1)
         self._items = self._read_slots(reader)
         used = np.zeros(len(layouts.all), np.bool_)
-        if not kernels.are_slots_sound(self._items.ctypes.data, self._high, self._free_slot, used):
+        if not kernels.are_slots_sound(self._items[: self._high], self._free_slot, used):
             raise Damaged(f"{reader.name} has malformed slots in table {self.config.name!r}")
         self._layout_ids: list[int] = np.flatnonzero(used).tolist()
         self.size = check_int("size", entry["size"], 0, self._high - 1)
         self._order = self._oldest_first(next_key)
 
     def _read_slots(self, reader: Reader) -> np.ndarray:
-        reader.expect((self._high - 1) * SLOT.itemsize)
-        roomy = min(max(2 * self._high, 1024), self.config.max_size + 2)
-        items = np.zeros(max(roomy, self._high + 1), ITEM)
+        reader.expect((self._high - 1) * SavedSlot.dtype.itemsize)
+        roomy = min(max(2 * self._high, 1024), self.config.max_size + SPARE_SLOTS)
+        items = np.zeros(max(roomy, self._high + 1), Item.dtype)
         for first in range(1, self._high, _CHUNK):
-            slots = reader.read(min(_CHUNK, self._high - first), SLOT)
-            kernels.fill_slots(items.ctypes.data, first, slots.ctypes.data, len(slots))
+            slots = reader.read(min(_CHUNK, self._high - first), SavedSlot.dtype)
+            kernels.fill_slots(items[first:], slots)
         return items
 
     def _oldest_first(self, next_key: int) -> np.ndarray:
@@ -62,7 +64,8 @@ class SavedTable:
 
     def conflicts(self, table: LiveTable) -> list[str]:
         """Why the items cannot go into this table, which takes over the saved signature if it has none."""
-        found, config = [], table.config
+        found = []
+        config = table.config
         if table.signature is None and not config.flexible and self.config.signature is not None:
             table.signature = Signature.of_spec(self.config.signature)
         try:
@@ -80,22 +83,18 @@ class SavedTable:
         return found
 
     def attach(self, table: LiveTable) -> None:
-        """Move the items in, once the store has the rows."""
-        store, state, items = table.store, table.state, self._items
-        state.high, state.free_slot = self._high, self._free_slot
-        table.adopt(items, self._order)
+        """Move the items in, once the store has the blobs."""
+        state = table.state
+        state.high = self._high
+        state.free_slot = self._free_slot
+        table.slots.adopt(self._items, self._order)
         for index in self._layout_ids:
             table.accept_layout(index, self._layouts.all[index])
         if any(layout.tracks for layout in table.layouts.values()):
-            table.reserve_uses()
+            table.slots.reserve_uses()
         for start in range(0, self.size, _CHUNK):
             slots = self._order[start : start + _CHUNK]
-            heads, layout_of = items["head"][slots], items["layout"][slots]
-            if not (
-                kernels.are_rows(store.address, heads)
-                and first_malformed(store.state.rows, store.state.high - 1, heads, self._layouts.plans, layout_of) < 0
-                and kernels.hold_rows(table.address, slots)
-            ):
+            if not (self._are_well_formed(table, slots) and kernels.hold_blobs(state, slots)):
                 raise Damaged(f"an item of table {table.name!r} does not follow its layout")
         for name in COUNTERS:
             setattr(state, name, self._counts[name])
@@ -103,28 +102,38 @@ class SavedTable:
         if table.config.seed in (None, self.config.seed):
             state.random = self._random
 
+    def _are_well_formed(self, table: LiveTable, slots: np.ndarray) -> bool:
+        store = table.store
+        heads = self._items["head"][slots]
+        layout_of = self._items["layout"][slots]
+        if not kernels.are_blobs(store.state, heads):
+            return False
+        return count_well_formed(store.blobs, store.state.high - 1, heads, self._layouts.plans, layout_of) == len(heads)
+
     def is_past_max_bytes(self, table: LiveTable) -> bool:
         """Whether the attached items are too many bytes for a queue, which may evict none."""
         was_as_small = self.config.limiter.keeps_all_items and (
             (self.config.max_bytes or math.inf) <= table.state.max_bytes
         )
-        return bool(table.state.keeps_all) and table.state.nbytes > table.state.max_bytes and not was_as_small
+        return table.state.keeps_all and table.state.nbytes > table.state.max_bytes and not was_as_small
 
     def apply_settings(self, table: LiveTable) -> None:
         """Remove the items that the table's settings do not allow, and set its limiter going."""
-        state, limiter = table.state, table.config.limiter
+        state = table.state
+        limiter = table.config.limiter
         if state.max_times:
             items = self._items[: self._high]
-            mutation.delete(table.address, items["key"][items["times"] >= state.max_times])
-        mutation.evict(table.address)
-        capacity = max(state.max_size, state.size) + 2
+            mutation.delete(state, items["key"][items["times"] >= state.max_times])
+        kernels.evict(state)
+        capacity = max(state.max_size, state.size) + SPARE_SLOTS
         if state.high > capacity:  # uniform draws guess slots, so most must be live
-            order = table.slots_in_order()
-            items = np.zeros(capacity, ITEM)
-            items[1 : len(order) + 1] = table.items[order]
-            state.high, state.free_slot = len(order) + 1, 0
-            table.adopt(items, np.arange(1, state.high, dtype=np.int32))
-        inserts, samples = self._counts["limiter_inserts"], self._counts["limiter_samples"]
-        if describe_rule(limiter) != describe_rule(self.config.limiter):  # or it could start days in debt
-            inserts, samples = min(state.size, limiter.least_size()), 0
-        table.uncounted_inserts, table.uncounted_samples = state.num_inserted - inserts, state.num_sampled - samples
+            order = table.slots.oldest_first()
+            items = np.zeros(capacity, Item.dtype)
+            items[1 : len(order) + 1] = table.slots.items[order]
+            state.high = len(order) + 1
+            state.free_slot = NO_SLOT
+            table.slots.adopt(items, np.arange(1, state.high, dtype=np.int32))
+        if describe_rule(limiter) == describe_rule(self.config.limiter):
+            table.admission.set_counts(self._counts["limiter_inserts"], self._counts["limiter_samples"])
+        else:  # with the saved counts, it could start days in debt
+            table.admission.set_counts(inserts=min(state.size, limiter.least_size()), samples=0)

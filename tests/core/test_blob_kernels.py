@@ -1,22 +1,22 @@
-"""Rows, frames, gathering and packing, each against a plain twin."""
+"""Blobs, frames, gathering and packing, each against a plain twin."""
 
 import dataclasses
 import itertools
 import json
 import random
 
-import numba
 import numpy as np
 import pytest
 
 import replay_core as rc
 from replay_core.client.cargo import RowCargo
 from replay_core.engine.calls import NO_PRIORITIES
+from replay_core.jit import Bytes, ReadOnlyBytes, kernel
 from replay_core.kernels import frames
 from replay_core.storage import reading
 from replay_core.storage.layout import FRAME, INLINE, RAW, TEXT, VARYING, Layout, Place, parse_layout
 from replay_core.storage.parcel import NO_INT32, Parcel, pack
-from replay_core.storage.store import RowStore, join
+from replay_core.storage.store import BlobStore, join
 from replay_core.structure.signature import Signature
 from replay_core.waiting import Patience
 from tests.core import plain_rows
@@ -27,7 +27,7 @@ def add(store, rows):
 
 
 def test_a_store_keeps_each_row_until_its_last_use_ends():
-    store, plain, chance = RowStore(), {}, random.Random(0)
+    store, plain, chance = BlobStore(), {}, random.Random(0)
     for _ in range(300):
         rows = [chance.randbytes(chance.choice([0, 1, 8, 9, 100, 1024, 1025])) for _ in range(chance.randrange(40))]
         ids = add(store, rows).tolist()
@@ -40,17 +40,18 @@ def test_a_store_keeps_each_row_until_its_last_use_ends():
                 plain[row_id][1] += change
         plain = {row_id: entry for row_id, entry in plain.items() if entry[1]}
         expected = b"".join(row for row, _ in plain.values())
-        assert join(store.state.rows, np.array(list(plain), np.int32))[1].tobytes() == expected
+        assert join(store.blobs, np.array(list(plain), np.int32))[1].tobytes() == expected
         assert (store.state.live, store.state.nbytes) == (len(plain), len(expected))
     assert 1024 < store.state.high < 2 * len(plain)  # the row table grew, and ids were reused
 
 
-@numba.njit
-def code_frame(frame, key, size, delta, decoded):
-    length = frames.delta_bytes(size, frames.count_flagged(frame, key, size))
-    frames.encode(delta, frame, key, size)
-    frames.decode(decoded, key, delta, size)
-    return length, frames.is_delta(delta, length, size), frames.is_delta(delta, length + 8, size)
+@kernel
+def code_frame(frame: ReadOnlyBytes, key: ReadOnlyBytes, delta: Bytes, decoded: Bytes) -> tuple[int, bool, bool]:
+    size = len(frame)
+    length = frames.delta_bytes(size, frames.count_flagged(frame, key))
+    frames.encode(delta.part(0, length), frame, key)
+    frames.decode(decoded.part(0, size), key, delta.part(0, length))
+    return length, frames.is_delta(delta.part(0, length), size), frames.is_delta(delta.part(0, length + 8), size)
 
 
 @pytest.mark.parametrize("size", [8, 9, 15, 16, 511, 512, 520, 1027, 84 * 84])
@@ -60,7 +61,7 @@ def test_frames_are_coded_as_the_format_says(size):
         key = chance.integers(0, 256, size, np.uint8) if has_key else np.full(size, chance.integers(2), np.uint8)
         frame = np.where(chance.random(size) < changed, chance.integers(0, 256, size, np.uint8), key)
         delta, decoded = np.full(2 * size + 16, 0xAA, np.uint8), np.full(size + 8, 0xAA, np.uint8)
-        verdict = code_frame(frame.ctypes.data, key.ctypes.data * has_key, size, delta.ctypes.data, decoded.ctypes.data)
+        verdict = code_frame(frame, key if has_key else key[:0], delta, decoded)
         expected = plain_rows.encode(frame.tobytes(), key.tobytes() * has_key)
         assert verdict == (len(expected), True, False)
         assert delta.tobytes() == expected.ljust(len(delta), b"\xaa")
@@ -192,7 +193,8 @@ def test_a_parcel_whose_numbers_disagree_is_refused():
 
 def test_a_layout_survives_its_text_and_a_wrong_one_is_refused():
     layout = LAYOUTS[0]
-    assert parse_layout(layout.text).plan.tolist() == layout.plan.tolist()
+    parsed = parse_layout(layout.text)
+    assert (parsed.places, parsed.tracks, parsed.inline, parsed.episodic) == (tuple(PLACES), tuple(TRACKS), 7, True)
     for change in (
         {"inline": 6},
         {"inline": 7.0},

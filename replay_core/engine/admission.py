@@ -1,0 +1,94 @@
+"""What a table admits now, by its limiter and by what it holds. The engine holds its lock around every call here."""
+
+from replay_core.engine.calls import Admission
+from replay_core.engine.config import Table
+from replay_core.engine.limiters import UNLIMITED, Counts
+from replay_core.engine.waiters import Waiters
+from replay_core.kernels.table_state import TableState
+
+
+class AdmissionControl:
+    def __init__(self, config: Table, state: TableState, waiters: Waiters) -> None:
+        self._limiter = config.limiter
+        self._state = state
+        self._waiters = waiters
+        self._uncounted_inserts = 0  # these two are what the limiter does not weigh
+        self._uncounted_samples = 0
+        self.full_at_bytes: int | None = None  # a queue of this many bytes could not take its next item
+        self._free_from = UNLIMITED  # from this size on, any batch is admitted
+        if not config.max_times_sampled:
+            self._free_from = config.limiter.unlimited_from()
+
+    def counts(self) -> Counts:
+        """The table as its limiter sees it."""
+        state = self._state
+        inserts = state.num_inserted - self._uncounted_inserts
+        samples = state.num_sampled - state.num_returned - self._uncounted_samples
+        return Counts(state.size + state.leased, inserts, samples)
+
+    def set_counts(self, inserts: int, samples: int) -> None:
+        state = self._state
+        self._uncounted_inserts = state.num_inserted - inserts
+        self._uncounted_samples = state.num_sampled - state.num_returned - samples
+
+    def note_bulk(self, loaded: int, inserts_before: int) -> None:
+        """Let loaded items count toward a ratio only as far as its minimum size."""
+        counted = min(loaded, max(self._limiter.least_size() - inserts_before, 0))
+        self._uncounted_inserts = self._state.num_inserted - inserts_before - counted
+
+    def draws_left(self) -> int:
+        """The rows that the items can give before `max_times_sampled` has used them all up."""
+        state = self._state
+        if not state.max_times:
+            return UNLIMITED
+        return state.size * state.max_times - state.draws_used
+
+    def drawable(self, admitted: bool = False) -> int:
+        """A batch that was `admitted` over all shards may put an inexact ratio in debt."""
+        state = self._state
+        if state.size >= self._free_from:
+            return UNLIMITED
+        if not state.size:  # whatever a user's limiter says
+            return 0
+        limiter = self._limiter
+        if admitted and limiter.admits_whole_calls:
+            if state.size + state.leased < limiter.least_size():
+                return 0
+            return self.draws_left()
+        return min(limiter.drawable(self.counts()), self.draws_left())
+
+    def is_full_of_bytes(self) -> bool:
+        return self.full_at_bytes is not None and self._state.nbytes >= self.full_at_bytes
+
+    def room(self, admission: Admission = Admission.ASK, by_bytes: bool = True) -> int:
+        """An insert does not ask `by_bytes`: its items may be smaller than the one that last found the queue full."""
+        limiter = self._limiter
+        if not limiter.keeps_balance:
+            if by_bytes and self.is_full_of_bytes():
+                return 0
+            return limiter.room(self.counts())
+        if admission == Admission.BULK or (admission == Admission.CONTINUE and limiter.admits_whole_calls):
+            return UNLIMITED
+        # A sampler that waits for unused items can't pay off the balance, so holding inserts would block both.
+        lacking = self._waiters.largest_sample() - self.draws_left()
+        return limiter.room(self.counts()) or max(lacking, 0)
+
+    def admits(self, sampling: bool, rows: int) -> bool:
+        if sampling:
+            return self.drawable() >= rows
+        return self.room() > 0
+
+    def explain(self, sampling: bool, rows: int) -> str:
+        """Why a sample of `rows`, or an insert, must wait."""
+        reason = self._explain(sampling, rows)
+        if self._state.leased:
+            return f"{reason}; {self._state.leased} items are leased"
+        return reason
+
+    def _explain(self, sampling: bool, rows: int) -> str:
+        counts = self.counts()
+        if sampling and self.draws_left() < rows and counts.size >= self._limiter.least_size() - 1:
+            return f"the table holds {counts.size} items, which can give {self.draws_left()} of the {rows} rows"
+        if not sampling and self.is_full_of_bytes():
+            return f"the queue holds {self._state.nbytes} bytes and max_bytes allows {self._state.max_bytes}"
+        return self._limiter.explain(counts, sampling)

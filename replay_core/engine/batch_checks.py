@@ -1,0 +1,59 @@
+"""Refusing the draws that no wait would ever get. The engine holds its lock around every call here."""
+
+from replay_core.engine.limiters import UNLIMITED
+from replay_core.engine.table import LiveTable
+from replay_core.errors import InvalidInputError
+from replay_core.limits import MAX_BATCH_BYTES
+
+
+def check_rows(table: LiveTable, rows: int) -> None:
+    if not 0 <= rows <= table.largest_batch:
+        config = table.config
+        raise InvalidInputError(
+            f"a batch of {rows} can never be served: with max_size={config.max_size}, max_times_sampled="
+            f"{config.max_times_sampled} and {config.limiter}, the most is {table.largest_batch}"
+        )
+
+
+def check_bytes(table: LiveTable, rows: int) -> None:
+    """Where items differ in size, only reading them tells what they take, so their mean stands in here."""
+    is_mean_too_large = table.sizes_vary and rows * table.state.nbytes > MAX_BATCH_BYTES * table.size
+    if is_mean_too_large or rows * table.item_bytes > MAX_BATCH_BYTES:
+        raise InvalidInputError(f"a batch of {rows} would take more than the limit of {MAX_BATCH_BYTES} bytes")
+
+
+def check_leasable(table: LiveTable) -> None:
+    if table.state.max_times != 1:
+        raise InvalidInputError(
+            "a lease needs a table that gives each item once, such as Table.queue, "
+            f"but max_times_sampled is {table.config.max_times_sampled}"
+        )
+
+
+def check_worth_waiting(table: LiveTable, rows: int) -> None:
+    """Refuse a batch that must wait for items that the table has no room for."""
+    config = table.config
+    state = table.state
+    most = _most_items_by_bytes(table)
+    if state.keeps_all and not table.admission.room() and not state.leased:
+        bound = str(config.limiter)
+        if table.admission.is_full_of_bytes():
+            bound = f"max_bytes={config.max_bytes}"
+        cause = f"{state.size} items fill {bound}, and can give {table.admission.draws_left()} rows"
+    elif most < config.limiter.least_size():
+        cause = f"max_bytes={config.max_bytes} holds {most} items, and {config.limiter} needs more"
+    elif state.max_times and most * state.max_times < rows:
+        cause = f"max_bytes={config.max_bytes} holds {most} items, and max_times_sampled is {state.max_times}"
+    else:
+        return
+    raise InvalidInputError(f"a batch of {rows} can never be served: {cause}")
+
+
+def _most_items_by_bytes(table: LiveTable) -> int:
+    """How many items fit `max_bytes`, where that is known: they are all of one size and share no blobs."""
+    signature = table.signature
+    if table.config.max_bytes is None or signature is None or signature.ragged or not signature.nbytes:
+        return UNLIMITED
+    if not table.layouts or any(layout.tracks for layout in table.layouts.values()):
+        return UNLIMITED
+    return table.config.max_bytes // signature.nbytes

@@ -1,0 +1,111 @@
+"""Making a kernel ready to run: from the cache, by compiling it, or as plain Python."""
+
+import contextlib
+import functools
+import importlib
+import operator
+import re
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from replay_core.jit import settings
+from replay_core.jit.arrays import Matrix, array_form
+from replay_core.jit.cache import Cache
+from replay_core.jit.elements import is_record
+from replay_core.jit.fingerprint import fingerprint
+from replay_core.jit.functions import Function
+from replay_core.jit.linking import link
+from replay_core.sync import ensure, on_main_thread
+
+_Result = TypeVar("_Result")
+_NOTICE = "replay-core: compiling kernels for this machine, which takes some 10 s; later runs load them from a cache"
+
+cache = Cache()
+
+
+def kernel(python: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Compile a function that Python calls, with positional arguments. It runs without the GIL.
+
+    That happens at import, so no later call stalls on the compiler while it holds a lock or has a deadline.
+    """
+    function = Function(python)
+    if settings.INTERPRETED:
+        return _interpreted(function)
+    return _with_ctrl_c_deferred(lambda: _load(function))
+
+
+def import_all_kernels() -> None:
+    """Import each module of the package that defines a kernel, wherever it lies."""
+    package = Path(__file__).parents[1]
+    for path in sorted(package.rglob("*.py")):
+        if re.search(r"^@(\w+\.)*kernel\b", path.read_text(encoding="utf-8"), re.MULTILINE):
+            parts = path.relative_to(package.parent).with_suffix("").parts
+            importlib.import_module(".".join(parts).removesuffix(".__init__"))
+
+
+def _load(function: Function) -> Callable[..., Any]:
+    symbol = f"{function.python.__name__}_{fingerprint(function)}"
+    code = cache.read(symbol)
+    if code is None:
+        _announce_once()
+        from replay_core.jit.compiler import compile_kernel
+
+        code = compile_kernel(function, symbol)
+        cache.write(symbol, code)
+    return link(function, symbol, code)
+
+
+@functools.cache
+def _announce_once() -> None:
+    if sys.stderr is not None:
+        with contextlib.suppress(OSError, ValueError):  # standard error may be full, or closed
+            print(_NOTICE, file=sys.stderr, flush=True)
+
+
+def _with_ctrl_c_deferred(work: Callable[[], _Result]) -> _Result:
+    """Neither numba nor llvmlite can be relied on after an interrupt. One kernel takes a second at most."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not on_main_thread() or not callable(handler):
+        return work()
+    deferred: list[tuple[int, Any]] = []
+
+    def defer_and_work() -> _Result:
+        signal.signal(signal.SIGINT, lambda number, frame: deferred.append((number, frame)))
+        return work()
+
+    result = ensure(defer_and_work, lambda: signal.signal(signal.SIGINT, handler))
+    if deferred:
+        handler(*deferred[0])
+    return result
+
+
+def _interpreted(function: Function) -> Callable[..., Any]:
+    names = [f"{function.name}: {name}" for name in function.parameters]
+
+    @functools.wraps(function.python)
+    def call(*arguments: Any) -> Any:
+        if len(arguments) != len(names):
+            raise TypeError(f"{function.name} takes {len(names)} arguments")
+        return function.python(*map(_as_kernels_see_it, names, function.parameters.values(), arguments))
+
+    return call
+
+
+def _as_kernels_see_it(name: str, annotation: Any, value: Any) -> Any:
+    """The plain twin of `compiler/entry.py`."""
+    if form := array_form(annotation):
+        form.check(name, value)
+        cells = form.wrap(value.ctypes.data, value.size, value)
+        if form.ndim == 2:
+            return Matrix(cells, *value.shape)
+        return cells
+    if is_record(annotation):
+        if type(value) is not annotation:
+            raise TypeError(f"{name} must be a {annotation.__name__}")
+        return value
+    if annotation is int:
+        return operator.index(value)
+    return annotation(value)
