@@ -20,9 +20,11 @@ import numpy as np
 
 from replay_core.errors import InvalidInputError
 from replay_core.transport.framing import Payload, new_buffer
+from replay_core.transport.shared_memory import create_memory_file, is_safe_to_map
 
 Idle = Callable[[bool], None]  # called, with whether bytes moved, whenever the socket's timeout passes; may raise
-SHARED_FROM, SHARED_BYTES = 2**17, 2**26
+SHARED_FROM = 2**17
+SHARED_BYTES = 2**26
 _SIZES = struct.Struct("<QQ")
 _IS_SHARED = 1 << 63  # in the payload's size
 _FIRST_READ = 2**16
@@ -31,17 +33,6 @@ _UNMAPPED = np.empty(0, np.uint8)
 # Waking a sleeping process costs more than most requests do. So an end whose peer has been quick polls instead.
 _POLL_NS = 1_000_000
 _polling = threading.Lock()  # one thread a process
-
-
-def _is_safe_to_map(descriptor: int) -> bool:
-    """Only memory has seals. Writing to a file that has shrunk, or has run out of huge pages, would be a SIGBUS."""
-    import fcntl
-
-    try:
-        cannot_shrink = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
-        return bool(cannot_shrink) and os.fstatvfs(descriptor).f_bsize == mmap.PAGESIZE
-    except (OSError, AttributeError):
-        return False
 
 
 class Channel:
@@ -60,21 +51,18 @@ class Channel:
 
     def offer_memory(self) -> None:
         """For the client, before its first message. Where that is not allowed, everything goes over the socket."""
-        import fcntl
-
-        with contextlib.suppress(OSError, AttributeError):
-            file = os.fdopen(os.memfd_create("replay-core", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+b", 0)
-            file.truncate(SHARED_BYTES)
-            fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        with contextlib.suppress(OSError):
+            file = create_memory_file(SHARED_BYTES)
             self._shared = np.frombuffer(mmap.mmap(file.fileno(), SHARED_BYTES, prot=mmap.PROT_READ), np.uint8)
-            self._file, self._is_offering = file, True
+            self._file = file
+            self._is_offering = True
 
     def accept_memory(self) -> None:
         """For the server, before it reads the first message."""
         _, ancillary, _, _ = self.socket.recvmsg(1, socket.CMSG_LEN(4), socket.MSG_PEEK | socket.MSG_CMSG_CLOEXEC)
         for level, kind, data in ancillary:
             for descriptor in array.array("i", data) if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS) else ():
-                if _is_safe_to_map(descriptor):
+                if is_safe_to_map(descriptor):
                     self._file = os.fdopen(descriptor, "wb", 0)
                 else:
                     os.close(descriptor)
@@ -155,6 +143,9 @@ class Channel:
             return result
 
     def close_file(self) -> None:
-        file, self._file, self._outbox, self._is_offering = self._file, None, _UNMAPPED, False
+        file = self._file
+        self._is_offering = False
+        self._file = None
+        self._outbox = _UNMAPPED
         if file is not None:
             file.close()

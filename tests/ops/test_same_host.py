@@ -1,6 +1,7 @@
 """What the same-host path adds to gRPC: shared memory for large replies. And frames built by hand."""
 
 import fcntl
+import gc
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 import replay_core as rc
-from replay_core.transport import framing, same_host
+from replay_core.transport import framing, same_host, shared_memory
 from replay_core.transport.schema import Frame
 
 WIDTH = same_host.SHARED_FROM
@@ -18,6 +19,7 @@ WIDTH = same_host.SHARED_FROM
 
 def shared_kilobytes():
     """How much of this process's memory files it has read."""
+    gc.collect()  # earlier tests' mappings must not go between two readings
     regions = Path("/proc/self/smaps").read_text().split("/memfd:replay-core")[1:]
     return sum(int(region.split("Rss:")[1].split()[0]) for region in regions)
 
@@ -50,8 +52,20 @@ def test_threads_never_read_each_others_replies(filled):
         assert all(threads.map(read, range(8)))
 
 
-def test_without_memory_files_replies_take_the_socket(monkeypatch):
-    monkeypatch.delattr(os, "memfd_create")
+def test_a_python_built_without_memory_files_still_shares_memory(monkeypatch):
+    for module in (os, fcntl):
+        for name in dir(module):
+            if name == "memfd_create" or name.startswith("MFD_") or "SEAL" in name:
+                monkeypatch.delattr(module, name)
+    with rc.Server([rc.Table("t", 4)]) as server, rc.connect(server.address) as client:
+        client.insert("t", np.full((1, WIDTH), 7, np.uint8))
+        before = shared_kilobytes()
+        assert (client.sample("t", 4).data == 7).all()
+        assert shared_kilobytes() - before >= 4 * WIDTH // 1024
+
+
+def test_where_the_system_refuses_memory_files_replies_take_the_socket(monkeypatch):
+    monkeypatch.setattr(shared_memory, "_MFD_CLOEXEC", 2**20)  # a flag that no kernel knows
     before = len(open_memory_files())
     with rc.Server([rc.Table("t", 4)]) as server, rc.connect(server.address) as client:
         client.insert("t", np.full((1, WIDTH), 7, np.uint8))
@@ -61,7 +75,7 @@ def test_without_memory_files_replies_take_the_socket(monkeypatch):
 
 def test_the_server_maps_no_file_that_could_shrink(monkeypatch):
     real = fcntl.fcntl
-    monkeypatch.setattr(fcntl, "fcntl", lambda *call: 0 if call[1] == fcntl.F_ADD_SEALS else real(*call))
+    monkeypatch.setattr(fcntl, "fcntl", lambda *call: 0 if call[1] == shared_memory._F_ADD_SEALS else real(*call))
     with rc.Server([rc.Table("t", 4)]) as server, rc.connect(server.address) as client:
         client.insert("t", np.full((1, WIDTH), 7, np.uint8))
         before = shared_kilobytes()
