@@ -1,8 +1,11 @@
 """Each format, written by its own library."""
 
+import contextlib
+import functools
 import pickle
 import subprocess
 import sys
+import zipfile
 
 import gymnasium as gym
 import h5py
@@ -17,6 +20,7 @@ from minari.data_collector import EpisodeBuffer
 import replay_core as rc
 from replay_core.datasets import columns
 from replay_core.datasets.formats import parquet
+from replay_core.datasets.formats.npz import NpyColumn
 from tests.datasets.support import (
     assert_same,
     assert_same_tables,
@@ -237,3 +241,32 @@ for call, path in [(rc.load, "a.hdf5"), (rc.export, "b.parquet")]:
         call(client, "t", path)
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("chunk_bytes", [2**12, 2**24], ids=["in_pieces", "at_once"])
+@pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
+def test_a_damaged_npz_is_refused_before_any_row_goes_in(tmp_path, monkeypatch, write, chunk_bytes, order):
+    monkeypatch.setattr(columns, "CHUNK_BYTES", chunk_bytes)
+    path = tmp_path / "a.npz"
+    write(path, x=np.asarray(np.random.default_rng(0).random((3000, 8)), order=order))
+    content = bytearray(path.read_bytes())
+    content[len(content) // 3] ^= 4
+    path.write_bytes(content)
+    with local() as client:
+        with pytest.raises(rc.InvalidInputError, match=r"array x.*damaged"):
+            rc.load(client, "t", path)
+        assert client.info("t").size == 0
+
+
+def test_the_arrays_of_an_npz_can_be_read_in_turn_and_in_any_order(tmp_path):
+    arrays = {"a": np.arange(20_000), "b": -np.arange(20_000)}
+    np.savez(tmp_path / "a.npz", **arrays)
+    with zipfile.ZipFile(tmp_path / "a.npz") as file, contextlib.ExitStack() as stack:
+        opened = {
+            name: NpyColumn(functools.partial(file.open, member), member.file_size, name, stack)
+            for name, member in zip(arrays, file.infolist())
+        }
+        for start in (0, 5000, 12_000, 11_999, 3, 19_990, 7000):
+            for name, column in opened.items():
+                assert column[start : start + 10].tolist() == arrays[name][start : start + 10].tolist()

@@ -20,22 +20,28 @@ from replay_core.errors import InvalidInputError
 from replay_core.structure.arrays import as_bytes, encode_text, is_text
 
 _MANIFEST = f"{archive.MANIFEST}.json"
+_PIECE_BYTES = 2**20
 
 
 class NpyColumn:
-    """Quick when read in order; a compressed member starts again for a step back.
+    """Quick when read in order; a member of a zip file starts again for a step back.
 
     It is open only from its first row to its last, since a file of episodes has very many arrays.
     """
 
     def __init__(self, open_file: Callable[[], IO[bytes]], size: int, name: str, stack: contextlib.ExitStack) -> None:
-        self._open, self._name = open_file, name
+        self._open = open_file
+        self._name = name
+        self._size = size
         self._file: IO[bytes] | None = None
         stack.callback(self._close)
         with decoding(name), open_file() as file:
             read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
             self.shape, fortran, self.dtype = read_header(file)
-            self._start, self._width = file.tell(), math.prod(self.shape[1:])
+            self._start = file.tell()
+            self._is_zipped = isinstance(file, zipfile.ZipExtFile)
+        self._is_checked = False
+        self._width = math.prod(self.shape[1:])
         self._fortran = fortran and self._width > 1
         self.pickled = self.dtype.hasobject
         if self.pickled:
@@ -53,38 +59,57 @@ class NpyColumn:
     def __getitem__(self, rows: slice) -> np.ndarray:
         self.refuse_pickle()
         start, stop, _ = rows.indices(self.shape[0])
-        count, size = stop - start, self.dtype.itemsize
+        count = stop - start
+        size = self.dtype.itemsize
         with decoding(self._name):
-            file = self._file = self._file or (self._unpacked() if self._fortran else self._open())
             if self._fortran:
+                file = self._file = self._file or self._unpacked()
                 data = bytearray()
                 for column in range(self._width):
-                    data += self._read(file, (column * self.shape[0] + start) * size, count * size)
+                    file.seek(self._start + (column * self.shape[0] + start) * size)
+                    data += _read(file, count * size)
             else:
-                data = self._read(file, start * self._width * size, count * self._width * size)
+                file = self._file_at(self._start + start * self._width * size)
+                data = _read(file, count * self._width * size)
+                if self._is_zipped and not self._is_checked:
+                    self._check(file, stop)
         if stop == self.shape[0]:
             self._close()
         return np.ascontiguousarray(
             np.ndarray((count, *self.shape[1:]), self.dtype, data, order="F" if self._fortran else "C")
         )
 
-    def _read(self, file: IO[bytes], offset: int, size: int) -> bytearray:
-        if file.tell() != self._start + offset:
-            file.seek(self._start + offset)
-        data = bytearray(file.read(size))  # writable, as a transform may expect
-        if len(data) < size:
-            raise EOFError("the data ends early")
-        return data
+    def _file_at(self, position: int) -> IO[bytes]:
+        """Never seeks in a zip file. From Python 3.12 that drops the checksum, and some versions land elsewhere."""
+        if self._is_zipped and self._file is not None and self._file.tell() > position:
+            self._close()
+        file = self._file = self._file or self._open()
+        if self._is_zipped:
+            _skip(file, position - file.tell())
+        else:
+            file.seek(position)
+        return file
+
+    def _check(self, file: IO[bytes], rows_read: int) -> None:
+        """zipfile compares the checksum only at a member's end, by when a table would hold the damaged rows."""
+        if rows_read == self.shape[0]:
+            _skip(file, self._size - file.tell())
+        elif rows_read > 1:
+            with self._open() as second:
+                _skip(second, self._size)
+        else:
+            return  # opening a dataset looks at the first row, and must stay cheap
+        self._is_checked = True
 
     def _unpacked(self) -> IO[bytes]:
         """Rows in Fortran order lie all over the array, so they need a file that can seek."""
         file = self._open()
-        if not isinstance(file, zipfile.ZipExtFile):
+        if not self._is_zipped:
             return file
         with file:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
             try:
-                shutil.copyfileobj(file, self._file, 2**20)
+                shutil.copyfileobj(file, self._file, _PIECE_BYTES)
             except BaseException:
                 self._close()
                 raise
@@ -94,6 +119,21 @@ class NpyColumn:
         if self._file is not None:
             self._file.close()
             self._file = None
+
+
+def _read(file: IO[bytes], size: int) -> bytearray:
+    data = bytearray(file.read(size))  # writable, as a transform may expect
+    if len(data) < size:
+        raise EOFError("the data ends early")
+    return data
+
+
+def _skip(file: IO[bytes], size: int) -> None:
+    while size > 0:
+        piece = file.read(min(size, _PIECE_BYTES))
+        if not piece:
+            raise EOFError("the data ends early")
+        size -= len(piece)
 
 
 def open_npy(path: Path, stack: contextlib.ExitStack) -> Source:
