@@ -1,6 +1,7 @@
 """Warning, while there is still time, of a table that will not fit in memory."""
 
 import contextlib
+import itertools
 import math
 import os
 from pathlib import Path
@@ -10,17 +11,40 @@ from replay_core.errors import warn
 
 _ITEM_OVERHEAD = 80  # bytes: a slot, a row's entry, and the indexes
 _FAIR_SAMPLE = 4096  # items; fewer say little about how well rows are shared and frames compress
+# By controller; version 2 of control groups names none. Past `memory.high`, a process all but stops.
+_LIMIT_FILES = {"": ("memory.max", "memory.high"), "memory": ("memory.limit_in_bytes",)}
 
 
 def memory_limit() -> float:
-    """Bytes of RAM in this machine, or in this container if it has less."""
-    limits: list[float] = [math.inf]
+    """Bytes of RAM in this machine, or fewer if a container, a Slurm job or a systemd unit allows fewer."""
+    limits: list[float] = [math.inf, *cgroup_limits()]
     with contextlib.suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(ValueError, OSError):
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
     return min(limit for limit in limits if limit > 0)
+
+
+def cgroup_limits(root: Path = Path("/")) -> list[int]:
+    """The limits of this process's control group and of every group above it, since each of them binds.
+
+    A container may be told its group's path on the host, yet have that group mounted as the top. The folders of the
+    path are then missing, and the top has the limit.
+    """
+    try:
+        lines = os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines()
+    except OSError:
+        lines = []
+    groups = {}
+    for line in lines:
+        controllers, _, group = line.partition(":")[2].partition(":")
+        groups.update(dict.fromkeys(controllers.split(","), group))
+    limits = []
+    for controller, names in _LIMIT_FILES.items():
+        mount = root / "sys/fs/cgroup" / controller
+        own = Path(groups.get(controller, "").lstrip("/"))
+        for folder, name in itertools.product((own, *own.parents), names):
+            with contextlib.suppress(ValueError, OSError):  # no limit is written as "max"
+                limits.append(int((mount / folder / name).read_text()))
+    return limits
 
 
 class MemoryWatch:
@@ -36,7 +60,8 @@ class MemoryWatch:
 
     def check(self, table: LiveTable) -> None:
         """After an insert, without the engine's lock. It looks again each time the table has doubled."""
-        size, nbytes = table.state.size, table.state.nbytes
+        size = table.state.size
+        nbytes = table.state.nbytes
         if size >= self._next_size.get(table.name, 1):
             self._next_size[table.name] = 2 * size
             is_exact = not table.config.flexible and not any(each.tracks for each in list(table.layouts.values()))
@@ -44,7 +69,8 @@ class MemoryWatch:
                 self._project(table, nbytes / size, "")
 
     def _project(self, table: LiveTable, item_bytes: float, proviso: str) -> None:
-        config, limit = table.config, memory_limit()
+        config = table.config
+        limit = memory_limit()
         items = min(config.max_size, (config.max_bytes or math.inf) / max(item_bytes, 1))
         if (needed := items * (item_bytes + _ITEM_OVERHEAD)) > limit:
             self._next_size[table.name] = math.inf
