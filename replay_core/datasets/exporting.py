@@ -19,6 +19,7 @@ from replay_core.datasets.formats.npz import NpzSink
 from replay_core.datasets.formats.parquet import ParquetSink
 from replay_core.datasets.progress import Progress
 from replay_core.engine.calls import Drawn
+from replay_core.engine.checkpoint.files import sync_file, sync_folder
 from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.storage.reading import split
 from replay_core.structure import tree
@@ -124,13 +125,9 @@ def _atomically(target: Path) -> Iterator[Path]:
     try:
         yield scratch
         with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
+            sync_file(file.fileno())
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
-    with contextlib.suppress(OSError):  # not every system can sync a folder
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+    with contextlib.suppress(OSError):  # the file is whole, and in its place
+        sync_folder(target.parent)

@@ -1,10 +1,12 @@
 """The two kinds of file in a checkpoint folder: their names, their headers, and checked reading and writing."""
 
 import contextlib
+import errno
 import json
 import os
 import re
 import struct
+import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -18,6 +20,7 @@ FORMAT = 1
 CHECKPOINT_NAME = re.compile(r"checkpoint-([0-9]{8,18})\.ckpt")
 SEGMENT_NAME = re.compile(r"rows-([0-9]{8,18})\.seg")
 UNFINISHED = ".unfinished"
+_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.ENOTTY, errno.EBADF)
 _MAGIC = b"RPLYCKPT"
 _HEADER = struct.Struct("<8sIIQ")  # magic, checksum of the rest and the manifest, format, the manifest's length
 
@@ -37,16 +40,37 @@ def write_file(path: Path, parts: Iterable[Any]) -> tuple[int, int]:
     size = checksum = 0
     with path.open("wb") as file:
         for part in parts:
-            size, checksum = size + file.write(part), zlib.crc32(part, checksum)
+            size += file.write(part)
+            checksum = zlib.crc32(part, checksum)
         file.flush()
-        os.fsync(file.fileno())
+        sync_file(file.fileno())
     return size, checksum
 
 
+def sync_file(descriptor: int) -> None:
+    """Return once the file would survive a loss of power."""
+    if sys.platform == "darwin":  # where fsync leaves the data in the drive's cache
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+    os.fsync(descriptor)
+
+
 def sync_folder(folder: Path) -> None:
+    """Make the folder's names durable, where that can be asked for: not on Windows, nor on some network mounts."""
+    if sys.platform == "win32":
+        return
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        sync_file(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
     finally:
         os.close(descriptor)
 
@@ -64,7 +88,10 @@ class Reader:
     """Reads a file once, from start to end, keeping its checksum."""
 
     def __init__(self, file: BinaryIO, name: str) -> None:
-        self._file, self.name, self.left, self._checksum = file, name, os.fstat(file.fileno()).st_size, 0
+        self._file = file
+        self.name = name
+        self.left = os.fstat(file.fileno()).st_size
+        self._checksum = 0
 
     def expect(self, nbytes: int) -> None:
         if not 0 <= nbytes <= self.left:
@@ -77,7 +104,8 @@ class Reader:
         data = np.empty(nbytes, np.uint8) if buffer is None or len(buffer) < nbytes else buffer[:nbytes]
         if self._file.readinto(data) != nbytes:  # type: ignore[attr-defined]
             raise Damaged(f"{self.name} is cut short")
-        self.left, self._checksum = self.left - nbytes, zlib.crc32(data.data, self._checksum)
+        self.left -= nbytes
+        self._checksum = zlib.crc32(data.data, self._checksum)
         return data.view(dtype)
 
     def finish(self, checksum: int) -> None:

@@ -10,33 +10,46 @@ from replay_core.engine.checkpoint.files import CHECKPOINT_NAME, SEGMENT_NAME, U
 from replay_core.engine.checkpoint.segments import segments_of
 from replay_core.errors import CheckpointError
 
-_held: "weakref.WeakSet[Folder]" = weakref.WeakSet()
+_LOCK_NAME = "keys.lock"
+_held: "weakref.WeakValueDictionary[int, Folder]" = weakref.WeakValueDictionary()
 
 
 class Folder:
     """The file `keys.lock` carries the lock, and a bound on all keys that the folder's services have given."""
 
     def __init__(self, path: Path) -> None:
-        if os.name != "posix":
-            raise CheckpointError("checkpoint_dir= needs a POSIX system, such as Linux or macOS")
-        import fcntl
-
         self.path = path
         self.damaged: set[Path] = set()
         path.mkdir(parents=True, exist_ok=True)
-        self._file = os.fdopen(os.open(path / "keys.lock", os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
+        self._file = os.fdopen(os.open(path / _LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
         try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
+            self._lock()
+            self._record = self._file.read()
+            self._identity = os.fstat(self._file.fileno())
+            _held[id(self)] = self
+        except BaseException:
             self._file.close()
-            if isinstance(error, BlockingIOError):
-                raise CheckpointError(f"the checkpoint folder {path} is in use by another service") from None
             raise
-        _held.add(self)
+
+    def _lock(self) -> None:
+        """On POSIX this is `flock` on the file itself, as in release 0.1.0, so the two keep each other out."""
+        import filelock
+
+        if filelock.lock_descriptor(self._file.fileno(), blocking=False):
+            return
+        if _holder_of(self.path) is None:
+            raise CheckpointError(f"the checkpoint folder {self.path} is in use by another service, in another process")
+        raise CheckpointError(
+            f"the checkpoint folder {self.path} is in use by another service in this process: close() the earlier "
+            "rc.local client, or stop() the earlier rc.Server, first. To only read it, use rc.open_checkpoint"
+        )
 
     def set_key_bound(self, bound: int) -> None:
-        os.pwrite(self._file.fileno(), _key_record(bound), 0)  # in place, so that it works on a full disk
-        os.fsync(self._file.fileno())
+        record = _key_record(bound)
+        self._file.seek(0)
+        self._file.write(record)  # in place, so that it works on a full disk
+        self._record = record
+        files.sync_file(self._file.fileno())
         files.sync_folder(self.path)
 
     def checkpoints(self) -> list[Path]:
@@ -77,14 +90,28 @@ class Folder:
         self._file.close()
 
 
+def _open_folders() -> list[Folder]:
+    folders = (reference() for reference in _held.valuerefs())
+    return [folder for folder in folders if folder is not None and not folder._file.closed]
+
+
+def _holder_of(path: Path) -> Folder | None:
+    """What holds that folder in this process, under whichever name."""
+    identity = (path / _LOCK_NAME).stat()
+    return next((folder for folder in _open_folders() if os.path.samestat(folder._identity, identity)), None)
+
+
 def key_bound(folder: Path) -> int | None:
     """Above every key that the folder's services gave. None if it has had none, and 0 if the record is unreadable."""
     try:
-        record = (folder / "keys.lock").read_bytes()
+        holder = _holder_of(folder)  # Windows lets nobody else read a locked file
+        record = (folder / _LOCK_NAME).read_bytes() if holder is None else holder._record
     except OSError as error:
         return None if isinstance(error, FileNotFoundError) else 0
+    if not record:
+        return None
     bound = int.from_bytes(record[:8], "little")
-    return None if not record else bound if record == _key_record(bound) else 0
+    return bound if record == _key_record(bound) else 0
 
 
 def _key_record(bound: int) -> bytes:
@@ -94,7 +121,7 @@ def _key_record(bound: int) -> bytes:
 
 def _let_go_in_child() -> None:
     """A forked child shares its parent's locks, and would hold them after the parent's death."""
-    for folder in list(_held):
+    for folder in _open_folders():
         folder.close()
 
 
