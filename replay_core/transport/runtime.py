@@ -3,17 +3,14 @@
 import atexit
 import ctypes
 import os
-import threading
 import weakref
+from concurrent import futures
 from typing import Any
-
-# With fork support on, a few children of a process with live channels crash without ever using gRPC.
-os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 import grpc
 
 from replay_core.errors import ClosedError
+from replay_core.sync import Flag, Mutex, ensure
 from replay_core.transport.framing import MAX_FRAME_BYTES
 
 __all__ = ["OPTIONS", "claim_grpc", "grpc", "spare_at_exit"]
@@ -27,20 +24,39 @@ OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.max_ping_strikes", 0),
 ]
+_FORK_SUPPORT = "GRPC_ENABLE_FORK_SUPPORT"
 _owner: int | None = None
 _spared: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
-_exiting = threading.Event()
+_exiting = Flag()
+_starting = Mutex()
 
 
 def claim_grpc() -> None:
     """Call before making a channel or a server. Raises in a forked child, where gRPC would hang."""
-    global _owner
     if _owner not in (None, os.getpid()):
         raise ClosedError(
             "this process was forked after its parent had used gRPC, which does not survive a fork. Start it with "
             "the 'spawn' method, as in multiprocessing.get_context('spawn'); a remote client can be passed to it"
         )
+    if _owner is None:
+        _starting.run(_start_grpc)
+
+
+def _start_grpc() -> None:
+    """With gRPC's fork support on, some children of a process with open streams crash without ever using gRPC.
+
+    gRPC reads the setting once, when the process first uses it. So a program that has used gRPC, or has set the
+    variable, keeps what it has; and the variable is gone again before a child process could inherit it.
+    """
+    global _owner
+    if _FORK_SUPPORT not in os.environ:
+        ensure(_start_without_fork_support, lambda: os.environ.pop(_FORK_SUPPORT, None))
     _owner = os.getpid()
+
+
+def _start_without_fork_support() -> None:
+    os.environ[_FORK_SUPPORT] = "0"
+    grpc.server(futures.Executor())  # it has no port, and never runs
 
 
 def spare_at_exit(*objects: Any) -> None:
