@@ -2,7 +2,6 @@
 
 import gc
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -10,29 +9,9 @@ import tensorflow as tf
 
 import replay_core as rc
 import replay_reverb as reverb
-from replay_reverb import _dataset
+from replay_reverb import _source
 from tests.reverb.oracle.support import drain, serving, table
-
-SCALAR = tf.TensorSpec([], tf.int64)
-
-
-def fill(client, name, priorities):
-    with client.trajectory_writer(1) as writer:
-        for value, priority in enumerate(priorities):
-            writer.append(value)
-            writer.create_item(name, priority, writer.history[-1])
-
-
-def dataset(client, name, **options):
-    return reverb.TrajectoryDataset.from_table_signature(client.server_address, name, 512, **options)
-
-
-def queue(size=100):
-    return reverb.Table.queue("q", size, signature=SCALAR)
-
-
-def keep(sample):
-    return sample
+from tests.reverb.support import SCALAR, dataset, fill, keep, queue, settle
 
 
 def in_interleave(client):
@@ -60,22 +39,8 @@ def test_the_very_next_batch_reflects_an_update(pipeline):
         for wanted in (0, 1, 0, 1):
             client.mutate_priorities("t", {keys[wanted]: 1.0, keys[1 - wanted]: 0.0})
             assert next(batches).data.tolist() == [wanted] * 8
-            time.sleep(0.1)
+            settle()
         assert native.info("t").num_sampled == 32
-
-
-@pytest.fixture
-def requests(monkeypatch):
-    """The size of each draw that reaches a server."""
-    sizes, sample = [], rc.Client.sample
-
-    def counting(self, name, batch_size, **options):
-        batch = sample(self, name, batch_size, **options)
-        sizes.append(batch_size)
-        return batch
-
-    monkeypatch.setattr(rc.Client, "sample", counting)
-    return sizes
 
 
 @pytest.mark.parametrize("make", [PIPELINES["batch"], PIPELINES["map, batch, map"], in_interleave])
@@ -103,7 +68,7 @@ def test_a_queue_keeps_all_that_was_not_handed_over():
         fill(client, "q", [1] * 100)
         batches = iter(dataset(client, "q").batch(8))
         assert np.concatenate([next(batches).data for _ in range(3)]).tolist() == list(range(24))
-        time.sleep(0.2)
+        settle()
         del batches
         assert np.ravel(drain(client)).tolist() == list(range(24, 100))
 
@@ -134,17 +99,18 @@ def test_a_map_may_make_ragged_items_equal():
 
 
 @pytest.mark.timeout(120)
+@pytest.mark.filterwarnings("ignore:a parallel interleave")
 def test_an_iterator_whose_threads_wait_can_be_dropped():
     with serving(reverb, queue()) as client:
         fill(client, "q", [1] * 4)
-        before = set(_dataset._readers)
+        before = set(_source._readers)
         parallel = tf.data.Dataset.range(3).interleave(lambda _: dataset(client, "q").batch(4), 3, None, 3, False)
         batches = iter(parallel.prefetch(2))
         assert next(batches).data.numpy().tolist() == [0, 1, 2, 3]
-        assert set(_dataset._readers) - before
+        assert set(_source._readers) - before
         del batches
         gc.collect()
-        assert not set(_dataset._readers) - before
+        assert not set(_source._readers) - before
 
 
 def test_an_unknown_table_is_named():

@@ -18,6 +18,7 @@ def test_every_program_has_a_recorded_result():
     assert list(PROGRAMS) == list(AGREED)
 
 
+@pytest.mark.filterwarnings("ignore:.* reads ahead")
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_same_result_as_reverb(name):
     assert plain(PROGRAMS[name](replay_reverb)) == AGREED[name]

@@ -1,4 +1,4 @@
-"""Makes `import reverb` find this package."""
+"""Makes `import reverb` find this package, and other libraries' pipelines fresh."""
 
 from __future__ import annotations
 
@@ -6,11 +6,18 @@ import importlib
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import os
 import sys
-from types import ModuleType
+import warnings
+from types import FrameType, ModuleType
 from typing import Any
 
-_ALIAS, _PACKAGE = "reverb", "replay_reverb"
+import replay_core as rc
+
+_ALIAS = "reverb"
+_PACKAGE = "replay_reverb"
+_PATCHES = f"{_PACKAGE}._patches"
+_may_warn = True  # until `install` has settled the matter, or the warning has been given
 
 
 class _AliasFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -29,14 +36,45 @@ class _AliasFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         sys.modules[module.__name__] = importlib.import_module(real)
 
 
+class _TensorFlowFinder(importlib.abc.MetaPathFinder):
+    """Patches tf.data as soon as the program imports TensorFlow, which `install` must not do for it."""
+
+    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        if fullname != "tensorflow":
+            return None
+        for finder in sys.meta_path:
+            spec = None if finder is self else finder.find_spec(fullname, path, target)
+            if spec is not None:
+                spec.loader = spec.loader and _PatchingLoader(spec.loader)
+                return spec
+        return None
+
+
+class _PatchingLoader(importlib.abc.Loader):
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = self._loader
+        module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        _set_patches(_tensorflow_finder in sys.meta_path)
+
+
 _finder = _AliasFinder()
+_tensorflow_finder = _TensorFlowFinder()
 
 
-def install() -> None:
+def install(*, fresh_pipelines: bool | None = None) -> None:
     """Registers this package as `reverb`, submodules included, in this process.
 
-    Call it before importing a library that imports `reverb`. Calling it again does nothing.
+    Call it before importing a library that imports `reverb`. It may be called again.
+
+    Args:
+        fresh_pipelines: Whether to patch `tf.data.Dataset`, so that a pipeline over a replay dataset reads nothing
+            ahead. By default it does, unless `$REPLAY_REVERB_FRESH_PIPELINES` is 0 or an earlier call said no.
     """
+    global _may_warn
     package = sys.modules[_PACKAGE]
     if sys.modules.get(_ALIAS) not in (None, package):
         raise RuntimeError(
@@ -47,5 +85,53 @@ def install() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith(f"{_PACKAGE}."):
             sys.modules[_ALIAS + name.removeprefix(_PACKAGE)] = module
+    if fresh_pipelines is None and _finder not in sys.meta_path:
+        fresh_pipelines = os.environ.get("REPLAY_REVERB_FRESH_PIPELINES") != "0"
+    if fresh_pipelines is not None:
+        _set_patches(fresh_pipelines)
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
+    _may_warn = False
+
+
+def _set_patches(wanted: bool) -> None:
+    if _tensorflow_finder in sys.meta_path:
+        sys.meta_path.remove(_tensorflow_finder)
+    if not wanted:
+        if _PATCHES in sys.modules:
+            sys.modules[_PATCHES].remove()
+    elif sys.modules.get("tensorflow") is None:
+        sys.meta_path.insert(0, _tensorflow_finder)
+    else:
+        importlib.import_module(_PATCHES).apply()
+
+
+def should_warn() -> bool:
+    return _may_warn
+
+
+def warn_of_stale(step: str, cure: str) -> None:
+    """Gives the process's one warning about a pipeline that reads ahead."""
+    global _may_warn
+    _may_warn = False
+    warnings.warn(
+        f"{step} reads ahead of this replay dataset's consumer, so batches are stale and a queue can lose items: "
+        f"call replay_reverb.install() before building the pipeline, or {cure}",
+        rc.ReplayWarning,
+        stacklevel=_depth_of_program(),
+    )
+
+
+def _depth_of_program() -> int:
+    """The caller's `stacklevel` for the nearest frame that is neither ours nor TensorFlow's."""
+    depth = 1
+    frame = sys._getframe(1)
+    while frame.f_back and not _is_in_program(frame):
+        frame = frame.f_back
+        depth += 1
+    return depth
+
+
+def _is_in_program(frame: FrameType) -> bool:
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return package not in (_PACKAGE, "tensorflow") and "__autograph_generated" not in frame.f_code.co_filename

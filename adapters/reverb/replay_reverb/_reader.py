@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import logging
 import math
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import replay_core as rc
 from replay_reverb._connection import signature_of
+from replay_reverb._demand import Demand
 from replay_reverb._items import count_steps, leaves_of
 from replay_reverb._specs import Spec, describe
 from replay_reverb._table_info import largest_safe_batch
@@ -21,7 +23,9 @@ from replay_reverb.client import Client
 Rows = list[np.ndarray[Any, Any]]  # the fields of `SampleInfo` and then the data, each with a leading axis
 
 _log = logging.getLogger(__name__)
-_POLL_SECONDS, _NOTICE_SECONDS = 0.25, 10.0
+_POLL_SECONDS = 0.25
+_TURN_SECONDS = 0.01
+_NOTICE_SECONDS = 10.0
 _INFO_FIELDS = 5
 
 
@@ -33,117 +37,245 @@ class Request:
     timesteps: bool
     timeout: float  # for the limiter, in seconds
     max_items: float
-    rows: int = 1
+    rows: int = 1  # that are drawn together
     drop_remainder: bool = False
+    in_runs: bool = False  # rows that are drawn together may differ in shape, and leave in runs of like ones
+    takes_turns: bool = False  # other readers share the thread, so a wait must not hold them up
+
+
+class _Stock(NamedTuple):
+    """What a reader has drawn. It is replaced whole, so that Ctrl-C can't leave half a change."""
+
+    items_left: float
+    drawn: tuple[rc.Batch, ...] = ()  # as the client gave it
+    parts: tuple[Rows, ...] = ()  # checked, and waiting for the rest of their batch
+    ready: tuple[Rows, ...] = ()  # to be handed over, one a call
 
 
 class Reader:
-    """Draws nothing until it is asked, and never waits long, so that TensorFlow can cancel between two calls."""
+    """Draws nothing until it is asked, and never waits long, so that TensorFlow can cancel between two calls.
 
-    def __init__(self, client: Client, table: str, request: Request) -> None:
-        self._native, self._table, self._request = client._native, table, request
-        self._items_left = request.max_items
-        self._parts: list[Rows] = []  # drawn, and not handed over
-        self._rows = 0
-        self._longest = 0  # item seen, in steps
-        self._most = 0.0  # items to a request; 0 until the table has been looked at
-        self._singly = False
-        self._inserted = -1  # the table's count when time last ran out
-        self._deadline = self._notice = math.inf
+    `batch_limits` holds the largest batch of each table, so that the readers of one dataset look it up once.
+    """
+
+    _last_delivery = -math.inf  # by any reader
+
+    def __init__(self, client: Client, table: str, request: Request, batch_limits: dict[Any, float]) -> None:
+        self._native = client._native
+        self._table = table
+        self._request = request
+        self._batch_limits = batch_limits
+        self._demand = Demand(client.server_address, table)
+        self._stock = _Stock(request.max_items)
+        self._before_hand_over: _Stock | None = None
+        self._longest_item = 0  # in steps
+        self._one_at_a_time = False
+        self._inserted_at_timeout = -1
+        self._last_try = -math.inf
+        self._deadline = math.inf
+        self._next_notice = math.inf
         self.waiting_since: float | None = None
 
     def read(self) -> Rows | None:
         """The next batch, or an empty list at the end. None means that the table has yet to admit it."""
-        request = self._request
-        while self._rows < request.rows and (count := self._items_wanted()):
-            if self.waiting_since is None:
-                now = self.waiting_since = time.monotonic()
-                self._deadline, self._notice = now + request.timeout, now + _NOTICE_SECONDS
+        if not self._stock.ready:
+            if not self._fill():
+                return None
+            self._close_batch()
+        stock = self._stock
+        if not stock.ready:
+            return []
+        Reader._last_delivery = time.monotonic()
+        self._before_hand_over = stock
+        self._stock = stock._replace(ready=stock.ready[1:])
+        return stock.ready[0]
+
+    def confirm(self) -> None:
+        """Notes that the result of the last `read` arrived."""
+        self._before_hand_over = None
+
+    def abandon_read(self) -> None:
+        """Ends the wait, and keeps for the next `read` any result that has not been confirmed."""
+        if self._before_hand_over is not None:
+            self._stock = self._before_hand_over
+        self._end_wait()
+
+    def _fill(self) -> bool:
+        """Draws until the batch is whole or the pass is over. Returns False if the table holds it up."""
+        self._unpack()
+        while count := self._items_wanted():
+            self._begin_wait()
             try:
                 self._draw(count)
             except rc.UnavailableError as error:
-                self._deadline = time.monotonic() + request.timeout  # only the limiter can end the pass
+                self._deadline = time.monotonic() + self._request.timeout  # only the limiter can end the pass
                 self._note_wait(error)
-                return None
+                return False
             except rc.WaitTimeoutError as error:
                 if time.monotonic() < self._deadline:
                     self._note_wait(error)
-                    return None
+                    return False
                 self._on_timeout(count)
-            self.waiting_since = None
-        return self._take()
+            self._end_wait()
+            self._unpack()
+        return True
 
     def _items_wanted(self) -> int:
-        request, missing = self._request, self._request.rows - self._rows
+        request = self._request
+        missing = request.rows - _count_rows(self._stock.parts)
+        if missing <= 0:
+            return 0
         if request.timesteps:
-            missing = math.ceil(missing / self._longest) if self._longest else 1
-        elif request.drop_remainder and missing > self._items_left:
+            missing = math.ceil(missing / self._longest_item) if self._longest_item else 1
+        elif request.drop_remainder and missing > self._stock.items_left:
             return 0  # items that would only be dropped stay in their table
-        return int(min(1 if self._singly else missing, self._items_left))
+        if self._one_at_a_time:
+            missing = 1
+        return int(min(missing, self._stock.items_left))
 
     def _draw(self, count: int) -> None:
-        if not self._most:
+        count = int(min(count, self._batch_limit()))
+        self._demand.renew(count)
+        timeout = min(max(self._deadline - time.monotonic(), 0.0), self._poll_seconds())
+        self._last_try = time.monotonic()
+        drawn = None
+        try:
+            drawn = self._native.sample(self._table, count, pad=False, timeout=timeout)
+            self._stock = self._stock._replace(drawn=(drawn,))
+        except rc.SignatureError as error:
+            if not (self._request.timesteps or self._request.in_runs):
+                self._stock = self._stock._replace(items_left=self._stock.items_left - count)
+                raise
+            info, items = error.items
+            self._stock = self._stock._replace(drawn=tuple(_one_item(info, *each) for each in enumerate(items)))
+        except KeyboardInterrupt:
+            if drawn is not None:
+                self._stock = self._stock._replace(drawn=(drawn,))
+            raise
+
+    def _batch_limit(self) -> float:
+        key = (self._native.address, self._table)
+        if key not in self._batch_limits:
             info = self._native.info(self._table, timeout=_POLL_SECONDS)
             if signature := signature_of(info):
                 _check_signature(self._table, self._request.specs, signature.flat)
-            self._most = largest_safe_batch(info)
-        count = int(min(count, self._most))
-        timeout = min(max(self._deadline - time.monotonic(), 0.0), _POLL_SECONDS)
+            self._batch_limits[key] = largest_safe_batch(info)
+        return self._batch_limits[key]
+
+    def _poll_seconds(self) -> float:
+        if not self._request.takes_turns:
+            return _POLL_SECONDS
+        if Reader._last_delivery > self._last_try:
+            return 0.0
+        return _TURN_SECONDS  # every reader is held up, so don't spin
+
+    def _unpack(self) -> None:
+        """Turns what was drawn into checked rows. Items that fail the check are dropped."""
+        stock = self._stock
+        if not stock.drawn:
+            return
+        parts = [[*_info_of(info), *leaves_of(data)] for info, data in stock.drawn]
+        stock = stock._replace(drawn=(), items_left=stock.items_left - _count_rows(parts))
         try:
-            info, data = self._native.sample(self._table, count, pad=False, timeout=timeout)
-            parts = [[*_info_of(info), *leaves_of(data)]]
-        except rc.SignatureError as error:
-            if not self._request.timesteps:
-                self._items_left -= count
-                raise
-            info, items = error.items
-            fields = _info_of(info)
-            parts = [
-                [*(field[row : row + 1] for field in fields), *(leaf[None] for leaf in leaves_of(item))]
-                for row, item in enumerate(items)
-            ]
-        self._items_left -= count
-        for part in map(self._steps_of, parts) if self._request.timesteps else parts:
-            _check_data(self._table, self._request.specs, part[_INFO_FIELDS:])
-            self._parts.append(part)
-            self._rows += len(part[0])
+            if self._request.timesteps:
+                parts = [self._steps_of(part) for part in parts]
+            for part in parts:
+                _check_data(self._table, self._request.specs, part[_INFO_FIELDS:])
+        except ValueError:
+            self._stock = stock
+            raise
+        self._stock = stock._replace(parts=(*stock.parts, *parts))
 
     def _steps_of(self, items: Rows) -> Rows:
         data = items[_INFO_FIELDS:]
         steps = count_steps([column[0, ...] for column in data])
-        self._longest = max(self._longest, steps)
+        self._longest_item = max(self._longest_item, steps)
         return [field.repeat(steps) for field in items[:_INFO_FIELDS]] + [
             column.reshape(len(column) * steps, *column.shape[2:]) for column in data
         ]
 
+    def _close_batch(self) -> None:
+        request = self._request
+        self._one_at_a_time = False
+        batch, rest = _split_rows(self._stock.parts, request.rows)
+        if request.drop_remainder and _count_rows(batch) < request.rows:
+            batch = []
+        if request.in_runs:
+            runs = [list(run) for _, run in itertools.groupby(batch, _row_shapes)]
+        else:
+            runs = [batch] if batch else []
+        try:
+            ready = tuple(map(_join, runs))
+        except ValueError:  # the rows can't share a batch
+            self._stock = self._stock._replace(parts=tuple(rest))
+            raise
+        self._stock = self._stock._replace(parts=tuple(rest), ready=ready)
+
+    def _begin_wait(self) -> None:
+        if self.waiting_since is None:
+            now = time.monotonic()
+            self._deadline = now + self._request.timeout
+            self._next_notice = now + _NOTICE_SECONDS
+            self.waiting_since = now
+
+    def _end_wait(self) -> None:
+        self.waiting_since = None
+        self._demand.withdraw()
+
     def _note_wait(self, reason: Exception) -> None:
         now = time.monotonic()
-        if self.waiting_since is not None and now >= self._notice:
+        if self.waiting_since is not None and now >= self._next_notice:
             waited = now - self.waiting_since
             _log.warning("a dataset has waited %.0f s; at its last try, %s", waited, reason)
-            self._notice = now + 2 * waited
+            self._next_notice = now + 2 * waited
 
     def _on_timeout(self, count: int) -> None:
         """Reverb's timeout is for each item, so a batch that the table can serve in part is not yet the end."""
-        if count == 1 or not self._native.can_sample(self._table):
-            self._items_left = 0
-        elif self._request.timesteps or not self._request.drop_remainder:
-            self._singly = True
-        else:
-            before, self._inserted = self._inserted, self._native.info(self._table).num_inserted
-            if before == self._inserted:
-                self._items_left = 0
+        if count > 1 and self._native.can_sample(self._table):
+            if self._request.timesteps or not self._request.drop_remainder:
+                self._one_at_a_time = True
+                return
+            inserted = self._native.info(self._table).num_inserted
+            if inserted != self._inserted_at_timeout:
+                self._inserted_at_timeout = inserted
+                return
+        self._stock = self._stock._replace(items_left=0)
 
-    def _take(self) -> Rows:
-        wanted, parts = self._request.rows, self._parts
-        rows, self._parts, self._rows, self._singly = self._rows, [], 0, False
-        if rows == 0 or (rows < wanted and self._request.drop_remainder):
-            return []
-        whole = parts[0] if len(parts) == 1 else [np.concatenate(field) for field in zip(*parts)]
-        if rows <= wanted:
-            return whole
-        self._parts, self._rows = [[field[wanted:] for field in whole]], rows - wanted
-        return [field[:wanted].copy() for field in whole]
+
+def _one_item(info: rc.SampleInfo, row: int, item: Any) -> rc.Batch:
+    """A batch of just the item in that row."""
+    own_info = rc.SampleInfo._make(field[row : row + 1] for field in info)
+    return rc.Batch(own_info, [leaf[None] for leaf in leaves_of(item)])
+
+
+def _count_rows(parts: Sequence[Rows]) -> int:
+    return sum(len(part[0]) for part in parts)
+
+
+def _row_shapes(part: Rows) -> list[tuple[int, ...]]:
+    return [field.shape[1:] for field in part]
+
+
+def _split_rows(parts: Sequence[Rows], count: int) -> tuple[list[Rows], list[Rows]]:
+    """The first `count` rows, and the rest."""
+    first: list[Rows] = []
+    rest: list[Rows] = []
+    for part in parts:
+        if count >= len(part[0]):
+            first.append(part)
+        elif count <= 0:
+            rest.append(part)
+        else:
+            first.append([field[:count].copy() for field in part])  # TensorFlow may write into what it is given
+            rest.append([field[count:].copy() for field in part])
+        count -= len(part[0])
+    return first, rest
+
+
+def _join(parts: list[Rows]) -> Rows:
+    if len(parts) == 1:
+        return parts[0]
+    return [np.concatenate(field) for field in zip(*parts)]
 
 
 def _info_of(info: rc.SampleInfo) -> Rows:

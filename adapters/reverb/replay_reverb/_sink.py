@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -37,9 +38,18 @@ class Sink:
     def flush(self, block_until_num_items: int = 0, timeout_ms: int | None = None) -> None:
         if block_until_num_items < 0:
             raise ValueError(f"block_until_num_items is {block_until_num_items}; it must not be negative")
-        with reverb_errors:
-            self.native.flush(max_pending=block_until_num_items, timeout=seconds(timeout_ms))
+        try:
+            with reverb_errors:
+                self.native.flush(max_pending=block_until_num_items, timeout=seconds(timeout_ms))
+        except rc.ClosedError:
+            # Exit flushes and closes every writer. Acme's adders flush theirs from `__del__`, which comes later still.
+            if not sys.is_finalizing():
+                raise
 
     def end_episode(self, clear_buffers: bool, timeout_ms: int | None) -> None:
-        self.native.end_episode(clear=clear_buffers)
+        try:
+            self.native.end_episode(clear=clear_buffers)
+        except rc.ClosedError:
+            if not sys.is_finalizing():
+                raise
         self.flush(0, timeout_ms)

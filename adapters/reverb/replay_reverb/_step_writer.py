@@ -67,8 +67,8 @@ class Writer:
         """Flushes, and ends the writer. Without `retry_on_unavailable`, items that are held up are soon dropped."""
         if self._closed:
             raise ValueError("the writer is already closed")
-        self._closed = True
         self._sink.native.close(drop_blocked=not retry_on_unavailable)
+        self._closed = True  # last, so that a close that Ctrl-C cuts short can be called again
 
     def _check_open(self) -> None:
         if self._closed:

@@ -90,8 +90,11 @@ def largest_safe_batch(info: rc.TableInfo) -> float:
     """
     limiter = info.limiter
     most = float("inf")
-    if info.max_times_sampled:
-        most = limiter.size if isinstance(limiter, rc.Queue) else info.max_size
+    if isinstance(limiter, rc.Queue):
+        most = limiter.size
+    elif info.max_times_sampled:
+        # Nothing holds inserts back, so a table that had to fill up for a batch would evict items that nobody has read.
+        most = max(info.max_size // 2, 1)
     if isinstance(limiter, rc.RateLimiter) and limiter.exact:
         # Inserts stop once one more would pass `max_diff`, which may leave the balance that far below it.
         reach = limiter.max_diff - limiter.min_diff - limiter.samples_per_insert

@@ -1,33 +1,27 @@
-"""What the datasets and `TFClient` share. Only they import this module, and with it TensorFlow."""
+"""What the datasets and `TFClient` share."""
 
 from __future__ import annotations
 
 import functools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
-try:
-    import tensorflow as tf
-except ModuleNotFoundError as error:
-    if error.name != "tensorflow":
-        raise
-    raise ModuleNotFoundError(
-        'Reverb\'s datasets and TFClient need TensorFlow: pip install "replay-core[tf]"', name="tensorflow"
-    ) from None
-
-from replay_reverb._specs import TEXT, dtype_of
+from replay_reverb._specs import dtype_of
 from replay_reverb.client import Client
 
-# A process has one signal wakeup descriptor, so the two TensorFlow adapters must share its watcher.
-from replay_tf import _interrupts as interrupts
 
-__all__ = ["client_of", "fail_if_absent", "interrupts", "placeholder", "text_of", "tf", "unconverted"]
+def unconverted(function: Any) -> Any:
+    """Keeps AutoGraph from rewriting `function`.
 
-unconverted: Callable[[Any], Any] = tf.autograph.experimental.do_not_convert
+    `do_not_convert` would also turn it off for whatever the function calls, such as a user's `map_func`.
+    """
+    function.autograph_info__ = None  # the mark of code that AutoGraph has already dealt with
+    return function
 
 
 def text_of(value: Any) -> str:
@@ -46,10 +40,9 @@ def _shared_client(address: str, process: int) -> Client:
     return Client(address)
 
 
-def placeholder(dtype: Any) -> np.ndarray[Any, Any]:
-    """What a Python op returns in place of a result that nothing will read."""
-    found = dtype_of(dtype)
-    return np.array(b"", object) if found == TEXT else np.zeros((), found)
+def placeholder(dtype: Any, row_shape: Sequence[int | None] = ()) -> np.ndarray[Any, Any]:
+    """What a Python op returns in place of a result that nothing will read: no rows."""
+    return np.empty((0, *(size or 0 for size in row_shape)), dtype_of(dtype))
 
 
 def fail_if_absent(absent: Any, table: Any) -> Any:

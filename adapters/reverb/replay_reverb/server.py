@@ -6,14 +6,14 @@ import collections
 import contextlib
 import os
 import shutil
-import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import replay_core as rc
-from replay_reverb import _connection, _nest, _table_info, item_selectors, rate_limiters
+from replay_core import threads
+from replay_reverb import _connection, _demand, _nest, _table_info, item_selectors, rate_limiters
 from replay_reverb._specs import Spec
 from replay_reverb.client import Client
 from replay_reverb.platform.default import checkpointers
@@ -22,6 +22,7 @@ from replay_reverb.rate_limiters import RateLimiter
 from replay_reverb.reverb_types import TableInfo
 
 _LOOPBACK = ("localhost", "::1", "[::1]")
+_STOP_SECONDS = 1.0
 _MOST_ITEMS = 2**31 - 2  # the engine's limit; Reverb programs write larger numbers for "no limit"
 
 
@@ -68,6 +69,7 @@ class Table:
         specs = None if self._signature is None else _nest.map_leaves(Spec.of, signature)
         self._metadata = _connection.write_metadata(specs)
         self._client: rc.Client | None = None  # of the running server
+        self._port = 0
         self._last_state: rc.TableInfo | None = None  # as that server stopped
 
     @classmethod
@@ -98,17 +100,27 @@ class Table:
         return _table_info.table_info(*settings, signature and signature.public(), self._state())
 
     def can_sample(self, num_samples: int) -> bool:
-        """Whether the limiter allows that many samples now. As in Reverb, `max_times_sampled` plays no part."""
-        size, balance = self._standing()
+        """Whether the limiter allows that many samples now. As in Reverb, `max_times_sampled` plays no part.
+
+        It is false while a dataset lacks items for its batch: Reverb's would have taken all there are.
+        """
+        state = self._state()
         limiter = self._rate_limiter
-        return size >= limiter._min_size_to_sample and balance - num_samples >= limiter._min_diff
+        if state is None or state.size < limiter._min_size_to_sample:
+            return False
+        return self._balance(state) - num_samples >= limiter._min_diff and not self._unmet_demand(state)
 
     def can_insert(self, num_inserts: int) -> bool:
-        """Whether the limiter allows that many inserts now."""
-        size, balance = self._standing()
+        """Whether the limiter allows that many inserts now, were a waiting dataset to take what it can."""
+        state = self._state()
         limiter = self._rate_limiter
-        filling = size + num_inserts <= limiter._min_size_to_sample
-        return filling or balance + num_inserts * limiter._samples_per_insert <= limiter._max_diff
+        size = state.size if state else 0
+        if size + num_inserts <= limiter._min_size_to_sample:
+            return True
+        balance = self._balance(state) if state else 0.0
+        if state and size >= limiter._min_size_to_sample and balance > limiter._min_diff:
+            balance -= int(min(self._unmet_demand(state), balance - limiter._min_diff))
+        return balance + num_inserts * limiter._samples_per_insert <= limiter._max_diff
 
     def replace(
         self,
@@ -140,14 +152,20 @@ class Table:
                 return client.info(self._name)
         return self._last_state
 
-    def _standing(self) -> tuple[int, float]:
-        """The table's size, and the quantity that the limiter keeps within its bounds."""
-        state = self._state()
-        if state is None:
-            return 0, 0.0
+    def _balance(self, state: rc.TableInfo) -> float:
+        """The quantity that the limiter keeps within its bounds."""
         if isinstance(state.limiter, rc.Queue):
-            return state.size, state.size
-        return state.size, state.limiter_inserts * self._rate_limiter._samples_per_insert - state.limiter_samples
+            return state.size
+        return state.limiter_inserts * self._rate_limiter._samples_per_insert - state.limiter_samples
+
+    def _unmet_demand(self, state: rc.TableInfo) -> int:
+        """The size of the smallest batch that a reader waits for, if the table can't serve it yet. Otherwise 0."""
+        awaited = _demand.smallest_awaited_batch(self._port, state)
+        client = self._client
+        with contextlib.suppress(rc.ClosedError):  # the server was stopped meanwhile
+            if awaited and client is not None and not client.can_sample(self._name, awaited):
+                return awaited
+        return 0
 
     def _native(self) -> rc.Table:
         max_size, max_times = min(self._max_size, _MOST_ITEMS), max(self._max_times_sampled, 0)
@@ -217,12 +235,11 @@ class Server:
         )
         reaches_loopback = host in ("127.0.0.1", "localhost", "0.0.0.0", "::", "[::]")
         self._address = f"localhost:{self.port}" if reaches_loopback else self._server.address
-        self._process = os.getpid()
         # Nobody knows of a folder that was made for this server, unless `checkpoint` has returned a path in it.
-        self._tidy = None if checkpointer else weakref.finalize(self, _remove_if_unused, folders.path, self._process)
-        self._client: rc.Client | None = _connection.connect(self._address)
-        for table in self._tables:
-            table._client = self._client
+        tidy = None if checkpointer else weakref.finalize(self, _remove_if_unused, folders.path, os.getpid())
+        self._serving = _Serving(self._server, _connection.connect(self._address), self._tables, tidy)
+        # At exit the native server stops itself, and no finalizer runs after that.
+        weakref.finalize(self, self._serving.stop_in_background).atexit = False
 
     @property
     def port(self) -> int:
@@ -242,31 +259,55 @@ class Server:
 
     def stop(self) -> None:
         """Stops serving. The tables' `info` keeps its last values."""
-        client, self._client = self._client, None
-        if client is None or self._process != os.getpid():
-            return
-        states = {}
-        if not self._server.wait(0):
-            with contextlib.suppress(rc.ReplayError):
-                states = client.info(timeout=5)
-        for table in self._tables:
-            if table._client is client:
-                table._last_state, table._client = states.get(table.name), None
-        client.close()
-        self._server.stop()
-        if self._tidy:
-            self._tidy()
-
-    def __del__(self) -> None:
-        # The collector may run in one of the server's own threads, which `stop` would wait for.
-        if getattr(self, "_client", None) is not None and not self._server.wait(0):
-            with contextlib.suppress(RuntimeError):
-                stopper = threading.Thread(target=self.stop, name="replay_reverb stop", daemon=True)
-                stopper.start()
-                stopper.join(1.0)
+        self._serving.stop()
 
     def __repr__(self) -> str:
         return f"Server(port={self.port}, tables={self._tables})"
+
+
+class _Serving:
+    """What it takes to stop a `Server`, which may have been collected by then."""
+
+    def __init__(
+        self, server: rc.Server, client: rc.Client, tables: list[Table], tidy: Callable[[], object] | None
+    ) -> None:
+        self._native = server
+        self._client = client
+        self._tables = tables
+        self._tidy = tidy
+        self._process = os.getpid()
+        for table in tables:
+            table._port = server.port
+            table._client = client
+
+    def stop(self) -> None:
+        """Every step can be made twice, so a stop that Ctrl-C cuts short can be called again."""
+        if self._process != os.getpid():
+            return
+        states = {}
+        if not self._native.wait(0):
+            with contextlib.suppress(rc.ReplayError):
+                states = self._client.info(timeout=5)
+        for table in self._tables:
+            if table._client is self._client:
+                table._last_state = states.get(table.name)
+                table._client = None
+        self._client.close()
+        self._native.stop()
+        if self._tidy:
+            self._tidy()
+
+    def stop_in_background(self) -> None:
+        """The collector may run in one of the server's own threads, which `stop` would wait for.
+
+        The wait frees the port for the caller's next server. The thread is no daemon, so exit does not overtake it.
+        """
+        if self._process != os.getpid() or self._native.wait(0):
+            return
+        stopping = threads.Task(self.stop)
+        with contextlib.suppress(rc.ReplayError):  # the interpreter is ending, and the server then stops itself
+            threads.start_thread("stop", stopping.run, daemon=False)
+            stopping.done.wait(_STOP_SECONDS)
 
 
 def _has_checkpoint(folder: str) -> bool:

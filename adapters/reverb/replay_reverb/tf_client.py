@@ -9,9 +9,11 @@ import numpy as np
 
 from replay_reverb import _nest
 from replay_reverb._connection import TableNotFoundError
+from replay_reverb._require_tensorflow import tf
 from replay_reverb._specs import describe, dtype_of
-from replay_reverb._tensorflow import client_of, fail_if_absent, interrupts, placeholder, text_of, tf, unconverted
+from replay_reverb._tensorflow import client_of, fail_if_absent, placeholder, text_of, unconverted
 from replay_reverb.replay_sample import ReplaySample, SampleInfo
+from replay_tf import interrupts
 
 
 class TFClient:

@@ -1,5 +1,6 @@
 """A `tf.data.Dataset` of the steps of items."""
 
+import replay_reverb._require_tensorflow  # noqa: F401
 from replay_reverb._dataset import ReplayDataset
 
 

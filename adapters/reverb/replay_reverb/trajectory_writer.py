@@ -91,11 +91,11 @@ class TrajectoryWriter:
         if self._filled:
             self._refuse_repeats(leaves)
         step = self._types.step(values)
+        if not partial_step:
+            self._filled.clear()  # first, so that Ctrl-C can't leave a closed step's fields in it
         self._sink.native.append(step, partial=partial_step)
         if partial_step:
             self._filled.update(step)
-        else:
-            self._filled.clear()
 
     def create_item(self, table: str, priority: float, trajectory: Any) -> None:
         """Queues an item: a nest of `TrajectoryColumn`s. It is checked now, and goes in as the limiter admits it."""

@@ -7,7 +7,8 @@ except ModuleNotFoundError as error:
         raise
     raise ModuleNotFoundError('replay_tf needs TensorFlow: pip install "replay-core[tf]"', name="tensorflow") from None
 
+from replay_tf import interrupts
 from replay_tf._dataset import replay_dataset
 from replay_tf._ops import sample, update_priorities
 
-__all__ = ["replay_dataset", "sample", "update_priorities"]
+__all__ = ["interrupts", "replay_dataset", "sample", "update_priorities"]

@@ -4,28 +4,15 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 import replay_core as rc
-from replay_tf import _interrupts
+from replay_tf import interrupts
 from replay_tf._clients import Service, as_client
+from replay_tf._reads import Reads
 from replay_tf._spec import BatchSpec, find_signature
 
 _unconverted = tf.autograph.experimental.do_not_convert
-
-
-class _Reads:
-    """A loader's batches as flat arrays. Unlike a generator, it goes on after an error."""
-
-    def __init__(self, loader: rc.Loader, spec: BatchSpec) -> None:
-        self._loader, self._spec = loader, spec
-
-    def __iter__(self) -> "_Reads":
-        return self
-
-    def __next__(self) -> tuple[np.ndarray, ...]:
-        return self._spec.flatten(_interrupts.interruptibly(next, self._loader))
 
 
 @_unconverted
@@ -55,19 +42,19 @@ def replay_dataset(
     spec = BatchSpec(
         find_signature(service, tables, signature, options.get("timeout")), rows, isinstance(table, Mapping)
     )
-    _interrupts.arm()
+    interrupts.arm()
     if shuffles:
         seed, numbers = options.pop("seed", None), itertools.count()
 
-        def shuffle() -> _Reads:
+        def shuffle() -> Reads:
             own = None if seed is None else int(seed) + next(numbers)
-            return _Reads(service.loader(table, batch_size, num_batches=num_batches, seed=own, **options), spec)
+            return Reads(service.loader(table, batch_size, num_batches=num_batches, seed=own, **options), spec)
 
         flat = tf.data.Dataset.from_generator(shuffle, output_signature=spec.flat)
         dataset = flat.map(_unconverted(lambda *tensors: spec.nest(tensors)))
     else:
         # Sampling has no position to keep, so all iterators share a loader, and `beta`'s count runs on between them.
-        reads = _Reads(service.loader(table, batch_size, **options), spec)
+        reads = Reads(service.loader(table, batch_size, **options), spec)
         ticks = tf.data.Dataset.from_tensors(0).repeat(num_batches)
 
         def read(tick: tf.Tensor) -> rc.Batch:

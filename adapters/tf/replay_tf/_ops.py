@@ -8,8 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 import replay_core as rc
-from replay_tf import _interrupts
+from replay_tf import interrupts
 from replay_tf._clients import Service, as_client
+from replay_tf._reads import Reads
 from replay_tf._spec import BatchSpec, find_signature, map_leaves, to_tensor
 
 
@@ -45,11 +46,12 @@ def sample(
     loader = service.loader(table, batch_size, beta=exponent, prefetch=False, **options)
     signature = find_signature(service, loader.tables, signature, timeout)
     spec = BatchSpec(signature, loader.batch_shape, isinstance(table, Mapping))
-    _interrupts.arm()
+    reads = Reads(loader, spec)
+    interrupts.arm()
 
     def run(value: np.ndarray) -> tuple[np.ndarray, ...]:
         given.beta = float(value)
-        return spec.flatten(_interrupts.interruptibly(next, loader))
+        return next(reads)
 
     return spec.nest(tf.numpy_function(run, [beta if tf.is_tensor(beta) else 0.0], spec.dtypes, name="replay_sample"))
 
@@ -70,9 +72,9 @@ def update_priorities(
 
     if tf.executing_eagerly():
         return tf.convert_to_tensor(update(keys, priorities))
-    _interrupts.arm()
+    interrupts.arm()
     live = tf.numpy_function(
-        lambda *arrays: _interrupts.interruptibly(update, *arrays),
+        lambda *arrays: interrupts.interruptibly(update, *arrays),
         [_as_operand(keys), _as_operand(priorities)],
         tf.int64,
         name="replay_update_priorities",

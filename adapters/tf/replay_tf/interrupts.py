@@ -5,6 +5,8 @@ thread watches the signal wakeup descriptor, and raises `KeyboardInterrupt` insi
 that as they do on the main thread; the op fails, and the main thread returns to Python and handles the signal.
 """
 
+from __future__ import annotations
+
 import atexit
 import contextlib
 import ctypes
@@ -19,19 +21,30 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import replay_core as rc
+from replay_core import sync, threads
 from replay_tf import _failures
 
-Result = TypeVar("Result")
+__all__ = ["arm", "interruptibly", "is_exiting", "signalled_since"]
+
+_Result = TypeVar("_Result")
 _GRACE_SECONDS = 0.1  # a call that is not blocked ends by itself, so a handler that only sets a flag breaks nothing
-_QUIET_SECONDS, _EXIT_SECONDS = 0.5, 5.0
+_QUIET_SECONDS = 0.5
+_EXIT_SECONDS = 5.0
+
+
+class _Call:
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+        self.was_interrupted = False
 
 
 class _Watch:
     def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.calls: dict[object, int] = {}  # the thread of each call in progress
+        self.mutex = sync.Mutex()  # a call cannot leave while it is being interrupted
+        self.calls: set[_Call] = set()
         self.threads: set[int] = set()  # all that have made a call
-        self.last_call = self.last_signal = -math.inf
+        self.last_call = -math.inf
+        self.last_signal = -math.inf
         self.exiting = False
         self.alarm: socket.socket | None = None
         self.previous = -1  # the wakeup descriptor that ours replaced, such as asyncio's
@@ -43,18 +56,17 @@ class _Watch:
                     os.write(self.previous, numbers)
             if signal.SIGINT in numbers or signal.SIGTERM in numbers:
                 _failures.defer_inits()
-                self.last_signal, calls = time.monotonic(), list(self.calls)
+                self.last_signal = time.monotonic()
+                calls = self.calls.copy()
                 time.sleep(_GRACE_SECONDS)
-                self.interrupt(calls)
+                self.mutex.run(self.interrupt, calls)
 
-    def interrupt(self, calls: list[object]) -> None:
-        with self.lock:  # so that the thread is still inside its call
-            for call in calls:
-                if thread := self.calls.get(call):
-                    self.calls[call] = 0
-                    ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                        ctypes.c_ulong(thread), ctypes.py_object(KeyboardInterrupt)
-                    )
+    def interrupt(self, calls: set[_Call]) -> None:
+        for call in calls & self.calls.copy():
+            if not call.was_interrupted:
+                call.was_interrupted = True
+                thread = ctypes.c_ulong(call.thread)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(KeyboardInterrupt))
 
 
 _watch = _Watch()
@@ -62,13 +74,14 @@ _watch = _Watch()
 
 def arm() -> None:
     """Start watching for signals. Python allows that only on the main thread."""
-    if threading.current_thread() is not threading.main_thread():
+    if not sync.on_main_thread():
         return
     if _watch.alarm is None:
-        signals, _watch.alarm = socket.socketpair()
+        signals, alarm = socket.socketpair()
         signals.setblocking(True)
-        _watch.alarm.setblocking(False)
-        threading.Thread(target=_watch.listen, args=(signals,), name="replay-core signals", daemon=True).start()
+        alarm.setblocking(False)
+        threads.start_thread("signals", _watch.listen, signals)
+        _watch.alarm = alarm  # last, so that an interrupted start is made again
     previous = signal.set_wakeup_fd(_watch.alarm.fileno(), warn_on_full_buffer=False)
     if previous != _watch.alarm.fileno():
         _watch.previous = previous
@@ -79,18 +92,28 @@ def signalled_since(moment: float) -> bool:
     return _watch.last_signal > moment
 
 
-def interruptibly(function: Callable[..., Result], *arguments: Any) -> Result:
-    watch, call = _watch, object()
-    try:
-        thread = watch.calls[call] = threading.get_ident()
-        watch.threads.add(thread)
+def is_exiting() -> bool:
+    """Whether calls are being ended because the interpreter exits."""
+    return _watch.exiting
+
+
+def interruptibly(function: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Call `function` so that SIGINT, a handled SIGTERM and the interpreter's exit raise `KeyboardInterrupt` in it."""
+    watch = _watch
+    call = _Call()
+
+    def run() -> _Result:
+        watch.threads.add(call.thread)
+        watch.calls.add(call)
         if watch.exiting:
             raise rc.ClosedError("the interpreter is exiting")
         return function(*arguments)
-    finally:
-        with watch.lock:
-            del watch.calls[call]
+
+    def leave() -> None:
+        watch.mutex.run(watch.calls.discard, call)
         watch.last_call = time.monotonic()
+
+    return sync.ensure(run, leave)
 
 
 @atexit.register
@@ -100,7 +123,7 @@ def _end_calls() -> None:
     A `prefetch` goes on calling until its buffer is full of errors, so the calls must also have died down.
     """
     _watch.exiting = True
-    _watch.interrupt(list(_watch.calls))
+    _watch.mutex.run(_watch.interrupt, _watch.calls.copy())
     deadline = time.monotonic() + _EXIT_SECONDS
     while (now := time.monotonic()) < deadline:
         if (_watch.threads & sys._current_frames().keys()) - _python_threads():
@@ -117,7 +140,8 @@ def _python_threads() -> set[int | None]:
 def _leave_parent() -> None:
     """A forked child's signals must not reach the parent's watcher."""
     global _watch
-    inherited, _watch = _watch, _Watch()
+    inherited = _watch
+    _watch = _Watch()
     if inherited.alarm is not None and (current := signal.set_wakeup_fd(-1)) != inherited.alarm.fileno():
         signal.set_wakeup_fd(current)
 

@@ -1,0 +1,109 @@
+"""What an agent's own loop relies on: `can_sample` while a thread waits for a batch, and a silent exit."""
+
+import contextlib
+import subprocess
+import sys
+import threading
+
+import pytest
+
+import replay_core as rc
+import replay_reverb as reverb
+from tests.adapters.scripts import ROOT, command
+from tests.reverb.oracle.support import serving, table
+from tests.reverb.support import SCALAR, dataset, fill, queue, wait_until
+
+
+def one_sample_an_insert():
+    limiter = reverb.rate_limiters.RateLimiter(1.0, 1, 0.0, sys.float_info.max)
+    return table(reverb, "q", limiter=limiter, signature=SCALAR)
+
+
+@contextlib.contextmanager
+def in_a_thread(read):
+    thread = threading.Thread(target=read, daemon=True)
+    thread.start()
+    yield
+    thread.join()
+
+
+@pytest.mark.parametrize("make_table", [one_sample_an_insert, queue])
+@pytest.mark.parametrize("reader", ["dataset", "another client"])
+def test_can_sample_is_false_while_a_batch_lacks_items(make_table, reader):
+    served = make_table()
+    with serving(reverb, served) as client, rc.connect(client.server_address) as native:
+        fill(client, "q", [1] * 5)
+        assert served.can_sample(2)
+        batches = iter(dataset(client, "q").batch(8))
+        with in_a_thread(batches.get_next if reader == "dataset" else lambda: native.sample("q", 8)):
+            wait_until(lambda: not served.can_sample(2))
+            fill(client, "q", [1] * 5)
+        assert served.can_sample(2)
+        assert not served.can_sample(3)
+
+
+def test_can_insert_counts_what_a_waiting_batch_would_have_taken():
+    served = queue(10)
+    with serving(reverb, served) as client:
+        fill(client, "q", [1] * 5)
+        assert not served.can_insert(10)
+        with in_a_thread(iter(dataset(client, "q").batch(8)).get_next):
+            wait_until(lambda: served.can_insert(10))
+            fill(client, "q", [1] * 3)
+
+
+@pytest.mark.timeout(120)
+def test_a_loop_that_acts_only_while_it_cannot_sample_goes_on():
+    served = one_sample_an_insert()
+    with serving(reverb, served) as client:
+        batches = []
+        with in_a_thread(lambda: batches.extend(dataset(client, "q").batch(8).take(3))):
+            for _ in range(24):
+                wait_until(lambda: not served.can_sample(2))
+                fill(client, "q", [1])
+        assert len(batches) == 3
+
+
+START = """
+    import threading
+    import replay_reverb as reverb
+
+    class Adder:
+        def __init__(self, client):
+            self.writer = client.trajectory_writer(1)
+            self.writer.append(0)
+
+        def __del__(self):
+            self.writer.end_episode()
+
+    def start():
+        server = reverb.Server([reverb.Table.queue("q", 9)])
+        return server, Adder(server.localhost_client())
+"""
+ENDINGS = {
+    "kept": "server, adder = start()",
+    "dropped at the end": "start()",
+    "in a cycle": "cycle = [start()]; cycle.append(cycle)",
+    "with a thread that waits for a batch": """
+        import tensorflow as tf
+        import replay_core as rc
+
+        def main():
+            server, adder = start()
+            rows = reverb.TrajectoryDataset(f"localhost:{server.port}", "q", tf.int64, tf.TensorShape([]), 1)
+            threading.Thread(target=list, args=(rows.batch(2).as_numpy_iterator(),), daemon=True).start()
+            with rc.connect(f"localhost:{server.port}") as native:
+                while not native.info("q").waiting:
+                    pass
+
+        main()
+    """,
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_script_that_never_stops_its_server_exits_in_silence(ending):
+    done = subprocess.run(command(START, ENDINGS[ending]), cwd=ROOT, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr
+    assert "Traceback" not in done.stderr
+    assert "Exception ignored" not in done.stderr

@@ -1,0 +1,118 @@
+"""Ctrl-C before each line of the adapters' own code, in turn."""
+
+import functools
+import itertools
+import math
+import sys
+
+import numpy as np
+import pytest
+
+import replay_core as rc
+import replay_reverb as reverb
+from replay_reverb import _source
+from replay_reverb._reader import Reader, Request
+from replay_reverb._specs import Spec
+from replay_tf import interrupts
+from replay_tf._reads import Reads
+from replay_tf._spec import BatchSpec
+from tests.reverb.oracle.support import drain, serving
+from tests.reverb.support import fill, queue
+
+
+def interrupted(line, call):
+    """Makes the call, with Ctrl-C before that line, counted from 0. Returns whether it got that far."""
+    lines = itertools.count()
+
+    def trace(frame, event, argument):
+        if not frame.f_globals["__name__"].startswith(("replay_reverb", "replay_tf")):
+            return None
+        if event == "line" and next(lines) == line:
+            raise KeyboardInterrupt
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(previous)
+    return False
+
+
+def at_every_line(call, after):
+    for line in itertools.count():
+        if not interrupted(line, call):
+            break
+        after()
+    assert line > 5
+
+
+@pytest.mark.parametrize("timesteps", [False, True])
+def test_a_dataset_hands_over_each_item_of_a_queue_once(timesteps):
+    with serving(reverb, reverb.Table.queue("q", 5000)) as client:
+        with client.trajectory_writer(1) as writer:
+            for number in range(5000):
+                writer.append(number)
+                writer.create_item("q", 1.0, writer.history[-1:])
+        spec = Spec(() if timesteps else (1,), np.dtype(np.int64))
+        reader = Reader(client, "q", Request((spec,), timesteps, math.inf, math.inf, rows=2), {})
+        seen = []
+
+        def read():
+            seen.extend(_source.poll_once(reader, [], batched=True)[-1].ravel().tolist())
+
+        at_every_line(read, after=read)
+        assert seen + np.ravel(drain(client)).tolist() == list(range(5000))
+        assert not interrupts._watch.calls
+
+
+def test_a_native_dataset_hands_over_each_item_of_a_queue_once():
+    with rc.local([rc.Table.queue("q", 1000)]) as client:
+        client.insert("q", np.arange(1000))
+        reads = Reads(client.loader("q", 2), BatchSpec(client.info("q").signature, (2,), mixed=False))
+        seen = []
+
+        def read():
+            seen.extend(next(reads)[-1].tolist())
+
+        at_every_line(read, after=read)
+        assert seen == list(range(1000 - client.info("q").size))
+
+
+def test_a_step_is_appended_whole_or_not_at_all():
+    with serving(reverb) as client, client.trajectory_writer(1) as writer:
+        writer.append({"obs": -1, "action": -1})
+        writer.end_episode()
+        for step in itertools.count():
+            writer.append({"obs": step}, partial_step=True)
+            close_step = functools.partial(writer.append, {"action": step})
+            was_interrupted = interrupted(step, close_step)
+            if writer.episode_steps == step:
+                close_step()
+            writer.create_item("q", 1.0, [writer.history["obs"][-1], writer.history["action"][-1]])
+            if not was_interrupted:
+                break
+        writer.flush()
+        assert np.array(drain(client)).tolist() == [[each, each] for each in range(step + 1)]
+
+
+def test_a_client_goes_on_inserting():
+    with serving(reverb) as client:
+        at_every_line(lambda: client.insert([1, 1], {"q": 1.0}), after=lambda: client.insert([2, 2], {"q": 1.0}))
+        assert {tuple(np.ravel(item)) for item in drain(client)} == {(1, 1), (2, 2)}
+
+
+def test_a_stop_can_be_made_again():
+    for line in itertools.count():
+        served = queue()
+        server = reverb.Server([served])
+        fill(server.localhost_client(), "q", [1])
+        was_interrupted = interrupted(line, server.stop)
+        server.stop()
+        server.wait()
+        assert served.info.current_size == 1
+        if not was_interrupted:
+            break
