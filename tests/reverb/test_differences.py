@@ -242,6 +242,34 @@ def test_the_stored_form_of_a_signature_is_still_read():
         _connection.read_metadata(json.dumps(stored | {"replay_reverb": 2}))
 
 
+def test_table_info_is_read_from_what_reverb_serialized():
+    import tensorflow as tf
+
+    with_signature = bytes.fromhex(
+        "0a0b1a0909000000000000e03f120408013801180720032a2109000000000000f03f11ffffffffffffefff19ffffffffffffef7f2002"
+        "2a0032003215aa03120a100a0178120b8a020812041202080218034201746200"
+    )
+    without = bytes.fromhex(
+        "0a0408013801120408013801180320012a1809000000000000f03f19000000000000084020012a0032004201716200"
+    )
+    prioritized = table(
+        reverb,
+        sampler=reverb.selectors.Prioritized(0.5),
+        max_size=7,
+        limiter=reverb.rate_limiters.MinSize(2),
+        max_times_sampled=3,
+        signature={"x": tf.TensorSpec([2], tf.int32)},
+    )
+    read = reverb.reverb_types.TableInfo.from_serialized_proto
+    assert read(with_signature) == prioritized.info
+    assert read(without) == reverb.Table.queue("q", 3).info
+
+
+def test_reference_step_can_be_called_as_reverbs_can():
+    step = reverb.structured.create_reference_step({"x": None})
+    assert reverb.structured_writer.ReferenceStep(step) is step
+
+
 def test_install_registers_every_module_once_and_imports_no_framework():
     run("""
 import sys

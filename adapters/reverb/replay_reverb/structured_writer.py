@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NewType
 
 from replay_reverb import _nest
 from replay_reverb._columns import ColumnTypes
@@ -42,7 +42,7 @@ __all__ = [
 Config = patterns_pb2.StructuredWriterConfig
 ConditionProto = patterns_pb2.Condition
 Pattern = Any
-ReferenceStep = Any
+ReferenceStep = NewType("ReferenceStep", Any)  # type: ignore[valid-newtype]
 PatternTransform = Callable[[ReferenceStep], Pattern]
 
 

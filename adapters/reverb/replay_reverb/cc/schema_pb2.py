@@ -1,4 +1,4 @@
-"""The messages inside a `TableInfo`."""
+"""The message of a `TableInfo`, and those inside it."""
 
 from replay_reverb.cc._build import build
 
@@ -24,6 +24,20 @@ _classes = build(
             5: "insert_stats RateLimiterCallStats",
             6: "sample_stats RateLimiterCallStats",
         },
+        "TableInfo": {
+            1: "sampler_options KeyDistributionOptions",
+            2: "remover_options KeyDistributionOptions",
+            3: "max_size int64",
+            4: "max_times_sampled int32",
+            5: "rate_limiter_info RateLimiterInfo",
+            6: "signature bytes signature_or_none",  # a serialized `tensorflow.StructuredValue`: the same on the wire
+            7: "current_size int64",
+            8: "name string",
+            9: "num_episodes int64",
+            10: "num_deleted_episodes int64",
+            11: "num_unique_samples int64",
+            12: "table_worker_time TableWorkerTime",
+        },
         "TableWorkerTime": {
             1: "running_ms int64",
             2: "sampling_ms int64",
@@ -38,4 +52,5 @@ _classes = build(
 KeyDistributionOptions = _classes["KeyDistributionOptions"]
 RateLimiterCallStats = _classes["RateLimiterCallStats"]
 RateLimiterInfo = _classes["RateLimiterInfo"]
+TableInfo = _classes["TableInfo"]
 TableWorkerTime = _classes["TableWorkerTime"]
