@@ -15,6 +15,7 @@ from replay_core.errors import (
     InvalidInputError,
     NotFoundError,
     OutOfMemoryError,
+    ReentrantCallError,
     ReplayError,
     ReplayWarning,
     SignatureError,
@@ -56,10 +57,10 @@ _LAZY = {
 __all__ = [
     "AuthenticationError", "Batch", "CheckpointError", "Client", "ClosedError", "Dataset", "EnvWriter", "Episodes",
     "Field", "Fifo", "InvalidInputError", "ItemKind", "Lifo", "Limiter", "Loader", "MaxHeap", "MinHeap", "MinSize",
-    "MixedInfo", "NotFoundError", "OutOfMemoryError", "Prioritized", "Queue", "RateLimiter", "ReplayError",
-    "ReplayWarning", "SampleInfo", "SampleToInsertRatio", "Selector", "Sequences", "Server", "SignatureError",
-    "Table", "TableInfo", "TrajectoryColumn", "TrajectoryWriter", "Transitions", "UnavailableError", "Uniform",
-    "WaitTimeoutError", "connect", "export", "load", "local", "open_checkpoint", "open_dataset",
+    "MixedInfo", "NotFoundError", "OutOfMemoryError", "Prioritized", "Queue", "RateLimiter", "ReentrantCallError",
+    "ReplayError", "ReplayWarning", "SampleInfo", "SampleToInsertRatio", "Selector", "Sequences", "Server",
+    "SignatureError", "Table", "TableInfo", "TrajectoryColumn", "TrajectoryWriter", "Transitions", "UnavailableError",
+    "Uniform", "WaitTimeoutError", "connect", "export", "load", "local", "open_checkpoint", "open_dataset",
 ]  # fmt: skip
 
 

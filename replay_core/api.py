@@ -1,17 +1,20 @@
 """The client that users hold, and the ways to get one."""
 
-import contextlib
 import functools
 import os
+import signal
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from replay_core.client.client import TableClient
 from replay_core.client.core import Core
+from replay_core.client.signals import save_on_signals
 from replay_core.engine.config import Table
 from replay_core.errors import InvalidInputError
+from replay_core.limits import check_path
 from replay_core.loader.loader import Loader
+from replay_core.sync import complete
 
 if TYPE_CHECKING:
     from replay_core.writers.env_writer import EnvWriter
@@ -25,7 +28,8 @@ class Client(TableClient):
 
     def __init__(self, core: Core, address: Any = None, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(core)
-        self._address, self._options = address, dict(options or {})
+        self._address = address
+        self._options = dict(options or {})
 
     @property
     def address(self) -> Any:
@@ -47,6 +51,7 @@ class Client(TableClient):
         epochs: float | None = None,
         drop_last: bool = False,
         seed: int | None = None,
+        lease: float | None = None,
     ) -> Loader:
         """An iterator of fresh batches.
 
@@ -60,11 +65,12 @@ class Client(TableClient):
             timeout: For each batch.
             epochs: Instead of sampling, make this many shuffled passes over the table; `math.inf` for no end.
                 `drop_last` leaves out an epoch's short last batch, and `seed` fixes the order.
+            lease: As for `sample`. The loader's own `ack` and `nack` ride with its next draw.
         """
         return Loader(
             self._core, table, batch_size, beta=beta, normalize=normalize, prefetch=prefetch, max_lag=max_lag,
             num_batches=num_batches, start_step=start_step, timeout=timeout, epochs=epochs, drop_last=drop_last,
-            seed=seed,
+            seed=seed, lease=lease,
         )  # fmt: skip
 
     def env_writer(self, items: "Mapping[str, ItemKind]", **options: Any) -> "EnvWriter":
@@ -79,23 +85,47 @@ class Client(TableClient):
 
         return TrajectoryWriter(self._core, *args, **options)
 
+    def checkpoint_on_signal(self, *signals: int, path: str | os.PathLike[str] | None = None) -> None:
+        """Save a checkpoint when one of these signals arrives, SIGTERM by default, and then let the signal take effect.
+
+        The program goes on while the save runs. Afterwards the signal's earlier handler is called or, without one, the
+        process ends as it would have. Call this on the main thread. `path` is as for `checkpoint`.
+        """
+        folder = None if path is None else check_path("path", path)
+        self._core.check_usable()
+        self._backend.check_can_save(folder)
+        reference = weakref.ref(self._core)
+
+        def save() -> None:
+            if (core := reference()) is not None and not core.closed:
+                TableClient(core).checkpoint(folder)
+
+        save_on_signals(signals or (signal.SIGTERM,), save)
+
     def close(self) -> None:
-        """Close this client's writers and loaders, which flushes them, and then the client. Embedded tables go."""
+        """Close this client's writers and loaders, which flushes them, and then the client. Embedded tables go.
+
+        Ctrl-C leaves the client open, with nothing lost.
+        """
         core = self._core
         if core.closed or core.inherited:
             return
-        with contextlib.ExitStack() as stack:
-            stack.callback(core.backend.close)
-            stack.callback(setattr, core, "closed", True)
-            for each in [*core.live_writers(), *core.loaders]:
-                stack.callback(each.close)
+        errors = []
+        for each in [*core.live_loaders(), *core.live_writers()]:
+            try:
+                each.close()
+            except Exception as error:
+                errors.append(error)
+        complete(core.close)
+        if errors:
+            raise errors[-1]
 
     def __enter__(self) -> "Client":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
         if kind is not None and not self._core.inherited:  # don't hold up an error, or Ctrl-C, for a blocked table
-            for each in [*self._core.live_writers(), *self._core.loaders]:
+            for each in [*self._core.live_writers(), *self._core.live_loaders()]:
                 each.__exit__(kind, *exception)
         self.close()
 
@@ -123,7 +153,7 @@ def local(
     from replay_core.engine.checkpoint.keeper import Keeper
 
     keeper = Keeper(tables, checkpoint_dir, checkpoint_interval, keep_checkpoints, restore)
-    backend = Embedded(keeper.engine, keeper.close)
+    backend = Embedded(keeper.engine, keeper.saver)
     if keeper.has_folder:
         weakref.finalize(backend, keeper.abandon).atexit = False
     return Client(Core(backend, embedded=True))
@@ -135,11 +165,10 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Client:
     The data is read into memory. Nothing is locked or written, so a running server's folder may be opened.
     """
     from replay_core.client.embedded import Embedded
-    from replay_core.engine.checkpoint.keeper import as_path
     from replay_core.engine.checkpoint.restore import restore
 
-    engine = restore(as_path("path", path), None).engine
-    return Client(Core(Embedded(engine, engine.close), embedded=True))
+    engine = restore(check_path("path", path), None).engine
+    return Client(Core(Embedded(engine), embedded=True))
 
 
 def connect(

@@ -3,6 +3,8 @@
 import math
 import numbers
 import operator
+import os
+from pathlib import Path
 from typing import Any
 
 from replay_core.errors import InvalidInputError
@@ -51,3 +53,14 @@ def check_float(name: str, value: Any, low: float = 0.0, high: float = math.inf)
 def check_timeout(value: Any, name: str = "timeout") -> float | None:
     """Return seconds, or None for no limit."""
     return None if value is None or value == math.inf else check_float(name, value)
+
+
+def check_lease(value: Any) -> float:
+    """Return seconds, or 0 for no lease."""
+    return 0.0 if value is None else check_float("lease", value, 1e-3)
+
+
+def check_path(name: str, value: Any) -> Path:
+    if not isinstance(value, (str, os.PathLike)) or not os.fspath(value) or "\0" in str(value):
+        raise InvalidInputError(f"{name} must be a path, got {value!r}")
+    return Path(value).expanduser().absolute()

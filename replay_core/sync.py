@@ -12,6 +12,7 @@ Each survives one interrupt. A second one within the same few microseconds is no
 """
 
 import _thread
+import contextlib
 import functools
 import os
 import threading
@@ -100,13 +101,11 @@ class Notifier:
         self._bells: set[_thread.LockType] = set()
 
     def notify(self) -> None:
-        """Call after the change. If an interrupt cuts this short, the waiters notice when their time is up."""
+        """Call after the change. If an interrupt cuts this short, the waiters notice at the next call or timeout."""
         for bell in tuple(self._bells):
-            try:
-                self._bells.remove(bell)
-            except KeyError:  # its waiter has left, or another thread rings it
-                continue
-            bell.release()
+            if bell.locked():  # or it has been rung, and its waiter has yet to wake
+                with contextlib.suppress(RuntimeError):  # another thread rang it just now
+                    bell.release()
 
     def wait(self, is_ready: Callable[[], object], seconds: float) -> bool:
         """Block until `is_ready()`, or for `seconds`. Returns whether it came true."""

@@ -36,6 +36,12 @@ class Task(Generic[Result]):
         before_done()
         self.done.set()
 
+    def run_here(self) -> None:
+        """`run` for a user's thread, where Ctrl-C is raised at once instead of being kept as the outcome."""
+        self.run()
+        if self.error is not None and not isinstance(self.error, Exception):
+            raise self.error
+
     def result(self) -> Result:
         """Once it is `done`."""
         if self.error is not None:
@@ -78,7 +84,7 @@ class Workers:
             if self._closed:  # every thread may have left before the task came
                 self._run_leftovers()
         else:
-            task.run()
+            task.run_here()
         return task
 
     def _find_thread(self) -> bool:

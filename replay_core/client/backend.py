@@ -2,18 +2,28 @@
 
 import abc
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
+from replay_core.client.handover import Handover
 from replay_core.engine.calls import Admission, Ask, Blocked, Drawn, Standing, Update
 from replay_core.engine.config import TableInfo
 from replay_core.storage.parcel import Parcel
 from replay_core.waiting import Patience
 
 _REDRAW_SECONDS = 2.0  # only a draw finds out that a batch has become impossible
-LaterUpdates = Callable[[], Sequence[Update]]  # gives the updates that fell due during a wait
+
+
+class UpdateSource(Protocol):
+    """Updates that ride with a draw."""
+
+    def due(self) -> Sequence[Update]:
+        """The updates to send now. They stay due until `confirm`."""
+
+    def confirm(self) -> None: ...
 
 
 class Cargo(Protocol):
@@ -65,7 +75,10 @@ class Backend(abc.ABC):
         """With a writer's `BlobStore`, the outlet sends each shared row of that store once."""
 
     @abc.abstractmethod
-    def draw(self, asks: Sequence[Ask], updates: Sequence[Update], patience: Patience) -> list[Drawn] | Blocked: ...
+    def draw(
+        self, asks: Sequence[Ask], updates: Sequence[Update], patience: Patience, handover: Handover
+    ) -> list[Drawn] | Blocked:
+        """Apply the updates, then serve every ask or none. If `handover` fails, items that were used up go back."""
 
     @abc.abstractmethod
     def update(self, updates: Sequence[Update], patience: Patience) -> int: ...
@@ -92,7 +105,11 @@ class Backend(abc.ABC):
     def describe(self, tables: Sequence[str], patience: Patience) -> list[TableInfo]: ...
 
     @abc.abstractmethod
-    def checkpoint(self, patience: Patience) -> str | list[str]: ...
+    def checkpoint(self, path: Path | None, patience: Patience) -> str | list[str]: ...
+
+    @abc.abstractmethod
+    def check_can_save(self, path: Path | None) -> None:
+        """Refuse what `checkpoint` is known to refuse."""
 
     @abc.abstractmethod
     def close(self) -> None: ...
@@ -102,14 +119,18 @@ class Backend(abc.ABC):
         return self.wait(table, sampling, rows, patience.next_slice(reason), patience)
 
     def sample(
-        self, asks: Sequence[Ask], updates: Sequence[Update], patience: Patience, later: LaterUpdates = tuple
+        self, asks: Sequence[Ask], patience: Patience, handover: Handover, updates: UpdateSource | None = None
     ) -> list[Drawn]:
-        """`draw`, waiting until it is admitted."""
-        result = self.draw(asks, updates, patience)
-        while isinstance(result, Blocked):
+        """`draw`, waiting until it is admitted. Each try carries the updates that are due by then."""
+        while True:
+            if updates is None:
+                result = self.draw(asks, (), patience, handover)
+            else:
+                result = self.draw(asks, updates.due(), patience, handover)
+                updates.confirm()
+            if not isinstance(result, Blocked):
+                return result
             self._await_rows(*result, patience)
-            result = self.draw(asks, later(), patience)
-        return result
 
     def _await_rows(self, table: str, rows: int, reason: str, patience: Patience) -> None:
         """Block until a draw is worth trying. Waits grow longer, so that idle samplers cost a server little."""

@@ -1,18 +1,20 @@
 """The calls on tables, the same whether the service is embedded, remote or sharded."""
 
+import os
 from collections.abc import Iterator
 from typing import Any, overload
 
 import numpy as np
 
-from replay_core.batch import Batch, SampleInfo
+from replay_core.batch import Batch
 from replay_core.client import batches
 from replay_core.client.core import Core, check_name
-from replay_core.engine.calls import NO_KEYS, NO_PRIORITIES, Ask, Drawn, Update
+from replay_core.client.handover import Handover, hand_over
+from replay_core.engine.calls import NO_KEYS, NO_PRIORITIES, Action, Ask, Drawn, Update
 from replay_core.engine.config import TableInfo
 from replay_core.errors import InvalidInputError, NotFoundError, ReplayError, SignatureError
-from replay_core.limits import MAX_BATCH_ROWS, check_float, check_int
-from replay_core.storage.reading import Block, split
+from replay_core.limits import MAX_BATCH_ROWS, check_float, check_int, check_lease, check_path
+from replay_core.storage.reading import split
 from replay_core.structure.arrays import is_text
 from replay_core.structure.keys import as_keys, as_update
 from replay_core.waiting import Patience
@@ -22,7 +24,8 @@ class TableClient:
     """Safe to share between threads. Every `timeout` is in seconds; None waits for as long as the table needs."""
 
     def __init__(self, core: Core) -> None:
-        self._core, self._backend = core, core.backend
+        self._core = core
+        self._backend = core.backend
 
     def insert(self, table: str, data: Any, *, priorities: Any = None, timeout: float | None = None) -> np.ndarray:
         """Add items, and return their int64 keys. Blocks while the table's limiter holds inserts.
@@ -62,6 +65,7 @@ class TableClient:
         beta: float = 0.4,
         normalize: str = "batch",
         pad: bool = True,
+        lease: float | None = None,
         timeout: float | None = None,
     ) -> Batch:
         """Draw a batch. Blocks until the table's limiter admits it.
@@ -69,25 +73,48 @@ class TableClient:
         `info.weight` is `(table_size * probability) ** -beta` over its largest value in the batch, or, with
         `normalize="table"`, in the table. Items of different lengths are padded with zeros to the longest; without
         `pad` they raise `SignatureError`.
+
+        With `lease`, the items are hidden from other draws, and go back to their place after that many seconds unless
+        `ack` is given their keys. The table must give each item once, as a queue does.
         """
-        return batches.stack(*self._sample(table, batch_size, beta, normalize, timeout), pad)
+        return hand_over(self._sample, table, batch_size, beta, normalize, lease, timeout, pad, False)
 
     def sample_items(
-        self, table: str, batch_size: int, *, beta: float = 0.4, normalize: str = "batch", timeout: float | None = None
+        self,
+        table: str,
+        batch_size: int,
+        *,
+        beta: float = 0.4,
+        normalize: str = "batch",
+        lease: float | None = None,
+        timeout: float | None = None,
     ) -> Batch:
         """Like `sample`, but `data` is a list of the items, each with its own shapes."""
-        info, blocks = self._sample(table, batch_size, beta, normalize, timeout)
-        return Batch(info, split(blocks, len(info.key)))
+        return hand_over(self._sample, table, batch_size, beta, normalize, lease, timeout, False, True)
 
     def _sample(
-        self, table: str, batch_size: int, beta: float, normalize: str, timeout: float | None
-    ) -> tuple[SampleInfo, list[Block]]:
-        rows, beta = check_int("batch_size", batch_size, 1, MAX_BATCH_ROWS), check_float("beta", beta)
-        by_table = normalize != "batch" and batches.wants_floor(normalize)
+        self,
+        handover: Handover,
+        table: str,
+        batch_size: int,
+        beta: float,
+        normalize: str,
+        lease: float | None,
+        timeout: float | None,
+        pad: bool,
+        as_items: bool,
+    ) -> Batch:
+        rows = check_int("batch_size", batch_size, 1, MAX_BATCH_ROWS)
+        beta = check_float("beta", beta)
+        by_table = batches.wants_floor(normalize)
+        ask = Ask(table, rows, want_floor=by_table, lease=check_lease(lease))
         patience = self._begin_reading(f"sample({rows}) from {table!r}", table, timeout)
-        (drawn,) = self._backend.sample((Ask(table, rows, None, 0, by_table),), (), patience)
+        (drawn,) = self._backend.sample((ask,), patience, handover)
         floors = batches.floors_of(drawn) if by_table else NO_PRIORITIES
-        return batches.info_of(drawn.info, batches.weights_of(drawn.info, beta, rows, floors)), drawn.data
+        info = batches.info_of(drawn.info, batches.weights_of(drawn.info, beta, rows, floors))
+        if as_items:
+            return Batch(info, split(drawn.data, rows))
+        return batches.stack(info, drawn.data, pad)
 
     def _begin_reading(self, what: str, table: str, timeout: float | None) -> Patience:
         check_name(table)
@@ -101,10 +128,25 @@ class TableClient:
         update = Update(check_name(table), *as_update(keys, priorities))
         return self._backend.update((update,), self._core.begin("update_priorities", timeout))
 
+    def ack(self, table: str, keys: Any, *, timeout: float | None = None) -> int:
+        """End the leases of items that have been dealt with, and return how many of the keys were leased.
+
+        The items are then gone for good.
+        """
+        update = Update(check_name(table), as_keys(keys), action=Action.ACK)
+        return self._backend.update((update,), self._core.begin(f"ack in {table!r}", timeout))
+
+    def nack(self, table: str, keys: Any, *, timeout: float | None = None) -> int:
+        """Put leased items back in their place at once, and return how many of the keys were leased."""
+        update = Update(check_name(table), as_keys(keys), action=Action.NACK)
+        return self._backend.update((update,), self._core.begin(f"nack in {table!r}", timeout))
+
     def get(self, table: str, keys: Any, *, timeout: float | None = None) -> Batch:
         """The items with these keys, in that order. No counter moves, and all weights are 1."""
         drawn = self._get(table, keys, timeout)
-        return batches.stack(batches.info_of(drawn.info), drawn.data) if drawn.data else self._empty(table, drawn)
+        if not drawn.data:
+            return self._empty(table, drawn, timeout)
+        return batches.stack(batches.info_of(drawn.info), drawn.data)
 
     def get_items(self, table: str, keys: Any, *, timeout: float | None = None) -> Batch:
         """Like `get`, but `data` is a list of the items, each with its own shapes."""
@@ -121,8 +163,8 @@ class TableClient:
             )
         return drawn
 
-    def _empty(self, table: str, drawn: Drawn) -> Batch:
-        signature = self._core.rules(table, self._core.begin(f"get from {table!r}", None)).signature
+    def _empty(self, table: str, drawn: Drawn, timeout: float | None) -> Batch:
+        signature = self._core.rules(table, self._core.begin(f"get from {table!r}", timeout)).signature
         if signature is None:
             return Batch(batches.info_of(drawn.info), None)
         arrays = [
@@ -179,6 +221,11 @@ class TableClient:
         infos = self._backend.describe([] if table is None else [check_name(table)], self._core.begin("info", timeout))
         return {info.name: info for info in infos} if table is None else infos[0]
 
-    def checkpoint(self, *, timeout: float | None = None) -> Any:
-        """Save all tables, and return the checkpoint's path on the server; over shards, a list of paths."""
-        return self._backend.checkpoint(self._begin_reading("checkpoint", "", timeout))
+    def checkpoint(self, path: str | os.PathLike[str] | None = None, *, timeout: float | None = None) -> Any:
+        """Save all tables, and return the checkpoint's path on the server; over shards, a list of paths.
+
+        An embedded client may name a folder instead of using `checkpoint_dir`. That folder then holds all that
+        `restore=path` needs, and a later save to it replaces the earlier one.
+        """
+        folder = None if path is None else check_path("path", path)
+        return self._backend.checkpoint(folder, self._begin_reading("checkpoint", "", timeout))

@@ -1,5 +1,6 @@
 """What a client shares with its loaders and writers."""
 
+import functools
 import os
 import weakref
 from collections.abc import Callable
@@ -35,9 +36,12 @@ class Writer(Closable, Protocol):
 
 class Core:
     def __init__(self, backend: Backend, embedded: bool) -> None:
-        self.backend, self.closed, self._embedded = backend, False, embedded
-        self.writers: dict[int, weakref.ref[Writer]] = {}  # changed and copied in single steps, so it needs no lock
-        self.loaders: weakref.WeakSet[Closable] = weakref.WeakSet()
+        self.backend = backend
+        self.closed = False
+        self._embedded = embedded
+        # These two are changed and copied in single steps, so they need no lock.
+        self.writers: dict[int, weakref.ref[Writer]] = {}
+        self._loaders: dict[int, weakref.ref[Closable]] = {}
         self._process = _process if embedded else None  # a remote client that was never used can cross a fork
         self._rules: dict[str, TableRules] = {}
         self._is_closed = _flag_of(self)
@@ -71,14 +75,24 @@ class Core:
             writer.catch_up(patience)
 
     def add_writer(self, writer: Writer) -> None:
-        writers, name = self.writers, id(writer)
-        writers[name] = weakref.ref(writer, lambda _: writers.pop(name, None))
+        self.writers[id(writer)] = weakref.ref(writer, functools.partial(self.writers.pop, id(writer)))
+
+    def add_loader(self, loader: Closable) -> None:
+        self._loaders[id(loader)] = weakref.ref(loader, functools.partial(self._loaders.pop, id(loader)))
 
     def remove_writer(self, writer: Writer) -> None:
         self.writers.pop(id(writer), None)
 
     def live_writers(self) -> list[Writer]:
         return [writer for reference in self.writers.copy().values() if (writer := reference()) is not None]
+
+    def live_loaders(self) -> list[Closable]:
+        return [loader for reference in self._loaders.copy().values() if (loader := reference()) is not None]
+
+    def close(self) -> None:
+        """It may run twice."""
+        self.closed = True
+        self.backend.close()
 
     def rules(self, table: str, patience: Patience, refresh: bool = False) -> TableRules:
         rules = self._rules.get(check_name(table))

@@ -1,14 +1,19 @@
 """A service in the client's own process."""
 
+import contextlib
+import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn, cast
 
 import numpy as np
 
 from replay_core.client.backend import Backend
+from replay_core.client.handover import Handover, HandoverLog
 from replay_core.client.outlet import DirectOutlet
 from replay_core.engine.calls import Ask, Blocked, Drawn, Standing, Update
+from replay_core.engine.checkpoint.saver import Saver
 from replay_core.engine.config import TableInfo
 from replay_core.engine.engine import Engine
 from replay_core.engine.intake import Holds
@@ -20,17 +25,31 @@ from replay_core.waiting import SLICE, Patience
 class Embedded(Backend):
     longest_wait = SLICE
 
-    def __init__(self, engine: Engine, close: Callable[[], None]) -> None:
-        """`close` shuts the engine down."""
-        self._engine, self._close = engine, close
+    def __init__(self, engine: Engine, saver: Saver | None = None) -> None:
+        """It owns both, and closes them."""
+        self._engine = engine
+        self._saver = saver or Saver(engine)
+        self._handovers = HandoverLog()
 
     def outlet(self, store: Any = None) -> DirectOutlet:
-        engine, holds = self._engine, Holds()
-        release = (lambda: None) if store is None else (lambda: engine.release(holds))
-        return DirectOutlet(self, lambda write, patience: engine.write(write, holds), release, store)
+        engine = self._engine
+        holds = Holds()
+        return DirectOutlet(
+            self, lambda write, patience: engine.write(write, holds), lambda held: engine.release(holds), store
+        )
 
-    def draw(self, asks: Sequence[Ask], updates: Sequence[Update], patience: Patience) -> list[Drawn] | Blocked:
-        return self._engine.draw(asks, updates, read)
+    def draw(
+        self, asks: Sequence[Ask], updates: Sequence[Update], patience: Patience, handover: Handover
+    ) -> list[Drawn] | Blocked:
+        self._report()
+        draw = functools.partial(self._engine.draw, asks, updates, read)
+        return self._handovers.draw(handover, draw, self._report)
+
+    def _report(self) -> None:
+        report = self._handovers.due()
+        if report is not None:
+            self._engine.settle(report.delivered, report.failed)
+            self._handovers.confirm(report)
 
     def update(self, updates: Sequence[Update], patience: Patience) -> int:
         return self._engine.update(updates)
@@ -45,23 +64,33 @@ class Embedded(Backend):
         return self._engine.delete(table, keys)
 
     def clear(self, table: str, patience: Patience) -> None:
+        self._report()
         self._engine.clear(table)
 
     def survey(self, tables: Sequence[str], updates: Sequence[Update], patience: Patience) -> list[Standing]:
+        self._report()
         return self._engine.survey(tables, updates)
 
     def wait(self, table: str, sampling: bool, rows: int, seconds: float, patience: Patience) -> Standing:
         return self._engine.wait(table, sampling, rows, seconds, time.monotonic() - patience.started)
 
     def describe(self, tables: Sequence[str], patience: Patience) -> list[TableInfo]:
+        self._report()
         return self._engine.describe(tables)
 
-    def checkpoint(self, patience: Patience) -> str:
-        return self._engine.checkpoint()
+    def check_can_save(self, path: Path | None) -> None:
+        self._saver.folder_for(path)
+
+    def checkpoint(self, path: Path | None, patience: Patience) -> str:
+        self._report()
+        return self._saver.save(path, patience)
 
     def close(self) -> None:
-        self._close()
-        self._engine, self._close = cast(Engine, _Gone()), lambda: None
+        with contextlib.suppress(ClosedError):  # from `_Gone`, if this has run before
+            self._engine.close()
+            self._saver.close()
+        self._saver = cast(Saver, _Gone())
+        self._engine = cast(Engine, _Gone())
 
 
 class _Gone:

@@ -9,6 +9,7 @@ from replay_core.engine.calls import Admission, Write, Written
 from replay_core.engine.limiters import UNLIMITED
 from replay_core.errors import RowsLostError
 from replay_core.kernels.packed_items import sift_sent
+from replay_core.storage.parcel import NO_INT32
 from replay_core.storage.store import BlobStore
 from replay_core.waiting import Patience
 
@@ -18,12 +19,17 @@ class DirectOutlet:
         self,
         backend: Backend,
         write: Callable[[Write, Patience], Written],
-        close: Callable[[], None],
+        release: Callable[[np.ndarray], None] | None,
         store: BlobStore | None,
     ) -> None:
-        self._backend, self._write, self.close, self._store = backend, write, close, store
+        """`release` lets go of the rows that the service holds for a writer, given their names."""
+        self._backend = backend
+        self._write = write
+        self._release = release
+        self._store = store
         self._sent = np.zeros(0, bool)  # by row id: whether the service holds the row under that name
         self._held = np.zeros((2, 0), np.int32)  # the names that it may hold, and their rows' generations
+        self._dropping = NO_INT32  # names that are to be dropped, until the service confirms it
 
     def put(
         self,
@@ -64,7 +70,9 @@ class DirectOutlet:
                 new = parcel.names[parcel.lengths[: parcel.shared] >= 0]
                 self._held = np.concatenate([self._held, [new, self._store.generations.take(new)]], axis=1)
                 self._sent[new] = True
-                return self._write(Write(table, parcel, priorities, admission, drop), patience)
+                written = self._write(Write(table, parcel, priorities, admission, drop), patience)
+                self._dropping = NO_INT32
+                return written
             except BaseException as error:
                 self._sent[:] = False  # what the service holds is now unknown, so everything is sent anew
                 if not isinstance(error, RowsLostError):
@@ -77,8 +85,14 @@ class DirectOutlet:
         dead = np.empty(self._held.shape[1], np.int32)
         count = sift_sent(store.state, self._held, self._sent, dead)
         self._held = self._held[:, : len(dead) - count].copy()
-        return dead[:count]
+        self._dropping = np.concatenate([self._dropping, dead[:count]]) if len(self._dropping) else dead[:count]
+        return self._dropping
 
     def tidy(self, patience: Patience) -> None:
         if self._store is not None and len(drop := self._collect_dead(self._store)):
             self._write(Write("", None, drop=drop), patience)
+            self._dropping = NO_INT32
+
+    def close(self) -> None:
+        if self._release is not None:
+            self._release(np.concatenate([self._held[0], self._dropping]))

@@ -69,7 +69,7 @@ class Split:
             rows[shard], order = np.concatenate([kept[shard], order[:missing]]), order[missing:]
             own = Candidates(untag(held.keys[kept[shard]]), held.stamp[shard]) if held and len(kept[shard]) else None
             if count or self._ahead.get(shard):
-                asks[shard] = Ask(ask.table, count, own, self._ahead.get(shard, 0), admitted=True)
+                asks[shard] = Ask(ask.table, count, own, self._ahead.get(shard, 0), admitted=True, lease=ask.lease)
         return rows, asks
 
     def piece(self, shard: int, drawn: Drawn) -> Drawn:
@@ -79,10 +79,10 @@ class Split:
         return dataclasses.replace(drawn, floor=self._floor)
 
     def join(self, parts: Mapping[int, Drawn]) -> Drawn:
-        """The batch, out of the reply of every shard that was asked."""
+        """The batch, out of the `piece` of every shard that was asked."""
         info, read = np.empty((5, self._ask.rows), np.int64), {}
         for shard, drawn in parts.items():
-            info[:, self._rows[shard]] = self.piece(shard, drawn).info
+            info[:, self._rows[shard]] = drawn.info
             read[shard] = self._rows[shard] if drawn.places is None else self._rows[shard][drawn.places]
         places = np.sort(np.concatenate(list(read.values())))
         blocks = [

@@ -1,12 +1,10 @@
 """Calling several servers at once, and keeping track of which are down."""
 
 import functools
-import queue
-import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,12 +12,15 @@ from replay_core.client.remote import Remote
 from replay_core.engine.calls import Standing, Update
 from replay_core.errors import InvalidInputError, ReplayError, ReplayWarning, UnavailableError, log, warn
 from replay_core.limits import MAX_SHARDS, SHARD_SHIFT
-from replay_core.waiting import Patience
+from replay_core.sync import complete
+from replay_core.threads import NoThreadError, Task, Workers, start_thread
+from replay_core.waiting import SLICE, Patience
 
 Result = TypeVar("Result")
-_Inbox = queue.SimpleQueue[Callable[[], None]]
-_UNREACHABLE_SECONDS, _SILENT_SECONDS = 1.0, 10.0  # after which a shard counts as down
-_PROBE_SECONDS, _WORKER_IDLE_SECONDS = 0.25, 5.0
+# After these a shard counts as down.
+_UNREACHABLE_SECONDS = 1.0
+_SILENT_SECONDS = 10.0
+_PROBE_SECONDS = 0.25
 
 
 def tag(keys: np.ndarray, shard: int) -> np.ndarray:
@@ -43,7 +44,10 @@ class _ForShard(Patience):
 
     def __init__(self, whole: Patience, optional: bool, abandoned: list[bool]) -> None:
         super().__init__(whole.what, None, lambda: abandoned or whole.cancelled())
-        self.started, self.deadline, self._whole, self._optional = whole.started, whole.deadline, whole, optional
+        self.started = whole.started
+        self.deadline = whole.deadline
+        self._whole = whole
+        self._optional = optional
 
     def check_server(self, reason: str, since: float, limit: float | None, *, silent: bool = False) -> None:
         if not self._optional and not self.cancelled():
@@ -59,11 +63,11 @@ class ShardPool:
         addresses = [shard.endpoint.source for shard in shards]
         if not 0 < len(shards) <= MAX_SHARDS or any(addresses.count(each) > 1 for each in addresses):
             raise InvalidInputError(f"a sharded service needs 1 to {MAX_SHARDS} different addresses, got {addresses}")
-        self.shards, self.tolerant = shards, tolerant and len(shards) > 1
+        self.shards = shards
+        self.tolerant = tolerant and len(shards) > 1
         self.down: dict[int, str] = {}  # with the reason
         self.closed = False
-        self._idle: list[_Inbox] = []
-        self._lock = threading.Lock()
+        self._workers = Workers("shard call")
 
     def up(self, patience: Patience) -> list[int]:
         """The shards that are up. Waits if there is none."""
@@ -102,71 +106,49 @@ class ShardPool:
         self, calls: Mapping[int, Callable[[Patience], Result]], patience: Patience, *, needed: bool = False
     ) -> dict[int, Result]:
         """Make the calls in parallel. Shards that are down are left out of the result, unless they are `needed`."""
-        outcomes: queue.SimpleQueue[tuple[int, Any, Exception | None]] = queue.SimpleQueue()
         optional = self.tolerant and not needed
         abandoned: list[bool] = []  # filled when the caller leaves, so that no call outlives a Ctrl-C for long
-
-        def run(shard: int) -> None:
-            try:
-                outcomes.put((shard, calls[shard](_ForShard(patience, optional, abandoned)), None))
-            except Exception as error:
-                outcomes.put((shard, None, error))
-
-        shards = [shard for shard in calls if not (optional and shard in self.down)]
+        shards = sorted(shard for shard in calls if not (optional and shard in self.down))
+        works = {shard: functools.partial(calls[shard], _ForShard(patience, optional, abandoned)) for shard in shards}
+        tasks: dict[int, Task[Result]] = {}
         try:
             for shard in shards[1:]:
-                self._start(functools.partial(run, shard))
-            if shards:
-                run(shards[0])
-            finished = sorted((outcomes.get() for _ in shards), key=lambda outcome: outcome[0])
+                tasks[shard] = self._workers.submit(works[shard])
+            for shard in shards[:1]:
+                tasks[shard] = Task(works[shard])
+                tasks[shard].run_here()
+            for task in tasks.values():
+                while not task.done.wait(SLICE):  # each call keeps to the caller's deadline by itself
+                    pass
         finally:
             abandoned.append(True)
-        for shard, _, error in finished:
+        results = {}
+        for shard in shards:
+            error = tasks[shard].error
             if optional and isinstance(error, UnavailableError):
                 self._mark_down(shard, str(error))
-            elif error is not None:
-                raise error
-        patience.unreachable_since = None
-        return {shard: result for shard, result, error in finished if error is None}
-
-    def _start(self, work: Callable[[], None]) -> None:
-        with self._lock:
-            inbox = self._idle.pop() if self._idle else None
-        if inbox is None:
-            inbox = queue.SimpleQueue()
-            threading.Thread(target=self._work, args=(inbox,), name="replay-core shard call", daemon=True).start()
-        inbox.put(work)
-
-    def _work(self, inbox: _Inbox) -> None:
-        while True:
-            try:
-                inbox.get(timeout=_WORKER_IDLE_SECONDS)()
-            except queue.Empty:
-                with self._lock:
-                    if inbox in self._idle:
-                        self._idle.remove(inbox)
-                        return
             else:
-                with self._lock:
-                    if self.closed:
-                        return
-                    self._idle.append(inbox)
+                results[shard] = tasks[shard].result()
+        patience.unreachable_since = None
+        return results
 
     def _mark_down(self, shard: int, reason: str) -> None:
-        with self._lock:
-            if shard in self.down:
-                return
-            self.down[shard] = reason
-        arguments = weakref.ref(self), shard, self.shards[shard]  # the probe must not keep a dropped client alive
-        threading.Thread(target=_probe, args=arguments, name="replay-core shard probe", daemon=True).start()
-        address = self.shards[shard].endpoint.address
-        warn(f"shard {shard} at {address} is down, and work goes on over the others until it is back: {reason}")
+        if shard not in self.down:
+            complete(self._start_probe, shard, reason)
+            address = self.shards[shard].endpoint.address
+            warn(f"shard {shard} at {address} is down, and work goes on over the others until it is back: {reason}")
+
+    def _start_probe(self, shard: int, reason: str) -> None:
+        self.down[shard] = reason
+        try:
+            # The probe must not keep a dropped client alive.
+            start_thread("shard probe", _probe, weakref.ref(self), shard, self.shards[shard])
+        except NoThreadError:
+            self.down.pop(shard, None)  # nobody would notice its return, so each call tries it
 
     def close(self) -> None:
-        with self._lock:
-            self.closed = True
-            while self._idle:
-                self._idle.pop().put(lambda: None)
+        self.closed = True
+        self._workers.close()
         for shard in self.shards:
             shard.close()
 
@@ -181,7 +163,6 @@ def _probe(reference: "weakref.ref[ShardPool]", index: int, shard: Remote) -> No
         except (ReplayError, ReplayWarning):  # the warning of a restart, where warnings are errors
             time.sleep(_PROBE_SECONDS)
         else:
-            if (pool := reference()) is not None:
-                del pool.down[index]
+            if (pool := reference()) is not None and pool.down.pop(index, None) is not None:
                 log.info("shard %d at %s is back", index, shard.endpoint.address)
             return

@@ -97,4 +97,5 @@ def combine(standings: Mapping[int, Standing]) -> Standing:
         drawable=min(sum(standing.drawable for standing in each), UNLIMITED),
         room=min(sum(standing.room for standing in each), UNLIMITED),
         reason="; ".join(f"shard {shard}: {one.reason}" for shard, one in standings.items() if one.reason),
+        leased=sum(standing.leased for standing in each),
     )

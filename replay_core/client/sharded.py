@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
 from replay_core.client.backend import Backend
+from replay_core.client.handover import Handover
 from replay_core.client.remote import Remote
 from replay_core.client.shard_draws import make_global, shares_of
 from replay_core.client.shard_outlet import ShardedOutlet
@@ -23,7 +25,8 @@ _WAIT_SECONDS = 0.05  # shards are waited for together, so one that is ready is 
 
 class Sharded(Backend):
     def __init__(self, shards: Sequence[Remote], *, tolerant: bool) -> None:
-        self._pool, self._shards = ShardPool(shards, tolerant), shards
+        self._pool = ShardPool(shards, tolerant)
+        self._shards = shards
         self._catalog = Catalog(self._pool)
         self._sampler = Sampler(self._pool, self._catalog)
         self.connect_timeout = shards[0].connect_timeout
@@ -32,8 +35,10 @@ class Sharded(Backend):
     def outlet(self, store: object = None) -> ShardedOutlet:
         return ShardedOutlet(self, self._pool, self._catalog, store)
 
-    def draw(self, asks: Sequence[Ask], updates: Sequence[Update], patience: Patience) -> list[Drawn] | Blocked:
-        return self._sampler.draw(asks, updates, patience)
+    def draw(
+        self, asks: Sequence[Ask], updates: Sequence[Update], patience: Patience, handover: Handover
+    ) -> list[Drawn] | Blocked:
+        return self._sampler.draw(asks, updates, patience, handover)
 
     def update(self, updates: Sequence[Update], patience: Patience) -> int:
         """Keys of a shard that is down count as dead, unless all shards are."""
@@ -87,13 +92,12 @@ class Sharded(Backend):
         # If a shard is away, the call fails before any other is cleared.
         self._pool.ask_all(lambda shard, own: self._shards[shard].survey([table], (), own), patience, needed=True)
         self._pool.ask_all(lambda shard, own: self._shards[shard].clear(table, own), patience, needed=True)
-        self._sampler.forget(table, patience)
+        self._sampler.leftovers.forget(table)
 
     def survey(self, tables: Sequence[str], updates: Sequence[Update], patience: Patience) -> list[Standing]:
         wholes = map(combine, self._pool.survey(tables, updates, patience))
-        return [
-            each._replace(drawable=each.drawable + self._sampler.stocked(name)) for name, each in zip(tables, wholes)
-        ]
+        leftovers = self._sampler.leftovers
+        return [each._replace(drawable=each.drawable + leftovers.count(name)) for name, each in zip(tables, wholes)]
 
     def wait(self, table: str, sampling: bool, rows: int, seconds: float, patience: Patience) -> Standing:
         (standings,) = self._pool.survey([table], (), patience)
@@ -112,10 +116,13 @@ class Sharded(Backend):
     def describe(self, tables: Sequence[str], patience: Patience) -> list[TableInfo]:
         return [merge(parts) for parts in self._catalog.describe(tables, patience).values()]
 
-    def checkpoint(self, patience: Patience) -> list[str]:
-        paths = self._pool.ask_all(lambda shard, own: self._shards[shard].checkpoint(own), patience, needed=True)
+    def check_can_save(self, path: Path | None) -> None:
+        self._shards[0].check_can_save(path)
+
+    def checkpoint(self, path: Path | None, patience: Patience) -> list[str]:
+        paths = self._pool.ask_all(lambda s, own: self._shards[s].checkpoint(path, own), patience, needed=True)
         return list(paths.values())
 
     def close(self) -> None:
         self._pool.close()
-        self._sampler.close()
+        self._sampler.leftovers.close()

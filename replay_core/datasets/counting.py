@@ -22,7 +22,7 @@ class ItemCounter:
         if isinstance(kind, Sequences):
             plain = dataclasses.replace(kind, frame_stack=None, stacked=False, priority=None, first_only=())
             engine = Engine([Table("count", 1)])
-            core = Core(Embedded(engine, engine.close), embedded=True)
+            core = Core(Embedded(engine), embedded=True)
             self._writer = FlatWriter(core, {"count": plain}, on_keys=self._note)
 
     def _note(self, table: str, keys: np.ndarray) -> None:

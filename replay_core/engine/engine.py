@@ -17,7 +17,7 @@ from replay_core.engine.leases import Handovers, Taken
 from replay_core.engine.memory import MemoryWatch
 from replay_core.engine.table import LiveTable
 from replay_core.engine.waiters import Need, Waiter
-from replay_core.errors import CheckpointError, ClosedError, InvalidInputError, NotFoundError
+from replay_core.errors import ClosedError, InvalidInputError, NotFoundError
 from replay_core.kernels import leases, mutation, sampling
 from replay_core.kernels.sample_info import INFO_LINES
 from replay_core.kernels.sampling import FOUND_LINES, HEAD, LAYOUT, ROW
@@ -50,7 +50,6 @@ class Engine:
         self.next_key = MIN_KEY if any(config.seed is not None for config in configs) else key_by_clock()
         # The last write of each connection lane, as (serial, result), so that a retry inserts nothing twice.
         self.receipts: collections.OrderedDict[int, tuple[int, Written]] = collections.OrderedDict()
-        self.save: Callable[[], str] | None = None  # set by whoever gives the engine a checkpoint folder
         self.handovers = Handovers()
         self.memory = MemoryWatch()
         self.closed = False
@@ -318,11 +317,6 @@ class Engine:
 
     def describe(self, names: Sequence[str] = ()) -> list[TableInfo]:
         return self.lock.run(lambda: [self.table(name).info() for name in names or self.tables])
-
-    def checkpoint(self) -> str:
-        if self.save is None:
-            raise CheckpointError("this service has no checkpoint folder: start it with checkpoint_dir=")
-        return self.save()
 
     def close(self) -> None:
         """Refuse all further calls, and end every wait."""

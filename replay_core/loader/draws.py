@@ -7,55 +7,75 @@ import numpy as np
 
 from replay_core.batch import MixedInfo, SampleInfo
 from replay_core.client import batches
-from replay_core.client.backend import LaterUpdates
+from replay_core.client.backend import UpdateSource
 from replay_core.client.core import Core
-from replay_core.engine.calls import NO_PRIORITIES, Ask, Candidates, Drawn, Update
-from replay_core.errors import SignatureError
-from replay_core.loader.background import Background, Job
+from replay_core.client.handover import Handover
+from replay_core.engine.calls import NO_PRIORITIES, Ask, Candidates, Drawn
+from replay_core.errors import SignatureError, WaitTimeoutError
 from replay_core.loader.shares import Shares
 from replay_core.storage.reading import Block, assemble
+from replay_core.threads import Task, Workers
 from replay_core.waiting import Patience
 
 Held = tuple[Block, dict[str, Candidates]]  # a whole batch of candidates, and each table's keys in it
 _FETCH_SECONDS = 30.0
+_READ_AHEAD_TICK = 0.1
 
 
 class Draws:
-    def __init__(self, core: Core, shares: Shares, prefetch: bool | None, by_table: bool) -> None:
-        self._core, self._shares, self._prefetch, self._by_table = core, shares, prefetch, by_table
-        self._plain = [Ask(table, len(rows), None, 0, by_table) for table, rows in shares.rows.items()]
+    def __init__(self, core: Core, shares: Shares, prefetch: bool | None, by_table: bool, lease: float) -> None:
+        self._core = core
+        self._shares = shares
+        self._prefetch = prefetch
+        self._by_table = by_table
+        self._plain = [Ask(table, len(rows), want_floor=by_table, lease=lease) for table, rows in shares.rows.items()]
         self._checked = False
-        self._background = Background()
-        self._job: Job | None = None
+        self._workers = Workers("read-ahead")
+        self._read_ahead: Task[Held | None] | None = None
         self.rows_kept = 0
 
     def next(
-        self, updates: Sequence[Update], later: LaterUpdates, beta: float, patience: Patience
+        self, updates: UpdateSource, beta: float, patience: Patience, handover: Handover
     ) -> tuple[SampleInfo | MixedInfo, Block]:
-        shares, asks = self._shares, self._plain
         if not self._checked:
             self._check_tables(patience)
-        job = self._job
-        held: Held | None = job.finish(patience) if job else None
+        held = self._await_read_ahead(patience)
+        asks = self._plain
         if self._prefetch:
             asks = [ask._replace(held=held and held[1].get(ask.table), ahead=ask.rows) for ask in asks]
-        parts = self._core.backend.sample(asks, updates, patience, later)
-        self._job = None  # a candidate is claimed once
-        info, is_whole = self._describe(parts, beta), len(parts) == 1 and parts[0].places is None
+        try:
+            parts = self._core.backend.sample(asks, patience, handover, updates)
+        except WaitTimeoutError:  # the candidates were not looked at, so the next call may claim them
+            raise
+        except BaseException:
+            self._read_ahead = None
+            raise
+        self._read_ahead = None  # a candidate is claimed once
+        info = self._describe(parts, beta)
+        is_whole = len(parts) == 1 and parts[0].places is None
         block = batches.join(info, parts[0].data if is_whole else self._place(parts, held))
         if self._prefetch:
             candidates = {ask.table: part.ahead for ask, part in zip(asks, parts) if part.ahead is not None}
             if candidates:
-                self._job = self._background.submit(
-                    functools.partial(_fetch, self._core, shares, candidates, patience.cancelled)
-                )
+                fetch = functools.partial(_fetch, self._core, self._shares, candidates, patience.cancelled)
+                self._read_ahead = self._workers.submit(fetch)
         elif self._prefetch is None:
             nbytes = sum(array.nbytes for array in block.arrays)
             self._prefetch = nbytes >= self._core.backend.read_ahead_bytes
         return info, block
 
+    def _await_read_ahead(self, patience: Patience) -> Held | None:
+        """None if it failed or outlasts the caller's time. The caller then reads for itself, and meets any fault."""
+        task = self._read_ahead
+        if task is None:
+            return None
+        while not task.done.wait(_READ_AHEAD_TICK):
+            if patience.cancelled() or patience.is_spent():
+                return None
+        return task.result() if task.error is None else None
+
     def _check_tables(self, patience: Patience) -> None:
-        """Before anything is drawn, since a batch that can't be stacked would use up queue items."""
+        """Refuse a mix whose batches could never be stacked, and find out whether read-ahead can be used."""
         rules = {table: self._core.rules(table, patience) for table in self._shares.rows}
         known = [(table, each.signature) for table, each in rules.items() if each.signature]
         # Only first axes are cut back after a repair, so a replaced candidate could leave its padding on the others.
@@ -88,8 +108,8 @@ class Draws:
         return MixedInfo(*described, shares.table_of_row.copy()) if shares.mixed else described
 
     def close(self) -> None:
-        self._job = None
-        self._background.close()
+        self._read_ahead = None
+        self._workers.close()
 
 
 def _fetch(

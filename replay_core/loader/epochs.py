@@ -1,15 +1,16 @@
 """Shuffled passes over tables, without replacement."""
 
-import math
-from collections.abc import Sequence
+import functools
+from typing import Any
 
 import numpy as np
 
 from replay_core.batch import MixedInfo, SampleInfo
 from replay_core.client import batches
-from replay_core.client.backend import LaterUpdates
+from replay_core.client.backend import UpdateSource
 from replay_core.client.core import Core
-from replay_core.engine.calls import NO_KEYS, Update
+from replay_core.client.handover import Handover
+from replay_core.engine.calls import NO_KEYS
 from replay_core.errors import InvalidInputError
 from replay_core.loader.shares import Shares
 from replay_core.storage.reading import Block, assemble
@@ -24,15 +25,22 @@ class Epochs:
     def __init__(self, core: Core, shares: Shares, epochs: float, drop_last: bool, seed: int | None) -> None:
         if shares.mixed:
             raise InvalidInputError("epochs= passes over one table; a mix of tables is sampled")
-        self._core, self._shares, self._table, self._left = core, shares, shares.tables[0], epochs
+        self._core = core
+        self._shares = shares
+        self._table = shares.tables[0]
+        self._epochs_left = epochs
         self._drop_last = drop_last or len(shares.shape) > 1
-        self._random, self._keys = np.random.default_rng(seed), NO_KEYS
+        self._random = np.random.default_rng(seed)
+        self._keys = NO_KEYS  # those that the epoch has yet to give
 
     def next(
-        self, updates: Sequence[Update], later: LaterUpdates, beta: float, patience: Patience
+        self, updates: UpdateSource, beta: float, patience: Patience, handover: Handover
     ) -> tuple[SampleInfo | MixedInfo, Block]:
-        if updates:
-            self._core.backend.update(updates, patience)
+        if due := updates.due():
+            self._core.backend.update(due, patience)
+            updates.confirm()
+        position = self._keys, self._epochs_left, self._random.bit_generator.state
+        handover.on_failure(functools.partial(self._go_back, *position))
         while True:
             if not len(self._keys):
                 self._start_epoch(patience)
@@ -41,23 +49,31 @@ class Epochs:
             if count == self._shares.total or (count and not self._drop_last):
                 return batches.info_of(info), assemble(blocks, count)
 
+    def _go_back(self, keys: np.ndarray, epochs_left: float, random_state: Any) -> None:
+        self._keys = keys
+        self._epochs_left = epochs_left
+        self._random.bit_generator.state = random_state
+
     def _start_epoch(self, patience: Patience) -> None:
-        if self._left <= 0:
+        if self._epochs_left <= 0:
             raise StopIteration
         keys = self._core.backend.keys(self._table, patience)
         needed = self._shares.total if self._drop_last else 1
         if len(keys) < needed:
             raise InvalidInputError(f"table {self._table!r} holds {len(keys)} items, but an epoch needs {needed}")
         self._keys = self._random.permutation(keys)
-        self._left -= self._left < math.inf
+        self._epochs_left -= 1  # math.inf stays infinite
 
     def _read(self, patience: Patience) -> tuple[np.ndarray, list[Block]]:
-        """The epoch's next live items, up to a batch. A failure leaves the epoch where it was."""
-        keys, infos, count = self._keys, [], 0
+        """The epoch's next live items, up to a batch."""
+        keys = self._keys
+        count = 0
+        infos = []
         blocks: list[Block] = []
         while count < self._shares.total and len(keys):
             wanted = self._shares.total - count
-            drawn, keys = self._core.backend.fetch(self._table, keys[:wanted], patience), keys[wanted:]
+            drawn = self._core.backend.fetch(self._table, keys[:wanted], patience)
+            keys = keys[wanted:]
             rows = np.arange(count, count + drawn.info.shape[1])
             is_whole = not count and drawn.places is None
             blocks += drawn.data if is_whole else [block.moved(rows) for block in drawn.data]

@@ -1,14 +1,21 @@
-"""Priority updates that wait for a loader's next batch."""
+"""Priority updates, acks and nacks that wait for a loader's next batch."""
 
-import threading
-from collections.abc import Sequence
-from typing import Any
+import contextlib
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from replay_core.engine.calls import Update
+from replay_core.client.backend import Backend
+from replay_core.engine.calls import NO_PRIORITIES, Action, Update
+from replay_core.errors import InvalidInputError, NotFoundError
 from replay_core.structure.arrays import to_numpy
 from replay_core.structure.keys import as_keys, as_priorities, as_update
+from replay_core.sync import Turn
+from replay_core.waiting import Patience
+
+Result = TypeVar("Result")
 
 
 class _CudaCopy:
@@ -17,7 +24,8 @@ class _CudaCopy:
     def __init__(self, tensor: Any) -> None:
         import torch
 
-        self._host, self._done = tensor.detach().to("cpu", non_blocking=True), torch.cuda.Event()
+        self._host = tensor.detach().to("cpu", non_blocking=True)
+        self._done = torch.cuda.Event()
         self._done.record(torch.cuda.current_stream(tensor.device))
 
     def result(self) -> Any:
@@ -44,13 +52,26 @@ def _snapshot(value: Any) -> tuple[Any, bool]:
     return value, False
 
 
-class PendingUpdates:
-    """Updates in the order given. Those on the host are checked at once, those on a device when they are due."""
+class _Entry(NamedTuple):
+    keys: Any
+    priorities: Any
+    action: Action
+    is_on_device: bool
 
-    def __init__(self, tables: Sequence[str]) -> None:
+
+class PendingUpdates:
+    """Updates in the order given. Those on the host are checked at once, those on a device when they are due.
+
+    Any thread may `add`. The rest is called `in_turn`. An update stays here until the service has confirmed it.
+    """
+
+    def __init__(self, tables: Sequence[str], max_lag: int) -> None:
         self._tables = tables
-        self._entries: list[tuple[Any, Any, bool]] = []
-        self._lock = threading.Lock()
+        self._max_lag = max_lag
+        self._entries: dict[int, _Entry] = {}
+        self._numbers = itertools.count()
+        self._sent: list[int] = []
+        self._turn = Turn()
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -58,37 +79,86 @@ class PendingUpdates:
     def add(self, keys: Any, priorities: Any) -> None:
         on_device = False
         if type(keys) is not np.ndarray or type(priorities) is not np.ndarray:
-            (keys, keys_on_device), (priorities, priorities_on_device) = _snapshot(keys), _snapshot(priorities)
+            keys, keys_on_device = _snapshot(keys)
+            priorities, priorities_on_device = _snapshot(priorities)
             on_device = keys_on_device or priorities_on_device
-            if on_device:
-                if not keys_on_device:
-                    keys = to_numpy(keys, "keys").copy()
-                    as_keys(keys)
-                if not priorities_on_device:
-                    given = to_numpy(priorities, "priorities")
-                    priorities = as_priorities(given, given.size).reshape(given.shape)
+            if on_device and not keys_on_device:
+                keys = to_numpy(keys, "keys").copy()
+                as_keys(keys)
+            if on_device and not priorities_on_device:
+                given = to_numpy(priorities, "priorities")
+                priorities = as_priorities(given, given.size).reshape(given.shape)
         if not on_device:
             keys, priorities = as_update(keys, priorities)
-        with self._lock:
-            self._entries.append((keys, priorities, on_device))
+        self._entries[next(self._numbers)] = _Entry(keys, priorities, Action.PRIORITIZE, on_device)
 
-    def take(self, lag: int) -> list[Update]:
-        """Remove and return all updates but the last `lag`. A faulty one raises and is dropped; the others stay."""
-        with self._lock:
-            entries = self._entries
-            due = max(len(entries) - lag, 0)
-            for index in range(due):
-                if entries[index][2]:
-                    try:
-                        entries[index] = *as_update(_fetched(entries[index][0]), _fetched(entries[index][1])), False
-                    except Exception:
-                        del entries[index]
-                        raise
-            self._entries = entries[due:]
-        # Keys are unique within a service, so each table of a mix picks out its own and skips the rest.
-        return [Update(table, keys, priorities) for keys, priorities, _ in entries[:due] for table in self._tables]
+    def add_lease_end(self, keys: Any, action: Action) -> None:
+        keys, on_device = _snapshot(keys)
+        if not on_device:
+            keys = as_keys(keys).copy()
+        self._entries[next(self._numbers)] = _Entry(keys, NO_PRIORITIES, action, on_device)
 
-    def put_back(self, updates: Sequence[Update]) -> None:
-        """Undo a `take` whose updates may not have arrived."""
-        with self._lock:
-            self._entries[:0] = [(keys, priorities, False) for _, keys, priorities, _ in updates[:: len(self._tables)]]
+    def in_turn(self, patience: Patience, work: Callable[..., Result], *arguments: Any) -> Result:
+        """One thread sends at a time, so that updates reach the table in the order given."""
+        return self._turn.run(lambda: patience.next_slice("another thread is using the loader"), work, *arguments)
+
+    def due(self) -> list[Update]:
+        """What must arrive before the next batch is drawn: all but the last `max_lag` priority updates."""
+        return self._select(self._max_lag)
+
+    def all(self) -> list[Update]:
+        return self._select(0)
+
+    def _select(self, lag: int) -> list[Update]:
+        """A faulty update raises and is dropped; the others stay."""
+        self._sent = []
+        entries = self._entries.copy()
+        if lag:
+            for number in [number for number, each in entries.items() if each.action == Action.PRIORITIZE][-lag:]:
+                del entries[number]
+        updates = []
+        for number, entry in entries.items():
+            if entry.is_on_device:
+                entry = self._bring_to_host(number, entry)
+            # Keys are unique within a service, so each table of a mix picks out its own and skips the rest.
+            updates += [Update(table, entry.keys, entry.priorities, entry.action) for table in self._tables]
+        self._sent = list(entries)
+        return updates
+
+    def _bring_to_host(self, number: int, entry: _Entry) -> _Entry:
+        try:
+            if entry.action == Action.PRIORITIZE:
+                keys, priorities = as_update(_fetched(entry.keys), _fetched(entry.priorities))
+            else:
+                keys, priorities = as_keys(_fetched(entry.keys)), NO_PRIORITIES
+        except Exception:
+            del self._entries[number]
+            raise
+        self._entries[number] = _Entry(keys, priorities, entry.action, False)
+        return self._entries[number]
+
+    def confirm(self) -> None:
+        """The updates that were last given out have arrived. Oldest first, so that a repeat can't undo a later one."""
+        for number in self._sent:
+            self._entries.pop(number, None)
+        self._sent = []
+
+    def send(self, backend: Backend, patience: Patience) -> None:
+        """Deliver all updates."""
+        if updates := self.all():
+            try:
+                backend.update(updates, patience)
+            except (InvalidInputError, NotFoundError):
+                self.salvage(backend, patience)
+                raise
+            self.confirm()
+
+    def salvage(self, backend: Backend, patience: Patience) -> None:
+        """After a refusal, send each update alone. One that is refused itself would be for ever, and is dropped."""
+        for number in self._sent:
+            if (entry := self._entries.get(number)) is not None:
+                for table in self._tables:
+                    with contextlib.suppress(InvalidInputError, NotFoundError):
+                        backend.update([Update(table, entry.keys, entry.priorities, entry.action)], patience)
+                del self._entries[number]
+        self._sent = []

@@ -4,9 +4,8 @@ import contextlib
 import random
 import re
 import secrets
-import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,15 +14,18 @@ from google.protobuf.message import DecodeError
 
 from replay_core.errors import InvalidInputError, ReplayError, log, warn
 from replay_core.limits import check_timeout
+from replay_core.sync import Mutex
 from replay_core.transport import codec
 from replay_core.transport.access import PathLike, channel_credentials, check_token, read_pem
 from replay_core.transport.framing import Payload
 from replay_core.transport.links import GrpcLink, LinkDown, SocketLink, Watch
 from replay_core.transport.listeners import SocketListener
-from replay_core.transport.schema import PROTOCOL, Reply, Request
+from replay_core.transport.schema import FEATURES, PROTOCOL, Reply, Request
 from replay_core.waiting import SLICE, Patience
 
 Address = str | Callable[[], str]
+Link = GrpcLink | SocketLink
+_FIRST_PAUSE = 0.005  # seconds between tries to connect; it doubles
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,11 +60,12 @@ class Endpoint:
     def __init__(self, address: Address, access: Access) -> None:
         if not callable(address):
             _check_address(address)
-        self.source, self.access = address, access
+        self.source = address
+        self.access = access
         self.address = address if isinstance(address, str) else "an address yet to be looked up"
         self.epoch = 0
         self.shortcut: tuple[str, str, bytes] | None = None  # an address, its Unix socket, and who answered there
-        self._lock = threading.Lock()
+        self._lock = Mutex()
 
     def resolve(self) -> str:
         if callable(self.source):
@@ -73,33 +76,49 @@ class Endpoint:
         return self.address
 
     def note_welcome(self, welcome: Any) -> None:
-        with self._lock:
-            before, self.epoch = self.epoch, welcome.epoch
+        before = self._lock.run(self._swap_epoch, welcome.epoch)
         if before not in (0, welcome.epoch):
             lost = (
                 "what followed its last checkpoint" if welcome.restored else "it had no checkpoint, so all that it held"
             )
             warn(f"the server at {self.address} has restarted: {lost} is gone")
 
+    def _swap_epoch(self, epoch: int) -> int:
+        before = self.epoch
+        self.epoch = epoch
+        return before
+
 
 class Lane:
     """Carries one request at a time."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint, self._id, self._serial = endpoint, secrets.randbits(63) | 1, 0
-        self._link: GrpcLink | SocketLink | None = None
+        self._endpoint = endpoint
+        self._id = secrets.randbits(63) | 1
+        self._serial = 0
+        # Set only while the link is greeted and idle. After any error, Ctrl-C too, a reply may still be on its way.
+        self._link: Link | None = None
+        self._features: Sequence[str] = ()
+
+    @property
+    def is_connected(self) -> bool:
+        return self._link is not None
 
     def call(
-        self, request: Any, payload: Payload, patience: Patience, *, expect: float = 0.0, resume: bool = False
+        self, request: Any, payload: Payload, patience: Patience, *, expect: float = 0.0, needs: str = ""
     ) -> tuple[Any, np.ndarray]:
-        """The reply and its payload. The server is expected to be silent for `expect` seconds.
+        """The reply and its payload.
 
-        With `resume`, the request takes the place of the last one, whose reply never came.
+        The server is expected to be silent for `expect` seconds. It must have the feature that the request `needs`.
         """
-        self._serial += not resume
-        request.lane, request.serial = self._id, self._serial
-        message, endpoint = request.SerializeToString(), self._endpoint
-        limit, failed_at, pause = endpoint.access.connect_timeout, None, 0.005
+        self._serial += 1
+        request.lane = self._id
+        request.serial = self._serial
+        message = request.SerializeToString()
+        endpoint = self._endpoint
+        limit = endpoint.access.connect_timeout
+        failed_at = None
+        pause = _FIRST_PAUSE
 
         def watch(since: float) -> None:
             if time.monotonic() - since > expect + SLICE or patience.cancelled():
@@ -108,80 +127,95 @@ class Lane:
 
         while True:
             try:
-                if self._link is None:
-                    self._connect(watch)
-                reply = self._exchange(message, payload, watch)
+                reply, reply_payload = self._try(message, payload, watch, needs)
             except LinkDown as error:
-                if failed_at is None:
+                if failed_at is None:  # an idle connection may simply have gone stale, so one retry is always allowed
                     failed_at = time.monotonic()
                     log.info("no connection to %s (%s); trying again", endpoint.address, error)
-                if pause > 0.005:  # an idle connection may simply have gone stale, so one retry is always allowed
-                    patience.check_server(
-                        f"the server at {endpoint.address} is unreachable ({error})", failed_at, limit
-                    )
-                time.sleep(
-                    max(min(pause * random.SystemRandom().uniform(0.5, 1), patience.deadline - time.monotonic()), 0)
-                )
+                else:
+                    reason = f"the server at {endpoint.address} is unreachable ({error})"
+                    patience.check_server(reason, failed_at, limit)
+                jittered = pause * random.SystemRandom().uniform(0.5, 1)
+                time.sleep(max(min(jittered, patience.deadline - time.monotonic()), 0))
                 pause = min(2 * pause, SLICE)
             else:
                 patience.unreachable_since = None
-                return reply
+                if reply.HasField("error"):
+                    raise codec.get_error(reply.error)
+                return reply, reply_payload
 
-    def _exchange(self, message: bytes, payload: Payload, watch: Watch) -> tuple[Any, np.ndarray]:
-        link, self._link = self._link, None  # after any error, Ctrl-C too, a reply may still be on its way
-        if link is None:
-            raise LinkDown("the connection was closed")
+    def _try(self, message: bytes, payload: Payload, watch: Watch, needs: str) -> tuple[Any, np.ndarray]:
+        link = self._link or self._connect(watch)
+        if needs and needs not in self._features:
+            self.close()  # the next server at this address may have it
+            raise InvalidInputError(
+                f"the server at {self._endpoint.address} is too old for {FEATURES[needs]}: upgrade its replay-core"
+            )
+        self._link = None
+        answer = self._exchange(link, message, payload, watch)
+        self._link = link
+        return answer
+
+    def _exchange(self, link: Link, message: bytes, payload: Payload, watch: Watch) -> tuple[Any, np.ndarray]:
         try:
             raw, reply_payload = link.exchange(message, payload, watch)
-            reply = Reply.FromString(raw)
+            return Reply.FromString(raw), reply_payload
         except BaseException as error:
             link.close()
             if isinstance(error, DecodeError):
                 raise ReplayError(f"the server at {self._endpoint.address} sent a malformed reply") from None
             raise
-        self._link = link
-        if reply.HasField("error"):
-            raise codec.get_error(reply.error)
-        return reply, reply_payload
 
-    def _connect(self, watch: Watch) -> None:
+    def _connect(self, watch: Watch) -> Link:
         endpoint = self._endpoint
-        address, access, shortcut = endpoint.resolve(), endpoint.access, endpoint.shortcut
-        if shortcut is not None and shortcut[0] == address and self._take_socket(*shortcut, watch):
-            return
-        self._link = over_grpc = GrpcLink(address, access.token, access.credentials())
-        welcome = self._greet("", watch)
+        access = endpoint.access
+        address = endpoint.resolve()
+        shortcut = endpoint.shortcut
+        link: Link | None = None
+        if shortcut is not None and shortcut[0] == address:
+            link = self._open_socket(*shortcut, watch)
+        if link is not None:
+            self._link = link
+            return link
+        over_grpc = GrpcLink(address, access.token, access.credentials())
+        welcome = self._greet(over_grpc, "", watch)
         # Another port means a proxy or a tunnel, which whoever chose the address wants used.
         if access.same_host and SocketListener.available and welcome.socket and address.endswith(f":{welcome.port}"):
             try:
-                if not self._take_socket(address, welcome.socket, None, watch):
-                    self._link = over_grpc
-            finally:
-                if self._link is not over_grpc:
-                    over_grpc.close()
+                link = self._open_socket(address, welcome.socket, None, watch)
+            except BaseException:
+                over_grpc.close()
+                raise
+        if link is None:
+            link = over_grpc
+        else:
+            over_grpc.close()
+        self._link = link
         endpoint.note_welcome(welcome)
+        return link
 
-    def _take_socket(self, address: str, name: str, peer: bytes | None, watch: Watch) -> bool:
+    def _open_socket(self, address: str, name: str, peer: bytes | None, watch: Watch) -> SocketLink | None:
         """Once a server has gone, anyone may take its socket's name, so a remembered one must have the same peer."""
         with contextlib.suppress(LinkDown):
             link = SocketLink(name)
             if peer in (None, link.peer):
-                self._link = link
-                self._greet(self._endpoint.access.token or "", watch)
+                self._greet(link, self._endpoint.access.token or "", watch)
                 self._endpoint.shortcut = address, name, link.peer
-                return True
+                return link
             link.close()
-        return False
+        return None
 
-    def _greet(self, token: str, watch: Watch) -> Any:
+    def _greet(self, link: Link, token: str, watch: Watch) -> Any:
         hello = Request(lane=self._id, hello={"protocol": PROTOCOL, "token": token})
-        try:
-            return self._exchange(hello.SerializeToString(), (), watch)[0].welcome
-        except BaseException:
-            self.close()
-            raise
+        reply, _ = self._exchange(link, hello.SerializeToString(), (), watch)
+        if reply.HasField("error"):
+            link.close()
+            raise codec.get_error(reply.error)
+        self._features = tuple(reply.welcome.features)
+        return reply.welcome
 
     def close(self) -> None:
-        link, self._link = self._link, None
+        link = self._link
+        self._link = None
         if link is not None:
             link.close()

@@ -4,6 +4,7 @@
 a second, and whatever that raises ends the exchange. After any error a link is of no further use.
 """
 
+import _thread
 import contextlib
 import functools
 import itertools
@@ -12,7 +13,6 @@ import queue
 import re
 import socket
 import struct
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -22,6 +22,8 @@ import numpy as np
 
 from replay_core.errors import AuthenticationError, InvalidInputError
 from replay_core.limits import MAX_BATCH_BYTES
+from replay_core.sync import Flag
+from replay_core.threads import start_thread
 from replay_core.transport import framing
 from replay_core.transport.listeners import shut
 from replay_core.transport.runtime import OPTIONS, claim_grpc, grpc, spare_at_exit
@@ -31,6 +33,7 @@ from replay_core.transport.service import REFUSED_TOKEN
 
 Watch = Callable[[float], None]
 _TICK = 0.1
+_HANG_UP_SECONDS = 0.5
 _MAX_REPLY_BYTES = 2 * MAX_BATCH_BYTES
 
 
@@ -77,57 +80,100 @@ class SocketLink:
 
 
 class GrpcLink:
+    """gRPC's Python code is not safe against Ctrl-C, and can't time out one read. So another thread makes its calls."""
+
     def __init__(self, address: str, token: str | None, credentials: Any) -> None:
         claim_grpc()
-        # A channel of its own: a shared one would make this attempt wait out another's back-off.
-        options = [*OPTIONS, ("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
-        options += [("grpc.service_config_disable_resolution", 1), ("grpc.enable_retries", 0)]
-        if credentials:
-            channel = grpc.secure_channel(address, credentials, options)
-        else:
-            channel = grpc.insecure_channel(address, options)
-        self._outbox: queue.SimpleQueue[Iterator[bytes] | None] = queue.SimpleQueue()
-        metadata = [("authorization", f"Bearer {token}")] if token else []
-        frames = itertools.chain.from_iterable(iter(self._outbox.get, None))
-        self._stream = _uninterrupted(lambda: channel.stream_stream(f"/{SERVICE}/Exchange")(frames, metadata=metadata))
-        spare_at_exit(channel, self._stream)
-        self._watch: Watch | None = None
-        self._since = 0.0
-        self._verdict: tuple[Watch, Exception] | None = None
-        self.close = weakref.finalize(self, _hang_up, self._stream, self._outbox, channel, os.getpid())
-        self.close.atexit = False
-        _watch_over(self)
+        self._stream = _Stream()
+        self._hang_up = weakref.finalize(self, self._stream.hang_up)
+        self._hang_up.atexit = False  # writers still flush at exit
+        start_thread("gRPC connection", self._stream.run, address, token, credentials)
 
     def exchange(self, message: bytes, payload: framing.Payload, watch: Watch) -> tuple[bytes, np.ndarray]:
-        self._since, self._watch = time.monotonic(), watch
-        try:
-            self._outbox.put(map(self._note_progress, framing.to_frames(message, payload)))
-            reply = framing.from_frames(lambda: self._note_progress(next(self._stream)), _MAX_REPLY_BYTES)
-        except StopIteration:
-            raise LinkDown("the server closed the connection") from None
-        except grpc.RpcError as error:
-            # A verdict on an earlier exchange, whose reply came just in time, is none on this one.
-            raise self._verdict[1] if self._verdict and self._verdict[0] is watch else _translate(error) from None
-        finally:
-            self._watch = None
-        if len(reply[1]) > framing.PIECE_BYTES:
-            _keep_freed_pages()
-        return reply
+        stream = self._stream
+        stream.send(framing.to_frames(message, payload))
+        while True:
+            try:
+                reply = stream.replies.get(timeout=_TICK)
+            except queue.Empty:
+                watch(stream.last_progress)
+                continue
+            if isinstance(reply, Exception):
+                raise reply
+            if len(reply[1]) > framing.PIECE_BYTES:
+                _keep_freed_pages()
+            return reply
+
+    def close(self) -> None:
+        self._stream.hang_up()
+        self._stream.ended.wait(_HANG_UP_SECONDS)
+
+
+class _Stream:
+    """One call of the `Exchange` RPC. It doesn't refer to its link, so a link that is dropped hangs up."""
+
+    def __init__(self) -> None:
+        self.replies: queue.SimpleQueue[tuple[bytes, np.ndarray] | Exception] = queue.SimpleQueue()
+        self.last_progress = 0.0
+        self.ended = Flag()
+        self._requests: queue.SimpleQueue[Iterator[bytes] | None] = queue.SimpleQueue()
+        self._call: Any = None
+        self._is_hung_up = False
+        self._process = os.getpid()
+
+    def send(self, frames: Iterator[bytes]) -> None:
+        self.last_progress = time.monotonic()
+        self._requests.put(map(self._note_progress, frames))
 
     def _note_progress(self, frame: bytes) -> bytes:
-        self._since = time.monotonic()
+        self.last_progress = time.monotonic()
         return frame
 
-    def check(self) -> None:
-        """gRPC can't time out one read of a stream, so another thread watches and cancels."""
-        watch = self._watch
-        if watch is not None and time.monotonic() - self._since >= _TICK:
-            try:
-                watch(self._since)
-            except Exception as error:
-                if self._watch is watch:
-                    self._verdict = watch, error
-                    self._stream.cancel()
+    def run(self, address: str, token: str | None, credentials: Any) -> None:
+        try:
+            with _open_channel(address, credentials) as channel:
+                try:
+                    self._read_replies(channel, token)
+                finally:
+                    self._requests.put(None)
+        except Exception as error:
+            self.replies.put(_translate(error))
+        finally:
+            self._call = None
+            self.ended.set()
+
+    def _read_replies(self, channel: Any, token: str | None) -> None:
+        frames = itertools.chain.from_iterable(iter(self._requests.get, None))
+        metadata = [("authorization", f"Bearer {token}")] if token else []
+        call = self._call = channel.stream_stream(f"/{SERVICE}/Exchange")(frames, metadata=metadata)
+        spare_at_exit(channel, call)
+        while not self._is_hung_up and self.replies.qsize() < 2:  # a server that answers unasked must not fill memory
+            self.replies.put(framing.from_frames(lambda: self._note_progress(next(call)), _MAX_REPLY_BYTES))
+        raise LinkDown("the connection was closed")
+
+    def hang_up(self) -> None:
+        """Returns at once, and so may be called by the garbage collector."""
+        if self._process != os.getpid():
+            self.ended.set()
+            return
+        self._is_hung_up = True
+        self._requests.put(None)  # a server that is alive ends the call for this alone
+        if (call := self._call) is not None:
+            with contextlib.suppress(RuntimeError, MemoryError):
+                _thread.start_new_thread(call.cancel, ())
+
+
+def _open_channel(address: str, credentials: Any) -> Any:
+    options = [
+        *OPTIONS,
+        ("grpc.use_local_subchannel_pool", 1),  # a shared one would make this attempt wait out another's back-off
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.service_config_disable_resolution", 1),
+        ("grpc.enable_retries", 0),
+    ]
+    if credentials:
+        return grpc.secure_channel(address, credentials, options)
+    return grpc.insecure_channel(address, options)
 
 
 @functools.cache
@@ -140,6 +186,12 @@ def _keep_freed_pages() -> None:
 
 
 def _translate(error: Any) -> Exception:
+    if isinstance(error, StopIteration):
+        return LinkDown("the server closed the connection")
+    if isinstance(error, RuntimeError):  # gRPC could not start a thread
+        return LinkDown(str(error))
+    if not isinstance(error, grpc.RpcError):
+        return error  # type: ignore[no-any-return]
     if error.code() == grpc.StatusCode.UNAUTHENTICATED:
         return AuthenticationError(REFUSED_TOKEN)
     if error.code() == grpc.StatusCode.UNIMPLEMENTED:
@@ -147,31 +199,6 @@ def _translate(error: Any) -> Exception:
     if re.search("CERTIFICATE_VERIFY_FAILED|not in peer certificate|Hostname Verification", error.details() or ""):
         return AuthenticationError(f"the server's certificate is not trusted for this address: {error.details()}")
     return LinkDown(error.details())
-
-
-def _hang_up(stream: Any, outbox: Any, channel: Any, pid: int) -> None:
-    if pid == os.getpid():
-        with contextlib.suppress(queue.Empty):  # Ctrl-C may have left one of the stream's locks held
-            _uninterrupted(lambda: (stream.cancel(), outbox.put(None), channel.close()), 0.5)
-
-
-def _uninterrupted(work: Callable[[], Any], timeout: float | None = None) -> Any:
-    """Work where Ctrl-C cannot land: a gRPC call half made, or a channel half closed, hangs its destructor for ever."""
-    if threading.current_thread() is not threading.main_thread() or not threading.main_thread().is_alive():
-        return work()
-    outcome: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
-
-    def run() -> None:
-        try:
-            outcome.put((work(), None))
-        except Exception as error:
-            outcome.put((None, error))
-
-    threading.Thread(target=run, name="replay-core gRPC", daemon=True).start()
-    result, error = outcome.get(timeout=timeout)
-    if error is not None:
-        raise error
-    return result
 
 
 _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
@@ -185,27 +212,3 @@ def _let_go_in_child() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_let_go_in_child)
-
-
-_watched: list["weakref.ref[GrpcLink]"] = []
-_watched_lock = threading.Lock()
-
-
-def _watch_over(link: GrpcLink) -> None:
-    with _watched_lock:
-        if not _watched:
-            threading.Thread(target=_watch_links, name="replay-core watchdog", daemon=True).start()
-        _watched.append(weakref.ref(link))
-
-
-def _watch_links() -> None:
-    while True:
-        time.sleep(_TICK)
-        with _watched_lock:
-            _watched[:] = references = [reference for reference in _watched if reference() is not None]
-            if not references:
-                return
-        for reference in references:
-            if link := reference():
-                link.check()
-            del link

@@ -65,10 +65,11 @@ class Metrics:
         yield GaugeMetricFamily("replay_connections", "Open client connections", len(service.connections))
         yield CounterMetricFamily("replay_refused_tokens", "Calls refused for their token", service.gate.refusals)
         if keeper.has_folder:
-            age = time.time() - (keeper.saved_at or keeper.started_at)
+            age = time.time() - (keeper.saver.saved_at or keeper.started_at)
             yield GaugeMetricFamily("replay_checkpoint_age_seconds", "Since the last checkpoint, or the start", age)
-            yield GaugeMetricFamily("replay_checkpoint_seconds", "How long the last save took", keeper.save_seconds)
-            yield CounterMetricFamily("replay_checkpoint_failures", "Saves that failed", keeper.failures)
+            seconds = keeper.saver.save_seconds
+            yield GaugeMetricFamily("replay_checkpoint_seconds", "How long the last save took", seconds)
+            yield CounterMetricFamily("replay_checkpoint_failures", "Saves that failed", keeper.saver.failures)
         yield from self._latency.collect()
         yield from self._process.collect()
 

@@ -11,7 +11,6 @@ import mmap
 import os
 import socket
 import struct
-import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -32,11 +31,12 @@ _BUFFER_BYTES = 2**22
 _UNMAPPED = np.empty(0, np.uint8)
 # Waking a sleeping process costs more than most requests do. So an end whose peer has been quick polls instead.
 _POLL_NS = 1_000_000
-_polling = threading.Lock()  # one thread a process
 
 
 class Channel:
     """Peers take turns, so a read never runs into the next message."""
+
+    _polling_until = 0  # one thread of a process polls at a time; unlike a lock, a time runs out after an interrupt
 
     def __init__(self, connection: socket.socket) -> None:
         from replay_core.kernels.polling import poll_until
@@ -102,12 +102,13 @@ class Channel:
 
     def receive(self, limit: int, idle: Idle) -> tuple[bytes, np.ndarray]:
         """A message and its payload. On the client, the payload lasts only until the next message is sent."""
-        deadline, start = time.monotonic_ns() + _POLL_NS, b""
-        if self._was_quick and _polling.acquire(False):
-            try:
-                self._poll_until(self.socket.fileno(), deadline)
-            finally:
-                _polling.release()
+        now = time.monotonic_ns()
+        deadline = now + _POLL_NS
+        if self._was_quick and now >= Channel._polling_until:
+            Channel._polling_until = deadline
+            self._poll_until(self.socket.fileno(), deadline)
+            Channel._polling_until = 0
+        start = b""
         while len(start) < _SIZES.size:
             start += self._read(idle, self.socket.recv, _FIRST_READ)
         self._was_quick = time.monotonic_ns() < deadline

@@ -11,7 +11,8 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 PROTOCOL = 1
 LEASES = "leases"
-FEATURES = (LEASES,)  # of this release's server, which lists them in its greeting
+# What this release's server lists in its greeting, and the options that a client refuses without each.
+FEATURES = {LEASES: "lease=, ack and nack"}
 SERVICE = "replay_core.v1.Replay"
 
 _pool = descriptor_pool.DescriptorPool()

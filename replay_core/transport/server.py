@@ -57,7 +57,7 @@ class Server:
 
             metrics_port = check_int("metrics_port", metrics_port, 0, 65535)
         keeper = Keeper(tables, checkpoint_dir, checkpoint_interval, keep_checkpoints, restore)
-        service = Service(keeper.engine, gate, keeper.restored)
+        service = Service(keeper.engine, gate, keeper.save, keeper.restored)
         bracketed = f"[{host}]" if ":" in host else host
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as listeners:
             undo.callback(keeper.close)
@@ -81,12 +81,15 @@ class Server:
         if token is not None and identity is None and not is_loopback(host):
             log.warning("without tls_cert and tls_key, the token and the data cross the network unencrypted")
 
-    def checkpoint(self) -> str:
-        """Save all tables while serving goes on, and return the checkpoint's path."""
+    def checkpoint(self, path: PathLike | None = None, *, timeout: float | None = None) -> str:
+        """Save all tables while serving goes on, and return the checkpoint's path.
+
+        With `path`, save to that folder instead of `checkpoint_dir`. It then holds all that `restore=path` needs.
+        """
         keeper = getattr(self, "_keeper", None)
         if keeper is None or self._pid != os.getpid():
             raise ClosedError("the server is stopped, or belongs to another process")
-        return str(keeper.save())
+        return str(keeper.save(path, timeout))
 
     def stop(self, *, checkpoint: bool = False) -> str | None:
         """Stop serving, and let go of the tables.

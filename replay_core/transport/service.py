@@ -5,6 +5,7 @@ import contextlib
 import math
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,7 +48,8 @@ class _Lane:
 class Service:
     """What all connections of a server share."""
 
-    def __init__(self, engine: Engine, gate: Gate, restored: bool = False) -> None:
+    def __init__(self, engine: Engine, gate: Gate, save: Callable[[], str], restored: bool = False) -> None:
+        self.save = save
         self.engine, self.gate = engine, gate
         self.welcome: dict[str, Any] = {"epoch": engine.epoch, "restored": restored}
         self.metrics: Any = None  # a `Metrics`, if they are served
@@ -237,7 +239,7 @@ class Connection:
     def _on_checkpoint(self, request: Any, reply: Any, payload: np.ndarray) -> None:
         if self._engine.closed:
             raise ClosedError("the server is stopping")
-        reply.path = self._engine.checkpoint().encode(errors="backslashreplace").decode()
+        reply.path = self._service.save().encode(errors="backslashreplace").decode()
 
 
 def _unnamed_handover(lane: int, serial: int) -> int:

@@ -20,7 +20,7 @@ from replay_core.structure import arrays
 from replay_core.structure.keys import as_priorities
 from replay_core.writers.kinds import ItemKind
 from replay_core.writers.schema import Group, Schema
-from replay_core.writers.sender import Sender
+from replay_core.writers.worker import Worker
 
 _ITEMS_AT_ONCE = 2**14
 _HEAD_BYTES_AT_ONCE = 2**23
@@ -30,13 +30,13 @@ _BATCH_BYTES, _EPISODES_AT_ONCE = 2**25, 16  # of a batch for a priority functio
 class Builder:
     def __init__(
         self,
-        sender: Sender,
+        worker: Worker,
         items: Mapping[str, ItemKind],
         schema: Schema,
         num_envs: int,
         priority: Callable[[Any], Any] | None,
     ) -> None:
-        self._sender, self._store, self._items, self._priority = sender, sender.store, items, priority
+        self._worker, self._store, self._items, self._priority = worker, worker.store, items, priority
         self._schema = schema
         self._frames = {
             id(group): StackWriter(self._store, num_envs, group.cells, group.size, is_coded=group.codec == FRAME)
@@ -122,7 +122,7 @@ class Builder:
                 view = ItemView(self._store.blobs, np.ascontiguousarray(mine["head"]), (layout,))
                 function = kind.priority or self._priority
                 priorities = NO_PRIORITIES if function is None else _priorities(function, view)
-                self._sender.put(table, view, priorities, mine["env"])
+                self._worker.put(table, view, priorities, mine["env"])
                 release_items(self._store.state, view.heads, layout.plan)
 
     def forget_frames(self) -> None:

@@ -7,25 +7,23 @@ from typing import Any
 import numpy as np
 
 from replay_core.client.core import Core
-from replay_core.errors import InvalidInputError, SignatureError, warn
+from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.kernels.step_blobs import RESET, STEP
 from replay_core.structure import arrays
 from replay_core.writers import envs as conventions
-from replay_core.writers.envs import NEXT_STEP, SAME_STEP, Games, SentActions
+from replay_core.writers.boundaries import Boundaries, EnvStates
+from replay_core.writers.envs import SAME_STEP, SentActions
 from replay_core.writers.kinds import ItemKind
 from replay_core.writers.parts import FLAG, FLOAT, Part, scalars
-from replay_core.writers.schema import Schema
-from replay_core.writers.staging import StepLog, with_resets
-
-_UNSURE = "Is the mode right? Mark an end that has no reset with continues="
+from replay_core.writers.staging import Entries, StepLog, with_resets
 
 
 class EnvWriter:
     """Turns the steps of environments into items. Get one from `Client.env_writer`; use it from one thread at a time.
 
     Steps are copied at the call and sent in the background. A call blocks only while the buffer is full, and an error
-    of the background surfaces at the next call. A call that raises has written nothing. A writer that is dropped
-    closes itself.
+    of the background surfaces at the next call. A call that raises has written nothing; one that Ctrl-C interrupts has
+    written all or nothing. A writer that is dropped closes itself.
 
     Args:
         items: For each table, the kind of item to make. The tables share their steps.
@@ -53,17 +51,16 @@ class EnvWriter:
     ) -> None:
         self.num_envs, self.autoreset = conventions.read_env(env, num_envs, autoreset)
         count = self.num_envs or 1
-        self._env, self._is_ale = env, conventions.is_ale(env)
+        self._env = env
         self._lead: tuple[int, ...] = () if self.num_envs is None else (count,)
-        self._all = self._latest = np.arange(count, dtype=np.int32)  # `_latest` are the envs of the last call's rows
-        self._started = np.zeros(count, bool)
-        self._waiting = np.ones(count, bool)  # for the first observation of an episode
-        self._all_started = self._doubted = False
-        self._games: Games | None = None
+        self._boundaries = Boundaries(env, count, self.autoreset)
+        self._all = self._boundaries.all_envs
+        # The rest changes only in `_commit` and `_commit_reset`, together with the log.
+        self._states = self._boundaries.at_start()
         self._sent: SentActions | None = None
         self._obs: Part | None = None
         self._parts: list[Part] = []  # obs, action and perhaps extras, from the first step on
-        self._early: list[tuple[np.ndarray, list[np.ndarray]]] = []  # resets from before the first step
+        self._early: list[Entries] = []  # resets from before the first step, which fixes the log's fields
         self._log = StepLog(
             core, items, count, priority=priority, compress=compress, max_buffer_bytes=max_buffer_bytes, timeout=timeout
         )
@@ -77,23 +74,25 @@ class EnvWriter:
         for each of those.
         """
         rows = self._all if env_ids is None else self._ids("env_ids", env_ids)
-        envs, lead = rows, self._lead if env_ids is None else (len(rows),)
+        lead = self._lead if env_ids is None else (len(rows),)
         part = self._obs or Part.like("obs", obs, lead)
         columns = part.columns(obs, lead)
+        envs = rows
         if mask is not None:
             chosen = _flags("mask", mask, lead)
-            envs, columns = envs[chosen], [column[chosen] for column in columns]
-        with self._sender.lock:
-            self._log.admit()
-            if not self._parts:
-                self._early.append((envs, [column.copy() for column in columns]))
-            elif len(envs):
-                self._log.append(envs, RESET, columns)
-        self._obs, self._latest = part, rows
-        self._started[envs], self._waiting[envs] = True, False
-        self._all_started = bool(self._started.all())
-        if self._games is not None:
-            self._games.note(envs, None)
+            envs = rows[chosen]
+            columns = [column[chosen] for column in columns]
+        states = self._boundaries.after_reset(self._states, envs, rows)
+        if self._parts:
+            self._log.append([(envs, RESET, columns)], self._commit_reset, part, states, [])
+        else:
+            early = [*self._early, (envs, RESET, [column.copy() for column in columns])]
+            self._log.append([], self._commit_reset, part, states, early)
+
+    def _commit_reset(self, obs: Part, states: EnvStates, early: list[Entries]) -> None:
+        self._obs = obs
+        self._states = states
+        self._early = early
 
     def step(
         self,
@@ -122,7 +121,9 @@ class EnvWriter:
             action_ids: The envs that `action` and `extras` were sent to, if those are not `env_ids`, as in an async
                 pool. The writer keeps each action until its env answers.
         """
-        envs, lead, sent_to = self._all, self._lead, None
+        envs = self._all
+        lead = self._lead
+        sent_to = None
         if env_ids is not None or action_ids is not None or (type(info) is dict and "env_id" in info):
             envs, lead, sent_to = self._route(info, env_ids, action_ids)
         self._write(envs, lead, sent_to, action, obs, reward, terminated, truncated, info, final_obs, extras, continues)
@@ -168,8 +169,8 @@ class EnvWriter:
         if action_ids is not None:
             return envs, (len(envs),), self._ids("action_ids", action_ids)
         if env_ids is None and "episode_frame_number" in info:  # ALE sends actions to the envs that answered last
-            return envs, (len(envs),), self._latest
-        if told is not None or (self._is_ale and len(envs) < len(self._all)):
+            return envs, (len(envs),), self._states.latest
+        if told is not None or (self._boundaries.is_ale and len(envs) < len(self._all)):
             raise InvalidInputError(
                 "an async pool answers for other envs than it was sent actions for, so say whose the actions are: "
                 "action_ids= the ids that they were sent to, or action_ids=env_ids if they are lined up with the "
@@ -181,14 +182,14 @@ class EnvWriter:
         self, envs: np.ndarray, lead: tuple[int, ...], sent_to: np.ndarray | None, action: Any, obs: Any, reward: Any,
         terminated: Any, truncated: Any, info: Any, final_obs: Any, extras: Any, continues: Any,
     ) -> None:  # fmt: skip
-        """Rows are flat here: `lead` holds one or more steps of `envs`. Every check comes before the first change."""
-        everyone, parts, schema = envs is self._all, self._parts, None
-        if not self._all_started and everyone:
-            raise InvalidInputError(f"env {self._started.argmin()} has stepped before writer.reset(obs) was called")
+        """Rows are flat here: `lead` holds one or more steps of `envs`."""
+        states = self._states
+        if envs is self._all and not states.all_started:
+            raise InvalidInputError(f"env {states.started.argmin()} has stepped before writer.reset(obs) was called")
         action_lead = lead if sent_to is None else (len(sent_to),)
-        if not parts:
-            parts, schema = self._plan(obs, lead, action, extras, action_lead)
-        observed, acted = parts[0].columns(obs, lead), parts[1].columns(action, action_lead)
+        parts = self._parts or self._plan(obs, lead, action, extras, action_lead)
+        observed = parts[0].columns(obs, lead)
+        acted = parts[1].columns(action, action_lead)
         if (extras is None) != (len(parts) == 2):
             raise SignatureError("extras must be given at every step or at none")
         if extras is not None:
@@ -196,81 +197,44 @@ class EnvWriter:
         reward = scalars("reward", reward, lead, FLOAT)
         terminated = scalars("terminated", terminated, lead, FLAG)
         truncated = scalars("truncated", truncated, lead, FLAG)
-
-        # After an end, the env `waits` for a first observation, or has `restarted` already, or just goes on.
-        ended = waits = terminated | truncated
         if continues is not None:
-            waits = ended & ~_flags("continues", continues, lead)
-        counters, restarted, last = None, None, observed
-        has_counters = type(info) is dict and "env_id" in info and "episode_frame_number" in info
-        uneventful = has_counters and everyone and self._games is not None and self._games.all_go_on(info)
-        uneventful = uneventful and not np.count_nonzero(ended | self._waiting)
-        if has_counters and not uneventful:
-            counters, self._games = Games.read(info, lead), self._games or Games(len(self._all))
-            same_game, new_game = self._games.compare(envs, counters)
-        if self.autoreset == SAME_STEP:
-            restarted = (waits if counters is None else waits & ~same_game).nonzero()[0]
-            waits = np.zeros(len(ended), bool)
-            if len(restarted):
-                last = self._with_final_obs(parts[0], observed, lead, restarted, final_obs, info)
-        elif final_obs is not None or (type(info) is dict and "final_obs" in info):
+            continues = _flags("continues", continues, lead)
+        if self.autoreset != SAME_STEP and (final_obs is not None or (type(info) is dict and "final_obs" in info)):
             raise InvalidInputError(f"a final_obs belongs to same-step mode, but autoreset is {self.autoreset!r}")
 
-        opening = self._waiting if everyone else self._waiting[envs]  # rows that are first observations, not steps
-        if len(ended) > len(envs):
-            opening = np.concatenate([opening, waits[: -len(envs)]])
-        if counters is not None:
-            opening = opening & ~same_game
-        if np.count_nonzero(opening):
-            self._check_openings(envs, opening, ended, reward, observed[0] if counters is None else None)
-        if counters is not None:  # a reset that the writer was not told of
-            opening |= new_game & ~ended
+        is_first, restarted, states = self._boundaries.find(
+            states, envs, lead, terminated | truncated, continues, reward, observed[0], info
+        )
+        last = observed
+        if len(restarted):
+            last = self._with_final_obs(parts[0], observed, lead, restarted, final_obs, info)
+        sent = self._sent
+        if sent_to is not None:
+            acted, sent = (sent or SentActions.none(len(self._all), acted)).pair(sent_to, acted, envs, is_first)
+        entries = _entries(envs, is_first, [*last, *acted, reward, terminated, truncated], restarted, observed)
+        self._log.append(self._early + entries, self._commit, parts, states, sent)
 
-        with self._sender.lock:
-            self._log.admit()
-            if sent_to is not None:
-                self._sent = self._sent or SentActions(len(self._all), acted)
-                acted = self._sent.pair(sent_to, acted, envs, opening)
-            if schema is not None:
-                self._start(parts, schema)
-            columns = [*last, *acted, reward, terminated, truncated]
-            if len(ended) > len(envs):
-                self._append_block(envs, opening, columns, restarted, observed)
-                waits = waits[-len(envs) :]
-            else:
-                self._log.append(envs, opening, columns)  # True and False are RESET and STEP
-                if restarted is not None and len(restarted):
-                    self._log.append(envs[restarted], RESET, [column[restarted] for column in observed])
-        self._latest = envs
-        if everyone:
-            self._waiting = waits
-        else:
-            self._waiting[envs], self._started[envs] = waits, True
-            self._all_started = bool(self._started.all())
-        if self._games is not None and uneventful:
-            self._games.advance(info)
-        elif self._games is not None:
-            self._games.note(envs, counters)
+    def _commit(self, parts: list[Part], states: EnvStates, sent: SentActions | None) -> None:
+        self._states = states
+        self._sent = sent
+        if parts is not self._parts:
+            self._obs = parts[0]
+            self._early = []
+            self._parts = parts
 
     def _plan(
         self, obs: Any, lead: tuple[int, ...], action: Any, extras: Any, action_lead: tuple[int, ...]
-    ) -> tuple[list[Part], Schema]:
+    ) -> list[Part]:
+        """From the first step, the parts of all steps. If that step is then refused, the next one plans anew."""
         parts = [self._obs or Part.like("obs", obs, lead)]
         parts.append(conventions.as_in_space(Part.like("action", action, action_lead), self._env))
         if extras is not None:
             parts.append(Part.like("extras", extras, action_lead))
-        parts, schema = self._log.plan(parts)
-        for _, columns in self._early:
+        parts = self._log.plan(parts)
+        for _, _, columns in self._early:
             for column, field, name in zip(columns, parts[0].signature.fields, parts[0].names):
                 arrays.cast(column, field.dtype, name)
-        return parts, schema
-
-    def _start(self, parts: list[Part], schema: Schema) -> None:
-        self._log.start(schema)
-        for envs, columns in self._early:
-            if len(envs):
-                self._log.append(envs, RESET, columns)
-        self._obs, self._parts, self._early = parts[0], parts, []
+        return parts
 
     @staticmethod
     def _with_final_obs(
@@ -289,48 +253,6 @@ class EnvWriter:
             column[rows] = finals
         return columns
 
-    def _check_openings(
-        self, envs: np.ndarray, opening: np.ndarray, ended: np.ndarray, reward: np.ndarray, obs: np.ndarray | None
-    ) -> None:
-        """Rows of envs that wait for a first observation must be just that, and not steps."""
-        if self.autoreset != NEXT_STEP:
-            stepped = opening & np.tile(self._started[envs], len(opening) // len(envs))
-            if stepped.any():
-                raise InvalidInputError(
-                    f"env {envs[stepped.argmax() % len(envs)]} has stepped on after its episode ended: call "
-                    "writer.reset(obs, mask=...) first, or mark an end that has no reset with continues="
-                )
-        if np.count_nonzero(ended[opening]):
-            raise InvalidInputError(
-                f"env {envs[(ended & opening).argmax() % len(envs)]} has ended twice in a row, but in next-step mode "
-                f"the row after an end is the reset. {_UNSURE}"
-            )
-        if self._is_ale and obs is not None and conventions.shows_play(self._env, obs[opening]):
-            raise InvalidInputError(
-                "ALE has ended an episode without a reset, as it does with life_loss_info=True: pass its info, which "
-                "tells a lost life from a new game"
-            )
-        if not self._doubted and np.count_nonzero(reward[opening]):
-            self._doubted = True
-            warn(
-                "the row after an episode's end has a reward, but in next-step mode it is the reset and is not stored "
-                f"as a step. {_UNSURE}"
-            )
-
-    def _append_block(
-        self, envs: np.ndarray, opening: np.ndarray, columns: list[np.ndarray], restarted: np.ndarray | None,
-        observed: list[np.ndarray],
-    ) -> None:  # fmt: skip
-        entry_envs, kinds = np.tile(envs, len(opening) // len(envs)), opening.astype(np.int8)
-        if restarted is not None and len(restarted):
-            before, firsts = (restarted // len(envs) + 1) * len(envs), [column[restarted] for column in observed]
-            entry_envs, merged, columns = with_resets(entry_envs, columns, before, entry_envs[restarted], firsts)
-            merged[merged == STEP] = kinds
-            kinds = merged
-        for start in range(0, len(kinds), self._log.block_entries):
-            piece = slice(start, start + self._log.block_entries)
-            self._log.append(entry_envs[piece], kinds[piece], [column[piece] for column in columns])
-
     def flush(self, *, timeout: float | None = None) -> None:
         """Block until every complete item is in its table. Episodes run on."""
         self._sender.flush(timeout)
@@ -344,6 +266,25 @@ class EnvWriter:
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
         self._sender.__exit__(kind, *exception)
+
+
+def _entries(
+    envs: np.ndarray, is_first: np.ndarray, columns: list[np.ndarray], restarted: np.ndarray, observed: list[np.ndarray]
+) -> list[Entries]:
+    """An entry for each row, and after each step one for each env that it has `restarted`."""
+    if len(is_first) == len(envs):
+        entries: list[Entries] = [(envs, is_first, columns)]  # True and False are RESET and STEP
+        if len(restarted):
+            entries.append((envs[restarted], RESET, [column[restarted] for column in observed]))
+        return entries
+    row_envs = np.tile(envs, len(is_first) // len(envs))
+    if not len(restarted):
+        return [(row_envs, is_first, columns)]
+    before = (restarted // len(envs) + 1) * len(envs)
+    firsts = [column[restarted] for column in observed]
+    entry_envs, kinds, merged = with_resets(row_envs, columns, before, row_envs[restarted], firsts)
+    kinds[kinds == STEP] = is_first
+    return [(entry_envs, kinds, merged)]
 
 
 def _flags(name: str, value: Any, lead: tuple[int, ...]) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -119,55 +119,67 @@ def final_observations(obs: Part, final_obs: Any, lead: tuple[int, ...], ended: 
     return [np.concatenate(parts) for parts in zip(*(obs.columns(entries[index], ()) for index in ended.tolist()))]
 
 
-class Games:
+class Games(NamedTuple):
     """Tells from ALE's frame counters whether it has reset a game. Its flags don't: a lost life may set them too."""
 
-    def __init__(self, num_envs: int) -> None:
-        # For each env, the frame at which its game began, and how far it has come; -1 if that is not known.
-        self._last = np.full((2, num_envs), -1, np.int64)
-        self._began, self._frames = self._last
+    # For each env; -1 where it is not known.
+    began: np.ndarray  # the frame at which its game began
+    frames: np.ndarray  # how far that game has come
+
+    @classmethod
+    def unknown(cls, num_envs: int) -> "Games":
+        return cls(*np.full((2, num_envs), -1, np.int64))
 
     def all_go_on(self, info: Mapping[str, Any]) -> bool:
         """The usual case, told cheaply: every env has a row, and it surely goes on with its game."""
-        total, own = info["frame_number"], info["episode_frame_number"]
-        if type(own) is not np.ndarray or own.shape != self._frames.shape or type(total) is not np.ndarray:
+        total = info["frame_number"]
+        own = info["episode_frame_number"]
+        if type(own) is not np.ndarray or own.shape != self.frames.shape or type(total) is not np.ndarray:
             return False
-        return (total - own).tolist() == self._began.tolist() and not np.count_nonzero(own < self._frames)
+        return (total - own).tolist() == self.began.tolist() and not np.count_nonzero(own < self.frames)
 
-    def advance(self, info: Mapping[str, Any]) -> None:
-        """Like `note`, after `all_go_on`."""
-        self._frames[:] = info["episode_frame_number"]
+    def advanced(self, info: Mapping[str, Any]) -> "Games":
+        """Like `after`, where `all_go_on`."""
+        return Games(self.began, info["episode_frame_number"].copy())
 
     @staticmethod
     def read(info: Mapping[str, Any], lead: tuple[int, ...]) -> np.ndarray:
+        """The counters of each row: `began`, and then `frames`."""
         total, own = (scalars(key, info[key], lead, _INT) for key in ("frame_number", "episode_frame_number"))
         return np.array([total - own, own])
 
     def compare(self, envs: np.ndarray, counters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rows that surely go on with their env's game, and those that surely are of a new one."""
-        before = np.concatenate([self._last[:, envs], counters[:, : -len(envs)]], axis=1)
-        known, same = before[1] >= 0, (counters[0] == before[0]) & (counters[1] >= before[1])
+        before = np.concatenate([np.array(self)[:, envs], counters[:, : -len(envs)]], axis=1)
+        known = before[1] >= 0
+        same = (counters[0] == before[0]) & (counters[1] >= before[1])
         return known & same, known & ~same
 
-    def note(self, envs: np.ndarray, counters: np.ndarray | None) -> None:
-        self._last[:, envs] = -1 if counters is None else counters[:, -len(envs) :]
+    def after(self, envs: np.ndarray, counters: np.ndarray | None) -> "Games":
+        last = np.array(self, np.int64)
+        last[:, envs] = -1 if counters is None else counters[:, -len(envs) :]
+        return Games(*last)
 
 
-class SentActions:
+class SentActions(NamedTuple):
     """The actions that the envs of an async pool are working on."""
 
-    def __init__(self, num_envs: int, columns: list[np.ndarray]) -> None:
-        self._columns = [np.zeros((num_envs, *column.shape[1:]), column.dtype) for column in columns]
-        self._pending = np.zeros(num_envs, bool)
+    columns: list[np.ndarray]  # a row for each env
+    pending: np.ndarray  # whether the env's row awaits its answer
 
-    def pair(self, sent_to: np.ndarray, columns: list[np.ndarray], envs: np.ndarray, opening: np.ndarray) -> Any:
-        """Remember the actions sent to some envs, and return those that `envs` have just finished."""
-        pending = self._pending.copy()
+    @classmethod
+    def none(cls, num_envs: int, like: list[np.ndarray]) -> "SentActions":
+        return cls([np.zeros((num_envs, *column.shape[1:]), column.dtype) for column in like], np.zeros(num_envs, bool))
+
+    def pair(
+        self, sent_to: np.ndarray, columns: list[np.ndarray], envs: np.ndarray, is_first: np.ndarray
+    ) -> tuple[list[np.ndarray], "SentActions"]:
+        """Given the actions sent to some envs: those that `envs` have just finished, and what is then pending."""
+        pending = self.pending.copy()
         pending[sent_to] = True
-        if (lacking := ~pending[envs] & ~opening).any():
+        if (lacking := ~pending[envs] & ~is_first).any():
             raise InvalidInputError(f"env {envs[lacking.argmax()]} has stepped, but the writer saw no action for it")
-        for kept, column in zip(self._columns, columns):
+        for kept, column in zip(self.columns, columns):
             kept[sent_to] = column
         pending[envs] = False
-        self._pending = pending
-        return [kept[envs] for kept in self._columns]
+        return [kept[envs] for kept in self.columns], SentActions(self.columns, pending)

@@ -35,8 +35,10 @@ class FlatWriter:
             core, items, 1,
             priority=priority, compress=True, max_buffer_bytes=2**25, timeout=timeout, admission=Admission.BULK,
         )  # fmt: skip
-        self._sender, self._parts, self._running = self._log.sender, list[Part](), False
-        self._sender.on_keys = on_keys
+        self._sender = self._log.sender
+        self._parts: list[Part] = []
+        self._running = False  # whether an episode is open
+        self._sender.worker.on_keys = on_keys
         weakref.finalize(self, self._sender.close_in_background).atexit = False
 
     def write(
@@ -51,7 +53,8 @@ class FlatWriter:
         extras: Any = None,
     ) -> None:
         """`first[i]` says that row i starts an episode, and only there is `obs` read. An open one ends as truncated."""
-        log, lead = self._log, to_numpy(first, "first").shape[:1]
+        log = self._log
+        lead = to_numpy(first, "first").shape[:1]
         starts = scalars("first", first, lead, FLAG)
         if not len(starts):
             return
@@ -60,25 +63,24 @@ class FlatWriter:
         ended = results[1] | results[2]
         if (unopened := np.concatenate([[not self._running], ended[:-1]]) & ~starts).any():
             raise InvalidInputError(f"row {unopened.argmax()} follows the end of an episode, but does not start one")
-        values, parts, schema = [obs, action, *([] if extras is None else [extras])], self._parts, None
-        if not parts:
-            parts, schema = log.plan([Part.like(*pair, lead) for pair in zip(("obs", "action", "extras"), values)])
+        values = [obs, action] if extras is None else [obs, action, extras]
+        parts = self._parts or log.plan([Part.like(*pair, lead) for pair in zip(("obs", "action", "extras"), values)])
         if len(parts) != len(values):
             raise SignatureError("extras must be given at every step or at none")
-        observed, values[0] = parts[0].columns(obs, lead), next_obs
+        observed = parts[0].columns(obs, lead)
+        values[0] = next_obs
         columns = [column for part, value in zip(parts, values) for column in part.columns(value, lead)] + results
-        if schema is not None:
-            log.start(schema)
-            self._parts = parts
         for start in range(0, len(starts), log.block_entries):
             piece = slice(start, start + log.block_entries)
-            before, envs = np.flatnonzero(starts[piece]), np.zeros(len(starts[piece]), np.int32)
+            before = np.flatnonzero(starts[piece])
+            envs = np.zeros(len(starts[piece]), np.int32)
             firsts = [column[piece][before] for column in observed]
             entries = with_resets(envs, [column[piece] for column in columns], before, envs[before], firsts)
-            with self._sender.lock:
-                log.admit()
-                log.append(*entries)
-            self._running = not ended[piece][-1]
+            log.append([entries], self._commit, parts, not ended[piece][-1])
+
+    def _commit(self, parts: list[Part], running: bool) -> None:
+        self._parts = parts
+        self._running = running
 
     def flush(self, timeout: float | None = None) -> None:
         """Block until every complete item is in its table, and `on_keys` knows of it."""

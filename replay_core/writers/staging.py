@@ -15,19 +15,24 @@ from replay_core.storage.buffers import allocate
 from replay_core.storage.layout import Layout
 from replay_core.structure import arrays
 from replay_core.structure.signature import Field, Signature
+from replay_core.sync import complete
 from replay_core.writers.builder import Builder
+from replay_core.writers.jobs import Job
 from replay_core.writers.kinds import Episodes, ItemKind, Sequences, Transitions
 from replay_core.writers.parts import FLAG, FLOAT, Part
 from replay_core.writers.schema import Schema
 from replay_core.writers.sender import Sender
 
-_BLOCK_BYTES, _BLOCK_ENTRIES = 2**22, 2**13
+# The env of each entry; their kinds, or one for all; and their columns, which for resets are just the observation's.
+Entries = tuple[np.ndarray, Any, Sequence[np.ndarray]]
+_BLOCK_BYTES = 2**22
+_BLOCK_ENTRIES = 2**13
 _TEXT_BLOCK_ENTRIES = 64  # text is weighed only when its block is handed over
 _RESULT = (Field((), FLOAT), Field((), FLAG), Field((), FLAG))  # reward, terminated, truncated
 
 
 class StepLog:
-    """Call `append` with `sender.lock` held, after `admit`. It does not refer to its writer, which can be collected."""
+    """It does not refer to its writer, which can therefore be collected."""
 
     def __init__(
         self,
@@ -49,20 +54,27 @@ class StepLog:
         if not isinstance(compress, (bool, str, Sequence, type(None))):
             raise InvalidInputError(f"compress must be True, False or a list of paths, got {compress!r}")
         self._items = {check_name(table): kind for table, kind in items.items()}
-        self._core, self._timeout, self._num_envs, self._priority = core, timeout, num_envs, priority
+        self._core = core
+        self._timeout = timeout
+        self._num_envs = num_envs
+        self._priority = priority
         self._compress = True if compress is None else [compress] if isinstance(compress, str) else compress
         self._signatures()  # refuses an unknown table
         self._fields: list[Field] = []
         self._block: list[np.ndarray] = []  # envs, kinds, and a column for each field
-        self._count = self._capacity = self._entry_bytes = 0
-        self._steps = self._entries = self._entries_built = 0  # of those handed over
+        self._count = 0  # entries in the block
+        self._entry_bytes = 0
+        # Of those handed over.
+        self._steps = 0
+        self._entries = 0
+        self._entries_built = 0
         self.block_entries = 1
         self._finished = False  # `close` has ended the episodes, even if its flush then timed out
         self.sender = Sender(
             core, self._collect, max_buffer_bytes=max_buffer_bytes, timeout=timeout, admission=admission,
             finish=self._finish, tally=self._tally,
         )  # fmt: skip
-        core.add_writer(self.sender)
+        self.sender.start()
 
     def _signatures(self) -> dict[str, Signature]:
         """Of the tables that have one."""
@@ -70,9 +82,13 @@ class StepLog:
         rules = {table: self._core.rules(table, patience) for table in self._items}
         return {table: each.signature for table, each in rules.items() if each.signature and not each.info.flexible}
 
-    def plan(self, parts: Sequence[Part]) -> tuple[list[Part], Schema]:
-        """The parts with the dtypes that the tables already have, and how to store them. Nothing changes."""
-        signatures, dtypes = self._signatures(), dict[str, np.dtype]()
+    def plan(self, parts: Sequence[Part]) -> list[Part]:
+        """Fix the log's fields, and return the parts with the dtypes that the tables already have.
+
+        It may be called again until the first entry is appended.
+        """
+        signatures = self._signatures()
+        dtypes: dict[str, np.dtype] = {}
         for signature in signatures.values():
             dtypes = {**{name: field.dtype for name, field in zip(signature.names, signature.fields)}, **dtypes}
         parts = [part.with_dtypes(dtypes) for part in parts]
@@ -82,74 +98,105 @@ class StepLog:
                 layout = schema.layouts[index] = _nested_as(schema.layouts[index], signatures[table])
                 if conflict := signatures[table].conflict(layout.signature):
                     raise SignatureError(f"table {table!r} cannot take the writer's items: {conflict}")
-        return parts, schema
+        self.sender.lock.run(complete, self._set_fields, schema)
+        return parts
 
-    def start(self, schema: Schema) -> None:
-        """Fix the fields, before the first entry."""
-        self._builder = Builder(self.sender, self._items, schema, self._num_envs, self._priority)
+    def _set_fields(self, schema: Schema) -> None:
+        self._block = []
+        self._builder = Builder(self.sender.worker, self._items, schema, self._num_envs, self._priority)
         self._fields = [Field((), np.int32), Field((), np.int8), *(source.spec for source in schema.sources), *_RESULT]
         self._entry_bytes = sum(_cell_bytes(field) for field in self._fields)
         most = _TEXT_BLOCK_ENTRIES if any(arrays.is_text(field.dtype) for field in self._fields) else _BLOCK_ENTRIES
         block_bytes = min(_BLOCK_BYTES, self.sender.max_buffer_bytes // 4)
         self.block_entries = max(min(block_bytes // self._entry_bytes, most), 1)
 
-    def admit(self) -> None:
-        self.sender.admit()
+    def append(self, runs: Sequence[Entries], commit: Callable[..., None], *arguments: Any) -> None:
+        """Copy entries into the log and call `commit(*arguments)`: both, or neither. `commit` may run twice.
+
+        Blocks while the buffer is full.
+        """
+        self.sender.stage(self._append, runs, commit, arguments)
+
+    def _append(self, runs: Sequence[Entries], commit: Callable[..., None], arguments: tuple[Any, ...]) -> None:
         if self._finished:
             raise ClosedError("the writer is being closed")
-
-    def append(self, envs: np.ndarray, kinds: Any, columns: Sequence[np.ndarray]) -> None:
-        """Copy entries into the log. `columns` may stop after the observation's, or be empty, if the kinds allow."""
-        if self._count + len(envs) > self._capacity:
+        added = 0
+        for envs, _, _ in runs:
+            added += len(envs)
+        if added and (not self._block or self._count + added > len(self._block[0])):
             self._collect(keep_block=False)
-            capacity = max(self.block_entries, len(envs))
-            self._block, self._capacity = [_new_column(field, capacity) for field in self._fields], capacity
-        block, rows = self._block, slice(self._count, self._count + len(envs))
-        block[0][rows], block[1][rows] = envs, kinds
-        for index, column in enumerate(columns, 2):
-            block[index][rows] = column
-        self._count = rows.stop
+            self._block = [_new_column(field, max(self.block_entries, added)) for field in self._fields]
+        block = self._block
+        count = self._count
+        for envs, kinds, columns in runs if added else ():
+            rows = slice(count, count + len(envs))
+            block[0][rows] = envs
+            block[1][rows] = kinds
+            for index, column in enumerate(columns, 2):
+                block[index][rows] = column
+            count = rows.stop
+        complete(self._commit, count, commit, arguments)
+
+    def _commit(self, count: int, commit: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+        self._count = count
+        commit(*arguments)
 
     def _staged_steps(self) -> int:
         return self._count - int(np.count_nonzero(self._block[1][: self._count])) if self._count else 0  # STEP is 0
 
     def _tally(self) -> str:
         """Each step is one transition. Other kinds are not cut yet: an entry completes one item, or two windows."""
-        total, exact = 0, True
+        total = 0
+        exact = True
         for table, kind in self._items.items():
             if isinstance(kind, Transitions):
-                total += self._steps + self._staged_steps() - self.sender.confirmed(table)
+                total += self._steps + self._staged_steps() - self.sender.worker.confirmed(table)
             else:
-                entries = self._entries + self._count - self._entries_built + self._num_envs * (not self._finished)
-                total, exact = total + entries * (1 + getattr(kind, "across_episodes", 0)), False
+                entries = self._entries + self._count - self._entries_built
+                if not self._finished:
+                    entries += self._num_envs  # the ends that a close adds
+                total += 2 * entries if getattr(kind, "across_episodes", False) else entries
+                exact = False
         return str(total) if exact else f"up to {total}"
 
     def _collect(self, keep_block: bool = True) -> None:
         count = self._count
         if not count:
             return
-        if keep_block and 2 * count < self._capacity:  # or a few steps would hold a whole block
-            columns, block = [column[:count].copy() for column in self._block], self._block
+        if keep_block and 2 * count < len(self._block[0]):  # or a few steps would hold a whole block
+            columns = [column[:count].copy() for column in self._block]
+            next_block = self._block
         else:
-            columns, block = [column[:count] for column in self._block], []
+            columns = [column[:count] for column in self._block]
+            next_block = []
         nbytes = count * self._entry_bytes
         for column in columns:
             if column.dtype.hasobject:
                 nbytes += sum(map(len, filter(None, column.flat)))
-        self._steps, self._entries = self._steps + self._staged_steps(), self._entries + count
-        self._count, self._block, self._capacity = 0, block, self._capacity if block else 0
-        self.sender.submit(functools.partial(self._build, columns), nbytes)
+        job = functools.partial(self._build, columns)
+        complete(self._hand_over, job, nbytes, next_block, self._steps + self._staged_steps(), self._entries + count)
+
+    def _hand_over(self, job: Job, nbytes: int, next_block: list[np.ndarray], steps: int, entries: int) -> None:
+        self.sender.submit(job, nbytes)
+        self._count = 0
+        self._block = next_block
+        self._steps = steps
+        self._entries = entries
 
     def _build(self, columns: list[np.ndarray]) -> None:
-        self._builder.take(columns[0], columns[1], columns[2:])
-        self._entries_built += len(columns[1])
+        size = max(self.block_entries, 2 * self._num_envs)  # one call of `steps` can make a block of any size
+        for start in range(0, len(columns[0]), size):
+            envs, kinds, *values = (column[start : start + size] for column in columns)
+            self._builder.take(envs, kinds, values)
+            self._entries_built += len(kinds)
         if columns[1][-1] == END:
             self._builder.forget_frames()
 
     def _finish(self) -> None:
-        if self._fields and not self._finished:
-            self.append(np.arange(self._num_envs), END, ())
-        self._finished = True
+        if not self._finished:
+            has_entries = self._entries or self._count
+            ends: list[Entries] = [(np.arange(self._num_envs), END, ())] if has_entries else []
+            self._append(ends, setattr, (self, "_finished", True))
 
 
 def _nested_as(layout: Layout, table: Signature) -> Layout:

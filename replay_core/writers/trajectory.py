@@ -10,6 +10,7 @@ from replay_core.client.core import Core, check_name
 from replay_core.engine.calls import Admission
 from replay_core.errors import InvalidInputError
 from replay_core.limits import check_int, check_timeout
+from replay_core.sync import complete
 from replay_core.writers.trajectory_history import Cell, ColumnHistory, Kind
 from replay_core.writers.trajectory_items import Target
 from replay_core.writers.trajectory_packer import Packer
@@ -33,13 +34,12 @@ class TrajectoryWriter:
         self, core: Core, keep: int, *, bulk: bool = False, max_buffer_bytes: int = 2**28, timeout: float | None = None
     ) -> None:
         keep = check_int("keep", keep)
-        self._core, self._packer = (
-            core,
-            Packer(core, Admission.BULK if bulk else Admission.ASK, max_buffer_bytes, timeout),
-        )
-        self._sender, self._steps = self._packer.sender, Steps(keep, self._packer)
+        self._core = core
+        self._packer = Packer(core, Admission.BULK if bulk else Admission.ASK, max_buffer_bytes, timeout)
+        self._sender = self._packer.sender
+        self._steps = Steps(keep, self._packer)
         self._targets: dict[str, Target] = {}
-        self._episode, self._episode_steps = _new_episode(), 0
+        self._episode = _new_episode()
         weakref.finalize(self, self._sender.close_in_background).atexit = False
 
     @property
@@ -53,18 +53,17 @@ class TrajectoryWriter:
     @property
     def episode_steps(self) -> int:
         """The steps completed since the last `end_episode`."""
-        return self._episode_steps
+        return self._steps.completed
 
     def append(self, step: Any, *, partial: bool = False) -> None:
         """Copy a nest of values into the columns. Any field may be new, left out or None.
 
         With `partial`, the step stays open, and the next `append` adds other fields to it.
         """
-        cells, packer = self._steps.read(step), self._packer
-        with self._sender.lock:
-            self._sender.admit()
-            packer.appended += self._steps.write(cells, partial, packer.retired)
-        self._episode_steps += not partial
+        self._sender.stage(self._append, self._steps.read(step), partial)
+
+    def _append(self, cells: list[tuple[ColumnHistory, Cell]], partial: bool) -> None:
+        self._packer.appended += self._steps.write(cells, partial, self._packer.retired)
 
     def create_item(self, table: str, item: Any, *, priority: float | None = None) -> None:
         """Queue an item: a nest of `TrajectoryColumn`s, which are cast to the table's signature.
@@ -80,10 +79,7 @@ class TrajectoryWriter:
                 raise InvalidInputError(f"the item takes {plan.nbytes} bytes, but max_bytes is {limit}")
         except InvalidInputError as error:
             raise type(error)(f"table {table!r}: {error}") from None
-        with self._sender.lock:
-            self._sender.admit()
-            self._packer.stage((plan, cells, priority))
-        target.accept(plan)
+        self._sender.stage(self._packer.stage, (plan, cells, priority))
 
     def _find(self, table: str) -> Target:
         rules = self._core.rules(table, self._core.begin(f"create_item in {table!r}", self._sender.timeout))
@@ -97,31 +93,32 @@ class TrajectoryWriter:
         """
         if not isinstance(path, tuple):
             raise InvalidInputError(f"path must be a tuple of keys, such as ({path!r},), got {path!r}")
-        keep, column = check_int("keep", keep), self._steps.column(path)
-        with self._sender.lock:
-            column.keep = keep
-            column.trim(keep, self._packer.retired)
+        keep = check_int("keep", keep)
+        column = self._steps.column(path)
+        self._sender.lock.run(complete, self._set_keep, column, keep)
         return column
+
+    def _set_keep(self, column: ColumnHistory, keep: int) -> None:
+        column.keep = keep
+        column.trim(keep, self._packer.retired)
 
     def flush(self, *, max_pending: int = 0, timeout: float | None = None) -> None:
         """Block until all but `max_pending` of the items are in their tables. After a timeout they are still sent."""
-        if check_int("max_pending", max_pending, 0):
-            with self._sender.lock:
-                if self._sender.unconfirmed() <= max_pending:  # sending now would only make the messages small
-                    self._sender.check(math.inf)
-                    return
+        if check_int("max_pending", max_pending, 0) and self._sender.unconfirmed() <= max_pending:
+            self._sender.check(math.inf)
+            return  # sending now would only make the messages small
         self._sender.flush(check_timeout(timeout), allow_pending=max_pending)
 
     def end_episode(self, *, clear: bool = True) -> None:
         """Close any open step and begin a new episode. Unless `clear` is false, no later item can reach back."""
-        with self._sender.lock:
-            self._sender.check(math.inf)
-            if clear:
-                self._steps.clear(self._packer.retired)
-            if self._episode.used:
-                self._packer.retired.append(self._episode)
-        self._steps.is_open = False
-        self._episode, self._episode_steps = _new_episode(), 0
+        self._sender.check(math.inf)
+        self._sender.lock.run(complete, self._end_episode, clear, self._episode, _new_episode())
+
+    def _end_episode(self, clear: bool, ending: Cell, beginning: Cell) -> None:
+        self._steps.end_episode(clear, self._packer.retired)
+        if ending.used:
+            self._packer.retired[ending] = None
+        self._episode = beginning
 
     def close(self, *, drop_blocked: bool = False) -> None:
         """Flush, and end the writer. If the flush times out, the writer stays open.

@@ -29,7 +29,8 @@ class Cell:
     __slots__ = ("casts", "column", "data", "kind", "owner", "refs", "used")
 
     def __init__(self, kind: Kind, data: Any, owner: object, column: object = None) -> None:
-        self.kind, self.data = kind, data  # bytes in C order; for text, an array of objects
+        self.kind = kind
+        self.data = data  # bytes in C order; for text, an array of objects
         self.owner = owner  # the writer's packer, and None once the cell has expired
         self.column = column  # the same object for all the cells of a column
         self.used = False  # whether an item refers to it
@@ -65,6 +66,9 @@ class Cell:
         return self.casts[dtype]
 
 
+Retired = dict[Cell, None]  # cells whose rows can go, in order and each once
+
+
 def snapshot(value: Any, name: str) -> tuple[Kind, Any]:
     """The kind and the data of a cell that holds a copy of `value`."""
     array = arrays.to_numpy(value, name)
@@ -86,7 +90,8 @@ class TrajectoryColumn:
     __slots__ = ("_cells", "is_squeezed")
 
     def __init__(self, data_references: Iterable[Any], *, squeeze: bool = False, path: Any = None) -> None:
-        self._cells, self.is_squeezed = tuple(data_references), squeeze
+        self._cells = tuple(data_references)
+        self.is_squeezed = squeeze
         if squeeze and len(self._cells) != 1:
             raise InvalidInputError(f"a squeezed column needs exactly one step, got {len(self._cells)}")
         if None in self._cells:
@@ -120,7 +125,8 @@ class TrajectoryColumn:
 
     def numpy(self) -> np.ndarray:
         """A copy of the values. The writer must still keep them."""
-        cells, first = self._cells, self._first()
+        cells = self._cells
+        first = self._first()
         if any(cell.expired for cell in cells):
             raise ExpiredStepError("the column has expired: its writer no longer keeps all of its steps")
         return first.numpy() if self.is_squeezed else np.stack([cell.numpy() for cell in cells])
@@ -141,31 +147,34 @@ class Clock:
 class ColumnHistory:
     """One field over time. It indexes like a list of all steps, those without a value or no longer kept being None."""
 
-    __slots__ = ("_clock", "_order", "cells", "keep", "kind", "name", "path")
+    __slots__ = ("_clock", "cells", "keep", "kind", "name", "path")
 
     def __init__(self, path: tuple[Any, ...], clock: Clock, keep: int) -> None:
-        self.path, self.name, self._clock, self.keep = path, path_name(path), clock, keep
+        self.path = path
+        self.name = path_name(path)
+        self.keep = keep
         self.kind = Kind((), np.dtype(float))  # of the newest value that is not text
-        self.cells: dict[int, Cell] = {}  # by step
-        self._order: collections.deque[int] = collections.deque()
+        self.cells: collections.OrderedDict[int, Cell] = collections.OrderedDict()  # by step
+        self._clock = clock
 
-    def add(self, cell: Cell, retired: list[Cell]) -> None:
-        """Set the newest step's value."""
-        step = self._clock.steps - 1
-        self.cells[step] = cell
-        self._order.append(step)
-        if len(self._order) > self.keep:
+    def add(self, cell: Cell, retired: Retired) -> None:
+        """Set the newest step's value. It may run twice."""
+        self.cells[self._clock.steps - 1] = cell
+        if len(self.cells) > self.keep:
             self.trim(self.keep, retired)
 
-    def trim(self, count: int, retired: list[Cell]) -> None:
-        """Expire all but the newest `count` values. Those that items refer to are added to `retired`."""
-        while len(self._order) > count:
-            cell = self.cells.pop(self._order.popleft())
+    def trim(self, count: int, retired: Retired) -> None:
+        """Expire all but the newest `count` values. Those that items refer to go into `retired`. It may run twice."""
+        cells = self.cells
+        while len(cells) > count:
+            oldest = next(iter(cells))
+            cell = cells[oldest]
             cell.owner = None
             if cell.used:
-                retired.append(cell)
+                retired[cell] = None
             if cell.casts:
-                retired += cell.casts.values()
+                retired.update(dict.fromkeys(cell.casts.values()))
+            del cells[oldest]
 
     def __len__(self) -> int:
         return self._clock.steps
@@ -186,7 +195,8 @@ class ColumnHistory:
         return TrajectoryColumn((self._at(index),), squeeze=True, path=path)
 
     def _at(self, index: Any) -> Cell | None:
-        step, steps = operator.index(index), self._clock.steps
+        step = operator.index(index)
+        steps = self._clock.steps
         if step >= steps:
             raise IndexError(f"{describe(self.name)} has {steps} steps, so there is no step {step}")
         return self.cells.get(step + steps if step < 0 else step)

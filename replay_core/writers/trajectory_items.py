@@ -104,8 +104,8 @@ class Target:
     def accept(self, plan: Plan) -> None:
         """Note that an item is on its way. The first one gives a table without a signature its own."""
         if self.signature is None and not self.rules.info.flexible:
-            self.signature = plan.layout.signature
             self._plans.clear()
+            self.signature = plan.layout.signature
 
     def _node(self, item: Any) -> Node:
         return self.signature.node if self.signature else tree.flatten(item)[0]

@@ -11,15 +11,20 @@ from replay_core.client.core import Core
 from replay_core.engine.calls import NO_PRIORITIES, Admission
 from replay_core.storage.parcel import NO_INT32, ItemView
 from replay_core.structure import arrays
+from replay_core.sync import complete
+from replay_core.writers.jobs import Job
 from replay_core.writers.sender import Sender
 from replay_core.writers.trajectory_frames import FrameCoder, count_frames
-from replay_core.writers.trajectory_history import Cell, Kind
+from replay_core.writers.trajectory_history import Cell, Kind, Retired
 from replay_core.writers.trajectory_items import Plan
 
 Item = tuple[Plan, list[Cell], float | None]  # the last is the priority
 
-_BATCH_ITEMS, _BATCH_BYTES = 1024, 2**21
-_CELL_BYTES, _ITEM_BYTES = 8, 256  # what the Python objects of a waiting item cost, roughly
+_BATCH_ITEMS = 1024
+_BATCH_BYTES = 2**21
+# What the Python objects of a waiting item cost, roughly.
+_CELL_BYTES = 8
+_ITEM_BYTES = 256
 
 
 class Packer:
@@ -31,26 +36,33 @@ class Packer:
 
     def __init__(self, core: Core, admission: Admission, max_buffer_bytes: int, timeout: float | None) -> None:
         self.items: list[Item] = []
-        self.retired: list[Cell] = []
+        self.retired: Retired = {}
         self.appended = 0  # bytes of steps since items were last handed over
-        self._item_bytes = self._overhead = 0
+        self._item_bytes = 0
+        self._overhead = 0
         self._coders: dict[object, FrameCoder] = {}  # by column
         self.sender = Sender(
             core, self._collect, self._unsent, max_buffer_bytes=max_buffer_bytes, timeout=timeout, admission=admission
         )
         self._batch_bytes = min(_BATCH_BYTES, self.sender.max_buffer_bytes // 4)
-        core.add_writer(self.sender)
+        self._worker = self.sender.worker
+        self.sender.start()
 
     def stage(self, item: Item) -> None:
         """Call with the sender's lock held."""
-        plan, cells = item[0], item[1]
+        plan, cells, _ = item
         for cell in cells:
             cell.used = True
-        self.items.append(item)
         self._item_bytes += plan.nbytes
         self._overhead += _ITEM_BYTES + _CELL_BYTES * len(cells)
+        complete(self._add, item)
         if len(self.items) >= _BATCH_ITEMS or self.appended + self._overhead >= self._batch_bytes:
             self._collect()
+
+    def _add(self, item: Item) -> None:
+        if not self.items or self.items[-1] is not item:
+            self.items.append(item)
+        item[0].target.accept(item[0])
 
     def _unsent(self) -> int:
         return len(self.items)
@@ -58,19 +70,24 @@ class Packer:
     def _collect(self) -> None:
         if self.items or self.retired:
             # Items share steps, and steps may be left unused: each sum is too large in one of those cases.
-            nbytes = self._overhead + (min(self.appended, self._item_bytes) if self._item_bytes else 0)
-            job = functools.partial(self._send, self.items, self.retired[:])
-            self.sender.submit(job, nbytes, len(self.items))
-            self.appended = 0 if self.items else self.appended
-            self.items, self._item_bytes, self._overhead = [], 0, 0
-            self.retired.clear()
+            nbytes = self._overhead + min(self.appended, self._item_bytes)
+            complete(self._hand_over, functools.partial(self._send, self.items, self.retired), nbytes, len(self.items))
 
-    def _send(self, items: list[Item], retired: list[Cell]) -> None:
+    def _hand_over(self, job: Job, nbytes: int, count: int) -> None:
+        self.sender.submit(job, nbytes, count)
+        self.items = []
+        self.retired = {}
+        self._item_bytes = 0
+        self._overhead = 0
+        if count:
+            self.appended = 0
+
+    def _send(self, items: list[Item], retired: Retired) -> None:
         self._store(list({cell: None for item in items for cell in item[1] if cell.refs is None}))
         for run in _runs(items):
             self._put(run)
         if refs := b"".join([cell.refs for cell in retired if cell.refs]):
-            self.sender.store.release(np.frombuffer(refs, np.int32))
+            self._worker.store.release(np.frombuffer(refs, np.int32))
 
     def _store(self, cells: list[Cell]) -> None:
         plain: list[Cell] = []
@@ -78,7 +95,7 @@ class Packer:
         for cell in cells:
             if type(cell.data) is not bytes:
                 lengths, text = arrays.encode_text(cell.data)
-                cell.refs = self.sender.store.add(text, lengths).tobytes()
+                cell.refs = self._worker.store.add(text, lengths).tobytes()
             elif not cell.data:
                 cell.refs = b""
             elif len(cell.kind[0]) > 1 and count_frames(cell.kind):
@@ -96,14 +113,14 @@ class Packer:
         if coder is None or coder.kind != kind:
             if coder is not None:
                 coder.forget()
-            coder = self._coders[column] = FrameCoder(self.sender.store, kind)
+            coder = self._coders[column] = FrameCoder(self._worker.store, kind)
         return coder
 
     def _add_rows(self, rows: list[bytes]) -> np.ndarray:
         if not rows:
             return NO_INT32
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-        return self.sender.store.add(np.frombuffer(b"".join(rows), np.uint8), lengths)
+        return self._worker.store.add(np.frombuffer(b"".join(rows), np.uint8), lengths)
 
     def _put(self, items: list[Item]) -> None:
         plans, selections, priorities = zip(*items)
@@ -111,10 +128,10 @@ class Packer:
         heads = self._add_rows([plan.counts + join([c.refs for c in cells]) for plan, cells in zip(plans, selections)])
         layouts = {layout: index for index, layout in enumerate(dict.fromkeys(plan.layout for plan in plans))}
         layout_of = np.array([layouts[plan.layout] for plan in plans], np.int32) if len(layouts) > 1 else NO_INT32
-        view = ItemView(self.sender.store.blobs, heads, list(layouts), layout_of)
+        view = ItemView(self._worker.store.blobs, heads, list(layouts), layout_of)
         values = NO_PRIORITIES if priorities[0] is None else np.array(priorities, np.float64)
-        self.sender.put(plans[0].target.name, view, values)
-        self.sender.store.release(heads)
+        self._worker.put(plans[0].target.name, view, values)
+        self._worker.store.release(heads)
 
 
 def _runs(items: list[Item]) -> Iterator[list[Item]]:

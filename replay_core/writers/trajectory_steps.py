@@ -9,7 +9,8 @@ from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.limits import MAX_FIELDS
 from replay_core.structure import arrays, tree
 from replay_core.structure.tree import Node, describe, path_name
-from replay_core.writers.trajectory_history import Cell, Clock, ColumnHistory, snapshot
+from replay_core.sync import complete
+from replay_core.writers.trajectory_history import Cell, Clock, ColumnHistory, Retired, snapshot
 
 Path = tuple[Any, ...]
 
@@ -18,8 +19,11 @@ class Steps:
     """The columns of a writer. `owner` goes into each cell, to tell it from another writer's."""
 
     def __init__(self, keep: int, owner: object) -> None:
-        self.clock, self.is_open = Clock(), False
-        self._keep, self._owner = keep, owner
+        self.clock = Clock()
+        self.is_open = False  # whether the next values join the newest step
+        self.completed = 0  # steps of this episode
+        self._keep = keep
+        self._owner = owner
         self._columns: dict[Path, ColumnHistory] = {}  # those that are only configured, too
         self._seen: dict[Path, ColumnHistory] = {}
         self._node = Node("none")  # the union of all steps' structures
@@ -87,22 +91,41 @@ class Steps:
         paths = list(union.paths())
         if len(paths) > MAX_FIELDS:
             raise SignatureError(f"a writer may have {MAX_FIELDS} columns")
-        self._seen = {path: self.column(path) for path in paths}
-        self._node, self._nest, self._flat = union, tree.builder(union), list(self._seen.values())
+        complete(self._set_structure, union, {path: self.column(path) for path in paths})
 
-    def write(self, cells: list[tuple[ColumnHistory, Cell]], partial: bool, retired: list[Cell]) -> int:
-        """Add what `read` returned. Returns about how many bytes that was."""
-        self.clock.steps += not self.is_open
-        self.is_open, nbytes = partial, 0
-        for column, cell in cells:
-            column.add(cell, retired)
+    def _set_structure(self, node: Node, columns: dict[Path, ColumnHistory]) -> None:
+        self._node = node
+        self._nest = tree.builder(node)
+        self._flat = list(columns.values())
+        self._seen = columns
+
+    def write(self, cells: list[tuple[ColumnHistory, Cell]], partial: bool, retired: Retired) -> int:
+        """Add what `read` returned, all or nothing. Returns about how many bytes that was."""
+        steps = self.clock.steps if self.is_open else self.clock.steps + 1
+        completed = self.completed if partial else self.completed + 1
+        complete(self._write, cells, partial, retired, steps, completed)
+        nbytes = 0
+        for _, cell in cells:
             nbytes += len(cell.data) if type(cell.data) is bytes else sum(map(len, cell.data.flat))
         return nbytes
 
-    def clear(self, retired: list[Cell]) -> None:
-        for column in self._flat:
-            column.trim(0, retired)
-        self.clock.steps = 0
+    def _write(
+        self, cells: list[tuple[ColumnHistory, Cell]], partial: bool, retired: Retired, steps: int, completed: int
+    ) -> None:
+        self.clock.steps = steps
+        self.completed = completed
+        self.is_open = partial
+        for column, cell in cells:
+            column.add(cell, retired)
+
+    def end_episode(self, clear: bool, retired: Retired) -> None:
+        """It may run twice."""
+        self.is_open = False
+        self.completed = 0
+        if clear:
+            for column in self._flat:
+                column.trim(0, retired)
+            self.clock.steps = 0
 
 
 def _union(old: Node, new: Node, path: Path) -> Node:

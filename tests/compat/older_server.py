@@ -1,8 +1,44 @@
 """What today's client does about the features that a released server lacks. `make compat` runs this."""
 
+import numpy as np
+import pytest
+
 import replay_core as rc
 
 
 def test_a_later_count_reads_as_zero(other):
     info = other.serve(rc.Table("t", 10)).info("t")
     assert (info.leased, info.num_expired) == (0, 0)
+
+
+def test_leases_are_refused_by_name_and_nothing_is_taken(other):
+    client = other.serve(rc.Table.queue("q", 10))
+    keys = client.insert("q", np.arange(4))
+    calls = [
+        lambda: client.sample("q", 2, lease=60),
+        lambda: next(client.loader("q", 2, lease=60)),
+        lambda: client.ack("q", keys),
+        lambda: client.nack("q", keys),
+    ]
+    for call in calls:
+        with pytest.raises(rc.InvalidInputError, match="too old for lease="):
+            call()
+    assert client.sample("q", 4, timeout=0).data.tolist() == [0, 1, 2, 3]
+
+
+def test_rows_that_old_shards_gave_to_a_failed_batch_go_into_the_next(other, monkeypatch):
+    client = other.connect([other.start(rc.Table.queue("q", 10)) for _ in range(2)])
+    client.insert("q", np.arange(12))
+
+    def fail_a_batch(rows):
+        with monkeypatch.context() as patch, pytest.raises(rc.OutOfMemoryError):
+            patch.setattr("replay_core.client.batches.stack", lambda *_: np.empty(2**60, np.uint8))
+            client.sample("q", rows)
+
+    fail_a_batch(7)
+    assert client.can_sample("q", 12)
+    assert sorted(value for _ in range(4) for value in client.sample("q", 3, timeout=0).data) == list(range(12))
+    client.insert("q", np.arange(4))
+    fail_a_batch(4)
+    with pytest.warns(rc.ReplayWarning, match="4 items were taken"):
+        client.close()

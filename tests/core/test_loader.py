@@ -17,8 +17,8 @@ def prioritized(name="t", max_size=100, **options):
 
 def settle(loader):
     """Wait until the loader has read ahead."""
-    if job := loader._source._job:
-        eventually(lambda: not job.done.locked())
+    if task := loader._source._read_ahead:
+        assert task.done.wait(LONG)
 
 
 def readers():

@@ -231,8 +231,8 @@ def test_a_lost_key_never_names_a_new_item_even_if_the_clock_goes_back(tmp_path,
 
 
 def test_the_record_of_keys_keeps_ahead_of_inserts(tmp_path, monkeypatch):
-    monkeypatch.setattr(keeper, "_KEY_LEASE", 100)
-    monkeypatch.setattr(keeper, "_LEASE_CHECK_SECONDS", 0.01)
+    monkeypatch.setattr(keeper, "_KEYS_RESERVED", 100)
+    monkeypatch.setattr(keeper, "_KEY_CHECK_SECONDS", 0.01)
     with rc.local([TABLE], checkpoint_dir=tmp_path) as client:
         last = client.insert("t", np.arange(500))[-1]
         eventually(lambda: int.from_bytes((tmp_path / "keys.lock").read_bytes()[:8], "little") > last)

@@ -102,7 +102,7 @@ def test_queue_items_whose_reply_never_came_go_to_the_next_call():
         with pytest.raises(rc.UnavailableError, match="does not answer"):
             client.sample("q", 5, timeout=0.5)
         proxy.swallow_replies = False
-        eventually(lambda: client.info("q").size == 15)
+        assert client.info("q").size == 20
         assert [client.sample("q", 5).data[0] for _ in range(4)] == [0, 5, 10, 15]
 
 
@@ -121,7 +121,7 @@ def test_a_loader_gets_the_batch_that_it_gave_up_while_its_read_ahead_was_late(m
         with pytest.raises(rc.UnavailableError):
             next(loader)
         proxy.swallow_replies = False
-        eventually(lambda: client.info("q").size == 20)
+        assert client.info("q").size == 25
         late.set()
         assert [value for _ in range(3) for value in next(loader).data] == list(range(5, 20))
 

@@ -119,7 +119,7 @@ def mangle(cls, message, payload, rng):
 def test_mangled_requests_are_refused_or_carried_out_safely(traffic, seed, caplog):
     rng, refused = random.Random(seed), []
     for _ in range(60):
-        connection = Connection(Service(engine := Engine(TABLES), Gate(None)), authenticated=True)
+        connection = Connection(Service(engine := Engine(TABLES), Gate(None), str), authenticated=True)
         for serial, (message, payload) in enumerate(traffic[0]):
             request = Request.FromString(message)
             request.serial = serial
@@ -178,10 +178,9 @@ def test_a_message_past_the_limit_is_refused_on_its_first_bytes(same_host, monke
             link._socket.sendall(np.array([1, MAX_MESSAGE_BYTES], "<u8").tobytes())
             reply = link._channel.receive(2**20, bool)[0]
         else:
-            link._outbox.put(
-                iter([Frame(message_size=1, payload_size=MAX_MESSAGE_BYTES, piece=b"x").SerializeToString()])
-            )
-            reply = framing.from_frames(link._stream.__next__, 2**20)[0]
+            frame = Frame(message_size=1, payload_size=MAX_MESSAGE_BYTES, piece=b"x")
+            link._stream.send(iter([frame.SerializeToString()]))
+            reply = link._stream.replies.get(timeout=60)[0]
         link.close()
         assert f"may take {MAX_MESSAGE_BYTES} bytes" in Reply.FromString(reply).error.message
         assert client.info("text").size == 0
@@ -201,7 +200,7 @@ def test_a_message_past_the_limit_is_refused_on_its_first_bytes(same_host, monke
     ],
 )  # fmt: skip
 def test_requests_past_a_limit_are_refused_with_the_reason(request_, message):
-    connection = Connection(Service(Engine(TABLES), Gate(None)), authenticated=True)
+    connection = Connection(Service(Engine(TABLES), Gate(None), str), authenticated=True)
     connection.answer(Request(lane=1, hello={"protocol": 1}).SerializeToString(), NO_PAYLOAD)
     error = Reply.FromString(connection.answer(Request(**request_).SerializeToString(), NO_PAYLOAD)[0]).error
     assert error.kind == "InvalidInputError"
@@ -210,7 +209,7 @@ def test_requests_past_a_limit_are_refused_with_the_reason(request_, message):
 
 def test_answers_kept_for_clients_that_left_are_bounded(monkeypatch):
     monkeypatch.setattr("replay_core.transport.service._KEEP_LANES", 5)
-    service = Service(Engine(TABLES), Gate(None))
+    service = Service(Engine(TABLES), Gate(None), str)
     for lane in [*range(1, 30), 28, 28]:
         connection = Connection(service, authenticated=True)
         for request in ({"hello": {"protocol": 1}}, {"delete": {"table": "text"}}):

@@ -113,14 +113,13 @@ def test_rows_taken_before_a_call_fails_go_into_the_next_batch(shards, error):
     assert data[data % 2 == 1].tolist() == list(range(1, 100, 2))
 
 
-def test_a_client_that_closes_with_part_of_a_batch_says_so(shards):
+def test_the_part_of_a_batch_that_was_never_completed_goes_back(shards):
     service = shards(rc.Table.queue("t", 100))
     service.client.insert("t", np.arange(8))
     rob = before_draw_from(service.addresses[1], lambda: service.parts[1].sample("t", 4))
     with rob, pytest.raises(TimeoutError):
         service.client.sample("t", 8, timeout=0.2)
-    with pytest.warns(rc.ReplayWarning, match="4 items were taken"):
-        service.client.close()
+    assert service.parts[0].sample("t", 4, timeout=0).data.tolist() == [0, 2, 4, 6]
 
 
 def test_a_random_sampler_uses_each_item_as_often_as_allowed(shards):

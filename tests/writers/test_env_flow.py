@@ -214,13 +214,14 @@ def test_a_forked_child_is_told_to_spawn():
     program = """
 import os, replay_core as rc
 writer = rc.local([rc.Table("t", 9)]).env_writer({"t": rc.Transitions()}, autoreset="disabled")
-with writer._sender.lock:
+def fork():
     if not os.fork():
         try:
             writer.reset(0)
         except rc.ClosedError as error:
             print(error, flush=True)
         os._exit(0)
+writer._sender.lock.run(fork)
 os.wait()
 """
     assert (

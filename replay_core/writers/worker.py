@@ -1,0 +1,231 @@
+"""A writer's thread: it runs the jobs in order, and inserts the items that they build."""
+
+import collections
+import threading
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from replay_core.client.cargo import RowCargo
+from replay_core.client.core import Core
+from replay_core.engine.calls import NO_KEYS, Admission
+from replay_core.errors import ClosedError
+from replay_core.storage.parcel import ItemView
+from replay_core.storage.store import BlobStore
+from replay_core.sync import Flag, Mutex, Notifier
+from replay_core.waiting import Patience
+from replay_core.writers.jobs import Job, JobQueue
+
+FLUSH_SECONDS = 0.05
+ABSENT_SECONDS = 5.0  # until a silent server is no longer taken for a slow one
+_IDLE_SECONDS = 5.0
+_MEMORY_PAUSE_SECONDS = 0.2
+
+
+class _GoOnCredit(Exception):
+    """Ends a wait for a ratio limiter, so that the items can be offered again as a debt."""
+
+
+class _JobPatience(Patience):
+    """Waits for ever, and calls `on_blocked` before each wait for a limiter, when no write is in flight."""
+
+    def __init__(self, cancelled: Callable[[], object], on_blocked: Callable[[], None]) -> None:
+        super().__init__("the writer", None, cancelled, persistent=True)
+        self._on_blocked = on_blocked
+
+    def next_slice(self, reason: str) -> float:
+        seconds = super().next_slice(reason)
+        self._on_blocked()
+        return seconds
+
+
+class Worker:
+    """It never gives up on a limiter, a server or a lack of memory there. Any other error in a job is final.
+
+    `collect` is called with `lock` held, once nothing has been submitted for `FLUSH_SECONDS`.
+    """
+
+    def __init__(self, core: Core, collect: Callable[[], None], admission: Admission) -> None:
+        self.lock = Mutex()  # guards `jobs`, the counts of items, and whatever the writer stages
+        self.jobs = JobQueue()
+        self.store = BlobStore()  # only jobs touch it
+        self.progress = Notifier()  # rung when `turns` grows, and when the thread ends
+        self.ended = Flag()
+
+        # Set by the writer.
+        self.closed = False
+        self.settles = False  # after the close, a write in flight is still awaited
+        self.may_go_on_credit = False
+        self.on_keys: Callable[[str, np.ndarray], None] | None = None  # told of confirmed items, on the thread
+
+        # Set by the thread.
+        self.ident: int | None = None
+        self.error: BaseException | None = None
+        self.patience = Patience("the writer")  # of the running job
+        self.table = ""  # of the insert under way
+        self.is_blocked = False  # by a limiter
+        self.short_of_memory_since: float | None = None
+        self.turns = 0  # how often a job has ended, or has had to wait
+
+        self._core = core
+        self._collect = collect
+        self._admission = admission
+        self._outlet = core.backend.outlet(self.store)
+        self._work = Notifier()
+        self._is_idle = False  # nothing is staged, so the timer is off
+        self._is_on_credit = False
+        self._keys = NO_KEYS  # of the insert under way; 0 for an item that is yet to go in
+        self._confirmed: collections.Counter[str] = collections.Counter()
+        self._confirmed_in_job = 0
+
+    def wake(self) -> None:
+        """Have the thread look at `jobs` and `closed`."""
+        self._work.notify()
+
+    def start_timer(self) -> None:
+        """Call with `lock` held, before staging anything."""
+        if self._is_idle:
+            self._is_idle = False
+            self._work.notify()
+
+    def confirmed(self, table: str) -> int:
+        """Call with `lock` held. How many items have gone into the table."""
+        return self._confirmed[table] + (int(np.count_nonzero(self._keys)) if table == self.table else 0)
+
+    def unconfirmed(self) -> int:
+        """Call with `lock` held. Of the items that were submitted."""
+        return self.jobs.items - self._confirmed_in_job - int(np.count_nonzero(self._keys))
+
+    def run(self) -> None:
+        self.ident = threading.get_ident()
+        at_rest = self.patience
+        try:
+            while (job := self._next_job()) is not None:
+                self.patience = _JobPatience(self._is_cancelled, self._on_blocked)
+                job()
+                del job
+                self.patience = at_rest
+                self.lock.run(self._finish_job)
+                self._note_turn()
+        except BaseException as error:
+            self.error = None if self.closed else error
+        finally:
+            self.progress.notify()
+            try:
+                self._outlet.close()
+            finally:
+                self.ended.set()
+
+    def _next_job(self) -> Job | None:
+        while not self.jobs and not self.closed:
+            if self._is_idle:
+                self._work.wait(lambda: self._has_work() or not self._is_idle, _IDLE_SECONDS)
+            elif not self._work.wait(self._has_work, FLUSH_SECONDS):
+                self.lock.run(self._collect_or_rest)
+        return None if self.closed else self.jobs.oldest()
+
+    def _has_work(self) -> bool:
+        return bool(self.jobs) or self.closed
+
+    def _collect_or_rest(self) -> None:
+        self._collect()
+        self._is_idle = not self.jobs
+
+    def _finish_job(self) -> None:
+        self.jobs.finish_oldest()
+        self._confirmed_in_job = 0
+
+    def _note_turn(self) -> None:
+        self.turns += 1
+        self.progress.notify()
+
+    def _is_cancelled(self) -> bool:
+        if self.settles:
+            absent = self.patience.unreachable_since
+            return absent is not None and time.monotonic() - absent > ABSENT_SECONDS
+        return self.closed or self._core.closed
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise ClosedError("the writer is closed")
+
+    # What jobs call.
+
+    def tidy(self) -> None:
+        """A job: tell the service which rows the writer is done with."""
+        self._outlast_memory_errors(lambda: self._outlet.tidy(self.patience))
+
+    def put(self, table: str, view: ItemView, priorities: np.ndarray, streams: np.ndarray | None = None) -> np.ndarray:
+        """Insert items of `store`, and return their keys. Empty `priorities` mean the largest live one."""
+        self._check_open()
+        keys = np.zeros(len(view.heads), np.int64)
+        self.patience.what = f"insert({len(keys)}) into {table!r}"
+        self.table = table
+        self._keys = keys
+
+        def put_rest() -> None:
+            try:
+                self._put_rest(view, priorities, streams)
+            except _GoOnCredit:
+                self._put_rest(view, priorities, streams)
+
+        try:
+            self._outlast_memory_errors(put_rest)
+        finally:
+            self.lock.run(self._count_confirmed)
+            if self.on_keys:
+                self.on_keys(table, keys[keys != 0])
+        return keys
+
+    def _put_rest(self, view: ItemView, priorities: np.ndarray, streams: np.ndarray | None) -> None:
+        """Insert those items that have no key yet."""
+        keys = self._keys
+        admission = Admission.CONTINUE if self._is_on_credit else self._admission
+        if not keys.any():
+            self._outlet.put(self.table, RowCargo(view), priorities, keys, self.patience, admission, streams)
+            return
+        left = np.flatnonzero(keys == 0)
+        rest = keys[left]
+        if len(priorities):
+            priorities = priorities[left]
+        if streams is not None:
+            streams = streams[left]
+        try:
+            self._outlet.put(
+                self.table, RowCargo(view.select(left)), priorities, rest, self.patience, admission, streams
+            )
+        finally:
+            keys[left] = rest
+
+    def _outlast_memory_errors(self, send: Callable[[], None]) -> None:
+        """A write that is refused for lack of memory, or of a thread, has put nothing in. So it is tried again."""
+        while True:
+            try:
+                send()
+            except MemoryError as error:
+                self.short_of_memory_since = self.short_of_memory_since or time.monotonic()
+                self.patience.reason = str(error) or "out of memory"
+                self._note_turn()
+            else:
+                self.short_of_memory_since = None
+                return
+            self._work.wait(lambda: self.closed, _MEMORY_PAUSE_SECONDS)
+            self._check_open()
+
+    def _count_confirmed(self) -> None:
+        count = int(np.count_nonzero(self._keys))
+        self._keys = NO_KEYS
+        self._confirmed[self.table] += count
+        self._confirmed_in_job += count
+        self.is_blocked = False
+        self.patience.reason = ""
+
+    def _on_blocked(self) -> None:
+        self._check_open()
+        if self.may_go_on_credit and not self._is_on_credit and self._admission == Admission.ASK:
+            self._is_on_credit = True
+            raise _GoOnCredit
+        self.short_of_memory_since = None
+        self.is_blocked = True
+        self._note_turn()

@@ -1,0 +1,58 @@
+"""Raising `KeyboardInterrupt` at each line that a call runs, one line at a time."""
+
+import itertools
+import sys
+from pathlib import Path
+
+import replay_core
+
+PACKAGE = str(Path(replay_core.__file__).parent)
+
+
+class Interrupt:
+    """Ctrl-C at the `number`-th line of the package that this thread runs within `call`."""
+
+    def __init__(self, number):
+        self.where = None
+        self._lines_left = number
+
+    def call(self, function, *arguments, **options):
+        """The function's result, or None if it was interrupted."""
+        in_finalizers = []
+        hook, sys.unraisablehook = sys.unraisablehook, in_finalizers.append
+        was_pending = self.where is None
+        sys.settrace(self._on_call if was_pending else None)
+        try:
+            result = function(*arguments, **options)
+        except KeyboardInterrupt:
+            return None
+        finally:
+            sys.settrace(None)
+            sys.unraisablehook = hook
+        assert not was_pending or self.where is None or in_finalizers, f"Ctrl-C at {self.where} was swallowed"
+        return result
+
+    def _on_call(self, frame, event, argument):
+        return self._on_line if frame.f_code.co_filename.startswith(PACKAGE) else None
+
+    def _on_line(self, frame, event, argument):
+        if event == "line":
+            if not self._lines_left:
+                self.where = f"{frame.f_code.co_filename.removeprefix(PACKAGE)}:{frame.f_lineno}"
+                raise KeyboardInterrupt
+            self._lines_left -= 1
+        return self._on_line
+
+
+def at_each_line(trial, at_least):
+    """Run `trial(interrupt)` with the interrupt at the first line, at the second, and so on until it never comes."""
+    trial(Interrupt(sys.maxsize))  # imports and caches are not under test
+    for number in itertools.count():
+        interrupt = Interrupt(number)
+        try:
+            trial(interrupt)
+        except BaseException as error:
+            raise AssertionError(f"after Ctrl-C at {interrupt.where}: {error!r}") from error
+        if interrupt.where is None:
+            assert number >= at_least, f"only {number} lines were traced"
+            return
