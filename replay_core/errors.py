@@ -57,7 +57,7 @@ class CheckpointError(ReplayError, OSError):
 
 
 class OutOfMemoryError(ReplayError, MemoryError):
-    """The process that holds the tables could not allocate memory."""
+    """The client or the server could not allocate memory, or start a thread."""
 
 
 class ReentrantCallError(ReplayError, RuntimeError):

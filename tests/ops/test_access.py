@@ -184,6 +184,16 @@ def test_health_checks_and_metrics_need_the_token():
         assert scrape(server, TOKEN)["replay_refused_tokens_total",] == 2
 
 
+def test_metrics_count_leases_and_their_expiries():
+    with rc.Server([rc.Table.queue("q", 5)], metrics_port=0) as server, rc.connect(server.address) as client:
+        client.insert("q", np.arange(5))
+        client.sample("q", 2, lease=600)
+        client.sample("q", 3, lease=0.01)
+        client.sample("q", 3, timeout=60)
+        seen = scrape(server)
+    assert (seen["replay_table_leased_items", "q"], seen["replay_table_leases_expired_total", "q"]) == (2, 3)
+
+
 def test_metrics_tell_what_happened(tmp_path):
     odd = 'z"} 1 \\n'
     tables = [rc.Table("t", 1000, sampler=rc.Prioritized()), rc.Table(odd, 5)]
