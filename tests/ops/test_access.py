@@ -17,7 +17,7 @@ import psutil
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -32,13 +32,14 @@ TABLE, TOKEN = rc.Table("t", 1000), "s3cret-t0ken"
 STATUS = health_pb2.HealthCheckResponse
 
 
-def make_identity(folder, address="127.0.0.1"):
-    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=replay")
+def make_identity(folder, address="127.0.0.1", key=None):
+    key = key or ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name.from_rfc4514_string("CN=replay")
     now, day = datetime.datetime.now(datetime.timezone.utc), datetime.timedelta(days=1)
     cert = (
         x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number(), now - day, now + day)
         .add_extension(x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(address))]), False)
-        .sign(key, hashes.SHA256())
+        .sign(key, None if isinstance(key, ed25519.Ed25519PrivateKey) else hashes.SHA256())
     )
     folder.mkdir(exist_ok=True)
     pem = serialization.Encoding.PEM
@@ -80,10 +81,11 @@ def test_only_the_right_token_gets_in_and_none_is_shown(same_host, caplog):
 
 
 @pytest.mark.parametrize("first", [{"hello": {"protocol": 1, "token": "other"}}, {"describe": {}}])
-def test_the_same_host_socket_needs_the_token_too(first):
+def test_the_same_host_socket_needs_the_token_too(first, request):
     with rc.Server([TABLE], token=TOKEN) as server, rc.connect(server.address, token=TOKEN) as client:
         client.info()
         link = SocketLink(client._backend.endpoint.shortcut[1])
+        request.addfinalizer(link.close)
         reply = Reply.FromString(link.exchange(Request(**first).SerializeToString(), (), bool)[0])
         assert reply.error.kind and not reply.tables
         with pytest.raises(Exception, match=r"closed|pipe|reset"):
@@ -117,13 +119,39 @@ def test_tls(tmp_path):
         with rc.connect(server.address, token=TOKEN, tls=identity["tls_cert"], same_host=False) as client:
             assert (client.get("t", client.insert("t", np.ones((9, 2**17)))).data == 1).all()
         for trusted in (True, make_identity(tmp_path / "other")["tls_cert"]):
-            with pytest.raises(rc.AuthenticationError, match="certificate is not trusted"):
-                rc.connect(server.address, token=TOKEN, tls=trusted).info(timeout=20)
+            client = rc.connect(server.address, token=TOKEN, tls=trusted)
+            with client, pytest.raises(rc.AuthenticationError, match="certificate is not trusted"):
+                client.info(timeout=20)
         with pytest.raises(rc.UnavailableError):
             rc.connect(server.address, token=TOKEN).info(timeout=0.3)
         context = ssl.create_default_context(cafile=identity["tls_cert"])
         context.verify_flags = ssl.VERIFY_DEFAULT
         assert scrape(server, TOKEN, context)["replay_table_items", "t"] == 9
+
+
+@pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "SSL_CERT_DIR", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"])
+def test_tls_true_trusts_what_the_system_trusts(tmp_path, monkeypatch, variable):
+    identity = make_identity(tmp_path)
+    (tmp_path / "0123abcd.0").symlink_to(identity["tls_cert"])
+    monkeypatch.setenv(variable, str(tmp_path if variable == "SSL_CERT_DIR" else identity["tls_cert"]))
+    with rc.Server([TABLE], **identity) as server, rc.connect(server.address, tls=True) as client:
+        assert client.info("t", timeout=20).size == 0
+
+
+@pytest.mark.parametrize("key", [rsa.generate_private_key(65537, 2048), ec.generate_private_key(ec.SECP384R1())])
+def test_the_other_kinds_of_key_that_grpc_takes(tmp_path, key):
+    identity = make_identity(tmp_path, key=key)
+    with rc.Server([TABLE], **identity) as server, rc.connect(server.address, tls=identity["tls_cert"]) as client:
+        assert client.info("t", timeout=20).size == 0
+
+
+@pytest.mark.parametrize("key", [ed25519.Ed25519PrivateKey.generate(), ec.generate_private_key(ec.SECP521R1())])
+def test_a_key_with_which_nobody_could_connect_is_refused(tmp_path, key):
+    identity = make_identity(tmp_path, key=key)
+    with identity["tls_cert"].open("ab") as chain:  # only the server's own certificate counts
+        chain.write(make_identity(tmp_path / "issuer")["tls_cert"].read_bytes())
+    with pytest.raises(rc.InvalidInputError, match="RSA, and ECDSA on P-256 or P-384"):
+        rc.Server([TABLE], **identity)
 
 
 def test_a_certificate_for_another_address_is_refused(tmp_path):
@@ -179,8 +207,9 @@ def test_health_checks_and_metrics_need_the_token():
         with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
             check(request, timeout=30)
         assert check(request, timeout=30, metadata=[("authorization", f"Bearer {TOKEN}")]).status == STATUS.SERVING
-        with pytest.raises(urllib.error.HTTPError, match="401"):
+        with pytest.raises(urllib.error.HTTPError, match="401") as refused:
             scrape(server, "other")
+        refused.value.close()
         assert scrape(server, TOKEN)["replay_refused_tokens_total",] == 2
 
 
