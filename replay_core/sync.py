@@ -74,6 +74,9 @@ class Turn:
     def __init__(self) -> None:
         self._lock: Any = threading.RLock()
 
+    def is_mine(self) -> bool:
+        return bool(self._lock._is_owned())
+
     def run(self, next_slice: Callable[[], float], work: Callable[..., Result], *arguments: Any) -> Result:
         """While another thread has the turn, `next_slice` gives the seconds to wait, or raises."""
         lock = self._lock

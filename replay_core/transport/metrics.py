@@ -11,6 +11,7 @@ from typing import Any
 from replay_core.engine.calls import Ask, Drawn
 from replay_core.engine.checkpoint.keeper import Keeper
 from replay_core.errors import ClosedError, InvalidInputError, log
+from replay_core.threads import start_thread
 from replay_core.transport.access import Identity
 from replay_core.transport.service import Service
 
@@ -143,10 +144,15 @@ class MetricsListener(socketserver.ThreadingTCPServer):
             raise InvalidInputError(f"cannot serve metrics on port {port} of {host}: {error}") from None
         self.port: int = self.server_address[1]
         self.metrics: Metrics | None = Metrics(service, keeper)
-        self.gate, service.metrics = service.gate, self.metrics
+        self.gate = service.gate
+        service.metrics = self.metrics
         if identity is not None:
             self.socket = identity.context.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
-        threading.Thread(target=self.serve_forever, args=(0.2,), name="replay-core metrics", daemon=True).start()
+        try:
+            start_thread("metrics", self.serve_forever, 0.2)
+        except BaseException:
+            self.server_close()
+            raise
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         log.debug("a request for metrics failed", exc_info=True)

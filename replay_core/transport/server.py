@@ -2,18 +2,24 @@
 
 import atexit
 import contextlib
+import math
 import os
 import socket
 import threading
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 
 from replay_core.engine.checkpoint.keeper import Keeper
 from replay_core.engine.config import Table
 from replay_core.errors import ClosedError, InvalidInputError, log
 from replay_core.limits import check_int, check_timeout
+from replay_core.sync import Flag, Turn, on_main_thread
+from replay_core.threads import Workers
+from replay_core.transport import binding
 from replay_core.transport.access import Gate, Identity, PathLike, is_loopback
 from replay_core.transport.listeners import GrpcListener, SocketListener
 from replay_core.transport.service import Service
+from replay_core.waiting import SLICE, Patience
 
 
 class Server:
@@ -50,7 +56,8 @@ class Server:
         metrics_port: int | None = None,
     ) -> None:
         host = _check_host(host, guarded=token is not None or allow_unauthenticated is True)
-        port, gate = check_int("port", port, 0, 65535), Gate(token)
+        port = check_int("port", port, 0, 65535)
+        gate = Gate(token)
         identity = None if tls_cert is None and tls_key is None else Identity(tls_cert, tls_key)
         if metrics_port is not None:
             from replay_core.transport.metrics import MetricsListener
@@ -58,7 +65,6 @@ class Server:
             metrics_port = check_int("metrics_port", metrics_port, 0, 65535)
         keeper = Keeper(tables, checkpoint_dir, checkpoint_interval, keep_checkpoints, restore)
         service = Service(keeper.engine, gate, keeper.save, keeper.restored)
-        bracketed = f"[{host}]" if ":" in host else host
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as listeners:
             undo.callback(keeper.close)
             listeners.callback(service.close)
@@ -69,13 +75,19 @@ class Server:
                 self.metrics_port = metrics.port
             if same_host and SocketListener.available:
                 listeners.callback(SocketListener(service).stop)
-            listener = GrpcListener(service, f"{bracketed}:{port}", identity)
+            listener = GrpcListener(service, host, port, identity)
             listeners.callback(listener.stop)
-            self._listeners, self._service, self._keeper = listeners.pop_all(), service, keeper
+            self._listeners = listeners.pop_all()
             undo.pop_all()
+        self._service = service
+        self._keeper = keeper
         self.port = listener.port
-        self.address = f"{socket.gethostname() if host in ('0.0.0.0', '::') else bracketed}:{self.port}"
-        self._stopping, self._stopped, self._pid = threading.RLock(), threading.Event(), os.getpid()
+        self.address = binding.join(socket.gethostname() if host in ("0.0.0.0", "::") else host, self.port)
+        self._stopping = Turn()
+        self._winding_down = threading.Lock()  # for `_uninterrupted` work, which may outlive its caller's turn
+        self._is_closing = False  # an interrupted stop may still be closing the tables, so it is too late to save
+        self._stopped = Flag()
+        self._pid = os.getpid()
         atexit.register(self.stop)
         log.info("serving the tables %s at %s", list(keeper.engine.tables), self.address)
         if token is not None and identity is None and not is_loopback(host):
@@ -95,27 +107,50 @@ class Server:
         """Stop serving, and let go of the tables.
 
         With `checkpoint`, a server that has a `checkpoint_dir` then saves all that it has confirmed to any client, and
-        returns the path. If that save fails the tables are kept, so that `stop` can be called again.
+        returns the path. If that save fails or is interrupted the tables are kept, so that `stop` can be called again.
         """
-        if self._pid != os.getpid():
+        if self._pid != os.getpid() or self._stopped.is_set():
             return None
-        with self._stopping:
+        if self._stopping.is_mine():  # a signal handler has interrupted a stop, which goes on once it returns
+            return None
+        patience = Patience("stop()")
+        return self._stopping.run(lambda: patience.next_slice("another thread is stopping it"), self._stop, checkpoint)
+
+    def _stop(self, checkpoint: bool) -> str | None:
+        path = None
+        if checkpoint and not self._is_closing and self._keeper.has_folder:
+            _uninterrupted(self._drain)
+            path = self._keeper.save()
+        self._is_closing = True
+        _uninterrupted(self._close)
+        return path
+
+    def _drain(self) -> None:
+        with self._winding_down:
+            if not self._stopped.is_set():
+                self._service.stop(drain=True)
+                self._listeners.close()
+
+    def _close(self) -> None:
+        with self._winding_down:
             if self._stopped.is_set():
-                return None
-            atexit.unregister(self.stop)
-            saving = checkpoint and self._keeper.has_folder
-            self._service.stop(drain=saving)
+                return
+            self._service.stop(drain=False)
             self._listeners.close()
-            path = self._keeper.save() if saving else None
             self._keeper.close()
-            self._stopped.set()
+            atexit.unregister(self.stop)
             del self._keeper, self._service
+            self._stopped.set()
             log.info("stopped serving at %s", self.address)
-            return path
 
     def wait(self, timeout: float | None = None) -> bool:
         """Block until the server is stopped. Returns False if `timeout` seconds pass first."""
-        return self._stopped.wait(check_timeout(timeout))
+        seconds = check_timeout(timeout)
+        end = math.inf if seconds is None else time.monotonic() + seconds
+        while not self._stopped.wait(min(end - time.monotonic(), SLICE)):  # on Windows, Ctrl-C breaks no lock's wait
+            if time.monotonic() >= end:
+                return False
+        return True
 
     def __enter__(self) -> "Server":
         return self
@@ -125,6 +160,19 @@ class Server:
 
     def __repr__(self) -> str:
         return f"<replay_core.Server at {self.address}>"
+
+
+def _uninterrupted(work: Callable[[], None]) -> None:
+    """Ctrl-C ends the wait for the work, which goes on. Cut short, it would leave gRPC's own locks broken."""
+    if not on_main_thread():
+        work()
+        return
+    with contextlib.closing(Workers("stop")) as workers:
+        task = workers.submit(work)
+    patience = Patience("stop()")
+    while not task.done.wait(patience.next_slice("connections are still closing")):
+        pass
+    task.result()
 
 
 def _check_host(host: str, guarded: bool) -> str:

@@ -1,0 +1,85 @@
+"""A thread for each connection, also in a process that is out of threads or memory for a while."""
+
+import _thread
+import contextlib
+import queue
+import threading
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any
+
+from replay_core.errors import log
+from replay_core.sync import Flag
+
+RETRY_SECONDS = 0.25
+_ATTEMPTS_BETWEEN_NOTICES = 40
+
+
+def start_connection(work: Callable[[], object], stopped: Flag) -> bool:
+    """Block until `work` runs on a thread of its own. Returns False if `stopped` is set first; it never runs then.
+
+    The threads are daemons, or the interpreter could not exit while a client is connected.
+    """
+    unclaimed = [work]
+    claimed = Flag()
+
+    def run() -> None:
+        try:
+            own = unclaimed.pop()
+        except IndexError:  # another attempt came first
+            return
+        claimed.set()
+        own()
+
+    def launch() -> None:
+        """On a thread that can be spared: `Thread.start` never returns if the new thread dies for lack of memory."""
+        with contextlib.suppress(RuntimeError, MemoryError):
+            threading.Thread(target=run, name="replay-core connection", daemon=True).start()
+
+    attempts = 0
+    while unclaimed and not stopped.is_set():
+        with contextlib.suppress(MemoryError):
+            with contextlib.suppress(RuntimeError):
+                _thread.start_new_thread(launch, ())
+            claimed.wait(RETRY_SECONDS)
+            attempts += 1
+            if unclaimed and attempts % _ATTEMPTS_BETWEEN_NOTICES == 4:
+                log.warning("new connections wait, since no thread will start: raise the limit on threads or memory")
+    try:
+        unclaimed.pop()
+    except IndexError:
+        return True
+    return False
+
+
+class CallQueue(futures.Executor):
+    """gRPC's calls, until each has its thread. `submit` only queues: an error in it would end gRPC's loop."""
+
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self.submitter: threading.Thread | None = None  # the thread of gRPC's loop, once a call has come
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> futures.Future[Any]:
+        self.submitter = threading.current_thread()
+        future: futures.Future[Any] = futures.Future()
+
+        def call() -> None:
+            try:
+                future.set_result(function(*args, **kwargs))
+            except Exception as error:
+                future.set_exception(error)
+
+        self._calls.put(call)
+        return future
+
+    def start_next(self, stopped: Flag) -> None:
+        """Wait a moment for a call, and give it a thread."""
+        try:
+            call = self._calls.get(timeout=RETRY_SECONDS)
+        except queue.Empty:
+            return
+        try:
+            start_connection(call, stopped)
+        except MemoryError:
+            self._calls.put(call)
+            raise

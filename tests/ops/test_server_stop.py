@@ -1,0 +1,83 @@
+"""Ctrl-C and signal handlers in `Server.stop` and `Server.wait`."""
+
+import itertools
+import os
+import signal
+import sys
+
+import numpy as np
+import pytest
+
+import replay_core as rc
+from replay_core.engine.checkpoint.keeper import Keeper
+from tests.core.support import LONG, in_thread
+
+TABLE = rc.Table("t", 9)
+
+
+def interrupted_at(line, call):
+    """Raise `KeyboardInterrupt` at the call's nth line in the server or its locks. Returns whether it got so far."""
+    lines = itertools.count()
+
+    def trace(frame, event, argument):
+        if os.path.basename(frame.f_code.co_filename) not in ("server.py", "listeners.py", "sync.py", "threads.py"):
+            return None
+        if event == "line" and next(lines) == line:
+            raise KeyboardInterrupt
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(before)
+    return False
+
+
+@pytest.mark.parametrize(("checkpoint", "stride"), [(False, 1), (True, 5)])
+def test_a_stop_that_is_interrupted_anywhere_can_be_finished(tmp_path, checkpoint, stride):
+    port = 0
+    for round_, line in enumerate(itertools.count(0, stride)):
+        server = rc.Server([rc.Table("t", 9999)], checkpoint_dir=tmp_path, port=port)
+        port = server.port
+        waiter = in_thread(server.wait)
+        with rc.connect(server.address) as client:
+            assert client.info("t").size == (round_ if checkpoint else 0)
+            client.insert("t", np.arange(1))
+            was_interrupted = interrupted_at(line, lambda: server.stop(checkpoint=checkpoint))  # noqa: B023
+            in_thread(server.stop, checkpoint=checkpoint).result(LONG)
+        assert waiter.result(LONG)
+        if not was_interrupted:
+            break
+    assert round_ > 10
+
+
+def test_a_wait_that_is_interrupted_anywhere_leaves_other_waiters_alone():
+    with rc.Server([TABLE]) as server:
+        waiter = in_thread(server.wait)
+        line = 0
+        while interrupted_at(line, lambda: server.wait(0.001)):
+            line += 1
+        assert line > 10
+        assert not server.wait(0)
+    assert waiter.result(LONG)
+
+
+def test_a_signal_handler_that_stops_during_a_stop_lets_the_save_finish(tmp_path, monkeypatch):
+    real = Keeper.save
+
+    def save(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        return real(*arguments)
+
+    handled = []
+    with rc.Server([TABLE], checkpoint_dir=tmp_path) as server:
+        signal.signal(signal.SIGINT, lambda *_: handled.append(server.stop(checkpoint=True)))
+        monkeypatch.setattr(Keeper, "save", save)
+        path = server.stop(checkpoint=True)
+    assert handled == [None]
+    with rc.open_checkpoint(path) as saved:
+        assert saved.info("t").size == 0
