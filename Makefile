@@ -22,7 +22,7 @@ bench: $(VENV)/dev-installed
 	$(BIN)/python -m benchmarks.details
 
 proto: $(VENV)/dev-installed
-	cd replay_core/transport && $(abspath $(BIN))/python -m grpc_tools.protoc -I. --descriptor_set_out=replay.desc *.proto
+	cd replay_core/protocol && $(abspath $(BIN))/python -m grpc_tools.protoc -I. --descriptor_set_out=replay.desc *.proto
 
 clean:
 	rm -rf $(VENV) build dist benchmarks/.cache

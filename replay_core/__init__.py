@@ -4,10 +4,6 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from replay_core.batch import Batch, MixedInfo, SampleInfo
-from replay_core.engine.config import Table, TableInfo
-from replay_core.engine.limiters import Limiter, MinSize, Queue, RateLimiter, SampleToInsertRatio
-from replay_core.engine.selectors import Fifo, Lifo, MaxHeap, MinHeap, Prioritized, Selector, Uniform
 from replay_core.errors import (
     AuthenticationError,
     CheckpointError,
@@ -23,17 +19,21 @@ from replay_core.errors import (
     WaitTimeoutError,
 )
 from replay_core.moved import StandInFinder
-from replay_core.structure.signature import Field
-from replay_core.writers.kinds import Episodes, ItemKind, Sequences, Transitions
+from replay_core.spec.batch import Batch, MixedInfo, SampleInfo
+from replay_core.spec.kinds import Episodes, ItemKind, Sequences, Transitions
+from replay_core.spec.limiters import Limiter, MinSize, Queue, RateLimiter, SampleToInsertRatio
+from replay_core.spec.selectors import Fifo, Lifo, MaxHeap, MinHeap, Prioritized, Selector, Uniform
+from replay_core.spec.signature import Field
+from replay_core.spec.table import Table, TableInfo
 
 if TYPE_CHECKING:
     from replay_core.api import Client, connect, local, open_checkpoint
     from replay_core.datasets import Dataset, export, load, open_dataset
     from replay_core.loader.loader import Loader
-    from replay_core.transport.server import Server
-    from replay_core.writers.env_writer import EnvWriter
-    from replay_core.writers.trajectory import TrajectoryWriter
-    from replay_core.writers.trajectory_history import TrajectoryColumn
+    from replay_core.server.server import Server
+    from replay_core.writers.env.writer import EnvWriter
+    from replay_core.writers.trajectory.history import TrajectoryColumn
+    from replay_core.writers.trajectory.writer import TrajectoryWriter
 
 __version__ = "0.1.0"
 
@@ -48,10 +48,10 @@ _LAZY = {
     "load": "datasets",
     "open_dataset": "datasets",
     "Loader": "loader.loader",
-    "Server": "transport.server",
-    "EnvWriter": "writers.env_writer",
-    "TrajectoryWriter": "writers.trajectory",
-    "TrajectoryColumn": "writers.trajectory_history",
+    "Server": "server.server",
+    "EnvWriter": "writers.env.writer",
+    "TrajectoryWriter": "writers.trajectory.writer",
+    "TrajectoryColumn": "writers.trajectory.history",
 }
 
 __all__ = [

@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from replay_core.client.client import TableClient
-from replay_core.client.core import Core
 from replay_core.client.signals import save_on_signals
-from replay_core.engine.config import Table
+from replay_core.client.state import ClientState
 from replay_core.errors import InvalidInputError
 from replay_core.limits import check_path
 from replay_core.loader.loader import Loader
+from replay_core.spec.table import Table
 from replay_core.sync import complete
 
 if TYPE_CHECKING:
-    from replay_core.writers.env_writer import EnvWriter
-    from replay_core.writers.kinds import ItemKind
+    from replay_core.spec.kinds import ItemKind
+    from replay_core.writers.env.writer import EnvWriter
 
 Address = str | Callable[[], str]
 
@@ -26,8 +26,8 @@ Address = str | Callable[[], str]
 class Client(TableClient):
     """A replay service: embedded, from `local`, or remote, from `connect`. A remote client pickles as its address."""
 
-    def __init__(self, core: Core, address: Any = None, options: Mapping[str, Any] | None = None) -> None:
-        super().__init__(core)
+    def __init__(self, state: ClientState, address: Any = None, options: Mapping[str, Any] | None = None) -> None:
+        super().__init__(state)
         self._address = address
         self._options = dict(options or {})
 
@@ -68,22 +68,22 @@ class Client(TableClient):
             lease: As for `sample`. The loader's own `ack` and `nack` ride with its next draw.
         """
         return Loader(
-            self._core, table, batch_size, beta=beta, normalize=normalize, prefetch=prefetch, max_lag=max_lag,
+            self._state, table, batch_size, beta=beta, normalize=normalize, prefetch=prefetch, max_lag=max_lag,
             num_batches=num_batches, start_step=start_step, timeout=timeout, epochs=epochs, drop_last=drop_last,
             seed=seed, lease=lease,
         )  # fmt: skip
 
     def env_writer(self, items: "Mapping[str, ItemKind]", **options: Any) -> "EnvWriter":
         """A writer that turns the steps of a vector environment into items. `EnvWriter` documents the options."""
-        from replay_core.writers.env_writer import EnvWriter
+        from replay_core.writers.env.writer import EnvWriter
 
-        return EnvWriter(self._core, items, **options)
+        return EnvWriter(self._state, items, **options)
 
     def trajectory_writer(self, *args: Any, **options: Any) -> Any:
         """A writer whose items may take any steps of any columns. `TrajectoryWriter` documents the options."""
-        from replay_core.writers.trajectory import TrajectoryWriter
+        from replay_core.writers.trajectory.writer import TrajectoryWriter
 
-        return TrajectoryWriter(self._core, *args, **options)
+        return TrajectoryWriter(self._state, *args, **options)
 
     def checkpoint_on_signal(self, *signals: int, path: str | os.PathLike[str] | None = None) -> None:
         """Save a checkpoint when one of these signals arrives, SIGTERM by default, and then let the signal take effect.
@@ -92,13 +92,13 @@ class Client(TableClient):
         process ends as it would have. Call this on the main thread. `path` is as for `checkpoint`.
         """
         folder = None if path is None else check_path("path", path)
-        self._core.check_usable()
+        self._state.check_usable()
         self._backend.check_can_save(folder)
-        reference = weakref.ref(self._core)
+        reference = weakref.ref(self._state)
 
         def save() -> None:
-            if (core := reference()) is not None and not core.closed:
-                TableClient(core).checkpoint(folder)
+            if (state := reference()) is not None and not state.closed:
+                TableClient(state).checkpoint(folder)
 
         save_on_signals(signals or (signal.SIGTERM,), save)
 
@@ -107,16 +107,16 @@ class Client(TableClient):
 
         Ctrl-C leaves the client open, with nothing lost.
         """
-        core = self._core
-        if core.closed or core.inherited:
+        state = self._state
+        if state.closed or state.inherited:
             return
         errors = []
-        for each in [*core.live_loaders(), *core.live_writers()]:
+        for each in [*state.live_loaders(), *state.live_writers()]:
             try:
                 each.close()
             except Exception as error:
                 errors.append(error)
-        complete(core.close)
+        complete(state.close)
         if errors:
             raise errors[-1]
 
@@ -124,8 +124,8 @@ class Client(TableClient):
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        if kind is not None and not self._core.inherited:  # don't hold up an error, or Ctrl-C, for a blocked table
-            for each in [*self._core.live_writers(), *self._core.live_loaders()]:
+        if kind is not None and not self._state.inherited:  # don't hold up an error, or Ctrl-C, for a blocked table
+            for each in [*self._state.live_writers(), *self._state.live_loaders()]:
                 each.__exit__(kind, *exception)
         self.close()
 
@@ -149,14 +149,14 @@ def local(
     restore: str | os.PathLike[str] | None = None,
 ) -> Client:
     """A client of tables that live in this process. It opens no socket. `Server` documents the options."""
+    from replay_core.checkpoint.checkpointer import Checkpointer
     from replay_core.client.embedded import Embedded
-    from replay_core.engine.checkpoint.keeper import Keeper
 
-    keeper = Keeper(tables, checkpoint_dir, checkpoint_interval, keep_checkpoints, restore)
-    backend = Embedded(keeper.engine, keeper.saver)
-    if keeper.has_folder:
-        weakref.finalize(backend, keeper.abandon).atexit = False
-    return Client(Core(backend, embedded=True))
+    checkpointer = Checkpointer(tables, checkpoint_dir, checkpoint_interval, keep_checkpoints, restore)
+    backend = Embedded(checkpointer.engine, checkpointer.saver)
+    if checkpointer.has_folder:
+        weakref.finalize(backend, checkpointer.abandon).atexit = False
+    return Client(ClientState(backend, embedded=True))
 
 
 def open_checkpoint(path: str | os.PathLike[str]) -> Client:
@@ -164,11 +164,11 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Client:
 
     The data is read into memory. Nothing is locked or written, so a running server's folder may be opened.
     """
+    from replay_core.checkpoint.restore import restore
     from replay_core.client.embedded import Embedded
-    from replay_core.engine.checkpoint.restore import restore
 
     engine = restore(check_path("path", path), None).engine
-    return Client(Core(Embedded(engine), embedded=True))
+    return Client(ClientState(Embedded(engine), embedded=True))
 
 
 def connect(
@@ -189,16 +189,16 @@ def connect(
         connect_timeout: How long a call without a timeout of its own waits for a server that is away.
         on_shard_down: "warn" goes on over the other shards; "raise" makes the call wait for it and then fail.
     """
-    from replay_core.client.remote import Remote
-    from replay_core.transport.lanes import Access, Endpoint
+    from replay_core.client.remote.backend import Remote
+    from replay_core.client.remote.sessions import Access, Endpoint
 
     options: dict[str, Any] = {"token": token, "tls": tls, "same_host": same_host, "connect_timeout": connect_timeout}
     access = Access(**options)
     if on_shard_down not in ("warn", "raise"):
         raise InvalidInputError(f"on_shard_down must be 'warn' or 'raise', got {on_shard_down!r}")
     if isinstance(address, (list, tuple)):
-        from replay_core.client.sharded import Sharded
+        from replay_core.client.sharded.backend import Sharded
 
         shards = Sharded([Remote(Endpoint(each, access)) for each in address], tolerant=on_shard_down == "warn")
-        return Client(Core(shards, embedded=False), list(address), {**options, "on_shard_down": on_shard_down})
-    return Client(Core(Remote(Endpoint(address, access)), embedded=False), address, options)  # type: ignore[arg-type]
+        return Client(ClientState(shards, embedded=False), list(address), {**options, "on_shard_down": on_shard_down})
+    return Client(ClientState(Remote(Endpoint(address, access)), embedded=False), address, options)  # type: ignore[arg-type]

@@ -63,9 +63,9 @@ MOVED = {
     # These are not public, but a user's pickle may hold them. When one moves or is renamed, change its second half.
     "replay_core.datasets.faults:MissingFileError": "replay_core.datasets.faults:MissingFileError",
     "replay_core.datasets.faults:MissingLibraryError": "replay_core.datasets.faults:MissingLibraryError",
-    "replay_core.structure.tree:_rebuild_stand_in": "replay_core.structure.tree:_rebuild_stand_in",
+    "replay_core.structure.tree:_rebuild_stand_in": "replay_core.spec.tree:_rebuild_stand_in",
     "replay_core.writers.trajectory_history:ExpiredStepError": (
-        "replay_core.writers.trajectory_history:ExpiredStepError"
+        "replay_core.writers.trajectory.history:ExpiredStepError"
     ),
 }
 

@@ -1,4 +1,4 @@
-"""How long a call may wait, and what it says meanwhile. Every wait in the package goes through `Patience`."""
+"""How long a call may wait, and what it says meanwhile. Every wait in the package goes through `Deadline`."""
 
 import math
 import time
@@ -12,14 +12,14 @@ _FIRST_NOTICE = 10.0
 _REPLY_GRACE = 0.75  # even `timeout=0` allows a server this long to answer
 
 
-class Patience:
+class Deadline:
     """The time budget of one call.
 
     `cancelled` is polled while waiting. A `persistent` call never gives a server up: it serves a background thread,
     whose owner reads `reason` and `unreachable_since` and applies its own timeout.
     """
 
-    __slots__ = ("_notice", "cancelled", "deadline", "persistent", "reason", "started", "unreachable_since", "what")
+    __slots__ = ("_notice", "cancelled", "end", "persistent", "reason", "started", "unreachable_since", "what")
 
     def __init__(
         self, what: str, timeout: float | None = None, cancelled: Callable[[], object] = bool, persistent: bool = False
@@ -27,7 +27,7 @@ class Patience:
         self.what, self.cancelled, self.persistent = what, cancelled, persistent
         self.started = time.monotonic()
         seconds = None if timeout is None else check_timeout(timeout)
-        self.deadline = math.inf if seconds is None else self.started + seconds
+        self.end = math.inf if seconds is None else self.started + seconds
         self.reason = ""
         self.unreachable_since: float | None = None
         self._notice = _FIRST_NOTICE
@@ -35,12 +35,12 @@ class Patience:
     def next_slice(self, reason: str) -> float:
         """Seconds to wait now for `reason`. Raises if the time is up."""
         now = self._note(reason)
-        if now >= self.deadline:
+        if now >= self.end:
             raise WaitTimeoutError(f"{self.what} timed out after {now - self.started:.1f} s: {reason}")
-        return min(SLICE, self.deadline - now)
+        return min(SLICE, self.end - now)
 
     def is_spent(self) -> bool:
-        return time.monotonic() >= self.deadline
+        return time.monotonic() >= self.end
 
     def check_server(self, reason: str, since: float, limit: float | None, *, silent: bool = False) -> None:
         """Raise if a server that has been unreachable, or `silent`, since that moment is to be given up.
@@ -49,7 +49,7 @@ class Patience:
         """
         self.unreachable_since = since
         now = self._note(reason)
-        end = self.deadline if self.deadline < math.inf or limit is None else since + limit
+        end = self.end if self.end < math.inf or limit is None else since + limit
         if now >= max(end, since + _REPLY_GRACE * silent) and not self.persistent:
             raise UnavailableError(f"{self.what} gave up after {now - self.started:.1f} s: {reason}")
 

@@ -63,16 +63,16 @@ def make_tf_impala():
 class RecurrentQ(networks.RNNCore):
     def __init__(self):
         super().__init__(name="recurrent_q")
-        self._core = snt.DeepRNN([snt.LSTM(16), snt.Linear(ACTIONS)])
+        self._state = snt.DeepRNN([snt.LSTM(16), snt.Linear(ACTIONS)])
 
     def __call__(self, observation, state):
-        return self._core(observation, state)
+        return self._state(observation, state)
 
     def initial_state(self, batch_size, **options):
-        return self._core.initial_state(batch_size)
+        return self._state.initial_state(batch_size)
 
     def unroll(self, observations, state, length):
-        return snt.static_unroll(self._core, observations, state, length)
+        return snt.static_unroll(self._state, observations, state, length)
 
 
 def make_tf_r2d2():

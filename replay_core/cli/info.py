@@ -13,8 +13,8 @@ from typing import Any
 import replay_core as rc
 from replay_core.cli import specs
 from replay_core.cli.access import AddCommand, add_service, open_service, seconds
-from replay_core.structure.arrays import dtype_name
-from replay_core.structure.signature import Signature
+from replay_core.spec.arrays import dtype_name
+from replay_core.spec.signature import Signature
 
 Rates = Mapping[str, tuple[float, float]]  # items inserted and sampled a second, by table
 _HEADINGS = ["TABLE", "SIZE", "MAX SIZE", "BYTES", "INSERTED", "SAMPLED"]

@@ -9,10 +9,10 @@ from typing import Protocol
 import numpy as np
 
 from replay_core.client.handover import Handover
-from replay_core.engine.calls import Admission, Ask, Blocked, Drawn, Standing, Update
-from replay_core.engine.config import TableInfo
-from replay_core.storage.parcel import Parcel
-from replay_core.waiting import Patience
+from replay_core.protocol.calls import Admission, Blocked, SampleRequest, SampleResult, TableStatus, Update
+from replay_core.spec.table import TableInfo
+from replay_core.storage.packed import PackedItems
+from replay_core.waiting import Deadline
 
 _REDRAW_SECONDS = 2.0  # only a draw finds out that a batch has become impossible
 
@@ -26,29 +26,29 @@ class UpdateSource(Protocol):
     def confirm(self) -> None: ...
 
 
-class Cargo(Protocol):
+class PendingItems(Protocol):
     """Items to be inserted."""
 
     def __len__(self) -> int: ...
 
-    def select(self, chosen: slice | np.ndarray) -> "Cargo": ...
+    def select(self, chosen: slice | np.ndarray) -> "PendingItems": ...
 
     def chunk(self) -> int:
         """How many of the first items to send in one message."""
 
-    def parcel(self, sent: np.ndarray | None) -> Parcel: ...
+    def pack(self, sent: np.ndarray | None) -> PackedItems: ...
 
 
-class Outlet(Protocol):
+class Inserter(Protocol):
     """A way in for items. One thread uses it at a time."""
 
     def put(
         self,
         table: str,
-        cargo: Cargo,
+        pending: PendingItems,
         priorities: np.ndarray,
         keys: np.ndarray,
-        patience: Patience,
+        deadline: Deadline,
         admission: Admission = Admission.ASK,
         streams: np.ndarray | None = None,
     ) -> None:
@@ -57,7 +57,7 @@ class Outlet(Protocol):
         Items with the same entry in `streams` share rows, and go to the same shard.
         """
 
-    def tidy(self, patience: Patience) -> None:
+    def tidy(self, deadline: Deadline) -> None:
         """Let the service know at once which rows the writer is done with."""
 
     def close(self) -> None: ...
@@ -71,41 +71,41 @@ class Backend(abc.ABC):
     connect_timeout: float | None = None
 
     @abc.abstractmethod
-    def outlet(self, store: object = None) -> Outlet:
-        """With a writer's `BlobStore`, the outlet sends each shared row of that store once."""
+    def inserter(self, store: object = None) -> Inserter:
+        """With a writer's `BlobStore`, the inserter sends each shared row of that store once."""
 
     @abc.abstractmethod
     def draw(
-        self, asks: Sequence[Ask], updates: Sequence[Update], patience: Patience, handover: Handover
-    ) -> list[Drawn] | Blocked:
+        self, requests: Sequence[SampleRequest], updates: Sequence[Update], deadline: Deadline, handover: Handover
+    ) -> list[SampleResult] | Blocked:
         """Apply the updates, then serve every ask or none. If `handover` fails, items that were used up go back."""
 
     @abc.abstractmethod
-    def update(self, updates: Sequence[Update], patience: Patience) -> int: ...
+    def update(self, updates: Sequence[Update], deadline: Deadline) -> int: ...
 
     @abc.abstractmethod
-    def fetch(self, table: str, keys: np.ndarray, patience: Patience) -> Drawn: ...
+    def fetch(self, table: str, keys: np.ndarray, deadline: Deadline) -> SampleResult: ...
 
     @abc.abstractmethod
-    def keys(self, table: str, patience: Patience) -> np.ndarray: ...
+    def keys(self, table: str, deadline: Deadline) -> np.ndarray: ...
 
     @abc.abstractmethod
-    def delete(self, table: str, keys: np.ndarray, patience: Patience) -> int: ...
+    def delete(self, table: str, keys: np.ndarray, deadline: Deadline) -> int: ...
 
     @abc.abstractmethod
-    def clear(self, table: str, patience: Patience) -> None: ...
+    def clear(self, table: str, deadline: Deadline) -> None: ...
 
     @abc.abstractmethod
-    def survey(self, tables: Sequence[str], updates: Sequence[Update], patience: Patience) -> list[Standing]: ...
+    def status(self, tables: Sequence[str], updates: Sequence[Update], deadline: Deadline) -> list[TableStatus]: ...
 
     @abc.abstractmethod
-    def wait(self, table: str, sampling: bool, rows: int, seconds: float, patience: Patience) -> Standing: ...
+    def wait(self, table: str, sampling: bool, rows: int, seconds: float, deadline: Deadline) -> TableStatus: ...
 
     @abc.abstractmethod
-    def describe(self, tables: Sequence[str], patience: Patience) -> list[TableInfo]: ...
+    def describe(self, tables: Sequence[str], deadline: Deadline) -> list[TableInfo]: ...
 
     @abc.abstractmethod
-    def checkpoint(self, path: Path | None, patience: Patience) -> str | list[str]: ...
+    def checkpoint(self, path: Path | None, deadline: Deadline) -> str | list[str]: ...
 
     @abc.abstractmethod
     def check_can_save(self, path: Path | None) -> None:
@@ -114,30 +114,34 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None: ...
 
-    def await_turn(self, table: str, sampling: bool, rows: int, reason: str, patience: Patience) -> Standing:
-        """Block until the table would admit the call, or for one slice of the caller's patience."""
-        return self.wait(table, sampling, rows, patience.next_slice(reason), patience)
+    def await_turn(self, table: str, sampling: bool, rows: int, reason: str, deadline: Deadline) -> TableStatus:
+        """Block until the table would admit the call, or for one slice of the caller's deadline."""
+        return self.wait(table, sampling, rows, deadline.next_slice(reason), deadline)
 
     def sample(
-        self, asks: Sequence[Ask], patience: Patience, handover: Handover, updates: UpdateSource | None = None
-    ) -> list[Drawn]:
+        self,
+        requests: Sequence[SampleRequest],
+        deadline: Deadline,
+        handover: Handover,
+        updates: UpdateSource | None = None,
+    ) -> list[SampleResult]:
         """`draw`, waiting until it is admitted. Each try carries the updates that are due by then."""
         while True:
             if updates is None:
-                result = self.draw(asks, (), patience, handover)
+                result = self.draw(requests, (), deadline, handover)
             else:
-                result = self.draw(asks, updates.due(), patience, handover)
+                result = self.draw(requests, updates.due(), deadline, handover)
                 updates.confirm()
             if not isinstance(result, Blocked):
                 return result
-            self._await_rows(*result, patience)
+            self._await_rows(*result, deadline)
 
-    def _await_rows(self, table: str, rows: int, reason: str, patience: Patience) -> None:
+    def _await_rows(self, table: str, rows: int, reason: str, deadline: Deadline) -> None:
         """Block until a draw is worth trying. Waits grow longer, so that idle samplers cost a server little."""
         end = time.monotonic() + _REDRAW_SECONDS
         while (now := time.monotonic()) < end:
-            longest = min((now - patience.started) / 2, self.longest_wait, patience.deadline - now)
-            standing = self.wait(table, True, rows, max(patience.next_slice(reason), longest), patience)
-            if standing.drawable >= rows:
+            longest = min((now - deadline.started) / 2, self.longest_wait, deadline.end - now)
+            status = self.wait(table, True, rows, max(deadline.next_slice(reason), longest), deadline)
+            if status.drawable >= rows:
                 return
-            reason = standing.reason or reason
+            reason = status.reason or reason

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from replay_core.batch import Batch, MixedInfo, SampleInfo
-from replay_core.engine.calls import NO_PRIORITIES, Drawn
 from replay_core.errors import InvalidInputError, SignatureError
-from replay_core.kernels.sample_info import KEY, PRIORITY, PROBABILITY, SIZE, TIMES, importance
+from replay_core.protocol.calls import NO_PRIORITIES, SampleResult
+from replay_core.protocol.sample_info import KEY, PRIORITY, PROBABILITY, SIZE, TIMES, importance
+from replay_core.spec.batch import Batch, MixedInfo, SampleInfo
+from replay_core.spec.tree import describe
 from replay_core.storage.reading import Block, assemble, split
-from replay_core.structure.tree import describe
 
 
 def wants_floor(normalize: str) -> bool:
@@ -18,7 +18,7 @@ def wants_floor(normalize: str) -> bool:
     return normalize == "table"
 
 
-def floors_of(drawn: Drawn) -> np.ndarray:
+def floors_of(drawn: SampleResult) -> np.ndarray:
     """What each row's weight is normalised by under `normalize="table"`."""
     return np.full(drawn.info.shape[1], drawn.floor or np.inf)
 

@@ -6,26 +6,26 @@ from typing import Any, overload
 
 import numpy as np
 
-from replay_core.batch import Batch
 from replay_core.client import batches
-from replay_core.client.core import Core, check_name
 from replay_core.client.handover import Handover, hand_over
-from replay_core.engine.calls import NO_KEYS, NO_PRIORITIES, Action, Ask, Drawn, Update
-from replay_core.engine.config import TableInfo
+from replay_core.client.state import ClientState, check_name
 from replay_core.errors import InvalidInputError, NotFoundError, ReplayError, SignatureError
 from replay_core.limits import MAX_BATCH_ROWS, check_float, check_int, check_lease, check_path
+from replay_core.protocol.calls import NO_KEYS, NO_PRIORITIES, Action, SampleRequest, SampleResult, Update
+from replay_core.spec.arrays import is_text
+from replay_core.spec.batch import Batch
+from replay_core.spec.keys import as_keys, as_update
+from replay_core.spec.table import TableInfo
 from replay_core.storage.reading import split
-from replay_core.structure.arrays import is_text
-from replay_core.structure.keys import as_keys, as_update
-from replay_core.waiting import Patience
+from replay_core.waiting import Deadline
 
 
 class TableClient:
     """Safe to share between threads. Every `timeout` is in seconds; None waits for as long as the table needs."""
 
-    def __init__(self, core: Core) -> None:
-        self._core = core
-        self._backend = core.backend
+    def __init__(self, state: ClientState) -> None:
+        self._state = state
+        self._backend = state.backend
 
     def insert(self, table: str, data: Any, *, priorities: Any = None, timeout: float | None = None) -> np.ndarray:
         """Add items, and return their int64 keys. Blocks while the table's limiter holds inserts.
@@ -33,22 +33,22 @@ class TableClient:
         The leading axis of every array in `data` counts the items. `priorities` defaults to the largest live one.
         An error that cuts the call short tells in `inserted` how many items went in.
         """
-        patience = self._core.begin(f"insert into {table!r}", timeout)
-        rules = self._core.rules(table, patience)
+        deadline = self._state.begin(f"insert into {table!r}", timeout)
+        rules = self._state.rules(table, deadline)
         while True:
             keys = NO_KEYS
             try:
                 try:
-                    cargo, checked = rules.prepare(data, priorities)
+                    pending, checked = rules.prepare(data, priorities)
                 except InvalidInputError as error:
                     raise type(error)(f"table {table!r}: {error}") from None
-                keys, patience.what = np.zeros(len(cargo), np.int64), f"insert({len(cargo)}) into {table!r}"
-                self._backend.outlet().put(table, cargo, checked, keys, patience)
+                keys, deadline.what = np.zeros(len(pending), np.int64), f"insert({len(pending)}) into {table!r}"
+                self._backend.inserter().put(table, pending, checked, keys, deadline)
                 return keys
             except ReplayError as error:
                 error.inserted = int(np.count_nonzero(keys))
                 if isinstance(error, SignatureError) and not error.inserted:
-                    known, rules = rules.info.signature, self._core.rules(table, patience, refresh=True)
+                    known, rules = rules.info.signature, self._state.rules(table, deadline, refresh=True)
                     if rules.info.signature != known:  # another client's first insert, or a restart, set a new one
                         continue
                 elif not isinstance(error, InvalidInputError) or error.inserted:
@@ -107,26 +107,26 @@ class TableClient:
         rows = check_int("batch_size", batch_size, 1, MAX_BATCH_ROWS)
         beta = check_float("beta", beta)
         by_table = batches.wants_floor(normalize)
-        ask = Ask(table, rows, want_floor=by_table, lease=check_lease(lease))
-        patience = self._begin_reading(f"sample({rows}) from {table!r}", table, timeout)
-        (drawn,) = self._backend.sample((ask,), patience, handover)
+        request = SampleRequest(table, rows, want_floor=by_table, lease=check_lease(lease))
+        deadline = self._begin_reading(f"sample({rows}) from {table!r}", table, timeout)
+        (drawn,) = self._backend.sample((request,), deadline, handover)
         floors = batches.floors_of(drawn) if by_table else NO_PRIORITIES
         info = batches.info_of(drawn.info, batches.weights_of(drawn.info, beta, rows, floors))
         if as_items:
             return Batch(info, split(drawn.data, rows))
         return batches.stack(info, drawn.data, pad)
 
-    def _begin_reading(self, what: str, table: str, timeout: float | None) -> Patience:
+    def _begin_reading(self, what: str, table: str, timeout: float | None) -> Deadline:
         check_name(table)
-        patience = self._core.begin(what, timeout)
-        if self._core.writers:
-            self._core.catch_up(patience)
-        return patience
+        deadline = self._state.begin(what, timeout)
+        if self._state.writers:
+            self._state.flush_before_read(deadline)
+        return deadline
 
     def update_priorities(self, table: str, keys: Any, priorities: Any, *, timeout: float | None = None) -> int:
         """Set priorities, and return how many of the keys were live. Among duplicate keys the last one wins."""
         update = Update(check_name(table), *as_update(keys, priorities))
-        return self._backend.update((update,), self._core.begin("update_priorities", timeout))
+        return self._backend.update((update,), self._state.begin("update_priorities", timeout))
 
     def ack(self, table: str, keys: Any, *, timeout: float | None = None) -> int:
         """End the leases of items that have been dealt with, and return how many of the keys were leased.
@@ -134,12 +134,12 @@ class TableClient:
         The items are then gone for good.
         """
         update = Update(check_name(table), as_keys(keys), action=Action.ACK)
-        return self._backend.update((update,), self._core.begin(f"ack in {table!r}", timeout))
+        return self._backend.update((update,), self._state.begin(f"ack in {table!r}", timeout))
 
     def nack(self, table: str, keys: Any, *, timeout: float | None = None) -> int:
         """Put leased items back in their place at once, and return how many of the keys were leased."""
         update = Update(check_name(table), as_keys(keys), action=Action.NACK)
-        return self._backend.update((update,), self._core.begin(f"nack in {table!r}", timeout))
+        return self._backend.update((update,), self._state.begin(f"nack in {table!r}", timeout))
 
     def get(self, table: str, keys: Any, *, timeout: float | None = None) -> Batch:
         """The items with these keys, in that order. No counter moves, and all weights are 1."""
@@ -153,7 +153,7 @@ class TableClient:
         drawn = self._get(table, keys, timeout)
         return Batch(batches.info_of(drawn.info), split(drawn.data, drawn.info.shape[1]))
 
-    def _get(self, table: str, keys: Any, timeout: float | None) -> Drawn:
+    def _get(self, table: str, keys: Any, timeout: float | None) -> SampleResult:
         checked = as_keys(keys)
         drawn = self._backend.fetch(table, checked, self._begin_reading(f"get from {table!r}", table, timeout))
         if drawn.places is not None:
@@ -163,8 +163,8 @@ class TableClient:
             )
         return drawn
 
-    def _empty(self, table: str, drawn: Drawn, timeout: float | None) -> Batch:
-        signature = self._core.rules(table, self._core.begin(f"get from {table!r}", timeout)).signature
+    def _empty(self, table: str, drawn: SampleResult, timeout: float | None) -> Batch:
+        signature = self._state.rules(table, self._state.begin(f"get from {table!r}", timeout)).signature
         if signature is None:
             return Batch(batches.info_of(drawn.info), None)
         arrays = [
@@ -183,8 +183,8 @@ class TableClient:
 
         def read() -> Iterator[Batch]:
             for start in range(0, len(keys), size):
-                patience = self._core.begin(f"scan of {table!r}", timeout)
-                drawn = self._backend.fetch(table, keys[start : start + size], patience)
+                deadline = self._state.begin(f"scan of {table!r}", timeout)
+                drawn = self._backend.fetch(table, keys[start : start + size], deadline)
                 if drawn.info.shape[1]:
                     yield batches.stack(batches.info_of(drawn.info), drawn.data)
 
@@ -192,18 +192,18 @@ class TableClient:
 
     def can_sample(self, table: str, batch_size: int = 1, *, timeout: float | None = None) -> bool:
         """Whether `sample` would return now without waiting."""
-        patience = self._begin_reading(f"can_sample of {table!r}", table, timeout)
-        return self._backend.survey([table], (), patience)[0].drawable >= check_int("batch_size", batch_size)
+        deadline = self._begin_reading(f"can_sample of {table!r}", table, timeout)
+        return self._backend.status([table], (), deadline)[0].drawable >= check_int("batch_size", batch_size)
 
     def can_insert(self, table: str, count: int = 1, *, timeout: float | None = None) -> bool:
         """Whether an insert of `count` items would go in now without waiting."""
-        patience = self._core.begin(f"can_insert of {table!r}", timeout)
-        return self._backend.survey([check_name(table)], (), patience)[0].room >= check_int("count", count)
+        deadline = self._state.begin(f"can_insert of {table!r}", timeout)
+        return self._backend.status([check_name(table)], (), deadline)[0].room >= check_int("count", count)
 
     def delete(self, table: str, keys: Any, *, timeout: float | None = None) -> int:
         """Remove items, and return how many there were. Dead keys are skipped."""
         return self._backend.delete(
-            check_name(table), as_keys(keys), self._core.begin(f"delete from {table!r}", timeout)
+            check_name(table), as_keys(keys), self._state.begin(f"delete from {table!r}", timeout)
         )
 
     def clear(self, table: str, *, timeout: float | None = None) -> None:
@@ -218,7 +218,7 @@ class TableClient:
 
     def info(self, table: str | None = None, *, timeout: float | None = None) -> TableInfo | dict[str, TableInfo]:
         """The settings and state of one table or, without a name, of all tables by name."""
-        infos = self._backend.describe([] if table is None else [check_name(table)], self._core.begin("info", timeout))
+        infos = self._backend.describe([] if table is None else [check_name(table)], self._state.begin("info", timeout))
         return {info.name: info for info in infos} if table is None else infos[0]
 
     def checkpoint(self, path: str | os.PathLike[str] | None = None, *, timeout: float | None = None) -> Any:

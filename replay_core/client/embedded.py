@@ -9,17 +9,17 @@ from typing import Any, NoReturn, cast
 
 import numpy as np
 
+from replay_core.checkpoint.saver import Saver
 from replay_core.client.backend import Backend
 from replay_core.client.handover import Handover, HandoverLog
-from replay_core.client.outlet import DirectOutlet
-from replay_core.engine.calls import Ask, Blocked, Drawn, Standing, Update
-from replay_core.engine.checkpoint.saver import Saver
-from replay_core.engine.config import TableInfo
+from replay_core.client.inserter import DirectInserter
 from replay_core.engine.engine import Engine
-from replay_core.engine.intake import Holds
+from replay_core.engine.intake import HeldBlobs
 from replay_core.errors import ClosedError
+from replay_core.protocol.calls import Blocked, SampleRequest, SampleResult, TableStatus, Update
+from replay_core.spec.table import TableInfo
 from replay_core.storage.reading import read
-from replay_core.waiting import SLICE, Patience
+from replay_core.waiting import SLICE, Deadline
 
 
 class Embedded(Backend):
@@ -31,18 +31,21 @@ class Embedded(Backend):
         self._saver = saver or Saver(engine)
         self._handovers = HandoverLog()
 
-    def outlet(self, store: Any = None) -> DirectOutlet:
+    def inserter(self, store: Any = None) -> DirectInserter:
         engine = self._engine
-        holds = Holds()
-        return DirectOutlet(
-            self, lambda write, patience: engine.write(write, holds), lambda held: engine.release(holds), store
+        held_blobs = HeldBlobs()
+        return DirectInserter(
+            self,
+            lambda write, deadline: engine.write(write, held_blobs),
+            lambda held: engine.release(held_blobs),
+            store,
         )
 
     def draw(
-        self, asks: Sequence[Ask], updates: Sequence[Update], patience: Patience, handover: Handover
-    ) -> list[Drawn] | Blocked:
+        self, requests: Sequence[SampleRequest], updates: Sequence[Update], deadline: Deadline, handover: Handover
+    ) -> list[SampleResult] | Blocked:
         self._report()
-        draw = functools.partial(self._engine.draw, asks, updates, read)
+        draw = functools.partial(self._engine.draw, requests, updates, read)
         return self._handovers.draw(handover, draw, self._report)
 
     def _report(self) -> None:
@@ -51,39 +54,39 @@ class Embedded(Backend):
             self._engine.settle(report.delivered, report.failed)
             self._handovers.confirm(report)
 
-    def update(self, updates: Sequence[Update], patience: Patience) -> int:
+    def update(self, updates: Sequence[Update], deadline: Deadline) -> int:
         return self._engine.update(updates)
 
-    def fetch(self, table: str, keys: np.ndarray, patience: Patience) -> Drawn:
+    def fetch(self, table: str, keys: np.ndarray, deadline: Deadline) -> SampleResult:
         return self._engine.fetch(table, keys, read)
 
-    def keys(self, table: str, patience: Patience) -> np.ndarray:
+    def keys(self, table: str, deadline: Deadline) -> np.ndarray:
         return self._engine.keys(table)
 
-    def delete(self, table: str, keys: np.ndarray, patience: Patience) -> int:
+    def delete(self, table: str, keys: np.ndarray, deadline: Deadline) -> int:
         return self._engine.delete(table, keys)
 
-    def clear(self, table: str, patience: Patience) -> None:
+    def clear(self, table: str, deadline: Deadline) -> None:
         self._report()
         self._engine.clear(table)
 
-    def survey(self, tables: Sequence[str], updates: Sequence[Update], patience: Patience) -> list[Standing]:
+    def status(self, tables: Sequence[str], updates: Sequence[Update], deadline: Deadline) -> list[TableStatus]:
         self._report()
-        return self._engine.survey(tables, updates)
+        return self._engine.status(tables, updates)
 
-    def wait(self, table: str, sampling: bool, rows: int, seconds: float, patience: Patience) -> Standing:
-        return self._engine.wait(table, sampling, rows, seconds, time.monotonic() - patience.started)
+    def wait(self, table: str, sampling: bool, rows: int, seconds: float, deadline: Deadline) -> TableStatus:
+        return self._engine.wait(table, sampling, rows, seconds, time.monotonic() - deadline.started)
 
-    def describe(self, tables: Sequence[str], patience: Patience) -> list[TableInfo]:
+    def describe(self, tables: Sequence[str], deadline: Deadline) -> list[TableInfo]:
         self._report()
         return self._engine.describe(tables)
 
     def check_can_save(self, path: Path | None) -> None:
         self._saver.folder_for(path)
 
-    def checkpoint(self, path: Path | None, patience: Patience) -> str:
+    def checkpoint(self, path: Path | None, deadline: Deadline) -> str:
         self._report()
-        return self._saver.save(path, patience)
+        return self._saver.save(path, deadline)
 
     def close(self) -> None:
         with contextlib.suppress(ClosedError):  # from `_Gone`, if this has run before

@@ -11,8 +11,8 @@ import secrets
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from replay_core.engine.calls import Blocked, Drawn
 from replay_core.errors import ClosedError, OutOfMemoryError, ReplayError, SignatureError, UnavailableError
+from replay_core.protocol.calls import Blocked, SampleResult
 from replay_core.sync import complete
 
 Result = TypeVar("Result")
@@ -85,8 +85,8 @@ class HandoverLog:
         self._failed: dict[int, None] = {}
 
     def draw(
-        self, handover: Handover, draw: Callable[[int], list[Drawn] | Blocked], send_report: Callable[[], object]
-    ) -> list[Drawn] | Blocked:
+        self, handover: Handover, draw: Callable[[int], list[SampleResult] | Blocked], send_report: Callable[[], object]
+    ) -> list[SampleResult] | Blocked:
         """Call `draw` with a new number. If the hand-over fails, `send_report` is to tell the engine at once."""
         number = next(self._numbers)
         undo = functools.partial(self._fail, number, send_report)

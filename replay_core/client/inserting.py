@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from replay_core.client.cargo import ColumnCargo
-from replay_core.engine.calls import NO_PRIORITIES
-from replay_core.engine.config import TableInfo
-from replay_core.engine.table import priority_limit
+from replay_core.client.pending import PendingColumns
 from replay_core.errors import InvalidInputError
 from replay_core.limits import MAX_ITEM_BYTES
+from replay_core.protocol.calls import NO_PRIORITIES
+from replay_core.spec.arrays import encode_text
+from replay_core.spec.keys import as_priorities, check_priorities
+from replay_core.spec.selectors import priority_limit
+from replay_core.spec.signature import Field, Signature
+from replay_core.spec.table import TableInfo
+from replay_core.spec.tree import Node
 from replay_core.storage.layout import TEXT, Layout, flat_layout
-from replay_core.structure.arrays import encode_text
-from replay_core.structure.keys import as_priorities, check_priorities
-from replay_core.structure.signature import Field, Signature
-from replay_core.structure.tree import Node
 
 
 @functools.lru_cache(maxsize=1024)
@@ -33,21 +33,21 @@ class TableRules:
         self.priority_limit = priority_limit(info.sampler, info.remover)
         self._layout = flat_layout(self.signature) if self.signature and not self.signature.ragged else None
 
-    def prepare(self, data: Any, priorities: Any) -> tuple[ColumnCargo, np.ndarray]:
+    def prepare(self, data: Any, priorities: Any) -> tuple[PendingColumns, np.ndarray]:
         signature = self.signature or Signature.of_batch(data)
         columns, layout = signature.columns(data), self._layout
         if layout is None:
             fields = tuple(Field(column.shape[1:], field.dtype) for column, field in zip(columns, signature.fields))
             layout = _layout(signature.node, fields, repr(signature.node))  # nodes compare without order and names
-        cargo = ColumnCargo(layout, columns)
-        if layout.tracks and cargo.chunk() < len(cargo):  # later chunks must not be refused after the first went in
+        pending = PendingColumns(layout, columns)
+        if layout.tracks and pending.chunk() < len(pending):  # later chunks must not be refused after the first went in
             for column, place, name in zip(columns, layout.places, signature.names):
                 for start in range(0, len(column) if place.codec == TEXT else 0, 1024):
                     encode_text(column[start : start + 1024], name)
             limit = min(self.info.max_bytes or MAX_ITEM_BYTES, MAX_ITEM_BYTES)
-            if (largest := cargo.sizes().max()) > limit:
+            if (largest := pending.sizes().max()) > limit:
                 raise InvalidInputError(f"an item takes {largest} bytes, but the limit is {limit}")
-        return cargo, self.check_priorities(priorities, len(cargo))
+        return pending, self.check_priorities(priorities, len(pending))
 
     def check_priorities(self, priorities: Any, count: int) -> np.ndarray:
         if priorities is None:

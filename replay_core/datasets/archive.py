@@ -17,8 +17,8 @@ from replay_core.datasets.faults import decoding
 from replay_core.datasets.source import Part, Source
 from replay_core.errors import InvalidInputError
 from replay_core.limits import check_int
-from replay_core.structure.arrays import STR, is_text
-from replay_core.structure.signature import Field, Signature
+from replay_core.spec.arrays import STR, is_text
+from replay_core.spec.signature import Field, Signature
 
 VERSION = 1
 MANIFEST = "replay_core"

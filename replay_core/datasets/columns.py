@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from replay_core.errors import InvalidInputError
-from replay_core.structure import tree
-from replay_core.structure.arrays import dtype_of, to_numpy
-from replay_core.structure.signature import Field
+from replay_core.spec import tree
+from replay_core.spec.arrays import dtype_of, to_numpy
+from replay_core.spec.signature import Field
 
 CHUNK_BYTES = 2**24
 _CHUNK_ROWS = 2**18  # narrow rows cost more in keys and flags than in data

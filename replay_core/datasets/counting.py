@@ -4,13 +4,13 @@ import dataclasses
 
 import numpy as np
 
-from replay_core.client.core import Core
 from replay_core.client.embedded import Embedded
+from replay_core.client.state import ClientState
 from replay_core.datasets.steps import Steps
-from replay_core.engine.config import Table
 from replay_core.engine.engine import Engine
-from replay_core.writers.kinds import Episodes, ItemKind, Sequences
-from replay_core.writers.offline import FlatWriter
+from replay_core.spec.kinds import Episodes, ItemKind, Sequences
+from replay_core.spec.table import Table
+from replay_core.writers.env.offline import FlatWriter
 
 
 class ItemCounter:
@@ -22,8 +22,8 @@ class ItemCounter:
         if isinstance(kind, Sequences):
             plain = dataclasses.replace(kind, frame_stack=None, stacked=False, priority=None, first_only=())
             engine = Engine([Table("count", 1)])
-            core = Core(Embedded(engine), embedded=True)
-            self._writer = FlatWriter(core, {"count": plain}, on_keys=self._note)
+            state = ClientState(Embedded(engine), embedded=True)
+            self._writer = FlatWriter(state, {"count": plain}, on_keys=self._note)
 
     def _note(self, table: str, keys: np.ndarray) -> None:
         self.count += len(keys)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from replay_core.checkpoint.files import sync_file, sync_folder
 from replay_core.client import batches
 from replay_core.client.client import TableClient
 from replay_core.datasets.archive import Archive, Sink, Stream
@@ -18,12 +19,11 @@ from replay_core.datasets.formats.hdf5 import Hdf5Sink
 from replay_core.datasets.formats.npz import NpzSink
 from replay_core.datasets.formats.parquet import ParquetSink
 from replay_core.datasets.progress import Progress
-from replay_core.engine.calls import Drawn
-from replay_core.engine.checkpoint.files import sync_file, sync_folder
 from replay_core.errors import InvalidInputError, SignatureError
+from replay_core.protocol.calls import SampleResult
+from replay_core.spec import tree
+from replay_core.spec.signature import Field, Signature
 from replay_core.storage.reading import split
-from replay_core.structure import tree
-from replay_core.structure.signature import Field, Signature
 
 _SINKS: dict[str, Callable[[Path, Sequence[Stream], int, contextlib.ExitStack], Sink]] = {
     ".npz": NpzSink,
@@ -74,12 +74,12 @@ def export(
     return archive.items
 
 
-def _fetch(client: TableClient, table: str, keys: np.ndarray, timeout: float | None) -> Iterator[Drawn]:
+def _fetch(client: TableClient, table: str, keys: np.ndarray, timeout: float | None) -> Iterator[SampleResult]:
     """Like `scan`, but with each item's own shapes, and in batches that are sized by their bytes."""
     start, count = 0, 1
     while start < len(keys):
-        patience = client._core.begin(f"export of {table!r}", timeout)
-        drawn = client._backend.fetch(table, keys[start : start + count], patience)
+        deadline = client._state.begin(f"export of {table!r}", timeout)
+        drawn = client._backend.fetch(table, keys[start : start + count], deadline)
         start += count
         if live := drawn.info.shape[1]:
             item_bytes = sum(size_of(array) for block in drawn.data for array in block.arrays) // live
@@ -87,7 +87,7 @@ def _fetch(client: TableClient, table: str, keys: np.ndarray, timeout: float | N
             yield drawn
 
 
-def _columns(archive: Archive, drawn: Drawn) -> list[Any]:
+def _columns(archive: Archive, drawn: SampleResult) -> list[Any]:
     signature: Any = archive.signature
     if not signature.ragged:
         return tree.flatten_as(signature.node, batches.stack(batches.info_of(drawn.info), drawn.data).data)
@@ -100,7 +100,7 @@ def _as_array(value: Any) -> np.ndarray:
     return np.asarray(value, object if isinstance(value, (str, bytes)) else None)
 
 
-def _common_signature(table: str, fetched: Iterator[Drawn]) -> Signature | None:
+def _common_signature(table: str, fetched: Iterator[SampleResult]) -> Signature | None:
     """One that fits all items of a flexible table."""
     common: Signature | None = None
     for signature in (block.signature for drawn in fetched for block in drawn.data):

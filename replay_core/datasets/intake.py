@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from replay_core.client.backend import Cargo
+from replay_core.client.backend import PendingItems
 from replay_core.client.client import TableClient
 from replay_core.client.inserting import TableRules
 from replay_core.datasets import ragged
 from replay_core.datasets.columns import count_rows, map_leaves
-from replay_core.engine.calls import Admission
 from replay_core.errors import InvalidInputError, ReplayError, SignatureError, UnavailableError, warn
-from replay_core.structure import tree
-from replay_core.structure.signature import Signature
+from replay_core.protocol.calls import Admission
+from replay_core.spec import tree
+from replay_core.spec.signature import Signature
 
 _DELETE_KEYS = 2**18
 _DELETE_SECONDS = 10.0
@@ -71,19 +71,19 @@ class Intake:
 
     def insert(self, data: Any, priorities: Any, declared: Signature | None) -> None:
         """`declared` is the dataset's own signature, which tells the axes that vary."""
-        core = self.client._core
-        rules = core.rules(self.table, core.begin(f"load into {self.table!r}", self.timeout))
+        state = self.client._state
+        rules = state.rules(self.table, state.begin(f"load into {self.table!r}", self.timeout))
         try:
             loads = _prepare(rules, data, priorities, declared)
         except InvalidInputError as error:
             raise type(error)(f"table {self.table!r}: {error}") from None
-        for cargo, checked in loads:
-            self.check_room(self.count + len(cargo), so_far=True)
-            keys = np.zeros(len(cargo), np.int64)
+        for pending, checked in loads:
+            self.check_room(self.count + len(pending), so_far=True)
+            keys = np.zeros(len(pending), np.int64)
             with _interrupt_held() as interrupted:
-                patience = core.begin(f"load into {self.table!r}", self.timeout, lambda: core.closed or interrupted())
+                deadline = state.begin(f"load into {self.table!r}", self.timeout, lambda: state.closed or interrupted())
                 try:
-                    core.backend.outlet().put(self.table, cargo, checked, keys, patience, Admission.BULK)
+                    state.backend.inserter().put(self.table, pending, checked, keys, deadline, Admission.BULK)
                 finally:
                     self.note(keys if keys.all() else keys[keys != 0])
 
@@ -136,13 +136,13 @@ class Intake:
 
 def _prepare(
     rules: TableRules, data: Any, priorities: Any, declared: Signature | None
-) -> list[tuple[Cargo, np.ndarray]]:
+) -> list[tuple[PendingItems, np.ndarray]]:
     if not any(map(ragged.is_ragged, tree.flatten(data)[1])):
         return [rules.prepare(data, priorities)]
     count, signature = count_rows(data), rules.signature or declared
     checked = rules.check_priorities(priorities, count)
     if signature is not None and ragged.varies_in_length_only(signature):
-        return [(ragged.RaggedCargo.of(signature, tree.flatten_as(signature.node, data)), checked)]
+        return [(ragged.PendingRagged.of(signature, tree.flatten_as(signature.node, data)), checked)]
     if not rules.is_final:
         raise SignatureError(
             "these items differ in shape, so the table needs flexible=True, or a signature with None for such axes"

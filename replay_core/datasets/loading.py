@@ -16,11 +16,11 @@ from replay_core.datasets.intake import Intake
 from replay_core.datasets.progress import Progress
 from replay_core.datasets.steps import Steps
 from replay_core.errors import InvalidInputError
-from replay_core.structure import arrays, tree
-from replay_core.structure.keys import check_priorities
-from replay_core.structure.signature import Field, Signature
-from replay_core.writers.kinds import ItemKind, Transitions
-from replay_core.writers.offline import FlatWriter
+from replay_core.spec import arrays, tree
+from replay_core.spec.keys import check_priorities
+from replay_core.spec.kinds import ItemKind, Transitions
+from replay_core.spec.signature import Field, Signature
+from replay_core.writers.env.offline import FlatWriter
 
 Transform = Callable[[Any], Any] | None
 _STEP_FIELDS = {"obs", "action", "reward", "terminated", "truncated", "next_obs"}
@@ -172,7 +172,7 @@ def _load_steps(
     with contextlib.ExitStack() as stack:
         stack.enter_context(shown)
         options: dict[str, Any] = {"on_keys": lambda _, keys: intake.note(keys), "timeout": intake.timeout}
-        writer = stack.enter_context(FlatWriter(intake.client._core, {intake.table: kind}, **options))
+        writer = stack.enter_context(FlatWriter(intake.client._state, {intake.table: kind}, **options))
         counter = stack.enter_context(ItemCounter(kind if is_watched else Transitions()))
         for steps, count in dataset._steps():
             if len(steps["first"]):

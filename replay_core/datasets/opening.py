@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from replay_core.batch import Batch
 from replay_core.datasets.columns import map_leaves
 from replay_core.datasets.faults import MissingFileError
 from replay_core.datasets.formats import hdf5, minari, npz, parquet
 from replay_core.datasets.source import Part, Source, refuse_split
 from replay_core.errors import InvalidInputError
-from replay_core.structure.arrays import to_numpy
+from replay_core.spec.arrays import to_numpy
+from replay_core.spec.batch import Batch
 
 _FORMATS = "the formats are .npz, .npy, HDF5, Parquet and Minari"
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from replay_core.datasets.columns import size_of
 from replay_core.errors import SignatureError
+from replay_core.spec import arrays
+from replay_core.spec.signature import Field, Signature, element_count, shape_fits
+from replay_core.spec.tree import Node, describe
 from replay_core.storage.layout import INLINE, RAW, TEXT, VARYING, Layout, Place
-from replay_core.storage.parcel import NO_INT32, Parcel
-from replay_core.structure import arrays
-from replay_core.structure.signature import Field, Signature, element_count, shape_fits
-from replay_core.structure.tree import Node, describe
+from replay_core.storage.packed import NO_INT32, PackedItems
 
 _MESSAGE_BYTES = 2**21
 
@@ -49,12 +49,12 @@ def _layout(node: Node, fields: tuple[Field, ...], sharing: tuple[int, ...], nam
     return Layout(Signature(node, fields), places, tracks, inline)
 
 
-class RaggedCargo:
+class PendingRagged:
     def __init__(self, layout: Layout, items: Sequence[Sequence[np.ndarray]]) -> None:
         self._layout, self._items = layout, items
 
     @classmethod
-    def of(cls, signature: Signature, columns: Sequence[np.ndarray]) -> "RaggedCargo":
+    def of(cls, signature: Signature, columns: Sequence[np.ndarray]) -> "PendingRagged":
         """Checks and casts. Only a first axis of `signature` may vary."""
         checked, lengths = [], []
         for column, field, name in zip(columns, signature.fields, signature.names):
@@ -70,10 +70,10 @@ class RaggedCargo:
     def __len__(self) -> int:
         return len(self._items)
 
-    def select(self, chosen: slice | np.ndarray) -> "RaggedCargo":
+    def select(self, chosen: slice | np.ndarray) -> "PendingRagged":
         if isinstance(chosen, slice):
-            return RaggedCargo(self._layout, self._items[chosen])
-        return RaggedCargo(self._layout, [self._items[index] for index in np.arange(len(self))[chosen]])
+            return PendingRagged(self._layout, self._items[chosen])
+        return PendingRagged(self._layout, [self._items[index] for index in np.arange(len(self))[chosen]])
 
     def chunk(self) -> int:
         size = 0
@@ -83,7 +83,7 @@ class RaggedCargo:
                 return count
         return len(self)
 
-    def parcel(self, sent: np.ndarray | None) -> Parcel:
+    def pack(self, sent: np.ndarray | None) -> PackedItems:
         layout, lengths, rows, heads, next_row = self._layout, [], [], [], 1
         for item in self._items:
             head = [arrays.as_bytes(cell) for cell, place in zip(item, layout.places) if place.track == INLINE]
@@ -97,7 +97,7 @@ class RaggedCargo:
             words = np.concatenate([np.array(counts, np.int32), np.arange(start, next_row, dtype=np.int32)])
             heads.append(np.concatenate([*head, words.view(np.uint8)]))
         all_lengths = np.concatenate([*lengths, [len(head) for head in heads]]).astype(np.int32)
-        return Parcel((layout,), NO_INT32, len(self), all_lengths, np.concatenate([*rows, *heads]))
+        return PackedItems((layout,), NO_INT32, len(self), all_lengths, np.concatenate([*rows, *heads]))
 
 
 def _rows_of(track: Sequence[tuple[np.ndarray, Place]]) -> tuple[np.ndarray, np.ndarray]:

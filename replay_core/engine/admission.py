@@ -1,10 +1,10 @@
 """What a table admits now, by its limiter and by what it holds. The engine holds its lock around every call here."""
 
-from replay_core.engine.calls import Admission
-from replay_core.engine.config import Table
-from replay_core.engine.limiters import UNLIMITED, Counts
+from replay_core.engine.index.state import TableState
 from replay_core.engine.waiters import Waiters
-from replay_core.kernels.table_state import TableState
+from replay_core.protocol.calls import Admission
+from replay_core.spec.limiters import UNLIMITED, Counts
+from replay_core.spec.table import Table
 
 
 class AdmissionControl:

@@ -1,9 +1,9 @@
 """Refusing the draws that no wait would ever get. The engine holds its lock around every call here."""
 
-from replay_core.engine.limiters import UNLIMITED
 from replay_core.engine.table import LiveTable
 from replay_core.errors import InvalidInputError
 from replay_core.limits import MAX_BATCH_BYTES
+from replay_core.spec.limiters import UNLIMITED
 
 
 def check_rows(table: LiveTable, rows: int) -> None:

@@ -9,22 +9,33 @@ from typing import Any
 
 import numpy as np
 
-from replay_core.engine import batch_checks
-from replay_core.engine.calls import NO_KEYS, Action, Ask, Blocked, Candidates, Drawn, Standing, Update, Write, Written
-from replay_core.engine.config import Table, TableInfo
-from replay_core.engine.intake import Holds, Layouts, insert_packed
+from replay_core.engine import batch_checks, mutation, sampling
+from replay_core.engine import lease_kernels as leases
+from replay_core.engine.intake import HeldBlobs, Layouts, insert_packed
 from replay_core.engine.leases import Handovers, Taken
 from replay_core.engine.memory import MemoryWatch
+from replay_core.engine.sampling import FOUND_LINES, HEAD, LAYOUT, ROW
 from replay_core.engine.table import LiveTable
 from replay_core.engine.waiters import Need, Waiter
 from replay_core.errors import ClosedError, InvalidInputError, NotFoundError
-from replay_core.kernels import leases, mutation, sampling
-from replay_core.kernels.sample_info import INFO_LINES
-from replay_core.kernels.sampling import FOUND_LINES, HEAD, LAYOUT, ROW
 from replay_core.limits import MIN_KEY
-from replay_core.storage.parcel import ItemView
+from replay_core.protocol.calls import (
+    NO_KEYS,
+    Action,
+    Blocked,
+    Candidates,
+    SampleRequest,
+    SampleResult,
+    TableStatus,
+    Update,
+    Write,
+    Written,
+)
+from replay_core.protocol.sample_info import INFO_LINES
+from replay_core.spec.keys import check_priorities
+from replay_core.spec.table import Table, TableInfo
+from replay_core.storage.packed import ItemView
 from replay_core.storage.store import BlobStore
-from replay_core.structure.keys import check_priorities
 from replay_core.sync import Mutex, Notifier, ensure
 
 Deliver = Callable[[ItemView], Any]  # copies items out while the lock is held: `read` or `pack`
@@ -46,9 +57,9 @@ class Engine:
         self.store = BlobStore(counts_reuse=False, expected=4 * sum(config.max_size for config in configs))
         self.layouts = Layouts()
         self.tables = {config.name: LiveTable(config, self.store, self.layouts.plans) for config in configs}
-        self.epoch = secrets.randbits(63) | 1  # versions mean nothing across a restart
+        self.run_id = secrets.randbits(63) | 1  # versions mean nothing across a restart
         self.next_key = MIN_KEY if any(config.seed is not None for config in configs) else key_by_clock()
-        # The last write of each connection lane, as (serial, result), so that a retry inserts nothing twice.
+        # The last write of each connection session, as (serial, result), so that a retry inserts nothing twice.
         self.receipts: collections.OrderedDict[int, tuple[int, Written]] = collections.OrderedDict()
         self.handovers = Handovers()
         self.memory = MemoryWatch()
@@ -68,28 +79,28 @@ class Engine:
             self._wake(table)
         return table
 
-    def write(self, write: Write, holds: Holds, lane: int = 0, serial: int = 0) -> Written:
-        written = self.lock.run(self._write, write, holds, lane, serial)
+    def write(self, write: Write, held_blobs: HeldBlobs, session: int = 0, serial: int = 0) -> Written:
+        written = self.lock.run(self._write, write, held_blobs, session, serial)
         if written.inserted and write.table in self.tables:
             self.memory.check(self.tables[write.table])
         return written
 
-    def _write(self, write: Write, holds: Holds, lane: int, serial: int) -> Written:
-        table = self.table(write.table) if write.parcel else None
-        if lane:
-            last, receipt = self.receipts.get(lane, (-1, Written(0, 0)))
+    def _write(self, write: Write, held_blobs: HeldBlobs, session: int, serial: int) -> Written:
+        table = self.table(write.table) if write.packed else None
+        if session:
+            last, receipt = self.receipts.get(session, (-1, Written(0, 0)))
             if serial <= last:
                 return receipt if serial == last else Written(0, 0)
-            self._keep_receipt(lane, serial, Written(0, 0))  # a late twin must not succeed where this one fails
-        holds.drop(self.store, write.drop)
-        parcel = write.parcel
-        if table is None or parcel is None:
+            self._keep_receipt(session, serial, Written(0, 0))  # a late twin must not succeed where this one fails
+        held_blobs.drop(self.store, write.drop)
+        packed = write.packed
+        if table is None or packed is None:
             return Written(0, 0)
         first_key = self.next_key
         inserted_before = table.state.num_inserted
 
         def insert() -> int:
-            return insert_packed(table, write, parcel, holds, self.layouts, first_key)
+            return insert_packed(table, write, packed, held_blobs, self.layouts, first_key)
 
         def use_keys_up() -> None:
             self.next_key = first_key + table.state.num_inserted - inserted_before
@@ -99,18 +110,18 @@ class Engine:
             inserted = ensure(insert, use_keys_up)
         except InvalidInputError as error:
             raise _naming(table, error) from None
-        if lane:
-            self._keep_receipt(lane, serial, Written(first_key, inserted))
+        if session:
+            self._keep_receipt(session, serial, Written(first_key, inserted))
         return Written(first_key, inserted)
 
-    def _keep_receipt(self, lane: int, serial: int, result: Written) -> None:
-        self.receipts[lane] = serial, result
-        self.receipts.move_to_end(lane)
+    def _keep_receipt(self, session: int, serial: int, result: Written) -> None:
+        self.receipts[session] = serial, result
+        self.receipts.move_to_end(session)
         if len(self.receipts) > _MAX_RECEIPTS:
             self.receipts.popitem(last=False)
 
-    def release(self, holds: Holds) -> None:
-        self.lock.run(holds.release, self.store)
+    def release(self, held_blobs: HeldBlobs) -> None:
+        self.lock.run(held_blobs.release, self.store)
 
     def update(self, updates: Sequence[Update]) -> int:
         """Returns how many keys were live or, for the end of a lease, leased."""
@@ -136,38 +147,38 @@ class Engine:
         return count
 
     def draw(
-        self, asks: Sequence[Ask], updates: Sequence[Update], deliver: Deliver, handover: int = 0
-    ) -> list[Drawn] | Blocked:
+        self, requests: Sequence[SampleRequest], updates: Sequence[Update], deliver: Deliver, handover: int = 0
+    ) -> list[SampleResult] | Blocked:
         """Apply the updates, then serve every ask or none. Asks name different tables.
 
         A draw that uses items up can be undone until `settle` is given its `handover` number. A second draw with the
         same number takes the place of the first.
         """
-        return self.lock.run(self._draw_all, asks, updates, deliver, handover)
+        return self.lock.run(self._draw_all, requests, updates, deliver, handover)
 
     def _draw_all(
-        self, asks: Sequence[Ask], updates: Sequence[Update], deliver: Deliver, handover: int
-    ) -> list[Drawn] | Blocked:
+        self, requests: Sequence[SampleRequest], updates: Sequence[Update], deliver: Deliver, handover: int
+    ) -> list[SampleResult] | Blocked:
         if self.handovers.has_failed(handover):
             raise InvalidInputError("the draw was given up before it arrived")
         if handover in self.handovers.open:
             self._settle((), (), [handover])
         if updates:
             self._update(updates)
-        for ask in asks:
-            table = self.table(ask.table)
+        for request in requests:
+            table = self.table(request.table)
             try:
-                batch_checks.check_rows(table, ask.rows)
-                batch_checks.check_bytes(table, ask.rows)
-                if ask.lease:
+                batch_checks.check_rows(table, request.rows)
+                batch_checks.check_bytes(table, request.rows)
+                if request.lease:
                     batch_checks.check_leasable(table)
-                if table.admission.drawable(ask.admitted) < ask.rows:
-                    batch_checks.check_worth_waiting(table, ask.rows)
-                    return Blocked(ask.table, ask.rows, table.admission.explain(True, ask.rows))
+                if table.admission.drawable(request.admitted) < request.rows:
+                    batch_checks.check_worth_waiting(table, request.rows)
+                    return Blocked(request.table, request.rows, table.admission.explain(True, request.rows))
             except InvalidInputError as error:
                 raise _naming(table, error) from None
         try:
-            parts = [self._draw(self.tables[ask.table], ask, deliver, handover) for ask in asks]
+            parts = [self._draw(self.tables[request.table], request, deliver, handover) for request in requests]
         except BaseException:
             self.handovers.undo(handover)
             raise
@@ -175,35 +186,39 @@ class Engine:
             self.handovers.make_final(handover)
         return parts
 
-    def _draw(self, table: LiveTable, ask: Ask, deliver: Deliver, handover: int) -> Drawn:
+    def _draw(self, table: LiveTable, request: SampleRequest, deliver: Deliver, handover: int) -> SampleResult:
         state = table.state
         held = NO_KEYS
         version = 0
-        if ask.held is not None and ask.held.stamp[0] == self.epoch and 0 <= ask.held.stamp[1] <= state.version:
-            held = ask.held.keys
-            version = ask.held.stamp[1]
-        info = np.empty((INFO_LINES, ask.rows), np.int64)
-        found = np.empty((FOUND_LINES, ask.rows), np.int32)
-        mass, least = sampling.measure(state, ask.want_floor)
-        drawn = Drawn(info, None, None, mass)
+        if (
+            request.held is not None
+            and request.held.stamp[0] == self.run_id
+            and 0 <= request.held.stamp[1] <= state.version
+        ):
+            held = request.held.keys
+            version = request.held.stamp[1]
+        info = np.empty((INFO_LINES, request.rows), np.int64)
+        found = np.empty((FOUND_LINES, request.rows), np.int32)
+        mass, least = sampling.measure(state, request.want_floor)
+        drawn = SampleResult(info, None, None, mass)
         if least:
             drawn.floor = state.size * least / mass
         if state.max_times:
-            taken = Taken(table, ask.rows, ask.lease)
+            taken = Taken(table, request.rows, request.lease)
             self.handovers.add(handover, taken)
             missing = leases.take(state, held, taken.lease, info, found, taken.records)
             drawn.can_undo = True
         else:
             missing = sampling.draw(state, held, version, info, found)
         drawn.data = deliver(self._view(table, found, missing))
-        if missing < ask.rows:
+        if missing < request.rows:
             drawn.places = found[ROW, :missing]
-        if ask.ahead:
-            keys = np.empty(ask.ahead, np.int64)
-            if sampling.draw_ahead(state, keys, np.empty(ask.ahead, np.int32)):
-                drawn.ahead = Candidates(keys, (self.epoch, state.version))
+        if request.ahead:
+            keys = np.empty(request.ahead, np.int64)
+            if sampling.draw_ahead(state, keys, np.empty(request.ahead, np.int32)):
+                drawn.ahead = Candidates(keys, (self.run_id, state.version))
         if table.waiters.by_need:
-            self._wake(table, always=bool(ask.lease))  # waiters must learn when the new lease expires
+            self._wake(table, always=bool(request.lease))  # waiters must learn when the new lease expires
         return drawn
 
     def settle(self, delivered: Sequence[int], failed: Sequence[int]) -> None:
@@ -230,11 +245,11 @@ class Engine:
         layouts = [self.layouts.all[index] for index in used.tolist()]
         return ItemView(self.store.blobs, heads, layouts, layout_of.astype(np.int32))
 
-    def fetch(self, name: str, keys: np.ndarray, deliver: Deliver) -> Drawn:
+    def fetch(self, name: str, keys: np.ndarray, deliver: Deliver) -> SampleResult:
         """The live items among `keys`. No counter moves."""
         return self.lock.run(self._fetch, name, keys, deliver)
 
-    def _fetch(self, name: str, keys: np.ndarray, deliver: Deliver) -> Drawn:
+    def _fetch(self, name: str, keys: np.ndarray, deliver: Deliver) -> SampleResult:
         table = self.table(name)
         batch_checks.check_bytes(table, len(keys))
         info = np.empty((INFO_LINES, len(keys)), np.int64)
@@ -243,7 +258,7 @@ class Engine:
         mass, _ = sampling.measure(table.state, False)
         data = deliver(self._view(table, found, live))
         places = None if live == len(keys) else found[ROW, :live]
-        return Drawn(np.ascontiguousarray(info[:, :live]), data, places, mass)
+        return SampleResult(np.ascontiguousarray(info[:, :live]), data, places, mass)
 
     def keys(self, name: str) -> np.ndarray:
         """All live keys, oldest first."""
@@ -274,20 +289,20 @@ class Engine:
         self.store.shrink_if_empty()
         self._wake(table)
 
-    def survey(self, names: Sequence[str], updates: Sequence[Update]) -> list[Standing]:
-        return self.lock.run(self._survey, names, updates)
+    def status(self, names: Sequence[str], updates: Sequence[Update]) -> list[TableStatus]:
+        return self.lock.run(self._status, names, updates)
 
-    def _survey(self, names: Sequence[str], updates: Sequence[Update]) -> list[Standing]:
+    def _status(self, names: Sequence[str], updates: Sequence[Update]) -> list[TableStatus]:
         self._update(updates)
-        return [self.table(name).standing() for name in names]
+        return [self.table(name).status() for name in names]
 
-    def wait(self, name: str, sampling_: bool, rows: int, seconds: float, waited: float) -> Standing:
+    def wait(self, name: str, sampling_: bool, rows: int, seconds: float, waited: float) -> TableStatus:
         """Block for up to `seconds` until the table admits a sample of `rows`, or an insert."""
         table = self.lock.run(self.table, name)
         waiter = Waiter(Need(sampling_, rows), time.monotonic() - waited)
         return ensure(lambda: self._wait(table, waiter, seconds), lambda: self.lock.run(table.waiters.discard, waiter))
 
-    def _wait(self, table: LiveTable, waiter: Waiter, seconds: float) -> Standing:
+    def _wait(self, table: LiveTable, waiter: Waiter, seconds: float) -> TableStatus:
         end = waiter.slice_started + seconds
 
         def join() -> None:
@@ -308,7 +323,7 @@ class Engine:
         self.lock.run(join)
         while (due := self.lock.run(next_look)) > -math.inf and (now := time.monotonic()) < end:
             self._changed.wait(is_sooner, due - now)
-        return self.lock.run(lambda: self.table(table.name).standing(*waiter.need))
+        return self.lock.run(lambda: self.table(table.name).status(*waiter.need))
 
     def _wake(self, table: LiveTable, always: bool = False) -> None:
         needs = table.waiters.by_need

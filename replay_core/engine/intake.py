@@ -2,24 +2,24 @@
 
 import numpy as np
 
-from replay_core.engine.calls import Admission, Write
+from replay_core.engine import intake_kernels as kernels
+from replay_core.engine import mutation
+from replay_core.engine.mutation import OUT_OF_MEMORY, QUEUE_FULL
 from replay_core.engine.table import LiveTable
 from replay_core.errors import InvalidInputError, OutOfMemoryError, RowsLostError
 from replay_core.jit import record_address
-from replay_core.kernels import intake as kernels
-from replay_core.kernels import mutation
-from replay_core.kernels.mutation import OUT_OF_MEMORY, QUEUE_FULL
 from replay_core.limits import MAX_LAYOUTS
+from replay_core.protocol.calls import Admission, Write
+from replay_core.spec.keys import check_priorities
 from replay_core.storage.layout import Layout
-from replay_core.storage.parcel import ItemView, Parcel
+from replay_core.storage.packed import ItemView, PackedItems
 from replay_core.storage.store import BlobStore
-from replay_core.structure.keys import check_priorities
 from replay_core.sync import complete, ensure
 
 _MAX_NAME = 2**28
 
 
-class Holds:
+class HeldBlobs:
     """The shared blobs that one writer has sent and may refer to again, by the names that it gave them."""
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class Holds:
             return
         highest = int(names.max())
         if names.min() < 0 or highest >= _MAX_NAME:
-            raise InvalidInputError(f"malformed parcel: a row's name must be from 0 to {_MAX_NAME - 1}")
+            raise InvalidInputError(f"malformed items: a row's name must be from 0 to {_MAX_NAME - 1}")
         if highest >= len(self.ids):
             ids = np.zeros(min(2 * highest + 2, _MAX_NAME), np.int32)
             ids[: len(self.ids)] = self.ids
@@ -67,33 +67,33 @@ class Layouts:
 
 
 def insert_packed(
-    table: LiveTable, write: Write, parcel: Parcel, holds: Holds, layouts: Layouts, first_key: int
+    table: LiveTable, write: Write, packed: PackedItems, held_blobs: HeldBlobs, layouts: Layouts, first_key: int
 ) -> int:
     """Insert as many of the parcel's items as the table admits, and return that number."""
     store = table.store
     state = table.state
-    view = _validate(table, write, parcel, holds, layouts)
-    count = min(parcel.count, table.admission.room(write.admission, by_bytes=False))
-    layout_ids = [layouts.number(layout) for layout in parcel.layouts] if count else []
-    store.reserve(parcel.shared + count, len(parcel.data))
+    view = _validate(table, write, packed, held_blobs, layouts)
+    count = min(packed.count, table.admission.room(write.admission, by_bytes=False))
+    layout_ids = [layouts.number(layout) for layout in packed.layouts] if count else []
+    store.reserve(packed.shared + count, len(packed.data))
     table.slots.reserve(count)
-    if any(layout.tracks for layout in parcel.layouts):
+    if any(layout.tracks for layout in packed.layouts):
         table.slots.reserve_uses()
-    blob_ids = np.zeros(parcel.shared + 1, np.int32)
+    blob_ids = np.zeros(packed.shared + 1, np.int32)
     inserted_before = state.num_inserted
     is_bulk = write.admission == Admission.BULK
     counted_before = table.admission.counts().inserts if is_bulk else 0
 
     def insert() -> tuple[int, int]:
-        if not kernels.adopt_shared(store.state, view.blobs, parcel.lengths, parcel.names, holds.ids, blob_ids):
-            raise OutOfMemoryError(f"no memory for {len(parcel.data)} more bytes of rows")
+        if not kernels.adopt_shared(store.state, view.blobs, packed.lengths, packed.names, held_blobs.ids, blob_ids):
+            raise OutOfMemoryError(f"no memory for {len(packed.data)} more bytes of rows")
         for layout_id in layout_ids:
             table.accept_layout(layout_id, layouts.all[layout_id])
         default_priority = 0.0
         if not len(write.priorities):
             default_priority = mutation.largest_priority(state)
         return mutation.insert(
-            state, view.blobs, view.heads[:count], parcel.layout_of, np.array(layout_ids, np.int32), blob_ids,
+            state, view.blobs, view.heads[:count], packed.layout_of, np.array(layout_ids, np.int32), blob_ids,
             write.priorities, default_priority, first_key,
         )  # fmt: skip
 
@@ -104,7 +104,7 @@ def insert_packed(
 
     inserted, status = ensure(insert, finish)
     if status == OUT_OF_MEMORY and not inserted:  # after some items, the caller meets this when it sends the rest
-        raise OutOfMemoryError(f"no memory for an item of {parcel.lengths[parcel.shared]} bytes")
+        raise OutOfMemoryError(f"no memory for an item of {packed.lengths[packed.shared]} bytes")
     if status == QUEUE_FULL:
         table.admission.full_at_bytes = state.nbytes
     elif count:
@@ -112,19 +112,19 @@ def insert_packed(
     return inserted
 
 
-def _validate(table: LiveTable, write: Write, parcel: Parcel, holds: Holds, layouts: Layouts) -> ItemView:
-    if len(write.priorities) not in (0, parcel.count):
-        raise InvalidInputError(f"got {len(write.priorities)} priorities for {parcel.count} items")
+def _validate(table: LiveTable, write: Write, packed: PackedItems, held_blobs: HeldBlobs, layouts: Layouts) -> ItemView:
+    if len(write.priorities) not in (0, packed.count):
+        raise InvalidInputError(f"got {len(write.priorities)} priorities for {packed.count} items")
     check_priorities(write.priorities, table.priority_limit)
-    table.check_layouts([each for each in parcel.layouts if layouts.ids.get(each.text) not in table.layouts])
-    view = parcel.index()
-    holds.reserve(parcel.names)
-    if not kernels.resolve_held(table.store.state, view.blobs, parcel.lengths, parcel.names, holds.ids):
+    table.check_layouts([each for each in packed.layouts if layouts.ids.get(each.text) not in table.layouts])
+    view = packed.index()
+    held_blobs.reserve(packed.names)
+    if not kernels.resolve_held(table.store.state, view.blobs, packed.lengths, packed.names, held_blobs.ids):
         raise RowsLostError("the write refers to rows that this connection does not hold")
-    parcel.check(view)
+    packed.check(view)
     max_bytes = table.config.max_bytes
     if max_bytes is not None:
-        scratch = np.zeros(parcel.shared + 1, np.int32)
+        scratch = np.zeros(packed.shared + 1, np.int32)
         largest = kernels.largest_item_bytes(view.blobs, view.heads, view.plans(), view.layout_of, scratch)
         if largest > max_bytes:
             raise InvalidInputError(f"an item takes {largest} bytes, but max_bytes is {max_bytes}")

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from replay_core.kernels import leases as kernels
-from replay_core.kernels.leases import ANY_LEASE, EXPIRED, NACKED, NOT_HANDED_OVER, TakenItem
-from replay_core.kernels.table_state import TableState
+from replay_core.engine import lease_kernels as kernels
+from replay_core.engine.index.state import TableState
+from replay_core.engine.lease_kernels import ANY_LEASE, EXPIRED, NACKED, NOT_HANDED_OVER, TakenItem
 
 if TYPE_CHECKING:
     from replay_core.engine.table import LiveTable

@@ -5,31 +5,23 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from replay_core.engine import mutation
 from replay_core.engine.admission import AdmissionControl
-from replay_core.engine.calls import Standing
-from replay_core.engine.config import Table, TableInfo
-from replay_core.engine.indexes import Slots
+from replay_core.engine.index.arrays import Slots
+from replay_core.engine.index.state import TableState
 from replay_core.engine.leases import Leases
-from replay_core.engine.limiters import UNLIMITED
-from replay_core.engine.selectors import Selector
+from replay_core.engine.sampling import measure
 from replay_core.engine.waiters import Waiter, Waiters
 from replay_core.errors import SignatureError
-from replay_core.kernels import mutation
-from replay_core.kernels.sampling import measure
-from replay_core.kernels.table_state import TableState
 from replay_core.limits import MAX_BATCH_ROWS
+from replay_core.protocol.calls import TableStatus
+from replay_core.spec.limiters import UNLIMITED
+from replay_core.spec.selectors import priority_limit
+from replay_core.spec.signature import Signature
+from replay_core.spec.table import Table, TableInfo
 from replay_core.storage.layout import TEXT, Layout
 from replay_core.storage.store import BlobStore
-from replay_core.structure.signature import Signature
 from replay_core.sync import complete
-
-
-def priority_limit(*selectors: Selector) -> float:
-    """Priorities stay below this, so that the sum of their weights cannot overflow."""
-    steepest = max(selector.weight_exponent for selector in selectors)
-    if steepest <= 0.967:  # the largest float, raised to this, is still small enough
-        return np.inf
-    return 1e298 ** (1 / steepest)
 
 
 def _largest_batch(config: Table) -> int:
@@ -101,7 +93,7 @@ class LiveTable:
         self.state.num_deleted_episodes = 0
         self.admission.set_counts(inserts=0, samples=0)
 
-    def standing(self, sampling: bool = True, rows: int = 0) -> Standing:
+    def status(self, sampling: bool = True, rows: int = 0) -> TableStatus:
         state = self.state
         admission = self.admission
         mass, least = measure(state, True)
@@ -109,7 +101,9 @@ class LiveTable:
         if not admission.admits(sampling, rows):
             reason = admission.explain(sampling, rows)
         largest = mutation.largest_priority(state)
-        return Standing(state.size, mass, least, admission.drawable(), admission.room(), reason, largest, state.leased)
+        return TableStatus(
+            state.size, mass, least, admission.drawable(), admission.room(), reason, largest, state.leased
+        )
 
     def info(self) -> TableInfo:
         config = self.config

@@ -6,23 +6,23 @@ import contextlib
 import weakref
 from typing import Any
 
-from replay_core.client.core import Core
+from replay_core.client.state import ClientState
 from replay_core.errors import ReplayError, log
 from replay_core.loader.updates import PendingUpdates
 
 _FLUSH_SECONDS = 2.0
-_owed: dict[PendingUpdates, Core] = {}  # of loaders that are open, or whose last flush is under way
-_hooked: "weakref.WeakSet[Core]" = weakref.WeakSet()
+_owed: dict[PendingUpdates, ClientState] = {}  # of loaders that are open, or whose last flush is under way
+_hooked: "weakref.WeakSet[ClientState]" = weakref.WeakSet()
 
 
 class LastFlush:
-    def __init__(self, loader: Any, core: Core, pending: PendingUpdates) -> None:
+    def __init__(self, loader: Any, client: ClientState, pending: PendingUpdates) -> None:
         self._pending = pending
-        _owed[pending] = core
+        _owed[pending] = client
         weakref.finalize(loader, _flush_soon, pending).atexit = False
         # Exit hooks run newest first, so a new client's hook runs before that of a server started in this process.
-        if core not in _hooked:
-            _hooked.add(core)
+        if client not in _hooked:
+            _hooked.add(client)
             atexit.unregister(_flush_all)
             atexit.register(_flush_all)
 
@@ -49,11 +49,11 @@ def _flush_all() -> None:
 
 
 def _flush(pending: PendingUpdates) -> None:
-    core = _owed.get(pending)
+    client = _owed.get(pending)
     try:
-        if core is not None and pending and not core.closed and not core.inherited:
-            patience = core.begin("a dropped loader's flush", _FLUSH_SECONDS)
-            pending.in_turn(patience, pending.send, core.backend, patience)
+        if client is not None and pending and not client.closed and not client.inherited:
+            deadline = client.begin("a dropped loader's flush", _FLUSH_SECONDS)
+            pending.in_turn(deadline, pending.send, client.backend, deadline)
     except ReplayError as error:
         log.warning("the loader's last priority updates were not delivered: %s", error)
     _owed.pop(pending, None)

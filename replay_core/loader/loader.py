@@ -5,20 +5,20 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from replay_core.batch import Batch
 from replay_core.client import batches
-from replay_core.client.core import Core
 from replay_core.client.handover import Handover, hand_over
-from replay_core.engine.calls import Action
+from replay_core.client.state import ClientState
 from replay_core.errors import ClosedError, InvalidInputError, NotFoundError, ReplayError, log
 from replay_core.limits import check_float, check_int, check_lease, check_timeout
 from replay_core.loader.draws import Draws
 from replay_core.loader.epochs import Epochs
 from replay_core.loader.last_flush import LastFlush
-from replay_core.loader.shares import Shares
+from replay_core.loader.mix import BatchMix
 from replay_core.loader.updates import PendingUpdates
+from replay_core.protocol.calls import Action
+from replay_core.spec.batch import Batch
 from replay_core.sync import Flag
-from replay_core.waiting import SLICE, Patience
+from replay_core.waiting import SLICE, Deadline
 
 _MAX_PENDING_UPDATES = 1024
 
@@ -31,7 +31,7 @@ class Loader:
 
     def __init__(
         self,
-        core: Core,
+        client: ClientState,
         table: str | Mapping[str, float],
         batch_size: int | Sequence[int] | None,
         *,
@@ -47,12 +47,12 @@ class Loader:
         seed: int | None,
         lease: float | None = None,
     ) -> None:
-        shares = Shares(table, batch_size)
-        self.tables: tuple[str, ...] = shares.tables
-        self.batch_shape: tuple[int, ...] = shares.shape
+        mix = BatchMix(table, batch_size)
+        self.tables: tuple[str, ...] = mix.tables
+        self.batch_shape: tuple[int, ...] = mix.shape
         self.step = check_int("start_step", start_step, 0)  # what `beta` is called with for the next batch
         self._end = math.inf if num_batches is None else self.step + check_int("num_batches", num_batches, 0)
-        self._core = core
+        self._client = client
         self._timeout = check_timeout(timeout)
         self._max_lag = check_int("max_lag", max_lag, 0)
         self._beta = beta if callable(beta) else check_float("beta", beta)
@@ -64,18 +64,18 @@ class Loader:
             if lease is not None:
                 raise InvalidInputError("lease= goes with sampling; epochs= reads items without taking them")
             count = epochs if epochs == math.inf else check_int("epochs", epochs)
-            self._source = Epochs(core, shares, count, drop_last, seed if seed is None else check_int("seed", seed, 0))
+            self._source = Epochs(client, mix, count, drop_last, seed if seed is None else check_int("seed", seed, 0))
         elif drop_last or seed is not None:
             raise InvalidInputError("drop_last and seed go with epochs=; sampling is seeded by the table")
         else:
-            self._source = Draws(core, shares, prefetch, by_table, check_lease(lease))
-        self._what = f"sample({shares.total}) from {', '.join(map(repr, shares.tables))}"
-        self._pending = PendingUpdates(shares.tables, self._max_lag)
+            self._source = Draws(client, mix, prefetch, by_table, check_lease(lease))
+        self._what = f"sample({mix.total}) from {', '.join(map(repr, mix.tables))}"
+        self._pending = PendingUpdates(mix.tables, self._max_lag)
         self._rows = 0
         closed = self._closed = Flag()
-        self._cancelled = lambda: closed.is_set() or core.closed
-        self._last_flush = LastFlush(self, core, self._pending)
-        core.add_loader(self)
+        self._cancelled = lambda: closed.is_set() or client.closed
+        self._last_flush = LastFlush(self, client, self._pending)
+        client.add_loader(self)
 
     def __iter__(self) -> "Loader":
         return self
@@ -85,23 +85,23 @@ class Loader:
         return hand_over(self._next)
 
     def _next(self, handover: Handover) -> Batch:
-        patience = self._begin(self._what, self._timeout)
-        if self._core.writers:
-            self._core.catch_up(patience)
-        return self._pending.in_turn(patience, self._draw, patience, handover)
+        deadline = self._begin(self._what, self._timeout)
+        if self._client.writers:
+            self._client.flush_before_read(deadline)
+        return self._pending.in_turn(deadline, self._draw, deadline, handover)
 
-    def _draw(self, patience: Patience, handover: Handover) -> Batch:
-        backend = self._core.backend
+    def _draw(self, deadline: Deadline, handover: Handover) -> Batch:
+        backend = self._client.backend
         try:
             if self.step >= self._end:
                 raise StopIteration
             beta = check_float("beta", self._beta(self.step)) if callable(self._beta) else self._beta
-            info, block = self._source.next(self._pending, beta, patience, handover)
+            info, block = self._source.next(self._pending, beta, deadline, handover)
         except StopIteration:
-            self._pending.send(backend, patience)
+            self._pending.send(backend, deadline)
             raise
         except (InvalidInputError, NotFoundError):
-            self._pending.salvage(backend, patience)
+            self._pending.salvage(backend, deadline)
             raise
         handover.on_failure(functools.partial(self._step_back, self.step))
         self.step += 1
@@ -113,14 +113,14 @@ class Loader:
         if self.step == step + 1:  # unless another thread has gone on
             self.step = step
 
-    def _begin(self, what: str, timeout: float | None) -> Patience:
+    def _begin(self, what: str, timeout: float | None) -> Deadline:
         self._check_open()
-        return self._core.begin(what, timeout, self._cancelled)
+        return self._client.begin(what, timeout, self._cancelled)
 
     def _check_open(self) -> None:
         if self._closed.is_set():
             raise ClosedError("the loader is closed")
-        self._core.check_usable()
+        self._client.check_usable()
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """Take a snapshot of an update, and return without waiting for the service or a device.
@@ -149,8 +149,8 @@ class Loader:
 
     def flush(self, *, timeout: float | None = None) -> None:
         """Block until every update given so far is in the table."""
-        patience = self._begin("the loader's flush", self._timeout if timeout is None else timeout)
-        self._pending.in_turn(patience, self._pending.send, self._core.backend, patience)
+        deadline = self._begin("the loader's flush", self._timeout if timeout is None else timeout)
+        self._pending.in_turn(deadline, self._pending.send, self._client.backend, deadline)
 
     @property
     def hit_rate(self) -> float:
@@ -163,14 +163,14 @@ class Loader:
 
     def _close(self, timeout: float | None) -> None:
         """Every step may be repeated, so a close that was interrupted is finished by the next, or at exit."""
-        if self._core.inherited or not self._last_flush.is_owed:
+        if self._client.inherited or not self._last_flush.is_owed:
             return
         self._closed.set()
         self._source.close()
         try:
-            if self._pending and not self._core.closed:
+            if self._pending and not self._client.closed:
                 # A `next` in another thread needs a moment to notice the close.
-                for_turn = self._core.begin("the loader's close", None if timeout is None else timeout + 2 * SLICE)
+                for_turn = self._client.begin("the loader's close", None if timeout is None else timeout + 2 * SLICE)
                 self._pending.in_turn(for_turn, self._send_last, timeout)
         except ReplayError:
             self._last_flush.cancel()
@@ -178,7 +178,7 @@ class Loader:
         self._last_flush.cancel()
 
     def _send_last(self, timeout: float | None) -> None:
-        self._pending.send(self._core.backend, self._core.begin("the loader's last flush", timeout))
+        self._pending.send(self._client.backend, self._client.begin("the loader's last flush", timeout))
 
     def __enter__(self) -> "Loader":
         return self

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from replay_core.client.backend import Backend
-from replay_core.engine.calls import NO_PRIORITIES, Action, Update
 from replay_core.errors import InvalidInputError, NotFoundError
-from replay_core.structure.arrays import to_numpy
-from replay_core.structure.keys import as_keys, as_priorities, as_update
+from replay_core.protocol.calls import NO_PRIORITIES, Action, Update
+from replay_core.spec.arrays import to_numpy
+from replay_core.spec.keys import as_keys, as_priorities, as_update
 from replay_core.sync import Turn
-from replay_core.waiting import Patience
+from replay_core.waiting import Deadline
 
 Result = TypeVar("Result")
 
@@ -98,9 +98,9 @@ class PendingUpdates:
             keys = as_keys(keys).copy()
         self._entries[next(self._numbers)] = _Entry(keys, NO_PRIORITIES, action, on_device)
 
-    def in_turn(self, patience: Patience, work: Callable[..., Result], *arguments: Any) -> Result:
+    def in_turn(self, deadline: Deadline, work: Callable[..., Result], *arguments: Any) -> Result:
         """One thread sends at a time, so that updates reach the table in the order given."""
-        return self._turn.run(lambda: patience.next_slice("another thread is using the loader"), work, *arguments)
+        return self._turn.run(lambda: deadline.next_slice("another thread is using the loader"), work, *arguments)
 
     def due(self) -> list[Update]:
         """What must arrive before the next batch is drawn: all but the last `max_lag` priority updates."""
@@ -143,22 +143,22 @@ class PendingUpdates:
             self._entries.pop(number, None)
         self._sent = []
 
-    def send(self, backend: Backend, patience: Patience) -> None:
+    def send(self, backend: Backend, deadline: Deadline) -> None:
         """Deliver all updates."""
         if updates := self.all():
             try:
-                backend.update(updates, patience)
+                backend.update(updates, deadline)
             except (InvalidInputError, NotFoundError):
-                self.salvage(backend, patience)
+                self.salvage(backend, deadline)
                 raise
             self.confirm()
 
-    def salvage(self, backend: Backend, patience: Patience) -> None:
+    def salvage(self, backend: Backend, deadline: Deadline) -> None:
         """After a refusal, send each update alone. One that is refused itself would be for ever, and is dropped."""
         for number in self._sent:
             if (entry := self._entries.get(number)) is not None:
                 for table in self._tables:
                     with contextlib.suppress(InvalidInputError, NotFoundError):
-                        backend.update([Update(table, entry.keys, entry.priorities, entry.action)], patience)
+                        backend.update([Update(table, entry.keys, entry.priorities, entry.action)], deadline)
                 del self._entries[number]
         self._sent = []

@@ -14,10 +14,10 @@ import numpy as np
 
 from replay_core.errors import InvalidInputError
 from replay_core.jit import record_address
-from replay_core.kernels.plans import FRAME, INLINE, RAW, TEXT, FieldPlan, Plan, TrackPlan
 from replay_core.limits import MAX_FIELDS, MAX_ITEM_BYTES, MAX_LAYOUT_CHARS, check_int
-from replay_core.structure.arrays import is_text
-from replay_core.structure.signature import Signature, element_count
+from replay_core.spec.arrays import is_text
+from replay_core.spec.signature import Signature, element_count
+from replay_core.storage.plans import FRAME, INLINE, RAW, TEXT, FieldPlan, Plan, TrackPlan
 
 VARYING = -1
 _REF_BYTES = 4

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replay_core.errors import InvalidInputError, SignatureError
-from replay_core.kernels.gather import Column, gather
-from replay_core.kernels.plans import count_track_refs
 from replay_core.limits import MAX_BATCH_BYTES
+from replay_core.spec.arrays import STR, is_text
+from replay_core.spec.signature import Signature
 from replay_core.storage.buffers import address_of, allocate
+from replay_core.storage.gather import Column, gather
 from replay_core.storage.layout import Layout
-from replay_core.storage.parcel import ItemView
+from replay_core.storage.packed import ItemView
+from replay_core.storage.plans import count_track_refs
 from replay_core.storage.store import join
-from replay_core.structure.arrays import STR, is_text
-from replay_core.structure.signature import Signature
 
 _IN_ORDER = np.empty(0, np.int64)
 _SHARE_BELOW = 2**17  # larger fields get their own memory, so that keeping one small field does not keep them

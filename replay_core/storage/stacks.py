@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from replay_core.kernels.step_blobs import FrameRun, StackState, add_stacks
+from replay_core.storage.step_blobs import FrameRun, StackState, add_stacks
 from replay_core.storage.store import BlobStore
 
 

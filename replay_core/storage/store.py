@@ -5,8 +5,8 @@ import weakref
 import numpy as np
 
 from replay_core.errors import OutOfMemoryError
-from replay_core.kernels import blobs as kernels
-from replay_core.kernels.blobs import LARGEST_SMALL_BLOB, Blob, StoreState
+from replay_core.storage import blobs as kernels
+from replay_core.storage.blobs import LARGEST_SMALL_BLOB, Blob, StoreState
 from replay_core.storage.pages import grown, lazy_zeros
 from replay_core.sync import complete
 

@@ -9,13 +9,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from replay_core.client.core import Core
-from replay_core.engine.calls import Admission
+from replay_core.client.state import ClientState
 from replay_core.errors import ClosedError, OutOfMemoryError, UnavailableError, WaitTimeoutError, log
 from replay_core.limits import check_int, check_timeout
+from replay_core.protocol.calls import Admission
 from replay_core.sync import complete
 from replay_core.threads import start_thread
-from replay_core.waiting import Patience
+from replay_core.waiting import Deadline
 from replay_core.writers.jobs import Job
 from replay_core.writers.worker import ABSENT_SECONDS, FLUSH_SECONDS, Worker
 
@@ -41,7 +41,7 @@ class Sender:
 
     def __init__(
         self,
-        core: Core,
+        client: ClientState,
         collect: Callable[[], None],
         unsent: Callable[[], int] = int,
         *,
@@ -51,11 +51,11 @@ class Sender:
         finish: Callable[[], None] = lambda: None,
         tally: Callable[[], str] | None = None,
     ) -> None:
-        core.check_usable()
-        self.core = core
+        client.check_usable()
+        self.client = client
         self.timeout = check_timeout(timeout)
         self.max_buffer_bytes = check_int("max_buffer_bytes", max_buffer_bytes)
-        self.worker = Worker(core, collect, admission)
+        self.worker = Worker(client, collect, admission)
         self.lock = self.worker.lock
         self._collect = collect
         self._unsent = unsent
@@ -67,7 +67,7 @@ class Sender:
         """Call once the functions that the sender was given are ready to be called."""
         try:
             _open[self] = None
-            self.core.add_writer(self)
+            self.client.add_writer(self)
             start_thread("writer", self.worker.run)
         except BaseException:
             complete(self._mark_closed, False)
@@ -76,10 +76,10 @@ class Sender:
     def stage(self, change: Callable[..., object], *arguments: Any) -> None:
         """Call `change` with `lock` held. Raises past errors first, and blocks while the buffer is full."""
         worker = self.worker
-        if worker.error or worker.closed or worker.patience.unreachable_since or self.core.inherited:
+        if worker.error or worker.closed or worker.deadline.unreachable_since or self.client.inherited:
             self.check(self.timeout)
         if worker.jobs.nbytes >= self.max_buffer_bytes:
-            self._await(lambda: worker.jobs.nbytes < self.max_buffer_bytes, Patience("the writer's step", self.timeout))
+            self._await(lambda: worker.jobs.nbytes < self.max_buffer_bytes, Deadline("the writer's step", self.timeout))
         self.lock.run(self._stage, change, arguments)
 
     def _stage(self, change: Callable[..., object], arguments: tuple[Any, ...]) -> None:
@@ -97,13 +97,13 @@ class Sender:
     def check(self, timeout: float | None = None) -> None:
         """Raise past errors, and give up on a server that has been away for `timeout`."""
         worker = self.worker
-        self.core.check_usable()
+        self.client.check_usable()
         if worker.error is not None:
             raise worker.error
         if worker.closed:
             raise ClosedError("the writer is closed")
-        since = worker.patience.unreachable_since
-        limit = self.core.backend.connect_timeout if timeout is None else timeout
+        since = worker.deadline.unreachable_since
+        limit = self.client.backend.connect_timeout if timeout is None else timeout
         if since is not None and limit is not None and time.monotonic() - since >= limit:
             raise UnavailableError(f"the writer gave up after {limit:g} s: {self._explain()}")
 
@@ -112,13 +112,13 @@ class Sender:
 
     def flush(self, timeout: float | None = None, *, allow_pending: int = 0) -> None:
         """Block until all but `allow_pending` of the items staged so far are in their tables."""
-        patience = Patience("the writer's flush", self.timeout if timeout is None else timeout)
+        deadline = Deadline("the writer's flush", self.timeout if timeout is None else timeout)
         self.check(math.inf)
         goal = self.lock.run(self._submit_all, not allow_pending)
         if allow_pending:
-            self._await(lambda: self.unconfirmed() <= allow_pending, patience)
+            self._await(lambda: self.unconfirmed() <= allow_pending, deadline)
         else:
-            self._await(lambda: self.worker.jobs.finished >= goal, patience)
+            self._await(lambda: self.worker.jobs.finished >= goal, deadline)
 
     def _submit_all(self, tidy: bool) -> int:
         """Returns the number of the last job."""
@@ -130,7 +130,7 @@ class Sender:
             worker.wake()  # in case an interrupt cut an earlier wake-up short
         return worker.jobs.submitted
 
-    def catch_up(self, patience: Patience) -> None:
+    def flush_before_read(self, deadline: Deadline) -> None:
         """Send what is staged, so that this client's next read sees it.
 
         Returns early if a rate limiter blocks the insert: the limiter may be waiting for that read.
@@ -147,41 +147,41 @@ class Sender:
 
         while True:
             turns = worker.turns
-            if worker.jobs.finished >= goal or not self._is_worth_waiting(patience):
+            if worker.jobs.finished >= goal or not self._is_worth_waiting(deadline):
                 return
             # The last read may have made room, which the thread is about to notice.
-            if worker.is_blocked and not self.core.backend.survey([worker.table], (), patience)[0].room:
+            if worker.is_blocked and not self.client.backend.status([worker.table], (), deadline)[0].room:
                 return
             worker.progress.wait(has_moved, _TICK_SECONDS)
 
-    def _is_worth_waiting(self, read: Patience) -> bool:
+    def _is_worth_waiting(self, read: Deadline) -> bool:
         worker = self.worker
         if worker.error or worker.closed or worker.short_of_memory_since:  # a read may be what frees memory
             return False
         now = time.monotonic()
-        absent = worker.patience.unreachable_since
-        if absent is not None and now >= min(read.deadline, absent + ABSENT_SECONDS):
+        absent = worker.deadline.unreachable_since
+        if absent is not None and now >= min(read.end, absent + ABSENT_SECONDS):
             return False
-        return not read.cancelled() and now <= read.deadline + 1
+        return not read.cancelled() and now <= read.end + 1
 
     def _explain(self) -> str:
-        patience = self.worker.patience
-        reason = f"{patience.what}: {patience.reason}" if patience.reason else "the writer is still sending"
+        deadline = self.worker.deadline
+        reason = f"{deadline.what}: {deadline.reason}" if deadline.reason else "the writer is still sending"
         count = self.lock.run(self._tally) if self._tally else self.unconfirmed()
         return f"{reason}; {count} items are unconfirmed"
 
-    def _await(self, is_done: Callable[[], bool], patience: Patience) -> None:
+    def _await(self, is_done: Callable[[], bool], deadline: Deadline) -> None:
         worker = self.worker
-        has_deadline = patience.deadline < math.inf
+        has_deadline = deadline.end < math.inf
         while not is_done():
             self.check(math.inf if has_deadline else None)
             since = None if has_deadline else worker.short_of_memory_since
-            if since and time.monotonic() - max(since, patience.started) > _SHORT_OF_MEMORY_SECONDS:
+            if since and time.monotonic() - max(since, deadline.started) > _SHORT_OF_MEMORY_SECONDS:
                 raise OutOfMemoryError(f"{self._explain()}, and the writer goes on trying")
             try:
-                seconds = min(patience.next_slice(self._explain()), _TICK_SECONDS)
+                seconds = min(deadline.next_slice(self._explain()), _TICK_SECONDS)
             except WaitTimeoutError as error:
-                if worker.patience.unreachable_since is None:
+                if worker.deadline.unreachable_since is None:
                     raise
                 raise UnavailableError(str(error)) from None
             worker.progress.wait(lambda: is_done() or worker.error or worker.closed, seconds)
@@ -193,7 +193,7 @@ class Sender:
         an exception is already on its way, items that are held up are dropped, and that is logged.
         """
         worker = self.worker
-        if worker.closed or self.core.inherited:
+        if worker.closed or self.client.inherited:
             return
         try:
             # The thread that samples cannot wait for a ratio limiter, which waits for its samples.
@@ -222,12 +222,12 @@ class Sender:
             try:
                 return self.flush(_HELD_SECONDS)
             except TimeoutError:
-                if self.worker.error or self.worker.patience.reason or time.monotonic() > end:
+                if self.worker.error or self.worker.deadline.reason or time.monotonic() > end:
                     raise
 
     def close_in_background(self) -> None:
         """For a writer that was dropped. The garbage collector may call this while its thread holds any lock."""
-        if not self.worker.closed and not self.core.inherited:
+        if not self.worker.closed and not self.client.inherited:
             with contextlib.suppress(RuntimeError, MemoryError):  # then it is closed with its client, or at exit
                 _thread.start_new_thread(self._close_quietly, ())
 
@@ -249,8 +249,8 @@ class Sender:
         if worker.ident == threading.get_ident():
             return
         if settle:
-            patience = Patience("the writer's abort")
-            while not worker.ended.wait(patience.next_slice("a write is in flight")):
+            deadline = Deadline("the writer's abort")
+            while not worker.ended.wait(deadline.next_slice("a write is in flight")):
                 pass
         else:
             worker.ended.wait(2 * _TICK_SECONDS if worker.jobs else ABSENT_SECONDS)
@@ -261,7 +261,7 @@ class Sender:
         self.worker.wake()
         self.worker.progress.notify()
         _open.pop(self, None)
-        self.core.remove_writer(self)
+        self.client.remove_writer(self)
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
         self.close(failing=kind is not None)
@@ -271,5 +271,5 @@ class Sender:
 def _close_at_exit() -> None:
     """Writers that have sent before go first. Python 3.12 starts no thread now, so the rest need their connections."""
     for sender in sorted(_open.copy(), key=lambda sender: not sender.worker.jobs.finished):
-        if not sender.core.closed:
+        if not sender.client.closed:
             sender.close(failing=True)

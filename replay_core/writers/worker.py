@@ -7,14 +7,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from replay_core.client.cargo import RowCargo
-from replay_core.client.core import Core
-from replay_core.engine.calls import NO_KEYS, Admission
+from replay_core.client.pending import PendingBlobs
+from replay_core.client.state import ClientState
 from replay_core.errors import ClosedError
-from replay_core.storage.parcel import ItemView
+from replay_core.protocol.calls import NO_KEYS, Admission
+from replay_core.storage.packed import ItemView
 from replay_core.storage.store import BlobStore
 from replay_core.sync import Flag, Mutex, Notifier
-from replay_core.waiting import Patience
+from replay_core.waiting import Deadline
 from replay_core.writers.jobs import Job, JobQueue
 
 FLUSH_SECONDS = 0.05
@@ -27,7 +27,7 @@ class _GoOnCredit(Exception):
     """Ends a wait for a ratio limiter, so that the items can be offered again as a debt."""
 
 
-class _JobPatience(Patience):
+class _JobDeadline(Deadline):
     """Waits for ever, and calls `on_blocked` before each wait for a limiter, when no write is in flight."""
 
     def __init__(self, cancelled: Callable[[], object], on_blocked: Callable[[], None]) -> None:
@@ -46,7 +46,7 @@ class Worker:
     `collect` is called with `lock` held, once nothing has been submitted for `FLUSH_SECONDS`.
     """
 
-    def __init__(self, core: Core, collect: Callable[[], None], admission: Admission) -> None:
+    def __init__(self, client: ClientState, collect: Callable[[], None], admission: Admission) -> None:
         self.lock = Mutex()  # guards `jobs`, the counts of items, and whatever the writer stages
         self.jobs = JobQueue()
         self.store = BlobStore()  # only jobs touch it
@@ -62,16 +62,16 @@ class Worker:
         # Set by the thread.
         self.ident: int | None = None
         self.error: BaseException | None = None
-        self.patience = Patience("the writer")  # of the running job
+        self.deadline = Deadline("the writer")  # of the running job
         self.table = ""  # of the insert under way
         self.is_blocked = False  # by a limiter
         self.short_of_memory_since: float | None = None
         self.turns = 0  # how often a job has ended, or has had to wait
 
-        self._core = core
+        self._client = client
         self._collect = collect
         self._admission = admission
-        self._outlet = core.backend.outlet(self.store)
+        self._inserter = client.backend.inserter(self.store)
         self._work = Notifier()
         self._is_idle = False  # nothing is staged, so the timer is off
         self._is_on_credit = False
@@ -99,13 +99,13 @@ class Worker:
 
     def run(self) -> None:
         self.ident = threading.get_ident()
-        at_rest = self.patience
+        at_rest = self.deadline
         try:
             while (job := self._next_job()) is not None:
-                self.patience = _JobPatience(self._is_cancelled, self._on_blocked)
+                self.deadline = _JobDeadline(self._is_cancelled, self._on_blocked)
                 job()
                 del job
-                self.patience = at_rest
+                self.deadline = at_rest
                 self.lock.run(self._finish_job)
                 self._note_turn()
         except BaseException as error:
@@ -113,7 +113,7 @@ class Worker:
         finally:
             self.progress.notify()
             try:
-                self._outlet.close()
+                self._inserter.close()
             finally:
                 self.ended.set()
 
@@ -142,9 +142,9 @@ class Worker:
 
     def _is_cancelled(self) -> bool:
         if self.settles:
-            absent = self.patience.unreachable_since
+            absent = self.deadline.unreachable_since
             return absent is not None and time.monotonic() - absent > ABSENT_SECONDS
-        return self.closed or self._core.closed
+        return self.closed or self._client.closed
 
     def _check_open(self) -> None:
         if self.closed:
@@ -154,13 +154,13 @@ class Worker:
 
     def tidy(self) -> None:
         """A job: tell the service which rows the writer is done with."""
-        self._outlast_memory_errors(lambda: self._outlet.tidy(self.patience))
+        self._outlast_memory_errors(lambda: self._inserter.tidy(self.deadline))
 
     def put(self, table: str, view: ItemView, priorities: np.ndarray, streams: np.ndarray | None = None) -> np.ndarray:
         """Insert items of `store`, and return their keys. Empty `priorities` mean the largest live one."""
         self._check_open()
         keys = np.zeros(len(view.heads), np.int64)
-        self.patience.what = f"insert({len(keys)}) into {table!r}"
+        self.deadline.what = f"insert({len(keys)}) into {table!r}"
         self.table = table
         self._keys = keys
 
@@ -183,7 +183,7 @@ class Worker:
         keys = self._keys
         admission = Admission.CONTINUE if self._is_on_credit else self._admission
         if not keys.any():
-            self._outlet.put(self.table, RowCargo(view), priorities, keys, self.patience, admission, streams)
+            self._inserter.put(self.table, PendingBlobs(view), priorities, keys, self.deadline, admission, streams)
             return
         left = np.flatnonzero(keys == 0)
         rest = keys[left]
@@ -192,8 +192,8 @@ class Worker:
         if streams is not None:
             streams = streams[left]
         try:
-            self._outlet.put(
-                self.table, RowCargo(view.select(left)), priorities, rest, self.patience, admission, streams
+            self._inserter.put(
+                self.table, PendingBlobs(view.select(left)), priorities, rest, self.deadline, admission, streams
             )
         finally:
             keys[left] = rest
@@ -205,7 +205,7 @@ class Worker:
                 send()
             except MemoryError as error:
                 self.short_of_memory_since = self.short_of_memory_since or time.monotonic()
-                self.patience.reason = str(error) or "out of memory"
+                self.deadline.reason = str(error) or "out of memory"
                 self._note_turn()
             else:
                 self.short_of_memory_since = None
@@ -219,7 +219,7 @@ class Worker:
         self._confirmed[self.table] += count
         self._confirmed_in_job += count
         self.is_blocked = False
-        self.patience.reason = ""
+        self.deadline.reason = ""
 
     def _on_blocked(self) -> None:
         self._check_open()

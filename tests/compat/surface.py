@@ -40,8 +40,8 @@ HANDED_OUT = {
 }
 # Where `**options` goes, and then the arguments that the caller sets itself. The rest count as the caller's own.
 FORWARDED = {
-    "replay_core:Client.env_writer": ("replay_core:EnvWriter", "core"),
-    "replay_core:Client.trajectory_writer": ("replay_core:TrajectoryWriter", "core"),
+    "replay_core:Client.env_writer": ("replay_core:EnvWriter", "client"),
+    "replay_core:Client.trajectory_writer": ("replay_core:TrajectoryWriter", "client"),
     "replay_core:Table.queue": ("replay_core:Table", "sampler", "remover", "limiter", "max_times_sampled"),
     "replay_core:Table.stack": ("replay_core:Table", "sampler", "remover", "limiter", "max_times_sampled"),
     "replay_jax:ReplayIterator": ("replay_core:Client.loader",),

@@ -11,7 +11,7 @@ import pytest
 import replay_core as rc
 import replay_reverb as reverb
 from replay_core.cli import main
-from replay_core.transport import table_info
+from replay_core.protocol import table_info
 from tests.core.support import numbers
 
 # What becomes of each rule's message, and the name that the client must then show.

@@ -9,16 +9,15 @@ import numpy as np
 import pytest
 
 import replay_core as rc
-from replay_core.client.cargo import RowCargo
-from replay_core.engine.calls import NO_PRIORITIES
+from replay_core.client.pending import PendingBlobs
 from replay_core.jit import Bytes, ReadOnlyBytes, kernel
-from replay_core.kernels import frames
-from replay_core.storage import reading
+from replay_core.protocol.calls import NO_PRIORITIES
+from replay_core.spec.signature import Signature
+from replay_core.storage import frames, reading
 from replay_core.storage.layout import FRAME, INLINE, RAW, TEXT, VARYING, Layout, Place, parse_layout
-from replay_core.storage.parcel import NO_INT32, Parcel, pack
+from replay_core.storage.packed import NO_INT32, PackedItems, pack
 from replay_core.storage.store import BlobStore, join
-from replay_core.structure.signature import Signature
-from replay_core.waiting import Patience
+from replay_core.waiting import Deadline
 from tests.core import plain_rows
 
 
@@ -86,7 +85,7 @@ LAYOUTS = [
 
 
 class Items:
-    """Random items that share random rows, as a parcel and as the arrays that they stand for."""
+    """Random items that share random rows, packed and as the arrays that they stand for."""
 
     def __init__(self, seed, count=40):
         chance, self.rows = random.Random(seed), [b""]
@@ -113,10 +112,10 @@ class Items:
             self.tracks.append(tracks)
             self.expected.append(plain_rows.read_item(layout, inline, tracks, self.rows))
 
-    def parcel(self):
+    def pack(self):
         rows = self.rows[1:] + self.heads
         lengths, data = np.array([len(row) for row in rows], np.int32), np.frombuffer(b"".join(rows), np.uint8)
-        return Parcel(LAYOUTS, self.layout_of, len(self.heads), lengths, data)
+        return PackedItems(LAYOUTS, self.layout_of, len(self.heads), lengths, data)
 
     def shared(self, chosen):
         return {ref for index in chosen for refs in self.tracks[index] for ref in refs} - {0}
@@ -138,7 +137,7 @@ class Items:
 def test_gather_and_pack_agree_with_the_plain_reader(seed):
     items = Items(seed)
     chosen = np.random.default_rng(seed).integers(0, 40, 1 + 7 * seed)
-    view = items.parcel().open().select(chosen)
+    view = items.pack().open().select(chosen)
     packed = pack(view)
     assert (packed.shared, len(packed.data)) == (len(items.shared(chosen)), items.nbytes(chosen))
     for each in (view, packed.open()):
@@ -151,7 +150,7 @@ def test_gather_and_pack_agree_with_the_plain_reader(seed):
 def test_a_table_counts_shared_rows_and_episodes_once_and_frees_them(serve):
     items, client = Items(0), serve(rc.Table("t", 40))
     keys = np.zeros(40, np.int64)
-    client._backend.outlet().put("t", RowCargo(items.parcel().open()), NO_PRIORITIES, keys, Patience("put"))
+    client._backend.inserter().put("t", PendingBlobs(items.pack().open()), NO_PRIORITIES, keys, Deadline("put"))
     live = random.Random(0).sample(range(40), 40)
     while live:
         info, episodes = client.info("t"), {items.tracks[index][0][0] for index in live}
@@ -175,20 +174,20 @@ def test_an_item_that_breaks_its_layout_is_refused(track, refs):
     layout, items.tracks[2][track] = LAYOUTS[items.layout_of[2]], refs
     items.heads[2] = plain_rows.make_head(layout, bytes(layout.inline), items.tracks[2])
     with pytest.raises(rc.InvalidInputError, match="item 2 does not follow its layout"):
-        items.parcel().open()
+        items.pack().open()
 
 
-def test_a_parcel_whose_numbers_disagree_is_refused():
-    parcel = Items(0, count=3).parcel()
+def test_packed_items_whose_numbers_disagree_are_refused():
+    packed = Items(0, count=3).pack()
     for change in (
-        {"data": parcel.data[:-1]},
-        {"lengths": -parcel.lengths},
+        {"data": packed.data[:-1]},
+        {"lengths": -packed.lengths},
         {"count": 1000, "layout_of": NO_INT32},
-        {"layout_of": parcel.layout_of + 2},
+        {"layout_of": packed.layout_of + 2},
         {"layouts": []},
     ):
-        with pytest.raises(rc.InvalidInputError, match="malformed parcel"):
-            dataclasses.replace(parcel, **change).open()
+        with pytest.raises(rc.InvalidInputError, match="malformed items"):
+            dataclasses.replace(packed, **change).open()
 
 
 def test_a_layout_survives_its_text_and_a_wrong_one_is_refused():

@@ -18,13 +18,13 @@ LAYERS = [
     {"datasets"},
     {"api"},
     {"writers", "loader"},
-    {"client"},
-    {"transport"},
+    {"client", "server"},
+    {"checkpoint"},
     {"engine"},
+    {"protocol"},
     {"storage"},
-    {"kernels"},
     {"jit"},
-    {"structure", "waiting", "batch"},
+    {"spec", "waiting"},
     {"threads"},
     {"sync"},
     {"limits"},
@@ -45,6 +45,22 @@ def test_importing_and_describing_tables_loads_nothing_heavy():
 def test_an_embedded_service_loads_no_framework_and_no_grpc():
     loaded = modules_after("import replay_core as rc; c = rc.local([rc.Table('t', 1)]); c.insert('t', [1]); c.info()")
     assert "llvmlite" in loaded and not loaded & {*FRAMEWORKS, "grpc", "numba"}  # the cache is warm
+
+
+def test_a_remote_client_loads_neither_server_nor_engine():
+    with rc.Server([rc.Table("t", 10)]) as server:
+        source = f"""
+import sys, numpy as np, replay_core as rc
+for address in ({server.address!r}, [{server.address!r}]):
+    with rc.connect(address) as client:
+        writer = client.env_writer({{"t": rc.Transitions()}}, num_envs=1, autoreset="disabled")
+        writer.reset(np.zeros((1, 2)))
+        writer.step([0], np.ones((1, 2)), [1.0], [False], [False])
+        next(client.loader("t", 1))
+print(*{{name.split(".")[1] for name in sys.modules if name.startswith("replay_core.")}})
+"""
+        loaded = set(run_python(source).split())
+    assert "protocol" in loaded and not loaded & {"server", "engine", "checkpoint"}
 
 
 def test_every_public_name_exists():
@@ -99,4 +115,5 @@ def test_adapters_use_only_public_names(adapter):
     assert used and used <= {*rc.__all__, "__version__"}
     of_core, _ = private_attributes((ROOT / "replay_core").rglob("*.py"))
     _, of_others = private_attributes(paths)
-    assert not of_core & of_others
+    of_tensorflow = {"_count", "_datasets"}  # the Reverb layer reads these from a pipeline's stages
+    assert of_core & of_others <= of_tensorflow

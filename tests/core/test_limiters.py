@@ -9,8 +9,8 @@ import pytest
 
 import replay_core as rc
 from replay_core import waiting
-from replay_core.engine.calls import Ask, Blocked
-from replay_core.storage.parcel import pack
+from replay_core.protocol.calls import Blocked, SampleRequest
+from replay_core.storage.packed import pack
 from tests.core.support import LONG, contents, eventually, in_thread, numbers
 
 
@@ -144,11 +144,11 @@ def test_a_draw_that_was_admitted_elsewhere_goes_into_debt_but_needs_min_size():
     with rc.local([ratio_table(1, 2, 1)]) as client:
         engine = client._backend._engine
         client.insert("t", numbers(1))
-        assert isinstance(engine.draw([Ask("t", 4, admitted=True)], (), pack), Blocked)
+        assert isinstance(engine.draw([SampleRequest("t", 4, admitted=True)], (), pack), Blocked)
         client.insert("t", numbers(1))
         client.sample("t", 4)
-        assert isinstance(engine.draw([Ask("t", 4)], (), pack), Blocked)
-        engine.draw([Ask("t", 4, admitted=True)], (), pack)
+        assert isinstance(engine.draw([SampleRequest("t", 4)], (), pack), Blocked)
+        engine.draw([SampleRequest("t", 4, admitted=True)], (), pack)
         assert client.info("t").limiter_samples == 8
 
 

@@ -81,7 +81,7 @@ def test_dicts_and_namedtuples_match_by_name(serve):
 
 
 def test_a_namedtuple_that_this_process_lacks_gets_a_stand_in():
-    from replay_core.structure import tree
+    from replay_core.spec import tree
 
     node = tree.from_json({"namedtuple": [["b", "leaf"], ["a", "leaf"]], "name": "antigravity:Pair"})
     made = pickle.loads(pickle.dumps(tree.builder(node)([1, 2])))

@@ -22,10 +22,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
 import replay_core as rc
+from replay_core.client.remote.links import SocketLink
+from replay_core.client.remote.sessions import Session
 from replay_core.engine import memory
-from replay_core.transport.lanes import Lane
-from replay_core.transport.links import SocketLink
-from replay_core.transport.schema import Reply, Request
+from replay_core.protocol.schema import Reply, Request
 from tests.ops.tools import eventually, python
 
 TABLE, TOKEN = rc.Table("t", 1000), "s3cret-t0ken"
@@ -101,7 +101,7 @@ def test_a_token_that_no_header_can_carry_is_refused(token):
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "[::]", "192.0.2.1", "replay.invalid", ""])
 def test_listening_beyond_loopback_needs_a_token_or_an_opt_out(host, monkeypatch):
-    monkeypatch.setattr("replay_core.transport.server.Keeper", None)  # should the guard fail, still nothing listens
+    monkeypatch.setattr("replay_core.server.server.Checkpointer", None)  # should the guard fail, still nothing listens
     with pytest.raises(rc.InvalidInputError, match="allow_unauthenticated" if host else "host must be"):
         rc.Server([TABLE], host=host)
 
@@ -252,7 +252,7 @@ def test_metrics_tell_what_happened(tmp_path):
 @pytest.mark.parametrize("same_host", [True, False])
 def test_a_stopped_server_frees_its_tables(tmp_path, same_host):
     server = rc.Server([TABLE], checkpoint_dir=tmp_path, metrics_port=0)
-    store = weakref.ref(server._keeper.engine.store)
+    store = weakref.ref(server._checkpointer.engine.store)
     with rc.connect(server.address, same_host=same_host) as client:
         client.insert("t", np.arange(3))
         client.checkpoint()
@@ -268,8 +268,8 @@ def test_a_stopped_server_frees_its_tables(tmp_path, same_host):
 def test_later_connections_of_a_client_go_straight_to_the_socket(monkeypatch):
     with rc.Server([TABLE]) as server, rc.connect(server.address) as client:
         client.info()
-        monkeypatch.setattr("replay_core.transport.lanes.GrpcLink", None)
-        client._backend._idle[:] = [Lane(client._backend.endpoint)]
+        monkeypatch.setattr("replay_core.client.remote.sessions.GrpcLink", None)
+        client._backend._idle[:] = [Session(client._backend.endpoint)]
         assert client.info("t").size == 0
 
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import replay_core as rc
-from replay_core.transport import binding
+from replay_core.server import binding
 
 TABLE = rc.Table("t", 1)
 LOOPBACKS = {"127.0.0.1": socket.AF_INET, "::1": socket.AF_INET6}

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import replay_core as rc
-from replay_core.engine.checkpoint import segments
+from replay_core.checkpoint import segments
 from tests.core.support import LONG, contents, numbers
 
 TABLES = [rc.Table("t", 100)]

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import replay_core as rc
-from replay_core.engine.checkpoint import keeper, segments
+from replay_core.checkpoint import checkpointer, segments
 from tests.ops.tools import contents, eventually, plain, play
 
 SELECTORS = [rc.Uniform(), rc.Prioritized(0.7), rc.Fifo(), rc.Lifo(), rc.MinHeap(), rc.MaxHeap()]
@@ -224,15 +224,15 @@ def test_a_lost_key_never_names_a_new_item_even_if_the_clock_goes_back(tmp_path,
             keys = client.insert("t", np.arange(5))
         assert keys[0] > last
         last = keys[-1]
-        for module in ("replay_core.engine.engine", keeper.__name__):
+        for module in ("replay_core.engine.engine", checkpointer.__name__):
             monkeypatch.setattr(f"{module}.key_by_clock", lambda: 2**33)
     if saves:
         assert rc.local([rc.Table("t", 100, seed=seed)], restore=tmp_path).insert("t", np.arange(1))[0] > last
 
 
 def test_the_record_of_keys_keeps_ahead_of_inserts(tmp_path, monkeypatch):
-    monkeypatch.setattr(keeper, "_KEYS_RESERVED", 100)
-    monkeypatch.setattr(keeper, "_KEY_CHECK_SECONDS", 0.01)
+    monkeypatch.setattr(checkpointer, "_KEYS_RESERVED", 100)
+    monkeypatch.setattr(checkpointer, "_KEY_CHECK_SECONDS", 0.01)
     with rc.local([TABLE], checkpoint_dir=tmp_path) as client:
         last = client.insert("t", np.arange(500))[-1]
         eventually(lambda: int.from_bytes((tmp_path / "keys.lock").read_bytes()[:8], "little") > last)

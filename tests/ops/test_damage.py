@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import replay_core as rc
-from replay_core.engine.checkpoint import files
+from replay_core.checkpoint import files
 from tests.ops.mangling import mangle_bytes, mangle_json
 from tests.ops.tools import contents, kill, play, python, server_process
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import replay_core as rc
-from replay_core.client.remote import Remote
-from replay_core.transport import runtime
+from replay_core.client.remote.backend import Remote
+from replay_core.protocol import runtime
 from tests.ops.tools import Proxy, eventually, free_port, kill, play, python, server_process
 
 TABLE = rc.Table("t", 100_000)
@@ -256,8 +256,8 @@ def test_a_killed_client_leaves_nothing_pinned(same_host):
 
 def test_keep_alives_find_a_dead_peer_at_both_ends(monkeypatch):
     quick = [(name, 500 if name.endswith("_ms") else value) for name, value in runtime.OPTIONS]
-    for module in ("listeners", "links"):
-        monkeypatch.setattr(f"replay_core.transport.{module}.OPTIONS", quick)
+    for module in ("server.listeners", "client.remote.links"):
+        monkeypatch.setattr(f"replay_core.{module}.OPTIONS", quick)
     with rc.Server([TABLE]) as server, Proxy(server.port) as proxy, rc.connect(server.address) as direct:
         address = proxy.address
         with rc.connect(lambda: address, connect_timeout=None) as client:

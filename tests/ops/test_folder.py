@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import replay_core as rc
-from replay_core.engine.checkpoint import files
+from replay_core.checkpoint import files
 from tests.ops.tools import python
 
 TABLE = rc.Table("t", 10)

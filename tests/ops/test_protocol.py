@@ -13,14 +13,14 @@ from google.protobuf import descriptor_pb2
 from google.protobuf.message import DecodeError
 
 import replay_core as rc
-from replay_core.client import remote
+from replay_core.client.remote import backend as remote
+from replay_core.client.remote.links import GrpcLink, SocketLink
 from replay_core.engine.engine import Engine
 from replay_core.limits import MAX_MESSAGE_BYTES
-from replay_core.transport import framing, schema, table_info
-from replay_core.transport.access import Gate
-from replay_core.transport.links import GrpcLink, SocketLink
-from replay_core.transport.schema import Frame, Reply, Request
-from replay_core.transport.service import Connection, Service
+from replay_core.protocol import framing, schema, table_info
+from replay_core.protocol.schema import Frame, Reply, Request
+from replay_core.server.auth import TokenChecker
+from replay_core.server.service import Connection, Service
 from tests.ops.mangling import mangle_bytes, mangle_json
 from tests.ops.tools import play
 
@@ -119,7 +119,7 @@ def mangle(cls, message, payload, rng):
 def test_mangled_requests_are_refused_or_carried_out_safely(traffic, seed, caplog):
     rng, refused = random.Random(seed), []
     for _ in range(60):
-        connection = Connection(Service(engine := Engine(TABLES), Gate(None), str), authenticated=True)
+        connection = Connection(Service(engine := Engine(TABLES), TokenChecker(None), str), authenticated=True)
         for serial, (message, payload) in enumerate(traffic[0]):
             request = Request.FromString(message)
             request.serial = serial
@@ -200,7 +200,7 @@ def test_a_message_past_the_limit_is_refused_on_its_first_bytes(same_host, monke
     ],
 )  # fmt: skip
 def test_requests_past_a_limit_are_refused_with_the_reason(request_, message):
-    connection = Connection(Service(Engine(TABLES), Gate(None), str), authenticated=True)
+    connection = Connection(Service(Engine(TABLES), TokenChecker(None), str), authenticated=True)
     connection.answer(Request(lane=1, hello={"protocol": 1}).SerializeToString(), NO_PAYLOAD)
     error = Reply.FromString(connection.answer(Request(**request_).SerializeToString(), NO_PAYLOAD)[0]).error
     assert error.kind == "InvalidInputError"
@@ -208,12 +208,12 @@ def test_requests_past_a_limit_are_refused_with_the_reason(request_, message):
 
 
 def test_answers_kept_for_clients_that_left_are_bounded(monkeypatch):
-    monkeypatch.setattr("replay_core.transport.service._KEEP_LANES", 5)
-    service = Service(Engine(TABLES), Gate(None), str)
-    for lane in [*range(1, 30), 28, 28]:
+    monkeypatch.setattr("replay_core.server.service._KEEP_SESSIONS", 5)
+    service = Service(Engine(TABLES), TokenChecker(None), str)
+    for session in [*range(1, 30), 28, 28]:
         connection = Connection(service, authenticated=True)
         for request in ({"hello": {"protocol": 1}}, {"delete": {"table": "text"}}):
-            connection.answer(Request(lane=lane, **request).SerializeToString(), NO_PAYLOAD)
+            connection.answer(Request(lane=session, **request).SerializeToString(), NO_PAYLOAD)
         connection.close()
-    assert sorted(service._lanes) == [25, 26, 27, 28, 29]
+    assert sorted(service._sessions) == [25, 26, 27, 28, 29]
     assert not service.connections

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import replay_core as rc
-from replay_core.transport import framing, same_host, shared_memory
-from replay_core.transport.schema import Frame
+from replay_core.protocol import framing, same_host, shared_memory
+from replay_core.protocol.schema import Frame
 
 WIDTH = same_host.SHARED_FROM
 

@@ -9,7 +9,8 @@ import pytest
 from grpc import _server as grpc_server
 
 import replay_core as rc
-from replay_core.transport import framing, listeners
+from replay_core.protocol import framing
+from replay_core.server import listeners
 from tests.core.support import LONG, eventually, in_thread
 from tests.ops.tools import python
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import replay_core as rc
-from replay_core.engine.checkpoint.keeper import Keeper
+from replay_core.checkpoint.checkpointer import Checkpointer
 from tests.core.support import LONG, in_thread
 
 TABLE = rc.Table("t", 9)
@@ -67,7 +67,7 @@ def test_a_wait_that_is_interrupted_anywhere_leaves_other_waiters_alone():
 
 
 def test_a_signal_handler_that_stops_during_a_stop_lets_the_save_finish(tmp_path, monkeypatch):
-    real = Keeper.save
+    real = Checkpointer.save
 
     def save(*arguments):
         signal.raise_signal(signal.SIGINT)
@@ -76,7 +76,7 @@ def test_a_signal_handler_that_stops_during_a_stop_lets_the_save_finish(tmp_path
     handled = []
     with rc.Server([TABLE], checkpoint_dir=tmp_path) as server:
         signal.signal(signal.SIGINT, lambda *_: handled.append(server.stop(checkpoint=True)))
-        monkeypatch.setattr(Keeper, "save", save)
+        monkeypatch.setattr(Checkpointer, "save", save)
         path = server.stop(checkpoint=True)
     assert handled == [None]
     with rc.open_checkpoint(path) as saved:

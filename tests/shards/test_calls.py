@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import replay_core as rc
-from replay_core.transport.service import Connection
+from replay_core.server.service import Connection
 
 
 def prioritized(size=1000, **options):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import replay_core as rc
-from replay_core.client.remote import Remote
+from replay_core.client.remote.backend import Remote
 from tests.ops.tools import eventually
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import replay_core as rc
-from replay_core.writers.offline import FlatWriter
+from replay_core.writers.env.offline import FlatWriter
 from tests.writers.counters import contents, single, table
 
 
@@ -240,7 +240,7 @@ def test_an_exception_is_not_held_up_by_a_blocked_table(serve, caplog):
 
 def test_recorded_steps_make_the_same_items_and_pass_a_ratio(serve):
     client, keys, obs = serve(table(limiter=rc.SampleToInsertRatio(1, 1, 1))), [], np.array([0, 1, 10, 11, 12])
-    with FlatWriter(client._core, {"t": rc.Transitions(2, 0.5)}, on_keys=lambda _, new: keys.extend(new)) as writer:
+    with FlatWriter(client._state, {"t": rc.Transitions(2, 0.5)}, on_keys=lambda _, new: keys.extend(new)) as writer:
         for rows in obs[:3], obs[3:]:
             writer.write(rows, rows, np.ones(len(rows)), rows == 12, rows < 0, rows + 1, rows % 10 == 0)
             writer.flush(timeout=30)
@@ -252,7 +252,7 @@ def test_recorded_steps_make_the_same_items_and_pass_a_ratio(serve):
 @pytest.mark.parametrize("size", [10, 10**6])
 def test_an_aborted_load_reports_every_item_that_went_in(serve, size):
     client, keys, obs = serve(rc.Table.queue("t", max_size=size)), [], np.arange(200_000)
-    writer = FlatWriter(client._core, {"t": rc.Transitions()}, on_keys=lambda _, new: keys.extend(new))
+    writer = FlatWriter(client._state, {"t": rc.Transitions()}, on_keys=lambda _, new: keys.extend(new))
     with pytest.raises(ZeroDivisionError), writer:
         writer.write(obs, obs, obs, obs < 0, obs < 0, obs + 1, obs == 0)
         eventually(lambda: client.info("t").size)

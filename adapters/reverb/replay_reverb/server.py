@@ -68,7 +68,7 @@ class Table:
         self._signature = None if signature is None or not _nest.flatten(signature) else signature
         specs = None if self._signature is None else _nest.map_leaves(Spec.of, signature)
         self._metadata = _connection.write_metadata(specs)
-        self._client: rc.Client | None = None  # of the running server
+        self._core_client: rc.Client | None = None  # of the running server
         self._port = 0
         self._last_state: rc.TableInfo | None = None  # as that server stopped
 
@@ -146,7 +146,7 @@ class Table:
         )
 
     def _state(self) -> rc.TableInfo | None:
-        client = self._client
+        client = self._core_client
         if client is not None:
             with contextlib.suppress(rc.ClosedError):  # the server was stopped meanwhile
                 return client.info(self._name)
@@ -161,7 +161,7 @@ class Table:
     def _unmet_demand(self, state: rc.TableInfo) -> int:
         """The size of the smallest batch that a reader waits for, if the table can't serve it yet. Otherwise 0."""
         awaited = _demand.smallest_awaited_batch(self._port, state)
-        client = self._client
+        client = self._core_client
         with contextlib.suppress(rc.ClosedError):  # the server was stopped meanwhile
             if awaited and client is not None and not client.can_sample(self._name, awaited):
                 return awaited
@@ -272,13 +272,13 @@ class _Serving:
         self, server: rc.Server, client: rc.Client, tables: list[Table], tidy: Callable[[], object] | None
     ) -> None:
         self._native = server
-        self._client = client
+        self._core_client = client
         self._tables = tables
         self._tidy = tidy
         self._process = os.getpid()
         for table in tables:
             table._port = server.port
-            table._client = client
+            table._core_client = client
 
     def stop(self) -> None:
         """Every step can be made twice, so a stop that Ctrl-C cuts short can be called again."""
@@ -287,12 +287,12 @@ class _Serving:
         states = {}
         if not self._native.wait(0):
             with contextlib.suppress(rc.ReplayError):
-                states = self._client.info(timeout=5)
+                states = self._core_client.info(timeout=5)
         for table in self._tables:
-            if table._client is self._client:
+            if table._core_client is self._core_client:
                 table._last_state = states.get(table.name)
-                table._client = None
-        self._client.close()
+                table._core_client = None
+        self._core_client.close()
         self._native.stop()
         if self._tidy:
             self._tidy()

@@ -13,7 +13,7 @@ from replay_core.datasets.faults import decoding, require
 from replay_core.datasets.source import Source, holds_rows, of_file
 from replay_core.errors import InvalidInputError
 from replay_core.limits import MAX_DEPTH
-from replay_core.structure.arrays import encode_text, is_text
+from replay_core.spec.arrays import encode_text, is_text
 
 _CHUNK_BYTES = 2**16
 

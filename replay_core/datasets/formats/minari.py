@@ -10,7 +10,7 @@ from replay_core.datasets.columns import map_leaves
 from replay_core.datasets.faults import decoding, require
 from replay_core.datasets.source import Part, Source
 from replay_core.errors import InvalidInputError
-from replay_core.structure.arrays import to_numpy
+from replay_core.spec.arrays import to_numpy
 
 _COLUMNS = ("observations", "actions", "rewards", "terminations", "truncations")
 

@@ -17,7 +17,7 @@ from replay_core.datasets.columns import nest_by_slashes
 from replay_core.datasets.faults import decoding
 from replay_core.datasets.source import Part, Source, holds_rows, of_file
 from replay_core.errors import InvalidInputError
-from replay_core.structure.arrays import as_bytes, encode_text, is_text
+from replay_core.spec.arrays import as_bytes, encode_text, is_text
 
 _MANIFEST = f"{archive.MANIFEST}.json"
 _PIECE_BYTES = 2**20

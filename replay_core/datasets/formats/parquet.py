@@ -17,7 +17,7 @@ from replay_core.datasets.columns import CHUNK_BYTES, nest_by_slashes
 from replay_core.datasets.faults import decoding, naming, require
 from replay_core.datasets.source import Part, Source
 from replay_core.errors import InvalidInputError
-from replay_core.structure.arrays import STR, as_bytes, is_text
+from replay_core.spec.arrays import STR, as_bytes, is_text
 
 _BATCH_VALUES = 2**18  # decoding a list takes several times the memory of its values
 

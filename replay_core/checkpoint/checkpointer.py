@@ -1,0 +1,142 @@
+"""An engine's life with its checkpoint folder: starting from it, saving on an interval, and letting go of it."""
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from replay_core.checkpoint import files
+from replay_core.checkpoint.folder import Folder, key_bound
+from replay_core.checkpoint.restore import Restored
+from replay_core.checkpoint.restore import restore as restore_from
+from replay_core.checkpoint.saver import Home, Saver
+from replay_core.checkpoint.segments import Ledger
+from replay_core.engine.engine import Engine, key_by_clock
+from replay_core.errors import CheckpointError, ClosedError, InvalidInputError, ReplayError, log
+from replay_core.limits import check_float, check_int, check_path
+from replay_core.spec.table import Table
+from replay_core.threads import start_thread
+from replay_core.waiting import Deadline
+
+PathLike = str | os.PathLike[str]
+_KEYS_RESERVED = 2**36  # keys put on record ahead of use: hours of inserts at the highest rate
+_KEY_CHECK_SECONDS = 60.0
+
+
+class Checkpointer:
+    """Owns an engine and, if there is one, its checkpoint folder."""
+
+    def __init__(
+        self,
+        tables: Iterable[Table],
+        checkpoint_dir: PathLike | None,
+        interval: float | None,
+        keep: int,
+        restore: PathLike | None,
+    ) -> None:
+        self._interval = math.inf if interval is None else check_float("checkpoint_interval", interval, 1e-3)
+        keep = check_int("keep_checkpoints", keep)
+        if interval is not None and checkpoint_dir is None:
+            raise InvalidInputError("checkpoint_interval= needs checkpoint_dir=")
+        self.engine = Engine(tables)
+        self.restored = False
+        self.started_at = time.time()
+        self._key_bound = 0
+        self._process = os.getpid()
+        folder = None
+        try:
+            if checkpoint_dir is not None:
+                folder = Folder(check_path("checkpoint_dir", checkpoint_dir))
+            found = self._restore(_source_of(restore, folder))
+            self.saver = Saver(self.engine) if folder is None else self._move_in(folder, keep, found)
+            for table in self.engine.tables.values():
+                self.engine.memory.check_signature(table)
+            if folder is not None:
+                start_thread("checkpoints", self._run)
+        except BaseException as error:
+            if folder is not None:
+                folder.close()
+            if isinstance(error, OSError) and not isinstance(error, CheckpointError):
+                raise CheckpointError(f"cannot use the checkpoint folder: {error}") from None
+            raise
+
+    def _restore(self, source: Path | None) -> Restored | None:
+        if source is None:
+            return None
+        found = restore_from(source, [table.config for table in self.engine.tables.values()])
+        self.engine = found.engine
+        self.restored = True
+        recorded = key_bound(found.path.parent) or 0
+        self.engine.next_key = max(self.engine.next_key + _KEYS_RESERVED, key_by_clock(), recorded)
+        return found
+
+    def _move_in(self, folder: Folder, keep: int, found: Restored | None) -> Saver:
+        folder.sweep()
+        if found is None and files.numbered(folder.path, files.SEGMENT_NAME):
+            raise CheckpointError(
+                f"{folder.path} holds the rows of checkpoints whose .ckpt files are missing: "
+                "bring those back, or empty the folder to start afresh"
+            )
+        if (bound := key_bound(folder.path)) is not None:
+            self.engine.next_key = max(self.engine.next_key, bound, key_by_clock())
+        self._reserve_keys(folder)
+        if found is None or not found.path.parent.samefile(folder.path):
+            return Saver(self.engine, Home(folder, Ledger(), keep))
+        folder.damaged = {folder.path / path.name for path in found.damaged}
+        return Saver(self.engine, Home(folder, found.ledger, keep), found.time)
+
+    def _reserve_keys(self, folder: Folder) -> None:
+        """So that no key is given again after a crash, however old the last checkpoint is."""
+        if self.engine.next_key + _KEYS_RESERVED // 2 > self._key_bound:
+            bound = self.engine.next_key + _KEYS_RESERVED
+            folder.set_key_bound(bound)
+            self._key_bound = bound
+
+    def _run(self) -> None:
+        saver = self.saver
+        due = time.monotonic() + self._interval
+        while not saver.closing.wait(min(due - time.monotonic(), _KEY_CHECK_SECONDS)):
+            try:
+                saver.between_saves(self._renew_keys, Deadline("the record of keys"))
+            except OSError as error:
+                log.error("cannot record the keys in use in the checkpoint folder: %s", error)
+            if time.monotonic() >= due:
+                with contextlib.suppress(CheckpointError, ClosedError):  # `save` has logged it
+                    self.save()
+                due = time.monotonic() + self._interval
+        saver.close()
+
+    def _renew_keys(self) -> None:
+        if self.saver.home is not None:
+            self._reserve_keys(self.saver.home.folder)
+
+    def save(self, path: PathLike | None = None, timeout: float | None = None) -> str:
+        return self.saver.save(None if path is None else check_path("path", path), Deadline("checkpoint", timeout))
+
+    @property
+    def has_folder(self) -> bool:
+        return self.saver.home is not None
+
+    def close(self) -> None:
+        """Close the engine, abandon a save that is under way, and let go of the folder."""
+        if self._process == os.getpid():
+            self.engine.close()
+            self.saver.close()
+
+    def abandon(self) -> None:
+        """`close` for a finalizer, which may run while its own thread holds any lock."""
+        if self._process == os.getpid():
+            with contextlib.suppress(ReplayError):  # then the thread lets go of the folder
+                self.saver.close(timeout=0.0)
+
+
+def _source_of(restore: PathLike | None, folder: Folder | None) -> Path | None:
+    """The checkpoint, or the folder of checkpoints, to start from."""
+    if restore is None:
+        return folder.path if folder is not None and folder.checkpoints() else None
+    source = check_path("restore", restore)
+    if folder is not None and (folder.path / restore).is_file():
+        return folder.path / restore
+    return source

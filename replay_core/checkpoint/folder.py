@@ -1,0 +1,129 @@
+"""A checkpoint folder that one service has to itself."""
+
+import os
+import weakref
+import zlib
+from pathlib import Path
+
+from replay_core.checkpoint import files
+from replay_core.checkpoint.files import CHECKPOINT_NAME, SEGMENT_NAME, UNFINISHED, Damaged
+from replay_core.checkpoint.segments import segments_of
+from replay_core.errors import CheckpointError
+
+_LOCK_NAME = "keys.lock"
+_held: "weakref.WeakValueDictionary[int, Folder]" = weakref.WeakValueDictionary()
+
+
+class Folder:
+    """The file `keys.lock` carries the lock, and a bound on all keys that the folder's services have given."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.damaged: set[Path] = set()
+        path.mkdir(parents=True, exist_ok=True)
+        self._file = os.fdopen(os.open(path / _LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
+        try:
+            self._lock()
+            self._record = self._file.read()
+            self._identity = os.fstat(self._file.fileno())
+            _held[id(self)] = self
+        except BaseException:
+            self._file.close()
+            raise
+
+    def _lock(self) -> None:
+        """On POSIX this is `flock` on the file itself, as in release 0.1.0, so the two keep each other out."""
+        import filelock
+
+        if filelock.lock_descriptor(self._file.fileno(), blocking=False):
+            return
+        if _holder_of(self.path) is None:
+            raise CheckpointError(f"the checkpoint folder {self.path} is in use by another service, in another process")
+        raise CheckpointError(
+            f"the checkpoint folder {self.path} is in use by another service in this process: close() the earlier "
+            "rc.local client, or stop() the earlier rc.Server, first. To only read it, use rc.open_checkpoint"
+        )
+
+    def set_key_bound(self, bound: int) -> None:
+        record = _key_record(bound)
+        self._file.seek(0)
+        self._file.write(record)  # in place, so that it works on a full disk
+        self._record = record
+        files.sync_file(self._file.fileno())
+        files.sync_folder(self.path)
+
+    def checkpoints(self) -> list[Path]:
+        """Newest first."""
+        return list(files.numbered(self.path, CHECKPOINT_NAME).values())
+
+    def next_paths(self) -> tuple[Path, Path]:
+        """For a checkpoint and its segment."""
+        number = max([0, *files.numbered(self.path, CHECKPOINT_NAME), *files.numbered(self.path, SEGMENT_NAME)]) + 1
+        return self.path / f"checkpoint-{number:08}.ckpt", self.path / f"rows-{number:08}.seg"
+
+    def prune(self, keep: int) -> None:
+        """Remove what is older than the last `keep` good checkpoints, and the segments that none of the rest needs."""
+        needed: set[str] = set()
+        for path in self.checkpoints():
+            if not keep:
+                path.unlink()
+                continue
+            try:
+                with files.reading(path) as reader, files.decoding(path.name):
+                    needed.update(segment.file for segment in segments_of(reader.manifest()["segments"]))
+            except Damaged:
+                continue
+            keep -= path not in self.damaged
+        files.sync_folder(self.path)  # no checkpoint may outlive its segments
+        for path in files.numbered(self.path, SEGMENT_NAME).values():
+            if path.name not in needed:
+                path.unlink()
+
+    def sweep(self) -> None:
+        """Remove the files of a save that did not finish. Its checkpoint file is made first and renamed last."""
+        for name in os.listdir(self.path):
+            if name.endswith(UNFINISHED) and (match := CHECKPOINT_NAME.fullmatch(name.removesuffix(UNFINISHED))):
+                (self.path / f"rows-{match[1]}.seg").unlink(missing_ok=True)
+                (self.path / name).unlink()
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _open_folders() -> list[Folder]:
+    folders = (reference() for reference in _held.valuerefs())
+    return [folder for folder in folders if folder is not None and not folder._file.closed]
+
+
+def _holder_of(path: Path) -> Folder | None:
+    """What holds that folder in this process, under whichever name."""
+    identity = (path / _LOCK_NAME).stat()
+    return next((folder for folder in _open_folders() if os.path.samestat(folder._identity, identity)), None)
+
+
+def key_bound(folder: Path) -> int | None:
+    """Above every key that the folder's services gave. None if it has had none, and 0 if the record is unreadable."""
+    try:
+        holder = _holder_of(folder)  # Windows lets nobody else read a locked file
+        record = (folder / _LOCK_NAME).read_bytes() if holder is None else holder._record
+    except OSError as error:
+        return None if isinstance(error, FileNotFoundError) else 0
+    if not record:
+        return None
+    bound = int.from_bytes(record[:8], "little")
+    return bound if record == _key_record(bound) else 0
+
+
+def _key_record(bound: int) -> bytes:
+    value = bound.to_bytes(8, "little")
+    return value + zlib.crc32(value).to_bytes(4, "little")
+
+
+def _let_go_in_child() -> None:
+    """A forked child shares its parent's locks, and would hold them after the parent's death."""
+    for folder in _open_folders():
+        folder.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_let_go_in_child)

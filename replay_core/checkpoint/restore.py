@@ -1,0 +1,109 @@
+"""Building an engine from a checkpoint. Nothing in the files is trusted, because kernels check no bounds."""
+
+import errno
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from replay_core.checkpoint.files import CHECKPOINT_NAME, Damaged, Reader, decoding, numbered, reading
+from replay_core.checkpoint.kernels import finish_store
+from replay_core.checkpoint.segments import Ledger
+from replay_core.checkpoint.tables import SavedTable
+from replay_core.engine.engine import Engine
+from replay_core.errors import CheckpointError, log, warn
+from replay_core.limits import MIN_KEY, SHARD_SHIFT, check_float, check_int
+from replay_core.protocol.calls import Written
+from replay_core.spec.settings import make_table
+from replay_core.spec.table import Table
+from replay_core.storage.layout import parse_layout
+
+
+@dataclass
+class Restored:
+    engine: Engine
+    ledger: Ledger
+    path: Path
+    time: float
+    notes: list[str]  # what the new settings removed
+    damaged: list[Path] = field(default_factory=list)  # newer checkpoints that were passed over
+
+
+def restore(source: Path, tables: Sequence[Table] | None) -> Restored:
+    """From a checkpoint, or the newest good one of a folder; with these settings, or else the saved ones."""
+    if not source.exists():
+        raise CheckpointError(f"there is no checkpoint at {source}")
+    faults: dict[Path, str] = {}
+    for path in numbered(source, CHECKPOINT_NAME).values() if source.is_dir() else [source]:
+        try:
+            with reading(path) as reader, decoding(path.name):
+                restored = _restore(path, reader, tables)
+        except Damaged as error:
+            faults[path] = str(error)
+        except CheckpointError:
+            raise
+        except OSError as error:
+            if error.errno != errno.EIO:  # the checkpoint may be good, so an older one must not take its place
+                raise CheckpointError(f"cannot read the checkpoint {path}: {error}") from None
+            faults[path] = str(error)
+        else:
+            restored.damaged = list(faults)
+            if faults:
+                warn(f"restored the older checkpoint {path}, because newer ones are damaged: {_listed(faults)}")
+            for note in restored.notes:
+                warn(f"restoring {path}: {note}")
+            log.info("restored %s", path)
+            return restored
+    if not faults:
+        raise CheckpointError(f"the folder {source} holds no checkpoint")
+    raise CheckpointError(f"no good checkpoint at {source}: {_listed(faults)}")
+
+
+def _listed(faults: dict[Path, str]) -> str:
+    return "; ".join(fault if path.name in fault else f"{path.name}: {fault}" for path, fault in faults.items())
+
+
+def _restore(path: Path, reader: Reader, configs: Sequence[Table] | None) -> Restored:
+    manifest = reader.manifest()
+    engine = Engine(configs or [make_table(entry["settings"]) for entry in manifest["tables"]])
+    engine.next_key = check_int("next_key", manifest["next_key"], MIN_KEY, 2**SHARD_SHIFT)
+    for index, text in enumerate(manifest["layouts"]):
+        if engine.layouts.number(parse_layout(text)) != index:
+            raise ValueError("a layout comes twice")
+    for receipt in manifest["receipts"]:
+        session, serial, first_key, count = (check_int("a receipt", number, 0, 2**64 - 1) for number in receipt)
+        engine.receipts[session] = serial, Written(first_key, count)
+    # The slots come first, so that the memory for sorting them is free again when the blobs need it.
+    saved = [SavedTable(entry, reader, engine.layouts, engine.next_key) for entry in manifest["tables"]]
+    homes = reader.read(check_int("row_ids", manifest["row_ids"], 1, 2**31 - 1))
+    reader.finish(manifest["body_crc32"])
+    if len({each.config.name for each in saved}) != len(saved):
+        raise ValueError("a table comes twice")
+    pairs = [(each, engine.tables[each.config.name]) for each in saved if each.config.name in engine.tables]
+    conflicts = [f"table {table.name!r}: {conflict}" for each, table in pairs for conflict in each.conflicts(table)]
+    conflicts += [
+        f"table {each.config.name!r} was saved with {each.size} items, but is not among the tables given"
+        for each in saved
+        if each.size and each.config.name not in engine.tables
+    ]
+    _refuse(path, conflicts)
+    ledger = Ledger()
+    ledger.load(path.parent, manifest["segments"], homes, engine.store)
+    for each, table in pairs:
+        each.attach(table)
+    finish_store(engine.store.state)
+    _refuse(path, [
+        f"table {table.name!r}: the queue was saved with {table.state.nbytes} bytes, which is more than max_bytes"
+        for each, table in pairs
+        if each.is_past_max_bytes(table)
+    ])  # fmt: skip
+    notes = []
+    for each, table in pairs:
+        each.apply_settings(table)
+        if table.state.size < each.size:
+            notes.append(f"the new settings of table {table.name!r} keep {table.state.size} of its {each.size} items")
+    return Restored(engine, ledger, path, check_float("time", manifest["time"]), notes)
+
+
+def _refuse(path: Path, conflicts: list[str]) -> None:
+    if conflicts:
+        raise CheckpointError(f"the checkpoint {path} conflicts with the tables' settings: {'; '.join(conflicts)}")

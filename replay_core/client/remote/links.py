@@ -1,0 +1,213 @@
+"""One connection from a client to a server, over gRPC or over the same-host socket.
+
+`exchange` raises `LinkDown` if the connection fails. While the server is silent it calls `watch(since)` a few times
+a second, and whatever that raises ends the exchange. After any error a link is of no further use.
+"""
+
+import _thread
+import contextlib
+import functools
+import itertools
+import os
+import queue
+import re
+import socket
+import struct
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from replay_core.errors import AuthenticationError, InvalidInputError
+from replay_core.limits import MAX_BATCH_BYTES
+from replay_core.protocol import framing
+from replay_core.protocol.credentials import REFUSED_TOKEN
+from replay_core.protocol.runtime import OPTIONS, claim_grpc, grpc, spare_at_exit
+from replay_core.protocol.same_host import Channel, shut
+from replay_core.protocol.schema import SERVICE
+from replay_core.sync import Flag
+from replay_core.threads import start_thread
+
+Watch = Callable[[float], None]
+_TICK = 0.1
+_HANG_UP_SECONDS = 0.5
+_MAX_REPLY_BYTES = 2 * MAX_BATCH_BYTES
+
+
+class LinkDown(Exception):
+    """The connection failed; a new one may work."""
+
+
+class SocketLink:
+    def __init__(self, name: str) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._closer = weakref.finalize(self, self._socket.close)
+        self._closer.atexit = False  # writers still flush at exit
+        try:
+            self._socket.settimeout(None)
+            for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):  # unlike settimeout, these cost no extra poll
+                self._socket.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, int(_TICK * 1e6)))
+            self._channel = Channel(self._socket)
+            self._socket.connect("\0" + name)
+            self.peer = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)  # its process and user
+        except (OSError, ValueError) as error:
+            self._closer()
+            raise LinkDown(str(error)) from None
+        self._channel.offer_memory()
+        _sockets.add(self._socket)
+
+    def exchange(self, message: bytes, payload: framing.Payload, watch: Watch) -> tuple[bytes, np.ndarray]:
+        since: list[float] = []
+
+        def idle(progressed: bool) -> None:
+            if progressed or not since:
+                since[:] = [time.monotonic() - (0 if progressed else _TICK)]
+            watch(since[0])
+
+        try:
+            self._channel.send(message, payload, idle)
+            return self._channel.receive(_MAX_REPLY_BYTES, idle)
+        except (ConnectionResetError, BrokenPipeError, ConnectionAbortedError) as error:
+            raise LinkDown(str(error)) from None
+
+    def close(self) -> None:
+        shut(self._socket)
+        self._channel.close_file()
+        self._closer()
+
+
+class GrpcLink:
+    """gRPC's Python code is not safe against Ctrl-C, and can't time out one read. So another thread makes its calls."""
+
+    def __init__(self, address: str, token: str | None, credentials: Any) -> None:
+        claim_grpc()
+        self._stream = _Stream()
+        self._hang_up = weakref.finalize(self, self._stream.hang_up)
+        self._hang_up.atexit = False  # writers still flush at exit
+        start_thread("gRPC connection", self._stream.run, address, token, credentials)
+
+    def exchange(self, message: bytes, payload: framing.Payload, watch: Watch) -> tuple[bytes, np.ndarray]:
+        stream = self._stream
+        stream.send(framing.to_frames(message, payload))
+        while True:
+            try:
+                reply = stream.replies.get(timeout=_TICK)
+            except queue.Empty:
+                watch(stream.last_progress)
+                continue
+            if isinstance(reply, Exception):
+                raise reply
+            if len(reply[1]) > framing.PIECE_BYTES:
+                _keep_freed_pages()
+            return reply
+
+    def close(self) -> None:
+        self._stream.hang_up()
+        self._stream.ended.wait(_HANG_UP_SECONDS)
+
+
+class _Stream:
+    """One call of the `Exchange` RPC. It doesn't refer to its link, so a link that is dropped hangs up."""
+
+    def __init__(self) -> None:
+        self.replies: queue.SimpleQueue[tuple[bytes, np.ndarray] | Exception] = queue.SimpleQueue()
+        self.last_progress = 0.0
+        self.ended = Flag()
+        self._requests: queue.SimpleQueue[Iterator[bytes] | None] = queue.SimpleQueue()
+        self._call: Any = None
+        self._is_hung_up = False
+        self._process = os.getpid()
+
+    def send(self, frames: Iterator[bytes]) -> None:
+        self.last_progress = time.monotonic()
+        self._requests.put(map(self._note_progress, frames))
+
+    def _note_progress(self, frame: bytes) -> bytes:
+        self.last_progress = time.monotonic()
+        return frame
+
+    def run(self, address: str, token: str | None, credentials: Any) -> None:
+        try:
+            with _open_channel(address, credentials) as channel:
+                try:
+                    self._read_replies(channel, token)
+                finally:
+                    self._requests.put(None)
+        except Exception as error:
+            self.replies.put(_translate(error))
+        finally:
+            self._call = None
+            self.ended.set()
+
+    def _read_replies(self, channel: Any, token: str | None) -> None:
+        frames = itertools.chain.from_iterable(iter(self._requests.get, None))
+        metadata = [("authorization", f"Bearer {token}")] if token else []
+        call = self._call = channel.stream_stream(f"/{SERVICE}/Exchange")(frames, metadata=metadata)
+        spare_at_exit(channel, call)
+        while not self._is_hung_up and self.replies.qsize() < 2:  # a server that answers unasked must not fill memory
+            self.replies.put(framing.from_frames(lambda: self._note_progress(next(call)), _MAX_REPLY_BYTES))
+        raise LinkDown("the connection was closed")
+
+    def hang_up(self) -> None:
+        """Returns at once, and so may be called by the garbage collector."""
+        if self._process != os.getpid():
+            self.ended.set()
+            return
+        self._is_hung_up = True
+        self._requests.put(None)  # a server that is alive ends the call for this alone
+        if (call := self._call) is not None:
+            with contextlib.suppress(RuntimeError, MemoryError):
+                _thread.start_new_thread(call.cancel, ())
+
+
+def _open_channel(address: str, credentials: Any) -> Any:
+    options = [
+        *OPTIONS,
+        ("grpc.use_local_subchannel_pool", 1),  # a shared one would make this attempt wait out another's back-off
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.service_config_disable_resolution", 1),
+        ("grpc.enable_retries", 0),
+    ]
+    if credentials:
+        return grpc.secure_channel(address, credentials, options)
+    return grpc.insecure_channel(address, options)
+
+
+@functools.cache
+def _keep_freed_pages() -> None:
+    """glibc keeps free memory up to twice the largest block under 32 MiB that was ever freed, so free such a block.
+
+    Otherwise gRPC's buffers go back to the system after each large reply, and faulting them in takes a fifth of it.
+    """
+    np.empty(2**25 - 2**16, np.uint8)
+
+
+def _translate(error: Any) -> Exception:
+    if isinstance(error, StopIteration):
+        return LinkDown("the server closed the connection")
+    if isinstance(error, RuntimeError):  # gRPC could not start a thread
+        return LinkDown(str(error))
+    if not isinstance(error, grpc.RpcError):
+        return error  # type: ignore[no-any-return]
+    if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+        return AuthenticationError(REFUSED_TOKEN)
+    if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+        return InvalidInputError("the address belongs to a gRPC server that is not replay-core")
+    if re.search("CERTIFICATE_VERIFY_FAILED|not in peer certificate|Hostname Verification", error.details() or ""):
+        return AuthenticationError(f"the server's certificate is not trusted for this address: {error.details()}")
+    return LinkDown(error.details())
+
+
+_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+def _let_go_in_child() -> None:
+    """Or the server would hold a killed parent's rows for as long as its forked children live."""
+    for each in list(_sockets):
+        each.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_let_go_in_child)

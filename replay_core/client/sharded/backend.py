@@ -1,0 +1,128 @@
+"""Several servers as one service. A key's top bits are its shard's position in the list of addresses."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from replay_core.client.backend import Backend
+from replay_core.client.handover import Handover
+from replay_core.client.remote.backend import Remote
+from replay_core.client.sharded.draws import make_global, shares_of
+from replay_core.client.sharded.inserter import ShardedInserter
+from replay_core.client.sharded.pool import ShardPool, by_shard, tag, untag
+from replay_core.client.sharded.sampler import Sampler
+from replay_core.client.sharded.tables import Catalog, combine, merge
+from replay_core.errors import UnavailableError
+from replay_core.protocol.calls import Blocked, SampleRequest, SampleResult, TableStatus, Update
+from replay_core.protocol.sample_info import SIZE
+from replay_core.spec.table import TableInfo
+from replay_core.waiting import Deadline
+
+_WAIT_SECONDS = 0.05  # shards are waited for together, so one that is ready is noticed only when the others return
+
+
+class Sharded(Backend):
+    def __init__(self, shards: Sequence[Remote], *, tolerant: bool) -> None:
+        self._pool = ShardPool(shards, tolerant)
+        self._shards = shards
+        self._catalog = Catalog(self._pool)
+        self._sampler = Sampler(self._pool, self._catalog)
+        self.connect_timeout = shards[0].connect_timeout
+        self.read_ahead_bytes = min(shard.read_ahead_bytes for shard in shards)
+
+    def inserter(self, store: object = None) -> ShardedInserter:
+        return ShardedInserter(self, self._pool, self._catalog, store)
+
+    def draw(
+        self, requests: Sequence[SampleRequest], updates: Sequence[Update], deadline: Deadline, handover: Handover
+    ) -> list[SampleResult] | Blocked:
+        return self._sampler.draw(requests, updates, deadline, handover)
+
+    def update(self, updates: Sequence[Update], deadline: Deadline) -> int:
+        """Keys of a shard that is down count as dead, unless all shards are."""
+        for update in updates:
+            self._catalog.table(update.table, deadline)
+        calls = {s: functools.partial(self._shards[s].update, own) for s, own in self._pool.route(updates).items()}
+        while True:
+            self._pool.up(deadline)
+            results = self._pool.each(calls, deadline)
+            if results or len(self._pool.down) < len(self._shards):
+                return sum(results.values())
+
+    def fetch(self, table: str, keys: np.ndarray, deadline: Deadline) -> SampleResult:
+        rows = by_shard(keys, len(self._shards))
+
+        def call(shard: int, own: Deadline) -> tuple[TableStatus, SampleResult | None]:
+            drawn = self._shards[shard].fetch(table, untag(keys[rows[shard]]), own) if shard in rows else None
+            if drawn is not None and drawn.info.shape[1]:
+                return TableStatus(int(drawn.info[SIZE, 0]), drawn.mass, 0.0, 0, 0), drawn
+            return self._shards[shard].status([table], (), own)[0], None
+
+        results = self._pool.ask_all(call, deadline)
+        for shard in rows.keys() - results.keys():
+            address = self._shards[shard].endpoint.address
+            raise UnavailableError(f"{deadline.what} needs shard {shard} at {address}, which is down")
+        statuses = {shard: status for shard, (status, _) in results.items()}
+        parts = {shard: part for shard, (_, part) in results.items() if part is not None}
+        shares, size = shares_of(statuses), combine(statuses).size
+        found = {s: rows[s] if part.places is None else rows[s][part.places] for s, part in parts.items()}
+        places = np.sort(np.concatenate([np.empty(0, np.int64), *found.values()]))
+        info, blocks = np.empty((5, len(places)), np.int64), []
+        for shard, part in parts.items():
+            make_global(part.info, shard, shares.get(shard, 0.0), size)
+            at = np.searchsorted(places, found[shard])
+            info[:, at] = part.info
+            blocks += [block.moved(at) for block in part.data]
+        return SampleResult(info, blocks, None if len(places) == len(keys) else places)
+
+    def keys(self, table: str, deadline: Deadline) -> np.ndarray:
+        """Shard by shard, and oldest first within each."""
+        results = self._pool.ask_all(lambda s, own: tag(self._shards[s].keys(table, own), s), deadline, needed=True)
+        return np.concatenate(list(results.values()))
+
+    def delete(self, table: str, keys: np.ndarray, deadline: Deadline) -> int:
+        self._catalog.table(table, deadline)
+        rows = by_shard(keys, len(self._shards))
+        calls = {s: functools.partial(self._shards[s].delete, table, untag(keys[own])) for s, own in rows.items()}
+        return sum(self._pool.each(calls, deadline, needed=True).values())
+
+    def clear(self, table: str, deadline: Deadline) -> None:
+        # If a shard is away, the call fails before any other is cleared.
+        self._pool.ask_all(lambda shard, own: self._shards[shard].status([table], (), own), deadline, needed=True)
+        self._pool.ask_all(lambda shard, own: self._shards[shard].clear(table, own), deadline, needed=True)
+        self._sampler.leftovers.forget(table)
+
+    def status(self, tables: Sequence[str], updates: Sequence[Update], deadline: Deadline) -> list[TableStatus]:
+        wholes = map(combine, self._pool.status(tables, updates, deadline))
+        leftovers = self._sampler.leftovers
+        return [each._replace(drawable=each.drawable + leftovers.count(name)) for name, each in zip(tables, wholes)]
+
+    def wait(self, table: str, sampling: bool, rows: int, seconds: float, deadline: Deadline) -> TableStatus:
+        (statuses,) = self._pool.status([table], (), deadline)
+        whole = combine(statuses)
+        if whole.drawable >= rows if sampling else whole.room:
+            return whole
+
+        def call(shard: int, own: Deadline) -> TableStatus:
+            more = statuses[shard].drawable + 1 if sampling and shard in statuses else rows
+            return self._shards[shard].wait(table, sampling, more, min(seconds, _WAIT_SECONDS), own)
+
+        whole = combine(self._pool.ask_all(call, deadline))
+        # Each shard was asked for one more row, not for the batch, so the draw's own reason is the better one.
+        return whole._replace(reason="") if sampling else whole
+
+    def describe(self, tables: Sequence[str], deadline: Deadline) -> list[TableInfo]:
+        return [merge(parts) for parts in self._catalog.describe(tables, deadline).values()]
+
+    def check_can_save(self, path: Path | None) -> None:
+        self._shards[0].check_can_save(path)
+
+    def checkpoint(self, path: Path | None, deadline: Deadline) -> list[str]:
+        paths = self._pool.ask_all(lambda s, own: self._shards[s].checkpoint(path, own), deadline, needed=True)
+        return list(paths.values())
+
+    def close(self) -> None:
+        self._pool.close()
+        self._sampler.leftovers.close()

@@ -1,0 +1,1 @@
+"""A table's slots, and the indexes that find and choose among them."""

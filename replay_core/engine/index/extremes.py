@@ -1,0 +1,95 @@
+"""The largest and the smallest positive live priority.
+
+A 16-way tree keeps two upper bounds for each block of slots, side by side: of the priority, and of its negative.
+Raising a bound is cheap and done at once. A bound that has become too high is mended only when it reaches the top.
+"""
+
+import math
+
+from replay_core.engine.index.state import TableState
+from replay_core.jit import helper, inlined
+
+_PRIORITY, _NEGATED = range(2)  # the two sides
+
+
+@inlined
+def _index(table: TableState, level: int, node: int, side: int) -> int:
+    """Where a bound lies in `table.bounds`. Level 0 has a node for each block of slots."""
+    return table.bound_levels[level] + 2 * node + side
+
+
+@inlined
+def _raise(table: TableState, slot: int, side: int, value: float) -> None:
+    node = slot
+    for level in range(len(table.bound_levels)):
+        node >>= 4
+        index = _index(table, level, node, side)
+        if table.bounds[index] >= value:
+            break
+        table.bounds[index] = value
+
+
+@inlined
+def note_priority(table: TableState, slot: int, priority: float) -> None:
+    _raise(table, slot, _PRIORITY, priority)
+    if priority > 0.0:
+        _raise(table, slot, _NEGATED, -priority)
+
+
+@inlined
+def prefetch_bounds(table: TableState, slot: int) -> None:
+    table.bounds.prefetch(_index(table, 0, slot >> 4, _PRIORITY))
+
+
+@helper
+def _best_child(table: TableState, level: int, parent: int, side: int) -> int:
+    best = 16 * parent
+    for node in range(16 * parent + 1, 16 * parent + 16):
+        if table.bounds[_index(table, level, node, side)] > table.bounds[_index(table, level, best, side)]:
+            best = node
+    return best
+
+
+@inlined
+def _largest_in_block(table: TableState, block: int, side: int) -> float:
+    value = -math.inf
+    for slot in range(16 * block, min(16 * block + 16, table.high)):
+        item = table.items[slot]
+        if item.key == 0:
+            continue
+        if side == _PRIORITY:
+            value = max(value, item.priority)
+        elif item.priority > 0.0:
+            value = max(value, -item.priority)
+    return value
+
+
+@helper
+def _largest(table: TableState, side: int) -> float:
+    """The largest value of a side, or -inf."""
+    bounds = table.bounds
+    top = len(table.bound_levels) - 1
+    root = _index(table, top, 0, side)
+    while bounds[root] > -math.inf:
+        node = 0
+        for level in range(top - 1, -1, -1):
+            node = _best_child(table, level, node, side)
+        value = _largest_in_block(table, node, side)
+        if value == bounds[root]:
+            return value
+        bounds[_index(table, 0, node, side)] = value
+        for level in range(top):
+            node >>= 4
+            best = _best_child(table, level, node, side)
+            bounds[_index(table, level + 1, node, side)] = bounds[_index(table, level, best, side)]
+    return -math.inf
+
+
+@inlined
+def highest_priority(table: TableState) -> float:
+    return _largest(table, _PRIORITY)
+
+
+@inlined
+def lowest_positive_priority(table: TableState) -> float:
+    return -_largest(table, _NEGATED)

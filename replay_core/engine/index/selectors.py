@@ -1,0 +1,102 @@
+"""All selectors, behind four operations: add, change, remove and select."""
+
+from replay_core.engine.index.heap import sift
+from replay_core.engine.index.state import RING, SelectorState, TableState, is_leased, random_unit
+from replay_core.engine.index.sum_tree import descend_one, set_weight, total_weight, weight_of
+from replay_core.jit import helper, inlined
+
+
+@inlined
+def weigh(selector: SelectorState, priority: float) -> float:
+    """The weight that `add` takes. It is apart because items of one priority can share the cost of a power."""
+    if selector.is_weighted:
+        return weight_of(selector.tree, priority)
+    return 0.0
+
+
+@inlined
+def add(table: TableState, selector: SelectorState, slot: int, weight: float) -> None:
+    """`table.size` already counts the item."""
+    if selector.is_weighted:
+        set_weight(selector.tree, slot, weight)
+    elif selector.is_heap:
+        sift(table, selector, slot, table.size - 1)
+
+
+@inlined
+def change(table: TableState, selector: SelectorState, slot: int, priority: float) -> None:
+    if selector.is_weighted:
+        set_weight(selector.tree, slot, weight_of(selector.tree, priority))
+    elif selector.is_heap:
+        sift(table, selector, slot, selector.heap_places[slot])
+
+
+@inlined
+def remove(table: TableState, selector: SelectorState, slot: int) -> None:
+    """`table.size` no longer counts the item."""
+    if selector.is_weighted:
+        set_weight(selector.tree, slot, 0.0)
+    elif selector.is_heap:
+        last = selector.heap[table.size]
+        if last != slot:
+            sift(table, selector, last, selector.heap_places[slot])
+
+
+@inlined
+def mass_of(selector: SelectorState) -> float:
+    """The sum of all weights; 0 for a selector that has none."""
+    if selector.is_weighted:
+        return total_weight(selector.tree)
+    return 0.0
+
+
+@inlined
+def probability_of(table: TableState, selector: SelectorState, slot: int, mass: float) -> float:
+    """For a selector that is not ordered."""
+    if mass > 0.0:
+        return selector.tree.nodes[slot] / mass
+    return 1.0 / table.size
+
+
+@helper
+def select_uniform(table: TableState) -> int:
+    if table.size * table.size < table.high:  # so few items are left that walking them beats guessing slots
+        slot = RING
+        for _ in range(int(random_unit(table) * table.size) + 1):
+            slot = table.items[slot].newer
+        return slot
+    while True:
+        slot = 1 + int(random_unit(table) * (table.high - 1))
+        if table.size == table.high - 1:  # every slot is filled, so there is no need to wait for its memory
+            return slot
+        item = table.items[slot]
+        if item.key and not is_leased(item):
+            return slot
+
+
+@inlined
+def first_in_order(table: TableState, selector: SelectorState) -> int:
+    """The choice of an ordered selector, in a table that is not empty."""
+    if selector.is_heap:
+        return selector.heap[0]
+    if selector.is_reversed:
+        return table.items[RING].older
+    return table.items[RING].newer
+
+
+@helper
+def _select_at_random(table: TableState, selector: SelectorState) -> tuple[int, float]:
+    mass = mass_of(selector)
+    if mass > 0.0:
+        slot = descend_one(selector.tree, random_unit(table) * mass)
+    else:
+        slot = select_uniform(table)
+    return slot, probability_of(table, selector, slot, mass)
+
+
+@inlined
+def select(table: TableState, selector: SelectorState) -> tuple[int, float]:
+    """One slot of a table that is not empty, and the probability that it had."""
+    if selector.is_ordered:
+        return first_in_order(table, selector), 1.0
+    return _select_at_random(table, selector)

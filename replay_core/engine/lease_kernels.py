@@ -1,0 +1,217 @@
+"""Draws that use items up, and the two ways back: the end of a lease, and a batch that was never handed over.
+
+Each kernel here that ends a draw may be run twice with the same arguments, as it is after Ctrl-C, and then acts once.
+"""
+
+from replay_core.engine.index.selectors import select, weigh
+from replay_core.engine.index.slots import charge, evict_excess, find, hash_key, hide, remove_item, show, take_slot
+from replay_core.engine.index.state import LEASED, NO_SLOT, RING, TableState, is_leased
+from replay_core.engine.sampling import count_sample, is_held, list_item, report
+from replay_core.jit import Array, Int32, Matrix, ReadOnly, Record, helper, inlined, kernel
+from replay_core.protocol.sample_info import TIMES
+from replay_core.storage.blobs import NO_BLOB, release, release_all, retain, retain_all
+from replay_core.storage.plans import refs_of
+
+NACKED, EXPIRED, NOT_HANDED_OVER = range(3)  # why a lease ends without an acknowledgement
+ANY_LEASE = 0
+
+
+class TakenItem(Record):
+    """One row of a draw."""
+
+    key: int
+    priority: float
+    head: Int32  # NO_BLOB unless the draw used the item up; this record then holds a use of each of its blobs
+    layout: Int32
+
+
+@helper
+def _use_up(table: TableState, slot: int, taken: TakenItem) -> None:
+    item = table.items[slot]
+    taken.priority = item.priority
+    taken.head = item.head
+    taken.layout = item.layout
+    retain_all(table.store, refs_of(table.plans[item.layout], table.store.blobs[item.head]))
+    retain(table.store, item.head)
+    remove_item(table, slot)
+
+
+@helper
+def _forget(table: TableState, taken: TakenItem) -> None:
+    if taken.head:
+        release_all(table.store, refs_of(table.plans[taken.layout], table.store.blobs[taken.head]))
+        release(table.store, taken.head)
+    taken.key = 0
+    taken.head = NO_BLOB
+
+
+@kernel
+def take(
+    table: TableState,
+    held: ReadOnly[int],
+    lease: int,
+    info: Matrix[Array[int]],
+    found: Matrix[Array[Int32]],
+    records: Array[TakenItem],
+) -> int:
+    """`sampling.draw` for a table with `max_times_sampled`. It fills in a record for each row.
+
+    With a `lease` number the items are hidden instead, and counted as sampled only when they are acknowledged.
+    """
+    reported_size = table.size
+    missing = 0
+    table.num_sampled += info.width
+    for row in range(info.width):
+        slot, probability = select(table, table.sampler)
+        item = table.items[slot]
+        if not table.sampler.is_ordered:  # the size that the probability belongs to
+            reported_size = table.size
+        report(item, info, row, reported_size, probability)
+        info[TIMES][row] += 1
+        if not is_held(held, row, item.key):
+            list_item(item, found, missing, row)
+            missing += 1
+        records[row].key = item.key
+        if lease:
+            hide(table, slot)
+            item.older = LEASED
+            item.newer = lease
+            table.leased += 1
+            continue
+        count_sample(table, item)
+        if item.times >= table.max_times:
+            _use_up(table, slot, records[row])
+    return missing
+
+
+@kernel
+def forget_taken(table: TableState, records: Array[TakenItem]) -> None:
+    """Make a draw final."""
+    for taken in records:
+        _forget(table, taken)
+
+
+@inlined
+def _slot_before(table: TableState, key: int, start: int) -> int:
+    """The newest visible item that is older than `key`, or RING. `start` is such an item, if one is known."""
+    items = table.items
+    newest = items[RING].older
+    oldest = items[RING].newer
+    if start == NO_SLOT and items[newest].key - key < key - items[oldest].key:
+        slot = newest
+        while slot != RING and items[slot].key > key:
+            slot = items[slot].older
+        return slot
+    slot = start
+    while True:
+        newer = items[slot].newer
+        if newer == RING or items[newer].key > key:
+            return slot
+        slot = newer
+
+
+@helper
+def _show_in_place(table: TableState, slot: int, start: int) -> None:
+    item = table.items[slot]
+    sampler_weight = weigh(table.sampler, item.priority)
+    remover_weight = weigh(table.remover, item.priority)
+    show(table, slot, _slot_before(table, item.key, start), sampler_weight, remover_weight)
+
+
+@inlined
+def _revive(table: TableState, taken: TakenItem) -> int:
+    """Give a used-up item a slot again, as it was after the draw, but not yet visible."""
+    slot = take_slot(table)
+    item = table.items[slot]
+    item.key = taken.key
+    item.priority = taken.priority
+    item.head = taken.head
+    item.layout = taken.layout
+    item.times = table.max_times
+    item.version = table.version
+    hash_key(table, slot)
+    episodes = table.num_episodes
+    retain(table.store, taken.head)
+    charge(table, taken.head, taken.layout)
+    table.num_deleted_episodes -= table.num_episodes - episodes
+    table.num_removed -= 1
+    return slot
+
+
+@kernel
+def take_back(table: TableState, records: Array[TakenItem], order: ReadOnly[int]) -> None:
+    """Undo `take` without a lease. `order` sorts the records by key, and puts the one that used an item up first.
+
+    The table must have a free slot for each. A queue that has been filled meanwhile passes its size for a while.
+    """
+    previous = NO_SLOT
+    for index in order:
+        taken = records[index]
+        if taken.key == 0:
+            continue
+        table.num_sampled -= 1
+        if taken.head:
+            slot = _revive(table, taken)
+            _show_in_place(table, slot, previous)
+            previous = slot
+        else:
+            slot = find(table, taken.key)
+        if slot:
+            item = table.items[slot]
+            item.times -= 1
+            table.draws_used -= 1
+            if item.times == 0:
+                table.num_unique_sampled -= 1
+        _forget(table, taken)
+    evict_excess(table)
+
+
+@inlined
+def _find_leased(table: TableState, key: int, lease: int) -> int:
+    slot = find(table, key)
+    item = table.items[slot]
+    if slot and is_leased(item) and (lease == ANY_LEASE or item.newer == lease):
+        return slot
+    return NO_SLOT
+
+
+@kernel
+def acknowledge(table: TableState, keys: ReadOnly[int]) -> int:
+    """Remove the leased items among `keys`, and return their number."""
+    count = 0
+    for key in keys:
+        slot = _find_leased(table, key, ANY_LEASE)
+        if slot:
+            table.num_unique_sampled += 1
+            remove_item(table, slot)
+            count += 1
+    return count
+
+
+@kernel
+def end_lease(table: TableState, keys: ReadOnly[int], lease: int, cause: int) -> int:
+    """Put the items of that lease among the ascending `keys` back in their places, and return their number."""
+    previous = NO_SLOT
+    count = 0
+    for key in keys:
+        slot = _find_leased(table, key, lease)
+        if slot:
+            table.leased -= 1
+            _show_in_place(table, slot, previous)
+            previous = slot
+            count += 1
+    if cause == NOT_HANDED_OVER:
+        table.num_sampled -= count
+    else:
+        table.num_returned += count
+    if cause == EXPIRED:
+        table.num_expired += count
+    return count
+
+
+@kernel
+def holds_any(table: TableState, records: ReadOnly[TakenItem], lease: int) -> bool:
+    for taken in records:
+        if _find_leased(table, taken.key, lease):
+            return True
+    return False

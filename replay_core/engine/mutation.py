@@ -1,0 +1,179 @@
+"""Changing a table: insert, update, delete, and rebuilding its indexes."""
+
+from replay_core.engine.index.extremes import highest_priority, note_priority, prefetch_bounds
+from replay_core.engine.index.selectors import change, weigh
+from replay_core.engine.index.slots import (
+    charge,
+    discharge,
+    evict_excess,
+    find,
+    find_all,
+    hash_key,
+    link,
+    remove_item,
+    take_slot,
+)
+from replay_core.engine.index.state import NO_SLOT, RING, TableState, is_leased
+from replay_core.jit import Array, Int32, ReadOnly, inlined, kernel
+from replay_core.storage.blobs import NO_BLOB, Blob, add_blob, data_of
+from replay_core.storage.plans import layout_index, refs_of
+
+ALL_INSERTED, QUEUE_FULL, OUT_OF_MEMORY = range(3)  # how an insert ends
+
+
+@inlined
+def _add_head(table: TableState, packed_head: Blob, layout: int, blob_ids: ReadOnly[Int32]) -> int:
+    """Copy a head into the store, where its references are other numbers. Returns NO_BLOB if memory ran out."""
+    head_id = add_blob(table.store, data_of(packed_head))
+    if head_id:
+        refs = refs_of(table.plans[layout], table.store.blobs[head_id])
+        packed_refs = refs_of(table.plans[layout], packed_head)  # reading the copy would wait for its stores
+        for index in range(len(refs)):
+            refs[index] = blob_ids[packed_refs[index]]
+    return head_id
+
+
+@kernel
+def insert(
+    table: TableState,
+    packed: ReadOnly[Blob],
+    heads: ReadOnly[Int32],
+    layout_of: ReadOnly[Int32],
+    layout_ids: ReadOnly[Int32],
+    blob_ids: ReadOnly[Int32],
+    priorities: ReadOnly[float],
+    default_priority: float,
+    first_key: int,
+) -> tuple[int, int]:
+    """Insert packed items, evicting after each. Returns how many went in, and how it ended.
+
+    `layout_ids` and `blob_ids` translate the packed numbers into the engine's. A table that `keeps_all` stops at the
+    first item that would pass `max_bytes`.
+    """
+    table.version += 1
+    weighed_priority = -1.0
+    sampler_weight = 0.0
+    remover_weight = 0.0
+    for index in range(len(heads)):
+        layout = layout_ids[layout_index(layout_of, index)]
+        head_id = _add_head(table, packed[heads[index]], layout, blob_ids)
+        if head_id == NO_BLOB:
+            return index, OUT_OF_MEMORY
+        charge(table, head_id, layout)
+        if table.keeps_all and table.nbytes > table.max_bytes:
+            deleted_episodes = table.num_deleted_episodes
+            discharge(table, head_id, layout)
+            table.num_deleted_episodes = deleted_episodes  # the item never came in
+            return index, QUEUE_FULL
+        priority = default_priority
+        if len(priorities):
+            priority = priorities[index]
+        if priority != weighed_priority:
+            weighed_priority = priority
+            sampler_weight = weigh(table.sampler, priority)
+            remover_weight = weigh(table.remover, priority)
+        slot = take_slot(table)
+        item = table.items[slot]
+        item.key = first_key + index
+        item.priority = priority
+        item.version = table.version
+        item.times = 0
+        item.head = head_id
+        item.layout = layout
+        link(table, slot, sampler_weight, remover_weight)
+        table.num_inserted += 1
+        evict_excess(table)
+    return len(heads), ALL_INSERTED
+
+
+@inlined
+def _set_priority(table: TableState, slot: int, priority: float) -> None:
+    item = table.items[slot]
+    if item.priority == priority:
+        return
+    item.priority = priority
+    item.version = table.version
+    note_priority(table, slot, priority)
+    if not is_leased(item):
+        change(table, table.sampler, slot, priority)
+        change(table, table.remover, slot, priority)
+
+
+@kernel
+def update(table: TableState, keys: ReadOnly[int], priorities: ReadOnly[float], scratch: Array[Int32]) -> int:
+    """Set priorities in order, and return how many entries named a live item. It looks up `len(scratch)` at a time."""
+    table.version += 1
+    live = 0
+    for start in range(0, len(keys), len(scratch)):
+        count = min(len(scratch), len(keys) - start)
+        slots = scratch.part(0, count)
+        find_all(table, keys.part(start, count), slots)
+        for slot in slots:
+            prefetch_bounds(table, slot)
+            if table.sampler.is_weighted:
+                table.sampler.tree.nodes.prefetch(slot)
+        for index in range(count):
+            if slots[index] != NO_SLOT:
+                _set_priority(table, slots[index], priorities[start + index])
+                live += 1
+    return live
+
+
+@kernel
+def delete(table: TableState, keys: ReadOnly[int]) -> int:
+    deleted = 0
+    for key in keys:
+        slot = find(table, key)
+        if slot:
+            remove_item(table, slot)
+            deleted += 1
+    return deleted
+
+
+@kernel
+def delete_all(table: TableState) -> None:
+    while table.size:
+        remove_item(table, table.items[RING].newer)
+    if table.leased:
+        for slot in range(1, table.high):
+            if table.items[slot].key:
+                remove_item(table, slot)
+    table.high = 1
+    table.free_slot = NO_SLOT
+
+
+@kernel
+def largest_priority(table: TableState) -> float:
+    """The priority that an insert gets by default."""
+    if table.size + table.leased == 0:
+        return 1.0
+    return highest_priority(table)
+
+
+@kernel
+def list_slots(table: TableState, out: Array[Int32]) -> None:
+    """The first `len(out)` slots, oldest first."""
+    slot = RING
+    for index in range(len(out)):
+        slot = table.items[slot].newer
+        out[index] = slot
+
+
+@kernel
+def relink(table: TableState, slots: ReadOnly[Int32], indexes_number: int) -> None:
+    """Fill empty indexes with the leased items and those in `slots`, oldest first. It does so once for each number."""
+    if table.indexes_number == indexes_number:
+        return
+    table.indexes_number = indexes_number
+    if table.leased:
+        for slot in range(1, table.high):
+            item = table.items[slot]
+            if item.key and is_leased(item):
+                hash_key(table, slot)
+    table.size = 0
+    table.draws_used = 0
+    table.items[RING].older = RING
+    table.items[RING].newer = RING
+    for slot in slots:
+        priority = table.items[slot].priority
+        link(table, slot, weigh(table.sampler, priority), weigh(table.remover, priority))

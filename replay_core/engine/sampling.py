@@ -1,0 +1,178 @@
+"""Reading a table: draws, guesses of the next draw, and look-ups by key.
+
+Results come in two matrices. `info` is described in `sample_info.py`. `found` has a column for each item whose data
+must be read, and the lines named here.
+"""
+
+import numpy as np
+
+from replay_core.engine.index.extremes import lowest_positive_priority
+from replay_core.engine.index.selectors import first_in_order, mass_of, probability_of, select_uniform
+from replay_core.engine.index.slots import find, find_all, prefetch_item
+from replay_core.engine.index.state import NO_SLOT, RING, Item, TableState, is_leased, random_unit
+from replay_core.engine.index.sum_tree import descend, weight_of
+from replay_core.jit import Array, Int32, Matrix, ReadOnly, helper, inlined, kernel
+from replay_core.protocol.sample_info import KEY, PRIORITY, PROBABILITY, SIZE, TIMES
+
+HEAD, LAYOUT, ROW, _SCRATCH = range(4)
+FOUND_LINES = 4
+_MOST_TIMES = 2**31 - 1
+_ITEMS_AHEAD = 16
+
+
+@inlined
+def report(item: Item, info: Matrix[Array[int]], row: int, size: int, probability: float) -> None:
+    info[KEY][row] = item.key
+    info[TIMES][row] = item.times
+    info[SIZE][row] = size
+    info[PROBABILITY].cast(np.float64)[row] = probability
+    info[PRIORITY].cast(np.float64)[row] = item.priority
+
+
+@inlined
+def list_item(item: Item, found: Matrix[Array[Int32]], column: int, row: int) -> None:
+    found[HEAD][column] = item.head
+    found[LAYOUT][column] = item.layout
+    found[ROW][column] = row
+
+
+@inlined
+def count_sample(table: TableState, item: Item) -> None:
+    table.num_unique_sampled += int(item.times == 0)  # a branch would often be mispredicted
+    if item.times < _MOST_TIMES:
+        item.times += 1
+        table.draws_used += 1
+
+
+@inlined
+def is_held(held: ReadOnly[int], row: int, key: int) -> bool:
+    """Whether the caller has read this item ahead, for this row."""
+    return row < len(held) and held[row] == key
+
+
+@helper
+def _draw_independently(table: TableState, slots: Array[Int32], scratch: Array[float]) -> None:
+    mass = mass_of(table.sampler)
+    if mass > 0.0:
+        for index in range(len(slots)):
+            scratch[index] = random_unit(table) * mass
+        descend(table.sampler.tree, scratch, slots)
+    else:
+        for index in range(len(slots)):
+            slots[index] = select_uniform(table)
+
+
+@inlined
+def _changed_since(table: TableState, slot: int, version: int) -> bool:
+    """Exact for the last 2**32 versions. An older item may pass for changed, which costs a read but biases nothing."""
+    return (table.version - table.items[slot].version) & 0xFFFFFFFF < table.version - version
+
+
+@helper
+def _draw_first(table: TableState, held: ReadOnly[int], info: Matrix[Array[int]], found: Matrix[Array[Int32]]) -> int:
+    """An ordered sampler that uses no item up gives the same one in every row."""
+    missing = 0
+    for row in range(info.width):
+        item = table.items[first_in_order(table, table.sampler)]
+        count_sample(table, item)
+        report(item, info, row, table.size, 1.0)
+        if not is_held(held, row, item.key):
+            list_item(item, found, missing, row)
+            missing += 1
+    return missing
+
+
+@kernel
+def draw(
+    table: TableState, held: ReadOnly[int], version: int, info: Matrix[Array[int]], found: Matrix[Array[Int32]]
+) -> int:
+    """Draw and count a batch. Returns how many rows must be read; the others are the caller's `held` candidates.
+
+    `held` was drawn at `version`. A row keeps its candidate only if the candidate and the fresh draw are both
+    unchanged since: among unchanged items the old and the new distribution agree, so the swap alters nothing.
+    A table with `max_times_sampled` is drawn from by `leases.take` instead.
+    """
+    count = info.width
+    table.num_sampled += count
+    sampler = table.sampler
+    if sampler.is_ordered:
+        return _draw_first(table, held, info, found)
+    mass = mass_of(sampler)
+    slots = found[_SCRATCH]
+    _draw_independently(table, slots, info[PROBABILITY].cast(np.float64))
+    candidates = found[ROW].part(0, min(len(held), count))  # `list_item` overwrites only those already used
+    find_all(table, held.part(0, len(candidates)), candidates)
+    for row in range(min(count, _ITEMS_AHEAD)):
+        prefetch_item(table, slots[row])
+    missing = 0
+    for row in range(count):
+        if row + _ITEMS_AHEAD < count:
+            prefetch_item(table, slots[row + _ITEMS_AHEAD])
+        slot = slots[row]
+        candidate = NO_SLOT
+        if row < len(candidates):
+            candidate = candidates[row]
+        if candidate and not _changed_since(table, candidate, version) and not _changed_since(table, slot, version):
+            slot = candidate
+        else:
+            list_item(table.items[slot], found, missing, row)
+            missing += 1
+        item = table.items[slot]
+        count_sample(table, item)
+        report(item, info, row, table.size, probability_of(table, sampler, slot, mass))
+    return missing
+
+
+@kernel
+def draw_ahead(table: TableState, keys: Array[int], scratch: Array[Int32]) -> bool:
+    """Guess the next batch without counting it. Returns False where no good guess can be made."""
+    sampler = table.sampler
+    if table.size and table.max_times == 0 and not sampler.is_ordered:
+        _draw_independently(table, scratch, keys.cast(np.float64))
+        for index in range(len(keys)):
+            keys[index] = table.items[scratch[index]].key
+        return True
+    if table.max_times == 1 and sampler.is_ordered and not sampler.is_heap and table.size >= len(keys):
+        item = table.items[RING]
+        for index in range(len(keys)):
+            if sampler.is_reversed:
+                item = table.items[item.older]
+            else:
+                item = table.items[item.newer]
+            keys[index] = item.key
+        return True
+    return False
+
+
+@kernel
+def look_up(table: TableState, keys: ReadOnly[int], info: Matrix[Array[int]], found: Matrix[Array[Int32]]) -> int:
+    """Describe the live items among `keys`, counting nothing. Returns their number; they come first in both results."""
+    sampler = table.sampler
+    mass = mass_of(sampler)
+    live = 0
+    for row in range(len(keys)):
+        slot = find(table, keys[row])
+        if slot == NO_SLOT:
+            continue
+        item = table.items[slot]
+        if is_leased(item):
+            probability = 0.0
+        elif not sampler.is_ordered:
+            probability = probability_of(table, sampler, slot, mass)
+        elif slot == first_in_order(table, sampler):
+            probability = 1.0
+        else:
+            probability = 0.0
+        report(item, info, live, table.size, probability)
+        list_item(item, found, live, row)
+        live += 1
+    return live
+
+
+@kernel
+def measure(table: TableState, with_least: bool) -> tuple[float, float]:
+    """The sampler's total weight and, if asked for, its smallest positive weight. Either is 0 if there is none."""
+    mass = mass_of(table.sampler)
+    if with_least and mass > 0.0:
+        return mass, weight_of(table.sampler.tree, lowest_positive_priority(table))
+    return mass, 0.0

@@ -1,0 +1,1 @@
+"""What clients and services say to each other: the call types, and their form on a connection."""

@@ -1,0 +1,100 @@
+"""The arguments and results of the engine's calls. `protocol/replay.proto` gives each its wire form."""
+
+import enum
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replay_core.storage.packed import NO_INT32, PackedItems
+
+NO_KEYS, NO_PRIORITIES = np.empty(0, np.int64), np.empty(0, np.float64)
+
+
+class Admission(enum.IntEnum):
+    ASK = 0  # the limiter decides
+    CONTINUE = 1  # the rest of a call that a ratio limiter has admitted
+    BULK = 2  # offline data: a ratio limiter neither holds it nor is put in debt by it
+
+
+class Write(NamedTuple):
+    table: str
+    packed: PackedItems | None  # None only lets go of rows
+    priorities: np.ndarray = NO_PRIORITIES  # empty for the largest live priority
+    admission: Admission = Admission.ASK
+    drop: np.ndarray = NO_INT32  # names of held rows that the writer is done with
+
+
+class Written(NamedTuple):
+    """The first `inserted` items went in, with consecutive keys."""
+
+    first_key: int
+    inserted: int
+
+
+class Action(enum.IntEnum):
+    PRIORITIZE = 0
+    ACK = 1
+    NACK = 2
+
+
+class Update(NamedTuple):
+    """A change to some items, which can ride with a draw."""
+
+    table: str
+    keys: np.ndarray
+    priorities: np.ndarray = NO_PRIORITIES  # one for each key, to prioritize
+    action: Action = Action.PRIORITIZE
+
+
+class Candidates(NamedTuple):
+    """A guess at the next batch, and when it was made."""
+
+    keys: np.ndarray
+    stamp: Any  # the engine's (epoch, version); over shards, one of those for each
+
+
+class SampleRequest(NamedTuple):
+    """One table's part of a draw."""
+
+    table: str
+    rows: int
+    held: Candidates | None = None  # whose data the caller has, row by row
+    ahead: int = 0  # candidates wanted for the next draw
+    want_floor: bool = False
+    admitted: bool = False  # part of a batch that was admitted over all shards, so a ratio limiter carries the debt
+    lease: float = 0.0  # seconds; 0 for none
+
+
+@dataclass(slots=True)
+class SampleResult:
+    """Rows of one table."""
+
+    info: np.ndarray  # int64 [5, rows], see protocol/sample_info.py
+    data: Any  # the items that the caller lacks: a PackedItems between processes, and Blocks for the client
+    places: np.ndarray | None = None  # draw: their rows, None for all. fetch: where each was among the keys asked for.
+    mass: float = 0.0  # the sampler's total weight before the draw
+    floor: float = 0.0  # the smallest positive `size * probability` in the table, if asked for
+    ahead: Candidates | None = None
+    can_undo: bool = False  # the service waits to hear whether these rows were handed over
+
+
+class Blocked(NamedTuple):
+    """A draw took nothing, because this table does not admit its part."""
+
+    table: str
+    rows: int
+    reason: str
+
+
+class TableStatus(NamedTuple):
+    """What a table would admit now."""
+
+    size: int
+    mass: float
+    least: float  # the smallest positive sampling weight
+    drawable: int
+    room: int
+    reason: str = ""  # why the call that was asked about must wait; empty if it need not
+    largest: float = 0.0  # the priority that an insert gets by default
+    leased: int = 0  # `size` leaves these items out

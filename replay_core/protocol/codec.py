@@ -1,0 +1,157 @@
+"""The engine's calls as protobuf messages and back. Every `get_` function is safe on any input."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from replay_core import errors
+from replay_core.errors import InvalidInputError, ReplayError
+from replay_core.limits import MAX_BATCH_ROWS, MAX_LAYOUTS, check_float
+from replay_core.protocol.calls import Action, Candidates, SampleRequest, SampleResult, Update
+from replay_core.spec.keys import check_priorities
+from replay_core.storage.layout import parse_layout
+from replay_core.storage.packed import NO_INT32, PackedItems
+
+Message = Any
+_MAX_ENTRIES = 2**16  # tables or updates in one request
+
+
+def get_list(field: Message) -> list[Any]:
+    if len(field) > _MAX_ENTRIES:
+        raise InvalidInputError(f"one request names up to {_MAX_ENTRIES} tables or updates, got {len(field)}")
+    entries: list[Any] = field[:]
+    return entries
+
+
+def get_array(raw: bytes | np.ndarray, dtype: Any) -> np.ndarray:
+    try:
+        return np.frombuffer(raw, dtype)
+    except ValueError:
+        raise InvalidInputError(f"malformed message: {len(raw)} bytes are no array of {np.dtype(dtype)}") from None
+
+
+def get_keys(raw: bytes) -> np.ndarray:
+    if len(raw) > 8 * MAX_BATCH_ROWS:
+        raise InvalidInputError(f"one call takes up to {MAX_BATCH_ROWS} keys, got {len(raw) // 8}")
+    return get_array(raw, np.int64)
+
+
+def put_packed(message: Message, packed: PackedItems) -> None:
+    """The caller sends `parcel.data` in the payload."""
+    message.layouts.extend([layout.text for layout in packed.layouts])
+    message.count, message.lengths, message.data_size = packed.count, packed.lengths.tobytes(), len(packed.data)
+    if len(packed.layout_of) or len(packed.names):
+        message.layout_of, message.names = packed.layout_of.tobytes(), packed.names.tobytes()
+
+
+def get_packed(message: Message, payload: np.ndarray) -> PackedItems:
+    """Takes its data from the start of `payload`. `PackedItems.index` and `check` do the rest of the checking."""
+    texts, layout_of, names = message.layouts[:], message.layout_of, message.names
+    if message.data_size > len(payload) or message.count > MAX_BATCH_ROWS or len(texts) > MAX_LAYOUTS:
+        raise InvalidInputError("malformed items: it claims more bytes, items or layouts than it can have")
+    return PackedItems(
+        [parse_layout(text) for text in texts],
+        get_array(layout_of, np.int32) if layout_of else NO_INT32,
+        message.count,
+        get_array(message.lengths, np.int32),
+        payload[: message.data_size],
+        get_array(names, np.int32) if names else NO_INT32,
+    )
+
+
+def put_updates(field: Message, updates: Sequence[Update]) -> None:
+    for table, keys, priorities, action in updates:
+        field.add(table=table, keys=keys.tobytes(), priorities=priorities.tobytes(), action=action)
+
+
+def get_updates(field: Message) -> list[Update]:
+    return [_get_update(each) for each in get_list(field)]
+
+
+def _get_update(message: Message) -> Update:
+    keys = get_keys(message.keys)
+    if message.action in (Action.ACK, Action.NACK):
+        return Update(message.table, keys, action=Action(message.action))
+    if message.action:
+        raise InvalidInputError(f"unknown action {message.action}")
+    priorities = get_array(message.priorities, np.float64)
+    if len(keys) != len(priorities):
+        raise InvalidInputError(f"got {len(priorities)} priorities for {len(keys)} items")
+    check_priorities(priorities)
+    return Update(message.table, keys, priorities)
+
+
+def _put_candidates(message: Message, candidates: Candidates) -> None:
+    message.keys, (message.epoch, message.version) = candidates.keys.tobytes(), candidates.stamp
+
+
+def _get_candidates(parent: Message, name: str) -> Candidates | None:
+    if not parent.HasField(name):
+        return None
+    message = getattr(parent, name)
+    return Candidates(get_keys(message.keys), (message.epoch, message.version))
+
+
+def put_requests(field: Message, requests: Sequence[SampleRequest]) -> None:
+    for request in requests:
+        message = field.add(table=request.table, rows=request.rows, ahead=request.ahead, want_floor=request.want_floor)
+        if request.admitted:
+            message.admitted = True
+        if request.lease:
+            message.lease = request.lease
+        if request.held is not None:
+            _put_candidates(message.held, request.held)
+
+
+def get_requests(field: Message) -> list[SampleRequest]:
+    requests = [
+        SampleRequest(
+            each.table,
+            each.rows,
+            _get_candidates(each, "held"),
+            each.ahead,
+            each.want_floor,
+            each.admitted,
+            check_float("lease", each.lease),
+        )
+        for each in get_list(field)
+    ]
+    if len({request.table for request in requests if request.ahead <= MAX_BATCH_ROWS}) != len(requests):
+        raise InvalidInputError(f"a draw names each table once, and reads ahead at most {MAX_BATCH_ROWS} rows")
+    return requests
+
+
+def put_results(field: Message, parts: Sequence[SampleResult]) -> list[np.ndarray]:
+    """Returns the payload."""
+    for drawn in parts:
+        message = field.add(info=drawn.info.tobytes(), mass=drawn.mass, floor=drawn.floor, can_undo=drawn.can_undo)
+        put_packed(message.parcel, drawn.data)
+        if drawn.places is not None:
+            message.partial, message.places = True, drawn.places.tobytes()
+        if drawn.ahead is not None:
+            _put_candidates(message.ahead, drawn.ahead)
+    return [drawn.data.data for drawn in parts]
+
+
+def get_results(field: Message, payload: np.ndarray) -> list[SampleResult]:
+    parts = []
+    for message in field[:]:
+        packed, info = get_packed(message.parcel, payload), get_array(message.info, np.int64)
+        payload = payload[len(packed.data) :]
+        places = get_array(message.places, np.int32) if message.partial else None
+        if len(info) % 5 or packed.count != (len(info) // 5 if places is None else len(places)):
+            raise InvalidInputError("malformed reply: its items and their description disagree")
+        info = info.reshape(5, len(info) // 5).copy()
+        ahead = _get_candidates(message, "ahead")
+        parts.append(SampleResult(info, packed, places, message.mass, message.floor, ahead, message.can_undo))
+    return parts
+
+
+def put_error(message: Message, error: ReplayError) -> None:
+    message.kind, message.message = type(error).__name__, str(error).encode(errors="replace").decode()
+
+
+def get_error(message: Message) -> ReplayError:
+    cls = getattr(errors, message.kind, None)
+    return (cls if isinstance(cls, type) and issubclass(cls, ReplayError) else ReplayError)(message.message)

@@ -1,0 +1,1 @@
+"""The service behind an address: listeners, authentication, health checks and metrics."""

@@ -1,0 +1,237 @@
+"""The two ways into a service: gRPC, and a socket for clients on the same host.
+
+Each connection has a thread of its own, so blocked callers never starve the others.
+"""
+
+import contextlib
+import functools
+import secrets
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from replay_core.errors import ClosedError, InvalidInputError, log
+from replay_core.limits import MAX_MESSAGE_BYTES
+from replay_core.protocol import framing
+from replay_core.protocol.credentials import REFUSED_TOKEN
+from replay_core.protocol.runtime import OPTIONS, claim_grpc, grpc
+from replay_core.protocol.same_host import Channel, shut
+from replay_core.protocol.schema import SERVICE
+from replay_core.server import binding
+from replay_core.server.auth import Identity, TokenChecker
+from replay_core.server.connection_threads import RETRY_SECONDS, CallQueue, start_connection
+from replay_core.server.health import health_handler
+from replay_core.server.service import Connection, Service, refusal
+from replay_core.sync import Flag
+from replay_core.threads import NoThreadError, start_thread
+
+MAX_CONNECTIONS = 4096
+_MAX_HELLO_BYTES = 2**14
+_HELLO_SECONDS = 10.0
+_STOP_SECONDS = 5.0
+
+
+class GrpcListener:
+    def __init__(self, service: Service, host: str, port: int, identity: Identity | None) -> None:
+        claim_grpc()
+        self._service = weakref.ref(service)  # gRPC keeps its handlers in a cycle, which must not hold the tables
+        self._authorize = functools.partial(_authorize, service.tokens)
+        methods = {"Exchange": grpc.stream_stream_rpc_method_handler(self._exchange)}
+        self._calls = CallQueue()
+        new_server = functools.partial(
+            grpc.server,
+            self._calls,
+            handlers=[
+                grpc.method_handlers_generic_handler(SERVICE, methods),
+                health_handler(self._authorize, service.stopping),
+            ],
+            options=[*OPTIONS, ("grpc.so_reuseport", 0)],
+            maximum_concurrent_rpcs=MAX_CONNECTIONS,
+        )
+        credentials = None if identity is None else identity.credentials()
+        self._listen = functools.partial(binding.listen, new_server, host, credentials=credentials)
+        self._stopped = Flag()
+        self._replacing = threading.Lock()
+        self._server: Any = None
+        server, self.port = self._listen(port)
+        service.welcome["port"] = self.port
+        try:
+            self._start(server)
+            start_thread("gRPC listener", _keep_running, self._tend, self._stopped)
+        except BaseException:
+            self.stop()
+            raise
+
+    def _start(self, server: Any) -> None:
+        self._calls.submitter = None
+        self._server = server
+        try:
+            server.start()
+        except (RuntimeError, MemoryError) as error:
+            self._calls.submitter = threading.Thread()  # one that is not alive, as the loop's own is not
+            raise NoThreadError(f"cannot start gRPC's thread: {error}") from None
+
+    def _has_lost_its_loop(self) -> bool:
+        loop = self._calls.submitter
+        return loop is not None and not loop.is_alive()
+
+    def _tend(self) -> None:
+        self._calls.start_next(self._stopped)
+        with self._replacing:
+            if self._has_lost_its_loop() and not self._stopped.is_set():
+                self._replace_server()
+
+    def _replace_server(self) -> None:
+        """An allocation that fails in gRPC's loop ends it, and loses the event in hand. Clients come back and retry."""
+        if self._server is not None:
+            log.error("gRPC's loop has ended, as it does when memory runs out; starting it again")
+            _resume_loop(self._server)
+            server = self._server
+            self._server = None
+            _stop_server(server, RETRY_SECONDS)
+        self._start(self._listen(self.port)[0])
+
+    def _exchange(self, frames: Iterator[bytes], context: Any) -> Iterator[bytes]:
+        self._authorize(context)
+        if (service := self._service()) is None:
+            return
+        connection = Connection(service, authenticated=True)
+        try:
+            while True:
+                yield from framing.to_frames(
+                    *connection.answer(*framing.from_frames(frames.__next__, MAX_MESSAGE_BYTES))
+                )
+                connection.answering = False
+        except (StopIteration, ClosedError, grpc.RpcError):
+            pass
+        except (InvalidInputError, MemoryError) as error:
+            if not connection.answering:  # or else a part of the answer may be out, and the client must ask again
+                yield from framing.to_frames(*refusal(error))
+        finally:
+            connection.close()
+            del connection, service  # gRPC keeps its errors, whose tracebacks lead to this frame
+
+    def stop(self) -> None:
+        self._stopped.set()
+        with self._replacing:
+            server = self._server
+            self._server = None
+        if server is not None:
+            if self._has_lost_its_loop():
+                with contextlib.suppress(NoThreadError):
+                    _resume_loop(server)
+            _stop_server(server, _STOP_SECONDS)
+
+
+def _resume_loop(server: Any) -> None:
+    """Without its loop a server cannot end its calls. This is private to grpcio; should it go, their threads stay."""
+    with contextlib.suppress(AttributeError):
+        start_thread("gRPC loop", grpc._server._serve, server._state)
+
+
+def _stop_server(server: Any, seconds: float) -> None:
+    try:
+        server.stop(0).wait(seconds)
+    except RuntimeError:  # it has closed its ports, but found no thread on which to end the calls
+        with contextlib.suppress(AttributeError):
+            server._state.server.cancel_all_calls()
+
+
+def _keep_running(step: Callable[[], None], stopped: Flag) -> None:
+    """Repeat a listener's step. A lack of memory, threads or descriptors may pass, so none of them ends it."""
+    while not stopped.is_set():
+        try:
+            step()
+        except Exception as error:
+            try:
+                time.sleep(2 * RETRY_SECONDS)
+                if not stopped.is_set():
+                    log.warning("cannot take connections for now: %r", error)
+            except MemoryError:
+                continue
+
+
+def _authorize(tokens: TokenChecker, context: Any) -> None:
+    if not tokens.accepts_header(dict(context.invocation_metadata()).get("authorization", ""), context.peer()):
+        context.abort(grpc.StatusCode.UNAUTHENTICATED, REFUSED_TOKEN)
+
+
+class SocketListener:
+    """An abstract Unix socket, which has no file and so leaves nothing behind. Linux only."""
+
+    def __init__(self, service: Service) -> None:
+        name = f"replay-core-{secrets.token_hex(16)}"
+        self._service = service
+        self._peers: set[socket.socket] = set()
+        self._stopped = Flag()
+        self._socket = socket.socket(socket.AF_UNIX)
+        try:
+            self._socket.settimeout(None)
+            self._socket.bind("\0" + name)
+            self._socket.listen(1024)
+            start_thread("listener", self._listen)
+        except BaseException:
+            self._socket.close()
+            raise
+        service.welcome["socket"] = name
+
+    def _listen(self) -> None:
+        with self._socket:
+            _keep_running(self._accept, self._stopped)
+
+    def _accept(self) -> None:
+        try:
+            peer = self._socket.accept()[0]
+        except OSError:
+            if self._stopped.is_set():
+                return
+            raise
+        is_served = False
+        try:
+            if len(self._peers) < MAX_CONNECTIONS:
+                self._peers.add(peer)
+                is_served = start_connection(functools.partial(self._serve, peer), self._stopped)
+        finally:
+            if not is_served:
+                self._hang_up(peer)
+
+    def _serve(self, peer: socket.socket) -> None:
+        try:
+            with contextlib.closing(Connection(self._service, authenticated=False)) as connection:
+                self._converse(connection, Channel(peer))
+        except (OSError, ClosedError, MemoryError):
+            pass  # the client went away, or the server does, or the client must try again
+        finally:
+            self._hang_up(peer)
+
+    def _converse(self, connection: Connection, channel: Channel) -> None:
+        try:
+            channel.socket.settimeout(_HELLO_SECONDS)
+            channel.accept_memory()
+            channel.send(*connection.answer(*channel.receive(_MAX_HELLO_BYTES, _stay)), _stay)
+            channel.socket.settimeout(None)
+            while connection.authenticated and not self._stopped.is_set():
+                connection.answering = False
+                channel.send(*connection.answer(*channel.receive(MAX_MESSAGE_BYTES, _stay)), _stay)
+        except (InvalidInputError, MemoryError) as error:
+            if not connection.answering:  # or else a part of the answer may be out, and the client must ask again
+                channel.send(*refusal(error), _stay)
+        finally:
+            channel.close_file()
+
+    def _hang_up(self, peer: socket.socket) -> None:
+        self._peers.discard(peer)
+        shut(peer)
+        peer.close()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        for each in [self._socket, *self._peers]:
+            shut(each)
+
+
+def _stay(progressed: bool) -> None:
+    """A server waits for a client for as long as it stays connected."""

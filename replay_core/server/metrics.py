@@ -1,0 +1,165 @@
+"""Prometheus metrics, over HTTP. docs/deployment.md lists them."""
+
+import http.server
+import socket
+import socketserver
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from replay_core.checkpoint.checkpointer import Checkpointer
+from replay_core.errors import ClosedError, InvalidInputError, log
+from replay_core.protocol.calls import SampleRequest, SampleResult
+from replay_core.server.auth import Identity
+from replay_core.server.service import Service
+from replay_core.threads import start_thread
+
+try:
+    import prometheus_client as prometheus
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+except ImportError:
+    raise InvalidInputError("metrics_port= needs prometheus-client: pip install 'replay-core[metrics]'") from None
+
+_BUCKETS = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 5.0, 30.0)
+_OF_TABLES = (
+    (GaugeMetricFamily, "items", "size", "Items in the table"),
+    (GaugeMetricFamily, "max_items", "max_size", "The table's max_size"),
+    (GaugeMetricFamily, "bytes", "bytes", "Bytes of the table's rows, as stored"),
+    (CounterMetricFamily, "inserted", "num_inserted", "Items inserted"),
+    (CounterMetricFamily, "sampled", "num_sampled", "Rows sampled"),
+    (CounterMetricFamily, "removed", "num_removed", "Items evicted, used up, deleted or cleared"),
+    (GaugeMetricFamily, "leased_items", "leased", "Items that are under a lease now"),
+    (CounterMetricFamily, "leases_expired", "num_expired", "Items that came back because their lease ran out"),
+)
+
+
+class Metrics:
+    """Requests are timed as they come. All else is read when Prometheus asks."""
+
+    def __init__(self, service: Service, checkpointer: Checkpointer) -> None:
+        self._service, self._checkpointer = service, checkpointer
+        self._latency = prometheus.Histogram(
+            "replay_request_seconds", "Time to answer a request", ["call"], buckets=_BUCKETS, registry=None
+        )
+        self._timers: dict[str, Any] = {}
+        self._read_ahead = {name: [0, 0] for name in service.engine.tables}  # rows, and those that were kept
+        self._lock = threading.Lock()
+        self._process = prometheus.ProcessCollector(registry=None)
+
+    def note_request(self, call: str, seconds: float) -> None:
+        if call not in self._timers:
+            self._timers[call] = self._latency.labels(call)
+        self._timers[call].observe(seconds)
+
+    def note_draw(self, requests: Sequence[SampleRequest], parts: Sequence[SampleResult]) -> None:
+        for request, part in zip(requests, parts):
+            if request.held is not None:
+                with self._lock:
+                    self._read_ahead[request.table][0] += request.rows
+                    self._read_ahead[request.table][1] += 0 if part.places is None else request.rows - len(part.places)
+
+    def collect(self) -> Iterator[Any]:
+        yield from self._of_tables()
+        service, checkpointer = self._service, self._checkpointer
+        yield GaugeMetricFamily("replay_stored_bytes", "Bytes of all rows", service.engine.store.state.nbytes)
+        yield GaugeMetricFamily("replay_connections", "Open client connections", len(service.connections))
+        yield CounterMetricFamily("replay_refused_tokens", "Calls refused for their token", service.tokens.refusals)
+        if checkpointer.has_folder:
+            age = time.time() - (checkpointer.saver.saved_at or checkpointer.started_at)
+            yield GaugeMetricFamily("replay_checkpoint_age_seconds", "Since the last checkpoint, or the start", age)
+            seconds = checkpointer.saver.save_seconds
+            yield GaugeMetricFamily("replay_checkpoint_seconds", "How long the last save took", seconds)
+            yield CounterMetricFamily("replay_checkpoint_failures", "Saves that failed", checkpointer.saver.failures)
+        yield from self._latency.collect()
+        yield from self._process.collect()
+
+    def _of_tables(self) -> Iterator[Any]:
+        engine = self._service.engine
+        infos = engine.describe()
+        for kind, name, attribute, text in _OF_TABLES:
+            yield _family(kind, f"table_{name}", text, {(info.name,): getattr(info, attribute) for info in infos})
+        waited, waiting = engine.lock.run(self._read_waits)
+        yield _family(CounterMetricFamily, "table_wait_seconds", "Time that calls have waited for the table", waited)
+        yield _family(GaugeMetricFamily, "table_waiting_calls", "Calls that wait for the table now", waiting)
+        with self._lock:
+            rows, hits = ({(name,): counts[at] for name, counts in self._read_ahead.items()} for at in (0, 1))
+        yield _family(CounterMetricFamily, "table_read_ahead_rows", "Rows that loaders had read ahead", rows)
+        yield _family(CounterMetricFamily, "table_read_ahead_hits", "Rows read ahead that were handed over", hits)
+
+    def _read_waits(self) -> tuple[dict[Any, float], dict[Any, int]]:
+        """The seconds waited so far and the calls that wait now, by table and call."""
+        waited = {}
+        waiting = {}
+        for table in self._service.engine.tables.values():
+            for sampling, call in ((True, "sample"), (False, "insert")):
+                waited[table.name, call] = table.waiters.seconds_waited[sampling]
+                waiting[table.name, call] = sum(waiter.need.sampling == sampling for waiter in table.waiters)
+        return waited, waiting
+
+
+def _family(kind: Any, name: str, text: str, values: dict[Any, Any]) -> Any:
+    family = kind(f"replay_{name}", text, labels=["table", "call"][: len(next(iter(values)))])
+    for labels, value in values.items():
+        family.add_metric(labels, value)
+    return family
+
+
+class _Page(http.server.BaseHTTPRequestHandler):
+    server: "MetricsListener"
+    timeout = 10.0
+
+    def do_GET(self) -> None:
+        metrics: Any = self.server.metrics
+        if not self.server.tokens.accepts_header(self.headers.get("Authorization", ""), self.client_address[0]):
+            return self.send_error(401, "send the server's token as 'Authorization: Bearer TOKEN'")
+        if self.path.partition("?")[0] not in ("/", "/metrics"):
+            return self.send_error(404)
+        try:
+            page = prometheus.generate_latest(metrics) if metrics else None
+        except ClosedError:
+            page = None
+        if page is None:
+            return self.send_error(503)
+        self.send_response(200)
+        self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+        self.send_header("Content-Length", str(len(page)))
+        self.end_headers()
+        self.wfile.write(page)
+
+    def log_message(self, *arguments: Any) -> None:
+        """A request line may hold anything, even a token."""
+
+
+class MetricsListener(socketserver.ThreadingTCPServer):
+    """prometheus-client's own server checks no token."""
+
+    daemon_threads = allow_reuse_address = True
+
+    def __init__(
+        self, service: Service, checkpointer: Checkpointer, host: str, port: int, identity: Identity | None
+    ) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            super().__init__((host, port), _Page)
+        except OSError as error:
+            raise InvalidInputError(f"cannot serve metrics on port {port} of {host}: {error}") from None
+        self.port: int = self.server_address[1]
+        self.metrics: Metrics | None = Metrics(service, checkpointer)
+        self.tokens = service.tokens
+        service.metrics = self.metrics
+        if identity is not None:
+            self.socket = identity.context.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
+        try:
+            start_thread("metrics", self.serve_forever, 0.2)
+        except BaseException:
+            self.server_close()
+            raise
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        log.debug("a request for metrics failed", exc_info=True)
+
+    def stop(self) -> None:
+        self.shutdown()
+        self.server_close()
+        self.metrics = None

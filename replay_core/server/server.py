@@ -1,0 +1,188 @@
+"""The server."""
+
+import atexit
+import contextlib
+import math
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+from replay_core.checkpoint.checkpointer import Checkpointer
+from replay_core.errors import ClosedError, InvalidInputError, log
+from replay_core.limits import check_int, check_timeout
+from replay_core.protocol.credentials import PathLike, is_loopback
+from replay_core.protocol.same_host import HAS_SAME_HOST
+from replay_core.server import binding
+from replay_core.server.auth import Identity, TokenChecker
+from replay_core.server.listeners import GrpcListener, SocketListener
+from replay_core.server.service import Service
+from replay_core.spec.table import Table
+from replay_core.sync import Flag, Turn, on_main_thread
+from replay_core.threads import Workers
+from replay_core.waiting import SLICE, Deadline
+
+
+class Server:
+    """Serves tables over gRPC, from the moment it is made until `stop`.
+
+    Args:
+        port: 0 picks a free one; `address` tells which.
+        host: Where to listen. Beyond loopback this needs a `token`, or `allow_unauthenticated=True`.
+        token: Every call must bring it.
+        tls_cert, tls_key: PEM files. With them the server speaks only TLS.
+        same_host: Offer clients on this host a Unix socket, which is faster than gRPC.
+        checkpoint_dir: Where checkpoints go. The server starts from the newest good one that is there.
+        checkpoint_interval: Seconds from the end of one automatic checkpoint to the start of the next.
+        keep_checkpoints: Older ones are removed.
+        restore: Start from this checkpoint instead: its path, its name in `checkpoint_dir`, or another folder.
+        metrics_port: Serve Prometheus metrics on this port of `host`. 0 picks one; `metrics_port` tells which.
+    """
+
+    def __init__(
+        self,
+        tables: Iterable[Table],
+        *,
+        port: int = 0,
+        host: str = "127.0.0.1",
+        token: str | None = None,
+        allow_unauthenticated: bool = False,
+        tls_cert: PathLike | None = None,
+        tls_key: PathLike | None = None,
+        same_host: bool = True,
+        checkpoint_dir: PathLike | None = None,
+        checkpoint_interval: float | None = None,
+        keep_checkpoints: int = 3,
+        restore: PathLike | None = None,
+        metrics_port: int | None = None,
+    ) -> None:
+        host = _check_host(host, guarded=token is not None or allow_unauthenticated is True)
+        port = check_int("port", port, 0, 65535)
+        tokens = TokenChecker(token)
+        identity = None if tls_cert is None and tls_key is None else Identity(tls_cert, tls_key)
+        if metrics_port is not None:
+            from replay_core.server.metrics import MetricsListener
+
+            metrics_port = check_int("metrics_port", metrics_port, 0, 65535)
+        checkpointer = Checkpointer(tables, checkpoint_dir, checkpoint_interval, keep_checkpoints, restore)
+        service = Service(checkpointer.engine, tokens, checkpointer.save, checkpointer.restored)
+        with contextlib.ExitStack() as undo, contextlib.ExitStack() as listeners:
+            undo.callback(checkpointer.close)
+            listeners.callback(service.close)
+            self.metrics_port: int | None = None
+            if metrics_port is not None:
+                metrics = MetricsListener(service, checkpointer, host, metrics_port, identity)
+                listeners.callback(metrics.stop)
+                self.metrics_port = metrics.port
+            if same_host and HAS_SAME_HOST:
+                listeners.callback(SocketListener(service).stop)
+            listener = GrpcListener(service, host, port, identity)
+            listeners.callback(listener.stop)
+            self._listeners = listeners.pop_all()
+            undo.pop_all()
+        self._service = service
+        self._checkpointer = checkpointer
+        self.port = listener.port
+        self.address = binding.join(socket.gethostname() if host in ("0.0.0.0", "::") else host, self.port)
+        self._stopping = Turn()
+        self._winding_down = threading.Lock()  # for `_uninterrupted` work, which may outlive its caller's turn
+        self._is_closing = False  # an interrupted stop may still be closing the tables, so it is too late to save
+        self._stopped = Flag()
+        self._pid = os.getpid()
+        atexit.register(self.stop)
+        log.info("serving the tables %s at %s", list(checkpointer.engine.tables), self.address)
+        if token is not None and identity is None and not is_loopback(host):
+            log.warning("without tls_cert and tls_key, the token and the data cross the network unencrypted")
+
+    def checkpoint(self, path: PathLike | None = None, *, timeout: float | None = None) -> str:
+        """Save all tables while serving goes on, and return the checkpoint's path.
+
+        With `path`, save to that folder instead of `checkpoint_dir`. It then holds all that `restore=path` needs.
+        """
+        checkpointer = getattr(self, "_checkpointer", None)
+        if checkpointer is None or self._pid != os.getpid():
+            raise ClosedError("the server is stopped, or belongs to another process")
+        return str(checkpointer.save(path, timeout))
+
+    def stop(self, *, checkpoint: bool = False) -> str | None:
+        """Stop serving, and let go of the tables.
+
+        With `checkpoint`, a server that has a `checkpoint_dir` then saves all that it has confirmed to any client, and
+        returns the path. If that save fails or is interrupted the tables are kept, so that `stop` can be called again.
+        """
+        if self._pid != os.getpid() or self._stopped.is_set():
+            return None
+        if self._stopping.is_mine():  # a signal handler has interrupted a stop, which goes on once it returns
+            return None
+        deadline = Deadline("stop()")
+        return self._stopping.run(lambda: deadline.next_slice("another thread is stopping it"), self._stop, checkpoint)
+
+    def _stop(self, checkpoint: bool) -> str | None:
+        path = None
+        if checkpoint and not self._is_closing and self._checkpointer.has_folder:
+            _uninterrupted(self._drain)
+            path = self._checkpointer.save()
+        self._is_closing = True
+        _uninterrupted(self._close)
+        return path
+
+    def _drain(self) -> None:
+        with self._winding_down:
+            if not self._stopped.is_set():
+                self._service.stop(drain=True)
+                self._listeners.close()
+
+    def _close(self) -> None:
+        with self._winding_down:
+            if self._stopped.is_set():
+                return
+            self._service.stop(drain=False)
+            self._listeners.close()
+            self._checkpointer.close()
+            atexit.unregister(self.stop)
+            del self._checkpointer, self._service
+            self._stopped.set()
+            log.info("stopped serving at %s", self.address)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Block until the server is stopped. Returns False if `timeout` seconds pass first."""
+        seconds = check_timeout(timeout)
+        end = math.inf if seconds is None else time.monotonic() + seconds
+        while not self._stopped.wait(min(end - time.monotonic(), SLICE)):  # on Windows, Ctrl-C breaks no lock's wait
+            if time.monotonic() >= end:
+                return False
+        return True
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        return f"<replay_core.Server at {self.address}>"
+
+
+def _uninterrupted(work: Callable[[], None]) -> None:
+    """Ctrl-C ends the wait for the work, which goes on. Cut short, it would leave gRPC's own locks broken."""
+    if not on_main_thread():
+        work()
+        return
+    with contextlib.closing(Workers("stop")) as workers:
+        task = workers.submit(work)
+    deadline = Deadline("stop()")
+    while not task.done.wait(deadline.next_slice("connections are still closing")):
+        pass
+    task.result()
+
+
+def _check_host(host: str, guarded: bool) -> str:
+    if not isinstance(host, str) or not host.strip("[]") or "/" in host or host.count(":") == 1:
+        raise InvalidInputError(f"host must be a name or an IP address, without a port, got {host!r}")
+    host = host.strip("[]")
+    if not guarded and not is_loopback(host):
+        raise InvalidInputError(
+            f"host={host!r} would open the tables to other machines: give a token, or allow_unauthenticated=True"
+        )
+    return host

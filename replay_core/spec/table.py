@@ -1,0 +1,157 @@
+"""What a table is meant to be, and what it is now."""
+
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from replay_core.errors import InvalidInputError
+from replay_core.limits import MAX_LAYOUT_CHARS, MAX_TABLE_ITEMS, check_int
+from replay_core.spec.limiters import LIMITERS, Limiter, MinSize, Queue
+from replay_core.spec.selectors import SELECTORS, Fifo, Lifo, Selector, Uniform
+from replay_core.spec.signature import Signature
+
+
+@dataclass(frozen=True)
+class Table:
+    """The settings of a table. It holds no data: each server or embedded client builds its own table from it.
+
+    Args:
+        max_size: Beyond this many items, the remover evicts one. It may choose the item that just came in.
+        max_times_sampled: An item is removed once it has been drawn this often.
+        max_bytes: Beyond this many stored bytes, counting shared rows once, the remover evicts.
+        signature: A nest of `Field`s for one item. By default the first insert sets it.
+        seed: Makes the draws, and the keys, repeat from run to run.
+        flexible: Take items of any structure and shape instead of keeping one signature.
+        metadata: Free text that `Client.info` hands back.
+    """
+
+    name: str
+    max_size: int
+    _: KW_ONLY
+    sampler: Selector = field(default_factory=Uniform)
+    remover: Selector = field(default_factory=Fifo)
+    limiter: Limiter = field(default_factory=MinSize)
+    max_times_sampled: int | None = None
+    max_bytes: int | None = None
+    signature: Any = None
+    seed: int | None = None
+    flexible: bool = False
+    metadata: str = ""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not 0 < len(self.name) <= 256 or not self.name.isprintable():
+            raise InvalidInputError(f"a table's name must be 1 to 256 printable characters, got {self.name!r}")
+        try:
+            self._check()
+        except InvalidInputError as error:
+            raise type(error)(f"table {self.name!r}: {error}") from None
+
+    def _check(self) -> None:
+        object.__setattr__(self, "max_size", check_int("max_size", self.max_size, 1, MAX_TABLE_ITEMS))
+        for name, low, high in (("max_times_sampled", 1, 2**31 - 1), ("max_bytes", 1, 2**62), ("seed", 0, 2**128)):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, check_int(name, getattr(self, name), low, high))
+        for role in ("sampler", "remover"):
+            _check_selector(role, getattr(self, role))
+        _check_limiter(self.limiter, self.max_size)
+        if not isinstance(self.metadata, str) or len(self.metadata) > MAX_LAYOUT_CHARS:
+            raise InvalidInputError(f"metadata must be a string of up to {MAX_LAYOUT_CHARS} characters")
+        if self.signature is not None:
+            if self.flexible:
+                raise InvalidInputError("a flexible table has no signature")
+            object.__setattr__(self, "signature", Signature.of_spec(self.signature).spec())
+
+    @classmethod
+    def queue(
+        cls,
+        name: str,
+        max_size: int,
+        *,
+        max_bytes: int | None = None,
+        signature: Any = None,
+        seed: int | None = None,
+        flexible: bool = False,
+        metadata: str = "",
+    ) -> "Table":
+        """First in, first out. Each item is read once, and inserts wait while the queue is full."""
+        return cls._read_once(
+            name, max_size, Fifo(), max_bytes=max_bytes, signature=signature, seed=seed, flexible=flexible,
+            metadata=metadata,
+        )  # fmt: skip
+
+    @classmethod
+    def stack(
+        cls,
+        name: str,
+        max_size: int,
+        *,
+        max_bytes: int | None = None,
+        signature: Any = None,
+        seed: int | None = None,
+        flexible: bool = False,
+        metadata: str = "",
+    ) -> "Table":
+        """Last in, first out. Each item is read once, and inserts wait while the stack is full."""
+        return cls._read_once(
+            name, max_size, Lifo(), max_bytes=max_bytes, signature=signature, seed=seed, flexible=flexible,
+            metadata=metadata,
+        )  # fmt: skip
+
+    @classmethod
+    def _read_once(cls, name: str, max_size: int, order: Selector, **options: Any) -> "Table":
+        limiter = Queue(check_int("max_size", max_size))
+        return cls(name, max_size, sampler=order, remover=order, limiter=limiter, max_times_sampled=1, **options)
+
+
+def _check_selector(role: str, selector: Any) -> None:
+    if not isinstance(selector, Selector):
+        raise InvalidInputError(f"{role} must be a selector such as Uniform(), got {selector!r}")
+    if type(selector) not in SELECTORS:
+        names = ", ".join(cls.__name__ for cls in SELECTORS)
+        raise InvalidInputError(
+            f"{role} must be one of {names}, got {selector!r}: compiled code makes the choice, and would ignore a "
+            "subclass. For an order of your own, give it as priorities to MinHeap or Prioritized"
+        )
+
+
+def _check_limiter(limiter: Any, max_size: int) -> None:
+    if not isinstance(limiter, Limiter):
+        raise InvalidInputError(f"limiter must be a limiter such as MinSize(1), got {limiter!r}")
+    if not isinstance(limiter, LIMITERS):
+        raise InvalidInputError(
+            f"limiter must be or derive from MinSize, Queue or RateLimiter, got {limiter!r}: "
+            "checkpoints and older clients know only those"
+        )
+    needed = max(limiter.least_size(), limiter.most_items(max_size))
+    if needed > max_size:
+        raise InvalidInputError(f"{limiter} needs {needed} items, but max_size is {max_size}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableInfo:
+    """A table's settings and its state at one moment."""
+
+    name: str
+    size: int  # leased items included
+    max_size: int
+    bytes: int  # as stored: compressed, with each shared row once
+    max_bytes: int | None
+    num_inserted: int
+    num_sampled: int
+    num_unique_sampled: int  # items that were drawn at least once, since the last `clear`
+    num_removed: int  # evicted, used up, deleted or cleared
+    num_episodes: int = 0  # with a live item; only the trajectory writer's items belong to one
+    num_deleted_episodes: int = 0  # whose last live item has left, since the last `clear`
+    leased: int = 0  # items that are under a lease now
+    num_expired: int = 0  # items that came back because their lease ran out
+    limiter_inserts: int  # the counts that the limiter weighs; `clear` resets them
+    limiter_samples: int
+    signature: Any  # a nest of `Field`s; None before the first insert, and in a flexible table
+    waiting: tuple[str, ...]  # a sentence for each blocked call
+    sampler: Selector
+    remover: Selector
+    limiter: Limiter
+    max_times_sampled: int | None
+    flexible: bool
+    metadata: str
+    service_rows: int  # rows held by the whole service: by all tables, and for open writers
+    service_bytes: int

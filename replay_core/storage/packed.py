@@ -1,0 +1,159 @@
+"""Parcels: items on their way between processes or stores, with each shared blob once and frames still coded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from replay_core.errors import InvalidInputError
+from replay_core.jit import record_address
+from replay_core.limits import MAX_ITEM_BYTES
+from replay_core.spec import arrays
+from replay_core.storage import packed_kernels as kernels
+from replay_core.storage.blobs import Blob, join_blobs, measure_blobs
+from replay_core.storage.buffers import allocate
+from replay_core.storage.layout import TEXT, Layout
+from replay_core.storage.packed_kernels import OMITTED
+from replay_core.storage.plans import count_well_formed
+
+NO_INT32 = np.empty(0, np.int32)
+
+
+class ItemView(NamedTuple):
+    """Items among some blobs. It is valid while `owner` lives or, for a store's blobs, until the store next changes."""
+
+    blobs: np.ndarray  # a `Blob` for each id
+    heads: np.ndarray  # int32 blob ids
+    layouts: Sequence[Layout]
+    layout_of: np.ndarray = NO_INT32  # each item's index into `layouts`; empty if there is one layout
+    owner: object = None
+
+    def plans(self) -> np.ndarray:
+        if len(self.layouts) == 1:
+            return self.layouts[0].plans
+        return np.array([record_address(layout.plan) for layout in self.layouts], np.int64)
+
+    def select(self, chosen: slice | np.ndarray) -> "ItemView":
+        layout_of = self.layout_of[chosen] if len(self.layout_of) else NO_INT32
+        return ItemView(self.blobs, self.heads[chosen], self.layouts, layout_of, self.owner)
+
+
+@dataclass(slots=True)
+class PackedItems:
+    """`data` joins the shared blobs and then `count` heads, whose references number the shared blobs from 1.
+
+    A writer gives its shared blobs `names`, under which the receiver holds them. A blob that it sent before has the
+    length OMITTED and no bytes.
+    """
+
+    layouts: Sequence[Layout]
+    layout_of: np.ndarray
+    count: int
+    lengths: np.ndarray  # int32
+    data: np.ndarray  # uint8
+    names: np.ndarray = field(default_factory=lambda: NO_INT32)
+
+    @property
+    def shared(self) -> int:
+        return len(self.lengths) - self.count
+
+    def index(self) -> ItemView:
+        """Find the blobs. The items are safe to read only after `check`."""
+        if not 0 <= self.count <= len(self.lengths) or len(self.names) not in (0, self.shared):
+            raise InvalidInputError("malformed items: its counts of items, rows and names disagree")
+        if len(self.layout_of) not in (0, self.count) or (self.count and not self.layouts):
+            raise InvalidInputError("malformed items: not every item has a layout")
+        blobs = np.empty(len(self.lengths) + 1, Blob.dtype)
+        if not kernels.index_blobs(self.lengths, self.data, len(self.names), blobs):
+            raise InvalidInputError(f"malformed items: its rows' lengths do not add up to {len(self.data)} bytes")
+        heads = np.arange(self.shared + 1, len(self.lengths) + 1, dtype=np.int32)
+        return ItemView(blobs, heads, self.layouts, self.layout_of, self.data)
+
+    def check(self, view: ItemView) -> ItemView:
+        good = count_well_formed(view.blobs, self.shared, view.heads, view.plans(), view.layout_of)
+        if good < len(view.heads):
+            raise InvalidInputError(f"malformed items: item {good} does not follow its layout")
+        return view
+
+    def open(self) -> ItemView:
+        """The items of a parcel that omits no blob."""
+        if len(self.names):
+            raise InvalidInputError("malformed items: it names rows that only a service can hold")
+        return self.check(self.index())
+
+
+def pack(view: ItemView, sent: np.ndarray | None = None) -> PackedItems:
+    """Copy items into a parcel.
+
+    `sent` says, for each blob id, whether the receiver holds the blob. With it, blobs are named by their ids, and those
+    already held are omitted.
+    """
+    heads, shared = _pack_heads(view)
+    count = len(view.heads)
+    if not len(shared):
+        return PackedItems(view.layouts, view.layout_of, count, _lengths(view, view.heads), heads, NO_INT32)
+    lengths = _lengths(view, np.concatenate([shared, view.heads]))
+    shared_lengths = lengths[: len(shared)]
+    names = NO_INT32
+    carried = shared
+    carried_lengths = shared_lengths
+    if sent is not None:
+        is_held = sent.take(shared)
+        names = shared
+        carried = shared[~is_held]
+        carried_lengths = shared_lengths[~is_held]
+        shared_lengths[is_held] = OMITTED
+    carried_bytes = int(carried_lengths.sum(dtype=np.int64))
+    data = allocate(carried_bytes + len(heads))
+    join_blobs(view.blobs, carried, data)
+    data[carried_bytes:] = heads
+    return PackedItems(view.layouts, view.layout_of, count, lengths, data, names)
+
+
+def _pack_heads(view: ItemView) -> tuple[np.ndarray, np.ndarray]:
+    """The joined heads, and the ids of the blobs that their references now number from 1."""
+    plans = view.plans()
+    refs, nbytes = kernels.measure_heads(view.blobs, view.heads, plans, view.layout_of)
+    heads = allocate(nbytes)
+    shared = np.empty(refs, np.int32)
+    hash_table = np.zeros(1 << (refs + refs // 2).bit_length(), np.int32)
+    count = kernels.pack_heads(view.blobs, view.heads, plans, view.layout_of, hash_table, shared, heads)
+    return heads, shared[:count]
+
+
+def _lengths(view: ItemView, ids: np.ndarray) -> np.ndarray:
+    lengths = np.empty(len(ids), np.int64)
+    measure_blobs(view.blobs, ids, lengths)
+    return lengths.astype(np.int32)
+
+
+def pack_columns(layout: Layout, columns: Sequence[np.ndarray]) -> PackedItems:
+    """A parcel of items that share nothing. `layout` is a `flat_layout`; `columns` passed `Signature.columns`."""
+    count = len(columns[0])
+    head_bytes = layout.inline + 4 * sum(layout.tracks)
+    heads = allocate(count * head_bytes)
+    lengths = []
+    texts = []
+    shared = 0
+    refs_offset = layout.inline
+    for column, place, spec, name in zip(columns, layout.places, layout.signature.fields, layout.signature.names):
+        if place.codec != TEXT:
+            cells = arrays.as_bytes(column.astype(spec.dtype, copy=False))
+            kernels.interleave(cells, count, place.offset, head_bytes, heads)
+            continue
+        text_lengths, text = arrays.encode_text(column, name)
+        if column.size and text_lengths.max() > MAX_ITEM_BYTES:
+            raise InvalidInputError(f"field {name} holds a text of more than {MAX_ITEM_BYTES} bytes")
+        refs = np.arange(shared + 1, shared + column.size + 1, dtype=np.int32)
+        kernels.interleave(refs.view(np.uint8), count, refs_offset, head_bytes, heads)
+        lengths.append(text_lengths.astype(np.int32))
+        texts.append(text)
+        shared += column.size
+        refs_offset += 4 * layout.tracks[place.track]
+    head_lengths = np.full(count, head_bytes, np.int32)
+    if not texts:
+        return PackedItems((layout,), NO_INT32, count, head_lengths, heads, NO_INT32)
+    return PackedItems(
+        (layout,), NO_INT32, count, np.concatenate([*lengths, head_lengths]), np.concatenate([*texts, heads])
+    )

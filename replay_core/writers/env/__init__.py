@@ -1,0 +1,1 @@
+"""The env writer: one call a step for a whole vector environment."""

@@ -1,0 +1,185 @@
+"""Reading what environments say about themselves, without importing any of their libraries."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replay_core.errors import InvalidInputError
+from replay_core.limits import check_int
+from replay_core.writers.env.parts import Part, scalars
+
+NEXT_STEP, SAME_STEP, DISABLED = MODES = ("next_step", "same_step", "disabled")
+_FINAL_OBS_KEYS = ("final_obs", "final_observation", "terminal_observation")
+_INT = np.dtype(np.int64)
+
+
+def _mode(value: Any) -> str:
+    spelt = str(getattr(value, "value", value)).lower().replace("_", "").replace("-", "")
+    for mode in MODES:
+        if mode.replace("_", "") == spelt:
+            return mode
+    raise InvalidInputError(f"autoreset must be one of {MODES}, got {value!r}")
+
+
+def _own_mode(env: Any) -> str | None:
+    if hasattr(env, "step_wait") and hasattr(env, "env_is_wrapped"):  # Stable-Baselines3
+        return SAME_STEP
+    for each in (env, getattr(env, "unwrapped", None)):
+        if (mode := getattr(each, "autoreset_mode", None)) is not None:
+            return _mode(mode)
+    return None
+
+
+def read_env(env: Any, num_envs: int | None, autoreset: Any) -> tuple[int | None, str]:
+    """The number of envs, or None for a single unbatched one, and the autoreset mode."""
+    count = None if num_envs is None else check_int("num_envs", num_envs, 1, 2**24)
+    mode = None if autoreset is None else _mode(autoreset)
+    if env is not None:
+        own_count = getattr(env, "num_envs", None)
+        own_mode = None if own_count is None else _own_mode(env)
+        for name, given, own in (("num_envs", count, own_count), ("autoreset", mode, own_mode or mode)):
+            if given is not None and given != own:
+                raise InvalidInputError(f"{name}={given!r} contradicts the env, which has {own!r}")
+        count, mode = None if own_count is None else int(own_count), own_mode or mode
+        if mode is None and count is None:
+            mode = NEXT_STEP if "Autoreset" in _layers(env) else DISABLED
+        # `metadata` comes last: it may be a dict that all envs of a class share.
+        if mode is None and isinstance(metadata := getattr(env, "metadata", None), Mapping):
+            mode = _mode(metadata["autoreset_mode"]) if "autoreset_mode" in metadata else None
+    if mode is None:
+        raise InvalidInputError(
+            f"the autoreset mode can't be guessed: pass a Gymnasium env as env=, or autoreset= one of {MODES}"
+        )
+    return count, mode
+
+
+def _layers(env: Any) -> list[str]:
+    """The class names of an env's wrappers, and of the env."""
+    names: list[str] = []
+    while env is not None and len(names) < 100:
+        names.append(type(env).__name__)
+        env = getattr(env, "__dict__", {}).get("env")
+    return names
+
+
+def is_ale(env: Any) -> bool:
+    return "AtariVectorEnv" in _layers(env)
+
+
+def shows_play(ale: Any, stacks: np.ndarray) -> bool:
+    """Whether one of ALE's own stacks is surely not a game's first, in which only the newest frame is filled in."""
+    own = ale.unwrapped.single_observation_space
+    return stacks.dtype == own.dtype and stacks.shape[1:] == own.shape and bool(stacks[:, :-1].any())
+
+
+def as_in_space(action: Part, env: Any) -> Part:
+    """The action with its space's dtypes, so that a policy's float64 or first integer does not set the table's."""
+    dtypes = {}
+    for name, path, field in zip(action.names, action.signature.paths, action.signature.fields):
+        space: Any = getattr(
+            env, "single_action_space" if hasattr(env, "single_action_space") else "action_space", None
+        )
+        try:
+            for key in path:
+                space = space[key]
+        except (KeyError, IndexError, TypeError):
+            continue
+        dtype = getattr(space, "dtype", None)
+        if isinstance(dtype, np.dtype) and field.dtype.kind in {"f": "fiu", "i": "iu", "u": "iu"}.get(dtype.kind, ""):
+            dtypes[name] = dtype
+    return action.with_dtypes(dtypes)
+
+
+def final_obs_in(info: Any) -> Any:
+    """From a vector env's dict, or from a list with a dict for each env; None if it has none."""
+    if isinstance(info, Mapping):
+        return next((info[key] for key in _FINAL_OBS_KEYS if key in info), None)
+    if isinstance(info, (list, tuple)):
+        return np.fromiter(map(final_obs_in, info), object, len(info))
+    return None
+
+
+def final_observations(obs: Part, final_obs: Any, lead: tuple[int, ...], ended: np.ndarray) -> list[np.ndarray]:
+    """The columns of the final observations at the flat indexes `ended`.
+
+    `final_obs` is dense, like the observations, or has an object for each env, which is None for those that run on.
+    """
+    if len(lead) == 1 and isinstance(final_obs, list) and obs.signature.node.kind != "list":
+        entries: Any = final_obs
+    elif lead and isinstance(final_obs, np.ndarray) and final_obs.dtype == object and final_obs.shape == lead:
+        entries = final_obs.reshape(-1)
+    else:
+        return [column[ended] for column in obs.columns(final_obs, lead)]
+    if len(entries) != math.prod(lead):
+        raise InvalidInputError(f"final_obs has {len(entries)} entries for {math.prod(lead)} envs")
+    if missing := [index for index in ended.tolist() if entries[index] is None]:
+        raise InvalidInputError(f"env {missing[0] % lead[-1]} has ended, but has no final observation")
+    return [np.concatenate(parts) for parts in zip(*(obs.columns(entries[index], ()) for index in ended.tolist()))]
+
+
+class Games(NamedTuple):
+    """Tells from ALE's frame counters whether it has reset a game. Its flags don't: a lost life may set them too."""
+
+    # For each env; -1 where it is not known.
+    began: np.ndarray  # the frame at which its game began
+    frames: np.ndarray  # how far that game has come
+
+    @classmethod
+    def unknown(cls, num_envs: int) -> "Games":
+        return cls(*np.full((2, num_envs), -1, np.int64))
+
+    def all_go_on(self, info: Mapping[str, Any]) -> bool:
+        """The usual case, told cheaply: every env has a row, and it surely goes on with its game."""
+        total = info["frame_number"]
+        own = info["episode_frame_number"]
+        if type(own) is not np.ndarray or own.shape != self.frames.shape or type(total) is not np.ndarray:
+            return False
+        return (total - own).tolist() == self.began.tolist() and not np.count_nonzero(own < self.frames)
+
+    def advanced(self, info: Mapping[str, Any]) -> "Games":
+        """Like `after`, where `all_go_on`."""
+        return Games(self.began, info["episode_frame_number"].copy())
+
+    @staticmethod
+    def read(info: Mapping[str, Any], lead: tuple[int, ...]) -> np.ndarray:
+        """The counters of each row: `began`, and then `frames`."""
+        total, own = (scalars(key, info[key], lead, _INT) for key in ("frame_number", "episode_frame_number"))
+        return np.array([total - own, own])
+
+    def compare(self, envs: np.ndarray, counters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rows that surely go on with their env's game, and those that surely are of a new one."""
+        before = np.concatenate([np.array(self)[:, envs], counters[:, : -len(envs)]], axis=1)
+        known = before[1] >= 0
+        same = (counters[0] == before[0]) & (counters[1] >= before[1])
+        return known & same, known & ~same
+
+    def after(self, envs: np.ndarray, counters: np.ndarray | None) -> "Games":
+        last = np.array(self, np.int64)
+        last[:, envs] = -1 if counters is None else counters[:, -len(envs) :]
+        return Games(*last)
+
+
+class SentActions(NamedTuple):
+    """The actions that the envs of an async pool are working on."""
+
+    columns: list[np.ndarray]  # a row for each env
+    pending: np.ndarray  # whether the env's row awaits its answer
+
+    @classmethod
+    def none(cls, num_envs: int, like: list[np.ndarray]) -> "SentActions":
+        return cls([np.zeros((num_envs, *column.shape[1:]), column.dtype) for column in like], np.zeros(num_envs, bool))
+
+    def pair(
+        self, sent_to: np.ndarray, columns: list[np.ndarray], envs: np.ndarray, is_first: np.ndarray
+    ) -> tuple[list[np.ndarray], "SentActions"]:
+        """Given the actions sent to some envs: those that `envs` have just finished, and what is then pending."""
+        pending = self.pending.copy()
+        pending[sent_to] = True
+        if (lacking := ~pending[envs] & ~is_first).any():
+            raise InvalidInputError(f"env {envs[lacking.argmax()]} has stepped, but the writer saw no action for it")
+        for kept, column in zip(self.columns, columns):
+            kept[sent_to] = column
+        pending[envs] = False
+        return [kept[envs] for kept in self.columns], SentActions(self.columns, pending)

@@ -1,0 +1,84 @@
+"""Checking and casting what users give as a step."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from replay_core.errors import SignatureError
+from replay_core.spec import arrays, tree
+from replay_core.spec.signature import Field, Signature
+
+FLOAT, FLAG = np.dtype(np.float32), np.dtype(bool)
+
+
+def names_of(part: str, signature: Signature) -> list[str]:
+    return [f"{part}/{name}" if name else part for name in signature.names]
+
+
+class Part:
+    """The observation, the action or the extras of a step."""
+
+    def __init__(self, name: str, signature: Signature) -> None:
+        self.name, self.signature, self.names = name, signature, names_of(name, signature)
+        self._shape: Any = signature.fields[0].shape
+        is_one_array = signature.node.kind == "leaf" and not arrays.is_text(signature.fields[0].dtype)
+        self._dtype = signature.fields[0].dtype if is_one_array else np.dtype("V0")
+
+    @classmethod
+    def like(cls, name: str, value: Any, lead: tuple[int, ...]) -> "Part":
+        """From a first value, whose arrays start with the axes `lead`."""
+        try:
+            node, leaves = tree.flatten(value, _is_texts if lead else None)
+            fields = []
+            for leaf, path in zip(leaves, map(tree.path_name, node.paths())):
+                array = arrays.to_numpy(leaf, path)
+                if array.shape[: len(lead)] != lead:
+                    raise SignatureError(f"{tree.describe(path)} has shape {array.shape}, which must start with {lead}")
+                fields.append(Field(array.shape[len(lead) :], arrays.dtype_of(array, path)))
+            return cls(name, Signature(node, fields))
+        except SignatureError as error:
+            raise SignatureError(f"{name}: {error}") from None
+
+    def with_dtypes(self, dtypes: dict[str, np.dtype]) -> "Part":
+        pairs = zip(self.names, self.signature.fields)
+        fields = [Field(field.shape, dtypes.get(name, field.dtype)) for name, field in pairs]
+        return Part(self.name, Signature(self.signature.node, fields))
+
+    def columns(self, value: Any, lead: tuple[int, ...]) -> list[np.ndarray]:
+        """Its arrays, checked and cast, with the axes `lead` made into one."""
+        if type(value) is np.ndarray and value.dtype == self._dtype and value.shape == lead + self._shape:
+            return [value if len(lead) == 1 else value.reshape(math.prod(lead), *self._shape)]
+        try:
+            leaves = tree.flatten_as(self.signature.node, value)
+        except SignatureError as error:
+            raise SignatureError(f"{self.name}: {error}") from None
+        for index, (field, name) in enumerate(zip(self.signature.fields, self.names)):
+            array, shape = arrays.to_numpy(leaves[index], name), field.shape
+            if array.shape != lead + shape:
+                raise SignatureError(f"field {name} has shape {array.shape}, expected {lead + shape}")
+            array = arrays.cast(array, field.dtype, name)
+            if array.dtype == object:
+                arrays.encode_text(array, name)  # refuses now what could not be stored later
+            leaves[index] = array if len(lead) == 1 else array.reshape(math.prod(lead), *array.shape[len(lead) :])
+        return leaves
+
+
+def _is_texts(value: Any) -> bool:
+    """Gymnasium batches a text space as a tuple."""
+    return type(value) is tuple and len(value) > 0 and all(isinstance(each, str) for each in value)
+
+
+def scalars(name: str, value: Any, lead: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Rewards or flags as a flat array of `dtype`."""
+    array = value if type(value) is np.ndarray else arrays.to_numpy(value, name)
+    if array.shape != lead or len(lead) != 1:
+        if array.shape not in (lead, (*lead, 1)):
+            raise SignatureError(f"{name} has shape {array.shape}, expected {lead}")
+        array = array.reshape(-1)
+    if array.dtype == dtype:
+        return array
+    if array.dtype.kind not in "fiubV":
+        hint = ": an env that returns four values has no such flag" if isinstance(array.flat[0], dict) else ""
+        raise SignatureError(f"{name} must be numbers, got dtype {array.dtype}{hint}")
+    return array.astype(dtype)

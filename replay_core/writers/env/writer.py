@@ -1,0 +1,301 @@
+"""One call a step for a whole vector environment."""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from replay_core.client.state import ClientState
+from replay_core.errors import InvalidInputError, SignatureError
+from replay_core.spec import arrays
+from replay_core.spec.kinds import ItemKind
+from replay_core.storage.step_blobs import RESET, STEP
+from replay_core.writers.env import envs as conventions
+from replay_core.writers.env.boundaries import Boundaries, EnvStates
+from replay_core.writers.env.envs import SAME_STEP, SentActions
+from replay_core.writers.env.parts import FLAG, FLOAT, Part, scalars
+from replay_core.writers.env.staging import Entries, StepLog, with_resets
+
+
+class EnvWriter:
+    """Turns the steps of environments into items. Get one from `Client.env_writer`; use it from one thread at a time.
+
+    Steps are copied at the call and sent in the background. A call blocks only while the buffer is full, and an error
+    of the background surfaces at the next call. A call that raises has written nothing; one that Ctrl-C interrupts has
+    written all or nothing. A writer that is dropped closes itself.
+
+    Args:
+        items: For each table, the kind of item to make. The tables share their steps.
+        env: An env or vector env, from which the number of envs and the autoreset mode are read.
+        num_envs: Without `env`. Leave it out for a single env whose values have no batch axis.
+        autoreset: Without `env`: "next_step", "same_step" or "disabled".
+        priority: A function from a batch of new items to their priorities, for kinds that have none of their own.
+        compress: Whether to compress images (uint8 with two or more axes), or the paths of the fields to compress.
+        max_buffer_bytes: Calls block while this much is waiting to be sent.
+        timeout: For each wait: on a full buffer, in `flush` and in `close`, and for a server that is away.
+    """
+
+    def __init__(
+        self,
+        client: ClientState,
+        items: Mapping[str, ItemKind],
+        *,
+        env: Any = None,
+        num_envs: int | None = None,
+        autoreset: Any = None,
+        priority: Callable[[Any], Any] | None = None,
+        compress: bool | Sequence[str] | None = True,
+        max_buffer_bytes: int = 2**25,
+        timeout: float | None = None,
+    ) -> None:
+        self.num_envs, self.autoreset = conventions.read_env(env, num_envs, autoreset)
+        count = self.num_envs or 1
+        self._env = env
+        self._lead: tuple[int, ...] = () if self.num_envs is None else (count,)
+        self._boundaries = Boundaries(env, count, self.autoreset)
+        self._all = self._boundaries.all_envs
+        # The rest changes only in `_commit` and `_commit_reset`, together with the log.
+        self._states = self._boundaries.at_start()
+        self._sent: SentActions | None = None
+        self._obs: Part | None = None
+        self._parts: list[Part] = []  # obs, action and perhaps extras, from the first step on
+        self._early: list[Entries] = []  # resets from before the first step, which fixes the log's fields
+        self._log = StepLog(
+            client,
+            items,
+            count,
+            priority=priority,
+            compress=compress,
+            max_buffer_bytes=max_buffer_bytes,
+            timeout=timeout,
+        )
+        self._sender = self._log.sender
+        weakref.finalize(self, self._sender.close_in_background).atexit = False
+
+    def reset(self, obs: Any, *, mask: Any = None, env_ids: Any = None) -> None:
+        """Start episodes at `obs`. An episode that was running ends as truncated.
+
+        With `mask`, `obs` has a row for every env and only the masked ones are reset. With `env_ids`, it has a row
+        for each of those.
+        """
+        rows = self._all if env_ids is None else self._ids("env_ids", env_ids)
+        lead = self._lead if env_ids is None else (len(rows),)
+        part = self._obs or Part.like("obs", obs, lead)
+        columns = part.columns(obs, lead)
+        envs = rows
+        if mask is not None:
+            chosen = _flags("mask", mask, lead)
+            envs = rows[chosen]
+            columns = [column[chosen] for column in columns]
+        states = self._boundaries.after_reset(self._states, envs, rows)
+        if self._parts:
+            self._log.append([(envs, RESET, columns)], self._commit_reset, part, states, [])
+        else:
+            early = [*self._early, (envs, RESET, [column.copy() for column in columns])]
+            self._log.append([], self._commit_reset, part, states, early)
+
+    def _commit_reset(self, obs: Part, states: EnvStates, early: list[Entries]) -> None:
+        self._obs = obs
+        self._states = states
+        self._early = early
+
+    def step(
+        self,
+        action: Any,
+        obs: Any,
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        info: Any = None,
+        *,
+        final_obs: Any = None,
+        extras: Any = None,
+        continues: Any = None,
+        env_ids: Any = None,
+        action_ids: Any = None,
+    ) -> None:
+        """Record `action` and what the env returned for it: `writer.step(action, *envs.step(action))`.
+
+        Args:
+            final_obs: In same-step mode, the last observations of the episodes that ended, if `info` lacks them.
+            extras: Any nest of arrays that belongs to the action, such as log-probabilities or recurrent state.
+            continues: Marks envs whose end is followed by no reset, as at a lost life. Their next episode starts
+                from `obs`.
+            env_ids: The env of each row, when only some envs have stepped. An env's first row, if it was never reset,
+                is its first observation.
+            action_ids: The envs that `action` and `extras` were sent to, if those are not `env_ids`, as in an async
+                pool. The writer keeps each action until its env answers.
+        """
+        envs = self._all
+        lead = self._lead
+        sent_to = None
+        if env_ids is not None or action_ids is not None or (type(info) is dict and "env_id" in info):
+            envs, lead, sent_to = self._route(info, env_ids, action_ids)
+        self._write(envs, lead, sent_to, action, obs, reward, terminated, truncated, info, final_obs, extras, continues)
+
+    def steps(
+        self,
+        action: Any,
+        obs: Any,
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        info: Any = None,
+        *,
+        final_obs: Any = None,
+        extras: Any = None,
+        continues: Any = None,
+    ) -> None:
+        """The same as T calls of `step`, for arguments with a leading time axis, as a jitted scan returns them."""
+        reward = arrays.to_numpy(reward, "reward")
+        if reward.ndim <= len(self._lead):
+            raise SignatureError(f"reward has shape {reward.shape}, but steps() needs a time axis before {self._lead}")
+        if len(reward):
+            arguments = (action, obs, reward, terminated, truncated, info, final_obs, extras, continues)
+            self._write(self._all, (len(reward), *self._lead), None, *arguments)
+
+    def _ids(self, name: str, value: Any) -> np.ndarray:
+        ids = arrays.to_numpy(value, name)
+        listed = ids.tolist() if ids.ndim == 1 and ids.dtype.kind in "iu" else []
+        if not listed or min(listed) < 0 or max(listed) >= len(self._all) or len(set(listed)) < len(listed):
+            raise InvalidInputError(f"{name} must be distinct integers from 0 to {len(self._all) - 1}, got {ids}")
+        return ids.astype(np.int32)
+
+    def _route(self, info: Any, env_ids: Any, action_ids: Any) -> tuple[np.ndarray, tuple[int, ...], Any]:
+        """The envs of the results, their leading axes, and the envs of the actions if those are others."""
+        told = info.get("env_id") if isinstance(info, Mapping) else None
+        if told is not None and not (np.ndim(told) == 1 and len(told) < len(self._all)):
+            told = None  # no async pool
+        if env_ids is None and told is None:
+            if action_ids is not None:
+                raise InvalidInputError("action_ids= needs env_ids=, which says whose results these are")
+            return self._all, self._lead, None
+        envs = self._ids("env_ids", told if env_ids is None else env_ids)
+        if action_ids is not None:
+            return envs, (len(envs),), self._ids("action_ids", action_ids)
+        if env_ids is None and "episode_frame_number" in info:  # ALE sends actions to the envs that answered last
+            return envs, (len(envs),), self._states.latest
+        if told is not None or (self._boundaries.is_ale and len(envs) < len(self._all)):
+            raise InvalidInputError(
+                "an async pool answers for other envs than it was sent actions for, so say whose the actions are: "
+                "action_ids= the ids that they were sent to, or action_ids=env_ids if they are lined up with the "
+                "results. With ALE's info, you can instead leave out both"
+            )
+        return envs, (len(envs),), None
+
+    def _write(
+        self, envs: np.ndarray, lead: tuple[int, ...], sent_to: np.ndarray | None, action: Any, obs: Any, reward: Any,
+        terminated: Any, truncated: Any, info: Any, final_obs: Any, extras: Any, continues: Any,
+    ) -> None:  # fmt: skip
+        """Rows are flat here: `lead` holds one or more steps of `envs`."""
+        states = self._states
+        if envs is self._all and not states.all_started:
+            raise InvalidInputError(f"env {states.started.argmin()} has stepped before writer.reset(obs) was called")
+        action_lead = lead if sent_to is None else (len(sent_to),)
+        parts = self._parts or self._plan(obs, lead, action, extras, action_lead)
+        observed = parts[0].columns(obs, lead)
+        acted = parts[1].columns(action, action_lead)
+        if (extras is None) != (len(parts) == 2):
+            raise SignatureError("extras must be given at every step or at none")
+        if extras is not None:
+            acted += parts[2].columns(extras, action_lead)
+        reward = scalars("reward", reward, lead, FLOAT)
+        terminated = scalars("terminated", terminated, lead, FLAG)
+        truncated = scalars("truncated", truncated, lead, FLAG)
+        if continues is not None:
+            continues = _flags("continues", continues, lead)
+        if self.autoreset != SAME_STEP and (final_obs is not None or (type(info) is dict and "final_obs" in info)):
+            raise InvalidInputError(f"a final_obs belongs to same-step mode, but autoreset is {self.autoreset!r}")
+
+        is_first, restarted, states = self._boundaries.find(
+            states, envs, lead, terminated | truncated, continues, reward, observed[0], info
+        )
+        last = observed
+        if len(restarted):
+            last = self._with_final_obs(parts[0], observed, lead, restarted, final_obs, info)
+        sent = self._sent
+        if sent_to is not None:
+            acted, sent = (sent or SentActions.none(len(self._all), acted)).pair(sent_to, acted, envs, is_first)
+        entries = _entries(envs, is_first, [*last, *acted, reward, terminated, truncated], restarted, observed)
+        self._log.append(self._early + entries, self._commit, parts, states, sent)
+
+    def _commit(self, parts: list[Part], states: EnvStates, sent: SentActions | None) -> None:
+        self._states = states
+        self._sent = sent
+        if parts is not self._parts:
+            self._obs = parts[0]
+            self._early = []
+            self._parts = parts
+
+    def _plan(
+        self, obs: Any, lead: tuple[int, ...], action: Any, extras: Any, action_lead: tuple[int, ...]
+    ) -> list[Part]:
+        """From the first step, the parts of all steps. If that step is then refused, the next one plans anew."""
+        parts = [self._obs or Part.like("obs", obs, lead)]
+        parts.append(conventions.as_in_space(Part.like("action", action, action_lead), self._env))
+        if extras is not None:
+            parts.append(Part.like("extras", extras, action_lead))
+        parts = self._log.plan(parts)
+        for _, _, columns in self._early:
+            for column, field, name in zip(columns, parts[0].signature.fields, parts[0].names):
+                arrays.cast(column, field.dtype, name)
+        return parts
+
+    @staticmethod
+    def _with_final_obs(
+        obs: Part, observed: list[np.ndarray], lead: tuple[int, ...], rows: np.ndarray, final_obs: Any, info: Any
+    ) -> list[np.ndarray]:
+        """The observations, with the last of an episode in place of the next one's first in `rows`."""
+        final_obs = conventions.final_obs_in(info) if final_obs is None else final_obs
+        if final_obs is None:
+            raise InvalidInputError(
+                "an episode ended in same-step mode, where obs is already the next episode's, and there is no final "
+                "observation: pass the env's info, or final_obs=. If the env has none and next_obs at an end does not "
+                "matter, say so with final_obs=obs"
+            )
+        columns = [column.copy() for column in observed]
+        for column, finals in zip(columns, conventions.final_observations(obs, final_obs, lead, rows)):
+            column[rows] = finals
+        return columns
+
+    def flush(self, *, timeout: float | None = None) -> None:
+        """Block until every complete item is in its table. Episodes run on."""
+        self._sender.flush(timeout)
+
+    def close(self) -> None:
+        """End the running episodes as truncated, and flush. If that times out, it can be called again."""
+        self._sender.close()
+
+    def __enter__(self) -> "EnvWriter":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        self._sender.__exit__(kind, *exception)
+
+
+def _entries(
+    envs: np.ndarray, is_first: np.ndarray, columns: list[np.ndarray], restarted: np.ndarray, observed: list[np.ndarray]
+) -> list[Entries]:
+    """An entry for each row, and after each step one for each env that it has `restarted`."""
+    if len(is_first) == len(envs):
+        entries: list[Entries] = [(envs, is_first, columns)]  # True and False are RESET and STEP
+        if len(restarted):
+            entries.append((envs[restarted], RESET, [column[restarted] for column in observed]))
+        return entries
+    row_envs = np.tile(envs, len(is_first) // len(envs))
+    if not len(restarted):
+        return [(row_envs, is_first, columns)]
+    before = (restarted // len(envs) + 1) * len(envs)
+    firsts = [column[restarted] for column in observed]
+    entry_envs, kinds, merged = with_resets(row_envs, columns, before, row_envs[restarted], firsts)
+    kinds[kinds == STEP] = is_first
+    return [(entry_envs, kinds, merged)]
+
+
+def _flags(name: str, value: Any, lead: tuple[int, ...]) -> np.ndarray:
+    """Refuses a list of env numbers, which could pass for flags."""
+    array = arrays.to_numpy(value, name)
+    if array.dtype.kind in "iu" and array.size and not 0 <= array.min() <= array.max() <= 1:
+        raise InvalidInputError(f"{name} must have a flag for each env, got {array}")
+    return scalars(name, array, lead, FLAG)

@@ -1,0 +1,7 @@
+"""The trajectory writer, whose items may take any steps of any columns."""
+
+import functools
+
+from replay_core.moved import find
+
+__getattr__ = functools.partial(find, __name__)

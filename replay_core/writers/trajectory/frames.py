@@ -1,0 +1,45 @@
+"""Compressing a trajectory writer's images, each against the earlier ones of its column."""
+
+import math
+
+import numpy as np
+
+from replay_core.errors import OutOfMemoryError
+from replay_core.storage.stacks import StackWriter
+from replay_core.storage.step_blobs import STEP
+from replay_core.storage.store import BlobStore
+from replay_core.writers.trajectory.history import Cell, Kind
+
+_SMALLEST_IMAGE, _DEEPEST_STACK = 1600, 16
+
+
+def count_frames(kind: Kind) -> int:
+    """How many images a value is: 0 for other data, and several if its first axis may be a stack of frames.
+
+    The coder compares bytes, so a wrong guess costs only space.
+    """
+    shape = kind.shape
+    if len(shape) < 2 or kind.dtype != np.uint8 or math.prod(shape) < _SMALLEST_IMAGE:
+        return 0
+    is_stack = len(shape) > 2 and shape[0] <= _DEEPEST_STACK and math.prod(shape[1:]) >= _SMALLEST_IMAGE
+    return shape[0] if is_stack else 1
+
+
+class FrameCoder:
+    """Stores cells of one kind. It holds the blobs that it compares with until `forget`."""
+
+    def __init__(self, store: BlobStore, kind: Kind) -> None:
+        self.kind = kind
+        self._depth = count_frames(kind)
+        self._stacks = StackWriter(store, 1, self._depth, math.prod(kind.shape) // self._depth, is_coded=True)
+
+    def add(self, cells: list[Cell]) -> None:
+        count, data = len(cells), np.frombuffer(b"".join([cell.data for cell in cells]), np.uint8)
+        refs = np.zeros((count, 2 * self._depth), np.int32)
+        if not self._stacks.add(data, np.zeros(count, np.int32), np.full(count, STEP, np.int8), refs, 0):
+            raise OutOfMemoryError(f"no memory for {len(data)} more bytes of frames")
+        for cell, own in zip(cells, refs):
+            cell.refs = own.tobytes()
+
+    def forget(self) -> None:
+        self._stacks.forget()

@@ -1,0 +1,149 @@
+"""Staging a trajectory writer's items, and turning them into rows on the sender's thread."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from replay_core.client.state import ClientState
+from replay_core.protocol.calls import NO_PRIORITIES, Admission
+from replay_core.spec import arrays
+from replay_core.storage.packed import NO_INT32, ItemView
+from replay_core.sync import complete
+from replay_core.writers.jobs import Job
+from replay_core.writers.sender import Sender
+from replay_core.writers.trajectory.frames import FrameCoder, count_frames
+from replay_core.writers.trajectory.history import Cell, Kind, Retired
+from replay_core.writers.trajectory.items import Plan
+
+Item = tuple[Plan, list[Cell], float | None]  # the last is the priority
+
+_BATCH_ITEMS = 1024
+_BATCH_BYTES = 2**21
+# What the Python objects of a waiting item cost, roughly.
+_CELL_BYTES = 8
+_ITEM_BYTES = 256
+
+
+class Packer:
+    """The half of a writer that the sender's thread refers to, so that the other half can be collected.
+
+    A cell gets its rows when the first item that uses it is packed, and keeps them until it is `retired`. Retired cells
+    travel with the items staged before them, so no item outlives its rows and no cell is stored twice.
+    """
+
+    def __init__(self, client: ClientState, admission: Admission, max_buffer_bytes: int, timeout: float | None) -> None:
+        self.items: list[Item] = []
+        self.retired: Retired = {}
+        self.appended = 0  # bytes of steps since items were last handed over
+        self._item_bytes = 0
+        self._overhead = 0
+        self._coders: dict[object, FrameCoder] = {}  # by column
+        self.sender = Sender(
+            client, self._collect, self._unsent, max_buffer_bytes=max_buffer_bytes, timeout=timeout, admission=admission
+        )
+        self._batch_bytes = min(_BATCH_BYTES, self.sender.max_buffer_bytes // 4)
+        self._worker = self.sender.worker
+        self.sender.start()
+
+    def stage(self, item: Item) -> None:
+        """Call with the sender's lock held."""
+        plan, cells, _ = item
+        for cell in cells:
+            cell.used = True
+        self._item_bytes += plan.nbytes
+        self._overhead += _ITEM_BYTES + _CELL_BYTES * len(cells)
+        complete(self._add, item)
+        if len(self.items) >= _BATCH_ITEMS or self.appended + self._overhead >= self._batch_bytes:
+            self._collect()
+
+    def _add(self, item: Item) -> None:
+        if not self.items or self.items[-1] is not item:
+            self.items.append(item)
+        item[0].target.accept(item[0])
+
+    def _unsent(self) -> int:
+        return len(self.items)
+
+    def _collect(self) -> None:
+        if self.items or self.retired:
+            # Items share steps, and steps may be left unused: each sum is too large in one of those cases.
+            nbytes = self._overhead + min(self.appended, self._item_bytes)
+            complete(self._hand_over, functools.partial(self._send, self.items, self.retired), nbytes, len(self.items))
+
+    def _hand_over(self, job: Job, nbytes: int, count: int) -> None:
+        self.sender.submit(job, nbytes, count)
+        self.items = []
+        self.retired = {}
+        self._item_bytes = 0
+        self._overhead = 0
+        if count:
+            self.appended = 0
+
+    def _send(self, items: list[Item], retired: Retired) -> None:
+        self._store(list({cell: None for item in items for cell in item[1] if cell.refs is None}))
+        for run in _runs(items):
+            self._put(run)
+        if refs := b"".join([cell.refs for cell in retired if cell.refs]):
+            self._worker.store.release(np.frombuffer(refs, np.int32))
+
+    def _store(self, cells: list[Cell]) -> None:
+        plain: list[Cell] = []
+        images: dict[tuple[object, Kind], list[Cell]] = {}
+        for cell in cells:
+            if type(cell.data) is not bytes:
+                lengths, text = arrays.encode_text(cell.data)
+                cell.refs = self._worker.store.add(text, lengths).tobytes()
+            elif not cell.data:
+                cell.refs = b""
+            elif len(cell.kind[0]) > 1 and count_frames(cell.kind):
+                images.setdefault((cell.column, cell.kind), []).append(cell)
+            else:
+                plain.append(cell)
+        ids = self._add_rows([cell.data for cell in plain]).tobytes()
+        for start, cell in zip(range(0, len(ids), 4), plain):
+            cell.refs = ids[start : start + 4]
+        for (column, kind), frames in images.items():
+            self._coder(column, kind).add(frames)
+
+    def _coder(self, column: object, kind: Kind) -> FrameCoder:
+        coder = self._coders.get(column)
+        if coder is None or coder.kind != kind:
+            if coder is not None:
+                coder.forget()
+            coder = self._coders[column] = FrameCoder(self._worker.store, kind)
+        return coder
+
+    def _add_rows(self, rows: list[bytes]) -> np.ndarray:
+        if not rows:
+            return NO_INT32
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+        return self._worker.store.add(np.frombuffer(b"".join(rows), np.uint8), lengths)
+
+    def _put(self, items: list[Item]) -> None:
+        plans, selections, priorities = zip(*items)
+        join: Any = b"".join
+        heads = self._add_rows([plan.counts + join([c.refs for c in cells]) for plan, cells in zip(plans, selections)])
+        layouts = {layout: index for index, layout in enumerate(dict.fromkeys(plan.layout for plan in plans))}
+        layout_of = np.array([layouts[plan.layout] for plan in plans], np.int32) if len(layouts) > 1 else NO_INT32
+        view = ItemView(self._worker.store.blobs, heads, list(layouts), layout_of)
+        values = NO_PRIORITIES if priorities[0] is None else np.array(priorities, np.float64)
+        self._worker.put(plans[0].target.name, view, values)
+        self._worker.store.release(heads)
+
+
+def _runs(items: list[Item]) -> Iterator[list[Item]]:
+    """Split items into inserts, keeping each table's order.
+
+    Tables that can block also keep their order among each other: one may be waiting for a reader of another.
+    """
+    free: dict[str, list[Item]] = {}
+    ordered: list[Item] = []
+    for item in items:
+        target = item[0].target
+        (ordered if target.may_block else free.setdefault(target.name, [])).append(item)
+    for group in (*free.values(), ordered):
+        for _, run in itertools.groupby(group, lambda item: (item[0].target, item[2] is None)):
+            yield list(run)

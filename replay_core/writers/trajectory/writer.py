@@ -1,0 +1,145 @@
+"""The general writer, whose items may take any steps of any columns."""
+
+import math
+import weakref
+from typing import Any
+
+import numpy as np
+
+from replay_core.client.state import ClientState, check_name
+from replay_core.errors import InvalidInputError
+from replay_core.limits import check_int, check_timeout
+from replay_core.protocol.calls import Admission
+from replay_core.sync import complete
+from replay_core.writers.trajectory.history import Cell, ColumnHistory, Kind
+from replay_core.writers.trajectory.items import Target
+from replay_core.writers.trajectory.packer import Packer
+from replay_core.writers.trajectory.steps import Steps
+
+
+class TrajectoryWriter:
+    """Keeps the latest steps as columns, and makes items that refer to them. A step is sent and stored once.
+
+    Get one from `Client.trajectory_writer`, and use it from one thread at a time. Items are sent in the background: by
+    size, on a short timer, and before the same client samples. A writer that is dropped still sends what it has.
+
+    Args:
+        keep: How many of its newest values each column keeps for items to use.
+        bulk: The steps are recorded data: a ratio limiter neither holds their items nor asks for samples of them.
+        max_buffer_bytes: `append` and `create_item` block while this much is waiting to be sent.
+        timeout: For each call that waits. Nothing is lost when it runs out.
+    """
+
+    def __init__(
+        self,
+        client: ClientState,
+        keep: int,
+        *,
+        bulk: bool = False,
+        max_buffer_bytes: int = 2**28,
+        timeout: float | None = None,
+    ) -> None:
+        keep = check_int("keep", keep)
+        self._client = client
+        self._packer = Packer(client, Admission.BULK if bulk else Admission.ASK, max_buffer_bytes, timeout)
+        self._sender = self._packer.sender
+        self._steps = Steps(keep, self._packer)
+        self._targets: dict[str, Target] = {}
+        self._episode = _new_episode()
+        weakref.finalize(self, self._sender.close_in_background).atexit = False
+
+    @property
+    def history(self) -> Any:
+        """The columns, nested like all steps so far together.
+
+        Index one by step with an integer, a slice or a list, to get a `TrajectoryColumn`.
+        """
+        return self._steps.history()
+
+    @property
+    def episode_steps(self) -> int:
+        """The steps completed since the last `end_episode`."""
+        return self._steps.completed
+
+    def append(self, step: Any, *, partial: bool = False) -> None:
+        """Copy a nest of values into the columns. Any field may be new, left out or None.
+
+        With `partial`, the step stays open, and the next `append` adds other fields to it.
+        """
+        self._sender.stage(self._append, self._steps.read(step), partial)
+
+    def _append(self, cells: list[tuple[ColumnHistory, Cell]], partial: bool) -> None:
+        self._packer.appended += self._steps.write(cells, partial, self._packer.retired)
+
+    def create_item(self, table: str, item: Any, *, priority: float | None = None) -> None:
+        """Queue an item: a nest of `TrajectoryColumn`s, which are cast to the table's signature.
+
+        `priority` defaults to the largest live one. The item is checked now, and goes in as the limiter admits it.
+        """
+        target = self._targets.get(check_name(table)) or self._find(table)
+        try:
+            if priority is not None and not (type(priority) is float and 0 <= priority < target.rules.priority_limit):
+                priority = float(target.rules.check_priorities(priority, 1)[0])
+            plan, cells = target.prepare(item, self._episode)
+            if plan.nbytes > (limit := target.rules.info.max_bytes or math.inf):
+                raise InvalidInputError(f"the item takes {plan.nbytes} bytes, but max_bytes is {limit}")
+        except InvalidInputError as error:
+            raise type(error)(f"table {table!r}: {error}") from None
+        self._sender.stage(self._packer.stage, (plan, cells, priority))
+
+    def _find(self, table: str) -> Target:
+        rules = self._client.rules(table, self._client.begin(f"create_item in {table!r}", self._sender.timeout))
+        self._targets[table] = Target(rules, self._packer)
+        return self._targets[table]
+
+    def configure(self, path: tuple[Any, ...], *, keep: int) -> ColumnHistory:
+        """Give one column its own `keep`, before or after its first value, and return its history.
+
+        `path` holds the keys that lead to it in a step, such as `("obs", "pixels")`.
+        """
+        if not isinstance(path, tuple):
+            raise InvalidInputError(f"path must be a tuple of keys, such as ({path!r},), got {path!r}")
+        keep = check_int("keep", keep)
+        column = self._steps.column(path)
+        self._sender.lock.run(complete, self._set_keep, column, keep)
+        return column
+
+    def _set_keep(self, column: ColumnHistory, keep: int) -> None:
+        column.keep = keep
+        column.trim(keep, self._packer.retired)
+
+    def flush(self, *, max_pending: int = 0, timeout: float | None = None) -> None:
+        """Block until all but `max_pending` of the items are in their tables. After a timeout they are still sent."""
+        if check_int("max_pending", max_pending, 0) and self._sender.unconfirmed() <= max_pending:
+            self._sender.check(math.inf)
+            return  # sending now would only make the messages small
+        self._sender.flush(check_timeout(timeout), allow_pending=max_pending)
+
+    def end_episode(self, *, clear: bool = True) -> None:
+        """Close any open step and begin a new episode. Unless `clear` is false, no later item can reach back."""
+        self._sender.check(math.inf)
+        self._sender.lock.run(complete, self._end_episode, clear, self._episode, _new_episode())
+
+    def _end_episode(self, clear: bool, ending: Cell, beginning: Cell) -> None:
+        self._steps.end_episode(clear, self._packer.retired)
+        if ending.used:
+            self._packer.retired[ending] = None
+        self._episode = beginning
+
+    def close(self, *, drop_blocked: bool = False) -> None:
+        """Flush, and end the writer. If the flush times out, the writer stays open.
+
+        With `drop_blocked`, items that a limiter or an absent server holds up are soon dropped, and that is logged.
+        """
+        self._sender.close(failing=drop_blocked)
+
+    def __enter__(self) -> "TrajectoryWriter":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        self._sender.__exit__(kind)
+
+
+def _new_episode() -> Cell:
+    """A byte that all items of an episode refer to, which is how a table counts its episodes."""
+    return Cell(Kind((), np.dtype(np.uint8)), b"\0", None)
