@@ -19,6 +19,7 @@ from replay_core.sync import complete
 if TYPE_CHECKING:
     from replay_core.spec.kinds import ItemKind
     from replay_core.writers.env.writer import EnvWriter
+    from replay_core.writers.trajectory.writer import TrajectoryWriter
 
 Address = str | Callable[[], str]
 
@@ -73,17 +74,33 @@ class Client(TableClient):
             seed=seed, lease=lease,
         )  # fmt: skip
 
-    def env_writer(self, items: "Mapping[str, ItemKind]", **options: Any) -> "EnvWriter":
+    def env_writer(
+        self,
+        items: "Mapping[str, ItemKind]",
+        *,
+        env: Any = None,
+        num_envs: int | None = None,
+        autoreset: Any = None,
+        priority: Callable[[Any], Any] | None = None,
+        compress: bool | Sequence[str] | None = True,
+        max_buffer_bytes: int = 2**25,
+        timeout: float | None = None,
+    ) -> "EnvWriter":
         """A writer that turns the steps of a vector environment into items. `EnvWriter` documents the options."""
         from replay_core.writers.env.writer import EnvWriter
 
-        return EnvWriter(self._state, items, **options)
+        return EnvWriter(
+            self._state, items, env=env, num_envs=num_envs, autoreset=autoreset, priority=priority, compress=compress,
+            max_buffer_bytes=max_buffer_bytes, timeout=timeout,
+        )  # fmt: skip
 
-    def trajectory_writer(self, *args: Any, **options: Any) -> Any:
+    def trajectory_writer(
+        self, keep: int, *, bulk: bool = False, max_buffer_bytes: int = 2**28, timeout: float | None = None
+    ) -> "TrajectoryWriter":
         """A writer whose items may take any steps of any columns. `TrajectoryWriter` documents the options."""
         from replay_core.writers.trajectory.writer import TrajectoryWriter
 
-        return TrajectoryWriter(self._state, *args, **options)
+        return TrajectoryWriter(self._state, keep, bulk=bulk, max_buffer_bytes=max_buffer_bytes, timeout=timeout)
 
     def checkpoint_on_signal(self, *signals: int, path: str | os.PathLike[str] | None = None) -> None:
         """Save a checkpoint when one of these signals arrives, SIGTERM by default, and then let the signal take effect.

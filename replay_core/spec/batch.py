@@ -4,7 +4,10 @@ from typing import Any, NamedTuple
 
 
 class SampleInfo(NamedTuple):
-    """One entry for each row of a batch, as of the moment that the batch was handed over."""
+    """One entry for each row of a batch, as of the moment that the batch was handed over.
+
+    The arrays are NumPy's, or those of an adapter's framework.
+    """
 
     key: Any  # int64
     probability: Any  # float64: the chance that one draw had of picking this item
@@ -29,5 +32,5 @@ class MixedInfo(NamedTuple):
 class Batch(NamedTuple):
     """`data` nests as the inserted items did, with a leading axis of rows. It is the caller's to keep and change."""
 
-    info: Any  # a SampleInfo or a MixedInfo
+    info: SampleInfo | MixedInfo
     data: Any

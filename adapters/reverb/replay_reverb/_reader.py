@@ -278,7 +278,7 @@ def _join(parts: list[Rows]) -> Rows:
     return [np.concatenate(field) for field in zip(*parts)]
 
 
-def _info_of(info: rc.SampleInfo) -> Rows:
+def _info_of(info: rc.SampleInfo | rc.MixedInfo) -> Rows:
     times = info.times_sampled.astype(np.int32)
     return [info.key.view(np.uint64), info.probability, info.table_size, info.priority, times]
 
