@@ -1,12 +1,12 @@
 """Small tables for the adapters' tests. Imports no framework."""
 
 import collections
-import time
 
 import ml_dtypes
 import numpy as np
 
 import replay_core as rc
+from tests.core.support import LONG
 
 Pair = collections.namedtuple("Pair", "left right")
 TEXTS = ["", "naïve", "a\0"]
@@ -44,6 +44,8 @@ def insert_ragged(client, lengths):
         client.insert("t", {"steps": np.ones((1, length), np.float32)})
 
 
-def settle():
-    """Gives whatever reads ahead the time to do so. No test passes or fails by its length."""
-    time.sleep(0.15)
+def settle(client):
+    """Wait until this client's loaders have read ahead."""
+    for loader in client._core.live_loaders():
+        if task := getattr(loader._source, "_read_ahead", None):
+            assert task.done.wait(LONG)

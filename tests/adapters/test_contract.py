@@ -1,5 +1,6 @@
 """What every adapter promises, in every mode."""
 
+import gc
 import math
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 import replay_core as rc
+from replay_tf import _clients
 from tests.adapters.pipelines import ALL, DATASETS, MAIN, OPS, SPAWN
 from tests.adapters.tables import numbered, prioritized, settle
 
@@ -14,6 +16,14 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:.*(pin_memory|os.fork|worker processes in total)"),
     pytest.mark.timeout(300),
 ]
+
+
+@pytest.fixture
+def no_shared_connections():
+    """TensorFlow's datasets have no `close`, so the adapter keeps a client for each address."""
+    yield
+    _clients._connect.cache_clear()
+    gc.collect()
 
 
 def modes(chosen):
@@ -29,7 +39,7 @@ def test_next_batch_reflects_another_clients_update(serve_both, through):
             info, data = next(batches)
             assert data["x"].tolist() == [wanted] * 16
             assert info.priority.tolist() == [1] * 16
-            settle()
+            settle(client)
             other.update_priorities("t", keys, [wanted, 1 - wanted])
 
 
@@ -39,7 +49,7 @@ def test_next_stack_of_minibatches_reflects_an_update(serve_both, through):
     keys = numbered(client, 3, priorities=[1, 0, 0])
     with through(client, "t", (20, 8), beta=1.0, prefetch=True) as (batches, _):
         assert np.array_equal(next(batches).data["x"], np.zeros((20, 8)))
-        settle()
+        settle(client)
         serve_both.another(client).update_priorities("t", keys, [0, 1, 9])
         info, data = next(batches)
     assert set(data["x"].flat) == {1, 2}
@@ -66,7 +76,7 @@ def test_reading_ahead_takes_nothing_from_a_queue(serve_both, through):
     numbered(client, 100)
     with through(client, "t", 8, prefetch=True) as (batches, _):
         assert [x for _ in range(3) for x in next(batches).data["x"]] == list(range(24))
-        settle()
+        settle(client)
     assert client.sample("t", 76, timeout=5).data["x"].tolist() == list(range(24, 100))
 
 
@@ -121,7 +131,7 @@ def test_epochs_with_spawned_workers(through):
 
 
 @modes(MAIN | OPS)
-def test_an_address_stands_for_a_client(through):
+def test_an_address_stands_for_a_client(through, no_shared_connections):
     with rc.Server([prioritized()]) as server, rc.connect(server.address) as client:
         keys = numbered(client, 1)
         with through(server.address, "t", 2) as (batches, update):
@@ -130,7 +140,7 @@ def test_an_address_stands_for_a_client(through):
 
 
 @modes(MAIN | OPS)
-def test_a_list_of_addresses_is_one_service(through):
+def test_a_list_of_addresses_is_one_service(through, no_shared_connections):
     with rc.Server([rc.Table("t", 9, sampler=rc.Prioritized(1.0))]) as one, rc.Server([prioritized()]) as two:
         with rc.connect(one.address) as first, rc.connect(two.address) as second:
             numbered(first, 1)
@@ -143,7 +153,7 @@ def test_a_list_of_addresses_is_one_service(through):
 
 
 @modes(MAIN | OPS)
-def test_a_client_brings_its_token_and_stays_open(through):
+def test_a_client_brings_its_token_and_stays_open(through, no_shared_connections):
     token = "a-long-enough-secret"
     with rc.Server([prioritized()], token=token) as server, rc.connect(server.address, token=token) as client:
         numbered(client, 1, start=3)

@@ -133,7 +133,7 @@ def test_use_inside_a_trace_is_refused(client):
 def test_sharding_over_several_devices():
     run(
         """
-        import contextlib, jax, numpy as np, pytest, replay_core as rc
+        import jax, numpy as np, pytest, replay_core as rc
         from jax.sharding import Mesh, NamedSharding, PartitionSpec
         from replay_jax import ReplayIterator
         from tests.adapters.tables import prioritized, settle
@@ -152,7 +152,7 @@ def test_sharding_over_several_devices():
                             for leaf in jax.tree.leaves(batch):
                                 assert [s.data.shape[: len(part)] for s in leaf.addressable_shards] == [part] * 4
                             assert all((np.asarray(leaf) == wanted).all() for leaf in batch.data.values())
-                            settle()
+                            settle(client)
                             updater.update_priorities("t", keys, [wanted, 1 - wanted])
                         batches.update_priorities(batch.info.key, batch.info.weight * 5)
                     assert client.get("t", keys).info.priority.tolist() == [5, 1]

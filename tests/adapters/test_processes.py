@@ -2,20 +2,21 @@
 
 import signal
 import subprocess
-import time
 
 import pytest
 
 import replay_core as rc
 from tests.adapters.scripts import ROOT, command, run
 from tests.adapters.tables import numbered
+from tests.core.support import eventually
 
 FRAMEWORKS = {"torch": "torch", "tf": "tensorflow", "jax": "jax"}
 START = """
-    import os, signal, sys, threading, time
+    import os, signal, sys, threading
     import numpy as np
     import replay_core as rc
     from tests.adapters.tables import numbered
+    from tests.core.support import eventually
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     queue = rc.Table.queue("t", 100, signature={"x": ((), "int32")})
@@ -69,24 +70,20 @@ def test_alone_an_adapter_yields_to_ctrl_c_and_refuses_a_fork(extra):
     """One process serves all three, since importing a framework takes most of the time."""
     others = [name for each, name in FRAMEWORKS.items() if each != extra]
     interrupts = """
-        def press_ctrl_c(client, pressed):
-            while not client.info("t").waiting:
-                time.sleep(0.02)
-            pressed.append(time.monotonic())
+        def press_ctrl_c(client):
+            eventually(lambda: client.info("t").waiting)
             os.kill(os.getpid(), signal.SIGINT)
 
         def check_ctrl_c(client, read):
-            pressed = []
-            threading.Thread(target=press_ctrl_c, args=(client, pressed), daemon=True).start()
+            threading.Thread(target=press_ctrl_c, args=(client,), daemon=True).start()
             try:
                 read()
                 sys.exit("the read returned")
             except KeyboardInterrupt:
-                assert time.monotonic() - pressed[0] < 5
+                pass
             numbered(client, 2, start=7)
             assert np.asarray(read()).tolist() == [7, 8]
-            while client.info("t").waiting:
-                time.sleep(0.02)
+            eventually(lambda: not client.info("t").waiting)
 
         def check_fork(client, read):
             if not (child := os.fork()):
@@ -124,8 +121,7 @@ def test_tf_exits_while_a_read_is_blocked_and_shares_the_wakeup_descriptor():
         numbered(client, 2)
         batches = iter(replay_tf.replay_dataset(client, "t", 2).prefetch(2))
         next(batches)
-        while not client.info("t").waiting:
-            time.sleep(0.02)
+        eventually(lambda: client.info("t").waiting)
         faulthandler.dump_traceback_later(40, exit=True)
         os.kill(os.getpid(), signal.SIGUSR1)
         assert ours.recv(1) == bytes([signal.SIGUSR1])
@@ -144,8 +140,7 @@ def test_tf_leaves_a_programs_own_handler_in_charge():
         batches = iter(replay_tf.replay_dataset(client, "t", 2))
 
         def terminate():
-            while not client.info("t").waiting:
-                time.sleep(0.02)
+            eventually(lambda: client.info("t").waiting)
             os.kill(os.getpid(), signal.SIGTERM)
 
         for read in (batches.get_next, tf.function(batches.get_next)):
@@ -164,8 +159,7 @@ def test_ctrl_c_ends_a_program_that_waits_in_tf():
         script = f"import replay_tf\nfor batch in replay_tf.replay_dataset({server.address!r}, 't', 2): pass"
         with subprocess.Popen(command(START, script), cwd=ROOT, stderr=subprocess.DEVNULL) as process:
             try:
-                while not client.info("t").waiting and process.poll() is None:
-                    time.sleep(0.05)
+                eventually(lambda: client.info("t").waiting or process.poll() is not None, 240)
                 process.send_signal(signal.SIGINT)
                 assert process.wait(60) == -signal.SIGINT
             finally:

@@ -118,7 +118,7 @@ def test_keras_fit_reads_nothing_ahead():
         model.compile("sgd", "mse")
 
         def note(step, logs):
-            settle()
+            settle(client)
             sizes.append(client.info("t").size)
 
         callback = tf.keras.callbacks.LambdaCallback(on_train_batch_end=note)

@@ -7,10 +7,11 @@ from pathlib import Path
 import replay_core
 
 PACKAGE = str(Path(replay_core.__file__).parent)
+ADAPTERS = str(Path(PACKAGE).with_name("adapters"))
 
 
 class Interrupt:
-    """Ctrl-C at the `number`-th line of the package that this thread runs within `call`."""
+    """Ctrl-C at the `number`-th line of the core or an adapter that this thread runs within `call`."""
 
     def __init__(self, number):
         self.where = None
@@ -33,7 +34,7 @@ class Interrupt:
         return result
 
     def _on_call(self, frame, event, argument):
-        return self._on_line if frame.f_code.co_filename.startswith(PACKAGE) else None
+        return self._on_line if frame.f_code.co_filename.startswith((PACKAGE, ADAPTERS)) else None
 
     def _on_line(self, frame, event, argument):
         if event == "line":

@@ -1,6 +1,5 @@
 """The iterator."""
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +7,8 @@ import jax
 import numpy as np
 
 import replay_core as rc
+from replay_core.client.handover import Handover, hand_over
+from replay_core.loader.loader import next_batch
 from replay_jax._transfer import Transfer
 
 
@@ -19,7 +20,8 @@ class ReplayIterator:
         batch_size: Rows, or a shape such as `(20, 256)` for 20 updates in one `scan`.
         sharding: A device, or a sharding of the batch's axes. By default arrays go to the default device.
         transform: A function from a `Batch` of NumPy arrays to another, which runs before the transfer.
-        **options: The other options of `Client.loader`.
+
+    The other options are those of `Client.loader`.
     """
 
     def __init__(
@@ -30,16 +32,29 @@ class ReplayIterator:
         *,
         sharding: Any = None,
         transform: Callable[[rc.Batch], rc.Batch] | None = None,
-        **options: Any,
+        beta: float | Callable[[int], float] = 0.4,
+        normalize: str = "batch",
+        prefetch: bool | int | None = None,
+        max_lag: int = 0,
+        num_batches: int | None = None,
+        start_step: int = 0,
+        timeout: float | None = None,
+        epochs: float | None = None,
+        drop_last: bool = False,
+        seed: int | None = None,
+        lease: float | None = None,
     ) -> None:
         if transform is not None and not callable(transform):
             raise rc.InvalidInputError(f"transform must be a function of a batch, got {transform!r}")
-        with contextlib.ExitStack() as stack:
-            if not isinstance(client, rc.Client):
-                client = stack.enter_context(rc.connect(client))
-            self._loader = stack.enter_context(client.loader(table, batch_size, **options))
-            self._transfer, self._transform = Transfer(sharding, self._loader.batch_shape), transform
-            self._stack = stack.pop_all()
+        connected = client if isinstance(client, rc.Client) else rc.connect(client)
+        self._loader = connected.loader(
+            table, batch_size, beta=beta, normalize=normalize, prefetch=prefetch, max_lag=max_lag,
+            num_batches=num_batches, start_step=start_step, timeout=timeout, epochs=epochs, drop_last=drop_last,
+            seed=seed, lease=lease,
+        )  # fmt: skip
+        self._owned: rc.Client | rc.Loader = self._loader if connected is client else connected
+        self._transfer = Transfer(sharding, self._loader.batch_shape)
+        self._transform = transform
 
     @property
     def tables(self) -> tuple[str, ...]:
@@ -56,7 +71,10 @@ class ReplayIterator:
 
     def __next__(self) -> rc.Batch:
         """Blocks until the limiter admits the batch, and the updates that it must reflect have been computed."""
-        batch = next(self._loader)
+        return hand_over(self._draw)
+
+    def _draw(self, handover: Handover) -> rc.Batch:
+        batch = next_batch(handover, self._loader)
         if self._transform is not None:
             batch = self._transform(batch)
             if not isinstance(batch, rc.Batch):
@@ -66,11 +84,18 @@ class ReplayIterator:
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """Queue an update, without waiting for the device to compute it. Call this outside `jit`."""
-        if isinstance(keys, jax.core.Tracer) or isinstance(priorities, jax.core.Tracer):
-            raise rc.InvalidInputError(
-                "update_priorities was called while JAX traced a function: return the priorities, and call it outside"
-            )
+        _refuse_tracers("update_priorities", keys, priorities)
         self._loader.update_priorities(keys, priorities)
+
+    def ack(self, keys: Any) -> None:
+        """End the leases of items that have been dealt with. It arrives with the next batch, `flush` or `close`."""
+        _refuse_tracers("ack", keys)
+        self._loader.ack(keys)
+
+    def nack(self, keys: Any) -> None:
+        """Put leased items back in their place. It arrives as `ack` does."""
+        _refuse_tracers("nack", keys)
+        self._loader.nack(keys)
 
     def flush(self, *, timeout: float | None = None) -> None:
         """Block until every update given so far is in the table."""
@@ -78,10 +103,17 @@ class ReplayIterator:
 
     def close(self) -> None:
         """Flush the updates and stop reading ahead. A client that was passed in stays open."""
-        self._stack.close()
+        self._owned.close()
 
     def __enter__(self) -> "ReplayIterator":
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        self._stack.__exit__(*exception)
+        self._owned.__exit__(*exception)
+
+
+def _refuse_tracers(call: str, *arguments: Any) -> None:
+    if any(isinstance(argument, jax.core.Tracer) for argument in arguments):
+        raise rc.InvalidInputError(
+            f"{call} was called while JAX traced a function: return its arguments, and call it outside"
+        )

@@ -33,8 +33,9 @@ class Transfer:
     def __init__(self, sharding: Any, batch_shape: Sequence[int]) -> None:
         if isinstance(sharding, jax.Device):
             sharding = jax.sharding.SingleDeviceSharding(sharding)
-        self._sharding, self._batch_shape = sharding, tuple(batch_shape)
-        self._small: dict[int, tuple[int, ...]] | None = None
+        self._sharding = sharding
+        self._batch_shape = tuple(batch_shape)
+        self._small: dict[int, tuple[int, ...]] | None = None  # by leaf: the shape that the first batch had
         self._pass_through = _PASS_THROUGH
         if sharding is not None:
             if not isinstance(sharding, jax.sharding.Sharding):
@@ -58,7 +59,7 @@ class Transfer:
         info = batch.info
         if self._sharding is not None and info.key.shape != self._batch_shape:
             self._check_rows(info.key.shape, "; drop_last=True leaves out an epoch's short last batch")
-        batch = rc.Batch(info._make((split_keys(info.key), *info[1:])), batch.data)
+        batch = rc.Batch(type(info)(split_keys(info.key), *info[1:]), batch.data)
         leaves, tree = jax.tree_util.tree_flatten(batch)
         if self._small is None:
             self._small = {at: leaf.shape for at, leaf in enumerate(leaves) if leaf.nbytes <= _SMALL_BYTES}
@@ -70,23 +71,29 @@ class Transfer:
                 continue
             if dtype.itemsize == 8 and dtype.kind in "iu" and at >= len(info):
                 leaves[at] = _fit_integers(leaf, batch, at)
-            (together if self._small.get(at) == leaf.shape else alone).append(at)
+            if self._small.get(at) == leaf.shape:
+                together.append(at)
+            else:
+                alone.append(at)
         if together:
-            with jax.transfer_guard_host_to_device("allow"):  # this transfer is meant, though it looks implicit
-                arrays = self._pass_through([leaves[at] for at in together])
-            if isinstance(arrays[0], jax.core.Tracer):
-                raise rc.InvalidInputError(
-                    "a batch was drawn while JAX traced a function, where it would become a constant: "
-                    "call next() outside and pass the batch in"
-                )
-            if isinstance(arrays[0], np.ndarray):  # under `jax.disable_jit`
-                arrays = jax.device_put(arrays, self._sharding)
-            for at, array in zip(together, arrays):
+            for at, array in zip(together, self._put_together([leaves[at] for at in together])):
                 leaves[at] = array
         if alone:
             for at, array in zip(alone, jax.device_put([leaves[at] for at in alone], self._sharding)):
                 leaves[at] = array
         return tree.unflatten(leaves)
+
+    def _put_together(self, small: list[np.ndarray]) -> list[Any]:
+        with jax.transfer_guard_host_to_device("allow"):  # this transfer is meant, though it looks implicit
+            arrays = self._pass_through(small)
+        if isinstance(arrays[0], jax.core.Tracer):
+            raise rc.InvalidInputError(
+                "a batch was drawn while JAX traced a function, where it would become a constant: "
+                "call next() outside and pass the batch in"
+            )
+        if isinstance(arrays[0], np.ndarray):  # under `jax.disable_jit`
+            return jax.device_put(arrays, self._sharding)
+        return arrays
 
 
 def _fit_integers(array: np.ndarray, batch: rc.Batch, at: int) -> np.ndarray:

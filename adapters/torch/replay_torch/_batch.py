@@ -1,7 +1,6 @@
 """A batch that is drawn when it is first read."""
 
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -9,7 +8,12 @@ import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 import replay_core as rc
+from replay_core.client.handover import Handover, hand_over
+from replay_core.sync import Turn
 from replay_torch import _tensors
+
+Draw = Callable[[Handover], Any]
+_WAIT_SLICE_SECONDS = 0.5
 
 
 class LazyBatch:
@@ -19,23 +23,31 @@ class LazyBatch:
     """
 
     # Neither a tuple nor a Mapping, and without `__getattr__`: torch and its wrappers would look inside too early.
-    __slots__ = ("_draw", "_lock", "_value")
+    __slots__ = ("_draw", "_turn", "_value")
 
-    def __init__(self, draw: Callable[[], Any]) -> None:
-        self._draw: Callable[[], Any] | None = draw
-        self._lock = threading.Lock()
+    def __init__(self, draw: Draw) -> None:
+        self._draw: Draw | None = draw  # None once it is drawn
+        self._turn = Turn()
         self._value: Any = None
 
     def claim(self) -> Any:
         """The `Batch`, or what the dataset's `transform` made of it. The first call blocks as sampling does."""
-        with self._lock:
-            if self._draw is not None:
-                self._value = self._draw()
-                self._draw = None
+        return hand_over(self._claim)
+
+    def _claim(self, handover: Handover) -> Any:
+        if self._draw is not None:
+            # A second reader waits for the first, whose draw has the dataset's timeout and says what it waits for.
+            self._turn.run(lambda: _WAIT_SLICE_SECONDS, self._draw_once, handover)
         return self._value
 
+    def _draw_once(self, handover: Handover) -> None:
+        if (draw := self._draw) is not None:
+            handover.on_failure(functools.partial(setattr, self, "_draw", draw))
+            self._value = draw(handover)
+            self._draw = None
+
     @property
-    def info(self) -> Any:
+    def info(self) -> rc.SampleInfo | rc.MixedInfo:
         return self.claim().info
 
     @property
@@ -57,7 +69,7 @@ class LazyBatch:
         return self._mapped(_tensors.pin) if _tensors.can_pin() else self
 
     def _mapped(self, function: Callable[[Any], Any]) -> "LazyBatch":
-        return LazyBatch(lambda: _tensors.map_leaves(function, self.claim()))
+        return LazyBatch(lambda handover: _tensors.map_leaves(function, self._claim(handover)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _claimed, (self.claim(),)
@@ -67,7 +79,7 @@ class LazyBatch:
 
 
 def _claimed(value: Any) -> LazyBatch:
-    return LazyBatch(lambda: value)
+    return LazyBatch(lambda handover: value)
 
 
 def _refuse_collating(batches: Any, **options: Any) -> NoReturn:

@@ -5,7 +5,6 @@ import itertools
 import json
 import multiprocessing
 import os
-import threading
 import uuid
 import weakref
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from multiprocessing import connection
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import replay_core as rc
+from replay_core.threads import start_thread
 from replay_torch._batch import LazyBatch
 
 
@@ -28,21 +28,22 @@ class Home(NamedTuple):
 
     name: str
     process: int
-    desk: Any  # the address at which to open a pass; None for a dataset that samples, whose passes hold no state
+    listener: Any  # the address at which to open a pass; None for a dataset that samples, whose passes hold no state
 
 
 _owners: "weakref.WeakValueDictionary[str, Owner]" = weakref.WeakValueDictionary()
-_desks: dict[int, Any] = {}  # by process, since a forked child inherits this but not the thread
+_listeners: dict[int, Any] = {}  # by process, since a forked child inherits this but not the thread
 
 
 def register(owner: Owner, has_passes: bool) -> Home:
-    name, process = uuid.uuid4().hex, os.getpid()
+    name = uuid.uuid4().hex
+    process = os.getpid()
     _owners[name] = owner
-    if has_passes and process not in _desks:
+    if has_passes and process not in _listeners:
         listener = connection.Listener(backlog=16, authkey=multiprocessing.current_process().authkey)
-        _desks[process] = listener.address
-        threading.Thread(target=_serve, args=(listener,), name="replay-core epochs", daemon=True).start()
-    return Home(name, process, _desks[process] if has_passes else None)
+        start_thread("epochs", _serve, listener)
+        _listeners[process] = listener.address  # last, so that no worker is sent to a listener without a thread
+    return Home(name, process, _listeners[process] if has_passes else None)
 
 
 def _serve(listener: connection.Listener) -> None:
@@ -65,10 +66,10 @@ def _owner(name: str) -> Owner:
 
 def tokens(home: Home, count: int | None) -> Iterator["Token"]:
     number = None
-    if home.desk is not None:
-        with connection.Client(home.desk, authkey=multiprocessing.current_process().authkey) as desk:
-            desk.send_bytes(home.name.encode())
-            reply = json.loads(desk.recv_bytes())
+    if home.listener is not None:
+        with connection.Client(home.listener, authkey=multiprocessing.current_process().authkey) as reader:
+            reader.send_bytes(home.name.encode())
+            reply = json.loads(reader.recv_bytes())
         if isinstance(reply, dict):
             raise getattr(rc, reply["kind"], rc.ReplayError)(reply["message"])
         number, count = reply
@@ -77,14 +78,15 @@ def tokens(home: Home, count: int | None) -> Iterator["Token"]:
 
 
 class Token(LazyBatch):
-    __slots__ = ("_origin",)
+    __slots__ = ("_name", "_number")
 
     def __init__(self, name: str, number: int | None) -> None:
-        super().__init__(refuse)
-        self._origin = name, number
+        super().__init__(lambda handover: refuse())
+        self._name = name
+        self._number = number
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, self._origin
+        return _arrive, (self._name, self._number)
 
 
 def _arrive(name: str, number: int | None) -> LazyBatch:

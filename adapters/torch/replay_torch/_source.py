@@ -1,0 +1,84 @@
+"""Where a dataset's batches come from."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import replay_core as rc
+from replay_core.client.handover import Handover
+from replay_core.loader.loader import next_batch
+from replay_torch import _tensors
+
+
+class Source:
+    """The loaders of a dataset. Only the process that reads the batches has one."""
+
+    def __init__(
+        self,
+        client: Any,
+        table: Any,
+        batch_size: Any,
+        device: torch.device | None,
+        transform: Callable[[rc.Batch], Any] | None,
+        options: dict[str, Any],
+        *,
+        is_copy: bool = False,
+    ) -> None:
+        """An unpickled copy has a client that nobody else holds, and so closes it."""
+        self.given_client = client
+        self.table = table
+        self.batch_size = batch_size
+        self.device = device
+        self.transform = transform
+        self.options = options
+        self._client = client if isinstance(client, rc.Client) else rc.connect(client)
+        # It takes the updates, and draws all sampled batches, so that `beta`'s count runs on from pass to pass.
+        self.loader = self.open_loader()
+        owns_client = is_copy or self._client is not client
+        self.owned: rc.Client | rc.Loader = self._client if owns_client else self.loader
+        self.pass_numbers = itertools.count()
+        self.worker_passes: dict[int, rc.Loader] = {}
+
+    def open_loader(self, **changes: Any) -> rc.Loader:
+        return self._client.loader(self.table, self.batch_size, **{**self.options, **changes})
+
+    def shuffle(self, pass_number: int, **changes: Any) -> rc.Loader:
+        seed = self.options.get("seed")
+        if seed is not None:
+            seed = int(seed) + pass_number
+        return self.open_loader(seed=seed, **changes)
+
+    def count_epoch_batches(self) -> int | None:
+        """The batches that all epochs would give now; None if they have no end."""
+        table = self.loader.tables[0]
+        items = len(self._client.keys(table, timeout=self.options.get("timeout")))
+        rows = math.prod(self.loader.batch_shape)
+        only_whole = self.options.get("drop_last") or len(self.loader.batch_shape) > 1
+        needed = rows if only_whole else 1
+        if items < needed:
+            raise rc.InvalidInputError(f"table {table!r} holds {items} items, but an epoch needs {needed}")
+        if self.options["epochs"] == math.inf:
+            return None
+        per_epoch = items // rows if only_whole else math.ceil(items / rows)
+        return int(self.options["epochs"]) * per_epoch
+
+    def read(self, loader: rc.Loader, handover: Handover) -> rc.Batch:
+        if loader is not self.loader:
+            self.loader.flush()
+        return next_batch(handover, loader)
+
+    def draw(self, loader: rc.Loader, handover: Handover) -> Any:
+        return self.convert(self.read(loader, handover))
+
+    def convert(self, batch: rc.Batch) -> Any:
+        info = type(batch.info)(*map(torch.from_numpy, batch.info))
+        batch = rc.Batch(info, _tensors.map_leaves(_tensors.from_numpy, batch.data))
+        if self.device is not None and self.device.type != "cpu":
+            batch = _tensors.map_leaves(functools.partial(_tensors.move, self.device), batch)
+        if self.transform is None:
+            return batch
+        return self.transform(batch)
