@@ -65,7 +65,8 @@ class Client(TableClient):
             max_lag: A batch need not reflect this loader's last `max_lag` updates, so it need not wait for them.
             timeout: For each batch.
             epochs: Instead of sampling, make this many shuffled passes over the table; `math.inf` for no end.
-                `drop_last` leaves out an epoch's short last batch, and `seed` fixes the order.
+                `drop_last` leaves out an epoch's short last batch, and `seed` fixes the order. The first `start_step`
+                batches are left out.
             lease: As for `sample`. The loader's own `ack` and `nack` ride with its next draw.
         """
         return Loader(

@@ -126,7 +126,9 @@ class TableClient:
     def update_priorities(self, table: str, keys: Any, priorities: Any, *, timeout: float | None = None) -> int:
         """Set priorities, and return how many of the keys were live. Among duplicate keys the last one wins."""
         update = Update(check_name(table), *as_update(keys, priorities))
-        return self._backend.update((update,), self._state.begin("update_priorities", timeout))
+        deadline = self._state.begin("update_priorities", timeout)
+        self._state.warn_of_unused_priorities((table,), deadline)
+        return self._backend.update((update,), deadline)
 
     def ack(self, table: str, keys: Any, *, timeout: float | None = None) -> int:
         """End the leases of items that have been dealt with, and return how many of the keys were leased.

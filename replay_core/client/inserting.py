@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from replay_core.client.pending import PendingColumns
-from replay_core.errors import InvalidInputError
+from replay_core.errors import InvalidInputError, SignatureError, warn
 from replay_core.limits import MAX_ITEM_BYTES
 from replay_core.protocol.calls import NO_PRIORITIES
 from replay_core.spec.arrays import encode_text
@@ -14,13 +14,20 @@ from replay_core.spec.keys import as_priorities, check_priorities
 from replay_core.spec.selectors import priority_limit
 from replay_core.spec.signature import Field, Signature
 from replay_core.spec.table import TableInfo
-from replay_core.spec.tree import Node
+from replay_core.spec.tree import Node, flatten
 from replay_core.storage.layout import TEXT, Layout, flat_layout
 
 
 @functools.lru_cache(maxsize=1024)
 def _layout(node: Node, fields: tuple[Field, ...], names: str) -> Layout:
     return flat_layout(Signature(node, fields))
+
+
+def _looks_like_items(data: Any) -> bool:
+    if type(data) is not list or not data:
+        return False
+    first = flatten(data[0])[0]
+    return first.kind in ("dict", "namedtuple") and all(flatten(each)[0] == first for each in data[1:])
 
 
 class TableRules:
@@ -34,8 +41,30 @@ class TableRules:
         self._layout = flat_layout(self.signature) if self.signature and not self.signature.ragged else None
 
     def prepare(self, data: Any, priorities: Any) -> tuple[PendingColumns, np.ndarray]:
-        signature = self.signature or Signature.of_batch(data)
-        columns, layout = signature.columns(data), self._layout
+        signature = self.signature
+        if signature is None:
+            return self._prepare_first(data, priorities)
+        return self._prepare(signature, data, priorities)
+
+    def _prepare_first(self, data: Any, priorities: Any) -> tuple[PendingColumns, np.ndarray]:
+        """For a table without a signature, where nothing else can show that a list of items was meant."""
+        if not _looks_like_items(data):
+            return self._prepare(Signature.of_batch(data), data, priorities)
+        advice = (
+            f"insert takes a list of {len(data)} like dicts as one nest, whose arrays' first axis counts the items. "
+            "If each dict is an item, use insert_items"
+        )
+        try:
+            pending, checked = self._prepare(Signature.of_batch(data), data, priorities)
+        except SignatureError as error:
+            raise SignatureError(f"{error}; {advice}") from None
+        if not self.info.flexible:
+            warn(f"table {self.info.name!r} gets its signature from {len(pending)} items: {advice}")
+        return pending, checked
+
+    def _prepare(self, signature: Signature, data: Any, priorities: Any) -> tuple[PendingColumns, np.ndarray]:
+        columns = signature.columns(data)
+        layout = self._layout
         if layout is None:
             fields = tuple(Field(column.shape[1:], field.dtype) for column, field in zip(columns, signature.fields))
             layout = _layout(signature.node, fields, repr(signature.node))  # nodes compare without order and names

@@ -3,12 +3,12 @@
 import functools
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from replay_core.client.backend import Backend
 from replay_core.client.inserting import TableRules
-from replay_core.errors import ClosedError, InvalidInputError
+from replay_core.errors import ClosedError, InvalidInputError, warn
 from replay_core.waiting import Deadline
 
 _process = os.getpid()
@@ -44,6 +44,7 @@ class ClientState:
         self._loaders: dict[int, weakref.ref[Closable]] = {}
         self._process = _process if embedded else None  # a remote client that was never used can cross a fork
         self._rules: dict[str, TableRules] = {}
+        self._updated: set[tuple[str, ...]] = set()  # what `warn_of_unused_priorities` has looked at
         self._is_closed = _flag_of(self)
 
     def check_usable(self) -> None:
@@ -99,6 +100,31 @@ class ClientState:
         if rules is None or refresh or not rules.is_final:
             rules = self._rules[table] = TableRules(self.backend.describe([table], deadline)[0])
         return rules
+
+    def warn_of_unused_priorities(self, tables: Sequence[str], deadline: Deadline | None) -> bool:
+        """Warn, once, if no selector of these tables reads priorities. Returns whether it could tell.
+
+        Without a deadline it goes only by what this client knows already, and so never waits.
+        """
+        tables = tuple(tables)
+        if tables in self._updated:
+            return True
+        infos = []
+        for table in tables:
+            if table in self._rules:
+                infos.append(self._rules[table].info)
+            elif deadline is not None:
+                infos.append(self.rules(table, deadline).info)
+            else:
+                return False
+        self._updated.add(tables)
+        if not any(info.sampler.uses_priorities or info.remover.uses_priorities for info in infos):
+            info = infos[0]
+            warn(
+                f"update_priorities changes no draw from table {info.name!r}: its sampler {info.sampler} and its "
+                f"remover {info.remover} ignore priorities. To sample by them, give it sampler=rc.Prioritized()"
+            )
+        return True
 
 
 def check_name(table: str) -> str:

@@ -13,6 +13,7 @@ from replay_core.datasets.source import Part, Source, refuse_split
 from replay_core.errors import InvalidInputError
 from replay_core.spec.arrays import to_numpy
 from replay_core.spec.batch import Batch
+from replay_core.spec.containers import unwrap
 
 _FORMATS = "the formats are .npz, .npy, HDF5, Parquet and Minari"
 
@@ -31,10 +32,10 @@ def open_source(source: Any, split: str | None, stack: contextlib.ExitStack) -> 
     if minari.is_dataset(source):
         return minari.source_of(source)
     if isinstance(source, list) and (
-        not source or isinstance(source[0], (Mapping, Batch)) or minari.is_episode(source[0])
+        not source or isinstance(unwrap(source[0]), (Mapping, Batch)) or minari.is_episode(source[0])
     ):
         return Source("batches", lambda: _parts(source))
-    if isinstance(source, (Mapping, tuple, list)) or hasattr(source, "shape"):
+    if isinstance(unwrap(source), (Mapping, tuple, list)) or hasattr(source, "shape"):
         data = _columns(source)
         return Source("arrays", lambda: [Part(data)])
     if not isinstance(source, Iterable) or isinstance(source, bytes):

@@ -21,6 +21,7 @@ from replay_core.sync import Flag
 from replay_core.waiting import SLICE, Deadline
 
 _MAX_PENDING_UPDATES = 1024
+_STATE_VERSION = 1
 
 
 class Loader:
@@ -64,7 +65,8 @@ class Loader:
             if lease is not None:
                 raise InvalidInputError("lease= goes with sampling; epochs= reads items without taking them")
             count = epochs if epochs == math.inf else check_int("epochs", epochs)
-            self._source = Epochs(client, mix, count, drop_last, seed if seed is None else check_int("seed", seed, 0))
+            seed = None if seed is None else check_int("seed", seed, 0)
+            self._source = Epochs(client, mix, count, drop_last, seed, self.step)
         elif drop_last or seed is not None:
             raise InvalidInputError("drop_last and seed go with epochs=; sampling is seeded by the table")
         else:
@@ -72,6 +74,7 @@ class Loader:
         self._what = f"sample({mix.total}) from {', '.join(map(repr, mix.tables))}"
         self._pending = PendingUpdates(mix.tables, self._max_lag)
         self._rows = 0
+        self._owes_priority_check = False
         closed = self._closed = Flag()
         self._cancelled = lambda: closed.is_set() or client.closed
         self._last_flush = LastFlush(self, client, self._pending)
@@ -88,6 +91,8 @@ class Loader:
         deadline = self._begin(self._what, self._timeout)
         if self._client.writers:
             self._client.flush_before_read(deadline)
+        if self._owes_priority_check:
+            self._check_priorities_count(deadline)
         return self._pending.in_turn(deadline, self._draw, deadline, handover)
 
     def _draw(self, deadline: Deadline, handover: Handover) -> Batch:
@@ -129,7 +134,12 @@ class Loader:
         """
         self._check_open()
         self._pending.add(keys, priorities)
+        self._check_priorities_count(None)
         self._flush_if_many()
+
+    def _check_priorities_count(self, deadline: Deadline | None) -> None:
+        self._owes_priority_check = False  # so that a check that fails holds up no later batch
+        self._owes_priority_check = not self._client.warn_of_unused_priorities(self.tables, deadline)
 
     def ack(self, keys: Any) -> None:
         """End the leases of items that have been dealt with. It arrives as `update_priorities` does."""
@@ -151,6 +161,26 @@ class Loader:
         """Block until every update given so far is in the table."""
         deadline = self._begin("the loader's flush", self._timeout if timeout is None else timeout)
         self._pending.in_turn(deadline, self._pending.send, self._client.backend, deadline)
+        if self._owes_priority_check:
+            self._check_priorities_count(deadline)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where this loader stands, as plain numbers and strings: the count for `beta`, and its place in the epochs."""
+        place = self._source.place() if isinstance(self._source, Epochs) else None
+        return {"version": _STATE_VERSION, "step": self.step, "epochs": place}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict`. What was given before it counts toward `num_batches` and `epochs`."""
+        if not isinstance(state, Mapping) or not {"version", "step", "epochs"} <= state.keys():
+            raise InvalidInputError(f"expected what a loader's state_dict() returns, got {state!r:.200}")
+        if state["version"] != _STATE_VERSION:
+            raise InvalidInputError(f"this release reads version {_STATE_VERSION} of a state, not {state['version']!r}")
+        step = check_int("the state's step", state["step"], 0)
+        if isinstance(self._source, Epochs) != (state["epochs"] is not None):
+            raise InvalidInputError("either this loader or the one that saved the state has epochs=, but not both")
+        if isinstance(self._source, Epochs):
+            self._source.go_to(state["epochs"])
+        self.step = step
 
     @property
     def hit_rate(self) -> float:

@@ -65,6 +65,8 @@ def to_numpy(value: Any, name: str = "") -> np.ndarray:
             return value.resolve_conj().numpy()
         first = value
         while isinstance(first, (list, tuple)) and first:
+            if any(hasattr(kind, "detach") for kind in set(map(type, first))):  # NumPy refuses one with a gradient
+                return np.array([to_numpy(each, name) for each in value])
             first = first[0]
         if isinstance(first, (str, bytes)):
             return np.array(value, dtype=object)  # fixed-width strings would drop trailing NULs
@@ -109,12 +111,23 @@ def check_cast(array: np.ndarray, dtype: np.dtype, name: str = "") -> None:
         if not np.can_cast(source, dtype):
             _check_range(array, dtype, name)
     elif is_text(source) or _KIND_ORDER[have] > _KIND_ORDER[want]:
-        raise SignatureError(f"{describe(name)} has dtype {dtype_name(source)}, expected {dtype_name(dtype)}")
+        raise SignatureError(wrong_dtype(name, source, dtype))
     elif want == "f" and have != "b" and (source.itemsize > dtype.itemsize or dtype.itemsize == 2):
         _check_overflow(array, dtype, name)
     elif dtype == np.complex64 and have in "fc":
         for part in (array.real, array.imag):
             _check_overflow(part, dtype, name)
+
+
+def wrong_dtype(name: str, given: np.dtype, expected: np.dtype) -> str:
+    """The message for a field whose values do not fit its dtype."""
+    fault = f"{describe(name)} has dtype {dtype_name(given)}, expected {dtype_name(expected)}"
+    if _kind(given) != "f" or _kind(expected) not in "biu":
+        return fault
+    return (
+        f"{fault}. Unless a signature or an env's space gave that dtype, the first value set it: make the first value "
+        "a float, as 0.0 or np.float32(0), or declare the dtype in Table(signature=)"
+    )
 
 
 def _kind(dtype: np.dtype) -> str:

@@ -109,9 +109,7 @@ class Signature:
             return "; ".join(faults) or f"the fields come as {list(other.names)}, expected {list(self.names)}"
         for name, want, have in zip(self.names, self.fields, other.fields):
             if want.dtype != have.dtype:
-                given = arrays.dtype_name(have.dtype)
-                expected = arrays.dtype_name(want.dtype)
-                return f"{describe(name)} has dtype {given}, expected {expected}"
+                return arrays.wrong_dtype(name, have.dtype, want.dtype)
             if not shape_fits(have.shape, want.shape):
                 return f"{describe(name)} has shape {have.shape}, expected {want.shape}"
         return None

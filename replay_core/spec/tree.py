@@ -11,6 +11,7 @@ import numpy as np
 
 from replay_core.errors import SignatureError
 from replay_core.limits import MAX_DEPTH, MAX_FIELDS
+from replay_core.spec.containers import unwrap
 
 _SCALARS = (bool, int, float, complex, str, bytes, np.generic)
 _seen_namedtuples: dict[tuple[str, tuple[Any, ...]], type] = {}
@@ -53,6 +54,7 @@ def flatten(value: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[N
 def _flatten(value: Any, leaves: list[Any], is_leaf: Callable[[Any], bool] | None, depth: int) -> Node:
     if depth > MAX_DEPTH:
         raise SignatureError(f"the data is nested more than {MAX_DEPTH} levels deep")
+    value = unwrap(value)
     if value is None:
         return Node("none")
     if not isinstance(value, (Mapping, tuple, list)) or _is_plain_list(value) or (is_leaf and is_leaf(value)):
@@ -61,9 +63,10 @@ def _flatten(value: Any, leaves: list[Any], is_leaf: Callable[[Any], bool] | Non
             raise SignatureError(f"the data has more than {MAX_FIELDS} fields")
         return LEAF
     if isinstance(value, Mapping):
-        keys = _sorted_keys(tuple(value))
+        shown = tuple(int(key) if isinstance(key, np.integer) else key for key in value)
+        keys = _sorted_keys(shown)
         children = tuple(_flatten(value[key], leaves, is_leaf, depth + 1) for key in keys)
-        return Node("dict", keys, children, shown=tuple(value))
+        return Node("dict", keys, children, shown=shown)
     children = tuple(_flatten(child, leaves, is_leaf, depth + 1) for child in value)
     names = getattr(value, "_fields", None)
     if names is None:
@@ -98,6 +101,7 @@ def flatten_as(node: Node, value: Any) -> list[Any]:
 
 
 def _flatten_as(node: Node, value: Any, leaves: list[Any], path: tuple[Any, ...]) -> None:
+    value = unwrap(value)
     if node.kind == "leaf":
         if value is None or isinstance(value, dict):
             raise _wrong_kind(path, value, "an array")

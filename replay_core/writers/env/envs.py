@@ -1,13 +1,14 @@
 """Reading what environments say about themselves, without importing any of their libraries."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from replay_core.errors import InvalidInputError
 from replay_core.limits import check_int
+from replay_core.spec.signature import Field
 from replay_core.writers.env.parts import Part, scalars
 
 NEXT_STEP, SAME_STEP, DISABLED = MODES = ("next_step", "same_step", "disabled")
@@ -77,19 +78,37 @@ def shows_play(ale: Any, stacks: np.ndarray) -> bool:
 def as_in_space(action: Part, env: Any) -> Part:
     """The action with its space's dtypes, so that a policy's float64 or first integer does not set the table's."""
     dtypes = {}
-    for name, path, field in zip(action.names, action.signature.paths, action.signature.fields):
-        space: Any = getattr(
-            env, "single_action_space" if hasattr(env, "single_action_space") else "action_space", None
-        )
+    for name, field, space in _spaces_of(action, env, "action_space"):
+        if field.dtype.kind in {"f": "fiu", "i": "iu", "u": "iu"}.get(space.dtype.kind, ""):
+            dtypes[name] = space.dtype
+    return action.with_dtypes(dtypes)
+
+
+def floats_as_in_space(obs: Part, env: Any) -> Part:
+    """The observation with floats where its space has them, and its first value was written as whole numbers.
+
+    Any other dtype stays: the user may have converted the env's observation on purpose, as to uint8.
+    """
+    dtypes = {}
+    for name, field, space in _spaces_of(obs, env, "observation_space"):
+        if field.dtype in (np.int32, np.int64) and space.dtype.kind == "f":
+            dtypes[name] = space.dtype
+    return obs.with_dtypes(dtypes)
+
+
+def _spaces_of(part: Part, env: Any, attribute: str) -> Iterator[tuple[str, Field, Any]]:
+    """The fields for which the env has a space with a dtype, each with its name and that space."""
+    if hasattr(env, f"single_{attribute}"):
+        attribute = f"single_{attribute}"
+    for name, path, field in zip(part.names, part.signature.paths, part.signature.fields):
+        space: Any = getattr(env, attribute, None)
         try:
             for key in path:
                 space = space[key]
         except (KeyError, IndexError, TypeError):
             continue
-        dtype = getattr(space, "dtype", None)
-        if isinstance(dtype, np.dtype) and field.dtype.kind in {"f": "fiu", "i": "iu", "u": "iu"}.get(dtype.kind, ""):
-            dtypes[name] = dtype
-    return action.with_dtypes(dtypes)
+        if isinstance(getattr(space, "dtype", None), np.dtype):
+            yield name, field, space
 
 
 def final_obs_in(info: Any) -> Any:

@@ -1,6 +1,7 @@
 """Checking and casting what users give as a step."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from replay_core.spec import arrays, tree
 from replay_core.spec.signature import Field, Signature
 
 FLOAT, FLAG = np.dtype(np.float32), np.dtype(bool)
+_FOUR_VALUES = "an env that returns four values has no such flag"
 
 
 def names_of(part: str, signature: Signature) -> list[str]:
@@ -69,9 +71,21 @@ def _is_texts(value: Any) -> bool:
     return type(value) is tuple and len(value) > 0 and all(isinstance(each, str) for each in value)
 
 
+def _as_array(name: str, value: Any) -> np.ndarray:
+    if not isinstance(value, Mapping):
+        return arrays.to_numpy(value, name)
+    if name == "truncated":
+        raise SignatureError(f"truncated must be numbers, got a dict: {_FOUR_VALUES}")
+    raise SignatureError(
+        f"{name} is a dict of {list(value)!r:.200}, as PettingZoo gives one entry for each agent. Stack the agents' "
+        f"values in a fixed order, as in np.array([{name}[agent] for agent in agents]), and write each agent as one "
+        "env of a writer with num_envs=len(agents)"
+    )
+
+
 def scalars(name: str, value: Any, lead: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Rewards or flags as a flat array of `dtype`."""
-    array = value if type(value) is np.ndarray else arrays.to_numpy(value, name)
+    array = value if type(value) is np.ndarray else _as_array(name, value)
     if array.shape != lead or len(lead) != 1:
         if array.shape not in (lead, (*lead, 1)):
             raise SignatureError(f"{name} has shape {array.shape}, expected {lead}")
@@ -79,6 +93,6 @@ def scalars(name: str, value: Any, lead: tuple[int, ...], dtype: np.dtype) -> np
     if array.dtype == dtype:
         return array
     if array.dtype.kind not in "fiubV":
-        hint = ": an env that returns four values has no such flag" if isinstance(array.flat[0], dict) else ""
+        hint = f": {_FOUR_VALUES}" if isinstance(array.flat[0], dict) else ""
         raise SignatureError(f"{name} must be numbers, got dtype {array.dtype}{hint}")
     return array.astype(dtype)

@@ -81,7 +81,7 @@ class EnvWriter:
         """
         rows = self._all if env_ids is None else self._ids("env_ids", env_ids)
         lead = self._lead if env_ids is None else (len(rows),)
-        part = self._obs or Part.like("obs", obs, lead)
+        part = self._obs_part(obs, lead)
         columns = part.columns(obs, lead)
         envs = rows
         if mask is not None:
@@ -94,6 +94,9 @@ class EnvWriter:
         else:
             early = [*self._early, (envs, RESET, [column.copy() for column in columns])]
             self._log.append([], self._commit_reset, part, states, early)
+
+    def _obs_part(self, obs: Any, lead: tuple[int, ...]) -> Part:
+        return self._obs or conventions.floats_as_in_space(Part.like("obs", obs, lead), self._env)
 
     def _commit_reset(self, obs: Part, states: EnvStates, early: list[Entries]) -> None:
         self._obs = obs
@@ -232,7 +235,7 @@ class EnvWriter:
         self, obs: Any, lead: tuple[int, ...], action: Any, extras: Any, action_lead: tuple[int, ...]
     ) -> list[Part]:
         """From the first step, the parts of all steps. If that step is then refused, the next one plans anew."""
-        parts = [self._obs or Part.like("obs", obs, lead)]
+        parts = [self._obs_part(obs, lead)]
         parts.append(conventions.as_in_space(Part.like("action", action, action_lead), self._env))
         if extras is not None:
             parts.append(Part.like("extras", extras, action_lead))
