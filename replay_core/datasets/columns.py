@@ -105,6 +105,13 @@ def fields_of(nest: Any) -> Any:
     return tree.builder(tree.flatten(nest)[0])(fields)
 
 
+def is_ragged(column: Any) -> bool:
+    """Whether a column holds an array for each row."""
+    if not isinstance(column, np.ndarray) or column.dtype != object or not column.size:
+        return False
+    return isinstance(column.flat[0], np.ndarray)
+
+
 def size_of(array: np.ndarray) -> int:
     """About the memory that an array takes, with the texts or arrays that it holds."""
     if array.dtype.kind != "O":

@@ -17,7 +17,8 @@ class ItemCounter:
     """Sequences are counted by writing the flags alone to a scratch table, so that their rules exist once."""
 
     def __init__(self, kind: ItemKind) -> None:
-        self.count, self._by_episode = 0, isinstance(kind, Episodes)
+        self.count = 0
+        self._by_episode = isinstance(kind, Episodes)
         self._writer: FlatWriter | None = None
         if isinstance(kind, Sequences):
             plain = dataclasses.replace(kind, frame_stack=None, stacked=False, priority=None, first_only=())
@@ -31,20 +32,21 @@ class ItemCounter:
     def add(self, steps: Steps) -> int:
         """Returns the items that the steps so far have completed, or will for certain."""
         first = steps["first"]
-        if self._writer is None:
-            self.count += int(first.sum()) if self._by_episode else len(first)
-        else:
+        if self._writer is not None:
             self._writer.write(first, first, first, steps["terminated"], steps["truncated"], first, first)
             self._writer.flush()
+        elif self._by_episode:
+            self.count += int(first.sum())
+        else:
+            self.count += len(first)
         return self.count
 
     def finish(self) -> int:
+        """Returns all the items, with those that the last episode's end completes."""
         if self._writer is not None:
             self._writer.close()
         return self.count
 
-    def __enter__(self) -> "ItemCounter":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.finish()
+    def abort(self) -> None:
+        if self._writer is not None:
+            self._writer.abort()

@@ -24,6 +24,7 @@ from replay_core.protocol.calls import SampleResult
 from replay_core.spec import tree
 from replay_core.spec.signature import Field, Signature
 from replay_core.storage.reading import split
+from replay_core.sync import ensure
 
 _SINKS: dict[str, Callable[[Path, Sequence[Stream], int, contextlib.ExitStack], Sink]] = {
     ".npz": NpzSink,
@@ -57,26 +58,31 @@ def export(
         raise MissingFileError(f"{os.fspath(path)}: there is no folder {target.parent}")
     if target.is_dir():
         raise InvalidInputError(f"{os.fspath(path)} is a folder")
-    keys, info = client.keys(table, timeout=timeout), client.info(table, timeout=timeout)
+    keys = client.keys(table, timeout=timeout)
+    info = client.info(table, timeout=timeout)
     if info.flexible:
         signature = _common_signature(table, _fetch(client, table, keys, timeout))
     else:
         signature = None if info.signature is None else Signature.of_spec(info.signature)
     archive = Archive(signature)
-    with _atomically(target) as scratch, contextlib.ExitStack() as stack:
+
+    def write(scratch: Path, stack: contextlib.ExitStack) -> None:
         sink = make_sink(scratch, archive.streams, len(keys), stack)
-        shown = stack.enter_context(Progress(f"exporting {table!r}", "items", len(keys), progress))
-        for drawn in _fetch(client, table, keys, timeout) if signature else ():
-            priorities = batches.info_of(drawn.info).priority
-            archive.write(sink, _columns(archive, drawn), priorities)
-            shown.advance(len(priorities))
+        with Progress(f"exporting {table!r}", "items", len(keys), progress) as shown:
+            for drawn in _fetch(client, table, keys, timeout) if signature else ():
+                priorities = batches.info_of(drawn.info).priority
+                archive.write(sink, _columns(archive, drawn), priorities)
+                shown.advance(len(priorities))
         sink.finish(archive.manifest(table))
+
+    _write_atomically(target, write)
     return archive.items
 
 
 def _fetch(client: TableClient, table: str, keys: np.ndarray, timeout: float | None) -> Iterator[SampleResult]:
     """Like `scan`, but with each item's own shapes, and in batches that are sized by their bytes."""
-    start, count = 0, 1
+    start = 0
+    count = 1
     while start < len(keys):
         deadline = client._state.begin(f"export of {table!r}", timeout)
         drawn = client._backend.fetch(table, keys[start : start + count], deadline)
@@ -119,15 +125,17 @@ def _common_signature(table: str, fetched: Iterator[SampleResult]) -> Signature 
     return common
 
 
-@contextlib.contextmanager
-def _atomically(target: Path) -> Iterator[Path]:
+def _write_atomically(target: Path, write: Callable[[Path, contextlib.ExitStack], None]) -> None:
+    """`write` makes a scratch file, and leaves its open handles on the stack."""
     scratch = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
-    try:
-        yield scratch
+    stack = contextlib.ExitStack()
+
+    def publish() -> None:
+        ensure(lambda: write(scratch, stack), stack.close)
         with scratch.open("rb+") as file:
             sync_file(file.fileno())
         scratch.replace(target)
-    finally:
-        scratch.unlink(missing_ok=True)
+
+    ensure(publish, lambda: scratch.unlink(missing_ok=True))
     with contextlib.suppress(OSError):  # the file is whole, and in its place
         sync_folder(target.parent)

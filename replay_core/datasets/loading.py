@@ -1,7 +1,7 @@
 """Filling a table from a dataset."""
 
-import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,13 +13,14 @@ from replay_core.datasets.counting import ItemCounter
 from replay_core.datasets.dataset import Dataset
 from replay_core.datasets.faults import naming
 from replay_core.datasets.intake import Intake
+from replay_core.datasets.priorities import Priorities
 from replay_core.datasets.progress import Progress
 from replay_core.datasets.steps import Steps
 from replay_core.errors import InvalidInputError
 from replay_core.spec import arrays, tree
-from replay_core.spec.keys import check_priorities
 from replay_core.spec.kinds import ItemKind, Transitions
 from replay_core.spec.signature import Field, Signature
+from replay_core.sync import ensure
 from replay_core.writers.env.offline import FlatWriter
 
 Transform = Callable[[Any], Any] | None
@@ -62,79 +63,89 @@ def load(
         raise InvalidInputError(f"item must be a kind such as rc.Transitions(), got {item!r}")
     if transform is not None and not callable(transform):
         raise InvalidInputError(f"transform must be a function of a batch of rows, got {transform!r:.100}")
-    with contextlib.ExitStack() as stack:
-        if not isinstance(source, Dataset):
-            source = Dataset(source, fields=fields, split=split, episodes=episodes, max_episode_steps=max_episode_steps)
-            stack.enter_context(source)
-        elif (fields, split, episodes, max_episode_steps) != (None, None, False, None):
-            raise InvalidInputError("for an open dataset, give fields, split and the episode options to open_dataset")
-        with Intake(client, table, evict, timeout) as intake, naming(source.name):
-            rows = source._count(as_steps=item is not None)
+    options: dict[str, Any] = {
+        "fields": fields,
+        "split": split,
+        "episodes": episodes,
+        "max_episode_steps": max_episode_steps,
+    }
+
+    def fill(dataset: Dataset, intake: Intake) -> None:
+        with naming(dataset.name):
+            rows = dataset._count(as_steps=item is not None)
             shown = Progress(f"loading {table!r}", "rows", rows, progress)
+            job = _Job(dataset, intake, rows, transform, Priorities(priorities), shown)
             if item is None:
-                _load_rows(source, intake, rows, transform, _Priorities(priorities), shown)
+                _load_rows(job)
             else:
-                _load_steps(source, intake, rows, item, transform, _Priorities(priorities), shown)
-            intake.check_nothing_evicted()
-        return intake.count
+                _load_steps(job, item)
+
+    def load_from(dataset: Dataset) -> int:
+        intake = Intake(client, table, evict, timeout)
+        return intake.run(lambda: fill(dataset, intake))
+
+    if not isinstance(source, Dataset):
+        dataset = Dataset(source, **options)
+        return ensure(lambda: load_from(dataset), dataset.close)
+    if given := [name for name, value in options.items() if value is not None and value is not False]:
+        raise InvalidInputError(f"for an open dataset, give {' and '.join(given)} to open_dataset")
+    return load_from(source)
 
 
-class _Priorities:
-    """The `priorities` argument, dealt out to batch after batch."""
-
-    def __init__(self, given: Any) -> None:
-        self.given, self._used = given, 0
-        self.column = given if isinstance(given, str) else None
-        self.array: np.ndarray | None = None
-        if given is not None and self.column is None and not callable(given):
-            array = arrays.to_numpy(given, "priorities")
-            if array.dtype.kind not in "fiubV" or array.size != (array.shape or (1,))[0]:
-                raise InvalidInputError(f"priorities must be a number for each item, got {array.dtype}{array.shape}")
-            check_priorities(array.reshape(-1))
-            self.array = array.reshape(-1) if array.ndim else None
-
-    def check_count(self, items: int) -> None:
-        if self.array is not None and len(self.array) != items:
-            raise InvalidInputError(f"got {len(self.array):,} priorities for {items:,} items")
-
-    def __call__(self, items: Any) -> Any:
-        if callable(self.given):
-            return self.given(items)
-        count = count_rows(items)
-        if self.array is None:
-            return np.full(count, float(self.given))
-        self._used += count
-        if self._used > len(self.array):
-            raise InvalidInputError(f"got {len(self.array):,} priorities, but there are more items")
-        return self.array[self._used - count : self._used]
+@dataclasses.dataclass
+class _Job:
+    dataset: Dataset
+    intake: Intake
+    rows: int | None  # None for an iterator
+    transform: Transform
+    priorities: Priorities
+    progress: Progress
 
 
-def _load_rows(
-    dataset: Dataset, intake: Intake, rows: int | None, transform: Transform, priorities: _Priorities, shown: Progress
-) -> None:
+def _load_rows(job: _Job) -> None:
+    dataset = job.dataset
+    priorities = job.priorities
     declared = None
     if dataset.format == "export" and dataset.fields is not None:
         declared = Signature.of_spec(dataset.fields)
-    if rows and transform is None:
-        signature = intake.info.signature or (dataset.fields if intake.info.max_bytes else None)
-        known = None if signature is None else Signature.of_spec(signature)
-        intake.check_room(rows, item_bytes=known.nbytes if known and not known.ragged else 0)
-        priorities.check_count(rows)
-    elif rows and rows > intake.room:  # the transform may leave rows out
-        intake.check_room(sum(count_rows(_transformed(data, transform, copy=True)) for data, _ in dataset._rows()))
-    with shown:
-        for data, own in dataset._rows(priorities.column):
+    _check_rows_fit(job)
+    with job.progress:
+        for data, own_priorities in dataset._rows(priorities.column):
             count = count_rows(data)
-            data = _transformed(data, transform, copy=dataset.format in ("arrays", "batches"))
-            if kept := count if transform is None else count_rows(data):
+            data = _transformed(data, job.transform, copy=dataset.format in ("arrays", "batches"))
+            kept = count_rows(data)
+            if kept:
                 if priorities.given is not None and priorities.column is None:
-                    own = priorities(data)
-                elif own is not None and kept != count:
+                    own_priorities = priorities(data)
+                elif own_priorities is not None and kept != count:
                     raise InvalidInputError("a transform that changes the number of rows needs priorities= to match")
-                intake.insert(data, own, declared)
-                intake.check_nothing_evicted()
-            shown.advance(count)
-    priorities.check_count(intake.count)
+                job.intake.insert(data, own_priorities, declared)
+                job.intake.check_nothing_evicted()
+            job.progress.advance(count)
+    priorities.check_count(job.intake.count)
+
+
+def _check_rows_fit(job: _Job) -> None:
+    intake = job.intake
+    if not job.rows:
+        return
+    if job.transform is None:
+        intake.check_room(job.rows, item_bytes=_row_bytes(job))
+        job.priorities.check_count(job.rows)
+    elif job.rows > intake.room:  # the transform may leave rows out
+        batches = (_transformed(data, job.transform, copy=True) for data, _ in job.dataset._rows())
+        intake.check_room(sum(map(count_rows, batches)))
+
+
+def _row_bytes(job: _Job) -> int:
+    """0 where they differ from row to row, or do not matter."""
+    if job.intake.info.max_bytes is None:
+        return 0
+    spec = job.intake.info.signature or job.dataset.fields
+    if spec is None:
+        return 0
+    signature = Signature.of_spec(spec)
+    return 0 if signature.ragged else signature.nbytes
 
 
 def _transformed(data: Any, transform: Transform, copy: bool) -> Any:
@@ -147,42 +158,59 @@ def _transformed(data: Any, transform: Transform, copy: bool) -> Any:
     return map_leaves(arrays.to_numpy, result)
 
 
-def _load_steps(
-    dataset: Dataset,
-    intake: Intake,
-    rows: int | None,
-    kind: ItemKind,
-    transform: Transform,
-    priorities: _Priorities,
-    shown: Progress,
-) -> None:
-    if priorities.column is not None:
+def _load_steps(job: _Job, kind: ItemKind) -> None:
+    intake = job.intake
+    if job.priorities.column is not None:
         raise InvalidInputError("with item=, priorities cannot be a column: give a function of a batch of items")
-    if priorities.given is not None:
-        kind = dataclasses.replace(kind, priority=priorities)
-    # At most one item ends at each step or, where windows run across episodes, at each final observation too.
-    most = rows and rows * (1 + getattr(kind, "across_episodes", False))
-    if most and (most > intake.room or priorities.array is not None):
-        with ItemCounter(kind) as counter:
-            for steps, _ in dataset._steps():
-                counter.add(steps)
-        intake.check_room(counter.count)
-        priorities.check_count(counter.count)
-    is_watched = rows is None and intake.room < np.inf  # an iterator is counted as it goes
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(shown)
-        options: dict[str, Any] = {"on_keys": lambda _, keys: intake.note(keys), "timeout": intake.timeout}
-        writer = stack.enter_context(FlatWriter(intake.client._state, {intake.table: kind}, **options))
-        counter = stack.enter_context(ItemCounter(kind if is_watched else Transitions()))
-        for steps, count in dataset._steps():
+    if job.priorities.given is not None:
+        kind = dataclasses.replace(kind, priority=job.priorities)
+    _check_steps_fit(job, kind)
+    counts_as_it_goes = job.rows is None and intake.room < math.inf
+    counter = ItemCounter(kind if counts_as_it_goes else Transitions())
+    writer = FlatWriter(
+        intake.client._state, {intake.table: kind}, on_keys=lambda _, keys: intake.note(keys), timeout=intake.timeout
+    )
+
+    def write() -> None:
+        for steps, rows in job.dataset._steps():
             if len(steps["first"]):
-                if is_watched:
+                if counts_as_it_goes:
                     intake.check_room(counter.add(steps), so_far=True)
-                writer.write(**_conformed(_transformed_steps(steps, transform), intake.info.signature, kind))
+                steps = _transformed_steps(steps, job.transform)
+                writer.write(**_conformed(steps, intake.info.signature, kind))
                 intake.check_nothing_evicted()
-            shown.advance(count)
+            job.progress.advance(rows)
         intake.check_room(counter.finish(), so_far=True)
-    priorities.check_count(intake.count)
+        writer.close()
+
+    def stop() -> None:
+        writer.abort()
+        counter.abort()
+
+    with job.progress:
+        ensure(write, stop)
+    job.priorities.check_count(intake.count)
+
+
+def _check_steps_fit(job: _Job, kind: ItemKind) -> None:
+    """Count the items in a pass of their own, if they may be too many, or must match an array of priorities."""
+    if not job.rows:
+        return
+    most = job.rows  # at most one item ends at each step
+    if getattr(kind, "across_episodes", False):
+        most *= 2  # and one at each final observation
+    if most <= job.intake.room and job.priorities.array is None:
+        return
+    counter = ItemCounter(kind)
+
+    def count() -> int:
+        for steps, _ in job.dataset._steps():
+            counter.add(steps)
+        return counter.finish()
+
+    items = ensure(count, counter.abort)
+    job.intake.check_room(items)
+    job.priorities.check_count(items)
 
 
 def _transformed_steps(steps: Steps, transform: Transform) -> Steps:

@@ -1,48 +1,102 @@
-"""Inserting items whose first axis varies, such as exported episodes, so that the table knows that it varies."""
+"""Inserting rows that differ in shape. The column of such a field is an array of the rows' arrays."""
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from replay_core.datasets.columns import size_of
+from replay_core.client.backend import PendingItems
+from replay_core.client.inserting import TableRules
+from replay_core.datasets.columns import count_rows, is_ragged, map_leaves, size_of
 from replay_core.errors import SignatureError
-from replay_core.spec import arrays
+from replay_core.spec import arrays, tree
 from replay_core.spec.signature import Field, Signature, element_count, shape_fits
-from replay_core.spec.tree import Node, describe
 from replay_core.storage.layout import INLINE, RAW, TEXT, VARYING, Layout, Place
 from replay_core.storage.packed import NO_INT32, PackedItems
 
 _MESSAGE_BYTES = 2**21
+# On a track, each step is a blob with some 20 bytes of bookkeeping. Smaller steps than this stay together in the head.
+_SMALLEST_STEP_BYTES = 128
+
+Piece = tuple[PendingItems, np.ndarray]  # items and their priorities
 
 
-def is_ragged(column: object) -> bool:
-    """Whether a column holds an array for each item."""
-    is_objects = isinstance(column, np.ndarray) and column.dtype == object and column.shape[0] > 0
-    return is_objects and isinstance(column.flat[0], np.ndarray)  # type: ignore[attr-defined]
+def prepare(rules: TableRules, data: Any, priorities: Any, declared: Signature | None) -> list[Piece]:
+    """Check the rows against the table or, if that has no signature yet, against the one that the dataset declares."""
+    count = count_rows(data)
+    checked = rules.check_priorities(priorities, count)
+    signature = rules.signature or declared
+    if signature is None or not _varies_in_length_only(signature):
+        if not rules.is_final:
+            raise SignatureError(
+                "these items differ in shape, so the table needs flexible=True, or a signature with None for such axes"
+            )
+        return _by_shape(rules, data, checked, range(count))
+    pending = PendingRagged.of(signature, tree.flatten_as(signature.node, data))
+    if _step_bytes(signature) >= _SMALLEST_STEP_BYTES:
+        return [(pending, checked)]
+    if rules.is_final:
+        return _by_shape(rules, data, checked, range(count))
+    first = (pending.select(slice(1)), checked[:1])  # it tells the table which axes vary
+    rules = TableRules(dataclasses.replace(rules.info, signature=signature.spec()))
+    return [first, *_by_shape(rules, data, checked, range(1, count))]
 
 
-def varies_in_length_only(signature: Signature) -> bool:
+def _varies_in_length_only(signature: Signature) -> bool:
     return not any(None in field.shape[1:] for field in signature.fields)
 
 
+def _step_bytes(signature: Signature) -> int:
+    """Of the widest field that varies."""
+    varying = [field for field in signature.fields if None in field.shape]
+    return max((element_count(field.shape) * field.dtype.itemsize for field in varying), default=0)
+
+
+def _by_shape(rules: TableRules, data: Any, priorities: np.ndarray, rows: range) -> list[Piece]:
+    """A piece for each run of rows of one shape, laid out as `insert` would."""
+    varying = [column for column in tree.flatten(data)[1] if is_ragged(column)]
+    pieces: list[Piece] = []
+    for _, members in itertools.groupby(rows, lambda row: [column[row].shape for column in varying]):
+        run = list(members)
+        chosen = slice(run[0], run[-1] + 1)
+        pending, _ = rules.prepare(map_leaves(functools.partial(_stacked, chosen), data), None)
+        pieces.append((pending, priorities[chosen]))
+    return pieces
+
+
+def _stacked(rows: slice, column: np.ndarray) -> np.ndarray:
+    if is_ragged(column):
+        return np.stack(list(column[rows]))
+    return column[rows]
+
+
 @functools.lru_cache(maxsize=64)
-def _layout(node: Node, fields: tuple[Field, ...], sharing: tuple[int, ...], names: str) -> Layout:
-    """Fields of numbers whose entries in `sharing` are equal have equal lengths, and share a row for each step."""
-    places, tracks, inline = list[Place](), list[int](), 0
-    shared: dict[int, tuple[int, int]] = {}  # the track, and the bytes of its rows so far
-    for field, group in zip(fields, sharing):
-        varies, size = None in field.shape, element_count(field.shape) * field.dtype.itemsize
+def _layout(node: tree.Node, fields: tuple[Field, ...], groups: tuple[int, ...], names: str) -> Layout:
+    """Fields of numbers in one group have equal lengths, and share a blob for each step.
+
+    `names` is only for the cache: nodes compare without their order and names.
+    """
+    places = []
+    tracks: list[int] = []
+    inline = 0
+    track_of: dict[int, int] = {}
+    bytes_of: dict[int, int] = {}
+    for field, group in zip(fields, groups):
+        varies = None in field.shape
+        size = element_count(field.shape) * field.dtype.itemsize
         if arrays.is_text(field.dtype):
             places.append(Place(len(tracks), TEXT, 0, 0))
             tracks.append(VARYING if varies else element_count(field.shape))
         elif varies:
-            if group not in shared:
-                shared[group] = len(tracks), 0
+            if group not in track_of:
+                track_of[group] = len(tracks)
+                bytes_of[group] = 0
                 tracks.append(VARYING)
-            track, offset = shared[group]
-            places.append(Place(track, RAW, offset, size))
-            shared[group] = track, offset + size
+            places.append(Place(track_of[group], RAW, bytes_of[group], size))
+            bytes_of[group] += size
         else:
             places.append(Place(INLINE, RAW, inline, size))
             inline += size
@@ -50,22 +104,26 @@ def _layout(node: Node, fields: tuple[Field, ...], sharing: tuple[int, ...], nam
 
 
 class PendingRagged:
+    """Items whose first axes lie on tracks of varying length, so that one layout serves all lengths."""
+
     def __init__(self, layout: Layout, items: Sequence[Sequence[np.ndarray]]) -> None:
-        self._layout, self._items = layout, items
+        self._layout = layout
+        self._items = items
 
     @classmethod
     def of(cls, signature: Signature, columns: Sequence[np.ndarray]) -> "PendingRagged":
         """Checks and casts. Only a first axis of `signature` may vary."""
-        checked, lengths = [], []
+        checked = []
+        lengths = []
         for column, field, name in zip(columns, signature.fields, signature.names):
             cells = column if is_ragged(column) else [column[row, ...] for row in range(len(column))]
             for cell in cells:
                 if not shape_fits(cell.shape, field.shape):
-                    raise SignatureError(f"{describe(name)} has shape {cell.shape}, expected {field.shape}")
+                    raise SignatureError(f"{tree.describe(name)} has shape {cell.shape}, expected {field.shape}")
             checked.append([arrays.cast(cell, field.dtype, name) for cell in cells])
             lengths.append([cell.shape[:1] for cell in cells])
-        sharing = tuple(map(lengths.index, lengths))
-        return cls(_layout(signature.node, signature.fields, sharing, repr(signature.node)), list(zip(*checked)))
+        groups = tuple(map(lengths.index, lengths))
+        return cls(_layout(signature.node, signature.fields, groups, repr(signature.node)), list(zip(*checked)))
 
     def __len__(self) -> int:
         return len(self._items)
@@ -84,25 +142,33 @@ class PendingRagged:
         return len(self)
 
     def pack(self, sent: np.ndarray | None) -> PackedItems:
-        layout, lengths, rows, heads, next_row = self._layout, [], [], [], 1
+        layout = self._layout
+        lengths = []
+        blobs = []
+        heads = []
+        next_id = 1
         for item in self._items:
-            head = [arrays.as_bytes(cell) for cell, place in zip(item, layout.places) if place.track == INLINE]
-            start, counts = next_row, []
+            cells = list(zip(item, layout.places))
+            first_id = next_id
+            counts = []
             for track, refs in enumerate(layout.tracks):
-                sizes, data = _rows_of([(cell, at) for cell, at in zip(item, layout.places) if at.track == track])
+                sizes, data = _blobs_of([(cell, place) for cell, place in cells if place.track == track])
                 lengths.append(sizes)
-                rows.append(data)
-                next_row += len(sizes)
-                counts += [len(sizes)] * (refs == VARYING)
-            words = np.concatenate([np.array(counts, np.int32), np.arange(start, next_row, dtype=np.int32)])
-            heads.append(np.concatenate([*head, words.view(np.uint8)]))
+                blobs.append(data)
+                next_id += len(sizes)
+                if refs == VARYING:
+                    counts.append(len(sizes))
+            inline = [arrays.as_bytes(cell) for cell, place in cells if place.track == INLINE]
+            words = np.concatenate([np.array(counts, np.int32), np.arange(first_id, next_id, dtype=np.int32)])
+            heads.append(np.concatenate([*inline, words.view(np.uint8)]))
         all_lengths = np.concatenate([*lengths, [len(head) for head in heads]]).astype(np.int32)
-        return PackedItems((layout,), NO_INT32, len(self), all_lengths, np.concatenate([*rows, *heads]))
+        return PackedItems((layout,), NO_INT32, len(self), all_lengths, np.concatenate([*blobs, *heads]))
 
 
-def _rows_of(track: Sequence[tuple[np.ndarray, Place]]) -> tuple[np.ndarray, np.ndarray]:
-    """The lengths and the joined bytes of one item's rows on a track."""
-    if track[0][1].codec == TEXT:
-        return arrays.encode_text(track[0][0])
+def _blobs_of(track: Sequence[tuple[np.ndarray, Place]]) -> tuple[np.ndarray, np.ndarray]:
+    """The lengths and the joined bytes of one item's blobs on a track."""
+    first_cell, first_place = track[0]
+    if first_place.codec == TEXT:
+        return arrays.encode_text(first_cell)
     steps = np.hstack([arrays.as_bytes(cell).reshape(len(cell), place.size) for cell, place in track])
     return np.full(len(steps), steps.shape[1]), steps.reshape(-1)
