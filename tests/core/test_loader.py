@@ -189,7 +189,7 @@ def test_updates_arrive_however_the_loader_ends(serve, ending):
 OPEN_AT_EXIT = """
 import sys, replay_core as rc
 
-own = rc.Server([rc.Table("t", 1)])
+own = rc.Server([rc.Table("t", 1, sampler=rc.Prioritized())])
 rc.connect(own.address).insert("t", [0])
 loaders = []
 for address, same_host, row in [(sys.argv[1], True, 0), (sys.argv[1], False, 1), (own.address, True, 0)]:
