@@ -31,6 +31,7 @@ from replay_core.threads import NoThreadError, start_thread
 MAX_CONNECTIONS = 4096
 _MAX_HELLO_BYTES = 2**14
 _HELLO_SECONDS = 10.0
+_GOODBYE_SECONDS = 1.0  # for clients to confirm that they have seen a stop
 _STOP_SECONDS = 5.0
 
 
@@ -41,6 +42,7 @@ class GrpcListener:
         self._authorize = functools.partial(_authorize, service.tokens)
         methods = {"Exchange": grpc.stream_stream_rpc_method_handler(self._exchange)}
         self._calls = CallQueue()
+        self._exchanges: set[Any] = set()  # the contexts of the calls that are running
         new_server = functools.partial(
             grpc.server,
             self._calls,
@@ -91,7 +93,7 @@ class GrpcListener:
             _resume_loop(self._server)
             server = self._server
             self._server = None
-            _stop_server(server, RETRY_SECONDS)
+            self._stop_server(server, RETRY_SECONDS)
         self._start(self._listen(self.port)[0])
 
     def _exchange(self, frames: Iterator[bytes], context: Any) -> Iterator[bytes]:
@@ -100,7 +102,8 @@ class GrpcListener:
             return
         connection = Connection(service, authenticated=True)
         try:
-            while True:
+            self._exchanges.add(context)
+            while not self._stopped.is_set():
                 yield from framing.to_frames(
                     *connection.answer(*framing.from_frames(frames.__next__, MAX_MESSAGE_BYTES))
                 )
@@ -111,6 +114,7 @@ class GrpcListener:
             if not connection.answering:  # or else a part of the answer may be out, and the client must ask again
                 yield from framing.to_frames(*refusal(error))
         finally:
+            self._exchanges.discard(context)
             connection.close()
             del connection, service  # gRPC keeps its errors, whose tracebacks lead to this frame
 
@@ -123,21 +127,25 @@ class GrpcListener:
             if self._has_lost_its_loop():
                 with contextlib.suppress(NoThreadError):
                     _resume_loop(server)
-            _stop_server(server, _STOP_SECONDS)
+            self._stop_server(server, _STOP_SECONDS)
+
+    def _stop_server(self, server: Any, seconds: float) -> None:
+        """End each call first. If gRPC has to cut a connection itself, the client's gRPC says so on standard error."""
+        for context in self._exchanges.copy():
+            context.cancel()
+        grace = min(_GOODBYE_SECONDS, seconds / 2)
+        try:
+            server.stop(grace).wait(seconds)
+        except RuntimeError:  # it has closed its ports, but found no thread on which to wait out the grace
+            if server.wait_for_termination(grace):
+                with contextlib.suppress(AttributeError):
+                    server._state.server.cancel_all_calls()
 
 
 def _resume_loop(server: Any) -> None:
     """Without its loop a server cannot end its calls. This is private to grpcio; should it go, their threads stay."""
     with contextlib.suppress(AttributeError):
         start_thread("gRPC loop", grpc._server._serve, server._state)
-
-
-def _stop_server(server: Any, seconds: float) -> None:
-    try:
-        server.stop(0).wait(seconds)
-    except RuntimeError:  # it has closed its ports, but found no thread on which to end the calls
-        with contextlib.suppress(AttributeError):
-            server._state.server.cancel_all_calls()
 
 
 def _keep_running(step: Callable[[], None], stopped: Flag) -> None:

@@ -10,7 +10,7 @@ import pytest
 
 import replay_core as rc
 from replay_core.checkpoint.checkpointer import Checkpointer
-from tests.core.support import LONG, in_thread
+from tests.core.support import LONG, in_thread, run_python
 
 TABLE = rc.Table("t", 9)
 
@@ -81,3 +81,44 @@ def test_a_signal_handler_that_stops_during_a_stop_lets_the_save_finish(tmp_path
     assert handled == [None]
     with rc.open_checkpoint(path) as saved:
         assert saved.info("t").size == 0
+
+
+STOPS = """
+import numpy as np, replay_core as rc
+
+def serve():
+    server = rc.Server([rc.Table("t", 10)])
+    client = rc.connect(server.address, same_host=False)
+    client.info()
+    return server, client
+
+for server, client in [serve() for _ in range(30)]:
+    server.stop()
+server, client = serve()
+"""
+
+
+def test_a_server_stops_in_silence_while_clients_are_connected():
+    assert run_python(STOPS) == ""
+
+
+OPEN_AT_EXIT = """
+import faulthandler, sys, numpy as np, replay_core as rc
+
+faulthandler.dump_traceback_later(60, exit=True)
+client = rc.connect(sys.argv[1], same_host=False)
+writer = client.env_writer({"t": rc.Transitions()}, autoreset="disabled")
+writer.reset(np.zeros(2))
+writer.step(0, np.ones(2), 1.0, False, False)
+if sys.argv[2] == "flushed":
+    writer.flush()
+writer.step(0, np.ones(2), 1.0, False, False)
+"""
+
+
+@pytest.mark.parametrize("history", ["flushed", "new"])
+def test_a_writer_that_is_open_at_exit_delivers_over_grpc(history):
+    """Python 3.12 starts no thread once the program has ended."""
+    with rc.Server([TABLE]) as server, rc.connect(server.address) as client:
+        assert run_python(OPEN_AT_EXIT, server.address, history) == ""
+        assert client.info("t").size == 2
