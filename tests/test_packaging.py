@@ -93,12 +93,18 @@ def site(wheel, tmp_path_factory):
     return folder
 
 
+def installed(name):
+    """The `dev` extra has TensorFlow's small build in place of the one that users get."""
+    small_builds = importlib.metadata.distributions(name="tensorflow-cpu") if name == "tensorflow" else []
+    return next(iter(small_builds), None) or importlib.metadata.distribution(name)
+
+
 def link_requirements(distribution, extras, folder, seen):
     for requirement in map(Requirement, distribution.requires or ()):
         wanted = not requirement.marker or any(requirement.marker.evaluate({"extra": each}) for each in ("", *extras))
         if wanted and (key := (requirement.name, *sorted(requirement.extras))) not in seen:
             seen.add(key)
-            needed = importlib.metadata.distribution(requirement.name)
+            needed = installed(requirement.name)
             for name in {file.parts[0] for file in needed.files} - {"..", "__pycache__"}:
                 if not (folder / name).exists():
                     (folder / name).symlink_to(needed.locate_file(name))
