@@ -96,7 +96,8 @@ def _as_json(infos: Sequence[rc.TableInfo], rates: Rates) -> dict[str, Any]:
         table.update({key: _rule_as_json(table[key]) for key in ("sampler", "remover", "limiter")})
         fields = {name: {"dtype": dtype_name(each.dtype), "shape": each.shape} for name, each in _fields(info).items()}
         table["signature"] = fields or None
-        table.update(zip(("inserts_per_second", "samples_per_second"), rates.get(info.name, ())))
+        if info.name in rates:
+            table["inserts_per_second"], table["samples_per_second"] = rates[info.name]
         tables[info.name] = table
     return tables
 
@@ -133,12 +134,20 @@ def _counts(info: rc.TableInfo) -> list[str]:
     ]
 
 
+def _events(info: rc.TableInfo) -> list[str]:
+    """What only some tables have to tell."""
+    lines = [f"blocked: {call}" for call in info.waiting]
+    if info.leased or info.num_expired:
+        lines.append(f"leases: {info.leased:,} items are out, {info.num_expired:,} have expired")
+    return lines
+
+
 def _report(infos: Sequence[rc.TableInfo]) -> str:
     notes = []
     for info in infos:
         notes += ["", f"{info.name}: sampler {info.sampler}, remover {info.remover}, limiter {info.limiter}"]
         notes += [f"  {name or '(item)'}: {dtype_name(f.dtype)} {f.shape}" for name, f in _fields(info).items()]
-        notes += [f"  blocked: {call}" for call in info.waiting]
+        notes += [f"  {line}" for line in _events(info)]
     return _lay_out([_HEADINGS, *map(_counts, infos)], notes)
 
 
@@ -149,7 +158,7 @@ def _watch_report(infos: Sequence[rc.TableInfo], rates: Rates) -> str:
     for info in infos:
         per_second = [f"{rate:,.0f}" for rate in rates.get(info.name, ())] or ["-", "-"]
         rows.append(_counts(info) + per_second)
-        notes += [f"{info.name}: blocked: {call}" for call in info.waiting]
+        notes += [f"{info.name}: {line}" for line in _events(info)]
     return _lay_out(rows, notes)
 
 

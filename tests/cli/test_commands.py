@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +14,7 @@ import pytest
 
 import replay_core as rc
 from replay_core.cli.config import make_table
+from tests.core.support import eventually
 from tests.datasets.support import assert_same_tables, contents, flat, make_episodes, online, save, without
 
 TABLE = rc.Table("t", 20, sampler=rc.Prioritized(0.5), limiter=rc.SampleToInsertRatio(2, 10, 50))
@@ -43,14 +43,25 @@ def test_info_tells_counts_fields_and_what_is_blocked(run, client):
             client.sample("t", 8)
 
     threading.Thread(target=sample, daemon=True).start()
-    deadline = time.monotonic() + 60
-    while "blocked" not in (text := run("info", client.address)) and time.monotonic() < deadline:
-        time.sleep(0.05)
+    eventually(lambda: client.info("t").waiting)
+    text = run("info", client.address)
+    assert "leases" not in text
     assert text.splitlines()[1].split()[:3] == ["t", "3", "20"]
     assert "obs: float32 (4,)" in text and "blocked: sample(8)" in text and "\x1b" not in text
     told = json.loads(run("info", client.address, "--json", "--table", "t"))["t"]
     assert told["size"] == 3 and told["signature"]["obs"] == {"dtype": "float32", "shape": [4]}
     assert make_table({key: told[key] for key in ("name", "max_size", "sampler", "remover", "limiter")}) == TABLE
+
+
+def test_info_counts_leases(run):
+    with rc.Server([rc.Table.queue("q", 9)]) as server, rc.connect(server.address) as client:
+        client.insert("q", np.arange(9))
+        client.sample("q", 2, lease=600)
+        client.sample("q", 3, lease=0.01)
+        eventually(lambda: client.info("q").num_expired)
+        assert "leases: 2 items are out, 3 have expired" in run("info", server.address)
+        told = json.loads(run("info", server.address, "--json"))["q"]
+        assert (told["leased"], told["num_expired"]) == (2, 3)
 
 
 def test_watch_shows_rates_until_ctrl_c(spawn, client):
