@@ -76,7 +76,7 @@ class Checkpointer:
         folder.sweep()
         if found is None and files.numbered(folder.path, files.SEGMENT_NAME):
             raise CheckpointError(
-                f"{folder.path} holds the rows of checkpoints whose .ckpt files are missing: "
+                f"{folder.path} holds the data of checkpoints whose .ckpt files are missing: "
                 "bring those back, or empty the folder to start afresh"
             )
         if (bound := key_bound(folder.path)) is not None:

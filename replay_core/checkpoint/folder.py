@@ -106,12 +106,16 @@ def key_bound(folder: Path) -> int | None:
     try:
         holder = _holder_of(folder)  # Windows lets nobody else read a locked file
         record = (folder / _LOCK_NAME).read_bytes() if holder is None else holder._record
-    except OSError as error:
-        return None if isinstance(error, FileNotFoundError) else 0
+    except FileNotFoundError:
+        return None
+    except OSError:
+        return 0
     if not record:
         return None
     bound = int.from_bytes(record[:8], "little")
-    return bound if record == _key_record(bound) else 0
+    if record != _key_record(bound):
+        return 0
+    return bound
 
 
 def _key_record(bound: int) -> bytes:

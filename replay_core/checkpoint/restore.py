@@ -33,7 +33,10 @@ def restore(source: Path, tables: Sequence[Table] | None) -> Restored:
     if not source.exists():
         raise CheckpointError(f"there is no checkpoint at {source}")
     faults: dict[Path, str] = {}
-    for path in numbered(source, CHECKPOINT_NAME).values() if source.is_dir() else [source]:
+    newest_first = [source]
+    if source.is_dir():
+        newest_first = list(numbered(source, CHECKPOINT_NAME).values())
+    for path in newest_first:
         try:
             with reading(path) as reader, decoding(path.name):
                 restored = _restore(path, reader, tables)

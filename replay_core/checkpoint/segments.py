@@ -85,7 +85,7 @@ class Ledger:
             for segment, reader in zip(self.segments, readers):
                 _load_segment(reader, segment, homes, store)
         if store.state.live != np.count_nonzero(homes):
-            raise Damaged("its segments lack some of its rows")
+            raise Damaged("its segments lack some of its data")
         self._generations = np.zeros(len(homes), np.int32)
         store.state.counts_reuse = True
 
@@ -139,7 +139,7 @@ def _load_segment(reader: Reader, segment: Segment, homes: np.ndarray, store: Bl
         store.reserve(count, len(data))
         status = kernels.place_blobs(store.state, homes, segment.home, ids, lengths, data)
         if status == OUT_OF_MEMORY:
-            raise OutOfMemoryError(f"no memory for the rows of {segment.file}")
+            raise OutOfMemoryError(f"no memory for the data of {segment.file}")
         if status == MALFORMED or count == 0:
             raise Damaged(f"{segment.file} has a malformed block")
     reader.finish(segment.crc32)

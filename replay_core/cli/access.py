@@ -38,13 +38,10 @@ def read_token(file: Path | None) -> str | None:
 
 
 def add_service(parser: argparse.ArgumentParser, *, checkpoints: bool) -> None:
-    parser.add_argument(
-        "service",
-        nargs="+",
-        metavar="ADDRESS",
-        help="host:port; several, in the order that other clients use, are shards"
-        + ("; or the path of a checkpoint or its folder, which needs no server" if checkpoints else ""),
-    )
+    text = "host:port; several, in the order that other clients use, are shards"
+    if checkpoints:
+        text += "; or the path of a checkpoint or its folder, which needs no server"
+    parser.add_argument("service", nargs="+", metavar="ADDRESS", help=text)
     group = parser.add_argument_group("connection")
     group.add_argument("--token-file", type=Path, metavar="FILE", help=TOKEN_HELP)
     group.add_argument("--tls", action="store_true", help="use TLS, trusting the system's authorities")

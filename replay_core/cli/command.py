@@ -60,7 +60,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = make_parser().parse_args(argv)
     except SystemExit as stop:
         return int(stop.code or 0)
-    handler, log = logging.StreamHandler(), logging.getLogger("replay_core")
+    log = logging.getLogger("replay_core")
+    handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     level = log.level
     log.addHandler(handler)

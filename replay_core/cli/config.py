@@ -91,9 +91,9 @@ def _pasted(text: str, complaint: str) -> str:
     rest = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :]
     if rest.startswith("```"):
         return ": remove the Markdown fence"
-    return (
-        "" if rest[:1].isascii() else f": the character there is U+{ord(rest[0]):04X} {unicodedata.name(rest[0], '')}"
-    )
+    if rest[:1].isascii():
+        return ""
+    return f": the character there is U+{ord(rest[0]):04X} {unicodedata.name(rest[0], '')}"
 
 
 def _check(section: Any, keys: Mapping[str, type], where: str) -> None:
@@ -119,7 +119,10 @@ def _server(section: Any, folder: Path) -> dict[str, Any]:
                     f"[server]: {key} is not a path: {value!r}; put backslashes in 'single quotes'"
                 )
             path = folder / Path(value).expanduser()
-            settings[key] = path if key != "restore" or path.exists() else value  # or a name within checkpoint_dir
+            if key == "restore" and not path.exists():
+                settings[key] = value  # a name within checkpoint_dir
+            else:
+                settings[key] = path
     return settings
 
 
@@ -153,8 +156,9 @@ def make_table(settings: Any) -> rc.Table:
         makers: Any = {"table": rc.Table, "queue": rc.Table.queue, "stack": rc.Table.stack}
         if (kind := options.pop("kind", "table").lower()) not in makers:
             raise specs.unknown("kind", kind, makers)
-        for key in options.keys() & {"sampler", "remover", "limiter", "max_times_sampled"} if kind != "table" else ():
-            raise rc.InvalidInputError(f"a {kind} sets its own {key}")
+        preset = options.keys() & {"sampler", "remover", "limiter", "max_times_sampled"}
+        if kind != "table" and preset:
+            raise rc.InvalidInputError(f"a {kind} sets its own {min(preset)}")
     except rc.InvalidInputError as error:
         raise rc.InvalidInputError(f"{where}: {error}") from None
     return makers[kind](**options)

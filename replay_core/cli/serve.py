@@ -59,7 +59,8 @@ def _given(arguments: argparse.Namespace, keys: Any) -> dict[str, Any]:
 
 
 def _settings(arguments: argparse.Namespace) -> tuple[list[rc.Table], dict[str, Any]]:
-    table, server = _given(arguments, TABLE_KEYS), _given(arguments, SERVER_KEYS)
+    table = _given(arguments, TABLE_KEYS)
+    server = _given(arguments, SERVER_KEYS)
     if arguments.config is None:
         if "max_size" not in table:
             raise rc.InvalidInputError("give a TOML file of tables, or --max-size for one table")
@@ -83,7 +84,8 @@ def _serve(arguments: argparse.Namespace) -> None:
     try:
         print(server.address, flush=True)
         if server.metrics_port is not None:
-            scheme, host = "https" if "tls_cert" in settings else "http", server.address.rpartition(":")[0]
+            scheme = "https" if "tls_cert" in settings else "http"
+            host = server.address.rpartition(":")[0]
             print(f"metrics at {scheme}://{host}:{server.metrics_port}/metrics", file=sys.stderr)
         while not stops and not server.wait(0.1):
             pass

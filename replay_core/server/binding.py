@@ -24,9 +24,10 @@ def listen(new_server: Callable[[], Any], host: str, port: int, credentials: Any
     """A gRPC server that is bound but not started, and its port. Without `credentials`, it speaks no TLS."""
     try:
         addresses = _own_addresses(host)
-        for _ in range(_ATTEMPTS - 1 if port == 0 else 0):
-            with contextlib.suppress(OSError):
-                return _bind(new_server, addresses, 0, credentials)
+        if port == 0:
+            for _ in range(_ATTEMPTS - 1):
+                with contextlib.suppress(OSError):
+                    return _bind(new_server, addresses, 0, credentials)
         return _bind(new_server, addresses, port, credentials)
     except (OSError, UnicodeError) as error:
         raise InvalidInputError(f"cannot listen on {join(host, port)}: {_explain(error)}") from None

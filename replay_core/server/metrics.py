@@ -25,7 +25,7 @@ _BUCKETS = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25
 _OF_TABLES = (
     (GaugeMetricFamily, "items", "size", "Items in the table"),
     (GaugeMetricFamily, "max_items", "max_size", "The table's max_size"),
-    (GaugeMetricFamily, "bytes", "bytes", "Bytes of the table's rows, as stored"),
+    (GaugeMetricFamily, "bytes", "bytes", "Bytes of the table's items, as stored"),
     (CounterMetricFamily, "inserted", "num_inserted", "Items inserted"),
     (CounterMetricFamily, "sampled", "num_sampled", "Rows sampled"),
     (CounterMetricFamily, "removed", "num_removed", "Items evicted, used up, deleted or cleared"),
@@ -38,12 +38,14 @@ class Metrics:
     """Requests are timed as they come. All else is read when Prometheus asks."""
 
     def __init__(self, service: Service, checkpointer: Checkpointer) -> None:
-        self._service, self._checkpointer = service, checkpointer
+        self._service = service
+        self._checkpointer = checkpointer
         self._latency = prometheus.Histogram(
             "replay_request_seconds", "Time to answer a request", ["call"], buckets=_BUCKETS, registry=None
         )
         self._timers: dict[str, Any] = {}
-        self._read_ahead = {name: [0, 0] for name in service.engine.tables}  # rows, and those that were kept
+        self._rows_read_ahead = {(name,): 0 for name in service.engine.tables}
+        self._rows_kept = dict(self._rows_read_ahead)
         self._lock = threading.Lock()
         self._process = prometheus.ProcessCollector(registry=None)
 
@@ -56,13 +58,15 @@ class Metrics:
         for request, part in zip(requests, parts):
             if request.held is not None:
                 with self._lock:
-                    self._read_ahead[request.table][0] += request.rows
-                    self._read_ahead[request.table][1] += 0 if part.places is None else request.rows - len(part.places)
+                    self._rows_read_ahead[(request.table,)] += request.rows
+                    if part.places is not None:
+                        self._rows_kept[(request.table,)] += request.rows - len(part.places)
 
     def collect(self) -> Iterator[Any]:
         yield from self._of_tables()
-        service, checkpointer = self._service, self._checkpointer
-        yield GaugeMetricFamily("replay_stored_bytes", "Bytes of all rows", service.engine.store.state.nbytes)
+        service = self._service
+        checkpointer = self._checkpointer
+        yield GaugeMetricFamily("replay_stored_bytes", "Bytes of all items", service.engine.store.state.nbytes)
         yield GaugeMetricFamily("replay_connections", "Open client connections", len(service.connections))
         yield CounterMetricFamily("replay_refused_tokens", "Calls refused for their token", service.tokens.refusals)
         if checkpointer.has_folder:
@@ -83,7 +87,8 @@ class Metrics:
         yield _family(CounterMetricFamily, "table_wait_seconds", "Time that calls have waited for the table", waited)
         yield _family(GaugeMetricFamily, "table_waiting_calls", "Calls that wait for the table now", waiting)
         with self._lock:
-            rows, hits = ({(name,): counts[at] for name, counts in self._read_ahead.items()} for at in (0, 1))
+            rows = dict(self._rows_read_ahead)
+            hits = dict(self._rows_kept)
         yield _family(CounterMetricFamily, "table_read_ahead_rows", "Rows that loaders had read ahead", rows)
         yield _family(CounterMetricFamily, "table_read_ahead_hits", "Rows read ahead that were handed over", hits)
 
@@ -115,11 +120,11 @@ class _Page(http.server.BaseHTTPRequestHandler):
             return self.send_error(401, "send the server's token as 'Authorization: Bearer TOKEN'")
         if self.path.partition("?")[0] not in ("/", "/metrics"):
             return self.send_error(404)
+        if metrics is None:
+            return self.send_error(503)
         try:
-            page = prometheus.generate_latest(metrics) if metrics else None
+            page = prometheus.generate_latest(metrics)
         except ClosedError:
-            page = None
-        if page is None:
             return self.send_error(503)
         self.send_response(200)
         self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")

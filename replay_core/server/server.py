@@ -84,7 +84,8 @@ class Server:
         self._service = service
         self._checkpointer = checkpointer
         self.port = listener.port
-        self.address = binding.join(socket.gethostname() if host in ("0.0.0.0", "::") else host, self.port)
+        name = socket.gethostname() if host in ("0.0.0.0", "::") else host
+        self.address = binding.join(name, self.port)
         self._stopping = Turn()
         self._winding_down = threading.Lock()  # for `_uninterrupted` work, which may outlive its caller's turn
         self._is_closing = False  # an interrupted stop may still be closing the tables, so it is too late to save

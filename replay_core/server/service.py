@@ -1,7 +1,10 @@
-"""Answering requests, whichever way they came."""
+"""Answering requests, whichever way they came.
+
+The wire keeps its first names: `lane` is a session, `epoch` a run id, `parcel` packed items, `survey` a request for
+the tables' status, and `standings` the answer to it.
+"""
 
 import collections
-import contextlib
 import math
 import threading
 import time
@@ -25,7 +28,10 @@ from replay_core.storage.packed import pack
 
 Answer = tuple[bytes, Payload]
 _REMEMBERED = frozenset({"draw", "update", "delete", "clear"})  # writes have receipts in the engine
-_KEEP_SECONDS, _KEEP_SESSIONS, _KEEP_BYTES = 3600.0, 4096, 2**28  # of answers to sessions that are not connected
+# How long, how many and how much of the answers to sessions that are not connected.
+_KEEP_SECONDS = 3600.0
+_KEEP_SESSIONS = 4096
+_KEEP_BYTES = 2**28
 _LARGEST_REPEATABLE = 2**20  # bytes; a larger draw is made again
 _DRAIN_SECONDS = 5.0
 
@@ -42,7 +48,10 @@ class _Session:
     left_at: float = 0.0
 
     def nbytes(self) -> int:
-        return len(self.answer[0]) + sum(map(len, self.answer[1])) if self.answer else 0
+        if self.answer is None:
+            return 0
+        message, payload = self.answer
+        return len(message) + sum(map(len, payload))
 
 
 class Service:
@@ -50,7 +59,8 @@ class Service:
 
     def __init__(self, engine: Engine, tokens: TokenChecker, save: Callable[[], str], restored: bool = False) -> None:
         self.save = save
-        self.engine, self.tokens = engine, tokens
+        self.engine = engine
+        self.tokens = tokens
         self.welcome: dict[str, Any] = {"epoch": engine.run_id, "restored": restored}
         self.metrics: Any = None  # a `Metrics`, if they are served
         self.connections: set[Connection] = set()
@@ -70,7 +80,8 @@ class Service:
 
     def leave(self, session: _Session) -> None:
         with self._lock:
-            session.connections, session.left_at = session.connections - 1, time.monotonic()
+            session.connections -= 1
+            session.left_at = time.monotonic()
             if session.connections:
                 return
             if session.answer is None:
@@ -101,10 +112,12 @@ class Service:
 
 
 class Connection:
-    """One client connection. The rows held for it go when it does."""
+    """One client connection. The blobs held for it go when it does."""
 
     def __init__(self, service: Service, authenticated: bool) -> None:
-        self._service, self._engine, self.authenticated = service, service.engine, authenticated
+        self._service = service
+        self._engine = service.engine
+        self.authenticated = authenticated
         self.answering = False  # the listener resets it once the answer is sent
         self._held_blobs = HeldBlobs()
         self._session: _Session | None = None
@@ -119,8 +132,9 @@ class Connection:
 
     def answer(self, message: bytes, payload: np.ndarray) -> Answer:
         """Raises `ClosedError` if the server is stopping: hang up then, and the client asks the next one."""
-        self.answering, metrics = True, self._service.metrics
-        started = 0.0 if metrics is None else time.perf_counter()
+        self.answering = True
+        metrics = self._service.metrics
+        started = time.perf_counter()
         try:
             request = Request.FromString(message)
             call = request.WhichOneof("call")
@@ -177,19 +191,22 @@ class Connection:
             raise AuthenticationError(REFUSED_TOKEN)
         if request.hello.protocol != PROTOCOL:
             raise InvalidInputError(f"this server speaks protocol {PROTOCOL}, the client {request.hello.protocol}")
-        self.authenticated, self._session = True, self._session or self._service.join(request.lane)
+        self.authenticated = True
+        if self._session is None:
+            self._session = self._service.join(request.lane)
         for name, value in self._service.welcome.items():
             setattr(reply.welcome, name, value)
         reply.welcome.features.extend(FEATURES)
 
     def _on_write(self, request: Any, reply: Any, payload: np.ndarray) -> None:
-        message, admission = request.write, None
-        with contextlib.suppress(ValueError):
+        message = request.write
+        try:
             admission = Admission(message.admission)
-        if admission is None:
-            raise InvalidInputError(f"unknown admission {message.admission}")
+        except ValueError:
+            raise InvalidInputError(f"unknown admission {message.admission}") from None
         packed = codec.get_packed(message.parcel, payload) if message.HasField("parcel") else None
-        priorities, drop = codec.get_array(message.priorities, np.float64), codec.get_array(message.drop, np.int32)
+        priorities = codec.get_array(message.priorities, np.float64)
+        drop = codec.get_array(message.drop, np.int32)
         write = Write(message.table, packed, priorities, admission, drop)
         reply.first_key, reply.count = self._engine.write(write, self._held_blobs, request.lane, request.serial)
 
@@ -208,8 +225,8 @@ class Connection:
         reply.count = self._engine.update(codec.get_updates(request.update.updates))
 
     def _on_fetch(self, request: Any, reply: Any, payload: np.ndarray) -> Payload:
-        drawn = self._engine.fetch(request.fetch.table, codec.get_keys(request.fetch.keys), pack)
-        return codec.put_results(reply.drawn, [drawn])
+        result = self._engine.fetch(request.fetch.table, codec.get_keys(request.fetch.keys), pack)
+        return codec.put_results(reply.drawn, [result])
 
     def _on_list_keys(self, request: Any, reply: Any, payload: np.ndarray) -> Payload:
         return [self._engine.keys(request.list_keys.table).view(np.uint8)]
@@ -221,7 +238,8 @@ class Connection:
         self._engine.clear(request.clear.table)
 
     def _on_survey(self, request: Any, reply: Any, payload: np.ndarray) -> None:
-        names, updates = codec.get_list(request.survey.tables), codec.get_updates(request.survey.updates)
+        names = codec.get_list(request.survey.tables)
+        updates = codec.get_updates(request.survey.updates)
         for status in self._engine.status(names, updates):
             reply.standings.add(**status._asdict())
 

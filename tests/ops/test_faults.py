@@ -32,11 +32,18 @@ def threads(count):
 
 def test_a_client_waits_for_a_server_that_is_not_up_yet():
     port = free_port()
-    with rc.connect(f"127.0.0.1:{port}") as client, threads(1) as pool:
+    attempts = []
+
+    def address():
+        attempts.append(port)
+        return f"127.0.0.1:{port}"
+
+    with rc.connect(address) as client, threads(1) as pool:
         with pytest.raises(rc.UnavailableError, match=f"127.0.0.1:{port} is unreachable"):
             client.info(timeout=0.2)
+        before = len(attempts)
         inserted = pool.submit(client.insert, "t", np.arange(3))
-        time.sleep(0.5)
+        eventually(lambda: len(attempts) >= before + 2)
         with rc.Server([TABLE], port=port):
             assert len(inserted.result(30)) == 3
 

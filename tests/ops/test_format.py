@@ -72,20 +72,20 @@ def test_the_documented_format_is_enough_to_read_a_checkpoint(tmp_path):
     manifest, body = json.loads(raw[24 : 24 + length]), raw[24 + length :]
     assert (magic, version, checksum) == (b"RPLYCKPT", 1, zlib.crc32(raw[12 : 24 + length]))
     assert zlib.crc32(body) == manifest["body_crc32"]
-    homes, rows = body[-manifest["row_ids"] :], {}
+    homes, blobs = body[-manifest["row_ids"] :], {}
     for segment in manifest["segments"]:
         data = (tmp_path / segment["file"]).read_bytes()
         assert (len(data), zlib.crc32(data)) == (segment["size"], segment["crc32"])
         while data:
             (count,) = struct.unpack_from("<i", data)
             numbers, data = struct.unpack_from(f"<{2 * count}i", data, 4), data[4 + 8 * count :]
-            for row_id, size in zip(numbers[:count], numbers[count:]):
-                if homes[row_id] == segment["home"]:
-                    rows[row_id] = data[:size]
+            for blob_id, size in zip(numbers[:count], numbers[count:]):
+                if homes[blob_id] == segment["home"]:
+                    blobs[blob_id] = data[:size]
                 data = data[size:]
     slots = sorted(
         slot for slot in struct.iter_unpack("<qdiii", body[: 28 * manifest["tables"][0]["slots"]]) if slot[0]
     )
-    assert [int.from_bytes(rows[slot[3]], "little") for slot in slots] == [1, 2, 3, 4, 5]
+    assert [int.from_bytes(blobs[slot[3]], "little") for slot in slots] == [1, 2, 3, 4, 5]
     assert slots[-1][:3] == (keys[-1], 2.5, 0)
     assert len(manifest["segments"]) == 2
