@@ -3,6 +3,7 @@
 import itertools
 import os
 import pickle
+import shutil
 import signal
 import socket
 import subprocess
@@ -86,6 +87,45 @@ def test_a_killed_shard_comes_back_from_its_checkpoint_under_load(ray, tmp_path)
         replay_ray.serve([TABLE], num_shards=3, checkpoint_dir=tmp_path)
     with replay_ray.serve([TABLE], num_shards=2, checkpoint_dir=tmp_path) as service:  # stopping saved everything
         assert service.connect().info("t").size == size
+
+
+def test_a_shard_comes_back_once_its_folder_is_free(ray, tmp_path):
+    def obstacle():
+        try:
+            ray.get(service.actors[0].address.remote(), timeout=120)
+        except ray.exceptions.RayError as error:
+            return str(error)
+
+    with replay_ray.serve([TABLE], checkpoint_dir=tmp_path) as service, service.connect() as client:
+        keys = client.insert("t", np.arange(3))
+        client.checkpoint()
+        pid = within(ray, service.actors[0], os.getpid)
+        (tmp_path / "shard-0-of-1").rename(tmp_path / "old")  # its lock goes with it, so that another can be taken
+        shutil.copytree(tmp_path / "old", tmp_path / "shard-0-of-1")
+        with rc.local([TABLE], checkpoint_dir=tmp_path / "shard-0-of-1"):
+            os.kill(pid, signal.SIGKILL)
+            eventually(lambda: "in use by another service" in (obstacle() or ""), 120)
+        assert wait_for_items(service, keys).tolist() == [0, 1, 2]
+
+
+def test_a_stop_that_is_cut_short_lets_the_shards_save(ray, tmp_path):
+    def hold_until_opened(_):
+        (tmp_path / "gate").read_bytes()
+
+    service = replay_ray.serve([TABLE], checkpoint_dir=tmp_path)
+    with service.connect() as client:
+        client.insert("t", np.arange(3))
+    os.mkfifo(tmp_path / "gate")
+    service.actors[0].__ray_call__.remote(hold_until_opened)
+    with pytest.raises(rc.WaitTimeoutError, match="1 of 1 shards"):
+        service.stop(timeout=0)
+    with pytest.raises(KeyboardInterrupt), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ray, "wait", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+        service.stop()
+    (tmp_path / "gate").write_bytes(b"")
+    service.stop()
+    with rc.open_checkpoint(tmp_path / "shard-0-of-1") as saved:
+        assert saved.info("t").size == 3
 
 
 def wait_for_items(service, keys):

@@ -11,13 +11,15 @@ class ShardAddress:
     """An address for `rc.connect`. It pickles by name, so it can go to any process."""
 
     def __init__(self, actor_name: str, last_known: str) -> None:
-        self._actor_name, self._last_known = actor_name, last_known
+        self._actor_name = actor_name
+        self._last_known = last_known
         self._question: Any = None  # kept from call to call, so that a slow answer still arrives
 
     def __call__(self) -> str:
         ray = sys.modules.get("ray")
         if ray is not None and ray.is_initialized():  # any other call would start a cluster
-            question, self._question = self._question, None
+            question = self._question
+            self._question = None
             try:
                 if question is None:
                     question = ray.get_actor(self._actor_name, namespace=NAMESPACE).address.remote()

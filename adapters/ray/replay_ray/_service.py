@@ -3,7 +3,6 @@
 import contextlib
 import os
 import secrets
-import socket
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,35 +11,13 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import replay_core as rc
 from replay_ray._locating import NAMESPACE, ShardAddress
+from replay_ray._shard import Shard, free_port
 from replay_ray._splitting import part_of
 
 MAX_SHARDS = 128
-_STOP_SECONDS = 600.0  # a last checkpoint may be large
 # One byte of memory, because Ray ignores the soft affinity of an actor that asks for nothing and places it at random.
 _ACTOR_DEFAULTS = {"num_cpus": 0, "memory": 1, "max_restarts": -1}
 _running: "set[Service]" = set()  # Ray ends an actor with its last handle, though clients may still need it
-
-
-class Shard:
-    def __init__(self, tables: list[rc.Table], loopback: bool, port: int, options: dict[str, Any]) -> None:
-        host = "127.0.0.1" if loopback else ray.util.get_node_ip_address()
-        # Restarting on the same port lets clients outside Ray, which cannot ask for the address, reconnect.
-        self._server = rc.Server(tables, host=host, port=_free_port(host, port), **options)
-
-    def address(self) -> str:
-        return str(self._server.address)
-
-    def stop(self) -> None:
-        self._server.stop(checkpoint=True)
-
-
-def _free_port(host: str, wanted: int = 0) -> int:
-    """`wanted` if it is free, else 0; or any free port, if none is wanted."""
-    try:
-        with socket.create_server((host, wanted), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-            return int(probe.getsockname()[1])
-    except OSError:
-        return 0
 
 
 class Service:
@@ -52,7 +29,9 @@ class Service:
     """
 
     def __init__(self, actors: list[Any], addresses: list[ShardAddress], token: str | None) -> None:
-        self.actors, self.token, self._addresses = actors, token, addresses
+        self.actors = actors
+        self.token = token
+        self._addresses = addresses
         _running.add(self)
 
     @property
@@ -64,22 +43,31 @@ class Service:
         """A client that carries the token and follows restarted shards. It can be passed to tasks and actors."""
         return rc.connect(list(self._addresses), token=self.token, **options)
 
-    def stop(self) -> None:
-        """Stop the shards. Those with a checkpoint folder save first; an error in that is raised."""
-        actors, self.actors = self.actors, []
-        _running.discard(self)
-        if not ray.is_initialized():
+    def stop(self, *, timeout: float | None = 600.0) -> None:
+        """Stop the shards. Those with a checkpoint folder save first; an error in that is raised.
+
+        If the wait times out or is interrupted, they go on saving, and `stop` can be called again.
+        """
+        if not self.actors or not ray.is_initialized():
+            self._forget()
             return
-        try:
-            stops = [actor.stop.remote() for actor in actors]
-            if stops:
-                ray.wait(stops, num_returns=len(stops), timeout=_STOP_SECONDS)
-            for stop in stops:
-                with contextlib.suppress(ray.exceptions.RayActorError):  # it is down already
-                    ray.get(stop, timeout=0)
-        finally:
-            for actor in actors:
-                ray.kill(actor)
+        stops = [actor.stop.remote() for actor in self.actors]
+        unfinished = ray.wait(stops, num_returns=len(stops), timeout=timeout)[1]
+        if unfinished:
+            raise rc.WaitTimeoutError(
+                f"stop() timed out after {timeout:g} s: {len(unfinished)} of {len(stops)} shards are still saving, "
+                "or restarting"
+            )
+        for actor in self.actors:
+            ray.kill(actor)
+        self._forget()
+        for stop in stops:
+            with contextlib.suppress(ray.exceptions.RayActorError):  # it was down already
+                ray.get(stop)
+
+    def _forget(self) -> None:
+        self.actors = []
+        _running.discard(self)
 
     def __enter__(self) -> "Service":
         return self
@@ -123,13 +111,15 @@ def serve(
     if not ray.is_initialized():
         ray.init()
     nodes = sorted(node["NodeID"] for node in ray.nodes() if node["Alive"])
-    loopback = len(nodes) == 1 if loopback is None else loopback
+    if loopback is None:
+        loopback = len(nodes) == 1
     if loopback:
         nodes = [ray.get_runtime_context().get_node_id()]
     elif token is None:
         token = secrets.token_urlsafe(32)
     names = [f"shard-{index}-{secrets.token_hex(8)}" for index in range(num_shards)]
-    actor_class, actors = ray.remote(Shard), []
+    actor_class = ray.remote(Shard)
+    actors = []
     try:
         for index, name in enumerate(names):
             placement = NodeAffinitySchedulingStrategy(nodes[index % len(nodes)], soft=not loopback)
@@ -138,7 +128,7 @@ def serve(
             if checkpoint_interval is not None:
                 server["checkpoint_interval"] = checkpoint_interval
             placed = actor_class.options(**{**options, "name": name, "namespace": NAMESPACE})
-            actors.append(placed.remote(parts[index], loopback, _free_port("127.0.0.1"), server))
+            actors.append(placed.remote(parts[index], loopback, free_port("127.0.0.1"), server))
         addresses = _await_start(actors, timeout)
     except BaseException:
         for actor in actors:
@@ -164,8 +154,10 @@ def _await_start(actors: list[Any], timeout: float | None) -> list[str]:
 def _folders(root: str | os.PathLike[str] | None, count: int) -> list[str | None]:
     if root is None:
         return [None] * count
-    root, names = os.path.abspath(root), [f"shard-{index}-of-{count}" for index in range(count)]
-    for found in os.listdir(root) if os.path.isdir(root) else []:
+    root = os.path.abspath(root)
+    names = [f"shard-{index}-of-{count}" for index in range(count)]
+    existing = os.listdir(root) if os.path.isdir(root) else []
+    for found in existing:
         if found.startswith("shard-") and "-of-" in found and found not in names:
             raise rc.CheckpointError(
                 f"{root} holds {found}, so its checkpoints cannot be restored with num_shards={count}"

@@ -18,9 +18,11 @@ def part_of(table: rc.Table, index: int, count: int) -> rc.Table:
     def share(total: int, what: str) -> int:
         if total < count:
             raise rc.InvalidInputError(f"table {table.name!r}: {what}={total} cannot be split among {count} shards")
-        return total // count + (index < total % count)
+        each, spare = divmod(total, count)
+        return each + 1 if index < spare else each
 
-    max_size, limiter = share(table.max_size, "max_size"), table.limiter
+    max_size = share(table.max_size, "max_size")
+    limiter = table.limiter
     min_size = share(max(limiter.least_size(), count), "min_size")
     if isinstance(limiter, rc.Queue):
         limiter = rc.Queue(share(limiter.size, "the queue's size"))
@@ -28,7 +30,8 @@ def part_of(table: rc.Table, index: int, count: int) -> rc.Table:
         slack = max(limiter.error_buffer / count, limiter.samples_per_insert, 1.0)  # any less could deadlock
         limiter = rc.SampleToInsertRatio(limiter.samples_per_insert, min_size, slack)
     elif isinstance(limiter, rc.RateLimiter):
-        low, high = limiter.min_diff / count, limiter.max_diff / count
+        low = limiter.min_diff / count
+        high = limiter.max_diff / count
         needed = min(2 * max(limiter.samples_per_insert, 1.0), limiter.max_diff - limiter.min_diff)
         limiter = rc.RateLimiter(
             limiter.samples_per_insert, min_size, low, max(high, low + needed), exact=limiter.exact

@@ -1,0 +1,79 @@
+"""The actor that holds one shard's server."""
+
+import logging
+import socket
+import threading
+from typing import Any
+
+import ray
+
+import replay_core as rc
+
+_FIRST_PAUSE_SECONDS = 0.25
+_LONGEST_PAUSE_SECONDS = 10.0
+_log = logging.getLogger("replay_core")
+
+
+class Shard:
+    """Ray never runs a constructor again once it has raised. So after a restart, a shard keeps trying by itself.
+
+    What stops it then tends to pass: the lock of a process on a lost node, or a shared folder that is not mounted yet.
+    """
+
+    def __init__(self, tables: list[rc.Table], loopback: bool, port: int, options: dict[str, Any]) -> None:
+        self._tables = tables
+        self._host = "127.0.0.1" if loopback else ray.util.get_node_ip_address()
+        self._port = port
+        self._options = options
+        self._server: rc.Server | None = None
+        self._obstacle = ""
+        self._stopped = threading.Event()
+        self._starting = threading.Lock()
+        if not ray.get_runtime_context().was_current_actor_reconstructed:
+            self._start()
+        elif not self._try_start():
+            threading.Thread(target=self._keep_trying, name="replay-core shard restart", daemon=True).start()
+
+    def _start(self) -> None:
+        # Restarting on the same port lets clients outside Ray, which cannot ask for the address, reconnect.
+        port = free_port(self._host, self._port)
+        self._server = rc.Server(self._tables, host=self._host, port=port, **self._options)
+
+    def _try_start(self) -> bool:
+        try:
+            self._start()
+        except (rc.ReplayError, OSError, MemoryError) as error:
+            if str(error) != self._obstacle:
+                _log.warning("a shard cannot restart yet, and keeps trying: %s", error)
+            self._obstacle = str(error)
+            return False
+        return True
+
+    def _keep_trying(self) -> None:
+        pause = _FIRST_PAUSE_SECONDS
+        while not self._stopped.wait(pause):
+            with self._starting:
+                if self._stopped.is_set() or self._try_start():
+                    return
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    def address(self) -> str:
+        if self._server is None:
+            raise rc.UnavailableError(f"the shard cannot restart yet: {self._obstacle}")
+        return str(self._server.address)
+
+    def stop(self) -> None:
+        self._stopped.set()
+        with self._starting:
+            if self._server is not None:
+                self._server.stop(checkpoint=True)
+
+
+def free_port(host: str, wanted: int = 0) -> int:
+    """`wanted` if it is free, else 0; or any free port, if none is wanted."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        with socket.create_server((host, wanted), family=family) as probe:
+            return int(probe.getsockname()[1])
+    except OSError:
+        return 0
