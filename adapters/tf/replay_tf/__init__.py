@@ -1,4 +1,4 @@
-"""replay-core for TensorFlow: a `tf.data.Dataset` of fresh batches, and ops that sample and update priorities."""
+"""replay-core for TensorFlow: a `tf.data.Dataset` of fresh batches, and the client's calls as ops."""
 
 try:
     import tensorflow  # noqa: F401
@@ -9,6 +9,6 @@ except ModuleNotFoundError as error:
 
 from replay_tf import interrupts
 from replay_tf._dataset import replay_dataset
-from replay_tf._ops import sample, update_priorities
+from replay_tf._ops import ack, nack, sample, update_priorities
 
-__all__ = ["interrupts", "replay_dataset", "sample", "update_priorities"]
+__all__ = ["ack", "interrupts", "nack", "replay_dataset", "sample", "update_priorities"]

@@ -26,7 +26,8 @@ def defer_inits() -> None:
     if _timer is not None:
         _timer.cancel()
     for kind in _CLASSES:
-        kind.__getattr__, kind.__init__ = _read_field, Exception.__init__
+        kind.__getattr__ = _read_field
+        kind.__init__ = Exception.__init__
     _timer = threading.Timer(_SECONDS, _restore_inits)
     _timer.daemon = True
     _timer.start()

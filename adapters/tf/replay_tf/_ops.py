@@ -1,20 +1,24 @@
-"""Sampling and updating as ops. They are stateful, so a `tf.function` runs them in the order written."""
+"""The client's calls as ops. They are stateful, so a `tf.function` runs them in the order written."""
 
+import functools
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 import replay_core as rc
+from replay_core.client.handover import Handover, hand_over
+from replay_core.loader.loader import next_batch
 from replay_tf import interrupts
+from replay_tf._autograph import unconverted
 from replay_tf._clients import Service, as_client
 from replay_tf._reads import Reads
 from replay_tf._spec import BatchSpec, find_signature, map_leaves, to_tensor
 
 
-@tf.autograph.experimental.do_not_convert
+@unconverted
 def sample(
     client: Service,
     table: str | Mapping[str, float],
@@ -24,26 +28,30 @@ def sample(
     normalize: str = "batch",
     timeout: float | None = None,
     signature: Any = None,
+    lease: float | None = None,
 ) -> rc.Batch:
     """Draw a `Batch` of tensors, eagerly or in a graph. Blocks until the limiter admits it.
 
     `table` and `batch_size` are as in `Client.loader`, and `beta` may be a tensor or a variable. A graph that is
-    traced before the table has a signature needs `signature`.
+    traced before the table has a signature needs `signature`. With `lease`, the items go back to their queue after that
+    many seconds unless `ack` is given their keys.
     """
     if callable(beta):
         raise rc.InvalidInputError("an op has no batch count: give beta as a number, a tensor or a variable")
     service = as_client(client)
-    options: dict[str, Any] = {"normalize": normalize, "timeout": timeout}
+    open_loader = functools.partial(
+        service.loader, table, batch_size, normalize=normalize, prefetch=False, timeout=timeout, lease=lease
+    )
     if tf.executing_eagerly():
-        options["beta"] = float(beta) if tf.is_tensor(beta) else beta
-        if isinstance(table, str) and isinstance(batch_size, int):
-            return map_leaves(to_tensor, service.sample(table, batch_size, **options))
-        with service.loader(table, batch_size, prefetch=False, **options) as once:
-            return map_leaves(to_tensor, next(once))
+        if tf.is_tensor(beta):
+            beta = float(beta)
+        return hand_over(_sample_eagerly, open_loader(beta=beta))
 
     given = threading.local()  # one graph may be run by several threads, each with its own beta
-    exponent = (lambda step: given.beta) if tf.is_tensor(beta) else beta
-    loader = service.loader(table, batch_size, beta=exponent, prefetch=False, **options)
+    if tf.is_tensor(beta):
+        loader = open_loader(beta=lambda step: given.beta)
+    else:
+        loader = open_loader(beta=beta)
     signature = find_signature(service, loader.tables, signature, timeout)
     spec = BatchSpec(signature, loader.batch_shape, isinstance(table, Mapping))
     reads = Reads(loader, spec)
@@ -53,10 +61,15 @@ def sample(
         given.beta = float(value)
         return next(reads)
 
-    return spec.nest(tf.numpy_function(run, [beta if tf.is_tensor(beta) else 0.0], spec.dtypes, name="replay_sample"))
+    return spec.nest(tf.numpy_function(run, [beta], spec.dtypes, name="replay_sample"))
 
 
-@tf.autograph.experimental.do_not_convert
+def _sample_eagerly(handover: Handover, loader: rc.Loader) -> rc.Batch:
+    with loader:
+        return map_leaves(to_tensor, next_batch(handover, loader))
+
+
+@unconverted
 def update_priorities(
     client: Service, table: str | Iterable[str], keys: Any, priorities: Any, *, timeout: float | None = None
 ) -> tf.Tensor:
@@ -64,26 +77,49 @@ def update_priorities(
 
     For a mixed batch, `table` is the mix or a list of its names; each key goes to its own table.
     """
-    service = as_client(client)
-    tables: list[Any] = [table] if isinstance(table, str) or not isinstance(table, Iterable) else list(table)
+    call = functools.partial(as_client(client).update_priorities, timeout=timeout)
+    return _count_over_tables(call, table, [keys, priorities], "replay_update_priorities")
 
-    def update(keys: Any, priorities: Any) -> np.int64:
-        return np.int64(sum(service.update_priorities(name, keys, priorities, timeout=timeout) for name in tables))
+
+@unconverted
+def ack(client: Service, table: str | Iterable[str], keys: Any, *, timeout: float | None = None) -> tf.Tensor:
+    """End the leases of items that have been dealt with, and return how many of the keys were leased.
+
+    It runs eagerly or in a graph, and blocks until the table has heard. `table` is as for `update_priorities`.
+    """
+    call = functools.partial(as_client(client).ack, timeout=timeout)
+    return _count_over_tables(call, table, [keys], "replay_ack")
+
+
+@unconverted
+def nack(client: Service, table: str | Iterable[str], keys: Any, *, timeout: float | None = None) -> tf.Tensor:
+    """Put leased items back in their place at once, and return how many of the keys were leased. It runs as `ack`."""
+    call = functools.partial(as_client(client).nack, timeout=timeout)
+    return _count_over_tables(call, table, [keys], "replay_nack")
+
+
+def _count_over_tables(
+    call: Callable[..., int], table: str | Iterable[str], operands: list[Any], op_name: str
+) -> tf.Tensor:
+    """The sum of `call(name, *operands)` over the tables, as a scalar tensor."""
+    names: list[Any] = [table]  # the client refuses what is not a name
+    if isinstance(table, Iterable) and not isinstance(table, str):
+        names = list(table)
+
+    def count(*values: Any) -> np.int64:
+        return np.int64(sum(call(name, *values) for name in names))
 
     if tf.executing_eagerly():
-        return tf.convert_to_tensor(update(keys, priorities))
+        return tf.convert_to_tensor(count(*operands))
     interrupts.arm()
-    live = tf.numpy_function(
-        lambda *arrays: interrupts.interruptibly(update, *arrays),
-        [_as_operand(keys), _as_operand(priorities)],
-        tf.int64,
-        name="replay_update_priorities",
-    )
-    live.set_shape(())
-    return live
+    tensors = [_as_operand(operand) for operand in operands]
+    total = tf.numpy_function(lambda *arrays: interrupts.interruptibly(count, *arrays), tensors, tf.int64, name=op_name)
+    total.set_shape(())
+    return total
 
 
 def _as_operand(value: Any) -> tf.Tensor:
     """Python numbers go through NumPy, since TensorFlow would round them to 32 bits."""
-    has_tensors = any(map(tf.is_tensor, tf.nest.flatten(value)))
-    return tf.convert_to_tensor(value if has_tensors else np.asarray(value))
+    if not any(map(tf.is_tensor, tf.nest.flatten(value))):
+        value = np.asarray(value)
+    return tf.convert_to_tensor(value)

@@ -15,10 +15,14 @@ def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
     """Lists become tuples, since tf.data would stack a list into one tensor."""
     if isinstance(nest, (tuple, list)):
         parts = [map_leaves(function, part) for part in nest]
-        return type(nest)(*parts) if hasattr(nest, "_fields") else tuple(parts)
+        if hasattr(nest, "_fields"):
+            return type(nest)(*parts)
+        return tuple(parts)
     if isinstance(nest, Mapping):
         return {key: map_leaves(function, part) for key, part in nest.items()}
-    return None if nest is None else function(nest)
+    if nest is None:
+        return None
+    return function(nest)
 
 
 def _named_leaves(nest: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
@@ -46,22 +50,28 @@ def find_signature(client: rc.Client, tables: Sequence[str], given: Any, timeout
     """A nest of `Field`s for one item. It never waits for an insert, which this same thread may be due to make."""
     if given is not None:
         return rc.Table(tables[0], 1, signature=given).signature
-    known = [each for table in tables if (each := client.info(table, timeout=timeout).signature) is not None]
+    signatures = [client.info(table, timeout=timeout).signature for table in tables]
+    known = [signature for signature in signatures if signature is not None]
     if not known:
         raise rc.SignatureError(
             f"table {tables[0]!r} has no signature yet, and TensorFlow needs the shapes now: insert an item first, "
             "or pass signature= here or to the Table"
         )
-    return max(known, key=lambda nest: sum(field.shape.count(None) for _, field in _named_leaves(nest)))
+    return max(known, key=_count_varying_axes)  # the loosest one admits the batches of a whole mix
+
+
+def _count_varying_axes(signature: Any) -> int:
+    return sum(field.shape.count(None) for _, field in _named_leaves(signature))
 
 
 class BatchSpec:
+    """A batch as a graph sees it: a flat list of tensors, and the `Batch` that they make."""
+
     def __init__(self, signature: Any, rows: Sequence[int | None], mixed: bool) -> None:
-        info = [tf.TensorSpec(rows, dtype) for dtype in _INFO]
-        self._nest = rc.Batch(
-            rc.MixedInfo(*info) if mixed else rc.SampleInfo(*info[:-1]),
-            map_leaves(lambda field: tf.TensorSpec((*rows, *field.shape), _dtype(field.dtype)), signature),
-        )
+        info_type = rc.MixedInfo if mixed else rc.SampleInfo
+        info = info_type._make(tf.TensorSpec(rows, getattr(_INFO, name)) for name in info_type._fields)
+        data = map_leaves(lambda field: tf.TensorSpec((*rows, *field.shape), _dtype(field.dtype)), signature)
+        self._nest = rc.Batch(info, data)
         self._data = dict(_named_leaves(self._nest.data))
         self.flat = (*self._nest.info, *self._data.values())
         self.dtypes = [spec.dtype for spec in self.flat]
@@ -78,9 +88,13 @@ class BatchSpec:
 
     def _check(self, arrays: dict[tuple[Any, ...], np.ndarray]) -> None:
         for path in {**self._data, **arrays}:
-            name, spec, array = "/".join(map(str, ("data", *path))), self._data.get(path), arrays.get(path)
-            if spec is None or array is None:
-                raise rc.SignatureError(f"{name} is missing from the {'signature' if spec is None else 'table'}")
+            name = "/".join(map(str, ("data", *path)))
+            if path not in self._data:
+                raise rc.SignatureError(f"{name} is missing from the signature")
+            if path not in arrays:
+                raise rc.SignatureError(f"{name} is missing from the table")
+            spec = self._data[path]
+            array = arrays[path]
             if _dtype(array.dtype) != spec.dtype or not spec.shape.is_compatible_with(array.shape):
                 raise rc.SignatureError(
                     f"{name} is {_dtype(array.dtype).name} of shape {array.shape}, "

@@ -142,7 +142,10 @@ def _leave_parent() -> None:
     global _watch
     inherited = _watch
     _watch = _Watch()
-    if inherited.alarm is not None and (current := signal.set_wakeup_fd(-1)) != inherited.alarm.fileno():
+    if inherited.alarm is None:
+        return
+    current = signal.set_wakeup_fd(-1)
+    if current != inherited.alarm.fileno():
         signal.set_wakeup_fd(current)
 
 
