@@ -13,7 +13,6 @@ from tests.adapters.tables import (
     numbered,
     prioritized,
     ragged_table,
-    settle,
 )
 
 READERS = {
@@ -110,20 +109,61 @@ def test_steps_within_one_graph_are_fresh(serve_both, source):
     assert train().numpy().tolist() == [1] * 8
 
 
-def test_keras_fit_reads_nothing_ahead():
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_keras_fit_reads_nothing_ahead(jit_compile):
     with rc.local([rc.Table.queue("t", 100)]) as client:
         client.insert("t", {"x": np.ones((100, 1), np.float32)})
         dataset = replay_tf.replay_dataset(client, "t", 4).map(lambda b: (b.data["x"], b.data["x"], b.info.weight))
-        model, sizes = tf.keras.Sequential([tf.keras.Input((1,)), tf.keras.layers.Dense(1)]), []
-        model.compile("sgd", "mse")
+        model = tf.keras.Sequential([tf.keras.Input((1,)), tf.keras.layers.Dense(1)])
+        model.compile("sgd", "mse", jit_compile=jit_compile)
+        model.fit(dataset, steps_per_epoch=3, shuffle=False, verbose=0)
+        assert client.info("t").size == 88
 
-        def note(step, logs):
-            settle(client)
-            sizes.append(client.info("t").size)
 
-        callback = tf.keras.callbacks.LambdaCallback(on_train_batch_end=note)
-        model.fit(dataset, steps_per_epoch=3, shuffle=False, verbose=0, callbacks=[callback])
-    assert sizes[:2] == [96, 92] and sizes[-1] == 88
+def test_an_op_under_xla_is_refused_with_a_cure_that_works(client):
+    numbered(client, 4)
+    dataset = replay_tf.replay_dataset(client, "t", 64).map(lambda batch: batch.info.key)
+
+    class Learner(tf.keras.Model):
+        def call(self, keys):
+            return tf.cast(keys, tf.float32)
+
+        def train_step(self, keys):
+            compiled = tf.function(lambda: tf.fill([64], 3.0), jit_compile=True)
+            return {"live": replay_tf.update_priorities(client, "t", keys, compiled())}
+
+    def fit(jit_compile):
+        model = Learner()
+        model.compile(jit_compile=jit_compile)
+        model.fit(dataset, steps_per_epoch=1, shuffle=False, verbose=0)
+
+    with pytest.raises(rc.InvalidInputError, match=r"replay_tf\.update_priorities .* jit_compile=False"):
+        fit(jit_compile=True)
+    fit(jit_compile=False)
+    assert client.get("t", client.keys("t")).info.priority.tolist() == [3] * 4
+    with pytest.raises(Exception, match=r"replay_tf\.sample calls Python"):  # AutoGraph wraps it in a class of its own
+        tf.function(lambda: replay_tf.sample(client, "t", 1), jit_compile=True)()
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_leased_items_stay_until_they_are_acknowledged(serve_both, reader):
+    client = serve_both(rc.Table.queue("t", 10))
+    numbered(client, 6)
+    wrap = tf.function if reader == "graph" else lambda function: function
+    first = READERS[reader](client, "t", 4, lease=600)
+    assert client.info("t").leased == 4
+    assert wrap(lambda keys: replay_tf.ack(client, "t", keys))(first.info.key[:3]) == 3
+    assert wrap(lambda keys: replay_tf.nack(client, "t", keys))(first.info.key) == 1
+    assert client.sample("t", 3).data["x"].tolist() == [3, 4, 5]
+    assert client.info("t").size == 0
+
+
+def test_a_batch_that_fails_its_signature_stays_in_its_queue(serve_both):
+    client = serve_both(rc.Table.queue("t", 10))
+    numbered(client, 2)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="makes it float32"):
+        READERS["dataset"](client, "t", 2, signature={"x": ((), "float32")})
+    assert client.sample("t", 2, timeout=0).data["x"].tolist() == [0, 1]
 
 
 def test_beta_may_be_a_variable(client):

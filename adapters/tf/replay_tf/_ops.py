@@ -47,6 +47,7 @@ def sample(
             beta = float(beta)
         return hand_over(_sample_eagerly, open_loader(beta=beta))
 
+    _refuse_xla("sample")
     given = threading.local()  # one graph may be run by several threads, each with its own beta
     if tf.is_tensor(beta):
         loader = open_loader(beta=lambda step: given.beta)
@@ -78,7 +79,7 @@ def update_priorities(
     For a mixed batch, `table` is the mix or a list of its names; each key goes to its own table.
     """
     call = functools.partial(as_client(client).update_priorities, timeout=timeout)
-    return _count_over_tables(call, table, [keys, priorities], "replay_update_priorities")
+    return _count_over_tables(call, table, [keys, priorities], "update_priorities")
 
 
 @unconverted
@@ -88,14 +89,14 @@ def ack(client: Service, table: str | Iterable[str], keys: Any, *, timeout: floa
     It runs eagerly or in a graph, and blocks until the table has heard. `table` is as for `update_priorities`.
     """
     call = functools.partial(as_client(client).ack, timeout=timeout)
-    return _count_over_tables(call, table, [keys], "replay_ack")
+    return _count_over_tables(call, table, [keys], "ack")
 
 
 @unconverted
 def nack(client: Service, table: str | Iterable[str], keys: Any, *, timeout: float | None = None) -> tf.Tensor:
     """Put leased items back in their place at once, and return how many of the keys were leased. It runs as `ack`."""
     call = functools.partial(as_client(client).nack, timeout=timeout)
-    return _count_over_tables(call, table, [keys], "replay_nack")
+    return _count_over_tables(call, table, [keys], "nack")
 
 
 def _count_over_tables(
@@ -111,11 +112,22 @@ def _count_over_tables(
 
     if tf.executing_eagerly():
         return tf.convert_to_tensor(count(*operands))
+    _refuse_xla(op_name)
     interrupts.arm()
+    run = functools.partial(interrupts.interruptibly, count)
     tensors = [_as_operand(operand) for operand in operands]
-    total = tf.numpy_function(lambda *arrays: interrupts.interruptibly(count, *arrays), tensors, tf.int64, name=op_name)
+    total = tf.numpy_function(run, tensors, tf.int64, name=f"replay_{op_name}")
     total.set_shape(())
     return total
+
+
+def _refuse_xla(op_name: str) -> None:
+    """XLA's own error comes only when the graph first runs, and names neither the call nor a cure."""
+    if tf.__internal__.get_enclosing_xla_context() is not None:
+        raise rc.InvalidInputError(
+            f"replay_tf.{op_name} calls Python, which XLA cannot compile: call it outside the function that has "
+            "jit_compile=True. Keras sets that by itself when it sees a GPU, so pass jit_compile=False to model.compile"
+        )
 
 
 def _as_operand(value: Any) -> tf.Tensor:
