@@ -16,7 +16,8 @@ REQUIREMENTS = {
 def python_of(peer):
     """The peer's interpreter, installed on first use; None if it can't be installed here."""
     folder = CACHE / peer
-    python, installed = folder / "bin" / "python", folder / "installed"
+    python = folder / "bin" / "python"
+    installed = folder / "installed"
     if not installed.exists():
         print(f"installing {peer} ...", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)

@@ -69,7 +69,8 @@ def learn(reverb, client, seconds):
 
     for _ in range(20):
         loop()
-    loops, start = 0, time.perf_counter()
+    loops = 0
+    start = time.perf_counter()
     while time.perf_counter() - start < seconds:
         loop()
         loops += 1

@@ -231,3 +231,8 @@ class TableClient:
         """
         folder = None if path is None else check_path("path", path)
         return self._backend.checkpoint(folder, self._begin_reading("checkpoint", "", timeout))
+
+
+def sample_items(handover: Handover, client: TableClient, table: str, batch_size: int) -> Batch:
+    """`client.sample_items`, for an adapter that converts the items within its own `hand_over`."""
+    return client._sample(handover, table, batch_size, 0.0, "batch", None, None, pad=False, as_items=True)

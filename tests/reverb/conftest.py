@@ -36,3 +36,11 @@ def uninstalled(monkeypatch):
 @pytest.fixture
 def installed(uninstalled):
     replay_reverb.install()
+
+
+@pytest.fixture(autouse=True)
+def shared_clients_dropped():
+    """Datasets and ops keep their clients, and so their sockets, until the process ends."""
+    yield
+    if ops := sys.modules.get("replay_reverb._tensorflow"):
+        ops._shared_client.cache_clear()

@@ -1,5 +1,6 @@
 """Tables of numbers, and datasets over them."""
 
+import re
 import time
 
 import tensorflow as tf
@@ -29,9 +30,15 @@ def keep(sample):
     return sample
 
 
-def settle():
-    """Gives a thread that reads ahead the time to do so. There is no event to wait for, since none should."""
-    time.sleep(0.1)
+def threaded_ops(pipeline):
+    """The ops that would read ahead on a thread. Unlike a count of early draws, this takes no waiting."""
+    serialized = pipeline._as_serialized_graph(external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE)
+    graph = tf.compat.v1.GraphDef.FromString(serialized.numpy())
+    nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+    ops = {node.op for node in nodes if re.search("Prefetch|Parallel|MapAndBatch", node.op)}
+    if pipeline.options().experimental_optimization.inject_prefetch is not False:
+        ops.add("the prefetch that tf.data adds")
+    return ops
 
 
 def wait_until(is_true):

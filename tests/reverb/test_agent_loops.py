@@ -87,14 +87,14 @@ ENDINGS = {
     "with a thread that waits for a batch": """
         import tensorflow as tf
         import replay_core as rc
+        from tests.reverb.support import wait_until
 
         def main():
             server, adder = start()
             rows = reverb.TrajectoryDataset(f"localhost:{server.port}", "q", tf.int64, tf.TensorShape([]), 1)
             threading.Thread(target=list, args=(rows.batch(2).as_numpy_iterator(),), daemon=True).start()
             with rc.connect(f"localhost:{server.port}") as native:
-                while not native.info("q").waiting:
-                    pass
+                wait_until(lambda: native.info("q").waiting)
 
         main()
     """,

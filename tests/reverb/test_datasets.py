@@ -11,7 +11,7 @@ import replay_core as rc
 import replay_reverb as reverb
 from replay_reverb import _source
 from tests.reverb.oracle.support import drain, serving, table
-from tests.reverb.support import SCALAR, dataset, fill, keep, queue, settle
+from tests.reverb.support import SCALAR, dataset, fill, keep, queue, threaded_ops
 
 
 def in_interleave(client):
@@ -35,11 +35,12 @@ def test_the_very_next_batch_reflects_an_update(pipeline):
     with serving(reverb, prioritized) as client, rc.connect(client.server_address) as native:
         fill(client, "t", [1, 0])
         keys = native.keys("t").tolist()
-        batches = PIPELINES[pipeline](client).as_numpy_iterator()
+        built = PIPELINES[pipeline](client)
+        assert not threaded_ops(built)
+        batches = built.as_numpy_iterator()
         for wanted in (0, 1, 0, 1):
             client.mutate_priorities("t", {keys[wanted]: 1.0, keys[1 - wanted]: 0.0})
             assert next(batches).data.tolist() == [wanted] * 8
-            settle()
         assert native.info("t").num_sampled == 32
 
 
@@ -68,7 +69,6 @@ def test_a_queue_keeps_all_that_was_not_handed_over():
         fill(client, "q", [1] * 100)
         batches = iter(dataset(client, "q").batch(8))
         assert np.concatenate([next(batches).data for _ in range(3)]).tolist() == list(range(24))
-        settle()
         del batches
         assert np.ravel(drain(client)).tolist() == list(range(24, 100))
 

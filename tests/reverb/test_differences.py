@@ -1,13 +1,13 @@
 """Where the layer departs from Reverb on purpose, and what it adds."""
 
 import json
+import logging
 import pickle
 import signal
 import socket
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,9 @@ import pytest
 import replay_core as rc
 import replay_reverb as reverb
 from replay_reverb import _connection
+from tests.adapters.scripts import ROOT
 from tests.reverb.oracle.support import drain, serving, table
+from tests.reverb.support import wait_until
 
 
 def run(program):
@@ -163,13 +165,14 @@ def test_many_threads_share_a_client():
         assert sorted(np.ravel(drain(client))) == list(range(128))
 
 
-def test_a_client_waits_for_its_server():
+def test_a_client_waits_for_its_server(caplog):
+    caplog.set_level(logging.INFO, "replay_core")
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     early = threading.Thread(target=reverb.Client(f"localhost:{port}").insert, args=(7, {"q": 1.0}), daemon=True)
     early.start()
-    time.sleep(0.3)
+    wait_until(lambda: f"no connection to localhost:{port}" in caplog.text)
     with serving(reverb, port=port) as client:
         assert next(client.sample("q"))[0].data == [7]
         early.join()
@@ -318,8 +321,11 @@ except ImportError as error:
 
 
 BLOCKED_CALLS = """
+import sys, threading, traceback
+import replay_core as rc
 import replay_reverb as reverb
 import tensorflow as tf
+from tests.reverb.support import wait_until
 server = reverb.Server([reverb.Table.queue("full", 1), reverb.Table.queue("empty", 1)])
 client = server.localhost_client()
 client.insert(0, {"full": 1.0})
@@ -332,9 +338,27 @@ def write():
         writer.create_item("full", 1.0, writer.history[-1])
         writer.flush()
 
-for call in (lambda: next(client.sample("empty")), write, lambda: next(batches), server.wait):
+def is_waiting_in(table):
+    return bool(native.info(table).waiting)
+
+def is_waiting_for_stop():
+    stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident])
+    return sum(frame.name == "wait" for frame in stack) > 1
+
+def announce(is_waiting):
+    wait_until(is_waiting)
+    print("waiting", flush=True)
+
+native = rc.connect(client.server_address)
+for call, is_waiting in (
+    (lambda: next(client.sample("empty")), lambda: is_waiting_in("empty")),
+    (write, lambda: is_waiting_in("full")),
+    (lambda: next(batches), lambda: is_waiting_in("empty")),
+    (server.wait, is_waiting_for_stop),
+):
+    wait_until(lambda: not is_waiting())
+    threading.Thread(target=announce, args=(is_waiting,), daemon=True).start()
     try:
-        print("waiting", flush=True)
         call()
     except KeyboardInterrupt:
         print("interrupted", flush=True)
@@ -344,11 +368,10 @@ for call in (lambda: next(client.sample("empty")), write, lambda: next(batches),
 @pytest.mark.timeout(240)
 def test_ctrl_c_ends_every_wait():
     program = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)" + BLOCKED_CALLS
-    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, text=True) as child:
+    with subprocess.Popen([sys.executable, "-c", program], cwd=ROOT, stdout=subprocess.PIPE, text=True) as child:
         try:
             for _ in range(4):
                 assert child.stdout.readline() == "waiting\n"
-                time.sleep(0.7)
                 child.send_signal(signal.SIGINT)
                 assert child.stdout.readline() == "interrupted\n"
             assert child.wait(120) == 0

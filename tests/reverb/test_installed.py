@@ -10,7 +10,7 @@ import replay_core as rc
 import replay_reverb as reverb
 from tests.adapters.scripts import run
 from tests.reverb.oracle.support import drain, serving, table
-from tests.reverb.support import SCALAR, dataset, fill, keep, queue, settle
+from tests.reverb.support import SCALAR, dataset, fill, keep, queue, threaded_ops
 
 Dataset = tf.data.Dataset
 AUTOTUNE = tf.data.AUTOTUNE
@@ -71,12 +71,20 @@ def test_each_batch_is_fresh_and_one_request(installed, requests, pipeline):
     with serving(reverb, prioritized) as client, rc.connect(client.server_address) as native:
         fill(client, "t", [1, 0])
         keys = native.keys("t").tolist()
-        batches = PIPELINES[pipeline](lambda: dataset(client, "t")).as_numpy_iterator()
+        built = PIPELINES[pipeline](lambda: dataset(client, "t"))
+        assert not threaded_ops(built)
+        batches = built.as_numpy_iterator()
         for wanted in (0, 1, 0, 1):
             client.mutate_priorities("t", {keys[wanted]: 1.0, keys[1 - wanted]: 0.0})
             assert next(batches).data.tolist() == [wanted] * 8
-            settle()
     assert requests == [8] * 4
+
+
+def test_without_the_patches_the_same_pipeline_has_threads(uninstalled):
+    reverb.install(fresh_pipelines=False)
+    with serving(reverb, queue()) as client:
+        built = PIPELINES["batch inside, prefetch"](lambda: dataset(client, "q"))
+        assert {"ParallelInterleaveDatasetV4", "PrefetchDataset"} <= threaded_ops(built)
 
 
 @pytest.mark.parametrize("pipeline", ["batch inside, prefetch", "batch last, prefetch", "by index"])
@@ -85,7 +93,6 @@ def test_a_queue_loses_nothing(installed, pipeline):
         fill(client, "q", [1] * 100)
         batches = PIPELINES[pipeline](lambda: dataset(client, "q")).as_numpy_iterator()
         assert np.concatenate([next(batches).data for _ in range(3)]).tolist() == list(range(24))
-        settle()
         del batches
         assert np.ravel(drain(client)).tolist() == list(range(24, 100))
 
@@ -99,9 +106,10 @@ def test_a_mix_asks_each_table_once_for_its_share(installed, requests):
             members = [dataset(client, "a"), dataset(client, "b")]
             return Dataset.sample_from_datasets(members, weights=[0.75, 0.25], seed=1).map(keep).batch(100)
 
-        batches = unordered(mix).prefetch(2).as_numpy_iterator()
+        built = unordered(mix).prefetch(2)
+        assert not threaded_ops(built)
+        batches = built.as_numpy_iterator()
         values = np.array([next(batches).data for _ in range(3)])
-        settle()
         from_a = values < 1000
         assert values[from_a].tolist() + np.ravel(drain(client, "a")).tolist() == list(range(400))
         assert values[~from_a].tolist() + np.ravel(drain(client, "b")).tolist() == list(range(1000, 1400))
@@ -236,20 +244,20 @@ def test_the_environment_can_turn_them_off(uninstalled, monkeypatch):
 
 def test_tensorflow_may_be_imported_after_install():
     script = """
-        import time
         import replay_reverb
         replay_reverb.install()
         import tensorflow as tf
         import reverb
+        from tests.reverb.support import threaded_ops
 
         server = reverb.Server([reverb.Table.queue("q", 9)])
         client = server.localhost_client()
         for number in range(9):
             client.insert(number, {"q": 1.0})
         rows = reverb.TrajectoryDataset(client.server_address, "q", tf.int64, tf.TensorShape([1]), 1)
-        batches = iter(tf.data.Dataset.range(2).interleave(lambda _: rows, num_parallel_calls=2).batch(2).prefetch(4))
-        next(batches)
-        time.sleep(0.2)
+        batches = tf.data.Dataset.range(2).interleave(lambda _: rows, num_parallel_calls=2).batch(2).prefetch(4)
+        assert not threaded_ops(batches)
+        next(iter(batches))
         print(client.server_info()["q"].current_size)
     """
     assert run(script).strip() == "7"

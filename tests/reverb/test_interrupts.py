@@ -99,6 +99,54 @@ def test_a_step_is_appended_whole_or_not_at_all():
         assert np.array(drain(client)).tolist() == [[each, each] for each in range(step + 1)]
 
 
+def test_a_client_hands_over_each_item_of_a_queue_once():
+    with serving(reverb) as client:
+        fill(client, "q", [1] * 500)
+        seen = []
+
+        def read():
+            seen.append(int(next(client.sample("q", emit_timesteps=False)).data[0]))
+
+        at_every_line(read, after=read)
+        assert seen + np.ravel(drain(client)).tolist() == list(range(500))
+
+
+def test_the_older_writer_knows_every_step_that_it_kept():
+    with serving(reverb) as client:
+        for line in itertools.count():
+            with client.writer(2) as writer:
+                writer.append(0)
+                was_interrupted = interrupted(line, functools.partial(writer.append, 1))
+                steps = writer._sink.native.episode_steps
+                writer.create_item("q", steps, 1.0)
+            assert np.ravel(drain(client)).tolist() == list(range(steps))
+            if not was_interrupted:
+                break
+
+
+@pytest.mark.parametrize("partial", [False, True])
+def test_a_structured_writer_keeps_count_and_makes_no_item_twice(partial):
+    pattern = reverb.structured.create_reference_step([0, 0])[0][-1]
+    config = reverb.structured.create_config(pattern, "q", [reverb.structured.Condition.step_index() % 2 == 1])
+    with serving(reverb) as client:
+        writer = client.structured_writer([config])
+        history = writer._sink.column(0)
+        for line in itertools.count():
+            writer.append([0, None])
+            was_interrupted = interrupted(line, functools.partial(writer.append, [1, None], partial_step=partial))
+            was_kept = len(history) == 2
+            assert writer.step_is_open == (partial and was_kept)
+            if writer.step_is_open:
+                writer.append([None, None])
+            for step in range(len(history), 4):
+                writer.append([step, None])
+            writer.end_episode()
+            items = np.ravel(drain(client)).tolist()
+            assert items == [1, 3] or (items == [3] and was_interrupted and was_kept)
+            if not was_interrupted:
+                break
+
+
 def test_a_client_goes_on_inserting():
     with serving(reverb) as client:
         at_every_line(lambda: client.insert([1, 1], {"q": 1.0}), after=lambda: client.insert([2, 2], {"q": 1.0}))

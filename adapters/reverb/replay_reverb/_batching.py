@@ -74,8 +74,10 @@ def can_group(dataset: Any) -> bool:
 def sources_of(dataset: Any) -> list[Source] | None:
     """The tables that the dataset reads, or None if it also keeps a position of its own, as `take` and `range` do."""
     base, _ = _graph.split(dataset)
+    if isinstance(base, Source) and base.has_no_position:
+        return [base]
     if isinstance(base, Source):
-        return [base] if base.has_no_position else None
+        return None
     if isinstance(base, Batched):
         members = [base.dataset]
     elif (nest := _graph.zipped(base)) is not None:
@@ -145,7 +147,9 @@ def turns(dataset: Any, rows: int) -> Any:
     """
     base, steps = _graph.split(dataset)
     if isinstance(base, Source):
-        return base.turns(rows if base.has_fixed_shapes else 1, False, lambda drawn: _graph.apply(steps, drawn))
+        if not base.has_fixed_shapes:
+            rows = 1
+        return base.turns(rows, False, lambda drawn: _graph.apply(steps, drawn))
     if isinstance(base, Batched):
         source, row_steps = _graph.split(base.dataset)
         if isinstance(source, Source) and source.has_fixed_shapes:

@@ -19,10 +19,13 @@ class ColumnTypes:
 
     def step(self, values: Iterable[tuple[int, Any]]) -> dict[int, np.ndarray[Any, Any]]:
         """The step for the native writer: an array for each column whose value is not `None`."""
-        step, first, is_new = {}, self._first, False
+        step = {}
+        first = self._first
+        is_new = False
         for column, value in values:
             if value is not None:
-                array = step[column] = as_array(value)
+                array = as_array(value)
+                step[column] = array
                 if first.get(column) != (array.shape, array.dtype):
                     self._refuse_change(column, array)
                     is_new = True

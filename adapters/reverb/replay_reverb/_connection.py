@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import json
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import replay_core as rc
 from replay_reverb import _nest, _structure_codec, errors
@@ -47,7 +47,9 @@ reverb_errors = _ReverbErrors()
 
 def seconds(timeout_ms: float | None) -> float | None:
     """Reverb's timeouts are in milliseconds, and a negative one means none."""
-    return None if timeout_ms is None or timeout_ms < 0 else timeout_ms / 1000
+    if timeout_ms is None or timeout_ms < 0:
+        return None
+    return timeout_ms / 1000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,25 +97,33 @@ def _signature(nest: Any) -> Signature | None:
     return Signature(nest, tuple(dataclasses.replace(spec, name="/".join(map(str, path))) for path, spec in leaves))
 
 
+class _KnownTable(NamedTuple):
+    signature: Signature | None
+    native_signature: Any  # only a table that was made natively has one
+
+
 class Tables:
     """What a client remembers of its server's tables: the things that do not change."""
 
     def __init__(self, client: rc.Client) -> None:
         self._client = client
-        self._known: dict[str, tuple[rc.TableInfo, Signature | None]] = {}
+        self._known: dict[str, _KnownTable] = {}
 
-    def _learn(self, table: str) -> tuple[rc.TableInfo, Signature | None]:
-        try:
-            info = self._client.info(table)
-        except rc.NotFoundError as error:  # where Reverb looks a table up on the client's side, this is its type
-            raise ValueError(str(error)) from None
-        self._known[table] = info, signature_of(info)
+    def _look_up(self, table: str) -> _KnownTable:
+        if table not in self._known:
+            try:
+                info = self._client.info(table)
+            except rc.NotFoundError as error:  # where Reverb looks a table up on the client's side, this is its type
+                raise ValueError(str(error)) from None
+            self._known[table] = _KnownTable(signature_of(info), info.signature)
         return self._known[table]
 
     def signature(self, table: str) -> Signature | None:
-        return (self._known.get(table) or self._learn(table))[1]
+        return self._look_up(table).signature
 
     def nest(self, table: str, leaves: list[Any]) -> Any:
         """A flat item as the table takes it. Only one that was made natively wants a structure."""
-        native = (self._known.get(table) or self._learn(table))[0].signature
-        return leaves if native is None else _nest.unflatten(native, leaves)
+        structure = self._look_up(table).native_signature
+        if structure is None:
+            return leaves
+        return _nest.unflatten(structure, leaves)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -25,26 +26,40 @@ class Pipeline(_graph.Wrapper):
         return self._dataset.element_spec
 
     @unconverted
-    def map(self, *args: Any, **kwargs: Any) -> Any:
-        """As `tf.data.Dataset.map`. A `batch` that follows still takes one request."""
-        return Pipeline(super().map(*args, **kwargs))
+    def map(
+        self,
+        map_func: Callable[..., Any],
+        num_parallel_calls: Any = None,
+        deterministic: bool | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Pipeline:
+        """As `tf.data.Dataset.map`, whose later arguments vary by version. A `batch` after it is still one request."""
+        return Pipeline(super().map(map_func, num_parallel_calls, deterministic, *args, **kwargs))
 
     @unconverted
-    def with_options(self, *args: Any, **kwargs: Any) -> Any:
-        """As `tf.data.Dataset.with_options`. A `batch` that follows still takes one request."""
-        return Pipeline(super().with_options(*args, **kwargs))
+    def with_options(self, options: tf.data.Options, name: str | None = None) -> Pipeline:
+        """As `tf.data.Dataset.with_options`. A `batch` after it is still one request."""
+        return Pipeline(super().with_options(options, name))
 
     @unconverted
-    def batch(self, batch_size: Any, drop_remainder: Any = False, *args: Any, **kwargs: Any) -> Any:
-        """As `tf.data.Dataset.batch`, with each batch drawn in one request, when it is asked for."""
-        return Pipeline(_batching.batch(self, batch_size, drop_remainder, kwargs.get("name")))
+    def batch(
+        self,
+        batch_size: Any,
+        drop_remainder: Any = False,
+        num_parallel_calls: Any = None,
+        deterministic: bool | None = None,
+        name: str | None = None,
+    ) -> Pipeline:
+        """As `tf.data.Dataset.batch`, with each batch drawn in one request, when it is asked for: never in parallel."""
+        return Pipeline(_batching.batch(self, batch_size, drop_remainder, name))
 
     @unconverted
-    def prefetch(self, *args: Any, **kwargs: Any) -> Any:
+    def prefetch(self, buffer_size: Any, name: str | None = None) -> Pipeline:
         """As `tf.data.Dataset.prefetch`, which makes batches stale. After `install()` it does nothing."""
         if _install.should_warn():
             _install.warn_of_stale("prefetch", "drop the prefetch")
-        return Pipeline(super().prefetch(*args, **kwargs))
+        return Pipeline(super().prefetch(buffer_size, name))
 
 
 class ReplayDataset(Pipeline):
@@ -108,7 +123,7 @@ class ReplayDataset(Pipeline):
         rate_limiter_timeout_ms: int = -1,
         get_signature_timeout_secs: float | None = None,
         max_samples: int = -1,
-    ) -> Any:
+    ) -> ReplayDataset:
         """A dataset with the dtypes and shapes of the table's signature.
 
         Blocks until the server answers, or raises `DeadlineExceededError` after `get_signature_timeout_secs`.
@@ -156,4 +171,6 @@ def _lists_to_tuples(node: Any) -> Any:
     inside = _nest.children(node)
     if inside is None:
         return node
-    return _nest.rebuild(() if isinstance(node, list) else node, [(key, _lists_to_tuples(c)) for key, c in inside])
+    if isinstance(node, list):
+        node = ()
+    return _nest.rebuild(node, [(key, _lists_to_tuples(child)) for key, child in inside])

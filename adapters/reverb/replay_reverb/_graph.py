@@ -104,7 +104,10 @@ def reads_replay(dataset: Any) -> bool:
             return True
         if isinstance(node, tf.compat.v2.data.Dataset) and id(node) not in seen:
             seen.add(id(node))
-            pending += [node._dataset] if _kind(node) == "DatasetV1Adapter" else node._inputs()
+            if _kind(node) == "DatasetV1Adapter":
+                pending.append(node._dataset)
+            else:
+                pending += node._inputs()
     return False
 
 
@@ -154,7 +157,9 @@ def apply(steps: Sequence[Step], dataset: Any) -> Any:
 
 def zipped(dataset: Any) -> Any:
     """The nest of datasets that were zipped, or None for any other dataset."""
-    return dataset._datasets if _kind(dataset) == "_ZipDataset" else None
+    if _kind(dataset) != "_ZipDataset":
+        return None
+    return dataset._datasets
 
 
 def mixed(dataset: Any) -> tuple[Any, list[Any]] | None:

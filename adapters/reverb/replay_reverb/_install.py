@@ -43,7 +43,9 @@ class _TensorFlowFinder(importlib.abc.MetaPathFinder):
         if fullname != "tensorflow":
             return None
         for finder in sys.meta_path:
-            spec = None if finder is self else finder.find_spec(fullname, path, target)
+            if finder is self:
+                continue
+            spec = finder.find_spec(fullname, path, target)
             if spec is not None:
                 spec.loader = spec.loader and _PatchingLoader(spec.loader)
                 return spec

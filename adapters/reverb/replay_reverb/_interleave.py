@@ -65,7 +65,9 @@ def _from_known_inputs(
     def dataset_for(element: Any) -> Any:
         spec = interleaving.inputs.element_spec
         tensors = tf.nest.map_structure(lambda value, leaf: tf.constant(value, leaf.dtype), element, spec)
-        return make_dataset(*tensors) if type(spec) is tuple else make_dataset(tensors)
+        if type(spec) is tuple:
+            return make_dataset(*tensors)
+        return make_dataset(tensors)
 
     # Copies of one stream of samples add nothing but threads, so one of them stands for all.
     sources = _batching.sources_of(traced_dataset)

@@ -11,7 +11,9 @@ import replay_core as rc
 from replay_reverb._reverb_files import Chunk, Item, read_messages, read_tensor
 from replay_reverb.client import Client
 
-_KEPT_BYTES, _KEPT_STEPS = 2**28, 2**16  # of each shape, for later items to share
+# How much is kept of each shape, for later items to share.
+_KEPT_BYTES = 2**28
+_KEPT_STEPS = 2**16
 
 
 def load_checkpoint(client: Client, path: str | os.PathLike[str]) -> dict[str, int]:
@@ -34,9 +36,11 @@ def load_checkpoint(client: Client, path: str | os.PathLike[str]) -> dict[str, i
         raise ValueError(f"{folder} is damaged: its items refer to steps that it does not hold")
 
     with client._native.trajectory_writer(1, bulk=True) as writer:
-        steps, episode = _Steps(writer, chunks), None
+        steps = _Steps(writer, chunks)
+        episode = None
         for item in items:
-            before, episode = episode, chunks[_slices(item)[-1].chunk].steps.episode
+            before = episode
+            episode = chunks[_slices(item)[-1].chunk].steps.episode
             if episode != before:
                 writer.end_episode(clear=False)
             writer.create_item(item.table, client._tables.nest(item.table, steps.of(item)), priority=item.priority)
@@ -51,7 +55,8 @@ class _Steps:
     """Appends each chunk to the writer when an item first needs it, in one column for each shape and dtype."""
 
     def __init__(self, writer: rc.TrajectoryWriter, chunks: dict[int, Any]) -> None:
-        self._writer, self._chunks = writer, chunks
+        self._writer = writer
+        self._chunks = chunks
         self._keep: dict[str, int] = {}
         self._appended: dict[tuple[int, int], list[Any]] = {}
         self._prune_at = 64

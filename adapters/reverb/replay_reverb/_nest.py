@@ -35,16 +35,23 @@ def _of_attrs(node: Any) -> Children:
 def _splitter(kind: type) -> Callable[[Any], Children] | None:
     if issubclass(kind, Mapping):
         return _of_mapping
-    if issubclass(kind, Sequence) and not issubclass(kind, (str, bytes, bytearray)):
-        return _of_namedtuple if hasattr(kind, "_fields") else _of_sequence
-    return _of_attrs if hasattr(kind, "__attrs_attrs__") else None
+    is_sequence = issubclass(kind, Sequence) and not issubclass(kind, (str, bytes, bytearray))
+    if is_sequence and hasattr(kind, "_fields"):
+        return _of_namedtuple
+    if is_sequence:
+        return _of_sequence
+    if hasattr(kind, "__attrs_attrs__"):
+        return _of_attrs
+    return None
 
 
 def children(node: Any) -> Children | None:
     """The keys and values directly inside `node`, or `None` for a leaf."""
     # `__class__` sees through the proxies that TensorFlow wraps around dicts and tuples.
     split = _splitter(node.__class__)
-    return None if split is None else split(node)
+    if split is None:
+        return None
+    return split(node)
 
 
 def rebuild(like: Any, items: Children) -> Any:
@@ -113,7 +120,8 @@ def unflatten(like: Any, leaves: Iterable[Any]) -> Any:
 
 def union(old: Any, new: Any, path: Path = ()) -> Any:
     """A structure with the leaves of both. Where both have one, that of `old` is kept."""
-    mine, theirs = children(old), children(new)
+    mine = children(old)
+    theirs = children(new)
     if new is None or (mine is None and theirs is None):
         return old
     if mine == [] and theirs:
@@ -122,7 +130,10 @@ def union(old: Any, new: Any, path: Path = ()) -> Any:
         raise ValueError(f"field {path} is a single value in one step and a structure in another")
     merged = dict(mine)
     for key, child in theirs:
-        merged[key] = union(merged[key], child, (*path, key)) if key in merged else child
+        if key in merged:
+            merged[key] = union(merged[key], child, (*path, key))
+        else:
+            merged[key] = child
     if len(merged) > len(mine) and _splitter(old.__class__) is not _of_mapping:
         # Only a mapping can take any key; otherwise the wider container has to hold them all.
         if len(merged) > len(theirs):

@@ -120,9 +120,11 @@ _originals: dict[tuple[type, str], Any] = {}
 def apply() -> None:
     for (owner, name), patch in _PATCHES.items():
         original = _originals.setdefault((owner, name), vars(owner)[name])
-        plain = original.__func__ if isinstance(original, staticmethod) else original
-        method = unconverted(functools.wraps(plain)(patch(plain)))
-        setattr(owner, name, staticmethod(method) if isinstance(original, staticmethod) else method)
+        plain = getattr(original, "__func__", original)  # of a static method
+        method: Any = unconverted(functools.wraps(plain)(patch(plain)))
+        if isinstance(original, staticmethod):
+            method = staticmethod(method)
+        setattr(owner, name, method)
 
 
 def remove() -> None:

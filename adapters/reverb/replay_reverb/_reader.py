@@ -125,8 +125,10 @@ class Reader:
         missing = request.rows - _count_rows(self._stock.parts)
         if missing <= 0:
             return 0
-        if request.timesteps:
-            missing = math.ceil(missing / self._longest_item) if self._longest_item else 1
+        if request.timesteps and not self._longest_item:
+            missing = 1  # to learn how long an item is
+        elif request.timesteps:
+            missing = math.ceil(missing / self._longest_item)
         elif request.drop_remainder and missing > self._stock.items_left:
             return 0  # items that would only be dropped stay in their table
         if self._one_at_a_time:
@@ -200,10 +202,9 @@ class Reader:
         batch, rest = _split_rows(self._stock.parts, request.rows)
         if request.drop_remainder and _count_rows(batch) < request.rows:
             batch = []
-        if request.in_runs:
+        runs = [batch]
+        if request.in_runs or not batch:
             runs = [list(run) for _, run in itertools.groupby(batch, _row_shapes)]
-        else:
-            runs = [batch] if batch else []
         try:
             ready = tuple(map(_join, runs))
         except ValueError:  # the rows can't share a batch

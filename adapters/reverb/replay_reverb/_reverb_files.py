@@ -32,14 +32,16 @@ _classes = build(
         "Item": {2: "table string", 5: "priority double", 7: "inserted_at Time", 8: "trajectory Trajectory"},
     },
 )
-Chunk, Item = _classes["Chunk"], _classes["Item"]
+Chunk = _classes["Chunk"]
+Item = _classes["Item"]
 
 _STRING = 7
 _DTYPES = {  # by TensorFlow's numbers
     1: "float32", 2: "float64", 3: "int32", 4: "uint8", 5: "int16", 6: "int8", 8: "complex64", 9: "int64", 10: "bool",
     14: "bfloat16", 17: "uint16", 18: "complex128", 19: "float16", 22: "uint32", 23: "uint64",
 }  # fmt: skip
-_HEADER, _FOOTER = 12, 4  # of a TFRecord: its length and a checksum of that; a checksum of its bytes
+_HEADER = 12  # of a TFRecord: its length, and a checksum of that
+_FOOTER = 4  # a checksum of its bytes
 
 
 def read_messages(path: Path, kind: Any) -> list[Any]:
@@ -51,7 +53,8 @@ def read_messages(path: Path, kind: Any) -> list[Any]:
 
 
 def _records(path: Path) -> Iterator[bytes]:
-    stream, pending = zlib.decompressobj(), bytearray()
+    stream = zlib.decompressobj()
+    pending = bytearray()
     with path.open("rb") as file:
         while block := file.read(2**20):
             pending += stream.decompress(block)
@@ -85,17 +88,21 @@ def _unsnap(content: bytes, size: int) -> bytes:
         import pyarrow
     except ModuleNotFoundError:
         raise ModuleNotFoundError("Reverb's checkpoints are Snappy-compressed: pip install pyarrow") from None
-    return bytes(pyarrow.decompress(content, size, codec="snappy", asbytes=True)) if size else b""
+    if not size:
+        return b""
+    return bytes(pyarrow.decompress(content, size, codec="snappy", asbytes=True))
 
 
 def _texts(content: bytes, count: int) -> list[bytes]:
     """All the lengths come first, as varints, and then all the bytes."""
-    lengths, at = [], 0
+    lengths = []
+    at = 0
     for _ in range(count):
         length = shift = 0
         while True:
             length |= (content[at] & 127) << shift
-            at, shift = at + 1, shift + 7
+            at = at + 1
+            shift = shift + 7
             if content[at - 1] < 128:
                 break
         lengths.append(length)

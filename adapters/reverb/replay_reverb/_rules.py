@@ -14,7 +14,7 @@ Source = str | int
 
 
 class Rule:
-    """One config, with its count of steps since it last made an item."""
+    """One config, and when it last made an item."""
 
     def __init__(self, config: Any) -> None:
         if not config.table:
@@ -30,13 +30,14 @@ class Rule:
         self.columns |= {source for source, _ in self.tests if isinstance(source, int)}
         if min(self.columns) < 0:
             raise ValueError(f"flat_source_index is {min(self.columns)}; it must not be negative")
-        self.steps_since_applied = 0
-        self.applied_to_this_step = False
+        self.applied_at = 0  # the writer's count of steps when the rule last made an item
 
-    def holds(self, values: Mapping[Source, int]) -> bool:
+    def holds(self, values: Mapping[Source, int], step_count: int) -> bool:
         """Whether every condition is met. One on a value that the step lacks is not."""
         for source, test in self.tests:
-            value = self.steps_since_applied if source == "steps_since_applied" else values.get(source)
+            value = values.get(source)
+            if source == "steps_since_applied":
+                value = step_count - self.applied_at
             if value is None or not test(value):
                 return False
         return True
@@ -58,18 +59,24 @@ def _index(node: Any) -> int | slice:
 
 
 def _test(condition: Any) -> tuple[Source, Callable[[int], bool]]:
-    left, comparison = condition.WhichOneof("left"), condition.WhichOneof("cmp")
+    left = condition.WhichOneof("left")
+    comparison = condition.WhichOneof("cmp")
     if left is None or comparison is None:
         raise ValueError("a condition needs both a quantity and a comparison")
-    wanted, equal, least = not condition.inverse, condition.eq, condition.ge
+    wanted = not condition.inverse
+    equal = condition.eq
+    least = condition.ge
     if left == "is_end_episode" and not (wanted and equal == 1):
         raise ValueError("is_end_episode can only be required, with eq=1")
-    source = condition.flat_source_index if left == "flat_source_index" else left
+    source = left
+    if left == "flat_source_index":
+        source = condition.flat_source_index
     if comparison == "eq":
         return source, lambda value: (value == equal) == wanted
     if comparison == "ge":
         return source, lambda value: (value >= least) == wanted
-    modulus, remainder = condition.mod_eq.mod, condition.mod_eq.eq
+    modulus = condition.mod_eq.mod
+    remainder = condition.mod_eq.eq
     if modulus < 1 or remainder < 0:
         raise ValueError(f"`% {modulus} == {remainder}` needs a modulus > 0 and a remainder >= 0")
     return source, lambda value: (value % modulus == remainder) == wanted

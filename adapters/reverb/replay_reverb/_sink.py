@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import replay_core as rc
@@ -19,7 +19,8 @@ class Sink:
 
     def __init__(self, client: Client, keep: int) -> None:
         self.native: rc.TrajectoryWriter = client._native.trajectory_writer(keep)
-        self._tables, self._keep = client._tables, keep
+        self._tables = client._tables
+        self._keep = keep
         self._columns: dict[int, Any] = {}
 
     def column(self, index: int) -> Any:
@@ -27,6 +28,23 @@ class Sink:
         if index not in self._columns:
             self._columns[index] = self.native.configure((index,), keep=self._keep)
         return self._columns[index]
+
+    def append(self, step: dict[int, Any], partial: bool, note: Callable[[], None]) -> None:
+        """Appends the step and calls `note`, or after Ctrl-C perhaps does neither. `note` may run twice."""
+        column = self.column(next(iter(step), 0))
+        before = self._position(column)
+        try:
+            self.native.append(step, partial=partial)
+            note()
+        except BaseException:
+            if self._position(column) != before:
+                note()
+            raise
+
+    def _position(self, column: Any) -> tuple[int, int, bool]:
+        """Changes with any append to that column: it closes a step, opens one, or adds to the open one."""
+        steps = len(column)
+        return self.native.episode_steps, steps, steps - 1 in column.cells
 
     def create_item(self, table: str, priority: float, columns: list[Any], checked: Sequence[Any] | None) -> None:
         """Queues an item. The table's signature must admit the shapes and dtypes of `checked`, if that is given."""

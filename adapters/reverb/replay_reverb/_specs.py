@@ -52,7 +52,7 @@ class Spec:
     def public(self) -> Any:
         """A `tf.TensorSpec` if one is wanted and can be had, or else a `replay_core.Field`."""
         if not (self.tensorflow and has_tensorflow()):
-            return self if self.shape is None else rc.Field(self.shape, bytes if self.dtype == TEXT else self.dtype)
+            return self._as_field()
         import tensorflow as tf
 
         if self.bounds is None:
@@ -60,6 +60,13 @@ class Spec:
         from tensorflow.python.framework.tensor_spec import BoundedTensorSpec
 
         return BoundedTensorSpec(self.shape, self.dtype, *self.bounds, name=self.name)
+
+    def _as_field(self) -> rc.Field | Spec:
+        if self.shape is None:  # a `Field` needs a rank
+            return self
+        if self.dtype == TEXT:
+            return rc.Field(self.shape, bytes)
+        return rc.Field(self.shape, self.dtype)
 
     def __str__(self) -> str:
         return describe(self.shape, self.dtype)
@@ -79,8 +86,9 @@ def shape_of(shape: Any) -> Shape:
     """A `tf.TensorShape` or a sequence of sizes, as a tuple."""
     if shape is None or getattr(shape, "rank", 0) is None:
         return None
-    sizes = shape.as_list() if hasattr(shape, "as_list") else shape
-    return tuple(None if size is None or size < 0 else int(size) for size in sizes)
+    if hasattr(shape, "as_list"):
+        shape = shape.as_list()
+    return tuple(None if size is None or size < 0 else int(size) for size in shape)
 
 
 def dtype_of(dtype: Any) -> np.dtype[Any]:
@@ -88,7 +96,9 @@ def dtype_of(dtype: Any) -> np.dtype[Any]:
     if isinstance(dtype, str) and dtype not in np.sctypeDict:
         import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16 and the like)
     found: np.dtype[Any] = np.dtype(getattr(dtype, "as_numpy_dtype", dtype))
-    return TEXT if found.kind in "OSUT" else found
+    if found.kind in "OSUT":
+        return TEXT
+    return found
 
 
 def dtype_name(dtype: np.dtype[Any]) -> str:

@@ -18,7 +18,9 @@ class Writer:
     """
 
     def __init__(self, sink: Sink, max_sequence_length: int, max_pending: int) -> None:
-        self._sink, self._max_sequence_length, self._max_pending = sink, max_sequence_length, max_pending
+        self._sink = sink
+        self._max_sequence_length = max_sequence_length
+        self._max_pending = max_pending
         self._newest: list[np.ndarray[Any, Any]] = []
         self._alike = 0  # how many of the newest steps have the newest one's shapes and dtypes
         self._closed = False
@@ -41,9 +43,15 @@ class Writer:
         self._check_open()
         if self._newest and len(step) != len(self._newest):
             raise ValueError(f"this step has {len(step)} fields, but the last had {len(self._newest)}")
-        self._sink.native.append(dict(enumerate(step)))
-        same = all(new.shape == old.shape and new.dtype == old.dtype for new, old in zip(step, self._newest))
-        self._newest, self._alike = step, self._alike + 1 if same else 1
+        alike = 1
+        if all(new.shape == old.shape and new.dtype == old.dtype for new, old in zip(step, self._newest)):
+            alike += self._alike
+
+        def note() -> None:
+            self._newest = step
+            self._alike = alike
+
+        self._sink.append(dict(enumerate(step)), False, note)
 
     def create_item(self, table: str, num_timesteps: int, priority: float) -> None:
         """Queues an item of the last `num_timesteps` steps. Blocks while too many items are in flight."""

@@ -16,8 +16,10 @@ from replay_reverb.reverb_types import TableInfo
 
 def native_limiter(limiter: RateLimiter, max_size: int, max_times_sampled: int) -> rc.Limiter:
     """The native limiter that admits the same calls."""
-    ratio, size = limiter._samples_per_insert, limiter._min_size_to_sample
-    low, high = limiter._min_diff, limiter._max_diff
+    ratio = limiter._samples_per_insert
+    size = limiter._min_size_to_sample
+    low = limiter._min_diff
+    high = limiter._max_diff
     if (ratio, low, high) == (1, -sys.float_info.max, sys.float_info.max):
         return rc.MinSize(size)
     if (ratio, size, low, max_times_sampled) == (1, 1, 0, 1) and 1 <= high <= max_size and high == int(high):
@@ -45,7 +47,7 @@ def table_info(
     state: rc.TableInfo | None,
 ) -> TableInfo:
     """The info of a table with these settings. Without a `state`, it is empty."""
-    return TableInfo(
+    info = TableInfo(
         name=name,
         sampler_options=schema_pb2.KeyDistributionOptions(**sampler._options),
         remover_options=schema_pb2.KeyDistributionOptions(**remover._options),
@@ -56,16 +58,24 @@ def table_info(
             min_size_to_sample=limiter._min_size_to_sample,
             min_diff=limiter._min_diff,
             max_diff=limiter._max_diff,
-            insert_stats={"completed": state.limiter_inserts if state else 0},
-            sample_stats={"completed": state.limiter_samples if state else 0},
+            insert_stats={},
+            sample_stats={},
         ),
         signature=signature,
-        current_size=state.size if state else 0,
-        num_episodes=state.num_episodes if state else 0,
-        num_deleted_episodes=state.num_deleted_episodes if state else 0,
-        num_unique_samples=state.num_unique_sampled if state else 0,
+        current_size=0,
+        num_episodes=0,
+        num_deleted_episodes=0,
+        num_unique_samples=0,
         table_worker_time=schema_pb2.TableWorkerTime(),
     )
+    if state is not None:
+        info.rate_limiter_info.insert_stats.completed = state.limiter_inserts
+        info.rate_limiter_info.sample_stats.completed = state.limiter_samples
+        info.current_size = state.size
+        info.num_episodes = state.num_episodes
+        info.num_deleted_episodes = state.num_deleted_episodes
+        info.num_unique_samples = state.num_unique_sampled
+    return info
 
 
 def from_native(info: rc.TableInfo) -> TableInfo:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -14,20 +14,24 @@ import tensorflow as tf
 from replay_reverb._specs import dtype_of
 from replay_reverb.client import Client
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
-def unconverted(function: Any) -> Any:
+
+def unconverted(function: _Function) -> _Function:
     """Keeps AutoGraph from rewriting `function`.
 
     `do_not_convert` would also turn it off for whatever the function calls, such as a user's `map_func`.
     """
-    function.autograph_info__ = None  # the mark of code that AutoGraph has already dealt with
+    vars(function)["autograph_info__"] = None  # the mark of code that AutoGraph has already dealt with
     return function
 
 
 def text_of(value: Any) -> str:
     """A scalar string as it arrives in a Python op."""
     text = np.asarray(value, object).item()
-    return text.decode() if isinstance(text, bytes) else str(text)
+    if isinstance(text, bytes):
+        return text.decode()
+    return str(text)
 
 
 def client_of(address: Any) -> Client:
@@ -50,8 +54,11 @@ def fail_if_absent(absent: Any, table: Any) -> Any:
 
     A Python op can't raise that type, but destroying a resource does, if its container is absent. The error names that.
     """
-    known = tf.get_static_value(table) if tf.is_tensor(table) else table
-    name = "replay_table" if known is None else "replay_table/" + re.sub(r"[^A-Za-z0-9_.-]", "_", text_of(known))
+    if tf.is_tensor(table):
+        table = tf.get_static_value(table)
+    name = "replay_table"
+    if table is not None:
+        name += "/" + re.sub(r"[^A-Za-z0-9_.-]", "_", text_of(table))
 
     def fail() -> Any:
         handle = tf.raw_ops.VarHandleOp(dtype=tf.bool, shape=(), container=name, shared_name="table")

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from replay_core.client.client import sample_items
+from replay_core.client.handover import Handover, hand_over
 from replay_reverb import _connection, _nest, _table_info
 from replay_reverb._connection import reverb_errors
 from replay_reverb._items import count_steps, leaves_of, native_keys
@@ -77,21 +79,28 @@ class Client:
         """
         if num_samples < 1:
             raise ValueError(f"num_samples is {num_samples}; it must be at least 1")
-        signature = self._tables.signature(table) if unpack_as_table_signature else None
-
-        def nest(leaves: list[Any]) -> Any:
-            return leaves if signature is None else _nest.unflatten(signature.nest, leaves)
-
+        signature = None
+        if unpack_as_table_signature:
+            signature = self._tables.signature(table)
         for _ in range(num_samples):
-            with reverb_errors:
-                drawn, (item,) = self._native.sample_items(table, 1)
-            info = SampleInfo._make(getattr(drawn, name).item() for name in SampleInfo._fields)
-            columns = leaves_of(item)
-            if emit_timesteps:
-                steps = range(count_steps(columns))
-                yield [ReplaySample(info, nest([column[step, ...] for column in columns])) for step in steps]
-            else:
-                yield ReplaySample(info, nest(columns))
+            yield hand_over(self._sample_one, table, emit_timesteps, signature)
+
+    def _sample_one(
+        self, handover: Handover, table: str, emit_timesteps: bool, signature: _connection.Signature | None
+    ) -> Any:
+        with reverb_errors:
+            drawn, (item,) = sample_items(handover, self._native, table, 1)
+        info = SampleInfo._make(getattr(drawn, name).item() for name in SampleInfo._fields)
+        columns = leaves_of(item)
+
+        def sample_of(leaves: list[Any]) -> ReplaySample:
+            if signature is None:
+                return ReplaySample(info, leaves)
+            return ReplaySample(info, _nest.unflatten(signature.nest, leaves))
+
+        if emit_timesteps:
+            return [sample_of([column[step, ...] for column in columns]) for step in range(count_steps(columns))]
+        return sample_of(columns)
 
     def mutate_priorities(
         self, table: str, updates: Mapping[int, float] | None = None, deletes: Iterable[int] | None = None

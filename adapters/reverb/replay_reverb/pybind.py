@@ -64,7 +64,9 @@ def selector_of(native: rc.Selector) -> ItemSelector:
         return HeapSelector(isinstance(native, rc.MinHeap))
     if isinstance(native, rc.Fifo):
         return FifoSelector()
-    return LifoSelector() if isinstance(native, rc.Lifo) else UniformSelector()
+    if isinstance(native, rc.Lifo):
+        return LifoSelector()
+    return UniformSelector()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -51,7 +51,8 @@ class SampleToInsertRatio(RateLimiter):
             raise ValueError(f"samples_per_insert is {samples_per_insert}; it must be positive")
         start = samples_per_insert * min_size_to_sample
         if isinstance(error_buffer, numbers.Real):
-            low, high = start - float(error_buffer), start + float(error_buffer)
+            low = start - float(error_buffer)
+            high = start + float(error_buffer)
         else:
             low, high = error_buffer
         super().__init__(samples_per_insert, min_size_to_sample, low, high)

@@ -22,6 +22,7 @@ from replay_reverb.rate_limiters import RateLimiter
 from replay_reverb.reverb_types import TableInfo
 
 _LOOPBACK = ("localhost", "::1", "[::1]")
+_HOSTS_THAT_ANSWER_AT_LOCALHOST = ("127.0.0.1", "localhost", "0.0.0.0", "::", "[::]")
 _STOP_SECONDS = 1.0
 _MOST_ITEMS = 2**31 - 2  # the engine's limit; Reverb programs write larger numbers for "no limit"
 
@@ -63,10 +64,17 @@ class Table:
         ):
             if not isinstance(value, kind):
                 raise TypeError(f"table {name!r}: {role} must be a replay_reverb {kind.__name__}, not {value!r}")
-        self._name, self._sampler, self._remover, self._rate_limiter = name, sampler, remover, rate_limiter
-        self._max_size, self._max_times_sampled = int(max_size), int(max_times_sampled)
-        self._signature = None if signature is None or not _nest.flatten(signature) else signature
-        specs = None if self._signature is None else _nest.map_leaves(Spec.of, signature)
+        self._name = name
+        self._sampler = sampler
+        self._remover = remover
+        self._rate_limiter = rate_limiter
+        self._max_size = int(max_size)
+        self._max_times_sampled = int(max_times_sampled)
+        self._signature = None
+        specs = None
+        if signature is not None and _nest.flatten(signature):
+            self._signature = signature
+            specs = _nest.map_leaves(Spec.of, signature)
         self._metadata = _connection.write_metadata(specs)
         self._core_client: rc.Client | None = None  # of the running server
         self._port = 0
@@ -114,10 +122,13 @@ class Table:
         """Whether the limiter allows that many inserts now, were a waiting dataset to take what it can."""
         state = self._state()
         limiter = self._rate_limiter
-        size = state.size if state else 0
+        size = 0
+        balance = 0.0
+        if state is not None:
+            size = state.size
+            balance = self._balance(state)
         if size + num_inserts <= limiter._min_size_to_sample:
             return True
-        balance = self._balance(state) if state else 0.0
         if state and size >= limiter._min_size_to_sample and balance > limiter._min_diff:
             balance -= int(min(self._unmet_demand(state), balance - limiter._min_diff))
         return balance + num_inserts * limiter._samples_per_insert <= limiter._max_diff
@@ -168,7 +179,8 @@ class Table:
         return 0
 
     def _native(self) -> rc.Table:
-        max_size, max_times = min(self._max_size, _MOST_ITEMS), max(self._max_times_sampled, 0)
+        max_size = min(self._max_size, _MOST_ITEMS)
+        max_times = max(self._max_times_sampled, 0)
         return rc.Table(
             self._name,
             max_size,
@@ -224,6 +236,9 @@ class Server:
                 f"host {host!r} would open the tables to other machines: set REPLAY_CORE_TOKEN for the server and "
                 "its clients, or pass allow_unauthenticated=True"
             )
+        restore = None
+        if folders.fallback_path and not _has_checkpoint(folders.path):
+            restore = folders.fallback_path
         self._server = rc.Server(
             [table._native() for table in self._tables],
             port=port or 0,
@@ -231,12 +246,14 @@ class Server:
             token=_connection.token(),
             allow_unauthenticated=allow_unauthenticated,
             checkpoint_dir=folders.path,
-            restore=None if _has_checkpoint(folders.path) else folders.fallback_path or None,
+            restore=restore,
         )
-        reaches_loopback = host in ("127.0.0.1", "localhost", "0.0.0.0", "::", "[::]")
-        self._address = f"localhost:{self.port}" if reaches_loopback else self._server.address
-        # Nobody knows of a folder that was made for this server, unless `checkpoint` has returned a path in it.
-        tidy = None if checkpointer else weakref.finalize(self, _remove_if_unused, folders.path, os.getpid())
+        self._address = self._server.address
+        if host in _HOSTS_THAT_ANSWER_AT_LOCALHOST:
+            self._address = f"localhost:{self.port}"
+        tidy = None
+        if not checkpointer:  # nobody knows of the temporary folder, unless `checkpoint` has returned a path in it
+            tidy = weakref.finalize(self, _remove_if_unused, folders.path, os.getpid())
         self._serving = _Serving(self._server, _connection.connect(self._address), self._tables, tidy)
         # At exit the native server stops itself, and no finalizer runs after that.
         weakref.finalize(self, self._serving.stop_in_background).atexit = False

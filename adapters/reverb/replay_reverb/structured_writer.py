@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NewType
+from typing import Any, NamedTuple, NewType
 
 from replay_reverb import _nest
 from replay_reverb._columns import ColumnTypes
@@ -46,6 +46,15 @@ ReferenceStep = NewType("ReferenceStep", Any)  # type: ignore[valid-newtype]
 PatternTransform = Callable[[ReferenceStep], Pattern]
 
 
+class _Progress(NamedTuple):
+    """Where a writer stands. It is replaced whole, so that Ctrl-C can't leave half a change."""
+
+    facts: dict[Source, int]  # about the newest step; empty while it has no value that a rule uses
+    kept_steps: int = 0  # since the history was last cleared
+    step_count: int = 0  # of all steps with a value that a rule uses
+    is_open: bool = False
+
+
 class StructuredWriter:
     """After each `append`, makes an item for every config whose conditions hold and whose steps all have values.
 
@@ -53,20 +62,19 @@ class StructuredWriter:
     """
 
     def __init__(self, rules: Sequence[Rule], sink: Sink) -> None:
-        self._rules, self._sink = rules, sink
+        self._rules = rules
+        self._sink = sink
         self._histories = {column: sink.column(column) for rule in rules for column in rule.columns}
         self._tested = {source for rule in rules for source, _ in rule.tests if isinstance(source, int)}
         self._span = max(rule.span for rule in rules)
         self._paths: list[_nest.Path] = []  # of the first step's leaves
         self._types = ColumnTypes(functools.partial(_name_of, self._paths))
-        self._facts: dict[Source, int] = {}  # about the newest step; empty while it has no value that a rule uses
-        self._steps = 0  # since the history was last cleared
-        self._is_open = False
+        self._progress = _Progress({})
 
     @property
     def step_is_open(self) -> bool:
         """Whether the last `append` was a partial step."""
-        return self._is_open
+        return self._progress.is_open
 
     def append(self, data: Any, *, partial_step: bool = False) -> None:
         """Adds a step, or with `partial_step` a part of one. Every call has one structure, with `None` for no value."""
@@ -76,23 +84,28 @@ class StructuredWriter:
         if len(leaves) != len(self._paths):
             raise ValueError(f"this step has {len(leaves)} fields, but the first had {len(self._paths)}")
         step = self._types.step((column, leaves[column]) for column in self._histories if column < len(leaves))
-        tested = {column: self._integer(column, step[column]) for column in self._tested if column in step}
+        progress = self._progress_after(step, partial_step)
 
-        native, begins = self._sink.native, not self._is_open
-        index = native.episode_steps
-        native.append(step, partial=partial_step)
-        self._is_open = partial_step
-        if begins:
-            self._steps += 1
-            self._facts = {}
-        if step:
-            if not self._facts:
-                self._facts = {"step_index": index, "buffer_length": min(self._steps, self._span), "is_end_episode": 0}
-                for rule in self._rules:
-                    rule.steps_since_applied += 1
-                    rule.applied_to_this_step = False
-            self._facts.update(tested.items())
-        self._apply()
+        def note() -> None:
+            self._progress = progress
+
+        self._sink.append(step, partial_step, note)
+        self._apply_rules(progress.facts)
+
+    def _progress_after(self, step: dict[int, Any], partial: bool) -> _Progress:
+        facts, kept_steps, step_count, was_open = self._progress
+        if not was_open:
+            kept_steps += 1
+            facts = {}
+        if step and not facts:
+            step_count += 1
+            facts = {
+                "step_index": self._sink.native.episode_steps,
+                "buffer_length": min(kept_steps, self._span),
+                "is_end_episode": 0,
+            }
+        tested = {column: self._integer(column, step[column]) for column in self._tested if column in step}
+        return _Progress(facts | tested, kept_steps, step_count, partial)
 
     def flush(self, block_until_num_items: int = 0, timeout_ms: int | None = None) -> None:
         """Blocks until all but `block_until_num_items` items are in their tables.
@@ -103,12 +116,12 @@ class StructuredWriter:
 
     def end_episode(self, clear_buffers: bool = True, timeout_ms: int | None = None) -> None:
         """Applies the configs that wait for the end, begins a new episode, and flushes."""
-        if self._facts:
-            self._facts["is_end_episode"] = 1
-            self._apply()
-        self._facts, self._is_open = {}, False
+        progress = self._progress
+        if progress.facts:
+            self._apply_rules(progress.facts | {"is_end_episode": 1})
         if clear_buffers:
-            self._steps = 0
+            progress = progress._replace(kept_steps=0)
+        self._progress = progress._replace(facts={}, is_open=False)
         self._sink.end_episode(clear_buffers, timeout_ms)
 
     def _integer(self, column: int, value: Any) -> int:
@@ -119,16 +132,25 @@ class StructuredWriter:
             )
         return int(value.item())
 
-    def _apply(self) -> None:
-        for rule in self._rules if self._facts else ():
-            if rule.applied_to_this_step or self._steps < rule.span or not rule.holds(self._facts):
+    def _apply_rules(self, facts: dict[Source, int]) -> None:
+        if not facts:
+            return
+        step_count = self._progress.step_count
+        kept_steps = self._progress.kept_steps
+        for rule in self._rules:
+            if rule.applied_at == step_count or kept_steps < rule.span or not rule.holds(facts, step_count):
                 continue
             try:
                 item = [self._histories[column][index] for column, index in rule.leaves]
             except ValueError:  # one of the steps has no value, or none yet
                 continue
-            self._sink.create_item(rule.table, rule.priority(item), item, item)
-            rule.applied_to_this_step, rule.steps_since_applied = True, 0
+            applied_before = rule.applied_at
+            rule.applied_at = step_count  # first, so that no item is made twice after Ctrl-C
+            try:
+                self._sink.create_item(rule.table, rule.priority(item), item, item)
+            except Exception:
+                rule.applied_at = applied_before
+                raise
 
 
 def _name_of(paths: list[_nest.Path], column: int) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from replay_core.client.handover import Handover, hand_over
 from replay_reverb import _nest
 from replay_reverb._connection import TableNotFoundError
 from replay_reverb._require_tensorflow import tf
@@ -20,7 +21,8 @@ class TFClient:
     """Stateful ops that sample, insert and update, eagerly or in a graph. `shared_name` has no effect."""
 
     def __init__(self, server_address: str, shared_name: str | None = None, name: str = "reverb") -> None:
-        self._server_address, self._name = server_address, name
+        self._server_address = server_address
+        self._name = name
 
     @property
     def server_address(self) -> str:
@@ -29,11 +31,15 @@ class TFClient:
     @unconverted
     def sample(self, table: Any, data_dtypes: Any, name: str | None = None) -> ReplaySample:
         """The first step of one item, nested like `data_dtypes`. Blocks while the limiter holds samples."""
-        address, info_dtypes = self._server_address, SampleInfo.tf_dtypes()
+        address = self._server_address
+        info_dtypes = SampleInfo.tf_dtypes()
         dtypes = [tf.as_dtype(dtype) for dtype in _nest.flatten(data_dtypes)]
 
         def draw(table: Any) -> list[Any]:
-            info, data = next(client_of(address).sample(text_of(table)))[0]
+            return hand_over(first_step, text_of(table))
+
+        def first_step(handover: Handover, table: str) -> list[Any]:
+            info, data = client_of(address)._sample_one(handover, table, emit_timesteps=True, signature=None)[0]
             if [column.dtype for column in data] != list(map(dtype_of, dtypes)):
                 found = ", ".join(describe(column.shape, column.dtype) for column in data)
                 raise ValueError(f"data_dtypes are {[dtype.name for dtype in dtypes]}, but the item has {found}")

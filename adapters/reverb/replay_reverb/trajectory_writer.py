@@ -20,7 +20,9 @@ class _ColumnHistory:
     __slots__ = ("_native", "_path", "index")
 
     def __init__(self, path: _nest.Path, index: int, native: Any) -> None:
-        self._path, self.index, self._native = path, index, native
+        self._path = path
+        self.index = index
+        self._native = native
 
     def __len__(self) -> int:
         return len(self._native)
@@ -49,7 +51,8 @@ class TrajectoryWriter:
     """
 
     def __init__(self, sink: Sink, validate_items: bool = True) -> None:
-        self._sink, self._validate_items = sink, validate_items
+        self._sink = sink
+        self._validate_items = validate_items
         self._columns: dict[_nest.Path, _ColumnHistory] = {}  # those that are only configured, too
         self._numbers: dict[_nest.Path, int] = {}  # of the columns that were in a step
         self._structure: Any = None  # the union of all steps, with a `_ColumnHistory` at each leaf
@@ -82,7 +85,8 @@ class TrajectoryWriter:
 
         With `partial_step`, the step stays open, and the next `append` adds other fields to it.
         """
-        leaves, numbers = _nest.flatten_with_path(data), self._numbers
+        leaves = _nest.flatten_with_path(data)
+        numbers = self._numbers
         try:
             values = [(numbers[path], value) for path, value in leaves]
         except KeyError:
@@ -141,7 +145,9 @@ class TrajectoryWriter:
     def _grow(self, data: Any, leaves: list[tuple[_nest.Path, Any]]) -> None:
         columns = [self._column(path) for path, _ in leaves]
         structure = _nest.unflatten(data, columns)
-        self._structure = structure if self._history is None else _nest.union(self._structure, structure)
+        if self._history is not None:
+            structure = _nest.union(self._structure, structure)
+        self._structure = structure
         self._history = _nest.copier(self._structure)
         self._numbers.update((column._path, column.index) for column in columns)
 
