@@ -27,6 +27,8 @@ def interrupted(line, call):
     def trace(frame, event, argument):
         if not frame.f_globals["__name__"].startswith(("replay_reverb", "replay_tf")):
             return None
+        if frame.f_code.co_name == "__del__" or frame.f_back.f_code.co_name == "__del__":  # Python would swallow it
+            return None
         if event == "line" and next(lines) == line:
             raise KeyboardInterrupt
         return trace
@@ -117,7 +119,7 @@ def test_the_older_writer_knows_every_step_that_it_kept():
             with client.writer(2) as writer:
                 writer.append(0)
                 was_interrupted = interrupted(line, functools.partial(writer.append, 1))
-                steps = writer._sink.native.episode_steps
+                steps = writer._sink.episode_steps
                 writer.create_item("q", steps, 1.0)
             assert np.ravel(drain(client)).tolist() == list(range(steps))
             if not was_interrupted:

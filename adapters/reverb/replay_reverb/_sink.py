@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,28 +14,50 @@ from replay_reverb._specs import check_item
 if TYPE_CHECKING:
     from replay_reverb.client import Client
 
+_QUICK_CLOSE_SECONDS = 0.1
+
 
 class Sink:
-    """A native writer of numbered columns and flat items."""
+    """A native writer of numbered columns and flat items. It goes back to its pool if it ends with nothing to send."""
 
     def __init__(self, client: Client, keep: int) -> None:
-        self.native: rc.TrajectoryWriter = client._native.trajectory_writer(keep)
+        self._is_reusable = False  # for `__del__`, should the rest fail
         self._tables = client._tables
-        self._keep = keep
-        self._columns: dict[int, Any] = {}
+        self._pool = client._writer_pool
+        self._writer = self._pool.take(keep)
+        self._native = self._writer.native
+        self._is_flushed = True
+        self._is_closed = False
+        self._is_given_back = False
+        self._is_reusable = True
+
+    def __del__(self) -> None:
+        if self._is_reusable and self._is_flushed:
+            self._is_given_back = True  # in a cycle, an owner's own `__del__` may come after this
+            self._pool.give_back(self._writer)
+
+    @property
+    def episode_steps(self) -> int:
+        return self._native.episode_steps
 
     def column(self, index: int) -> Any:
         """A column's history, whether or not it has a value yet."""
-        if index not in self._columns:
-            self._columns[index] = self.native.configure((index,), keep=self._keep)
-        return self._columns[index]
+        return self._writer.column(index)
 
-    def append(self, step: dict[int, Any], partial: bool, note: Callable[[], None]) -> None:
+    def set_keep(self, index: int, keep: int) -> None:
+        self._is_reusable = False
+        self._native.configure((index,), keep=keep)
+
+    def append(self, step: dict[int, Any], partial: bool = False) -> None:
+        self._check_open()
+        self._native.append(step, partial=partial)
+
+    def append_and_note(self, step: dict[int, Any], partial: bool, note: Callable[[], None]) -> None:
         """Appends the step and calls `note`, or after Ctrl-C perhaps does neither. `note` may run twice."""
         column = self.column(next(iter(step), 0))
         before = self._position(column)
         try:
-            self.native.append(step, partial=partial)
+            self.append(step, partial)
             note()
         except BaseException:
             if self._position(column) != before:
@@ -44,30 +67,55 @@ class Sink:
     def _position(self, column: Any) -> tuple[int, int, bool]:
         """Changes with any append to that column: it closes a step, opens one, or adds to the open one."""
         steps = len(column)
-        return self.native.episode_steps, steps, steps - 1 in column.cells
+        return self.episode_steps, steps, steps - 1 in column.cells
 
     def create_item(self, table: str, priority: float, columns: list[Any], checked: Sequence[Any] | None) -> None:
         """Queues an item. The table's signature must admit the shapes and dtypes of `checked`, if that is given."""
+        self._check_open()
         signature = self._tables.signature(table)
         if signature is not None and checked is not None:
             check_item(table, signature.flat, checked)
-        self.native.create_item(table, self._tables.nest(table, columns), priority=float(priority))
+        self._is_flushed = False
+        self._native.create_item(table, self._tables.nest(table, columns), priority=float(priority))
 
     def flush(self, block_until_num_items: int = 0, timeout_ms: int | None = None) -> None:
         if block_until_num_items < 0:
             raise ValueError(f"block_until_num_items is {block_until_num_items}; it must not be negative")
+        if self._is_given_back:
+            return
+        self._check_open()
         try:
             with reverb_errors:
-                self.native.flush(max_pending=block_until_num_items, timeout=seconds(timeout_ms))
+                self._native.flush(max_pending=block_until_num_items, timeout=seconds(timeout_ms))
         except rc.ClosedError:
             # Exit flushes and closes every writer. Acme's adders flush theirs from `__del__`, which comes later still.
             if not sys.is_finalizing():
                 raise
+        if not block_until_num_items:
+            self._is_flushed = True
 
     def end_episode(self, clear_buffers: bool, timeout_ms: int | None) -> None:
+        if self._is_given_back:
+            return
+        self._check_open()
         try:
-            self.native.end_episode(clear=clear_buffers)
+            self._native.end_episode(clear=clear_buffers)
         except rc.ClosedError:
             if not sys.is_finalizing():
                 raise
         self.flush(0, timeout_ms)
+
+    def close(self, *, drop_blocked: bool) -> None:
+        """As the native `close`, but a writer whose items go in at once stays open for the pool."""
+        if self._is_reusable and not self._is_flushed:
+            with contextlib.suppress(rc.ReplayError):  # the native `close` meets it again
+                self._native.flush(timeout=_QUICK_CLOSE_SECONDS)
+                self._is_flushed = True
+        if not (self._is_reusable and self._is_flushed):
+            self._is_reusable = False
+            self._native.close(drop_blocked=drop_blocked)
+        self._is_closed = True
+
+    def _check_open(self) -> None:
+        if self._is_closed or self._is_given_back:
+            raise rc.ClosedError("the writer is closed")

@@ -51,7 +51,7 @@ class Writer:
             self._newest = step
             self._alike = alike
 
-        self._sink.append(dict(enumerate(step)), False, note)
+        self._sink.append_and_note(dict(enumerate(step)), False, note)
 
     def create_item(self, table: str, num_timesteps: int, priority: float) -> None:
         """Queues an item of the last `num_timesteps` steps. Blocks while too many items are in flight."""
@@ -75,7 +75,7 @@ class Writer:
         """Flushes, and ends the writer. Without `retry_on_unavailable`, items that are held up are soon dropped."""
         if self._closed:
             raise ValueError("the writer is already closed")
-        self._sink.native.close(drop_blocked=not retry_on_unavailable)
+        self._sink.close(drop_blocked=not retry_on_unavailable)
         self._closed = True  # last, so that a close that Ctrl-C cuts short can be called again
 
     def _check_open(self) -> None:

@@ -17,6 +17,7 @@ from replay_reverb._rules import Rule
 from replay_reverb._sink import Sink
 from replay_reverb._specs import as_array, check_item
 from replay_reverb._step_writer import Writer
+from replay_reverb._writer_pool import WriterPool
 from replay_reverb.replay_sample import ReplaySample, SampleInfo
 from replay_reverb.reverb_types import TableInfo
 from replay_reverb.structured_writer import StructuredWriter
@@ -35,7 +36,7 @@ class Client:
         self._server_address = server_address
         self._native = _connection.connect(server_address)
         self._tables = _connection.Tables(self._native)
-        self._idle_sinks: list[Sink] = []  # for `insert`, to which a new one would cost more than the call
+        self._writer_pool = WriterPool(self._native)
 
     @property
     def server_address(self) -> str:
@@ -54,20 +55,16 @@ class Client:
                 raise ValueError(f"table {table!r}: the priority is {priority}; it must be finite and not negative")
             if signature := self._tables.signature(table):
                 check_item(table, signature.flat, step)
+        sink = Sink(self, 1)
         try:
-            sink = self._idle_sinks.pop()
-        except IndexError:
-            sink = Sink(self, 1)
-        try:
-            sink.native.append(dict(enumerate(step)))
+            sink.append(dict(enumerate(step)))
             columns = [sink.column(index)[-1:] for index in range(len(step))]
             for table, priority in priorities:
                 sink.create_item(table, priority, columns, None)
             sink.end_episode(True, None)
-        except BaseException as error:
-            sink.native.__exit__(type(error))
+        except BaseException:
+            sink.close(drop_blocked=True)
             raise
-        self._idle_sinks.append(sink)
 
     def sample(
         self, table: str, num_samples: int = 1, *, emit_timesteps: bool = True, unpack_as_table_signature: bool = False

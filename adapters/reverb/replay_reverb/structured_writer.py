@@ -89,7 +89,7 @@ class StructuredWriter:
         def note() -> None:
             self._progress = progress
 
-        self._sink.append(step, partial_step, note)
+        self._sink.append_and_note(step, partial_step, note)
         self._apply_rules(progress.facts)
 
     def _progress_after(self, step: dict[int, Any], partial: bool) -> _Progress:
@@ -100,7 +100,7 @@ class StructuredWriter:
         if step and not facts:
             step_count += 1
             facts = {
-                "step_index": self._sink.native.episode_steps,
+                "step_index": self._sink.episode_steps,
                 "buffer_length": min(kept_steps, self._span),
                 "is_end_episode": 0,
             }

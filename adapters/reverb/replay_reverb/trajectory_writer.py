@@ -17,12 +17,13 @@ __all__ = ["TrajectoryColumn", "TrajectoryWriter"]
 class _ColumnHistory:
     """One field's steps. Index it with an int, a slice or a list."""
 
-    __slots__ = ("_native", "_path", "index")
+    __slots__ = ("_native", "_path", "_sink", "index")
 
-    def __init__(self, path: _nest.Path, index: int, native: Any) -> None:
+    def __init__(self, path: _nest.Path, index: int, sink: Sink) -> None:
         self._path = path
         self.index = index
-        self._native = native
+        self._native = sink.column(index)
+        self._sink = sink  # while this lives, no other writer gets the column
 
     def __len__(self) -> int:
         return len(self._native)
@@ -70,7 +71,7 @@ class TrajectoryWriter:
     @property
     def episode_steps(self) -> int:
         """The steps completed since the last `end_episode`."""
-        return self._sink.native.episode_steps
+        return self._sink.episode_steps
 
     def configure(self, path: _nest.Path, *, num_keep_alive_refs: int, max_chunk_length: int | None) -> None:
         """Sets how many values the column at `path` keeps. There are no chunks, so their length is only checked."""
@@ -78,7 +79,7 @@ class TrajectoryWriter:
             raise ValueError(f"num_keep_alive_refs is {num_keep_alive_refs}; it must be at least 1")
         if max_chunk_length is not None and not 1 <= max_chunk_length <= num_keep_alive_refs:
             raise ValueError(f"max_chunk_length is {max_chunk_length}; it must be None or 1 to {num_keep_alive_refs}")
-        self._sink.native.configure((self._column(tuple(path)).index,), keep=num_keep_alive_refs)
+        self._sink.set_keep(self._column(tuple(path)).index, num_keep_alive_refs)
 
     def append(self, data: Any, *, partial_step: bool = False) -> None:
         """Copies a nest of values into the columns. Any field may be new, left out or `None`.
@@ -97,7 +98,7 @@ class TrajectoryWriter:
         step = self._types.step(values)
         if not partial_step:
             self._filled.clear()  # first, so that Ctrl-C can't leave a closed step's fields in it
-        self._sink.native.append(step, partial=partial_step)
+        self._sink.append(step, partial_step)
         if partial_step:
             self._filled.update(step)
 
@@ -126,7 +127,7 @@ class TrajectoryWriter:
 
     def close(self) -> None:
         """Ends the writer. Items that a limiter holds up are dropped, and that is logged; `flush` waits for them."""
-        self._sink.native.close(drop_blocked=True)
+        self._sink.close(drop_blocked=True)
 
     def __enter__(self) -> TrajectoryWriter:
         return self
@@ -139,7 +140,7 @@ class TrajectoryWriter:
     def _column(self, path: _nest.Path) -> _ColumnHistory:
         if path not in self._columns:
             index = len(self._columns)
-            self._columns[path] = _ColumnHistory(path, index, self._sink.column(index))
+            self._columns[path] = _ColumnHistory(path, index, self._sink)
         return self._columns[path]
 
     def _grow(self, data: Any, leaves: list[tuple[_nest.Path, Any]]) -> None:

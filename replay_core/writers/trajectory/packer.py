@@ -83,10 +83,16 @@ class Packer:
             self.appended = 0
 
     def _send(self, items: list[Item], retired: Retired) -> None:
-        self._store(list({cell: None for item in items for cell in item[1] if cell.refs is None}))
+        used = {cell: None for item in items for cell in item[1]}
+        # What is released before the insert is dropped in the same request, which spares a flush a second one.
+        self._release([cell for cell in retired if cell not in used])
+        self._store([cell for cell in used if cell.refs is None])
         for run in _runs(items):
             self._put(run)
-        if refs := b"".join([cell.refs for cell in retired if cell.refs]):
+        self._release([cell for cell in retired if cell in used])
+
+    def _release(self, cells: list[Cell]) -> None:
+        if refs := b"".join([cell.refs for cell in cells if cell.refs]):
             self._worker.store.release(np.frombuffer(refs, np.int32))
 
     def _store(self, cells: list[Cell]) -> None:
