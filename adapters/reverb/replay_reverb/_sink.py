@@ -20,8 +20,9 @@ _QUICK_CLOSE_SECONDS = 0.1
 class Sink:
     """A native writer of numbered columns and flat items. It goes back to its pool if it ends with nothing to send."""
 
+    _is_reusable = False  # for `__del__`, should `__init__` fail
+
     def __init__(self, client: Client, keep: int) -> None:
-        self._is_reusable = False  # for `__del__`, should the rest fail
         self._tables = client._tables
         self._pool = client._writer_pool
         self._writer = self._pool.take(keep)
