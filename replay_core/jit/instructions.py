@@ -11,6 +11,10 @@ INT32 = ir.IntType(32)
 INT64 = ir.IntType(64)
 DOUBLE = ir.DoubleType()
 POINTER = BYTE.as_pointer()
+# `linking.py` defines these. Python's own names won't do: numba gives `PyExc_TypeError` and the rest another meaning.
+ERROR_SYMBOLS: dict[type, str] = {
+    error: f"replay_core_{error.__name__}" for error in (IndexError, RuntimeError, TypeError)
+}
 
 
 def call_c(builder: Any, name: str, result: Any, *values: Any, variable: tuple[Any, ...] = ()) -> Any:
@@ -40,7 +44,7 @@ def c_string(builder: Any, text: str) -> Any:
 
 def set_python_error(builder: Any, error: type[Exception], message: str, *numbers: Any) -> None:
     """Set Python's current exception. `message` has a %lld for each number. The thread must hold the GIL."""
-    name = f"PyExc_{error.__name__}"
-    variable = builder.module.globals.get(name) or ir.GlobalVariable(builder.module, POINTER, name)
-    arguments = (builder.load(variable), c_string(builder, message))
+    name = ERROR_SYMBOLS[error]
+    error_class = builder.module.globals.get(name) or ir.GlobalVariable(builder.module, BYTE, name)
+    arguments = (error_class, c_string(builder, message))
     call_c(builder, "PyErr_Format", POINTER, *arguments, variable=numbers or (INT64(0),))

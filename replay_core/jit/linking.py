@@ -10,6 +10,7 @@ from llvmlite import binding
 
 from replay_core.jit.arrays import array_form
 from replay_core.jit.functions import Function
+from replay_core.jit.instructions import ERROR_SYMBOLS
 
 _METH_FASTCALL = 0x80
 
@@ -40,6 +41,8 @@ def _keep_for_ever(value: Any) -> Any:
 def _engine() -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
+    for error, symbol in ERROR_SYMBOLS.items():
+        binding.add_symbol(symbol, id(error))
     machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(jit=True)
     return _keep_for_ever(binding.create_mcjit_compiler(binding.parse_assembly(""), machine))
 
