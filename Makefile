@@ -4,10 +4,24 @@ BIN := $(VENV)/bin
 # This release has a small CPU build where pip is set up to find one; any torch that the extra allows will do.
 TORCH ?= torch==2.13.0
 
-.PHONY: test lint demo bench proto clean
+JOBS ?= 2
+# Each process takes whole files, in their usual order; tests/conftest.py makes the groups.
+PYTEST := $(BIN)/python -m pytest -q -n $(JOBS) --dist loadgroup --no-loadscope-reorder
+QUICK_TESTS := tests/core tests/writers
+CHECKED_TESTS := $(wildcard tests/*/test_*kernels.py) tests/core/test_model.py tests/core/test_leases.py \
+	tests/ops/test_protocol.py tests/ops/test_damage.py tests/ops/test_format.py \
+	tests/writers/test_env_properties.py tests/writers/test_env_frames.py
 
-test: lint
-	$(BIN)/python -m pytest -q
+.PHONY: test test-checked check lint demo bench proto clean
+
+test: lint test-checked
+	$(PYTEST)
+
+test-checked: $(VENV)/dev-installed
+	REPLAY_CORE_CHECK_BOUNDS=1 $(PYTEST) $(CHECKED_TESTS)
+
+check: lint
+	$(PYTEST) -m "not slow" $(QUICK_TESTS)
 
 lint: $(VENV)/dev-installed
 	$(BIN)/ruff check .

@@ -1,6 +1,8 @@
 """Fixtures that run one test against every way of reaching the engine."""
 
 import contextlib
+import gc
+import logging
 import signal
 
 import pytest
@@ -12,6 +14,40 @@ from replay_core.jit.loading import import_all_kernels
 def pytest_sessionstart():
     """With a warm cache, no process that a test starts spends its time compiling, or says so."""
     import_all_kernels()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """With several workers, a file stays on one of them, and so do all files that start a Ray cluster."""
+    for item in items:
+        group = f"{item.path.parent.name}/{item.path.name}"
+        if item.path.parent.name == "ray" or item.path.name == "test_docs.py":
+            group = "ray"
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def leaks_show_in_their_own_file():
+    """A leaked socket warns when it is collected, and the warning fails whichever test runs then."""
+    yield
+    gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def no_kernel_overruns():
+    """Where bounds are checked, an overrun fails the test, even if the code under test catches the error."""
+    overruns = []
+
+    def note(record):
+        if str(record.msg).startswith("a kernel overran"):
+            overruns.append(record.getMessage())
+        return True
+
+    logger = logging.getLogger("replay_core")
+    logger.addFilter(note)
+    yield
+    logger.removeFilter(note)
+    assert overruns == []
 
 
 @pytest.fixture(autouse=True)

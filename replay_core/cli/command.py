@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import replay_core as rc
-from replay_core.cli import info, serve, transfer
+from replay_core.cli import compile, info, serve, transfer
 
 _EPILOG = """exit codes: 0 done; 1 failed; 2 bad arguments, configuration or data; 3 the server could not be reached,
 or did not answer in time; 4 the token was refused; 130 interrupted"""
@@ -49,7 +49,7 @@ def make_parser() -> argparse.ArgumentParser:
             allow_abbrev=False,  # or a new flag could break a script that shortened an old one
         )
 
-    for module in (serve, info, transfer):
+    for module in (serve, info, transfer, compile):
         module.add_commands(add)
     return parser
 

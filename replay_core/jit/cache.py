@@ -21,11 +21,14 @@ class Cache:
 
     def __init__(self) -> None:
         self.folders: list[Path] = []
+        self.used_folders: set[Path] = set()  # those that hold this process's kernels
         self.write_error: OSError | None = None
         for folder in _candidate_folders():
             self.folders.append(folder)
-            if _can_write(folder):
+            self.is_writable = _can_write(folder)
+            if self.is_writable:
                 break
+        self.write_folder = self.folders[-1]
 
     def read(self, name: str) -> bytes | None:
         for folder in self.folders:
@@ -33,15 +36,17 @@ class Cache:
                 content = (folder / f"{name}.nbc").read_bytes()
                 code = content[_DIGEST_BYTES:]
                 if content[:_DIGEST_BYTES] == _digest(name, code):
+                    self.used_folders.add(folder)
                     return code
         return None
 
     def write(self, name: str, code: bytes) -> None:
         """A failure is only logged, and only the first time."""
-        draft = self.folders[-1] / f"{name}.{secrets.token_hex(8)}.tmp"
+        draft = self.write_folder / f"{name}.{secrets.token_hex(8)}.tmp"
         try:
             draft.write_bytes(_digest(name, code) + code)
             draft.replace(draft.with_name(f"{name}.nbc"))
+            self.used_folders.add(self.write_folder)
         except OSError as error:
             with contextlib.suppress(OSError):
                 draft.unlink()

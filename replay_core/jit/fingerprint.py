@@ -13,6 +13,7 @@ import platform
 import sys
 import types
 import typing
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,7 @@ def values_used(python: Any) -> list[Any]:
     enclosed = dict(zip(python.__code__.co_freevars, python.__closure__ or ()))
     values: list[Any] = []
     follows_value = False
-    for instruction in dis.get_instructions(python):
+    for instruction in _instructions(python.__code__):
         name = instruction.argval
         if instruction.opname == "LOAD_GLOBAL":
             values.append(python.__globals__.get(name, getattr(builtins, name, None)))
@@ -51,6 +52,14 @@ def values_used(python: Any) -> list[Any]:
         elif instruction.opname != "EXTENDED_ARG":
             follows_value = False
     return values
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    """Those of a function, and of the functions defined inside it."""
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _instructions(constant)
 
 
 def _digest(parts: list[Any]) -> str:
@@ -102,6 +111,8 @@ def _describe(value: Any) -> Any:
         return str(value.dtype), value.shape, value.tobytes()
     if isinstance(value, (int, float, str, bytes, types.NoneType)):
         return value
+    if isinstance(value, types.ModuleType):
+        raise TypeError(f"a kernel must write {value.__name__}.NAME in full, or the cache cannot follow that name")
     if hasattr(value, "py_func"):  # compiled by numba's own decorator
         return _describe(value.py_func)
     return type(value).__name__, getattr(value, "__name__", "")  # such as `range` or `np.float32`

@@ -11,7 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from replay_core.jit import settings
+from replay_core.errors import log
+from replay_core.jit import assistant, settings
 from replay_core.jit.arrays import Matrix, array_form
 from replay_core.jit.cache import Cache
 from replay_core.jit.elements import is_record
@@ -21,9 +22,10 @@ from replay_core.jit.linking import link
 from replay_core.sync import ensure, on_main_thread
 
 _Result = TypeVar("_Result")
-_NOTICE = "replay-core: compiling kernels for this machine, which takes some 10 s; later runs load them from a cache"
+_NOTICE = "replay-core: compiling kernels for this machine; later runs load them from a cache"
 
 cache = Cache()
+_listed: list[Function] | None = None  # set by `list_kernels`
 
 
 def kernel(python: Callable[..., _Result]) -> Callable[..., _Result]:
@@ -34,6 +36,9 @@ def kernel(python: Callable[..., _Result]) -> Callable[..., _Result]:
     function = Function(python)
     if settings.INTERPRETED:
         return _interpreted(function)
+    if _listed is not None:
+        _listed.append(function)
+        return lambda *arguments: _load(function)(*arguments)  # a module may call its kernel while it is imported
     return _with_ctrl_c_deferred(lambda: _load(function))
 
 
@@ -46,16 +51,47 @@ def import_all_kernels() -> None:
             importlib.import_module(".".join(parts).removesuffix(".__init__"))
 
 
-def _load(function: Function) -> Callable[..., Any]:
+def list_kernels() -> list[Function]:
+    """The package's kernels in the order of their import, none compiled. For a process that has imported none."""
+    global _listed
+    _listed = []
+    import_all_kernels()
+    return _listed
+
+
+def cached_code(function: Function) -> tuple[str, bytes]:
+    """The name of a kernel's entry point, and its object file, which is compiled now if the cache lacks it."""
     symbol = f"{function.python.__name__}_{fingerprint(function)}"
     code = cache.read(symbol)
     if code is None:
         _announce_once()
+        if _listed is None and cache.is_writable and function.name.startswith("replay_core."):
+            assistant.start_once()
         from replay_core.jit.compiler import compile_kernel
 
         code = compile_kernel(function, symbol)
         cache.write(symbol, code)
-    return link(function, symbol, code)
+    return symbol, code
+
+
+def _load(function: Function) -> Callable[..., Any]:
+    compiled = link(function, *cached_code(function))
+    if settings.CHECK_BOUNDS:
+        return _logging_overruns(compiled)
+    return compiled
+
+
+def _logging_overruns(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """A decoder may take an `IndexError` for a sign of bad input, and so hide it."""
+
+    def call(*arguments: Any) -> Any:
+        try:
+            return compiled(*arguments)
+        except IndexError as error:
+            log.critical("a kernel overran: %s", error)
+            raise
+
+    return call
 
 
 @functools.cache
@@ -66,7 +102,7 @@ def _announce_once() -> None:
 
 
 def _with_ctrl_c_deferred(work: Callable[[], _Result]) -> _Result:
-    """Neither numba nor llvmlite can be relied on after an interrupt. One kernel takes a second at most."""
+    """Neither numba nor llvmlite can be relied on after an interrupt. One kernel takes a second or two."""
     handler = signal.getsignal(signal.SIGINT)
     if not on_main_thread() or not callable(handler):
         return work()

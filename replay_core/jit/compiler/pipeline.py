@@ -105,6 +105,7 @@ def _lower(function: Function) -> _Lowered:
     result = compiler.compile_extra(
         *contexts, function.python, signature.args, signature.return_type, flags, {}, library=instructions
     )
+    records.check_assignments(function.name, result.fndesc)
     return _Lowered(result.fndesc, instructions)
 
 

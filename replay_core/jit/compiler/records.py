@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from numba.core import cgutils
+from numba.core import cgutils, ir
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import lower_getattr_generic, lower_setattr_generic
 
@@ -41,6 +41,16 @@ def _set_field(context: Any, builder: Any, signature: Any, values: Any, name: st
     owner, given_type = signature.args
     record, value = values
     offset, content = owner.record.record_fields[name]
-    if isinstance(content, ArrayForm) or not elements.can_store(content, given_type):
-        raise TypeError(f"a kernel cannot set {owner}.{name} to {given_type}")
-    elements.store(context, builder, content, builder.gep(record, [INT64(offset)]), value, given_type)
+    if not isinstance(content, ArrayForm) and elements.can_store(content, given_type):  # see `check_assignments`
+        elements.store(context, builder, content, builder.gep(record, [INT64(offset)]), value, given_type)
+
+
+def check_assignments(name: str, descriptor: Any) -> None:
+    """Refuse what a function may not store in a field. `_set_field` cannot: numba has converted the value by then."""
+    for statement in descriptor.calltypes:
+        if isinstance(statement, ir.SetAttr):
+            owner = descriptor.typemap[statement.target.name]
+            given_type = descriptor.typemap[statement.value.name]
+            content = owner.record.record_fields[statement.attr].content
+            if isinstance(content, ArrayForm) or not elements.can_store(content, given_type):
+                raise TypeError(f"{name} cannot set {owner}.{statement.attr} to {given_type}")
