@@ -8,13 +8,11 @@ Reverb's servers listen on every interface while they run.
 import argparse
 import contextlib
 import json
-import os
 import statistics
 import subprocess
 import sys
-from pathlib import Path
 
-from benchmarks import peers, workloads
+from benchmarks import peers, release, workloads
 
 WORKLOADS = {
     "vector_loop": "Vector loop, batches/s",
@@ -34,17 +32,18 @@ SUBJECTS = [*OURS, *peers.REQUIREMENTS, "limits"]
 
 
 class Worker:
-    def __init__(self, name):
+    def __init__(self, name, tree=release.ROOT):
         python, arguments = sys.executable, ["ours", name] if name in OURS else [name]
         if name in peers.REQUIREMENTS:
             python, arguments = peers.python_of(name), [f"peer_{name}"]
         self.name, self.process, self.version = name, None, None
+        self.log = workloads.CACHE / f"{name}.log" if tree == release.ROOT else tree / f"{name}.log"
         if python:
-            with open(workloads.CACHE / f"{name}.log", "w") as log:
+            with open(self.log, "w") as log:
                 self.process = subprocess.Popen(
                     [python, "-m", "benchmarks.worker", *arguments],
-                    cwd=Path(__file__).parent.parent,
-                    env={**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3", "JAX_PLATFORMS": "cpu"},
+                    cwd=tree,
+                    env={**release.environment(tree), "TF_CPP_MIN_LOG_LEVEL": "3", "JAX_PLATFORMS": "cpu"},
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=log,
@@ -55,7 +54,7 @@ class Worker:
     def _answer(self):
         if line := self.process.stdout.readline():
             return json.loads(line)
-        print(f"{self.name} failed; see {workloads.CACHE / self.name}.log", file=sys.stderr)
+        print(f"{self.name} failed; see {self.log}", file=sys.stderr)
         self.close()
         return None
 
