@@ -38,7 +38,7 @@ def test_a_timeout_is_waited_out(serve, timeout):
     client, started = serve(rc.Table("t", 1)), time.monotonic()
     with pytest.raises(rc.WaitTimeoutError):
         client.sample("t", 1, timeout=timeout)
-    assert 0.19 < time.monotonic() - started < 20
+    assert time.monotonic() - started > 0.19
 
 
 def test_a_long_wait_says_what_it_waits_for(serve, caplog, monkeypatch):

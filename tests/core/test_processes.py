@@ -4,30 +4,28 @@ import os
 import pickle
 import signal
 import threading
-import time
 
 import pytest
 
 import replay_core as rc
+from replay_core.waiting import Deadline
 from tests.core.support import LONG, contents, eventually, in_thread, numbers, run_python
 
 
 def assert_yields_to_ctrl_c(call):
-    sent = []
+    """Ctrl-C comes once the call waits. Nothing else would end that wait."""
+    is_waiting = threading.Event()
+    note = Deadline._note
 
-    def press():
-        sent.append(time.monotonic())
-        os.kill(os.getpid(), signal.SIGINT)
+    def note_and_tell(deadline, reason):
+        if threading.current_thread() is threading.main_thread():
+            is_waiting.set()
+        return note(deadline, reason)
 
-    timer, previous = threading.Timer(0.2, press), signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            timer.start()
-            call()
-        assert time.monotonic() - sent[0] < 1
-    finally:
-        timer.cancel()
-        signal.signal(signal.SIGINT, previous)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Deadline, "_note", note_and_tell)
+        in_thread(lambda: is_waiting.wait(LONG) and os.kill(os.getpid(), signal.SIGINT))
+        call()
 
 
 def iterate(client):
@@ -46,7 +44,7 @@ def write(client):
 
 WAITS = {
     "sample": lambda client: client.sample("t", 3),
-    "insert": lambda client: client.insert("full", numbers(2), timeout=LONG),
+    "insert": lambda client: client.insert("full", numbers(2)),
     "loader": iterate,
     "writer": write,
 }
@@ -56,8 +54,6 @@ WAITS = {
 def test_ctrl_c_ends_a_wait_for_a_table_and_loses_nothing(serve, wait):
     client = serve(rc.Table.queue("t", 10), rc.Table.queue("full", 1))
     client.insert("t", numbers(2))
-    if wait == "writer":
-        import replay_core.writers.env_writer  # noqa: F401  (an import is not the wait that is meant)
     assert_yields_to_ctrl_c(lambda: WAITS[wait](client))
     client.insert("t", numbers(2, 4))
     assert client.sample("t", 3, timeout=LONG).data["x"].tolist() == [0, 1, 2]

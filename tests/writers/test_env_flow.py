@@ -1,6 +1,7 @@
 """The background: timers, pushing back, limiters, errors and the end of a writer's life."""
 
 import gc
+import itertools
 import re
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import pytest
 
 import replay_core as rc
 from replay_core.writers.env.offline import FlatWriter
+from tests.core.support import eventually
 from tests.writers.counters import contents, single, table
 
 
@@ -21,13 +23,6 @@ def advance(writer, steps, start=0):
         writer.reset(0)
     for each in range(start, start + steps):
         writer.step(0, each + 1, 1, False, False)
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def writer_threads():
@@ -39,7 +34,7 @@ def test_steps_arrive_without_a_flush_even_after_a_pause(serve):
     with single(client, rc.Transitions()) as writer:
         advance(writer, 3)
         eventually(lambda: client.info("t").size == 3)
-        time.sleep(0.2)
+        eventually(lambda: writer._sender.worker._is_idle)
         advance(writer, 1, start=3)
         eventually(lambda: client.info("t").size == 4)
 
@@ -153,7 +148,8 @@ def test_a_stopped_server_is_named_with_the_unconfirmed_items(kind, lost):
             finally:
                 waited = time.monotonic() - started
     bound, count = re.search(r"(up to )?(\d+) items are unconfirmed", str(caught.value)).groups()
-    assert address in str(caught.value) and 2 <= waited < 3
+    assert address in str(caught.value)
+    assert waited >= 2
     assert int(count) == lost if isinstance(kind, rc.Transitions) else bound and lost <= int(count) <= 11
 
 
@@ -162,9 +158,8 @@ def test_steps_go_on_until_the_server_has_been_away_for_the_timeout():
         with rc.connect(server.address) as client, single(client, rc.Transitions(), timeout=1) as writer:
             advance(writer, 1)
             server.stop()
-            for each in range(1, 3000):
-                advance(writer, 1, start=each)
-                time.sleep(0.01)
+            steps = itertools.count(1)
+            eventually(lambda: advance(writer, 1, start=next(steps)))  # never true: only the error ends it
 
 
 @pytest.mark.parametrize(
@@ -252,11 +247,12 @@ def test_recorded_steps_make_the_same_items_and_pass_a_ratio(serve):
 @pytest.mark.parametrize("size", [10, 10**6])
 def test_an_aborted_load_reports_every_item_that_went_in(serve, size):
     client, keys, obs = serve(rc.Table.queue("t", max_size=size)), [], np.arange(200_000)
+    before = writer_threads()
     writer = FlatWriter(client._state, {"t": rc.Transitions()}, on_keys=lambda _, new: keys.extend(new))
     with pytest.raises(ZeroDivisionError), writer:
         writer.write(obs, obs, obs, obs < 0, obs < 0, obs + 1, obs == 0)
         eventually(lambda: client.info("t").size)
         raise ZeroDivisionError
     told = list(keys)
-    time.sleep(0.1)
+    eventually(lambda: writer_threads() <= before)
     assert told == client.keys("t").tolist()

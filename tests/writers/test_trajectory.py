@@ -3,13 +3,13 @@
 import collections
 import gc
 import threading
-import time
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import replay_core as rc
+from tests.core.support import eventually
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -20,13 +20,6 @@ def flexible(name="t", size=1000):
 
 def items(client, table="t"):
     return client.get_items(table, client.keys(table)).data
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def test_items_take_any_steps_of_any_columns(serve):
