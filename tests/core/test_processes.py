@@ -81,7 +81,7 @@ def test_ctrl_c_ends_a_wait_for_a_server_that_is_away(wait):
 FORK = """
 import multiprocessing, sys, numpy as np, replay_core as rc
 
-kind, table = sys.argv[1], rc.Table("t", 10)
+kind, table = sys.argv[1], rc.Table("t", 10, sampler=rc.Prioritized(1))
 server = None if kind == "embedded" else rc.Server([table])
 client = rc.connect(server.address, same_host=kind == "socket") if server else rc.local([table])
 keys = client.insert("t", np.zeros(1))
