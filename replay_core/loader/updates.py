@@ -37,14 +37,24 @@ def _fetched(value: Any) -> Any:
     return value.result() if isinstance(value, _CudaCopy) else value
 
 
+def _start_jax_copy(array: Any) -> Any:
+    import jax
+
+    with jax.transfer_guard("allow"):
+        if hasattr(jax, "set_mesh"):  # `copy` would run on that mesh, which may have other devices than the array
+            array = jax.device_put(array, array.sharding, may_alias=False)
+        else:
+            array = array.copy()
+        array.copy_to_host_async()
+    return array
+
+
 def _snapshot(value: Any) -> tuple[Any, bool]:
     """A value that later writes cannot change, and whether reading it might wait for a device."""
     if hasattr(value, "copy_to_host_async"):  # JAX: immutable, but a later call may be donated its buffer
         if value.is_ready() and next(iter(value.devices())).platform == "cpu":
-            return np.array(value), False
-        value = value.copy()
-        value.copy_to_host_async()
-        return value, True
+            return to_numpy(value).copy(), False
+        return _start_jax_copy(value), True
     if hasattr(value, "detach") and value.device.type != "cpu":  # torch
         return _CudaCopy(value) if value.is_cuda else value.detach().clone(), True
     if hasattr(value, "backing_device") and "CPU" not in value.backing_device:  # TensorFlow: immutable

@@ -63,6 +63,11 @@ def to_numpy(value: Any, name: str = "") -> np.ndarray:
 
                 return value.view(torch.int16).numpy().view(dtype_from_name("bfloat16"))
             return value.resolve_conj().numpy()
+        if hasattr(value, "copy_to_host_async"):  # JAX
+            import jax
+
+            with jax.transfer_guard_device_to_host("allow"):  # this transfer is meant, though it looks implicit
+                return np.asarray(value)
         first = value
         while isinstance(first, (list, tuple)) and first:
             if any(hasattr(kind, "detach") for kind in set(map(type, first))):  # NumPy refuses one with a gradient

@@ -1,4 +1,6 @@
 import gc
+import itertools
+import json
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +43,7 @@ def test_an_integer_that_jax_would_cut_is_refused(client, value):
     client.insert("t", {"id": np.array([value])})
     with pytest.raises(rc.InvalidInputError, match=rf"data\['id'\] holds {value}.*jax_enable_x64"):
         next(ReplayIterator(client, "t", 1))
-    with jax.enable_x64():
+    with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64():
         assert next(ReplayIterator(client, "t", 1)).data["id"].tolist() == [value]
 
 
@@ -114,12 +116,37 @@ def test_a_batch_and_its_priorities_may_be_donated(client):
     assert client.get("t", keys).info.priority == 3
 
 
-@pytest.mark.parametrize("setting", [jax.disable_jit, lambda: jax.transfer_guard_host_to_device("disallow")])
+@pytest.mark.parametrize("setting", [jax.disable_jit, lambda: jax.transfer_guard("disallow")])
 def test_debugging_settings_change_nothing(client, setting):
-    numbered(client, 1, start=2)
-    with setting():
-        batch = next(ReplayIterator(client, "t", 2))
+    keys = numbered(client, 1, start=2)
+    with setting(), ReplayIterator(client, "t", 2) as batches:
+        batch = next(batches)
+        batches.update_priorities(batch.info.key, batch.data["x"])
+    assert client.get("t", keys).info.priority == 2
     assert isinstance(batch.data["x"], jax.Array) and batch.data["x"].tolist() == [2, 2]
+
+
+def test_a_resumed_iterator_keeps_its_place(client):
+    numbered(client, 10)
+    first, second = (ReplayIterator(client, "t", 4, epochs=2) for _ in range(2))
+    next(first)
+    second.load_state_dict(json.loads(json.dumps(first.state_dict())))
+    assert second.step == 1
+    assert [batch.data["x"].tolist() for batch in second] == [batch.data["x"].tolist() for batch in first]
+
+
+@pytest.mark.parametrize("device", jax.local_devices()[:2], ids=str)
+def test_an_update_that_the_device_still_computes_arrives_before_the_next_batch(client, device):
+    """It runs on JAX's default platform, so on a GPU or TPU where there is one."""
+    numbered(client, 1)
+    slow = jax.jit(lambda x: jax.lax.fori_loop(0, 50, lambda _, y: y @ y / 256, jnp.ones((256, 256)))[0, :1] + x)
+    with ReplayIterator(client, "t", 1, sharding=device) as batches, jax.transfer_guard("disallow"):
+        infos = []
+        for info, _ in itertools.islice(batches, 4):
+            infos.append(info)
+            batches.update_priorities(info.key, slow(info.priority))
+    assert [info.priority.tolist() for info in infos] == [[1], [2], [3], [4]]
+    assert infos[0].key.devices() == {device}
 
 
 def test_use_inside_a_trace_is_refused(client):
@@ -135,6 +162,7 @@ def test_sharding_over_several_devices():
         """
         import jax, numpy as np, pytest, replay_core as rc
         from jax.sharding import Mesh, NamedSharding, PartitionSpec
+        from replay_core.loader.updates import _start_jax_copy
         from replay_jax import ReplayIterator
         from tests.adapters.tables import prioritized, settle
 
@@ -157,6 +185,14 @@ def test_sharding_over_several_devices():
                         batches.update_priorities(batch.info.key, batch.info.weight * 5)
                     assert client.get("t", keys).info.priority.tolist() == [5, 1]
 
+            half = NamedSharding(Mesh(np.array(jax.devices()[:2]), ("rows",)), PartitionSpec("rows"))
+            with getattr(jax, "set_mesh", lambda mesh: mesh)(mesh), jax.transfer_guard("disallow"):
+                with ReplayIterator(embedded, "t", 8, sharding=half) as batches:
+                    info, data = next(batches)
+                    assert info.key.sharding == data["big"].sharding == half
+                    batches.update_priorities(info.key, info.weight)
+                    _start_jax_copy(info.weight)  # as for an update that is still being computed
+
             last = jax.devices()[3]
             batch = next(ReplayIterator(embedded, "t", 8, sharding=last))
             assert all(leaf.devices() == {last} for leaf in jax.tree.leaves(batch))
@@ -169,4 +205,5 @@ def test_sharding_over_several_devices():
         """,
         XLA_FLAGS="--xla_force_host_platform_device_count=4",
         JAX_PLATFORMS="cpu",
+        PYTHONWARNINGS="error::DeprecationWarning:replay_jax._transfer",
     )

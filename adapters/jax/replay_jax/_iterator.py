@@ -97,6 +97,14 @@ class ReplayIterator:
         _refuse_tracers("nack", keys)
         self._loader.nack(keys)
 
+    def state_dict(self) -> dict[str, Any]:
+        """The count for `beta` and the place in the epochs, as plain numbers and strings."""
+        return self._loader.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict`. What was given before it counts toward `num_batches` and `epochs`."""
+        self._loader.load_state_dict(state)
+
     def flush(self, *, timeout: float | None = None) -> None:
         """Block until every update given so far is in the table."""
         self._loader.flush(timeout=timeout)

@@ -23,6 +23,12 @@ def _replay_batch(arrays: list[Any]) -> list[Any]:
 _PASS_THROUGH = jax.jit(_replay_batch, donate_argnums=0)
 
 
+def _on_one_device(device: Any) -> Any:
+    if hasattr(jax.sharding, "make_single_device_sharding"):  # JAX 0.12 deprecates the class
+        return jax.sharding.make_single_device_sharding(device)
+    return jax.sharding.SingleDeviceSharding(device)
+
+
 class Transfer:
     """`device_put` runs Python for each array, so the small ones go together, as the arguments of a compiled identity.
 
@@ -32,7 +38,7 @@ class Transfer:
 
     def __init__(self, sharding: Any, batch_shape: Sequence[int]) -> None:
         if isinstance(sharding, jax.Device):
-            sharding = jax.sharding.SingleDeviceSharding(sharding)
+            sharding = _on_one_device(sharding)
         self._sharding = sharding
         self._batch_shape = tuple(batch_shape)
         self._small: dict[int, tuple[int, ...]] | None = None  # by leaf: the shape that the first batch had
@@ -63,6 +69,7 @@ class Transfer:
         leaves, tree = jax.tree_util.tree_flatten(batch)
         if self._small is None:
             self._small = {at: leaf.shape for at, leaf in enumerate(leaves) if leaf.nbytes <= _SMALL_BYTES}
+        can_compile = self._sharding is None or not _is_mesh_set()  # that mesh may have other devices than ours
         together: list[int] = []
         alone: list[int] = []
         for at, leaf in enumerate(leaves):
@@ -71,7 +78,7 @@ class Transfer:
                 continue
             if dtype.itemsize == 8 and dtype.kind in "iu" and at >= len(info):
                 leaves[at] = _fit_integers(leaf, batch, at)
-            if self._small.get(at) == leaf.shape:
+            if can_compile and self._small.get(at) == leaf.shape:
                 together.append(at)
             else:
                 alone.append(at)
@@ -81,19 +88,23 @@ class Transfer:
         if alone:
             for at, array in zip(alone, jax.device_put([leaves[at] for at in alone], self._sharding)):
                 leaves[at] = array
+        if isinstance(leaves[0], jax.core.Tracer):
+            raise rc.InvalidInputError(
+                "a batch was drawn while JAX traced a function, where it would become a constant: "
+                "call next() outside and pass the batch in"
+            )
         return tree.unflatten(leaves)
 
     def _put_together(self, small: list[np.ndarray]) -> list[Any]:
         with jax.transfer_guard_host_to_device("allow"):  # this transfer is meant, though it looks implicit
             arrays = self._pass_through(small)
-        if isinstance(arrays[0], jax.core.Tracer):
-            raise rc.InvalidInputError(
-                "a batch was drawn while JAX traced a function, where it would become a constant: "
-                "call next() outside and pass the batch in"
-            )
-        if isinstance(arrays[0], np.ndarray):  # under `jax.disable_jit`
+        if isinstance(arrays[0], np.ndarray):  # under `jax.disable_jit`, and in a trace of JAX 0.4
             return jax.device_put(arrays, self._sharding)
         return arrays
+
+
+def _is_mesh_set() -> bool:
+    return hasattr(jax, "set_mesh") and not jax.sharding.get_abstract_mesh().empty
 
 
 def _fit_integers(array: np.ndarray, batch: rc.Batch, at: int) -> np.ndarray:
