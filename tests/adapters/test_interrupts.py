@@ -42,10 +42,16 @@ readers = pytest.mark.parametrize(("adapter", "start"), READERS.values(), ids=RE
 adapters = pytest.mark.parametrize("adapter", [ReplayDataset, ReplayIterator])
 
 
+@pytest.fixture
+def client():
+    """The adapters lie above the transport, whose own lines tests/interrupts covers."""
+    with rc.local([rc.Table.queue("t", 10)]) as client:
+        yield client
+
+
 @readers
 @pytest.mark.parametrize("prefetch", [False, True])
-def test_a_queue_gives_each_item_once_and_in_order(serve, adapter, start, prefetch):
-    client = serve(rc.Table.queue("t", 10))
+def test_a_queue_gives_each_item_once_and_in_order(client, adapter, start, prefetch):
     numbered(client, 4)
     with adapter(client, "t", 2, prefetch=prefetch, timeout=LONG, transform=lambda batch: batch) as batches:
         read = start(batches)
@@ -63,9 +69,7 @@ def test_a_queue_gives_each_item_once_and_in_order(serve, adapter, start, prefet
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_lazy_batch_can_be_read_again_or_dropped(serve_both, workers):
-    client = serve_both(rc.Table.queue("t", 10))
-    other = serve_both.another(client)
+def test_a_lazy_batch_can_be_read_again_or_dropped(client, workers):
     with ReplayDataset(client, "t", 2, timeout=LONG) as dataset:
         batches = iter(DataLoader(dataset, batch_size=None, num_workers=workers))
         firsts = itertools.count(step=2)
@@ -76,7 +80,7 @@ def test_a_lazy_batch_can_be_read_again_or_dropped(serve_both, workers):
             batch = next(batches)
             moved = batch.to("cpu")
             if interrupt.call(moved.claim) is None:
-                assert other.sample("t", 2, timeout=LONG).data["x"].tolist() == [first, first + 1]
+                assert client.sample("t", 2, timeout=LONG).data["x"].tolist() == [first, first + 1]
                 numbered(client, 2, start=first)
             assert moved.data["x"].tolist() == batch.data["x"].tolist() == [first, first + 1]
             assert client.info("t").size == 0
@@ -107,15 +111,14 @@ def test_a_pass_keeps_its_place(adapter, options):
 
 
 @adapters
-@pytest.mark.parametrize("by_address", [False, True])
-def test_a_second_close_delivers_what_the_first_did_not(adapter, by_address):
-    with rc.Server([prioritized()]) as server, rc.connect(server.address) as client:
+def test_a_second_close_delivers_what_the_first_did_not(adapter):
+    with rc.local([prioritized()]) as client:
         keys = numbered(client, 1)
         priorities = itertools.count(2)
 
         def trial(interrupt):
             priority = next(priorities)
-            batches = adapter(server.address if by_address else client, "t", 1)
+            batches = adapter(client, "t", 1)
             batches.update_priorities(keys, [priority])
             interrupt.call(batches.close)
             in_thread(batches.close).result(LONG)

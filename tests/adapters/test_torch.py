@@ -1,13 +1,16 @@
 import copy
+import itertools
+import json
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
 from torch.utils.data._utils.pin_memory import pin_memory
 
 import replay_core as rc
-from replay_torch import ReplayDataset, _tensors
+from replay_torch import ReplayDataset
 from tests.adapters.tables import BLOBS, TEXTS, Pair, every_kind, insert_ragged, numbered, prioritized, ragged_table
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*os.fork")
@@ -53,12 +56,38 @@ def test_a_batch_is_drawn_once_and_only_when_read(client):
     assert client.info("t").num_sampled == 32
 
 
-def test_pinning_waits_for_the_read(client, monkeypatch):
-    monkeypatch.setattr(_tensors, "can_pin", lambda: True)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: torch.full_like(tensor, -1))
-    batch = pin_memory(next(iter(ReplayDataset(client, "t", 2))))
-    assert client.info("t").num_sampled == 0
-    assert rows([batch]) == [-1, -1]
+@pytest.mark.parametrize(
+    ("arguments", "options"),
+    [
+        ([torch.bfloat16], {}),
+        (["cpu", torch.bfloat16, True, True], {}),
+        ([torch.zeros(1, dtype=torch.bfloat16)], {"non_blocking": True}),
+        ([None, torch.bfloat16], {}),
+        ([], {"device": "cpu", "dtype": torch.bfloat16}),
+    ],
+)
+def test_to_takes_what_a_tensors_does_and_keeps_keys_whole(arguments, options):
+    with rc.local([prioritized()]) as client:
+        keys = client.insert("t", {"pixels": torch.ones(1, 2, 3, 3), "action": torch.ones(1, dtype=torch.int64)})
+        batch = next(iter(ReplayDataset(client, "t", 1)))
+        cast = batch.to(*arguments, **options, memory_format=torch.channels_last)
+        assert client.info("t").num_sampled == 0
+        info, data = cast
+        assert (data["pixels"].dtype, info.weight.dtype) == (torch.bfloat16, torch.bfloat16)
+        assert (data["action"].dtype, info.probability.dtype) == (torch.int64, torch.float64)
+        assert data["pixels"].is_contiguous(memory_format=torch.channels_last)
+        info, data = batch.to(torch.int32)
+        assert (data["action"].dtype, data["pixels"].dtype) == (torch.int32, torch.float32)
+        assert info.key.tolist() == keys.tolist()
+        batch.to("cpu", False, True).data["pixels"].zero_()
+        assert batch.data["pixels"].all()
+
+
+def test_unsigned_integers_keep_their_dtype():
+    with rc.local([prioritized()]) as client:
+        client.insert("t", [np.ones(1, dtype) for dtype in (np.uint16, np.uint32, np.uint64)])
+        data = next(iter(ReplayDataset(client, "t", 1))).data
+    assert [each.dtype for each in data] == [torch.uint16, torch.uint32, torch.uint64]
 
 
 def test_tensors_reach_the_device_before_the_transform():
@@ -129,6 +158,55 @@ def test_updates_arrive_during_epochs(client, workers):
     batches = iter(DataLoader(dataset, batch_size=None, num_workers=workers))
     dataset.update_priorities(next(batches).info.key, 4.0)
     assert next(batches).info.priority.tolist() == [4] * 10
+
+
+def read_passes(dataset, workers, count):
+    """For each batch of `count` passes: the pass, its rows, and the state after it while the next is already out."""
+    loader = DataLoader(dataset, batch_size=None, **workers)
+    reads = []
+    for number in range(count):
+        for batch, _ in itertools.pairwise(itertools.chain(loader, [None])):
+            reads.append((number, batch.data["x"].tolist(), json.dumps(dataset.state_dict())))
+    return reads
+
+
+@WORKERS
+@pytest.mark.parametrize("options", [{}, {"num_batches": 2}], ids=["whole", "cut"])
+def test_a_resumed_dataset_keeps_its_place_in_the_epochs(client, workers, options):
+    options = {"epochs": 1, "seed": 3, **options}
+    whole = read_passes(ReplayDataset(client, "t", 4, **options), workers, 3)
+    length = len(whole) // 3
+    for given in (1, length, length + 1):
+        loaded = ReplayDataset(client, "t", 4, **options)
+        loaded.load_state_dict(json.loads(whole[given - 1][2]))
+        first_pass = whole[given][0]
+        expected = [(number - first_pass, x) for number, x, _ in whole[given:] if number < first_pass + 2]
+        for dataset in (loaded, ReplayDataset(client, "t", 4, start_step=given, **options)):
+            assert [(number, x) for number, x, _ in read_passes(dataset, workers, 2)] == expected
+
+
+@WORKERS
+@pytest.mark.parametrize(("given", "lengths"), [(4, [2, 3]), (6, [3, 3])])
+def test_a_resumed_dataset_keeps_its_beta_and_its_place_in_the_pass(client, workers, given, lengths):
+    state = read_passes(ReplayDataset(client, "t", 2, num_batches=3), {}, 2)[given - 1][2]
+    steps = []
+    dataset = ReplayDataset(client, "t", 2, num_batches=3, beta=lambda step: steps.append(step) or 1.0)
+    dataset.load_state_dict(json.loads(state))
+    assert np.bincount([number for number, _, _ in read_passes(dataset, workers, 2)]).tolist() == lengths
+    assert steps == list(range(given, given + sum(lengths)))
+
+
+def test_a_stored_state_loads_and_others_are_refused(client):
+    loader_state = {"version": 1, "step": 5, "epochs": None}
+    stored = {"version": 1, "shuffles": False, "pass": 0, "batches": 2, "loader": loader_state}
+    dataset = ReplayDataset(client, "t", 2, num_batches=3)
+    dataset.load_state_dict(stored)
+    for message, faulty in {"state_dict": loader_state, "version": {**stored, "version": 2}}.items():
+        with pytest.raises(rc.InvalidInputError, match=message):
+            dataset.load_state_dict(faulty)
+    with pytest.raises(rc.InvalidInputError, match="epochs="):
+        ReplayDataset(client, "t", 2, epochs=1).load_state_dict(stored)
+    assert len(rows(dataset)) == 2
 
 
 def test_a_remote_dataset_pickles_into_one_that_stands_alone():

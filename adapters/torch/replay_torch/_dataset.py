@@ -1,6 +1,6 @@
 """The dataset."""
 
-import functools
+import copy
 import math
 import os
 import pickle
@@ -13,10 +13,12 @@ from torch.utils.data import IterableDataset, get_worker_info
 import replay_core as rc
 from replay_torch import _workers
 from replay_torch._batch import LazyBatch
-from replay_torch._passes import SampledPass, ShuffledPass
+from replay_torch._passes import SampledPass, ShuffledPass, lazy_draw
+from replay_torch._progress import Place, Progress
 from replay_torch._source import Source
 
 _OPEN_WORKER_PASSES = 8  # nothing tells us when a worker's pass is abandoned, so only the latest are kept
+_STATE_VERSION = 1
 
 
 class _Recipe(NamedTuple):
@@ -76,6 +78,7 @@ class ReplayDataset(IterableDataset):
         source.open_loader(num_batches=num_batches).close()  # lets the core check that option too
         self._num_batches = num_batches
         self._shuffles = epochs is not None
+        self._progress = Progress(int(start_step) if self._shuffles else 0)
         # In an unpickled copy, until its first use: the pickled recipe, or why there is none.
         self._state: Source | bytes | str = source
         self._home = _workers.register(self, self._shuffles)
@@ -100,27 +103,61 @@ class ReplayDataset(IterableDataset):
         worker = get_worker_info()
         if worker is None:
             make_pass = ShuffledPass if self._shuffles else SampledPass
-            return make_pass(self._source, self._num_batches)
+            return make_pass(self._source, self._progress, self._num_batches)
         if worker.id > 0:  # tokens are no work to share
             return iter(())
+        start = self._progress.peek_start(self._num_batches)
+        self._progress = Progress()  # this is the worker's copy, whose later passes are whole
         is_spawned = self._home.process == os.getpid()
-        return _workers.tokens(self._sender if is_spawned else self._home, self._num_batches)
+        return _workers.tokens(self._sender if is_spawned else self._home, start.batches, self._num_batches)
 
-    def _open_worker_pass(self) -> tuple[int, int | None]:
+    def _open_worker_pass(self) -> tuple[int, int, int | None]:
         source = self._source
-        counts = [int(count) for count in (source.count_epoch_batches(), self._num_batches) if count is not None]
-        number = next(source.pass_numbers)
-        source.worker_passes[number] = source.shuffle(number, epochs=math.inf)  # items may go while tokens are out
+        length = source.count_batches(self._num_batches)
+        start = self._progress.peek_start(length)
+        self._progress.note_start(start)
+        loader = source.shuffle(start, epochs=math.inf)  # items may go while tokens are out
+        source.worker_passes[start.pass_number] = loader
         if len(source.worker_passes) > _OPEN_WORKER_PASSES:
-            del source.worker_passes[min(source.worker_passes)]
-        return number, min(counts, default=None)
+            del source.worker_passes[next(iter(source.worker_passes))]
+        return start.pass_number, start.batches, length
 
-    def _lazy_batch(self, number: int | None) -> LazyBatch:
+    def _lazy_batch(self, number: int | None, index: int) -> LazyBatch:
         source = self._source
         loader = source.loader if number is None else source.worker_passes.get(number)
         if loader is None:
             raise rc.ClosedError(f"this pass over the dataset is over: {_OPEN_WORKER_PASSES} later ones have started")
-        return LazyBatch(functools.partial(source.draw, loader))
+        return lazy_draw(source, loader, self._progress, Place(number or 0, index + 1))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The count for `beta`, and the place in the pass after the last batch that was read, as plain values."""
+        if get_worker_info() is not None:  # torchdata asks each worker, but a worker holds no state
+            return {}
+        place = self._progress.place
+        return {
+            "version": _STATE_VERSION,
+            "shuffles": self._shuffles,
+            "pass": place.pass_number,
+            "batches": place.batches,
+            "loader": copy.deepcopy(place.loader_state) if self._shuffles else self._source.loader.state_dict(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from a `state_dict`. If that pass was over, the one after it starts."""
+        source = self._source
+        if not isinstance(state, Mapping) or not {"version", "shuffles", "pass", "batches", "loader"} <= state.keys():
+            raise rc.InvalidInputError(f"expected what ReplayDataset.state_dict() returns, got {state!r:.200}")
+        if state["version"] != _STATE_VERSION:
+            raise rc.InvalidInputError(f"this release reads version 1 of a state, not {state['version']!r}")
+        if state["shuffles"] != self._shuffles:
+            raise rc.InvalidInputError("either this dataset or the one that saved the state has epochs=, but not both")
+        place = Place(int(state["pass"]), int(state["batches"]), is_resuming=True)
+        if self._shuffles:
+            place = place._replace(loader_state=copy.deepcopy(state["loader"]))
+            source.shuffle(place).close()  # lets the core check the state
+        else:
+            source.loader.load_state_dict(state["loader"])
+        self._progress.place = place
 
     def __len__(self) -> int:
         if self._num_batches is None or self._shuffles:
@@ -171,5 +208,6 @@ class ReplayDataset(IterableDataset):
         return {**self.__dict__, "_state": state, "_sender": self._home}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        self._progress = Progress()  # release 0.1.0 pickled none
         self.__dict__.update(state)
         self._home = _workers.register(self, self._shuffles)

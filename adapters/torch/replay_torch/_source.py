@@ -1,7 +1,5 @@
 """Where a dataset's batches come from."""
 
-import functools
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +9,8 @@ import torch
 import replay_core as rc
 from replay_core.client.handover import Handover
 from replay_core.loader.loader import next_batch
-from replay_torch import _tensors
+from replay_torch import _devices, _tensors
+from replay_torch._progress import Place
 
 
 class Source:
@@ -40,20 +39,22 @@ class Source:
         self.loader = self.open_loader()
         owns_client = is_copy or self._client is not client
         self.owned: rc.Client | rc.Loader = self._client if owns_client else self.loader
-        self.pass_numbers = itertools.count()
         self.worker_passes: dict[int, rc.Loader] = {}
 
     def open_loader(self, **changes: Any) -> rc.Loader:
         return self._client.loader(self.table, self.batch_size, **{**self.options, **changes})
 
-    def shuffle(self, pass_number: int, **changes: Any) -> rc.Loader:
+    def shuffle(self, start: Place, **changes: Any) -> rc.Loader:
         seed = self.options.get("seed")
         if seed is not None:
-            seed = int(seed) + pass_number
-        return self.open_loader(seed=seed, **changes)
+            seed = int(seed) + start.pass_number
+        loader = self.open_loader(seed=seed, start_step=start.batches, **changes)
+        if start.loader_state is not None:
+            loader.load_state_dict(start.loader_state)
+        return loader
 
-    def count_epoch_batches(self) -> int | None:
-        """The batches that all epochs would give now; None if they have no end."""
+    def count_batches(self, num_batches: int | None) -> int | None:
+        """The batches that a shuffled pass would give now; None if it has no end."""
         table = self.loader.tables[0]
         items = len(self._client.keys(table, timeout=self.options.get("timeout")))
         rows = math.prod(self.loader.batch_shape)
@@ -62,23 +63,21 @@ class Source:
         if items < needed:
             raise rc.InvalidInputError(f"table {table!r} holds {items} items, but an epoch needs {needed}")
         if self.options["epochs"] == math.inf:
-            return None
+            return None if num_batches is None else int(num_batches)
         per_epoch = items // rows if only_whole else math.ceil(items / rows)
-        return int(self.options["epochs"]) * per_epoch
+        count = int(self.options["epochs"]) * per_epoch
+        return count if num_batches is None else min(count, int(num_batches))
 
     def read(self, loader: rc.Loader, handover: Handover) -> rc.Batch:
         if loader is not self.loader:
             self.loader.flush()
         return next_batch(handover, loader)
 
-    def draw(self, loader: rc.Loader, handover: Handover) -> Any:
-        return self.convert(self.read(loader, handover))
-
     def convert(self, batch: rc.Batch) -> Any:
         info = type(batch.info)(*map(torch.from_numpy, batch.info))
         batch = rc.Batch(info, _tensors.map_leaves(_tensors.from_numpy, batch.data))
         if self.device is not None and self.device.type != "cpu":
-            batch = _tensors.map_leaves(functools.partial(_tensors.move, self.device), batch)
+            batch = _devices.move(batch, self.device)
         if self.transform is None:
             return batch
         return self.transform(batch)

@@ -1,4 +1,4 @@
-"""Nests of NumPy arrays as tensors, and their way to a device. Text has no tensor, and stays an array of objects."""
+"""Nests of NumPy arrays as tensors. Text has no tensor, and stays an array of objects."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -6,40 +6,65 @@ from typing import Any
 import numpy as np
 import torch
 
+import replay_core as rc
 
-def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
-    if type(nest) is np.ndarray:
+_RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
+
+
+def map_leaves(function: Callable[[Any], Any], nest: Any, info_is_leaf: bool = False) -> Any:
+    if type(nest) is np.ndarray or (info_is_leaf and _is_info(nest)):
         return function(nest)
     if isinstance(nest, (tuple, list)):
-        parts = [map_leaves(function, part) for part in nest]
-        return type(nest)(*parts) if hasattr(nest, "_fields") else type(nest)(parts)
-    if isinstance(nest, Mapping):
-        return {key: map_leaves(function, part) for key, part in nest.items()}
+        parts = [map_leaves(function, part, info_is_leaf) for part in nest]
+        if hasattr(nest, "_fields"):
+            return type(nest)(*parts)
+        return type(nest)(parts)
+    if isinstance(nest, Mapping) and not is_tensordict(nest):
+        return {key: map_leaves(function, part, info_is_leaf) for key, part in nest.items()}
     return function(nest)
+
+
+def is_tensordict(value: Any) -> bool:
+    """One that a `transform` made moves and converts itself, and so keeps its class."""
+    return hasattr(type(value), "to_tensordict")
+
+
+def _is_info(value: Any) -> bool:
+    return isinstance(value, (rc.SampleInfo, rc.MixedInfo))
 
 
 def from_numpy(array: np.ndarray | None) -> Any:
     """A tensor on the array's own memory."""
-    if array is None or (kind := array.dtype.kind) == "O":
+    if array is None or array.dtype.kind == "O":
         return array
-    if kind == "V":  # bfloat16, which torch does not recognise in NumPy
+    if array.dtype.kind == "V":  # bfloat16, which torch does not recognise in NumPy
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
 
-def pin(leaf: Any) -> Any:
-    return leaf.pin_memory() if isinstance(leaf, torch.Tensor) and leaf.device.type == "cpu" else leaf
+def convert(nest: Any, dtype: torch.dtype | None, memory_format: torch.memory_format | None, copy: bool) -> Any:
+    """A dtype goes to the tensors of its own kind, and a memory format to those of its rank.
+
+    Of a batch's info only `weight` changes: keys must stay whole, and probabilities would round to zero.
+    """
+
+    def convert_leaf(leaf: Any) -> Any:
+        if _is_info(leaf):
+            kept = convert(tuple(leaf), None, None, copy)
+            return type(leaf)(*kept)._replace(weight=convert_leaf(leaf.weight))
+        if is_tensordict(leaf):
+            return leaf.apply(convert_leaf)
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        options: dict[str, Any] = {"copy": copy}
+        if dtype is not None and _kind(dtype) == _kind(leaf.dtype):
+            options["dtype"] = dtype
+        if memory_format is not None and _RANKS.get(memory_format, leaf.ndim) == leaf.ndim:
+            options["memory_format"] = memory_format
+        return leaf.to(**options)
+
+    return map_leaves(convert_leaf, nest, info_is_leaf=True)
 
 
-def can_pin() -> bool:
-    return bool(getattr(torch, "accelerator", torch.cuda).is_available())
-
-
-def move(device: torch.device, leaf: Any) -> Any:
-    if not isinstance(leaf, torch.Tensor):
-        return leaf
-    if device.type == "cuda":  # a copy from pageable memory would wait for all the work in the stream
-        return pin(leaf).to(device, non_blocking=True)
-    if device.type == "mps" and leaf.dtype == torch.float64:  # which it cannot hold
-        leaf = leaf.float()
-    return leaf.to(device)
+def _kind(dtype: torch.dtype) -> tuple[bool, bool, bool]:
+    return dtype.is_floating_point, dtype.is_complex, dtype == torch.bool

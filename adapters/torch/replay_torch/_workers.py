@@ -17,10 +17,10 @@ from replay_torch._batch import LazyBatch
 
 
 class Owner(Protocol):
-    def _open_worker_pass(self) -> tuple[int, int | None]:
-        """Start shuffled epochs. Returns the pass's number and its count of batches, None for no end."""
+    def _open_worker_pass(self) -> tuple[int, int, int | None]:
+        """Start shuffled epochs. Returns the pass's number, its first batch and its length, None for no end."""
 
-    def _lazy_batch(self, number: int | None) -> LazyBatch: ...
+    def _lazy_batch(self, number: int | None, index: int) -> LazyBatch: ...
 
 
 class Home(NamedTuple):
@@ -64,7 +64,7 @@ def _owner(name: str) -> Owner:
     return owner
 
 
-def tokens(home: Home, count: int | None) -> Iterator["Token"]:
+def tokens(home: Home, first: int, count: int | None) -> Iterator["Token"]:
     number = None
     if home.listener is not None:
         with connection.Client(home.listener, authkey=multiprocessing.current_process().authkey) as reader:
@@ -72,25 +72,26 @@ def tokens(home: Home, count: int | None) -> Iterator["Token"]:
             reply = json.loads(reader.recv_bytes())
         if isinstance(reply, dict):
             raise getattr(rc, reply["kind"], rc.ReplayError)(reply["message"])
-        number, count = reply
-    for _ in itertools.count() if count is None else range(count):
-        yield Token(home.name, number)
+        number, first, count = reply
+    for index in itertools.islice(itertools.count(), first, count):
+        yield Token(home.name, number, index)
 
 
 class Token(LazyBatch):
-    __slots__ = ("_name", "_number")
+    __slots__ = ("_index", "_name", "_number")
 
-    def __init__(self, name: str, number: int | None) -> None:
+    def __init__(self, name: str, number: int | None, index: int) -> None:
         super().__init__(lambda handover: refuse())
         self._name = name
         self._number = number
+        self._index = index
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self._name, self._number)
+        return _arrive, (self._name, self._number, self._index)
 
 
-def _arrive(name: str, number: int | None) -> LazyBatch:
-    return _owner(name)._lazy_batch(number)
+def _arrive(name: str, number: int | None, index: int) -> LazyBatch:
+    return _owner(name)._lazy_batch(number, index)
 
 
 def refuse() -> NoReturn:
