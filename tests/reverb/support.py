@@ -30,10 +30,14 @@ def keep(sample):
     return sample
 
 
+def graph_of(pipeline):
+    serialized = pipeline._as_serialized_graph(external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE)
+    return tf.compat.v1.GraphDef.FromString(serialized.numpy())
+
+
 def threaded_ops(pipeline):
     """The ops that would read ahead on a thread. Unlike a count of early draws, this takes no waiting."""
-    serialized = pipeline._as_serialized_graph(external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE)
-    graph = tf.compat.v1.GraphDef.FromString(serialized.numpy())
+    graph = graph_of(pipeline)
     nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
     ops = {node.op for node in nodes if re.search("Prefetch|Parallel|MapAndBatch", node.op)}
     if pipeline.options().experimental_optimization.inject_prefetch is not False:

@@ -10,7 +10,7 @@ import replay_core as rc
 import replay_reverb as reverb
 from tests.adapters.scripts import run
 from tests.reverb.oracle.support import drain, serving, table
-from tests.reverb.support import SCALAR, dataset, fill, keep, queue, threaded_ops
+from tests.reverb.support import SCALAR, dataset, fill, graph_of, keep, queue, threaded_ops
 
 Dataset = tf.data.Dataset
 AUTOTUNE = tf.data.AUTOTUNE
@@ -187,6 +187,17 @@ def test_autograph_converts_a_users_function(request, state):
         assert [next(each.as_numpy_iterator()).tolist() for each in pipelines] == [[3, 3]] * 4
 
 
+def test_a_map_of_rows_runs_on_one_thread_unless_it_has_state_or_control_flow(installed):
+    offset = tf.Variable(1, dtype=tf.int64)
+    with serving(reverb, table(reverb, signature=SCALAR)) as client:
+        fill(client, "t", [1], start=-3)
+        rows = dataset(client, "t").map(magnitude).map(lambda value: tf.repeat(value, [2]))
+        batches = rows.map(lambda pair: pair + offset).batch(2)
+        assert next(batches.as_numpy_iterator()).tolist() == [[4, 4], [4, 4]]
+    maps = [node for node in graph_of(batches).node if node.op == "MapDataset"][-3:]
+    assert [node.attr["use_inter_op_parallelism"].b for node in maps] == [True, False, True]
+
+
 def test_a_map_is_traced_once_with_the_values_of_that_moment(installed):
     with serving(reverb, table(reverb, signature=SCALAR)) as client:
         fill(client, "t", [1])
@@ -209,8 +220,7 @@ def other_pipeline(calls):
 
 
 def ops_of(pipeline):
-    graph = tf.compat.v1.GraphDef.FromString(pipeline._as_serialized_graph().numpy())
-    return [node.op for node in graph.node]
+    return [node.op for node in graph_of(pipeline).node]
 
 
 def test_other_pipelines_are_built_as_before(uninstalled):

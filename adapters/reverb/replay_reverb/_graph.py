@@ -81,7 +81,18 @@ class _SequentialMap(_Traced):
             mapped.element_spec,
             tf.raw_ops.MapDataset,
             preserve_cardinality=self._preserve_cardinality,
+            # Handing a row's small ops to a thread pool costs several times as much as running them.
+            use_inter_op_parallelism=not _can_run_on_one_thread(mapped._map_func.function.graph),
         )
+
+
+def _can_run_on_one_thread(graph: Any) -> bool:
+    """TensorFlow's single-threaded executor refuses some control flow, and state on other devices."""
+    for op in graph.get_operations():
+        calls_functions = any(attribute.type in ("func", "list(func)") for attribute in op.op_def.attr)
+        if calls_functions or (op.op_def.is_stateful and op.type != "Assert"):
+            return False
+    return True
 
 
 def _kind(dataset: Any) -> str:
