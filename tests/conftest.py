@@ -10,6 +10,11 @@ import pytest
 import replay_core as rc
 from replay_core.jit.loading import import_all_kernels
 
+LEAK_CHECKED = {"core", "writers", "jit"}  # the folders in which a socket or file that was left open fails the test
+LEAKS_FAIL = pytest.mark.filterwarnings(
+    "error::ResourceWarning", r"error:(?s).*ResourceWarning:pytest.PytestUnraisableExceptionWarning"
+)
+
 
 def pytest_sessionstart():
     """With a warm cache, no process that a test starts spends its time compiling, or says so."""
@@ -24,6 +29,8 @@ def pytest_collection_modifyitems(items):
         if item.path.parent.name == "ray" or item.path.name == "test_docs.py":
             group = "ray"
         item.add_marker(pytest.mark.xdist_group(group))
+        if item.path.parent.name in LEAK_CHECKED:
+            item.add_marker(LEAKS_FAIL)
 
 
 @pytest.fixture(scope="module", autouse=True)
