@@ -152,6 +152,7 @@ for kill in range(50):
 """
 
 
+@pytest.mark.slow
 def test_fifty_consumers_that_are_killed_in_mid_batch_lose_nothing():
     with rc.Server([rc.Table.queue("q", 1000)]) as server, rc.connect(server.address) as client:
         client.insert("q", numbers(1000))

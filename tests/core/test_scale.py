@@ -1,9 +1,12 @@
 """Very large calls, and very many waiting ones."""
 
 import numpy as np
+import pytest
 
 import replay_core as rc
 from tests.core.support import LONG, eventually, in_thread, numbers
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_gigabyte_goes_in_and_comes_out_in_one_call_over_grpc():
