@@ -1,9 +1,9 @@
 """Parsing the command line, and turning what happens into an exit code."""
 
 import argparse
+import io
 import logging
 import os
-import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from typing import Any
 
 import replay_core as rc
 from replay_core.cli import compile, info, serve, transfer
+from replay_core.cli.wording import in_flags
 
 _EPILOG = """exit codes: 0 done; 1 failed; 2 bad arguments, configuration or data; 3 the server could not be reached,
 or did not answer in time; 4 the token was refused; 130 interrupted"""
@@ -19,17 +20,11 @@ _CODES: tuple[tuple[Any, int], ...] = (
     (TimeoutError, 3),
     ((rc.InvalidInputError, rc.NotFoundError, FileNotFoundError), 2),
 )
-# The library's messages name its keyword arguments.
-_FLAGS = {
-    "evict=True": "--evict",
-    "episodes=True": "--episodes",
-    "allow_unauthenticated=True": "--allow-unauthenticated",
-    "max_episode_steps=": "--max-episode-steps",
-    "checkpoint_dir=": "--checkpoint-dir",
-    "fields=": "--field",
-    "item=": "--item",
-    "token=": "--token-file",
-}
+
+
+class _Formatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return in_flags(super().formatMessage(record))
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -56,13 +51,15 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit code."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may hold what the locale cannot write
     try:
         arguments = make_parser().parse_args(argv)
     except SystemExit as stop:
         return int(stop.code or 0)
     log = logging.getLogger("replay_core")
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
     level = log.level
     log.addHandler(handler)
     log.setLevel(getattr(arguments, "log_level", "warning").upper())
@@ -77,16 +74,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (rc.ReplayError, OSError) as error:
-        print(f"replay-core: error: {_in_flags(str(error))}", file=sys.stderr)
+        print(f"replay-core: error: {in_flags(str(error))}", file=sys.stderr)
         return next((code for kinds, code in _CODES if isinstance(error, kinds)), 1)
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
     return 0
-
-
-def _in_flags(message: str) -> str:
-    message = re.sub(r"fields=\{'(\w+)': '?([^'}]*)'?\}", r"--field \1=\2", message)
-    for keyword, flag in _FLAGS.items():
-        message = re.sub(rf"(?<= ){re.escape(keyword)}(?![\w'])", flag, message)
-    return message

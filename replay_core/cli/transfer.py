@@ -1,12 +1,18 @@
-"""`replay-core load`, `export` and `checkpoint`."""
+"""`replay-core inspect`, `load`, `export` and `checkpoint`."""
 
 import argparse
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import replay_core as rc
 from replay_core.cli import specs
 from replay_core.cli.access import AddCommand, add_service, number, open_service
+from replay_core.cli.wording import in_flags
 
+_INSPECT = """\
+  replay-core inspect hopper.hdf5
+  replay-core inspect episodes/ --field obs=pixels --alignment arrival"""
 _LOAD = """\
   replay-core load localhost:7171 replay saved.npz
   replay-core load localhost:7171 replay hopper.hdf5 --item 'transitions(n_step=3, gamma=0.99)'
@@ -17,23 +23,23 @@ _EXPORT = """\
 
 
 def add_commands(add: AddCommand) -> None:
+    parser = add("inspect", "show how a dataset would be read", _INSPECT)
+    _add_dataset(parser)
+    parser.set_defaults(run=_inspect)
+
     parser = add("load", "load a dataset into a table", _LOAD)
     add_service(parser, checkpoints=False)
     flag = parser.add_argument
     flag("table", metavar="TABLE", help="the table's name")
-    flag("path", metavar="DATASET", help="an .npz, .npy, HDF5 or Parquet file, or a Minari dataset's folder or id")
+    _add_dataset(parser)
     flag(
         "--item",
         metavar="KIND",
         help="'transitions(n_step=3)', 'sequences(64)' or episodes (default: rows as they are)",
     )
-    flag("--field", action="append", metavar="NAME=COLUMN", help="take a field from a column; may be repeated")
-    flag("--split", metavar="NAME", help="only the episodes of this robomimic mask")
-    flag("--episodes", action="store_true", help="each file is one whole episode")
-    flag("--max-episode-steps", type=number, metavar="N", help="the time limit if the data does not mark it; or inf")
     flag("--priorities", metavar="NUMBER|COLUMN", help="default: an export's own, or else the largest in the table")
     flag("--evict", action="store_true", help="push older items out if the table lacks room")
-    flag("--quiet", action="store_true", help="show no progress")
+    flag("--quiet", action="store_true", help="show neither progress nor how the data was read")
     parser.set_defaults(run=_load)
 
     parser = add("export", "write a table, with its priorities, to a file", _EXPORT)
@@ -50,15 +56,41 @@ def add_commands(add: AddCommand) -> None:
     parser.set_defaults(run=_checkpoint)
 
 
+def _add_dataset(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument
+    flag("path", metavar="DATASET", help="a file, a folder, or a Minari dataset's id")
+    flag("--field", action="append", metavar="NAME=COLUMN", help="take a field from a column; may be repeated")
+    flag("--split", metavar="NAME", help="only the episodes of this robomimic mask or LeRobot split")
+    flag("--episodes", action="store_true", help="each file is one whole episode")
+    flag("--max-episode-steps", type=number, metavar="N", help="the time limit if the data does not mark it; or inf")
+    flag("--alignment", metavar="NAME", help="departure, arrival, mixed or rlds (default: the layout's own)")
+
+
+def _dataset_of(arguments: argparse.Namespace, open_dataset: Callable[..., "rc.Dataset"]) -> "rc.Dataset":
+    return open_dataset(
+        arguments.path,
+        fields=_fields(arguments.field),
+        split=arguments.split,
+        episodes=arguments.episodes,
+        max_episode_steps=arguments.max_episode_steps,
+        alignment=arguments.alignment,
+    )
+
+
 def _fields(pairs: list[str] | None) -> Any:
     from replay_core.datasets.columns import nest_by_slashes
 
-    columns: dict[str, str | None] = {}
+    columns: dict[str, Any] = {}
     for pair in pairs or ():
         name, equals, column = pair.partition("=")
         if not name or name in columns:
             raise rc.InvalidInputError(f"--field takes NAME=COLUMN, with each name once, got {pair!r}")
-        columns[name] = (column or None) if equals else name
+        if not equals:
+            columns[name] = name
+        elif name == "ignore" and "," in column:
+            columns[name] = column.split(",")
+        else:
+            columns[name] = column or None
     return nest_by_slashes(columns) or None
 
 
@@ -69,16 +101,26 @@ def _priorities(text: str | None) -> float | str | None:
         return text
 
 
+def _inspect(arguments: argparse.Namespace) -> None:
+    with _dataset_of(arguments, rc.open_dataset) as dataset:
+        print(in_flags(dataset.describe()))
+
+
 def _load(arguments: argparse.Namespace) -> None:
     item = None if arguments.item is None else specs.build("item", arguments.item, specs.ITEMS)
-    fields = _fields(arguments.field)
-    with open_service(arguments) as client:
+    with open_service(arguments) as client, _dataset_of(arguments, rc.Dataset) as dataset:
         count = rc.load(
-            client, arguments.table, arguments.path, item=item, fields=fields, split=arguments.split,
-            episodes=arguments.episodes, max_episode_steps=arguments.max_episode_steps,
-            priorities=_priorities(arguments.priorities), evict=arguments.evict,
-            progress=False if arguments.quiet else None, timeout=arguments.timeout,
-        )  # fmt: skip
+            client,
+            arguments.table,
+            dataset,
+            item=item,
+            priorities=_priorities(arguments.priorities),
+            evict=arguments.evict,
+            progress=False if arguments.quiet else None,
+            timeout=arguments.timeout,
+        )
+        if not arguments.quiet:
+            print(dataset._describe_load(), file=sys.stderr)
     print(f"loaded {count} items into {arguments.table}")
 
 

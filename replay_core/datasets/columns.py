@@ -16,16 +16,25 @@ from replay_core.spec.signature import Field
 CHUNK_BYTES = 2**24
 _CHUNK_ROWS = 2**18  # narrow rows cost more in keys and flags than in data
 _FIRST_TEXT_ROWS = 16
+_LISTED_NAMES = 40
 
 
 def leaves_of(nest: Any) -> dict[str, Any]:
+    """The columns by their paths."""
     node, leaves = tree.flatten(nest)
     return dict(zip(map(tree.path_name, node.paths()), leaves))
 
 
 def map_leaves(function: Callable[..., Any], nest: Any, *others: Any) -> Any:
     node, leaves = tree.flatten(nest)
-    return tree.builder(node)(list(map(function, leaves, *(tree.flatten_as(node, other) for other in others))))
+    other_leaves = [tree.flatten_as(node, other) for other in others]
+    return tree.builder(node)(list(map(function, leaves, *other_leaves)))
+
+
+def map_named(function: Callable[[str, Any], Any], nest: Any) -> Any:
+    """Like `map_leaves`, for a function of a column's path and the column."""
+    node, leaves = tree.flatten(nest)
+    return tree.builder(node)(list(map(function, map(tree.path_name, node.paths()), leaves)))
 
 
 def nest_by_slashes(columns: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,44 +44,80 @@ def nest_by_slashes(columns: Mapping[str, Any]) -> dict[str, Any]:
         *groups, last = name.split("/")
         level: Any = nest
         for group in groups:
-            level = level.setdefault(group, {}) if isinstance(level, dict) else None
+            if isinstance(level, dict):
+                level = level.setdefault(group, {})
         if not isinstance(level, dict) or last in level:
             raise InvalidInputError(f"{name!r} clashes with another column: one name is both an array and a group")
         level[last] = column
     return nest
 
 
-def listing(nest: Any) -> str:
-    names = list(leaves_of(nest))
-    return ", ".join(names[:40]) + (f" and {len(names) - 40} more" if len(names) > 40 else "")
+def listing(names: list[str]) -> str:
+    text = ", ".join(names[:_LISTED_NAMES])
+    if len(names) > _LISTED_NAMES:
+        text += f" and {len(names) - _LISTED_NAMES} more"
+    return text
+
+
+def children_of(nest: Any) -> dict[str, Any]:
+    """One level of a nest, by the names that paths use. Empty for a column."""
+    if hasattr(nest, "_asdict"):
+        nest = nest._asdict()
+    if isinstance(nest, Mapping):
+        return {str(key): child for key, child in nest.items() if child is not None}
+    if type(nest) in (list, tuple):
+        return {str(index): child for index, child in enumerate(nest) if child is not None}
+    return {}
+
+
+def look_up(nest: Any, path: str) -> Any:
+    """The column or group at a path such as "infos/goal", or None."""
+    if not path:
+        return nest
+    children = children_of(nest)
+    if path in children:
+        return children[path]
+    key, _, rest = path.partition("/")
+    if key not in children:
+        return None
+    return look_up(children[key], rest)
 
 
 def find(nest: Any, path: str) -> Any:
-    """The column or group at a path such as "infos/goal"."""
-    found, rest = nest, path
-    while rest:
-        if hasattr(found, "_asdict"):
-            found = found._asdict()
-        pairs = (
-            found.items() if isinstance(found, Mapping) else enumerate(found) if type(found) in (list, tuple) else ()
-        )
-        children = {str(key): child for key, child in pairs}
-        key, _, rest = (rest, "", "") if rest in children else rest.partition("/")
-        if key not in children:
-            raise InvalidInputError(f"there is no column {path!r}; the columns are {listing(nest)}")
-        found = children[key]
+    found = look_up(nest, path)
+    if found is None:
+        raise InvalidInputError(f"there is no column {path!r}; the columns are {listing(list(leaves_of(nest)))}")
+    return found
+
+
+def map_paths(function: Callable[[str], Any], paths: Any) -> Any:
+    """For a nest of paths, as in `fields`. Here a list of strings is a list of paths, and not one leaf."""
+    if paths is None:
+        return None
+    if isinstance(paths, str):
+        return function(paths)
+    if isinstance(paths, Mapping):
+        return {key: map_paths(function, each) for key, each in paths.items()}
+    if not isinstance(paths, (list, tuple)):
+        raise InvalidInputError(f"fields must map names to columns, as in {{'obs': 'state'}}, got {paths!r:.100}")
+    make = getattr(paths, "_make", type(paths))
+    return make(map_paths(function, each) for each in paths)
+
+
+def list_paths(paths: Any) -> list[str]:
+    found: list[str] = []
+    map_paths(found.append, paths)
     return found
 
 
 def select(nest: Any, paths: Any) -> Any:
     """`paths` with each path replaced by what it names."""
-    if paths is None or isinstance(paths, str):
-        return None if paths is None else find(nest, paths)
-    if isinstance(paths, Mapping):
-        return {key: select(nest, each) for key, each in paths.items()}
-    if not isinstance(paths, (list, tuple)):
-        raise InvalidInputError(f"fields must map names to columns, as in {{'obs': 'state'}}, got {paths!r:.100}")
-    return getattr(paths, "_make", type(paths))(select(nest, each) for each in paths)
+    return map_paths(lambda path: find(nest, path), paths)
+
+
+def lies_under(name: str, paths: list[str]) -> bool:
+    """Whether a column is one of these, or in one of these groups."""
+    return any(name == path or name.startswith(f"{path}/") for path in paths)
 
 
 def without(nest: Any, column: Any) -> Any:
@@ -98,11 +143,42 @@ def count_rows(nest: Any) -> int:
     return usual
 
 
+def row_shapes(nest: Any) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(column.shape[1:]) for name, column in leaves_of(nest).items()}
+
+
+def has_one_value_a_row(column: Any) -> bool:
+    """False for a group."""
+    shape = getattr(column, "shape", ())
+    return len(shape) > 0 and math.prod(shape[1:]) == 1
+
+
+def fault_of(column: Any) -> str | None:
+    """Why a file's column cannot be read. That is harmless, unless the column is wanted."""
+    return getattr(column, "fault", None)
+
+
+def check_readable(nest: Any) -> None:
+    for column in leaves_of(nest).values():
+        if fault := fault_of(column):
+            raise InvalidInputError(fault)
+
+
+def first_row(column: Any) -> np.ndarray:
+    """With its leading axis, which is empty if the column is."""
+    return to_numpy(column[:1])
+
+
 def fields_of(nest: Any) -> Any:
     """The nest of `Field`s of one row."""
-    firsts = leaves_of(map_leaves(lambda column: to_numpy(column[:1]), nest))
-    fields = [Field(first.shape[1:], dtype_of(first, name)) for name, first in firsts.items()]
-    return tree.builder(tree.flatten(nest)[0])(fields)
+    return map_named(_field_of, nest)
+
+
+def _field_of(name: str, column: Any) -> Field:
+    first = first_row(column)
+    if is_ragged(first) and first.ndim == 1 and first[0].ndim:
+        return Field((None, *first[0].shape[1:]), dtype_of(first[0], name))
+    return Field(first.shape[1:], dtype_of(first, name))
 
 
 def is_ragged(column: Any) -> bool:
@@ -121,9 +197,12 @@ def size_of(array: np.ndarray) -> int:
 
 def read_chunks(nest: Any) -> Iterator[Any]:
     """The rows, in nests of arrays of a bounded size. Those of arrays in memory are views."""
-    total, (node, columns) = count_rows(nest), tree.flatten(nest)
-    build, names = tree.builder(node), [tree.path_name(path) for path in node.paths()]
-    start, rows = 0, _first_rows(columns)
+    total = count_rows(nest)
+    node, columns = tree.flatten(nest)
+    build = tree.builder(node)
+    names = [tree.path_name(path) for path in node.paths()]
+    start = 0
+    rows = _rows_in_first_chunk(columns)
     while start < total:
         stop = min(start + rows, total)
         arrays = [to_numpy(column[start:stop], name) for column, name in zip(columns, names)]
@@ -131,7 +210,8 @@ def read_chunks(nest: Any) -> Iterator[Any]:
         for column in columns:
             _drop_pages(column)
         if stop < total:
-            rows = min(_rows_for(sum(map(size_of, arrays)) // (stop - start)), 4 * rows)
+            row_bytes = sum(map(size_of, arrays)) // (stop - start)
+            rows = min(_rows_for(row_bytes), 4 * rows)
         start = stop
 
 
@@ -139,29 +219,59 @@ def _rows_for(row_bytes: int) -> int:
     return min(max(CHUNK_BYTES // max(row_bytes, 1), 1), _CHUNK_ROWS)
 
 
-def _first_rows(columns: list[Any]) -> int:
-    dtypes = [getattr(column, "dtype", None) for column in columns]
-    sizes = (math.prod(column.shape[1:]) * getattr(dtype, "itemsize", 8) for column, dtype in zip(columns, dtypes))
-    rows = _rows_for(sum(sizes))
-    is_text = any(getattr(dtype, "kind", "") == "O" for dtype in dtypes)  # whose size shows only once it is read
-    return min(rows, _FIRST_TEXT_ROWS) if is_text else rows
+def _rows_in_first_chunk(columns: list[Any]) -> int:
+    row_bytes = 0
+    most = _CHUNK_ROWS
+    for column in columns:
+        dtype = getattr(column, "dtype", None)
+        row_bytes += math.prod(column.shape[1:]) * getattr(dtype, "itemsize", 8)
+        if getattr(dtype, "kind", "") == "O":  # its size shows only once it is read
+            most = _FIRST_TEXT_ROWS
+    return min(_rows_for(row_bytes), most)
 
 
 def _drop_pages(column: Any) -> None:
     """Keep a memory map from growing the process. A copy-on-write map would lose its changes."""
+    while isinstance(column, Rows):
+        column = column.whole
     if isinstance(column, np.memmap) and column.mode in ("r", "r+", "w+") and hasattr(mmap, "MADV_DONTNEED"):
         mapping = getattr(column, "_mmap", None)
         if mapping is not None:
             mapping.madvise(mmap.MADV_DONTNEED)
 
 
-class Window:
-    """Some consecutive rows of a column."""
+class Rows:
+    """Some consecutive rows of a column, read only when they are sliced."""
 
-    def __init__(self, column: Any, start: int, rows: int) -> None:
-        self._column, self._start = column, start
-        self.shape, self.dtype = (rows, *column.shape[1:]), column.dtype
+    def __init__(self, whole: Any, start: int, count: int) -> None:
+        self.whole = whole
+        self._start = start
+        self.shape = (count, *whole.shape[1:])
+        self.dtype = whole.dtype
+        self.fault = fault_of(whole)
 
     def __getitem__(self, rows: slice) -> Any:
         start, stop, _ = rows.indices(self.shape[0])
-        return self._column[self._start + start : self._start + stop]
+        return self.whole[self._start + start : self._start + stop]
+
+
+def rows_of(nest: Any, start: int, count: int) -> Any:
+    return map_leaves(lambda column: Rows(column, start, count), nest)
+
+
+class Converted:
+    """A column whose rows pass through a function as they are read."""
+
+    def __init__(self, column: Any, convert: Callable[[np.ndarray], np.ndarray]) -> None:
+        """The column must have a row."""
+        self._column = column
+        self._convert = convert
+        self._first = convert(first_row(column))
+        self.shape = (column.shape[0], *self._first.shape[1:])
+        self.dtype = self._first.dtype
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        start, stop, _ = rows.indices(self.shape[0])
+        if stop <= 1 or start == stop:
+            return self._first[: stop - start].copy()
+        return self._convert(to_numpy(self._column[start:stop]))

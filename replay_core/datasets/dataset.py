@@ -2,26 +2,27 @@
 
 import contextlib
 import functools
-import math
-from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from replay_core.datasets import columns, opening, roles
+from replay_core.datasets import columns, opening
 from replay_core.datasets.faults import naming
-from replay_core.datasets.source import Part
-from replay_core.datasets.steps import Splitter, Steps, clean_rows
+from replay_core.datasets.options import Options
+from replay_core.datasets.reading import Reader
+from replay_core.datasets.summary import Summary, describe_step
 from replay_core.errors import ClosedError, InvalidInputError
-from replay_core.limits import check_int
+
+_SHOWN_STEPS = 3
 
 
 class Dataset:
     """What `open_dataset` returns, and `load` takes. It keeps its file open until `close`.
 
+    Printing it shows how it is read, as `describe` does.
+
     Attributes:
         name: The path, for a file.
-        format: "arrays", "batches", "npy", "npz", "hdf5", "parquet", "minari" or "export".
+        format: "arrays", "batches", "npy", "npz", "hdf5", "parquet", "arrow", "tensordict", "lerobot", "minari" or
+            "export".
     """
 
     def __init__(
@@ -32,49 +33,107 @@ class Dataset:
         split: str | None = None,
         episodes: bool = False,
         max_episode_steps: float | None = None,
+        alignment: str | None = None,
     ) -> None:
-        if max_episode_steps not in (None, math.inf):
-            max_episode_steps = check_int("max_episode_steps", max_episode_steps)
-        self.name, self._mapping, self._episodes = opening.name_of(source), fields, episodes
-        self._limit, self._spent, self._closed = max_episode_steps, False, False
+        options = Options(fields, split, episodes, max_episode_steps, alignment)
+        self.name = opening.name_of(source)
         with contextlib.ExitStack() as stack, naming(self.name):
-            self._source = opening.open_source(source, split, stack)
+            opened = opening.open_source(source, split, stack)
+            self._reader = Reader(self.name, opened, options)
             self._stack = stack.pop_all()
-        self.format = self._source.format
-        self._iterator = iter(self._source.parts()) if self._source.once else None
-        self._peeked: list[Part] = []
+        self.format = opened.format
+        self._loaded: Summary | None = None  # of the last load as steps
+
+    @functools.cached_property
+    def layout(self) -> str:
+        """The name of the layout that was recognised, such as "D4RL", or "plain columns"."""
+        with naming(self.name):
+            return self._reader.layout.name
 
     @functools.cached_property
     def num_rows(self) -> int | None:
         """The number of rows, or steps. None for an iterator."""
         with naming(self.name):
-            return self._count(as_steps=False)
+            return self._reader.count_rows()
 
     @functools.cached_property
     def num_episodes(self) -> int | None:
         """None for an iterator, or if the rows do not read as steps. Counting those of a flat file reads it."""
-        if self._source.once or self._source.episodes is not None:
-            return self._source.episodes
+        source = self._reader.source
+        if source.once or source.episodes is not None:
+            return source.episodes
         try:
-            return sum(int(steps["first"].sum()) for steps, _ in self._steps())
+            return self._summary.episodes
         except InvalidInputError:
             return None
 
     @functools.cached_property
     def fields(self) -> Any:
         """A nest of `Field`s: the shape and dtype of each column in one row. None if the dataset has no batches."""
-        if self._source.fields is not None:
-            return self._pick(self._source.fields)
         with naming(self.name):
-            if self._iterator is not None and not self._peeked:
-                self._peeked = [part for _, part in zip(range(1), self._iterator)]
-            for part in self._peeked if self._source.once else self._parts():
-                with _within(part):
-                    return columns.fields_of(self._pick(self._unfold(part).data))
-        return None
+            return self._reader.row_fields()
+
+    @functools.cached_property
+    def _summary(self) -> Summary:
+        summary = Summary()
+        for _ in self._reader.steps(summary, light=True, peek=True):
+            pass
+        return summary
+
+    def describe(self) -> str:
+        """How `load` would read this with `item=`: the layout, each role's column, the counts and the first steps.
+
+        It reads the whole dataset once, but of an iterator only the first batch.
+        """
+        heading = f"{self.name}: {self.format}"
+        lines = []
+        with contextlib.suppress(InvalidInputError):  # the rows may make steps, although they are no items
+            if self.num_rows is not None:
+                heading += f", {self.num_rows:,} rows"
+        try:
+            lines = self._describe_steps()
+        except InvalidInputError as error:
+            lines = [("layout", self.layout), *self._describe_rows(), ("no steps", str(error))]
+        width = max(len(label) for label, _ in lines)
+        return "\n".join([heading, *(f"  {label:{width}}  {text}" for label, text in lines)])
+
+    def _describe_rows(self) -> list[tuple[str, str]]:
+        fields = columns.leaves_of(self.fields)
+        return [("column", f"{name or 'data'}  {field}") for name, field in fields.items()]
+
+    def _describe_steps(self) -> list[tuple[str, str]]:
+        summary = self._summary
+        if not summary.steps:
+            raise InvalidInputError("no row starts a step")
+        lines = summary.lines()
+        lines.append(("first batch" if self._reader.source.once else "counts", summary.counts()))
+        shown: list[str] = []
+        for steps, _ in self._reader.steps(Summary(), peek=True):
+            shown += [describe_step(steps, row) for row in range(min(len(steps["first"]), _SHOWN_STEPS - len(shown)))]
+            if len(shown) == _SHOWN_STEPS:
+                break
+        lines += [(f"step {index}", text) for index, text in enumerate(shown)]
+        return lines + [("warning", text) for text in summary.warnings]
+
+    def _describe_load(self) -> str:
+        """The last load, in short."""
+        if self._loaded is not None:
+            return self._loaded.in_short()
+        return f"read as {self.layout}: each row is an item"
+
+    def _check(self) -> None:
+        """Refuse a dataset that gives neither rows nor steps."""
+        try:
+            _ = self.num_rows, self.fields
+        except InvalidInputError as error:
+            try:
+                next(self._reader.steps(Summary(), light=True, peek=True))
+                self._reader.check_steps()
+            except (InvalidInputError, StopIteration):
+                raise error from None
 
     def close(self) -> None:
-        self._closed = True
+        self._reader.is_closed = True
         self._stack.close()
 
     def __enter__(self) -> "Dataset":
@@ -84,79 +143,10 @@ class Dataset:
         self.close()
 
     def __repr__(self) -> str:
-        rows = self.__dict__.get("num_rows")
-        return f"<replay_core.Dataset {self.name!r}: {self.format}{'' if rows is None else f', {rows} rows'}>"
-
-    def _parts(self) -> Iterator[Part]:
-        if self._closed or self._spent:
-            raise ClosedError(f"{self.name} is closed" if self._closed else "the dataset's iterator was already read")
-        self._spent = self._source.once
-        yield from self._peeked
-        yield from self._source.parts() if self._iterator is None else self._iterator
-
-    def _unfold(self, part: Part) -> Part:
-        """With columns of one length. `episode` stays None only where an extra observation suggests an episode."""
-        episode = True if self._episodes else part.episode
-        unfolded = None if episode is False else roles.unfold_final_obs(part.data, self._mapping)
-        if unfolded is None:
-            return part._replace(episode=bool(episode))
-        return part._replace(data=unfolded, episode=episode, unfolded=True)
-
-    def _pick(self, data: Any) -> Any:
-        if self._mapping is not None:
-            data = columns.select(data, self._mapping)
-        elif self._source.optional:
-            data = {key: value for key, value in data.items() if key not in self._source.optional}
-        return _readable(data)
-
-    def _roles(self, part: Part) -> dict[str, Any]:
-        mapping = roles.with_next_obs(self._mapping, part.data) if part.unfolded else self._mapping
-        return _readable(roles.assign(part.data, mapping))
-
-    def _count(self, as_steps: bool) -> int | None:
-        """Counting also checks every part's columns."""
-        if self._source.once or self._source.rows is not None:
-            return self._source.rows
-        total = 0
-        for part in self._parts():
-            with _within(part):
-                part = self._unfold(part)
-                total += columns.count_rows(self._roles(part) if as_steps else self._pick(part.data))
-        return total
-
-    def _rows(self, priority_column: str | None = None) -> Iterator[tuple[Any, np.ndarray | None]]:
-        """Chunks of rows, each with the priorities that the dataset has for it."""
-        for part in self._parts():
-            with _within(part):
-                data = self._unfold(part).data
-                picked = self._pick(data)
-                priorities = part.priorities if priority_column is None else columns.find(data, priority_column)
-                if priority_column is not None and self._mapping is None:
-                    picked = columns.without(picked, priorities)
-                if priorities is None:
-                    yield from ((chunk, None) for chunk in columns.read_chunks(picked))
-                else:
-                    for chunk in columns.read_chunks({"data": picked, "priorities": priorities}):
-                        yield chunk["data"], chunk["priorities"]
-
-    def _steps(self) -> Iterator[tuple[Steps, int]]:
-        def chunks() -> Iterator[Steps]:
-            for part in self._parts():
-                with _within(part):
-                    part = self._unfold(part)
-                    yield from clean_rows(self._roles(part), part.episode, self._limit)
-
-        return Splitter(self.name, self._limit).split(chunks())
-
-
-def _within(part: Part) -> contextlib.AbstractContextManager[None]:
-    return naming(part.label) if part.label else contextlib.nullcontext()
-
-
-def _readable(data: Any) -> Any:
-    for column in columns.leaves_of(data).values():
-        getattr(column, "refuse_pickle", bool)()
-    return data
+        try:
+            return self.describe()
+        except (ClosedError, InvalidInputError):
+            return f"<replay_core.Dataset {self.name!r}: {self.format}>"
 
 
 def open_dataset(
@@ -166,22 +156,28 @@ def open_dataset(
     split: str | None = None,
     episodes: bool = False,
     max_episode_steps: float | None = None,
+    alignment: str | None = None,
 ) -> Dataset:
-    """Look at a dataset before loading it.
+    """Look at a dataset before loading it. Printing the result shows how it is read.
 
     Args:
-        source: Nested arrays or tensors; a list or iterator of batches or episodes; a Minari dataset or its id; or the
-            path of an .npz, .npy, HDF5 or Parquet file, of a folder of Parquet files, or of a Minari folder.
-        fields: Names for columns, as in `{"obs": "state", "goal": "infos/goal"}`. Rows hold just these. For episodes,
-            they overrule the usual spellings of obs, action, reward, terminated, truncated, done, next_obs, episode
-            and extras.
+        source: Nested arrays or tensors; a list or iterator of batches or episodes; a Minari dataset or its id; the
+            path of an .npz, .npy, HDF5, Parquet or Arrow file; a list or folder of such files; or a folder that Minari,
+            LeRobot or TorchRL wrote.
+        fields: Names for columns, as in `{"obs": "state", "goal": "infos/goal"}`. Rows hold just these. For steps,
+            they overrule the layout's columns for obs, action, reward, next_obs, terminated, truncated, done,
+            not_done, first, last, episode and extras; `ignore` names columns that are to be left out without a warning.
         split: The name of a list of episodes under a robomimic file's `mask`.
         episodes: Each batch of an iterator, or each file, is one whole episode.
         max_episode_steps: The time limit, for data that does not mark where it struck; `math.inf` if there was none.
+        alignment: "departure" if a row's action was taken from its observation, "arrival" if its action and reward led
+            to it, "mixed" if only its reward did, or "rlds". By default the layout's own, or else "departure".
     """
-    dataset = Dataset(source, fields=fields, split=split, episodes=episodes, max_episode_steps=max_episode_steps)
+    dataset = Dataset(
+        source, fields=fields, split=split, episodes=episodes, max_episode_steps=max_episode_steps, alignment=alignment
+    )
     with contextlib.ExitStack() as stack:
         stack.enter_context(dataset)
-        _ = dataset.num_rows, dataset.fields  # a bad file is refused here, not at some later look
+        dataset._check()
         stack.pop_all()
     return dataset

@@ -13,26 +13,38 @@ class MissingFileError(ReplayError, FileNotFoundError):
 
 
 class MissingLibraryError(ReplayError, ImportError):
-    """A file format needs the `datasets` extra."""
+    """A file format needs an extra that is not installed."""
 
 
-def require(module: str, purpose: str) -> Any:
+def require(module: str, purpose: str, extra: str = "datasets") -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise MissingLibraryError(
-            f"{purpose} needs {module.partition('.')[0]}: pip install 'replay-core[datasets]' ({error})"
+            f"{purpose} needs {module.partition('.')[0]}: pip install 'replay-core[{extra}]' ({error})"
         ) from error
 
 
 @contextlib.contextmanager
 def naming(name: str) -> Iterator[None]:
-    """Put the dataset's name in front of a complaint about it."""
+    """Put the name of a dataset, or of its part, in front of a complaint about it."""
     try:
         yield
     except InvalidInputError as error:
-        error.args = (f"{name}: {error}",)
+        if name:
+            error.args = (f"{name}: {error}",)
         raise
+
+
+@contextlib.contextmanager
+def unpacking_as(layout: str) -> Iterator[None]:
+    """Around code that relies on what a layout promises, which a file that merely resembles it need not keep."""
+    try:
+        yield
+    except ReplayError:
+        raise
+    except (LookupError, ValueError, TypeError, AttributeError) as error:
+        raise InvalidInputError(f"it looks like the layout of {layout}, but does not follow it: {error!r}") from error
 
 
 @contextlib.contextmanager

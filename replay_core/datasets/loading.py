@@ -8,17 +8,18 @@ from typing import Any
 import numpy as np
 
 from replay_core.client.client import TableClient
-from replay_core.datasets.columns import count_rows, leaves_of, map_leaves
+from replay_core.datasets.columns import count_rows, fields_of, is_ragged, leaves_of, map_leaves
 from replay_core.datasets.counting import ItemCounter
 from replay_core.datasets.dataset import Dataset
 from replay_core.datasets.faults import naming
 from replay_core.datasets.intake import Intake
 from replay_core.datasets.priorities import Priorities
 from replay_core.datasets.progress import Progress
-from replay_core.datasets.steps import Steps
-from replay_core.errors import InvalidInputError
+from replay_core.datasets.splitting import Steps
+from replay_core.datasets.summary import Summary
+from replay_core.errors import InvalidInputError, warn
 from replay_core.spec import arrays, tree
-from replay_core.spec.kinds import ItemKind, Transitions
+from replay_core.spec.kinds import Episodes, ItemKind, Sequences, Transitions
 from replay_core.spec.signature import Field, Signature
 from replay_core.sync import ensure
 from replay_core.writers.env.offline import FlatWriter
@@ -37,6 +38,7 @@ def load(
     split: str | None = None,
     episodes: bool = False,
     max_episode_steps: float | None = None,
+    alignment: str | None = None,
     transform: Transform = None,
     priorities: Any = None,
     evict: bool = False,
@@ -48,8 +50,8 @@ def load(
     If it fails, the items that went in are taken back; an error's `inserted` counts those that had to stay.
 
     Args:
-        source: A `Dataset`, or what `open_dataset` takes; it also documents `fields`, `split`, `episodes` and
-            `max_episode_steps`.
+        source: A `Dataset`, or what `open_dataset` takes; it also documents `fields`, `split`, `episodes`,
+            `max_episode_steps` and `alignment`.
         item: Recognise episodes, and make items of this kind as an env writer would. Without it, each row is an item.
         transform: A function from a batch of rows to the batch to store. With `item` it gets a dict of obs, action,
             reward, terminated, truncated, next_obs and perhaps extras, and must keep the rows and their flags.
@@ -68,11 +70,12 @@ def load(
         "split": split,
         "episodes": episodes,
         "max_episode_steps": max_episode_steps,
+        "alignment": alignment,
     }
 
     def fill(dataset: Dataset, intake: Intake) -> None:
         with naming(dataset.name):
-            rows = dataset._count(as_steps=item is not None)
+            rows = _check_dataset(dataset, intake, item, transform)
             shown = Progress(f"loading {table!r}", "rows", rows, progress)
             job = _Job(dataset, intake, rows, transform, Priorities(priorities), shown)
             if item is None:
@@ -92,6 +95,18 @@ def load(
     return load_from(source)
 
 
+def _check_dataset(dataset: Dataset, intake: Intake, item: ItemKind | None, transform: Transform) -> int | None:
+    """Refuse what can be refused before the first insert. Returns the number of rows, or None for an iterator."""
+    reader = dataset._reader
+    if item is not None:
+        return reader.check_steps()
+    if reader.options.alignment is not None:
+        raise InvalidInputError("alignment= says how rows make steps, so it needs item=")
+    signature = intake.rules().signature
+    takes_one_shape = not intake.info.flexible and not (signature and signature.ragged)
+    return reader.count_rows(are_alike=takes_one_shape and transform is None)
+
+
 @dataclasses.dataclass
 class _Job:
     dataset: Dataset
@@ -106,12 +121,11 @@ def _load_rows(job: _Job) -> None:
     dataset = job.dataset
     priorities = job.priorities
     declared = None
-    if dataset.format == "export" and dataset.fields is not None:
-        declared = Signature.of_spec(dataset.fields)
     _check_rows_fit(job)
     with job.progress:
-        for data, own_priorities in dataset._rows(priorities.column):
+        for data, own_priorities in dataset._reader.rows(priorities.column):
             count = count_rows(data)
+            declared = declared or _declared_signature(dataset, data)
             data = _transformed(data, job.transform, copy=dataset.format in ("arrays", "batches"))
             kept = count_rows(data)
             if kept:
@@ -125,6 +139,15 @@ def _load_rows(job: _Job) -> None:
     priorities.check_count(job.intake.count)
 
 
+def _declared_signature(dataset: Dataset, data: Any) -> Signature | None:
+    """It tells the axes that vary, and is needed only if some do."""
+    if not any(map(is_ragged, leaves_of(data).values())):
+        return None
+    if dataset.format == "export":
+        return Signature.of_spec(dataset.fields)
+    return Signature.of_spec(fields_of(data))
+
+
 def _check_rows_fit(job: _Job) -> None:
     intake = job.intake
     if not job.rows:
@@ -133,7 +156,7 @@ def _check_rows_fit(job: _Job) -> None:
         intake.check_room(job.rows, item_bytes=_row_bytes(job))
         job.priorities.check_count(job.rows)
     elif job.rows > intake.room:  # the transform may leave rows out
-        batches = (_transformed(data, job.transform, copy=True) for data, _ in job.dataset._rows())
+        batches = (_transformed(data, job.transform, copy=True) for data, _ in job.dataset._reader.rows())
         intake.check_room(sum(map(count_rows, batches)))
 
 
@@ -160,6 +183,8 @@ def _transformed(data: Any, transform: Transform, copy: bool) -> Any:
 
 def _load_steps(job: _Job, kind: ItemKind) -> None:
     intake = job.intake
+    reader = job.dataset._reader
+    summary = Summary()
     if job.priorities.column is not None:
         raise InvalidInputError("with item=, priorities cannot be a column: give a function of a batch of items")
     if job.priorities.given is not None:
@@ -172,12 +197,12 @@ def _load_steps(job: _Job, kind: ItemKind) -> None:
     )
 
     def write() -> None:
-        for steps, rows in job.dataset._steps():
+        for steps, rows in reader.steps(summary):
             if len(steps["first"]):
                 if counts_as_it_goes:
                     intake.check_room(counter.add(steps), so_far=True)
                 steps = _transformed_steps(steps, job.transform)
-                writer.write(**_conformed(steps, intake.info.signature, kind))
+                writer.write(**_conformed(steps, intake.info.signature, kind, reader.layout.keeps_action_axis))
                 intake.check_nothing_evicted()
             job.progress.advance(rows)
         intake.check_room(counter.finish(), so_far=True)
@@ -190,6 +215,9 @@ def _load_steps(job: _Job, kind: ItemKind) -> None:
     with job.progress:
         ensure(write, stop)
     job.priorities.check_count(intake.count)
+    job.dataset._loaded = summary
+    for warning in summary.warnings:
+        warn(f"{job.dataset.name}: {warning}")
 
 
 def _check_steps_fit(job: _Job, kind: ItemKind) -> None:
@@ -204,7 +232,7 @@ def _check_steps_fit(job: _Job, kind: ItemKind) -> None:
     counter = ItemCounter(kind)
 
     def count() -> int:
-        for steps, _ in job.dataset._steps():
+        for steps, _ in job.dataset._reader.steps(Summary(), light=True):
             counter.add(steps)
         return counter.finish()
 
@@ -225,13 +253,18 @@ def _transformed_steps(steps: Steps, transform: Transform) -> Steps:
     return {**result, "first": steps["first"]}
 
 
-def _conformed(steps: Steps, signature: Any, kind: ItemKind) -> Steps:
+def _conformed(steps: Steps, signature: Any, kind: ItemKind, keeps_action_axis: bool) -> Steps:
     """With the table's dtypes, and discrete actions that were saved as a column made plain."""
     wanted = signature if isinstance(signature, Mapping) else {}
-    action, field = steps["action"], wanted.get("action")
+    action = steps["action"]
     if isinstance(action, np.ndarray) and action.shape[1:] == (1,):
-        time_axes = not isinstance(kind, Transitions)
-        if len(field.shape) == time_axes if isinstance(field, Field) else action.dtype.kind in "iub":
+        field = wanted.get("action")
+        if isinstance(field, Field):
+            time_axes = 1 if isinstance(kind, (Sequences, Episodes)) else 0
+            is_scalar = len(field.shape) == time_axes
+        else:
+            is_scalar = action.dtype.kind in "iub" and not keeps_action_axis
+        if is_scalar:
             steps = {**steps, "action": action[:, 0]}
     for key, like in (("obs", "obs"), ("next_obs", "obs"), ("action", "action"), ("extras", "extras")):
         if key in steps and like in wanted:

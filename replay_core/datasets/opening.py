@@ -2,76 +2,106 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from replay_core.datasets.columns import map_leaves
-from replay_core.datasets.faults import MissingFileError
-from replay_core.datasets.formats import hdf5, minari, npz, parquet
+from replay_core.datasets.faults import MissingFileError, decoding, naming
+from replay_core.datasets.formats import arrow, hdf5, lerobot, minari, nests, npz, parquet, tensordict
+from replay_core.datasets.formats.folders import find_files
 from replay_core.datasets.source import Part, Source, refuse_split
 from replay_core.errors import InvalidInputError
-from replay_core.spec.arrays import to_numpy
-from replay_core.spec.batch import Batch
 from replay_core.spec.containers import unwrap
 
-_FORMATS = "the formats are .npz, .npy, HDF5, Parquet and Minari"
+_FORMATS = "the formats are .npz, .npy, HDF5, Parquet, Arrow, Minari, LeRobot and TensorDict"
+_PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
+_FILE_KINDS = ((".npz",), (".h5", ".hdf5", ".hdf"), (".arrow",))  # of which a folder may hold one
+_SUFFIXES = (".npy", *_PARQUET_SUFFIXES, *(suffix for kind in _FILE_KINDS for suffix in kind))
 
 
 def name_of(source: Any) -> str:
-    if isinstance(source, (str, os.PathLike)):
+    if _is_path(source):
         return os.fspath(source)
+    if _is_list_of_paths(source):
+        return "the list of files"
     return source.id if minari.is_dataset(source) else "the dataset"
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, (str, os.PathLike))
+
+
+def _is_list_of_paths(source: Any) -> bool:
+    """Other strings are rows of text."""
+    if type(source) not in (list, tuple) or not source or not all(map(_is_path, source)):
+        return False
+    first = source[0]
+    return not isinstance(first, str) or first.lower().endswith(_SUFFIXES) or all(map(_names_a_dataset, source))
+
+
+def _names_a_dataset(text: Any) -> bool:
+    return os.path.isfile(text) or (os.sep in os.fspath(text) and os.path.isdir(text))
 
 
 def open_source(source: Any, split: str | None, stack: contextlib.ExitStack) -> Source:
     """`stack` closes the files that this opens."""
-    if isinstance(source, (str, os.PathLike)):
+    if _is_path(source):
         return _open_path(source, split, stack)
+    if _is_list_of_paths(source):
+        return _open_each([(os.fspath(path), path) for path in source], split)
     refuse_split(split)
     if minari.is_dataset(source):
         return minari.source_of(source)
-    if isinstance(source, list) and (
-        not source or isinstance(unwrap(source[0]), (Mapping, Batch)) or minari.is_episode(source[0])
-    ):
-        return Source("batches", lambda: _parts(source))
+    if isinstance(source, list) and (not source or nests.is_batch(source[0])):
+        return Source("batches", lambda: _batches(source))
     if isinstance(unwrap(source), (Mapping, tuple, list)) or hasattr(source, "shape"):
-        data = _columns(source)
+        data = nests.columns_of(source)
         return Source("arrays", lambda: [Part(data)])
     if not isinstance(source, Iterable) or isinstance(source, bytes):
         raise InvalidInputError(f"expected a path, arrays, or an iterator of batches, got {source!r:.100}")
-    return Source("batches", lambda: _parts(source), once=True)
+    return Source("batches", lambda: _batches(source), once=True)
 
 
-def _parts(batches: Iterable[Any]) -> Iterator[Part]:
+def _batches(batches: Iterable[Any]) -> Iterator[Part]:
+    """An iterator may give paths, as `Path.glob` does."""
     for index, batch in enumerate(batches):
-        if minari.is_episode(batch):
-            yield Part(minari.columns_of(batch, infos=False), f"episode {index}", True)
-        elif isinstance(batch, Batch):  # from `scan`
-            yield Part(_columns(batch.data), f"batch {index}", None, to_numpy(batch.info.priority))
+        if _is_path(batch):
+            yield from _open_each([(os.fspath(batch), batch)], None).parts()
         else:
-            yield Part(_columns(batch), f"batch {index}", None)
+            yield nests.part_of(batch, index)
 
 
-def _columns(data: Any) -> Any:
-    if hasattr(data, "columns") and hasattr(data, "iloc"):  # pandas
-        data = {name: data[name].to_numpy() for name in data.columns}
-    return map_leaves(lambda leaf: leaf if hasattr(leaf, "shape") else to_numpy(leaf), data)
+def _open_each(files: Sequence[tuple[str, Any]], split: str | None) -> Source:
+    """Labels and paths. One file is open at a time. Only Parquet files continue one another's episodes."""
+    with contextlib.ExitStack() as stack, naming(files[0][0]):
+        first = _open_path(files[0][1], split, stack)
+
+    def parts() -> Iterator[Part]:
+        for label, path in files:
+            with contextlib.ExitStack() as stack, naming(label):
+                source = _open_path(path, split, stack)
+                continues = source.format in ("parquet", "arrow")
+                for part in source.parts():
+                    yield part._replace(continues=part.continues and continues).within(label)
+                    continues = True
+
+    return Source(first.format, parts, fields=first.fields)
 
 
 def _open_path(given: "str | os.PathLike[str]", split: str | None, stack: contextlib.ExitStack) -> Source:
-    path = Path(given).expanduser()
-    if (folder := minari.folder_of(path)) is not None:
-        refuse_split(split)
-        return minari.open_folder(folder)
-    if not path.exists():
-        raise MissingFileError(f"{os.fspath(given)}: there is no such file or folder, or downloaded Minari dataset")
-    if path.is_dir():
-        refuse_split(split)
-        return parquet.open_folder(path)
     try:
+        path = Path(os.path.expanduser(given))
+        if (folder := minari.folder_of(path)) is not None:
+            refuse_split(split)
+            return minari.open_folder(folder)
+        if not path.exists():
+            raise MissingFileError(f"{os.fspath(given)}: there is no such file or folder, or downloaded Minari dataset")
+        if path.is_dir():
+            return _open_folder(path, split)
         with path.open("rb") as file:
             start = file.read(4104)
+    except MissingFileError:
+        raise
     except OSError as error:
         raise InvalidInputError(f"cannot open the file: {error.strerror}") from None
     if start.startswith(b"PK"):
@@ -81,9 +111,36 @@ def _open_path(given: "str | os.PathLike[str]", split: str | None, stack: contex
     refuse_split(split)
     if start.startswith(b"\x93NUMPY"):
         return npz.open_npy(path, stack)
-    if start.startswith(b"PAR1"):
+    if start.startswith(parquet.MAGIC):
         return parquet.open_file(path, stack)
+    if start.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+        return arrow.open_file(path, stack)
     raise InvalidInputError(_what_it_is(start))
+
+
+def _open_folder(folder: Path, split: str | None) -> Source:
+    if lerobot.is_root(folder):
+        return lerobot.open_root(folder, split)
+    if tensordict.is_folder(folder):
+        refuse_split(split)
+        return tensordict.open_folder(folder)
+    with decoding("the folder"):
+        has_parquet = any(map(parquet.is_parquet, find_files(folder, ("", *_PARQUET_SUFFIXES))))
+    if has_parquet:
+        refuse_split(split)
+        return parquet.open_folder(folder)
+    kinds = [paths for suffixes in _FILE_KINDS if (paths := find_files(folder, suffixes))]
+    if not kinds:
+        raise InvalidInputError(f"the folder holds no .parquet, .npz, HDF5 or Arrow files; {_FORMATS}")
+    if len(kinds) > 1:
+        examples = " and ".join(str(paths[0].relative_to(folder)) for paths in kinds)
+        raise InvalidInputError(f"the folder holds files of several formats, such as {examples}: give a list of paths")
+    paths = kinds[0]
+    if (folder / "state.json").is_file():  # Hugging Face keeps its caches beside the data
+        paths = [path for path in paths if not path.name.startswith("cache-")]
+    if (folder / "dataset_dict.json").is_file():
+        raise InvalidInputError("the folder holds a Hugging Face dataset for each split: give the folder of one")
+    return _open_each([(str(path.relative_to(folder)), path) for path in paths], split)
 
 
 def _what_it_is(start: bytes) -> str:

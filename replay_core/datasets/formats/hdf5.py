@@ -1,8 +1,9 @@
 """HDF5 files: flat as in D4RL, or a group for each episode as in robomimic."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,23 +11,67 @@ import numpy as np
 
 from replay_core.datasets import archive
 from replay_core.datasets.faults import decoding, require
-from replay_core.datasets.source import Source, holds_rows, of_file
-from replay_core.errors import InvalidInputError
-from replay_core.limits import MAX_DEPTH
+from replay_core.datasets.formats import groups
+from replay_core.datasets.source import Source
 from replay_core.spec.arrays import encode_text, is_text
 
 _CHUNK_BYTES = 2**16
+_TIANSHOU_TYPE = "__data_type__"  # an attribute; any other type than these is pickled
+_TIANSHOU_ARRAYS = ("ndarray", "Tensor")
 
 
 class Hdf5Column:
     def __init__(self, dataset: Any) -> None:
-        self.shape, self.dtype, self._name = dataset.shape, dataset.dtype, dataset.name.lstrip("/")
+        self.shape = dataset.shape
+        self.dtype = dataset.dtype
+        self.fault = None
+        self._name = dataset.name.lstrip("/")
+        self._rows = dataset
         text = require("h5py", "HDF5").check_string_dtype(dataset.dtype)
-        self._rows = dataset.asstr() if text and text.encoding == "utf-8" else dataset
+        if text and text.encoding == "utf-8":
+            self._rows = dataset.asstr()
+        if self.dtype == np.int8 and dataset.attrs.get(_TIANSHOU_TYPE, "ndarray") not in _TIANSHOU_ARRAYS:
+            self.fault = f"array {self._name} holds pickled objects, which could run code when read"
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         with decoding(f"array {self._name}"):
             return self._rows[rows]
+
+    def value(self) -> Any:
+        """Of an array without axes."""
+        with decoding(f"array {self._name}"):
+            return self._rows[()]
+
+
+class Hdf5Group(Mapping[str, Any]):
+    """Opens a member only when it is asked for."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._names:
+            raise KeyError(name)
+        with decoding(f"{name} in group {self._group.name}"):
+            member = self._group[name]
+            return Hdf5Group(member) if isinstance(member, Mapping) else Hdf5Column(member)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    @functools.cached_property
+    def _names(self) -> dict[str, None]:
+        with decoding(f"group {self._group.name}"):
+            return dict.fromkeys(self._group)
+
+    @property
+    def attributes(self) -> Mapping[str, Any]:
+        """Only those that layouts use: h5py cannot read every type that an attribute may have."""
+        with decoding(f"group {self._group.name}"):
+            return {name: self._group.attrs[name] for name in ("_size", "success") if name in self._group.attrs}
 
 
 def open_file(path: Path, split: str | None, stack: contextlib.ExitStack) -> Source:
@@ -34,28 +79,19 @@ def open_file(path: Path, split: str | None, stack: contextlib.ExitStack) -> Sou
     with decoding("the HDF5 file"):
         file = stack.enter_context(h5py.File(path, "r"))
         if archive.MANIFEST not in file.attrs or split is not None:
-            return of_file("hdf5", file, _columns_of, split)
+            return groups.source_of("hdf5", Hdf5Group(file), split)
         return archive.source_of(
             file.attrs[archive.MANIFEST], lambda stream: archive.take_from_arrays(stream, lambda n: Hdf5Column(file[n]))
         )
-
-
-def _columns_of(group: Any, depth: int = 0) -> dict[str, Any]:
-    if depth > MAX_DEPTH:
-        raise InvalidInputError(f"the groups are nested more than {MAX_DEPTH} levels deep")
-    columns: dict[str, Any] = {}
-    with decoding(f"group {group.name}"):
-        for name in group:
-            if holds_rows(name, each := group[name]):
-                columns[name] = _columns_of(each, depth + 1) if isinstance(each, Mapping) else Hdf5Column(each)
-    return {name: each for name, each in columns.items() if each != {}}
 
 
 class Hdf5Sink:
     def __init__(self, path: Path, streams: Sequence[archive.Stream], items: int, stack: contextlib.ExitStack) -> None:
         # Attributes beyond 64 kB, as the manifest of many fields is, need the file format of HDF5 1.8.
         self._file = stack.enter_context(require("h5py", "writing HDF5").File(path, "w", libver=("v108", "v110")))
-        self._streams, self._items, self._datasets = streams, items, dict[str, Any]()
+        self._streams = streams
+        self._items = items
+        self._datasets: dict[str, Any] = {}
 
     def _dataset(self, name: str, dtype: np.dtype, shape: tuple[int, ...], rows: int) -> Any:
         """`rows` is a guess, which keeps a small export from taking a full-sized chunk for each array."""

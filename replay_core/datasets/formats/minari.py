@@ -53,10 +53,9 @@ def source_of(dataset: Any) -> Source:
         for index in dataset.episode_indices:
             with decoding(f"episode {index}"):
                 data = columns_of(next(episodes), infos=True)
-            yield Part(data, f"episode {index}", True)
+            yield Part(data, f"episode {index}", episode=True, layout="Minari")
 
-    rows, episodes = int(dataset.total_steps), int(dataset.total_episodes)
-    return Source("minari", parts, rows=rows, episodes=episodes, optional=("infos",))
+    return Source("minari", parts, rows=int(dataset.total_steps), episodes=int(dataset.total_episodes))
 
 
 def columns_of(episode: Any, infos: bool) -> dict[str, Any]:

@@ -5,9 +5,9 @@ import math
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
@@ -15,7 +15,8 @@ from numpy.lib import format as npy
 from replay_core.datasets import archive
 from replay_core.datasets.columns import nest_by_slashes
 from replay_core.datasets.faults import decoding
-from replay_core.datasets.source import Part, Source, holds_rows, of_file
+from replay_core.datasets.formats import groups
+from replay_core.datasets.source import Part, Source
 from replay_core.errors import InvalidInputError
 from replay_core.spec.arrays import as_bytes, encode_text, is_text
 
@@ -43,21 +44,19 @@ class NpyColumn:
         self._is_checked = False
         self._width = math.prod(self.shape[1:])
         self._fortran = fortran and self._width > 1
-        self.pickled = self.dtype.hasobject
-        if self.pickled:
+        self.fault = None
+        if self.dtype.hasobject:
+            self.fault = (
+                f"{name} holds pickled objects, which could run code when read: save plain arrays, "
+                "with names such as 'obs/pixels' for nesting, or leave it out with fields="
+            )
             self.shape = self.shape or (1,)  # a pickled dict may be all the data, so it is not skipped as a setting
         elif size < (needed := self._start + math.prod(self.shape) * self.dtype.itemsize):
             raise InvalidInputError(f"{name} is truncated: it has {size} of {needed} bytes")
 
-    def refuse_pickle(self) -> None:
-        if self.pickled:
-            raise InvalidInputError(
-                f"{self._name} holds pickled objects, which could run code when read: save plain arrays, "
-                "with names such as 'obs/pixels' for nesting, or leave it out with fields="
-            )
-
     def __getitem__(self, rows: slice) -> np.ndarray:
-        self.refuse_pickle()
+        if self.fault is not None:
+            raise InvalidInputError(self.fault)
         start, stop, _ = rows.indices(self.shape[0])
         count = stop - start
         size = self.dtype.itemsize
@@ -158,12 +157,7 @@ def open_npz(path: Path, split: str | None, stack: contextlib.ExitStack) -> Sour
     if not arrays:
         is_torch = any(name.endswith("data.pkl") for name in names)
         raise InvalidInputError("the file is a torch.save pickle" if is_torch else "the archive holds no .npy arrays")
-    return of_file("npz", nest_by_slashes({name: column_named(name) for name in arrays}), _with_rows, split)
-
-
-def _with_rows(group: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {name: _with_rows(each) if isinstance(each, Mapping) else each for name, each in group.items()}
-    return {name: each for name, each in kept.items() if each != {} and holds_rows(name, each)}
+    return groups.source_of("npz", nest_by_slashes({name: column_named(name) for name in arrays}), split)
 
 
 class NpzSink:

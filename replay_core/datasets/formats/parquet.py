@@ -1,10 +1,9 @@
-"""Parquet files. Structs are groups, and lists of one length are axes."""
+"""Parquet files, and folders of them as `pyarrow.dataset` finds them."""
 
 import contextlib
+import functools
 import itertools
-import math
 import os
-import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,130 +12,46 @@ from typing import IO, Any
 import numpy as np
 
 from replay_core.datasets import archive
-from replay_core.datasets.columns import CHUNK_BYTES, nest_by_slashes
+from replay_core.datasets.columns import CHUNK_BYTES, leaves_of, nest_by_slashes
 from replay_core.datasets.faults import decoding, naming, require
+from replay_core.datasets.formats.arrow import (
+    BATCH_VALUES,
+    ArrowColumn,
+    Cursor,
+    is_list,
+    leaf_fields,
+    open_native,
+    pyarrow,
+)
+from replay_core.datasets.formats.folders import in_numeric_order
 from replay_core.datasets.source import Part, Source
-from replay_core.errors import InvalidInputError
 from replay_core.spec.arrays import STR, as_bytes, is_text
 
-_BATCH_VALUES = 2**18  # decoding a list takes several times the memory of its values
+MAGIC = b"PAR1"
 
 
-def _arrow() -> Any:
-    return require("pyarrow", "Parquet")
+def _batches(file: Any, path: tuple[str, ...], size: int) -> Iterator[Any]:
+    yield from file.iter_batches(size, columns=[".".join(path)], use_threads=False)
 
 
-def _is_list(kind: Any) -> bool:
-    types = _arrow().types
-    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
+class SpooledColumn(ArrowColumn):
+    """A column of numbers that is first copied to a temporary file, so that only one is decoded at a time."""
 
+    spool: IO[bytes]
+    _spooled_at: int | None = None
 
-class _Cursor:
-    """The rows of one column, in order."""
-
-    def __init__(self, file: Any, path: tuple[str, ...], batch_size: int) -> None:
-        self._path, self._rest, self.position = path, None, 0
-        self._batches = file.iter_batches(batch_size, columns=[".".join(path)], use_threads=False)
-
-    def take(self, rows: int) -> Iterator[Any]:
-        while rows:
-            if self._rest is None or not len(self._rest):
-                if (batch := next(self._batches, None)) is None:
-                    raise EOFError("the column ends early")
-                self._rest = batch.column(self._path[0])
-                for key in self._path[1:]:
-                    self._rest = self._rest.flatten()[self._rest.type.get_field_index(key)]
-            piece, self._rest = self._rest[:rows], self._rest[rows:]
-            rows, self.position = rows - len(piece), self.position + len(piece)
-            yield piece
-
-
-class ParquetColumn:
-    """With a `spool`, a column of numbers is first copied there, so that only one column is decoded at a time."""
-
-    def __init__(self, file: Any, path: tuple[str, ...], spool: IO[bytes] | None) -> None:
-        self._file, self._path, self._name = file, path, "/".join(path)
-        self._cursor: _Cursor | None = None
-        self._cell: tuple[int, ...] | None = None
-        self._fault: InvalidInputError | None = None
-        rows = file.metadata.num_rows
-        first: Any = np.empty(0)
-        try:
-            first = self._read(_Cursor(file, path, 1), 1) if rows else first
-        except InvalidInputError as error:
-            self._fault = error  # harmless, unless this column is wanted
-        self._first, self._cell, self.dtype = first.copy(), first.shape[1:], first.dtype
-        self._spool, self._spooled_at = None if first.dtype == object else spool, -1
-        self.shape = (rows, *self._cell)
-        values = max(math.prod(self._cell), len(first.flat[0]) if first.dtype == object and first.size else 1)
-        share = min(_BATCH_VALUES, 4 * _BATCH_VALUES // file.metadata.num_columns)
-        self._batch_size = min(max(share // values, 1), 2**10 if first.dtype == object else 2**16)
-
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        if self._fault is not None:
-            raise InvalidInputError(*self._fault.args)
-        start, stop, _ = rows.indices(self.shape[0])
-        if start == stop or stop == 1:
-            return self._first[: stop - start].copy()
-        if self._spool is not None:
-            return self._from_spool(self._spool, start, stop)
-        if self._cursor is None or self._cursor.position > start:
-            self._cursor = _Cursor(self._file, self._path, self._batch_size)
-        while self._cursor.position < start:
-            self._read(self._cursor, min(start - self._cursor.position, self._batch_size))
-        return self._read(self._cursor, stop - start)
-
-    def _from_spool(self, spool: IO[bytes], start: int, stop: int) -> np.ndarray:
-        if self._spooled_at < 0:
-            at, cursor = spool.seek(0, os.SEEK_END), _Cursor(self._file, self._path, self._batch_size)
+    def _read_range(self, start: int, stop: int) -> np.ndarray:
+        if self.dtype == object:
+            return super()._read_range(start, stop)
+        if self._spooled_at is None:
+            at = self.spool.seek(0, os.SEEK_END)
+            cursor = self._new_cursor()
             while rest := self.shape[0] - cursor.position:
-                spool.write(as_bytes(self._read(cursor, min(rest, self._batch_size))).data)
+                self.spool.write(as_bytes(self._read(cursor, min(rest, self._batch_size()), self.shape[1:])).data)
             self._spooled_at = at
-        spool.seek(self._spooled_at + start * self._first.nbytes)
-        data = bytearray(spool.read((stop - start) * self._first.nbytes))
+        self.spool.seek(self._spooled_at + start * self._first.nbytes)
+        data = bytearray(self.spool.read((stop - start) * self._first.nbytes))
         return np.ndarray((stop - start, *self.shape[1:]), self.dtype, data)
-
-    def _read(self, cursor: _Cursor, rows: int) -> np.ndarray:
-        with decoding(f"column {self._name}"):
-            return np.concatenate([self._convert(piece, cursor.position) for piece in cursor.take(rows)])
-
-    def _convert(self, array: Any, stop: int) -> np.ndarray:
-        arrow, shape = _arrow(), [len(array)]
-        where = f"column {self._name}, in rows {stop - len(array)} to {stop - 1},"
-        tensor = getattr(array.type, "shape", None)
-        if tensor is not None and list(array.type.permutation or []) != sorted(array.type.permutation or []):
-            raise InvalidInputError(f"{where} holds tensors with permuted axes, which are not supported")
-        while True:
-            array = array.storage if isinstance(array, arrow.ExtensionArray) else array
-            array = array.dictionary_decode() if isinstance(array, arrow.DictionaryArray) else array
-            if array.null_count:
-                raise InvalidInputError(f"{where} has missing values")
-            if not _is_list(array.type):
-                break
-            lengths = np.unique(require("pyarrow.compute", "Parquet").list_value_length(array).to_numpy())
-            if len(lengths) > 1:
-                raise InvalidInputError(f"{where} is uneven: it has lists of {lengths[0]} and of {lengths[-1]} values")
-            shape.append(int(lengths.max(initial=0)))
-            array = array.flatten()
-        values = array.to_numpy(zero_copy_only=False)
-        if values.dtype.kind in "mM" or (values.dtype == object and not _is_text(array.type)):
-            raise InvalidInputError(f"{where} has type {array.type}, not numbers or text; fields= can leave it out")
-        values = values.reshape(shape if tensor is None else (shape[0], *tensor))
-        if self._cell not in (None, values.shape[1:]):
-            raise InvalidInputError(f"{where} is uneven: its rows have shape {values.shape[1:]}, after {self._cell}")
-        return values
-
-
-def _is_text(kind: Any) -> bool:
-    return "string" in str(kind).partition("<")[0] or "binary" in str(kind).partition("<")[0]
-
-
-def _paths(fields: Any, prefix: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
-    for field in fields:
-        if _arrow().types.is_struct(field.type):
-            yield from _paths(field.type, (*prefix, field.name))
-        elif not re.fullmatch(r"__index_level_\d+__", field.name):  # what pandas saves of an index without a name
-            yield (*prefix, field.name)
 
 
 def _is_wide(metadata: Any) -> bool:
@@ -145,33 +60,112 @@ def _is_wide(metadata: Any) -> bool:
     return metadata.num_columns > 16 and any(group.total_byte_size > 2 * CHUNK_BYTES for group in groups)
 
 
+def _count_missing(metadata: Any) -> dict[str, int]:
+    """The missing values of each column by its dotted path, as far as the file's statistics tell."""
+    missing: dict[str, int] = {}
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for column in map(group.column, range(group.num_columns)):
+            statistics = column.statistics
+            if statistics is not None and statistics.null_count:
+                missing[column.path_in_schema] = missing.get(column.path_in_schema, 0) + statistics.null_count
+    return missing
+
+
+def _columns_of(file: Any, stack: contextlib.ExitStack) -> dict[str, Any]:
+    """A column that has no value in any row is left out."""
+    rows = file.metadata.num_rows
+    missing = _count_missing(file.metadata)
+    spool = stack.enter_context(tempfile.TemporaryFile()) if _is_wide(file.metadata) else None  # noqa: SIM115
+    columns = {}
+    for path, field in leaf_fields(file.schema_arrow):
+        name = "/".join(path)
+        count = missing.get(".".join(path), 0)
+        if count and count == rows:
+            continue
+        batches = functools.partial(_batches, file, path)
+        if spool is None:
+            column = ArrowColumn(batches, rows, path, field)
+        else:
+            column = SpooledColumn(batches, rows, path, field)
+            column.spool = spool
+        column.most_values = min(BATCH_VALUES, 4 * BATCH_VALUES // file.metadata.num_columns)
+        if count:
+            column.fault = f"column {name} has missing values, in {count:,} rows; fields= can leave it out"
+        columns[name] = column
+    return nest_by_slashes(columns)
+
+
 def open_file(path: Path, stack: contextlib.ExitStack) -> Source:
     parquet = require("pyarrow.parquet", f"reading {path}")
     with decoding("the Parquet file"):
         options = {"buffer_size": 2**16, "pre_buffer": False, "page_checksum_verification": True}
-        file = stack.enter_context(parquet.ParquetFile(path, **options))
+        file = stack.enter_context(parquet.ParquetFile(open_native(path, stack), **options))
         manifest = (file.metadata.metadata or {}).get(archive.MANIFEST.encode())
         if manifest is not None:
             return archive.source_of(manifest, lambda stream: _take_from(file, stream))
-        spool = stack.enter_context(tempfile.TemporaryFile()) if _is_wide(file.metadata) else None  # noqa: SIM115
-        columns = {"/".join(each): ParquetColumn(file, each, spool) for each in _paths(file.schema_arrow)}
-    data = nest_by_slashes(columns)
+        data = _columns_of(file, stack)
     return Source("parquet", lambda: [Part(data)])
 
 
+def read_table(path: Path) -> Any:
+    """A small file, whole."""
+    parquet = require("pyarrow.parquet", f"reading {path}")
+    with contextlib.ExitStack() as stack, decoding(path.name):
+        return parquet.ParquetFile(open_native(path, stack)).read()
+
+
 def open_folder(folder: Path) -> Source:
-    """All Parquet files under a folder, in the order of the numbers in their names."""
-    paths = [path for path in folder.rglob("*.parquet") if path.is_file() and not path.name.startswith((".", "_"))]
-    if not paths:
-        raise InvalidInputError("the folder is not a Minari dataset, and holds no .parquet files")
-    paths.sort(key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(24), str(path)))
+    """The files that pyarrow takes as one dataset, in numeric order, with the columns that their paths hold."""
+    files = _find_files(folder)
 
     def parts() -> Iterator[Part]:
-        for path in paths:
-            with contextlib.ExitStack() as stack, naming(label := str(path.relative_to(folder))):
-                yield from (part._replace(label=label) for part in open_file(path, stack).parts())
+        previous = None
+        for path, keys in files:
+            label = str(path.relative_to(folder))
+            with contextlib.ExitStack() as stack:
+                with naming(label):
+                    source = open_file(path, stack)
+                for part in source.parts():
+                    yield _with_keys(part, keys)._replace(label=label, continues=previous in (None, keys))
+            previous = keys
 
     return Source("parquet", parts)
+
+
+def _find_files(folder: Path) -> list[tuple[Path, dict[str, Any]]]:
+    """Each with its partition's keys, such as `episode_id` for `episode_id=7/part-0.parquet`."""
+    datasets = require("pyarrow.dataset", f"reading {folder}")
+    with decoding("the folder"):
+        base = os.fsencode(folder.absolute()).decode()
+        found = datasets.dataset(base, schema=pyarrow().schema([]), format="parquet").files
+        paths = {name: Path(os.fsdecode(name.encode())) for name in found}
+        names = [name for name, path in paths.items() if is_parquet(path)]
+        dataset = datasets.dataset(names, format="parquet", partitioning="hive", partition_base_dir=base)
+        files = {}
+        for fragment in dataset.get_fragments():
+            keys = datasets.get_partition_keys(fragment.partition_expression)
+            path = folder / paths[fragment.path].relative_to(folder.absolute())
+            files[path] = {key: pyarrow().scalar(value, dataset.schema.field(key).type) for key, value in keys.items()}
+    return [(path, files[path]) for path in in_numeric_order(files)]
+
+
+def is_parquet(path: Path) -> bool:
+    """Hive writes names without a suffix. A damaged file that has the suffix counts, so that it is refused."""
+    if path.suffix:
+        return path.suffix.lower() in (".parquet", ".parq", ".pq")
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+def _with_keys(part: Part, keys: dict[str, Any]) -> Part:
+    if not keys:
+        return part
+    rows = next((column.shape[0] for column in leaves_of(part.data).values()), 0)
+    added = {}
+    for key, scalar in keys.items():
+        if scalar.is_valid:
+            added[key] = np.broadcast_to(pyarrow().repeat(scalar, 1).to_numpy(zero_copy_only=False), rows)
+    return part._replace(data={**added, **part.data})
 
 
 def _stored_dtype(stream: archive.Stream) -> np.dtype:
@@ -182,41 +176,51 @@ def _stored_dtype(stream: archive.Stream) -> np.dtype:
 def _take_from(file: Any, stream: archive.Stream) -> archive.Take:
     groups = map(file.metadata.row_group, range(file.num_row_groups))
     widest = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=1)
-    cursor = _Cursor(file, (stream.name,), min(max(CHUNK_BYTES // 8 // max(widest, 1), 1), 2**16))
+    batch_size = min(max(CHUNK_BYTES // 8 // max(widest, 1), 1), 2**16)
+    cursor = Cursor(_batches(file, (stream.name,), batch_size), (stream.name,))
 
     def take(items: int, entries: int) -> np.ndarray:
-        pieces = [piece.flatten() if _is_list(piece.type) else piece for piece in cursor.take(items)]
+        pieces = [piece.flatten() if is_list(piece.type) else piece for piece in cursor.take(items)]
         values = np.concatenate([piece.to_numpy(zero_copy_only=False) for piece in pieces])
         return values.view(stream.dtype) if stream.dtype.kind == "c" else values
 
     return take
 
 
+def _arrow_type(stream: archive.Stream) -> Any:
+    arrow = pyarrow()
+    if is_text(stream.dtype):
+        kind = arrow.large_string() if stream.dtype == STR else arrow.large_binary()
+    else:
+        kind = arrow.from_numpy_dtype(_stored_dtype(stream))
+    if stream.varying or stream.shape or stream.dtype.kind == "c":
+        return arrow.large_list(kind)
+    return kind
+
+
 class ParquetSink:
     """A field with axes is a flat list in each row; the manifest has its shape."""
 
     def __init__(self, path: Path, streams: Sequence[archive.Stream], items: int, stack: contextlib.ExitStack) -> None:
-        arrow, fields = _arrow(), []
-        for stream in streams:
-            if is_text(stream.dtype):
-                kind = arrow.large_string() if stream.dtype == STR else arrow.large_binary()
-            else:
-                kind = arrow.from_numpy_dtype(_stored_dtype(stream))
-            is_list = stream.varying or stream.shape or stream.dtype.kind == "c"
-            fields.append((stream.name, arrow.large_list(kind) if is_list else kind))
-        self._schema, self._columns = arrow.schema(fields), list[Any]()
+        parquet = require("pyarrow.parquet", "writing Parquet")
+        self._schema = pyarrow().schema([(stream.name, _arrow_type(stream)) for stream in streams])
         self._types = itertools.cycle(self._schema.types)
-        writer = require("pyarrow.parquet", "Parquet").ParquetWriter
-        self._writer = stack.enter_context(writer(path, self._schema, use_dictionary=False, write_page_checksum=True))
+        self._columns: list[Any] = []  # of the batch that is being given
+        self._file = stack.enter_context(pyarrow().OSFile(os.fsencode(path), "wb"))
+        writer = parquet.ParquetWriter(self._file, self._schema, use_dictionary=False, write_page_checksum=True)
+        self._writer = stack.enter_context(writer)
 
     def append(self, stream: archive.Stream, entries: np.ndarray, counts: np.ndarray) -> None:
-        arrow, kind, values = _arrow(), next(self._types), np.ascontiguousarray(entries).reshape(-1)
-        values = values.view(_stored_dtype(stream)) if stream.dtype.kind == "c" else values
-        column = arrow.array(values, kind.value_type if _is_list(kind) else kind)
-        if _is_list(kind):
+        arrow = pyarrow()
+        kind = next(self._types)
+        values = np.ascontiguousarray(entries).reshape(-1)
+        if stream.dtype.kind == "c":
+            values = values.view(_stored_dtype(stream))
+        if is_list(kind):
             offsets = np.concatenate([[0], np.cumsum(counts)]) * (len(values) // max(len(entries), 1))
-            column = arrow.LargeListArray.from_arrays(offsets, column)
-        self._columns.append(column)
+            self._columns.append(arrow.LargeListArray.from_arrays(offsets, arrow.array(values, kind.value_type)))
+        else:
+            self._columns.append(arrow.array(values, kind))
         if len(self._columns) == len(self._schema):
             self._writer.write_batch(arrow.record_batch(self._columns, schema=self._schema))
             self._columns = []
@@ -224,3 +228,4 @@ class ParquetSink:
     def finish(self, manifest: str) -> None:
         self._writer.add_key_value_metadata({archive.MANIFEST: manifest})
         self._writer.close()
+        self._file.close()

@@ -1,0 +1,205 @@
+"""Arrow's arrays as columns: structs are groups, and lists of one length are axes. Also Arrow's own files."""
+
+import contextlib
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from replay_core.datasets.columns import nest_by_slashes
+from replay_core.datasets.faults import decoding, require
+from replay_core.datasets.formats import inert_pickle
+from replay_core.datasets.source import Part, Source
+from replay_core.errors import InvalidInputError
+
+BATCH_VALUES = 2**18  # decoding a list takes several times the memory of its values
+_RAY_TENSORS = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
+
+
+def pyarrow() -> Any:
+    return require("pyarrow", "reading Parquet or Arrow")
+
+
+def is_list(kind: Any) -> bool:
+    types = pyarrow().types
+    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
+
+
+def leaf_fields(fields: Any, prefix: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """The path and field of each column that can hold values."""
+    types = pyarrow().types
+    for field in fields:
+        is_pandas_index = re.fullmatch(r"__index_level_\d+__", field.name)
+        if types.is_struct(field.type):
+            yield from leaf_fields(field.type, (*prefix, field.name))
+        elif not is_pandas_index and not types.is_null(field.type):
+            yield (*prefix, field.name), field
+
+
+class Cursor:
+    """The rows of one column, in order."""
+
+    def __init__(self, batches: Iterator[Any], path: tuple[str, ...]) -> None:
+        self.position = 0
+        self._batches = batches
+        self._path = path
+        self._rest: Any = ()
+
+    def take(self, rows: int) -> Iterator[Any]:
+        """Arrow arrays that hold the next rows."""
+        while rows:
+            while not len(self._rest):
+                self._rest = self._next_array()
+            piece = self._rest[:rows]
+            self._rest = self._rest[rows:]
+            rows -= len(piece)
+            self.position += len(piece)
+            yield piece
+
+    def _next_array(self) -> Any:
+        batch = next(self._batches, None)
+        if batch is None:
+            raise EOFError("the column ends early")
+        array = batch.column(self._path[0])
+        for key in self._path[1:]:
+            array = array.flatten()[array.type.get_field_index(key)]
+        return array
+
+
+class ArrowColumn:
+    """Quick when read in order. Its rows must have the shape of the first, except through `cells`."""
+
+    def __init__(self, batches: Callable[[int], Iterator[Any]], rows: int, path: tuple[str, ...], field: Any) -> None:
+        """`batches(size)` starts to read record batches, of about that many rows, that hold this column."""
+        self.fault: str | None = None
+        self.most_values = BATCH_VALUES
+        self._batches = batches
+        self._path = path
+        self._name = "/".join(path)
+        self._field = field
+        self._cursor: Cursor | None = None
+        self._first: np.ndarray = np.empty(0)
+        try:
+            if rows:
+                self._first = self._read(Cursor(batches(1), path), 1).copy()
+        except InvalidInputError as error:
+            self.fault = str(error)
+        self.shape = (rows, *self._first.shape[1:])
+        self.dtype = self._first.dtype
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        if self.fault is not None:
+            raise InvalidInputError(self.fault)
+        start, stop, _ = rows.indices(self.shape[0])
+        if start == stop or stop == 1:
+            return self._first[: stop - start].copy()
+        return self._read_range(start, stop)
+
+    def cells(self) -> Iterator[np.ndarray]:
+        """Each row by itself, whatever its shape."""
+        cursor = self._new_cursor()
+        for _ in range(self.shape[0]):
+            yield self._read(cursor, 1)[0]
+
+    def _batch_size(self) -> int:
+        values = max(math.prod(self.shape[1:]), 1)
+        if self.dtype != object:
+            return min(max(self.most_values // values, 1), 2**16)
+        text_length = len(self._first.flat[0]) if self._first.size else 1
+        return min(max(self.most_values // max(values, text_length), 1), 2**10)
+
+    def _new_cursor(self) -> Cursor:
+        return Cursor(self._batches(self._batch_size()), self._path)
+
+    def _read_range(self, start: int, stop: int) -> np.ndarray:
+        if self._cursor is None or self._cursor.position > start:
+            self._cursor = self._new_cursor()
+        with decoding(f"column {self._name}"):
+            for _ in self._cursor.take(start - self._cursor.position):
+                pass
+        return self._read(self._cursor, stop - start, self.shape[1:])
+
+    def _read(self, cursor: Cursor, rows: int, row_shape: tuple[int, ...] | None = None) -> np.ndarray:
+        arrays = []
+        with decoding(f"column {self._name}"):
+            for piece in cursor.take(rows):
+                where = f"column {self._name}, in rows {cursor.position - len(piece)} to {cursor.position - 1},"
+                array = _to_numpy(piece, _tensor_shape(self._field, where), where)
+                if row_shape not in (None, array.shape[1:]):
+                    raise InvalidInputError(
+                        f"{where} is uneven: its rows have shape {array.shape[1:]}, after {row_shape}"
+                    )
+                arrays.append(array)
+            return np.concatenate(arrays)
+
+
+def _tensor_shape(field: Any, where: str) -> tuple[int, ...] | None:
+    """Of a column whose lists are flattened tensors. Ray's types have their shape only if Ray has been imported."""
+    metadata = field.metadata or {}
+    if metadata.get(b"ARROW:extension:name", b"").decode() in _RAY_TENSORS:
+        described = metadata[b"ARROW:extension:metadata"]
+        return tuple(inert_pickle.parse(described) if described.startswith(b"\x80") else json.loads(described))
+    permutation = list(getattr(field.type, "permutation", None) or [])
+    if permutation != sorted(permutation):
+        raise InvalidInputError(f"{where} holds tensors with permuted axes, which are not supported")
+    if getattr(field.type, "extension_name", None) in ("arrow.fixed_shape_tensor", *_RAY_TENSORS):
+        return tuple(field.type.shape)
+    return None
+
+
+def _to_numpy(array: Any, tensor_shape: tuple[int, ...] | None, where: str) -> np.ndarray:
+    shape = [len(array)]
+    array = _plain(array, where)
+    while is_list(array.type):
+        lengths = np.unique(require("pyarrow.compute", "Parquet").list_value_length(array).to_numpy())
+        if len(lengths) > 1:
+            raise InvalidInputError(f"{where} is uneven: it has lists of {lengths[0]} and of {lengths[-1]} values")
+        shape.append(int(lengths.max(initial=0)))
+        array = _plain(array.flatten(), where)
+    values = array.to_numpy(zero_copy_only=False)
+    if values.dtype.kind in "mM" or (values.dtype == object and not _is_text(array.type)):
+        raise InvalidInputError(f"{where} has type {array.type}, not numbers or text; fields= can leave it out")
+    if tensor_shape is not None:
+        shape[1:] = tensor_shape
+    return values.reshape(shape)
+
+
+def _plain(array: Any, where: str) -> Any:
+    if isinstance(array, pyarrow().ExtensionArray):
+        array = array.storage
+    if isinstance(array, pyarrow().DictionaryArray):
+        array = array.dictionary_decode()
+    if array.null_count:
+        raise InvalidInputError(f"{where} has missing values")
+    return array
+
+
+def _is_text(kind: Any) -> bool:
+    outer = str(kind).partition("<")[0]
+    return "string" in outer or "binary" in outer
+
+
+def open_native(path: Path, stack: contextlib.ExitStack) -> Any:
+    """By the name's bytes, since Arrow takes text as UTF-8 whatever the locale."""
+    return stack.enter_context(pyarrow().OSFile(os.fsencode(path)))
+
+
+def open_file(path: Path, stack: contextlib.ExitStack) -> Source:
+    """An Arrow file or stream, such as Hugging Face's `save_to_disk` writes."""
+    ipc = require("pyarrow.ipc", f"reading {path}")
+    with decoding("the Arrow file"):
+        mapped = stack.enter_context(pyarrow().memory_map(os.fsencode(path)))
+        is_stream = mapped.read_at(6, 0) != b"ARROW1"
+        table = (ipc.open_stream(mapped) if is_stream else ipc.open_file(mapped)).read_all()
+        table.validate(full=True)
+    columns = {
+        "/".join(keys): ArrowColumn(lambda size: iter(table.to_batches(size)), table.num_rows, keys, field)
+        for keys, field in leaf_fields(table.schema)
+    }
+    data = nest_by_slashes(columns)
+    return Source("arrow", lambda: [Part(data)])

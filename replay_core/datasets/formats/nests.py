@@ -1,0 +1,52 @@
+"""Data that is already in memory."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from replay_core.datasets.columns import map_leaves
+from replay_core.datasets.formats import minari
+from replay_core.datasets.source import Part
+from replay_core.errors import InvalidInputError
+from replay_core.spec.arrays import to_numpy
+from replay_core.spec.batch import Batch
+from replay_core.spec.containers import unwrap
+
+
+def is_batch(value: Any) -> bool:
+    """Whether a list that starts with this is a list of batches, and not one nest."""
+    return isinstance(unwrap(value), (Mapping, Batch)) or minari.is_episode(value)
+
+
+def part_of(batch: Any, index: int) -> Part:
+    if minari.is_episode(batch):
+        return Part(minari.columns_of(batch, infos=False), f"episode {index}", episode=True, layout="Minari")
+    if isinstance(batch, Batch):  # from `scan`
+        return Part(columns_of(batch.data), f"batch {index}", priorities=to_numpy(batch.info.priority))
+    return Part(columns_of(batch), f"batch {index}")
+
+
+def columns_of(data: Any) -> Any:
+    if hasattr(data, "columns") and hasattr(data, "iloc"):  # pandas
+        data = {name: data[name].to_numpy() for name in data.columns}
+    if isinstance(data, Mapping) and "steps" in data.keys():  # noqa: SIM118
+        data = {**data, "steps": _stacked_steps(data["steps"])}
+    return map_leaves(lambda leaf: leaf if hasattr(leaf, "shape") else to_numpy(leaf), data)
+
+
+def _stacked_steps(steps: Any) -> Any:
+    """RLDS gives an episode's steps one by one, in a list or a `tf.data.Dataset`. Anything else stays as it is."""
+    if isinstance(steps, (Mapping, str, bytes)) or hasattr(steps, "shape") or not isinstance(steps, Iterable):
+        return steps
+    listed = steps if isinstance(steps, (list, tuple)) else list(steps)
+    if not listed or not isinstance(listed[0], Mapping) or "observation" not in listed[0]:
+        return listed
+    return map_leaves(_stack, *listed)
+
+
+def _stack(*values: Any) -> np.ndarray:
+    arrays = [to_numpy(value) for value in values]
+    if len({array.shape for array in arrays}) > 1:
+        raise InvalidInputError(f"the steps of an episode differ in shape: {sorted({each.shape for each in arrays})}")
+    return np.stack(arrays)

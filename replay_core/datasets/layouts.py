@@ -1,0 +1,289 @@
+"""The layouts of other libraries' datasets: how each is recognised, and what its columns mean."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replay_core.datasets import roles, unpacking
+from replay_core.datasets.columns import children_of, fault_of, first_row, has_one_value_a_row, leaves_of, look_up
+from replay_core.datasets.formats import rllib
+from replay_core.datasets.options import Options
+from replay_core.datasets.source import Part
+from replay_core.spec.arrays import to_numpy
+
+
+class Evidence(NamedTuple):
+    """What a layout is recognised by."""
+
+    data: Any  # the columns of the dataset's first part
+    format: str
+    options: Options
+
+
+@dataclass(frozen=True)
+class FileLayout:
+    """One row of `LAYOUTS`. In `marks` and `roles`, "a|b" is the first of these paths that the data has.
+
+    Attributes:
+        marks: The paths that the data must have. Without any, only a reader can name this layout.
+        absent: Roles that no column may be spelt like.
+        test: What else must hold.
+        unpack: Turns one of the reader's parts into parts of plain columns.
+        unpack_steps: The same, but only for reading steps, since the rows make sense as they are.
+        root: The group that holds the steps. Paths may leave it out.
+        roles: Paths, or functions from the data to a nest of paths. Other roles are found by their spellings, except
+            that a layout which names one role about episodes' ends has named them all.
+        alignment: One of `options.ALIGNMENTS`, or None if the layout does not settle it.
+        episode: Whether each part is one whole episode; None if it probably is.
+        ends_are_terminal: An episode that no column ends has terminated.
+        needs_reward: If false, missing rewards are zeros.
+        keeps_action_axis: An integer action of shape (1,) is not a scalar that was saved as a column.
+        ignored: Columns that look like episodes' ends, and add nothing.
+        optional: Columns that a row holds only if `fields` names them.
+    """
+
+    name: str
+    marks: tuple[str, ...] = ()
+    absent: tuple[str, ...] = ()
+    test: Callable[[Evidence], bool] | None = None
+    unpack: Callable[[Part], Iterable[Part]] | None = None
+    unpack_steps: Callable[[Part], Iterable[Part]] | None = None
+    root: str | None = None
+    roles: Mapping[str, Any] = field(default_factory=dict)
+    alignment: str | None = "departure"
+    episode: bool | None = False
+    ends_are_terminal: bool = False
+    needs_reward: bool = True
+    keeps_action_axis: bool = True
+    ignored: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()
+
+    def matches(self, evidence: Evidence) -> bool:
+        data = evidence.data
+        if not self.marks or not all(roles.first_present(data, mark) for mark in self.marks):
+            return False
+        if any(roles.spelt_like(data, role) for role in self.absent):
+            return False
+        return self.test is None or self.test(evidence)
+
+
+def _starts_with_a_reset(evidence: Evidence) -> bool:
+    """Whether the first row has neither an action nor a reward."""
+    columns = leaves_of([evidence.data["action"], evidence.data["reward"]]).values()
+    if any(map(fault_of, columns)):
+        return False
+    rows = [first_row(column) for column in columns]
+    return all(row.size and row.dtype.kind in "biuf" and not np.any(row) for row in rows)
+
+
+def _is_one_dm_env_episode(evidence: Evidence) -> bool:
+    discount = evidence.data["discount"]
+    if evidence.format != "npz" or evidence.options.max_episode_steps is not None:
+        return False
+    if not has_one_value_a_row(discount) or fault_of(discount):
+        return False
+    return _starts_with_a_reset(evidence) and bool(to_numpy(discount[:])[:-1].all())
+
+
+def _is_ogbench(evidence: Evidence) -> bool:
+    """Its names are D4RL's. Who has given all that such a file would need means its terminals as terminals."""
+    names = set(children_of(evidence.data))
+    if not names <= {"observations", "actions", "terminals", "next_observations", *_OGBENCH_STATE}:
+        return False
+    options = evidence.options
+    has_ends = options.max_episode_steps is not None or options.episodes or "next_observations" in names
+    return "qpos" in names or not (has_ends and options.names_role("reward"))
+
+
+def _has_scalar_masks(evidence: Evidence) -> bool:
+    return has_one_value_a_row(evidence.data["masks"])
+
+
+def _dreamer_observation(data: Any) -> Any:
+    """Dreamer puts each key of an observation beside the step's own."""
+    if found := roles.spelt_like(data, "obs"):
+        return found[0]
+    own = {"action", "reward", "discount", "is_first", "is_last", "is_terminal", "reset", "stepid", "logprob", "consec"}
+    state = {"enc", "dyn", "dec", "deter", "stoch", "logit", "log"}  # of the agent
+    return {key: key for key in children_of(data) if key not in own | state and not key.startswith("log_")}
+
+
+def _torchrl_observation(data: Any) -> Any:
+    """Without the usual key, what a step has both before and after."""
+    if look_up(data, "observation") is not None:
+        return "observation"
+    own = {"done", "terminated", "truncated", "reward", "step_count", "is_init", "episode_reward"}
+    after = children_of(look_up(data, "next"))
+    return {key: key for key in children_of(data) if key in after and key not in own}
+
+
+_OGBENCH_STATE = ("qpos", "qvel", "button_states", "oracle_reps")
+_ENDS = ("truncated", "done", "next_obs")
+_DREAMER = {"obs": _dreamer_observation, "first": "is_first", "last": "is_last", "terminated": "is_terminal"}
+_RLDS = {"first": "is_first", "last": "is_last", "terminated": "is_terminal"}
+_TORCHRL = {
+    "obs": _torchrl_observation,
+    "reward": "next/reward|next.reward",
+    "terminated": "next/terminated|next.terminated",
+    "truncated": "next/truncated|next.truncated",
+    "done": "next/done|next.done",
+    "episode": "collector/traj_ids|collector.traj_ids|episode|episode_index|episode_id",
+}
+
+PLAIN = FileLayout("plain columns", alignment=None, keeps_action_axis=False)
+
+# The first that matches is taken.
+LAYOUTS = (
+    FileLayout("Minari", optional=("infos",)),
+    FileLayout(
+        "LeRobot",
+        roles={"reward": "next.reward|reward", "done": "next.done|done", "truncated": "next.truncated|truncated"},
+        ends_are_terminal=True,
+        needs_reward=False,
+        ignored=("episode_index", "frame_index", "next.success"),
+    ),
+    FileLayout(
+        "d3rlpy",
+        marks=("columns", "actions_0", "rewards_0"),
+        unpack=unpacking.d3rlpy,
+        keeps_action_axis=False,
+    ),
+    FileLayout(
+        "Tianshou",
+        marks=("_meta", "last_index"),
+        unpack=unpacking.tianshou,
+        ignored=("info", "policy"),
+    ),
+    FileLayout(
+        "imitation",
+        marks=("obs", "acts", "terminal"),
+        test=lambda evidence: unpacking.has_a_row_for_each_episode(evidence.data),
+        unpack=unpacking.imitation,
+        needs_reward=False,
+    ),
+    FileLayout(
+        "imitation, before 0.4",
+        marks=("obs", "acts", "terminal", "indices"),
+        unpack=unpacking.imitation_npz,
+        needs_reward=False,
+    ),
+    FileLayout(
+        "Stable Baselines expert",
+        marks=("obs", "actions", "episode_starts", "episode_returns"),
+        keeps_action_axis=False,
+        optional=("episode_returns",),
+    ),
+    FileLayout(
+        "RLlib episodes",
+        marks=("item",),
+        test=lambda evidence: rllib.holds_episodes(evidence.data["item"]),
+        unpack=rllib.unpack_episodes,
+    ),
+    FileLayout(
+        "RLlib columns",
+        marks=("obs", "actions", "new_obs"),
+        test=lambda evidence: "eps_id" in evidence.data or rllib.is_packed(evidence.data["obs"]),
+        unpack=rllib.unpack_columns,
+    ),
+    FileLayout(
+        "Isaac Lab",
+        marks=("initial_state", "actions"),
+        unpack=unpacking.isaac_lab,
+        needs_reward=False,
+    ),
+    FileLayout(
+        "ManiSkill",
+        marks=("env_states", "actions", "terminated", "truncated"),
+        roles={"obs": "obs|env_states"},
+        needs_reward=False,
+    ),
+    FileLayout(
+        "TorchRL",
+        marks=("action", "next/done|next/terminated|next.terminated"),
+        unpack_steps=unpacking.env_by_env,
+        roles=_TORCHRL,
+        ignored=("done", "terminated", "truncated", "is_init", "step_count", "next/step_count"),
+    ),
+    FileLayout(
+        "RLDS",
+        marks=("steps/observation", "steps/action"),
+        root="steps",
+        roles=_RLDS,
+        alignment="rlds",
+        episode=True,
+        needs_reward=False,
+    ),
+    FileLayout(
+        "DreamerV3",
+        marks=("stepid", "is_first", "is_last", "action", "reward"),
+        roles=_DREAMER,
+        alignment="mixed",
+        ignored=("reset", "stepid", "consec"),
+    ),
+    FileLayout(
+        "RLDS steps",
+        marks=("observation", "action", "is_first", "is_last"),
+        absent=_ENDS,
+        roles=_RLDS,
+        alignment="rlds",
+        needs_reward=False,
+    ),
+    FileLayout(
+        "Dreamer",
+        marks=("is_first", "action", "reward", "is_terminal|discount"),
+        absent=_ENDS,
+        test=_starts_with_a_reset,
+        roles={**_DREAMER, "not_done": "discount"},
+        alignment="arrival",
+    ),
+    FileLayout(
+        "DrQ-v2",
+        marks=("observation|image", "action", "reward", "discount"),
+        absent=("terminated", *_ENDS),
+        test=_is_one_dm_env_episode,
+        roles={"obs": _dreamer_observation, "not_done": "discount"},
+        alignment="arrival",
+        episode=None,
+    ),
+    FileLayout(
+        "OGBench, compact",
+        marks=("observations", "actions", "terminals", "valids"),
+        unpack_steps=unpacking.mark_invalid_rows,
+        roles={"last": "is_last", "not_done": "masks"},
+        needs_reward=False,
+        ignored=("terminals", "valids"),
+    ),
+    FileLayout(
+        "OGBench, with masks",
+        marks=("terminals", "masks"),
+        absent=("truncated", "done"),
+        test=_has_scalar_masks,
+        roles={"last": "terminals", "not_done": "masks"},
+        keeps_action_axis=False,
+    ),
+    FileLayout(
+        "OGBench",
+        marks=("observations", "actions", "terminals"),
+        test=_is_ogbench,
+        roles={"last": "terminals"},
+        needs_reward=False,
+    ),
+    FileLayout("robomimic", marks=("actions", "states", "dones", "obs"), alignment=None, keeps_action_axis=False),
+    FileLayout(
+        "D4RL",
+        marks=("observations", "actions", "rewards", "terminals"),
+        alignment=None,
+        keeps_action_axis=False,
+    ),
+)
+
+
+def recognise(part: Part, format: str, options: Options) -> FileLayout:
+    if part.layout is not None:
+        return next(layout for layout in LAYOUTS if layout.name == part.layout)
+    if format == "export" or not isinstance(part.data, Mapping):
+        return PLAIN
+    evidence = Evidence(part.data, format, options)
+    return next((layout for layout in LAYOUTS if layout.matches(evidence)), PLAIN)

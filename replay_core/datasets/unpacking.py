@@ -1,0 +1,119 @@
+"""Layouts that are not plain columns. Each function turns a part, as its file has it, into parts that are."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from replay_core.datasets.columns import Converted, Rows, count_rows, fault_of, leaves_of, look_up, map_leaves, rows_of
+from replay_core.datasets.source import Part
+from replay_core.errors import InvalidInputError
+from replay_core.spec.arrays import to_numpy
+
+
+def episode_part(data: dict[str, Any], steps: int, terminated: Any, label: str) -> Part:
+    """An episode for which the file says only once whether it terminated."""
+    flags = np.zeros(steps, bool)
+    flags[-1:] = bool(terminated)
+    return Part({**data, "terminated": flags}, label, episode=True)
+
+
+def d3rlpy(part: Part) -> Iterator[Part]:
+    """Arrays such as `actions_7`, and `observations_7_0` for a member of a tuple."""
+    names = [name.decode() if isinstance(name, bytes) else name for name in part.data["columns"][:]]
+    for index in range(int(part.settings["num_episodes"].value())):
+        data = {name: _d3rlpy_column(part.data, f"{name}_{index}") for name in names if name != "terminated"}
+        terminated = part.settings[f"terminated_{index}"].value()
+        yield episode_part(data, count_rows(data), terminated, f"episode {index}")
+
+
+def _d3rlpy_column(arrays: dict[str, Any], name: str) -> Any:
+    if f"{name}_0" not in arrays:
+        return arrays[name]
+    members = (f"{name}_{index}" for index in itertools.count())
+    return [arrays[member] for member in itertools.takewhile(arrays.__contains__, members)]
+
+
+def tianshou(part: Part) -> Iterator[Part]:
+    """A ring for each env, all in the same arrays. Only the slots in use hold steps."""
+    slots = _without_pickles(part.data["_meta"], keep=("obs", "act", "obs_next"))
+    newest = part.data["last_index"][:].tolist()
+    if "_lengths" in part.data:
+        rings = list(zip(part.data["_offset"][:].tolist(), part.data["_lengths"][:].tolist()))
+    else:
+        rings = [(0, int(part.settings["_size"]))]
+    for env, ((start, size), last) in enumerate(zip(rings, newest)):
+        if size:
+            newer = last + 1 - start
+            yield Part(rows_of(slots, last + 1, size - newer), f"env {env}", continues=False)
+            yield Part(rows_of(slots, start, newer), f"env {env}")
+
+
+def _without_pickles(group: dict[str, Any], keep: tuple[str, ...] = ()) -> dict[str, Any]:
+    kept = {}
+    for name, member in group.items():
+        if isinstance(member, dict) and name not in keep:
+            member = _without_pickles(member)
+        if name in keep or (member != {} and not fault_of(member)):
+            kept[name] = member
+    return kept
+
+
+def has_a_row_for_each_episode(data: Any) -> bool:
+    """Whether the first row has one observation more than actions."""
+    if not all(hasattr(data[name], "cells") and data[name].shape[0] for name in ("obs", "acts")):
+        return False
+    obs, actions = (data[name].shape[1:2] for name in ("obs", "acts"))
+    return bool(obs and actions) and obs[0] == actions[0] + 1 and "next_obs" not in data
+
+
+def imitation(part: Part) -> Iterator[Part]:
+    """A Hugging Face dataset with a row for each episode. Its `infos` are pickles in JSON, and stay unread."""
+    names = [name for name in ("obs", "acts", "rews") if name in part.data]
+    cells = zip(*(part.data[name].cells() for name in names))
+    for index, (arrays, terminated) in enumerate(zip(cells, part.data["terminal"][:])):
+        data = dict(zip(names, arrays))
+        yield episode_part(data, len(data["acts"]), terminated, f"episode {index}")
+
+
+def imitation_npz(part: Part) -> Iterator[Part]:
+    """Episodes joined, each with its final observation. `indices` says where the actions are to be split."""
+    arrays = part.data
+    edges = [0, *to_numpy(arrays["indices"][:]).astype(int).tolist(), arrays["acts"].shape[0]]
+    if arrays["obs"].shape[0] != edges[-1] + len(edges) - 1 or edges != sorted(edges):
+        raise InvalidInputError(f"indices does not split {arrays['obs'].shape[0]} observations and {edges[-1]} actions")
+    terminals = to_numpy(arrays["terminal"][:])
+    for index, (start, stop) in enumerate(itertools.pairwise(edges)):
+        data = {name: Rows(arrays[name], start, stop - start) for name in ("acts", "rews") if name in arrays}
+        data["obs"] = Rows(arrays["obs"], start + index, stop - start + 1)
+        yield episode_part(data, stop - start, terminals[index], f"episode {index}")
+
+
+def isaac_lab(part: Part) -> Iterator[Part]:
+    """`states` are those after each step, and `initial_state` the one before the first. A success ends a demo."""
+    data = dict(part.data)
+    initial = data.pop("initial_state")
+    if "states" in data and leaves_of(data["states"]).keys() == leaves_of(initial).keys():
+        data["states"] = map_leaves(lambda first, rest: np.concatenate([first[:1], rest[:]]), initial, data["states"])
+    if "dones" in data or "terminated" in data:
+        yield Part(data, episode=True)
+    else:
+        yield episode_part(data, count_rows(data["actions"]), part.settings.get("success", False), "")
+
+
+def env_by_env(part: Part) -> Iterator[Part]:
+    """TorchRL's batch axes, such as [envs, time], end with time. Its flags have one more axis, of length 1."""
+    flags = [look_up(part.data, path) for path in ("next/done", "next/terminated", "next.terminated")]
+    envs = next(tuple(flag.shape[:-2]) for flag in flags if flag is not None)
+    if not envs:
+        yield Part(part.data, episode=part.episode, continues=part.continues)
+        return
+    for env in np.ndindex(*envs):
+        data = map_leaves(lambda column, env=env: to_numpy(column[env[0] : env[0] + 1])[(0, *env[1:])], part.data)
+        yield Part(data, f"env {', '.join(map(str, env))}", continues=False)
+
+
+def mark_invalid_rows(part: Part) -> Iterator[Part]:
+    """OGBench's `valids` is 0 in the row of an episode's final observation."""
+    yield Part({**part.data, "is_last": Converted(part.data["valids"], np.logical_not)}, continues=part.continues)
