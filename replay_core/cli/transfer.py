@@ -46,6 +46,11 @@ def add_commands(add: AddCommand) -> None:
     add_service(parser, checkpoints=True)
     parser.add_argument("table", metavar="TABLE", help="the table's name")
     parser.add_argument("path", metavar="FILE", help="ending in .npz, .h5, .hdf5 or .parquet; replaced if it exists")
+    parser.add_argument(
+        "--packed",
+        action=argparse.BooleanOptionalAction,
+        help="keep the table's sharing and compression, or write plain arrays (default: packed if much smaller)",
+    )
     parser.add_argument("--quiet", action="store_true", help="show no progress")
     parser.set_defaults(run=_export)
 
@@ -127,7 +132,14 @@ def _load(arguments: argparse.Namespace) -> None:
 def _export(arguments: argparse.Namespace) -> None:
     with open_service(arguments) as client:
         progress = False if arguments.quiet else None
-        count = rc.export(client, arguments.table, arguments.path, progress=progress, timeout=arguments.timeout)
+        count = rc.export(
+            client,
+            arguments.table,
+            arguments.path,
+            packed=arguments.packed,
+            progress=progress,
+            timeout=arguments.timeout,
+        )
     print(f"exported {count} items to {arguments.path}")
 
 

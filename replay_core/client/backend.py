@@ -93,6 +93,10 @@ class Backend(abc.ABC):
     def delete(self, table: str, keys: np.ndarray, deadline: Deadline) -> int: ...
 
     @abc.abstractmethod
+    def fetch_packed(self, table: str, keys: np.ndarray, deadline: Deadline) -> list[SampleResult]:
+        """Like `fetch`, with `PackedItems` as the data: a result for each shard that has some of the keys."""
+
+    @abc.abstractmethod
     def clear(self, table: str, deadline: Deadline) -> None: ...
 
     @abc.abstractmethod

@@ -18,6 +18,7 @@ from replay_core.engine.intake import HeldBlobs
 from replay_core.errors import ClosedError
 from replay_core.protocol.calls import Blocked, SampleRequest, SampleResult, TableStatus, Update
 from replay_core.spec.table import TableInfo
+from replay_core.storage.packed import pack
 from replay_core.storage.reading import read
 from replay_core.waiting import SLICE, Deadline
 
@@ -65,6 +66,9 @@ class Embedded(Backend):
 
     def delete(self, table: str, keys: np.ndarray, deadline: Deadline) -> int:
         return self._engine.delete(table, keys)
+
+    def fetch_packed(self, table: str, keys: np.ndarray, deadline: Deadline) -> list[SampleResult]:
+        return [self._engine.fetch(table, keys, pack)]
 
     def clear(self, table: str, deadline: Deadline) -> None:
         self._report()

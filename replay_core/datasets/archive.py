@@ -1,4 +1,4 @@
-"""The layout of an export, which is the same in every file format.
+"""Version 1 of the export: plain arrays, laid out alike in every file format.
 
 A JSON manifest describes the items. Each field is a *stream*: the values of all items, one after another. A field
 whose shape varies has a second stream with each item's shape, and one more stream holds the priorities.
@@ -17,8 +17,10 @@ from replay_core.datasets.faults import decoding
 from replay_core.datasets.source import Part, Source
 from replay_core.errors import InvalidInputError
 from replay_core.limits import check_int
+from replay_core.spec import tree
 from replay_core.spec.arrays import STR, is_text
 from replay_core.spec.signature import Field, Signature
+from replay_core.storage.reading import Block, assemble, split
 
 VERSION = 1
 MANIFEST = "replay_core"
@@ -57,13 +59,37 @@ def _column_names(signature: Signature) -> list[str]:
     return [f"field_{index}" for index in range(len(signature.names))]
 
 
+def columns_of_blocks(signature: Signature, blocks: Sequence[Block], count: int) -> list[np.ndarray]:
+    """The fields of items that were read. The column of a field whose shape varies is an array of the items' arrays."""
+    if not signature.ragged:
+        block = assemble(blocks, count)
+        return tree.flatten_as(signature.node, block.signature.nest(block.arrays))
+    items = [tree.flatten_as(signature.node, item) for item in split(blocks, count)]
+    columns = []
+    for values, field in zip(zip(*items), signature.fields):
+        cells = [np.asarray(value, object if isinstance(value, (str, bytes)) else None) for value in values]
+        columns.append(_array_of(cells) if None in field.shape else np.stack(cells))
+    return columns
+
+
+def _array_of(cells: Sequence[np.ndarray]) -> np.ndarray:
+    column = np.empty(len(cells), object)
+    for index, cell in enumerate(cells):
+        column[index] = cell
+    return column
+
+
 class Archive:
     def __init__(self, signature: Signature | None, names: Sequence[str] | None = None) -> None:
         """A table that never held an item has no signature."""
-        self.signature, self.items, self._largest = signature, 0, 1
-        self._fields = signature.fields if signature else ()
-        names = names or (_column_names(signature) if signature else [])
-        self._values = [_stream_of(name, field) for name, field in zip(names, self._fields, strict=True)]
+        self.signature = signature
+        self.items = 0
+        self._largest = 1  # the bytes of the largest item
+        self._fields: Sequence[Field] = ()
+        if signature is not None:
+            self._fields = signature.fields
+            names = names or _column_names(signature)
+        self._values = [_stream_of(name, field) for name, field in zip(names or (), self._fields, strict=True)]
         self._shapes = {
             stream.name: Stream(f"{stream.name}.shape", np.dtype(np.int64), (len(field.shape),))
             for stream, field in zip(self._values, self._fields)
@@ -72,19 +98,17 @@ class Archive:
         self._priority = Stream("item.priority", np.dtype(np.float64), ())
         self.streams = [*self._values, *self._shapes.values(), self._priority]
 
-    def batch_size(self) -> int:
-        """Items that fit a chunk, if none is larger than the largest so far."""
-        return min(max(CHUNK_BYTES // self._largest, 1), _MAX_BATCH)
-
-    def write(self, sink: Sink, columns: Sequence[Any], priorities: np.ndarray) -> None:
-        """The column of a field whose shape varies is a list of the items' arrays."""
-        ones, sizes = np.ones(len(priorities), np.int64), np.full(len(priorities), 8)
+    def write(self, sink: Sink, columns: Sequence[np.ndarray], priorities: np.ndarray) -> None:
+        """`columns` are as `columns_of_blocks` gives them."""
+        ones = np.ones(len(priorities), np.int64)
+        sizes = np.full(len(priorities), priorities.itemsize)
         shapes = []
         for stream, field, column in zip(self._values, self._fields, columns):
-            entries, counts = column, ones
+            entries = column
+            counts = ones
             if stream.varying:
                 shapes.append(np.array([each.shape for each in column], np.int64))
-                counts = shapes[-1][:, : len(field.shape) - len(stream.shape)].prod(1)
+                counts = _count_entries(shapes[-1], stream)
                 entries = np.concatenate([each.reshape(n, *stream.shape) for each, n in zip(column, counts.tolist())])
             if is_text(field.dtype):
                 sizes += [size_of(np.asarray(each, object)) for each in column]
@@ -94,59 +118,63 @@ class Archive:
             sink.append(stream, entries, counts)
         for stream, entries in zip(self.streams[len(self._values) :], [*shapes, priorities]):
             sink.append(stream, entries, ones)
-        self.items, self._largest = self.items + len(priorities), max(self._largest, int(sizes.max()))
+        self.items += len(priorities)
+        self._largest = max(self._largest, int(sizes.max()))
 
     def manifest(self, table: str) -> str:
-        return json.dumps(
-            {
-                "version": VERSION,
-                "table": table,
-                "items": self.items,
-                "largest_item": self._largest,
-                "signature": self.signature and self.signature.to_json(),
-                "columns": [stream.name for stream in self._values],
-            }
-        )
+        described = {
+            "version": VERSION,
+            "table": table,
+            "items": self.items,
+            "largest_item": self._largest,
+            "signature": self.signature and self.signature.to_json(),
+            "columns": [stream.name for stream in self._values],
+        }
+        return json.dumps(described)
 
-    def read(self, open_stream: Callable[[Stream], Take]) -> Iterator[Part]:
-        """Batches of items. The column of a field whose shape varies is an array of the items' arrays."""
+    @classmethod
+    def from_manifest(cls, described: dict[str, Any]) -> "Archive":
+        archive = cls(described["signature"] and Signature.from_json(described["signature"]), described["columns"])
+        archive.items = check_int("the number of items", described["items"], 0)
+        archive._largest = check_int("the largest item's size", described["largest_item"])
+        return archive
+
+    def source(self, open_stream: Callable[[Stream], Take]) -> Source:
+        fields = self.signature and self.signature.spec()
+        return Source("export", lambda: self._read(open_stream), rows=self.items, fields=fields)
+
+    def _read(self, open_stream: Callable[[Stream], Take]) -> Iterator[Part]:
         with decoding("the export"):
             take = {stream.name: open_stream(stream) for stream in self.streams}
-        for start in range(0, self.items if self.signature else 0, self.batch_size()):
-            count = min(self.batch_size(), self.items - start)
+        if self.signature is None:
+            return
+        batch_size = min(max(CHUNK_BYTES // self._largest, 1), _MAX_BATCH)
+        for start in range(0, self.items, batch_size):
+            count = min(batch_size, self.items - start)
             with decoding(f"the export's items from {start} on"):
                 columns = [self._read_field(take, *pair, count) for pair in zip(self._values, self._fields)]
                 priorities = take[self._priority.name](count, count).reshape(count)
-            yield Part(self.signature and self.signature.nest(columns), priorities=priorities)
+            yield Part(self.signature.nest(columns), priorities=priorities)
 
     def _read_field(self, take: dict[str, Take], stream: Stream, field: Field, count: int) -> np.ndarray:
         counts = np.ones(count, np.int64)
         if stream.varying:
             shapes = take[self._shapes[stream.name].name](count, count).reshape(count, len(field.shape))
-            counts = shapes[:, : len(field.shape) - len(stream.shape)].prod(1)
-        entries = take[stream.name](count, total := int(counts.sum())).reshape(total, *stream.shape)
+            counts = _count_entries(shapes, stream)
+        total = int(counts.sum())
+        entries = take[stream.name](count, total).reshape(total, *stream.shape)
         if not is_text(field.dtype):
             entries = entries.astype(stream.dtype, casting="equiv", copy=False).view(field.dtype)
         if not stream.varying:
             return entries
-        column = np.empty(count, object)
-        for index, each in enumerate(np.split(entries, np.cumsum(counts)[:-1])):
-            column[index] = each.reshape(shapes[index])
-        return column
+        pieces = np.split(entries, np.cumsum(counts)[:-1])
+        return _array_of([piece.reshape(shape) for piece, shape in zip(pieces, shapes)])
 
 
-def source_of(manifest: str | bytes, open_stream: Callable[[Stream], Take]) -> Source:
-    with decoding("the export's manifest"):
-        value = json.loads(manifest)
-        if value["version"] != VERSION:
-            raise InvalidInputError(
-                f"the export has format version {value['version']!r}, and this replay-core reads version {VERSION}"
-            )
-        archive = Archive(value["signature"] and Signature.from_json(value["signature"]), value["columns"])
-        archive.items = check_int("the number of items", value["items"], 0)
-        archive._largest = check_int("the largest item's size", value["largest_item"])
-    fields = archive.signature and archive.signature.spec()
-    return Source("export", lambda: archive.read(open_stream), rows=archive.items, fields=fields)
+def _count_entries(shapes: np.ndarray, stream: Stream) -> np.ndarray:
+    """For each item. The axes up to the last one that varies are flattened."""
+    flattened_axes = shapes.shape[1] - len(stream.shape)
+    return shapes[:, :flattened_axes].prod(1)
 
 
 def plain_arrays(stream: Stream) -> list[tuple[str, np.dtype, tuple[int, ...]]]:

@@ -5,27 +5,34 @@ import os
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from replay_core.checkpoint.files import sync_file, sync_folder
 from replay_core.client import batches
 from replay_core.client.client import TableClient
-from replay_core.datasets.archive import Archive, Sink, Stream
+from replay_core.datasets.archive import Archive, Sink, Stream, columns_of_blocks
 from replay_core.datasets.columns import CHUNK_BYTES, leaves_of, size_of
 from replay_core.datasets.faults import MissingFileError
 from replay_core.datasets.formats.hdf5 import Hdf5Sink
 from replay_core.datasets.formats.npz import NpzSink
 from replay_core.datasets.formats.parquet import ParquetSink
+from replay_core.datasets.packed_archive import STREAMS as PACKED_STREAMS
+from replay_core.datasets.packed_archive import PackedWriter
 from replay_core.datasets.progress import Progress
 from replay_core.errors import InvalidInputError, SignatureError
+from replay_core.limits import MAX_BATCH_BYTES
 from replay_core.protocol.calls import SampleResult
-from replay_core.spec import tree
 from replay_core.spec.signature import Field, Signature
-from replay_core.storage.reading import split
+from replay_core.storage.layout import RAW, TEXT
+from replay_core.storage.packed import PackedItems
+from replay_core.storage.reading import read
 from replay_core.sync import ensure
 
+PACKED_CHUNK_BYTES = 2**22
+_BYTES_TO_FETCH_AN_ITEM = 256  # beside its data
+_JUDGED_ITEMS = 8
+_WORTH_PACKING = 2.5  # times the table's size; one-step transitions, which hold each observation twice, stay below it
 _SINKS: dict[str, Callable[[Path, Sequence[Stream], int, contextlib.ExitStack], Sink]] = {
     ".npz": NpzSink,
     ".h5": Hdf5Sink,
@@ -39,6 +46,7 @@ def export(
     table: str,
     path: "str | os.PathLike[str]",
     *,
+    packed: bool | None = None,
     progress: bool | None = None,
     timeout: float | None = None,
 ) -> int:
@@ -48,6 +56,9 @@ def export(
     it is whole. The table stays in use: items that come meanwhile, or go before they are read, are left out.
 
     Args:
+        packed: Keep the table's sharing and compression, in a form that only `load` reads. False gives a plain array
+            for each field, which the format's own library reads too. By default, packed if the table holds coded
+            frames, or if plain arrays would be several times its size.
         progress: Whether to show it; by default, if standard error is a terminal.
         timeout: For each call to the service.
     """
@@ -60,50 +71,82 @@ def export(
         raise InvalidInputError(f"{os.fspath(path)} is a folder")
     keys = client.keys(table, timeout=timeout)
     info = client.info(table, timeout=timeout)
+    fetcher = _Fetcher(client, table, timeout)
     if info.flexible:
-        signature = _common_signature(table, _fetch(client, table, keys, timeout))
+        signature = _common_signature(table, fetcher.batches(keys))
     else:
         signature = None if info.signature is None else Signature.of_spec(info.signature)
+    if packed is None:
+        packed = not info.flexible and _is_worth_packing(fetcher, keys, info.bytes)
     archive = Archive(signature)
+    packer = PackedWriter(signature) if packed and signature and len(keys) else None
 
     def write(scratch: Path, stack: contextlib.ExitStack) -> None:
-        sink = make_sink(scratch, archive.streams, len(keys), stack)
         with Progress(f"exporting {table!r}", "items", len(keys), progress) as shown:
-            for drawn in _fetch(client, table, keys, timeout) if signature else ():
+            if packer is None:
+                sink = make_sink(scratch, archive.streams, len(keys), stack)
+            else:
+                sink = make_sink(scratch, PACKED_STREAMS, 1, stack)
+            for drawn in fetcher.batches(keys, packed=packer is not None) if signature else ():
                 priorities = batches.info_of(drawn.info).priority
-                archive.write(sink, _columns(archive, drawn), priorities)
+                if packer is not None:
+                    packer.write(sink, drawn.data, priorities)
+                elif signature is not None:
+                    archive.write(sink, columns_of_blocks(signature, drawn.data, len(priorities)), priorities)
                 shown.advance(len(priorities))
-        sink.finish(archive.manifest(table))
+        sink.finish((packer or archive).manifest(table))
 
     _write_atomically(target, write)
-    return archive.items
+    return (packer or archive).items
 
 
-def _fetch(client: TableClient, table: str, keys: np.ndarray, timeout: float | None) -> Iterator[SampleResult]:
-    """Like `scan`, but with each item's own shapes, and in batches that are sized by their bytes."""
-    start = 0
-    count = 1
-    while start < len(keys):
-        deadline = client._state.begin(f"export of {table!r}", timeout)
-        drawn = client._backend.fetch(table, keys[start : start + count], deadline)
-        start += count
-        if live := drawn.info.shape[1]:
-            item_bytes = sum(size_of(array) for block in drawn.data for array in block.arrays) // live
-            count = min(max(CHUNK_BYTES // (item_bytes + 256), 1), 8 * count)
-            yield drawn
+class _Fetcher:
+    def __init__(self, client: TableClient, table: str, timeout: float | None) -> None:
+        self._client = client
+        self._table = table
+        self._timeout = timeout
+
+    def batches(self, keys: np.ndarray, packed: bool = False) -> Iterator[SampleResult]:
+        """Like `scan`, but with each item's own shapes, and in batches that are sized by their bytes."""
+        backend = self._client._backend
+        start = 0
+        count = 1
+        while start < len(keys):
+            deadline = self._client._state.begin(f"export of {self._table!r}", self._timeout)
+            chosen = keys[start : start + count]
+            start += count
+            if packed:
+                results = backend.fetch_packed(self._table, chosen, deadline)
+            else:
+                results = [backend.fetch(self._table, chosen, deadline)]
+            for drawn in results:
+                if drawn.info.shape[1]:
+                    count = min(_items_that_fit(drawn), 8 * len(chosen))
+                    yield drawn
 
 
-def _columns(archive: Archive, drawn: SampleResult) -> list[Any]:
-    signature: Any = archive.signature
-    if not signature.ragged:
-        return tree.flatten_as(signature.node, batches.stack(batches.info_of(drawn.info), drawn.data).data)
-    items = [tree.flatten_as(signature.node, item) for item in split(drawn.data, drawn.info.shape[1])]
-    columns = [[_as_array(value) for value in column] for column in zip(*items)]
-    return [column if None in field.shape else np.stack(column) for column, field in zip(columns, signature.fields)]
+def _items_that_fit(drawn: SampleResult) -> int:
+    """How many items like these make one chunk."""
+    count = drawn.info.shape[1]
+    if not isinstance(drawn.data, PackedItems):
+        nbytes = sum(size_of(array) for block in drawn.data for array in block.arrays)
+        return max(CHUNK_BYTES // (nbytes // count + _BYTES_TO_FETCH_AN_ITEM), 1)
+    decoded = max(layout.signature.nbytes for layout in drawn.data.layouts)  # the service limits a batch by this
+    most = MAX_BATCH_BYTES // 2 // max(decoded, 1)
+    return max(min(PACKED_CHUNK_BYTES // (len(drawn.data.data) // count + _BYTES_TO_FETCH_AN_ITEM), most), 1)
 
 
-def _as_array(value: Any) -> np.ndarray:
-    return np.asarray(value, object if isinstance(value, (str, bytes)) else None)
+def _is_worth_packing(fetcher: _Fetcher, keys: np.ndarray, stored_bytes: int) -> bool:
+    """Judged by a few items from all over the table."""
+    sizes = []
+    for key in keys[:: len(keys) // _JUDGED_ITEMS + 1]:
+        for drawn in fetcher.batches(np.array([key]), packed=True):
+            view = drawn.data.open()
+            layout = view.layouts[view.layout_of[0] if len(view.layout_of) else 0]
+            if any(place.codec not in (RAW, TEXT) for place in layout.places):
+                return True
+            sizes.append(sum(array.nbytes for block in read(view) for array in block.arrays))
+    return bool(sizes) and sum(sizes) / len(sizes) * len(keys) > _WORTH_PACKING * stored_bytes
 
 
 def _common_signature(table: str, fetched: Iterator[SampleResult]) -> Signature | None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from replay_core.client.client import TableClient
+from replay_core.client.pending import PendingBlobs
 from replay_core.datasets.columns import count_rows, fields_of, is_ragged, leaves_of, map_leaves
 from replay_core.datasets.counting import ItemCounter
 from replay_core.datasets.dataset import Dataset
@@ -21,6 +22,7 @@ from replay_core.errors import InvalidInputError, warn
 from replay_core.spec import arrays, tree
 from replay_core.spec.kinds import Episodes, ItemKind, Sequences, Transitions
 from replay_core.spec.signature import Field, Signature
+from replay_core.storage.store import BlobStore
 from replay_core.sync import ensure
 from replay_core.writers.env.offline import FlatWriter
 
@@ -78,10 +80,12 @@ def load(
             rows = _check_dataset(dataset, intake, item, transform)
             shown = Progress(f"loading {table!r}", "rows", rows, progress)
             job = _Job(dataset, intake, rows, transform, Priorities(priorities), shown)
-            if item is None:
-                _load_rows(job)
-            else:
+            if item is not None:
                 _load_steps(job, item)
+            elif _can_stay_packed(job):
+                _load_packed(job)
+            else:
+                _load_rows(job)
 
     def load_from(dataset: Dataset) -> int:
         intake = Intake(client, table, evict, timeout)
@@ -115,6 +119,36 @@ class _Job:
     transform: Transform
     priorities: Priorities
     progress: Progress
+
+
+def _can_stay_packed(job: _Job) -> bool:
+    reader = job.dataset._reader
+    if reader.source.packed is None or reader.options.fields is not None or job.transform is not None:
+        return False
+    if job.priorities.column is not None or callable(job.priorities.given):
+        return False
+    return job.intake.info.flexible or reader.source.packed.fits(job.intake.rules().signature)
+
+
+def _load_packed(job: _Job) -> None:
+    """As a writer does: the items wait in a store of blobs, of which each shared one is sent once."""
+    intake = job.intake
+    intake.check_room(job.rows or 0)
+    job.priorities.check_count(job.rows or 0)
+    store = BlobStore()
+    inserter = intake.client._backend.inserter(store)
+
+    def send() -> None:
+        for view, priorities in job.dataset._reader.packed_views(store):
+            count = len(priorities)
+            if job.priorities.given is not None:
+                priorities = job.priorities.take(count)
+            intake.put(inserter, PendingBlobs(view), intake.rules().check_priorities(priorities, count))
+            intake.check_nothing_evicted()
+            job.progress.advance(count)
+
+    with job.progress:
+        ensure(send, inserter.close)
 
 
 def _load_rows(job: _Job) -> None:

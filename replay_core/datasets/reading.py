@@ -17,6 +17,8 @@ from replay_core.datasets.step_plan import StepPlan
 from replay_core.datasets.summary import Summary
 from replay_core.datasets.unfolding import unfold
 from replay_core.errors import ClosedError
+from replay_core.storage.packed import ItemView
+from replay_core.storage.store import BlobStore
 
 
 class Reader:
@@ -38,10 +40,18 @@ class Reader:
                 next(parts, None)
         return self._layout or layouts.PLAIN
 
-    def _raw_parts(self, peek: bool) -> Iterator[Part]:
-        """With `peek`, an iterator gives only its first part, and keeps it for the load."""
+    def _check_open(self) -> None:
         if self.is_closed:
             raise ClosedError(f"{self._name} is closed")
+
+    def packed_views(self, store: BlobStore) -> Iterator[tuple[ItemView, np.ndarray]]:
+        """Of a packed export: its items as blobs of `store`, and their priorities."""
+        self._check_open()
+        return self.source.packed.views(store)
+
+    def _raw_parts(self, peek: bool) -> Iterator[Part]:
+        """With `peek`, an iterator gives only its first part, and keeps it for the load."""
+        self._check_open()
         if self._iterator is None:
             yield from self.source.parts()
             return

@@ -33,7 +33,7 @@ class Source:
     rows: int | None = None  # this and the next two where they are known without a walk over the parts
     episodes: int | None = None
     fields: Any = None
-    packed: Any = None  # for a packed export, a function that yields its chunks
+    packed: Any = None  # the `PackedReader` of a packed export
 
 
 def refuse_split(split: str | None) -> None:

@@ -40,6 +40,7 @@ def test_every_type_and_nesting_comes_back_equal(serve_both, tmp_path, suffix):
 
 
 @formats
+@pytest.mark.filterwarnings("ignore:update_priorities changes no draw")
 @pytest.mark.parametrize("kind", [rc.Episodes(), rc.Sequences(3), rc.Transitions(2, frame_stack=2)], ids=type)
 def test_items_of_an_env_writer_come_back_equal(tmp_path, suffix, kind, monkeypatch):
     monkeypatch.setattr(archive, "CHUNK_BYTES", 250)
@@ -157,7 +158,7 @@ def test_version_1_stays_readable(suffix):
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [({"version": 2}, "format version 2"), ({"items": 4}, "too few rows"), ({"columns": ["x"]}, "manifest")],
+    [({"version": 3}, "format version 3"), ({"items": 4}, "too few rows"), ({"columns": ["x"]}, "manifest")],
 )
 def test_a_manifest_that_does_not_fit_is_refused(tmp_path, change, cause):
     with zipfile.ZipFile(FIXTURES / "items-v1.npz") as old, zipfile.ZipFile(tmp_path / "a.npz", "w") as new:

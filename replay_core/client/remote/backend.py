@@ -126,6 +126,9 @@ class Remote(Backend):
     def delete(self, table: str, keys: np.ndarray, deadline: Deadline) -> int:
         return int(self._call(Request(delete={"table": table, "keys": keys.tobytes()}), deadline).count)
 
+    def fetch_packed(self, table: str, keys: np.ndarray, deadline: Deadline) -> list[SampleResult]:
+        return self._call(Request(fetch={"table": table, "keys": keys.tobytes()}), deadline, take=_copy_packed)
+
     def clear(self, table: str, deadline: Deadline) -> None:
         self._call(Request(clear={"table": table}), deadline)
 
@@ -225,6 +228,10 @@ def _unpack(reply: Any, payload: np.ndarray) -> list[SampleResult]:
     for part in parts:
         part.data = read(part.data.open())
     return parts
+
+
+def _copy_packed(reply: Any, payload: np.ndarray) -> list[SampleResult]:
+    return codec.get_results(reply.drawn, payload.copy())
 
 
 def _copy_keys(reply: Any, payload: np.ndarray) -> np.ndarray:

@@ -88,6 +88,12 @@ class Sharded(Backend):
         calls = {s: functools.partial(self._shards[s].delete, table, untag(keys[own])) for s, own in rows.items()}
         return sum(self._pool.each(calls, deadline, needed=True).values())
 
+    def fetch_packed(self, table: str, keys: np.ndarray, deadline: Deadline) -> list[SampleResult]:
+        rows = by_shard(keys, len(self._shards))
+        calls = {s: functools.partial(self._shards[s].fetch_packed, table, untag(keys[own])) for s, own in rows.items()}
+        results = self._pool.each(calls, deadline, needed=True)
+        return [result for shard in sorted(results) for result in results[shard]]
+
     def clear(self, table: str, deadline: Deadline) -> None:
         # If a shard is away, the call fails before any other is cleared.
         self._pool.ask_all(lambda shard, own: self._shards[shard].status([table], (), own), deadline, needed=True)

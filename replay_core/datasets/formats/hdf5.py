@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from replay_core.datasets import archive
+from replay_core.datasets import archive, archive_versions
 from replay_core.datasets.faults import decoding, require
 from replay_core.datasets.formats import groups
 from replay_core.datasets.source import Source
@@ -80,7 +80,7 @@ def open_file(path: Path, split: str | None, stack: contextlib.ExitStack) -> Sou
         file = stack.enter_context(h5py.File(path, "r"))
         if archive.MANIFEST not in file.attrs or split is not None:
             return groups.source_of("hdf5", Hdf5Group(file), split)
-        return archive.source_of(
+        return archive_versions.source_of(
             file.attrs[archive.MANIFEST], lambda stream: archive.take_from_arrays(stream, lambda n: Hdf5Column(file[n]))
         )
 

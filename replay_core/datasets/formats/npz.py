@@ -12,7 +12,7 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from replay_core.datasets import archive
+from replay_core.datasets import archive, archive_versions
 from replay_core.datasets.columns import nest_by_slashes
 from replay_core.datasets.faults import decoding
 from replay_core.datasets.formats import groups
@@ -152,7 +152,7 @@ def open_npz(path: Path, split: str | None, stack: contextlib.ExitStack) -> Sour
             return NpyColumn(lambda: file.open(member), member.file_size, f"array {name}", stack)
 
     if manifest is not None and split is None:
-        return archive.source_of(manifest, lambda stream: archive.take_from_arrays(stream, column_named))
+        return archive_versions.source_of(manifest, lambda stream: archive.take_from_arrays(stream, column_named))
     arrays = [name[:-4] for name in names if name.endswith(".npy") and not name.startswith("__MACOSX/")]
     if not arrays:
         is_torch = any(name.endswith("data.pkl") for name in names)

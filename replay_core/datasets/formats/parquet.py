@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from replay_core.datasets import archive
+from replay_core.datasets import archive, archive_versions
 from replay_core.datasets.columns import CHUNK_BYTES, leaves_of, nest_by_slashes
 from replay_core.datasets.faults import decoding, naming, require
 from replay_core.datasets.formats.arrow import (
@@ -102,7 +102,7 @@ def open_file(path: Path, stack: contextlib.ExitStack) -> Source:
         file = stack.enter_context(parquet.ParquetFile(open_native(path, stack), **options))
         manifest = (file.metadata.metadata or {}).get(archive.MANIFEST.encode())
         if manifest is not None:
-            return archive.source_of(manifest, lambda stream: _take_from(file, stream))
+            return archive_versions.source_of(manifest, lambda stream: _take_from(file, stream))
         data = _columns_of(file, stack)
     return Source("parquet", lambda: [Part(data)])
 
@@ -207,7 +207,9 @@ class ParquetSink:
         self._types = itertools.cycle(self._schema.types)
         self._columns: list[Any] = []  # of the batch that is being given
         self._file = stack.enter_context(pyarrow().OSFile(os.fsencode(path), "wb"))
-        writer = parquet.ParquetWriter(self._file, self._schema, use_dictionary=False, write_page_checksum=True)
+        numbers = [stream.name for stream in streams if not is_text(stream.dtype)]  # of text, they would repeat cells
+        options = {"use_dictionary": False, "write_page_checksum": True, "write_statistics": numbers}
+        writer = parquet.ParquetWriter(self._file, self._schema, **options)
         self._writer = stack.enter_context(writer)
 
     def append(self, stream: archive.Stream, entries: np.ndarray, counts: np.ndarray) -> None:

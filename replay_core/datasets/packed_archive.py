@@ -1,0 +1,200 @@
+"""Version 2 of the export: items as a table stores them, with each shared blob once and frames still coded.
+
+The file is a series of *chunks*, each an entry of every stream below. A chunk is `PackedItems`, except that a shared
+blob which a recent chunk had is replaced by its number there. The shared blobs of all chunks are numbered in one run,
+repeats included, and a chunk says how far back the chunks after it may refer.
+"""
+
+import collections
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replay_core.datasets.archive import Sink, Stream, Take, columns_of_blocks
+from replay_core.datasets.columns import CHUNK_BYTES
+from replay_core.datasets.faults import decoding
+from replay_core.datasets.source import Part, Source
+from replay_core.errors import InvalidInputError
+from replay_core.limits import check_int
+from replay_core.spec.arrays import BYTES
+from replay_core.spec.signature import Signature
+from replay_core.storage.layout import parse_layout
+from replay_core.storage.packed import NO_INT32, ItemView, PackedItems
+from replay_core.storage.reading import read
+from replay_core.storage.store import BlobStore
+
+VERSION = 2
+_REMEMBERED_BYTES = 2**26
+_BYTES_TO_REMEMBER_A_BLOB = 120  # a bytes object and a dict's entry
+_NEW = -1
+
+_COUNTS = Stream("chunk.counts", np.dtype(np.int64), (3,))  # items, shared blobs, and the oldest number to keep
+_SOURCES = Stream("blob.source", np.dtype(np.int64), (), varying=True)  # an earlier number, or _NEW
+_LENGTHS = Stream("blob.bytes", np.dtype(np.int32), (), varying=True)  # shared blobs, 0 for a repeat; then heads
+_LAYOUTS = Stream("item.layout", np.dtype(np.int32), (), varying=True)
+_PRIORITIES = Stream("item.priority", np.dtype(np.float64), (), varying=True)
+_DATA = Stream("chunk.data", BYTES, ())
+STREAMS = (_COUNTS, _SOURCES, _LENGTHS, _LAYOUTS, _PRIORITIES, _DATA)
+
+
+class _Remembered(NamedTuple):
+    """One chunk's shared blobs."""
+
+    first_number: int
+    nbytes: int
+    blobs: list[bytes]
+
+
+class PackedWriter:
+    def __init__(self, signature: Signature) -> None:
+        self.items = 0
+        self._signature = signature
+        self._chunks = 0
+        self._blobs = 0
+        self._layouts: dict[str, int] = {}
+        self._numbers: dict[bytes, int] = {}  # of the recent blobs, by their content
+        self._recent: collections.deque[_Remembered] = collections.deque()
+
+    def write(self, sink: Sink, packed: PackedItems, priorities: np.ndarray) -> None:
+        data = packed.data.tobytes()
+        ends = np.cumsum(packed.lengths[: packed.shared], dtype=np.int64).tolist()
+        blobs = [data[start:end] for start, end in zip([0, *ends], ends)]
+        heads = data[ends[-1] :] if ends else data
+        sources = np.array([self._numbers.get(blob, _NEW) for blob in blobs], np.int64)
+        sources[packed.lengths[: packed.shared] == 0] = _NEW  # an empty blob may stand for an episode, and is counted
+        self._remember(blobs)
+        lengths = packed.lengths.copy()
+        lengths[: packed.shared][sources != _NEW] = 0
+        new_blobs = [blobs[index] for index in np.flatnonzero(sources == _NEW).tolist()]
+        numbers = np.array([self._layouts.setdefault(each.text, len(self._layouts)) for each in packed.layouts])
+        layout_of = packed.layout_of if len(packed.layout_of) else np.zeros(packed.count, np.int32)
+        entries = [
+            np.array([[packed.count, packed.shared, self._recent[0].first_number]], np.int64),
+            sources,
+            lengths,
+            numbers[layout_of].astype(np.int32),
+            priorities,
+            np.array([b"".join([*new_blobs, heads])], object),
+        ]
+        for stream, array in zip(STREAMS, entries):
+            sink.append(stream, array, np.array([len(array)]))
+        self.items += packed.count
+        self._chunks += 1
+
+    def _remember(self, blobs: list[bytes]) -> None:
+        nbytes = sum(map(len, blobs)) + _BYTES_TO_REMEMBER_A_BLOB * len(blobs)
+        self._numbers.update(zip(blobs, itertools.count(self._blobs)))
+        self._recent.append(_Remembered(self._blobs, nbytes, blobs))
+        self._blobs += len(blobs)
+        while len(self._recent) > 1 and sum(chunk.nbytes for chunk in self._recent) > _REMEMBERED_BYTES:
+            oldest = self._recent.popleft()
+            for number, blob in enumerate(oldest.blobs, oldest.first_number):
+                if self._numbers.get(blob) == number:
+                    del self._numbers[blob]
+
+    def manifest(self, table: str) -> str:
+        described = {
+            "version": VERSION,
+            "table": table,
+            "items": self.items,
+            "chunks": self._chunks,
+            "signature": self._signature.to_json(),
+            "layouts": list(self._layouts),
+        }
+        return json.dumps(described)
+
+
+class PackedReader:
+    def __init__(self, manifest: dict[str, Any], open_stream: Callable[[Stream], Take]) -> None:
+        self.items = check_int("the number of items", manifest["items"], 0)
+        self.signature = Signature.from_json(manifest["signature"])
+        self._chunks = check_int("the number of chunks", manifest["chunks"], 0)
+        self._layouts = [parse_layout(text) for text in manifest["layouts"]]
+        self._open_stream = open_stream
+        for layout in self._layouts:
+            if conflict := self.signature.conflict(layout.signature):
+                raise InvalidInputError(f"the export is damaged: a layout does not fit its signature: {conflict}")
+
+    def fits(self, signature: Signature | None) -> bool:
+        """Whether a table of this signature, or of none, can take the items as they are."""
+        if signature is not None:
+            return signature.conflict(self.signature) is None
+        return all(layout.signature.fields == self.signature.fields for layout in self._layouts)
+
+    def source(self) -> Source:
+        return Source("export", self._parts, rows=self.items, fields=self.signature.spec(), packed=self)
+
+    def views(self, store: BlobStore) -> Iterator[tuple[ItemView, np.ndarray]]:
+        """Each chunk's items, as blobs of `store`, and their priorities. A view is valid until the next one."""
+        with decoding("the export"):
+            take = {stream: self._open_stream(stream) for stream in STREAMS}
+        kept = NO_INT32  # the ids of the shared blobs from `oldest` on
+        oldest = 0
+        items = 0
+        for index in range(self._chunks):
+            with decoding(f"the export's chunk {index}"):
+                count, shared, keep_from = take[_COUNTS](1, 1).reshape(3).tolist()
+                sources = take[_SOURCES](1, shared).reshape(shared)
+                lengths = take[_LENGTHS](1, shared + count).reshape(shared + count)
+                used, layout_of = np.unique(take[_LAYOUTS](1, count).reshape(count), return_inverse=True)
+                priorities = take[_PRIORITIES](1, count).reshape(count)
+                data = np.frombuffer(take[_DATA](1, 1)[0], np.uint8)
+                is_new = sources == _NEW
+                _check_chunk(lengths, data, sources[~is_new] - oldest, len(kept))
+                blob_ids = np.empty(shared, np.int32)
+                blob_ids[~is_new] = kept[sources[~is_new] - oldest]
+                store.retain(blob_ids[~is_new])
+                shared_bytes = int(lengths[:shared][is_new].sum(dtype=np.int64))
+                blob_ids[is_new] = store.add(data[:shared_bytes], lengths[:shared][is_new].astype(np.int64))
+                layouts = [self._layouts[number] for number in used.tolist()]
+                heads = PackedItems(layouts, layout_of.astype(np.int32), count, lengths[shared:], data[shared_bytes:])
+                view = _in_store(store, heads, blob_ids)
+            yield view, priorities
+            store.release(view.heads)
+            kept = np.concatenate([kept, blob_ids])
+            forgotten = min(max(keep_from - oldest, 0), len(kept))
+            store.release(kept[:forgotten])
+            kept = kept[forgotten:]
+            oldest += forgotten
+            items += count
+        if items != self.items:
+            raise InvalidInputError(f"the export is damaged: it holds {items:,} of its {self.items:,} items")
+
+    def _parts(self) -> Iterator[Part]:
+        """The items as plain rows, a bounded number at a time."""
+        for view, priorities in self.views(BlobStore()):
+            start = 0
+            count = 1
+            while start < len(priorities):
+                rows = slice(start, start + count)
+                start += count
+                blocks = read(view.select(rows))
+                columns = columns_of_blocks(self.signature, blocks, len(priorities[rows]))
+                yield Part(self.signature.nest(columns), priorities=priorities[rows])
+                nbytes = sum(array.nbytes for block in blocks for array in block.arrays)
+                count = min(max(CHUNK_BYTES * count // max(nbytes, 1), 1), 8 * count)
+
+
+def _check_chunk(lengths: np.ndarray, data: np.ndarray, places: np.ndarray, kept: int) -> None:
+    if (lengths < 0).any() or lengths.sum(dtype=np.int64) != len(data):
+        raise InvalidInputError("the export is damaged: the lengths of a chunk's blobs do not add up")
+    if ((places < 0) | (places >= kept)).any():
+        raise InvalidInputError("the export is damaged: a chunk refers to a blob that no earlier one has")
+
+
+def _in_store(store: BlobStore, heads: PackedItems, blob_ids: np.ndarray) -> ItemView:
+    """Check heads whose references number `blob_ids` from 1, and store them with those ids in their place."""
+    own = heads.index()
+    blobs = np.concatenate([own.blobs[:1], store.blobs[blob_ids], own.blobs[1:]])
+    whole = PackedItems(heads.layouts, heads.layout_of, heads.count, np.zeros(len(blobs) - 1, np.int32), heads.data)
+    whole.check(own._replace(blobs=blobs, heads=own.heads + len(blob_ids)))
+    lengths = heads.lengths.astype(np.int64)
+    refs_start = np.array([layout.refs_start for layout in heads.layouts], np.int64)[heads.layout_of]
+    is_ref = np.repeat(np.tile([False, True], heads.count), np.stack([refs_start, lengths - refs_start], 1).reshape(-1))
+    data = heads.data.copy()
+    data[is_ref] = np.append(np.int32(0), blob_ids)[data[is_ref].view(np.int32)].view(np.uint8)
+    head_ids = store.add(data, lengths)
+    return ItemView(store.blobs, head_ids, heads.layouts, heads.layout_of)
