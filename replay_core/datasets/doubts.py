@@ -9,6 +9,11 @@ from replay_core.datasets.flags import Chunk
 from replay_core.datasets.suspects import Suspect
 
 _CHANCE = 0.05  # a pattern that is less likely than this to be an accident is a sign
+_SIGNS = {
+    "arrival": "each episode's first row has no action or reward, as when a row holds those that led to it",
+    "mixed": "each episode's first row has no reward, as when a row holds the reward that led to its observation",
+    "rlds": "each episode's last row has no action or reward, as when it holds only the final observation",
+}
 
 
 class Doubts:
@@ -21,7 +26,6 @@ class Doubts:
         self._is_certain = is_certain
         self._roles = roles
         self._suspects = suspects
-        self._tells_terminals = any(role in roles for role in ("terminated", "not_done", "done"))
         self._discounts: set[float] = set()
         self._are_actions_discrete = False
         self._rows = 0
@@ -31,6 +35,7 @@ class Doubts:
         self._rewarded_first_rows = 0
         self._rewarded_rows = 0
         self._last_rows = 0
+        self._blank_last_rows = 0
         self._idle_last_rows = 0  # without an action
         self._rewarded_last_rows = 0
 
@@ -39,7 +44,7 @@ class Doubts:
         self._rows += count
         for suspect in self._suspects:
             if suspect.is_watched:
-                suspect.watch(rows, ends, first, count, self._tells_terminals)
+                suspect.watch(rows, ends, first, count)
         if "not_done" in rows and len(self._discounts) < 2:
             discounts = rows["not_done"][:count]
             self._discounts.update(np.unique(discounts[discounts > 0])[:2].tolist())
@@ -58,6 +63,7 @@ class Doubts:
         self._blank_first_rows += int((is_first & is_blank).sum())
         self._rewarded_first_rows += int((is_first & is_rewarded).sum())
         self._last_rows += int(is_last.sum())
+        self._blank_last_rows += int((is_last & is_blank).sum())
         self._idle_last_rows += int((is_last & is_idle).sum())
         self._rewarded_last_rows += int((is_last & is_rewarded).sum())
 
@@ -89,12 +95,9 @@ class Doubts:
                 f"alignment={self._alignment!r} leaves out. If a row's action was taken from its observation, "
                 "give alignment='departure'"
             )
-        if not self._is_certain and (likely := self._likelier_alignment()):
-            what = {"arrival": "action and reward", "mixed": "reward"}[likely]
-            return (
-                f"each episode's first row has no {what}, as when a row holds the {what} that led to its "
-                f"observation. If so, give alignment={likely!r}; if not, alignment={self._alignment!r}"
-            )
+        likely = None if self._is_certain else self._likelier_alignment()
+        if likely is not None and likely != self._alignment:
+            return f"{_SIGNS[likely]}. If so, give alignment={likely!r}; if not, alignment={self._alignment!r}"
         if self._alignment == "rlds" and self._rewarded_last_rows:
             return (
                 f"{self._rewarded_last_rows} of {self._last_rows} episodes have a reward in their last row, which in "
@@ -104,20 +107,27 @@ class Doubts:
         return None
 
     def _likelier_alignment(self) -> str | None:
-        others = self._rows - self._first_rows
-        if not self._first_rows or not others or self._rewarded_first_rows:
+        if self._blank_last_rows == self._last_rows and self._is_no_accident(self._last_rows):
+            return "rlds"
+        if not self._first_rows or self._rewarded_first_rows:
             return None
         if self._idle_last_rows == self._last_rows:
-            share = 1 - self._rewarded_rows / others
-            return "mixed" if self._rewarded_last_rows and share**self._first_rows < _CHANCE else None
-        blank_others = self._blank_rows - self._blank_first_rows
-        if self._are_actions_discrete:  # action 0 is one like any other, even if no later row has it
-            share = (blank_others + 1) / (others + 2)
-        else:
-            share = blank_others / others
-        if self._blank_first_rows == self._first_rows and share**self._first_rows < _CHANCE:
+            others = max(self._rows - self._first_rows, 1)
+            unrewarded_share = 1 - self._rewarded_rows / others
+            return "mixed" if self._rewarded_last_rows and unrewarded_share**self._first_rows < _CHANCE else None
+        if self._blank_first_rows == self._first_rows and self._is_no_accident(self._first_rows):
             return "arrival"
         return None
+
+    def _is_no_accident(self, count: int) -> bool:
+        """Whether so many chosen rows would hardly all be blank, to judge by the other rows."""
+        others = self._rows - count
+        blank_others = self._blank_rows - count
+        if not count or not others:
+            return False
+        if self._are_actions_discrete:  # action 0 is one like any other, even if no other row has it
+            return ((blank_others + 1) / (others + 2)) ** count < _CHANCE
+        return (blank_others / others) ** count < _CHANCE
 
 
 def _is_blank(array: np.ndarray) -> np.ndarray:

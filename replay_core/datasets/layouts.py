@@ -78,6 +78,18 @@ def _starts_with_a_reset(evidence: Evidence) -> bool:
     return all(row.size and row.dtype.kind in "biuf" and not np.any(row) for row in rows)
 
 
+def _is_dreamer(evidence: Evidence) -> bool:
+    """With `observation` its names are those of RLDS, whose last row is the one without an action."""
+    if not _starts_with_a_reset(evidence):
+        return False
+    if "observation" not in evidence.data:
+        return True
+    action = evidence.data["action"]
+    if evidence.format != "npz" or isinstance(action, Mapping) or action.dtype.kind != "f":
+        return False
+    return bool(np.any(action[action.shape[0] - 1 :]))
+
+
 def _is_one_dm_env_episode(evidence: Evidence) -> bool:
     discount = evidence.data["discount"]
     if evidence.format != "npz" or evidence.options.max_episode_steps is not None:
@@ -112,8 +124,8 @@ def _dreamer_observation(data: Any) -> Any:
 
 def _torchrl_observation(data: Any) -> Any:
     """Without the usual key, what a step has both before and after."""
-    if look_up(data, "observation") is not None:
-        return "observation"
+    if found := roles.spelt_like(data, "obs"):
+        return found[0]
     own = {"done", "terminated", "truncated", "reward", "step_count", "is_init", "episode_reward"}
     after = children_of(look_up(data, "next"))
     return {key: key for key in children_of(data) if key in after and key not in own}
@@ -123,6 +135,7 @@ _OGBENCH_STATE = ("qpos", "qvel", "button_states", "oracle_reps")
 _ENDS = ("truncated", "done", "next_obs")
 _DREAMER = {"obs": _dreamer_observation, "first": "is_first", "last": "is_last", "terminated": "is_terminal"}
 _RLDS = {"first": "is_first", "last": "is_last", "terminated": "is_terminal"}
+_TORCHRL_END = "next/done|next/terminated|next.done|next.terminated"
 _TORCHRL = {
     "obs": _torchrl_observation,
     "reward": "next/reward|next.reward",
@@ -201,7 +214,7 @@ LAYOUTS = (
     ),
     FileLayout(
         "TorchRL",
-        marks=("action", "next/done|next/terminated|next.terminated"),
+        marks=("action|actions", "next/done|next/terminated|next.terminated|next.observation", _TORCHRL_END),
         unpack_steps=unpacking.env_by_env,
         roles=_TORCHRL,
         ignored=("done", "terminated", "truncated", "is_init", "step_count", "next/step_count"),
@@ -223,20 +236,20 @@ LAYOUTS = (
         ignored=("reset", "stepid", "consec"),
     ),
     FileLayout(
+        "Dreamer",
+        marks=("is_first", "action", "reward", "is_terminal|discount"),
+        absent=_ENDS,
+        test=_is_dreamer,
+        roles={**_DREAMER, "not_done": "discount"},
+        alignment="arrival",
+    ),
+    FileLayout(
         "RLDS steps",
         marks=("observation", "action", "is_first", "is_last"),
         absent=_ENDS,
         roles=_RLDS,
         alignment="rlds",
         needs_reward=False,
-    ),
-    FileLayout(
-        "Dreamer",
-        marks=("is_first", "action", "reward", "is_terminal|discount"),
-        absent=_ENDS,
-        test=_starts_with_a_reset,
-        roles={**_DREAMER, "not_done": "discount"},
-        alignment="arrival",
     ),
     FileLayout(
         "DrQ-v2",

@@ -138,7 +138,7 @@ def _usual_path(data: Any, free: Mapping[str, Any], role: str, has_obs: bool) ->
 
 def _require(data: Any, roles: Mapping[str, Any], role: str) -> None:
     if role not in roles:
-        names = columns.listing(list(columns.leaves_of(data)))
+        names = columns.listing(list(columns.leaves_of(data))) or "the rows of one array"
         advice = ", or None for zeros" if role == "reward" else ""
         raise InvalidInputError(
             f"no column is named like {role} among {names}: give fields={{{role!r}: ...}} its name{advice}"

@@ -19,6 +19,7 @@ _NAMES = (
     (r"\b(term\w*|dead|death|died|over|absorbing)\b", "terminated"),
     (r"\b(dones?|d|last|ends?|ended|final|finished|boundary|boundaries|eoe|stop)\b", "done"),
 )
+_ANY_END = {"ends", "truncated", "marked as truncated", "marked as an end"}
 _MOST_FLAG_VALUES = 3  # as in a step type
 
 
@@ -38,42 +39,52 @@ class Suspect:
         self._role = role
         self._explanations: set[str] | None = None  # those that have held so far
         self._values: set[Any] = set()
+        self._saw_a_terminal = False
 
-    def watch(self, rows: Chunk, ends: np.ndarray, first: np.ndarray, count: int, tells_terminals: bool) -> None:
-        values = rows["suspects"][self.path].reshape(-1)
+    def watch(self, rows: Chunk, ends: np.ndarray, first: np.ndarray, count: int) -> None:
+        """The first `count` rows are new. `ends` and `first` are the episodes as they were found."""
+        holding = self._explain(rows["suspects"][self.path].reshape(-1), rows, ends, first, count)
+        if self._explanations is not None:
+            holding &= self._explanations
+        self._explanations = holding
+        self._saw_a_terminal |= bool(rows["terminated"][:count].any())
+
+    def _explain(self, values: np.ndarray, rows: Chunk, ends: np.ndarray, first: np.ndarray, count: int) -> set[str]:
+        """The harmless things that these values could be."""
         inside = np.flatnonzero(~ends[:count])
-        holding = set()
+        if self._role == "episode":
+            return {"an id"} if (values[inside + 1] == values[inside]).all() else set()
+        if values.dtype.kind not in "biuf":
+            return {"text"}
         if self._role == "counter":
-            if values.dtype.kind not in "iuf" or (values[inside + 1] >= values[inside]).all():
-                holding.add("it never falls within an episode")
-        elif self._role == "episode":
-            if (values[inside + 1] == values[inside]).all():
-                holding.add("it is constant within each episode")
-        elif values.dtype.kind in "biuf":
-            if len(self._values) <= _MOST_FLAG_VALUES:
-                self._values.update(np.unique(values[:count])[: _MOST_FLAG_VALUES + 1].tolist())
-            flags = {"terminated": rows["terminated"], "first": first}
-            if tells_terminals:
-                flags["truncated"] = ends & (rows["truncated"] | ~rows["terminated"])
-                flags["ends"] = ends
-                flags["marked ends"] = rows["terminated"] | rows["truncated"]
-            is_set = values[:count] != 0
-            if self._role == "not_done":
-                is_set = ~is_set
-            if self._role == "truncated":
-                flags = {"truncated": ends & (rows["truncated"] | ~rows["terminated"]), "marked": rows["truncated"]}
-            holding = {name for name, flag in flags.items() if np.array_equal(is_set, flag[:count])}
-            if not is_set.any():
-                holding.add("it is never set")
-        else:
-            holding.add("it is text")
-        self._explanations = holding if self._explanations is None else self._explanations & holding
+            return {"a counter"} if (values[inside + 1] >= values[inside]).all() else set()
+        if len(self._values) <= _MOST_FLAG_VALUES:
+            self._values.update(np.unique(values[:count])[: _MOST_FLAG_VALUES + 1].tolist())
+        flags = {
+            "never set": np.zeros(count, bool),
+            "truncated": ends & (rows["truncated"] | ~rows["terminated"]),
+            "marked as truncated": rows["truncated"],
+        }
+        if self._role != "truncated":
+            flags.update(terminated=rows["terminated"], first=first, ends=ends)
+            flags["marked as an end"] = rows["terminated"] | rows["truncated"]
+        is_set = values[:count] == 0 if self._role == "not_done" else values[:count] != 0
+        return {name for name, flag in flags.items() if np.array_equal(is_set, flag[:count])}
+
+    def _is_cleared(self) -> bool:
+        if not self.is_watched:
+            return False
+        if self._explanations is None:
+            return True
+        if len(self._values) > _MOST_FLAG_VALUES and self._role != "not_done":
+            return True  # it measures something
+        if self._saw_a_terminal or self._role == "truncated":
+            return bool(self._explanations)
+        return bool(self._explanations - _ANY_END)  # with no terminal found, this column may hold them
 
     def warning(self) -> str | None:
-        if self.is_watched:
-            is_measurement = len(self._values) > _MOST_FLAG_VALUES and self._role != "not_done"
-            if self._explanations is None or self._explanations or is_measurement:
-                return None
+        if self._is_cleared():
+            return None
         ignoring = f"fields={{'ignore': {self.path!r}}}"
         if not self.is_watched or self._role == "counter":
             return (

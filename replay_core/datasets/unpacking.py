@@ -104,7 +104,7 @@ def isaac_lab(part: Part) -> Iterator[Part]:
 
 def env_by_env(part: Part) -> Iterator[Part]:
     """TorchRL's batch axes, such as [envs, time], end with time. Its flags have one more axis, of length 1."""
-    flags = [look_up(part.data, path) for path in ("next/done", "next/terminated", "next.terminated")]
+    flags = [look_up(part.data, path) for path in ("next/done", "next/terminated", "next.done", "next.terminated")]
     envs = next(tuple(flag.shape[:-2]) for flag in flags if flag is not None)
     if not envs:
         yield Part(part.data, episode=part.episode, continues=part.continues)

@@ -95,6 +95,11 @@ def test_dreamer(tmp_path):
     assert steps_of(tmp_path)["obs"].keys() == {"vector"}
 
 
+def test_dreamer_with_the_names_of_rlds(tmp_path):
+    rows = joined([{"observation": each["observations"], **padded(each, "front", "front")} for each in EPISODES])
+    assert_holds_the_episodes(save(tmp_path / "a.npz", rows), "Dreamer")
+
+
 def test_dreamer_v3_has_the_reward_that_arrived_and_the_action_that_departs(tmp_path):
     rows = joined([{"vector": each["observations"], **padded(each, "back", "front")} for each in EPISODES])
     path = save(tmp_path / "chunk.npz", {**rows, "stepid": np.zeros((len(rows["reward"]), 20), np.uint8)})

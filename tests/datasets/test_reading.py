@@ -34,6 +34,8 @@ def ends_of(steps):
         ({"discount": 0.99 * ~END}, [2, 5], []),
         ({"is_terminal": END}, [2, 5], []),
         ({"next.done": END}, [2, 5], []),
+        ({"next": {"done": END}}, [2, 5], []),
+        ({"done": END & False, "next.done": END, "next.observation": OBS + 1}, [2, 5], []),
         ({"episode_starts": np.roll(END, 1)}, [], [2, 5]),
         ({"is_last": END, "is_terminal": OBS == 2}, [2], [5]),
         ({"traj_id": OBS // 3}, [], [2, 5]),
@@ -82,6 +84,11 @@ def test_marks_that_no_role_can_take_get_a_warning(added):
 def test_a_time_limit_that_would_be_taken_for_a_terminal_gets_a_warning():
     with pytest.warns(rc.ReplayWarning, match="'truncated': 'infos/timeout'"):
         steps_of({**BASE, "dones": END, "infos": {"timeout": END}})
+
+
+def test_a_column_that_agrees_with_the_ends_gets_a_warning_if_no_terminal_was_found():
+    with pytest.warns(rc.ReplayWarning, match="'game_over'"):
+        steps_of({**BASE, "episode": OBS // 3, "terminals": END & False, "game_over": END})
 
 
 def test_columns_that_agree_or_measure_something_get_no_warning():
@@ -133,6 +140,7 @@ def test_a_time_limit_counts_steps_and_not_the_row_of_the_reset():
     [
         (("front", "front"), None, "give alignment='arrival'"),
         (("back", "front"), None, "give alignment='mixed'"),
+        (("back", "back"), None, "give alignment='rlds'"),
         (("back", "back"), "arrival", "give alignment='departure'"),
         (("back", "front"), "rlds", "alignment='mixed'"),
     ],
