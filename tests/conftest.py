@@ -10,7 +10,8 @@ import pytest
 import replay_core as rc
 from replay_core.jit.loading import import_all_kernels
 
-LEAK_CHECKED = {"core", "writers", "jit"}  # the folders in which a socket or file that was left open fails the test
+# The folders in which a socket or file that was left open fails the test.
+LEAK_CHECKED = {"core", "writers", "jit", "cli"}
 LEAKS_FAIL = pytest.mark.filterwarnings(
     "error::ResourceWarning", r"error:(?s).*ResourceWarning:pytest.PytestUnraisableExceptionWarning"
 )

@@ -47,6 +47,8 @@ batches, accepted, time = [next(loader)], [], 0
 signal.signal(signal.SIGALRM, ctrl_c)
 sys.unraisablehook = lambda each: each.exc_type is KeyboardInterrupt or sys.__unraisablehook__(each)
 faulthandler.dump_traceback_later(240, exit=True)
+writer.reset(time)  # on a busy machine, every later step may be interrupted
+writer.step(time, time + 1, 0.0, False, False)
 rng = random.Random(0)
 for _ in range(150):
     time += 10
