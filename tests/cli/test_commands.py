@@ -29,7 +29,7 @@ def client():
 def test_help_and_version(run):
     assert "exit codes" in run("--help")
     for command in ("serve", "info", "load", "export", "checkpoint", "compile"):
-        assert f"  replay-core {command} " in run(command, "--help")
+        assert f"  replay-core {command}" in run(command, "--help")
     assert "COMMAND" in run(code=2)
     script = Path(sys.executable).with_name("replay-core")
     assert subprocess.check_output([script, "--version"], text=True) == f"replay-core {rc.__version__}\n"
