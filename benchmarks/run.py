@@ -15,26 +15,38 @@ import sys
 from benchmarks import peers, release, workloads
 
 WORKLOADS = {
+    "step_loop": "Step, prioritized batch and update, loops/s",
+    "uniform_loop": "Step and uniform batch, loops/s",
     "vector_loop": "Vector loop, batches/s",
     "atari_32": "Atari loop, batch 32, batches/s",
     "atari_512": "Atari loop, batch 512, batches/s",
     "envs": "64 envs, steps/s",
+    "windows": "16 windows of 64, batches/s",
+    "written_windows": "Step and 16 windows of 64, loops/s",
+    "windows_of_10m": "16 windows of 64 from 10M steps, batches/s",
+    "hindsight": "256 hindsight transitions, batches/s",
     "bulk": "Bulk load, rows/s",
     "save": "Checkpoint save, items/s",
     "restore": "Checkpoint restore, items/s",
     "vector_bytes": "Memory, bytes a vector item",
+    "step_bytes": "Memory, bytes a step of 96",
     "atari_bytes": "Memory, bytes an Atari step",
     "socket_trips": "Empty round trips/s, Unix socket",
     "grpc_trips": "Empty round trips/s, gRPC stream",
 }
 OURS = {"embedded": "embedded", "socket": "served, same host", "grpc": "served, gRPC only"}
-SUBJECTS = [*OURS, *peers.REQUIREMENTS, "limits"]
+OUR_STEPS = {"steps": "embedded, Steps", "steps_socket": "same host, Steps"}
+LABELS = {**OURS, **OUR_STEPS}
+PEERS = [*peers.REQUIREMENTS, *peers.IN_DEV]
+SUBJECTS = [*LABELS, *PEERS, "limits"]
 
 
 class Worker:
     def __init__(self, name, tree=release.ROOT):
         python, arguments = sys.executable, ["ours", name] if name in OURS else [name]
-        if name in peers.REQUIREMENTS:
+        if name in OUR_STEPS:
+            arguments = ["our_steps", "embedded" if name == "steps" else "socket"]
+        if name in PEERS:
             python, arguments = peers.python_of(name), [f"peer_{name}"]
         self.name, self.process, self.version = name, None, None
         self.log = workloads.CACHE / f"{name}.log" if tree == release.ROOT else tree / f"{name}.log"
@@ -79,9 +91,11 @@ def report(title, figures):
     medians = {name: statistics.median(values) for name, values in figures.items()}
     print(f"\n{title}")
     for name, values in figures.items():
-        ratios = [f"{medians[name] / medians[peer]:.3g}x {peer}" for peer in peers.REQUIREMENTS if peer in medians]
+        ratios = [f"{medians[name] / medians[peer]:.3g}x {peer}" for peer in PEERS if peer in medians]
         spread = f"({min(values):,.0f} to {max(values):,.0f})"
-        print(f"  {OURS.get(name, name):18} {medians[name]:12,.0f} {spread:28} {', '.join(ratios * (name in OURS))}")
+        print(
+            f"  {LABELS.get(name, name):18} {medians[name]:12,.0f} {spread:28} {', '.join(ratios * (name in LABELS))}"
+        )
     sys.stdout.flush()
 
 
@@ -109,7 +123,7 @@ def main():
     if options.chart:
         from benchmarks.chart import draw
 
-        draw(results, WORKLOADS, OURS, options.chart)
+        draw(results, WORKLOADS, LABELS, options.chart)
 
 
 if __name__ == "__main__":

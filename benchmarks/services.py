@@ -1,6 +1,7 @@
 """replay-core in this process, or with its server in another."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 
@@ -57,6 +58,36 @@ def write_frames(client, frames):
         for start in range(0, len(zero), 100):
             none = zero[start : start + 100]
             writer.steps(none, frames[start + 1 : start + 101], none, none, none)
+
+
+def write_steps(client, kind, rows, repeats=1):
+    """One env's steps, in episodes. Returns a function that writes one more, for as long as it is kept."""
+    writer = client.env_writer({"t": kind}, num_envs=1, autoreset="disabled")
+    obs, action, reward = (rows[name][:, None] for name in ("obs", "action", "reward"))
+    no = np.zeros((w.EPISODE_STEPS, 1), bool)
+    for start in list(range(0, len(obs), w.EPISODE_STEPS)) * repeats:
+        episode = slice(start, start + w.EPISODE_STEPS)
+        writer.reset(obs[start])
+        writer.steps(action[episode], obs[episode], reward[episode], no, no)
+    writer.flush()
+    return functools.partial(writer.step, action[0], obs[0], reward[0], no[0], no[0])
+
+
+def step_loop_rate(client, step):
+    """Turns a second of one env step, a fresh batch that reflects it, and its update if the table has priorities."""
+    priorities = w.priorities(w.BATCH)
+
+    def uniform_turn():
+        step()
+        next(loader)
+
+    def prioritized_turn():
+        step()
+        loader.update_priorities(next(loader).info.key, priorities())
+
+    with client.loader("t", w.BATCH, beta=w.BETA) as loader:
+        is_uniform = client.info("t").sampler == rc.Uniform()
+        return w.rate(uniform_turn if is_uniform else prioritized_turn, finish=loader.flush)
 
 
 def loop_rate(client, batch, seconds=1.0):

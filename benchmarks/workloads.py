@@ -9,11 +9,23 @@ CACHE = Path(__file__).parent / ".cache"
 VECTOR = {"obs": (17,), "action": (6,), "reward": (), "discount": (), "next_obs": (17,)}  # float32: 168 bytes
 ITEMS, BATCH, ENVS, FRAMES = 1_000_000, 256, 64, 30_000
 EXPONENT, BETA = 0.6, 0.4
+WINDOWS, WINDOW_STEPS, EPISODE_STEPS = 16, 64, 1000
+GOAL_STEPS, GOAL_EPISODE_STEPS = 200_000, 50
+GOAL_OBS = {"observation": 10, "achieved_goal": 3, "desired_goal": 3}
 
 
 def vector_rows(count):
     random = np.random.default_rng(0)
     return {name: random.random((count, *shape), np.float32) for name, shape in VECTOR.items()}
+
+
+def goal_reward(achieved, goal, info=None):
+    return -(np.linalg.norm(achieved - goal, axis=-1) > 0.05).astype(np.float32)
+
+
+def goal_obs(*lead):
+    random = np.random.default_rng(0)
+    return {name: random.random((*lead, size), np.float32) for name, size in GOAL_OBS.items()}
 
 
 def priorities(batch):

@@ -20,11 +20,12 @@ from replay_core.errors import (
 )
 from replay_core.moved import StandInFinder
 from replay_core.spec.batch import Batch, MixedInfo, SampleInfo
-from replay_core.spec.kinds import Episodes, ItemKind, Sequences, Transitions
+from replay_core.spec.kinds import Episodes, ItemKind, Sequences, Steps, Transitions
 from replay_core.spec.limiters import Limiter, MinSize, Queue, RateLimiter, SampleToInsertRatio
 from replay_core.spec.selectors import Fifo, Lifo, MaxHeap, MinHeap, Prioritized, Selector, Uniform
 from replay_core.spec.signature import Field
 from replay_core.spec.table import Table, TableInfo
+from replay_core.spec.views import Hindsight, View, Window
 
 if TYPE_CHECKING:
     from replay_core.api import Client, connect, local, open_checkpoint
@@ -56,11 +57,12 @@ _LAZY = {
 
 __all__ = [
     "AuthenticationError", "Batch", "CheckpointError", "Client", "ClosedError", "Dataset", "EnvWriter", "Episodes",
-    "Field", "Fifo", "InvalidInputError", "ItemKind", "Lifo", "Limiter", "Loader", "MaxHeap", "MinHeap", "MinSize",
-    "MixedInfo", "NotFoundError", "OutOfMemoryError", "Prioritized", "Queue", "RateLimiter", "ReentrantCallError",
-    "ReplayError", "ReplayWarning", "SampleInfo", "SampleToInsertRatio", "Selector", "Sequences", "Server",
-    "SignatureError", "Table", "TableInfo", "TrajectoryColumn", "TrajectoryWriter", "Transitions", "UnavailableError",
-    "Uniform", "WaitTimeoutError", "connect", "export", "load", "local", "open_checkpoint", "open_dataset",
+    "Field", "Fifo", "Hindsight", "InvalidInputError", "ItemKind", "Lifo", "Limiter", "Loader", "MaxHeap", "MinHeap",
+    "MinSize", "MixedInfo", "NotFoundError", "OutOfMemoryError", "Prioritized", "Queue", "RateLimiter",
+    "ReentrantCallError", "ReplayError", "ReplayWarning", "SampleInfo", "SampleToInsertRatio", "Selector", "Sequences",
+    "Server", "SignatureError", "Steps", "Table", "TableInfo", "TrajectoryColumn", "TrajectoryWriter", "Transitions",
+    "UnavailableError", "Uniform", "View", "WaitTimeoutError", "Window", "connect", "export", "load", "local",
+    "open_checkpoint", "open_dataset",
 ]  # fmt: skip
 
 
@@ -70,7 +72,7 @@ def _publish(value: Any) -> Any:
     return value
 
 
-for _name in set(__all__).difference(_LAZY):
+for _name in set(__all__).difference(_LAZY, ["View"]):  # that is a union of types
     _publish(globals()[_name])
 sys.meta_path.append(StandInFinder())
 

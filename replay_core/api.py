@@ -14,6 +14,7 @@ from replay_core.errors import InvalidInputError
 from replay_core.limits import check_path
 from replay_core.loader.loader import Loader
 from replay_core.spec.table import Table
+from replay_core.spec.views import View
 from replay_core.sync import complete
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ class Client(TableClient):
         drop_last: bool = False,
         seed: int | None = None,
         lease: float | None = None,
+        view: View | Callable[[int], View] | None = None,
     ) -> Loader:
         """An iterator of fresh batches.
 
@@ -68,11 +70,12 @@ class Client(TableClient):
                 `drop_last` leaves out an epoch's short last batch, and `seed` fixes the order. The first `start_step`
                 batches are left out.
             lease: As for `sample`. The loader's own `ack` and `nack` ride with its next draw.
+            view: For tables of `Steps`: a view, or a function of the batch count that gives one.
         """
         return Loader(
             self._state, table, batch_size, beta=beta, normalize=normalize, prefetch=prefetch, max_lag=max_lag,
             num_batches=num_batches, start_step=start_step, timeout=timeout, epochs=epochs, drop_last=drop_last,
-            seed=seed, lease=lease,
+            seed=seed, lease=lease, view=view,
         )  # fmt: skip
 
     def env_writer(

@@ -73,7 +73,7 @@ class ReentrantCallError(ReplayError, RuntimeError):
 
 
 class RowsLostError(ReplayError):
-    """A write named shared rows that the service no longer holds. Writers answer by sending them again."""
+    """A write named shared blobs that the service no longer holds. Writers answer by sending them again."""
 
 
 class ReplayWarning(UserWarning):

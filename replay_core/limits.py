@@ -19,6 +19,7 @@ MAX_MESSAGE_BYTES = 2**32  # one request; inserts are split far below this
 MAX_BATCH_BYTES = 2**34
 MAX_BATCH_ROWS = 2**24  # also the keys in one update, get or delete
 MAX_TABLE_ITEMS = 2**31 - 2
+MAX_WINDOW_STEPS = 2**20  # a length, a burn-in, a horizon or an offset
 
 MIN_KEY = 2**32
 SHARD_SHIFT = 56  # a key's bits from here up name its shard

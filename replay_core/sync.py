@@ -27,10 +27,10 @@ Result = TypeVar("Result")
 _mutexes: dict[int, "weakref.ref[Mutex]"] = {}
 
 
-def complete(change: Callable[..., object], *arguments: Any) -> None:
+def complete(change: Callable[..., Result], *arguments: Any) -> Result:
     """Make a change whole or not at all. If it is interrupted it runs again, so a second run must do no harm."""
     try:
-        change(*arguments)
+        return change(*arguments)
     except BaseException:
         change(*arguments)
         raise

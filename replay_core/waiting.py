@@ -24,7 +24,9 @@ class Deadline:
     def __init__(
         self, what: str, timeout: float | None = None, cancelled: Callable[[], object] = bool, persistent: bool = False
     ) -> None:
-        self.what, self.cancelled, self.persistent = what, cancelled, persistent
+        self.what = what
+        self.cancelled = cancelled
+        self.persistent = persistent
         self.started = time.monotonic()
         seconds = None if timeout is None else check_timeout(timeout)
         self.end = math.inf if seconds is None else self.started + seconds
@@ -54,7 +56,8 @@ class Deadline:
             raise UnavailableError(f"{self.what} gave up after {now - self.started:.1f} s: {reason}")
 
     def _note(self, reason: str) -> float:
-        self.reason, now = reason, time.monotonic()
+        self.reason = reason
+        now = time.monotonic()
         if self.cancelled():
             raise ClosedError(f"{self.what} was cancelled by a close while it waited: {reason}")
         if now - self.started >= self._notice:

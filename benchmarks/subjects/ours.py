@@ -15,6 +15,7 @@ SAVED_ITEMS = 100_000  # as many as Reverb saves
 
 class Subject:
     version = rc.__version__
+    kind = rc.Transitions()
 
     def __init__(self, way):
         self.way, self.rows, self.stack = way, w.vector_rows(w.ITEMS), contextlib.ExitStack()
@@ -38,6 +39,22 @@ class Subject:
     def written(self):
         return self.start()
 
+    @functools.cached_property
+    def stepped(self):
+        client = self.start()
+        return client, services.write_steps(client, self.kind, self.rows)
+
+    @functools.cached_property
+    def uniform(self):
+        client = self.stack.enter_context(rc.local([rc.Table("t", w.ITEMS)]))
+        return client, services.write_steps(client, self.kind, self.rows)
+
+    def step_loop(self):
+        return services.step_loop_rate(*self.stepped)
+
+    def uniform_loop(self):
+        return services.step_loop_rate(*self.uniform) if self.way == "embedded" else None
+
     def bulk(self):
         with services.service(self.way) as (client, _):
             return w.load_rate(w.ITEMS, lambda: rc.load(client, "t", self.rows))
@@ -54,7 +71,7 @@ class Subject:
     def envs(self):
         obs, action, reward = (self.rows[name][: w.ENVS] for name in ("obs", "action", "reward"))
         running = np.zeros(w.ENVS, bool)
-        with self.written.env_writer({"t": rc.Transitions()}, num_envs=w.ENVS, autoreset="next_step") as writer:
+        with self.written.env_writer({"t": self.kind}, num_envs=w.ENVS, autoreset="next_step") as writer:
             writer.reset(obs)
             return w.ENVS * w.rate(lambda: writer.step(action, obs, reward, running, running), finish=writer.flush)
 

@@ -42,6 +42,16 @@ class Subject:
         buffer = self.new()
         return w.load_rate(w.ITEMS, lambda: buffer.add(**self.rows))
 
+    def step_loop(self):
+        buffer, priorities = self.vector, w.priorities(w.BATCH)
+        step = {name: column[:1] for name, column in self.rows.items()}
+
+        def turn():
+            buffer.add(**step)
+            buffer.update_priorities(buffer.sample(w.BATCH, w.BETA)["indexes"], priorities())
+
+        return w.rate(turn)
+
     def vector_loop(self):
         return self.loop(self.vector, w.BATCH)
 

@@ -58,6 +58,32 @@ class Subject:
 
         return max(w.rate(functools.partial(run, loop), 0.5) for loop in self.loops)
 
+    def window_rate(self, with_write):
+        """Its windows ignore where episodes end."""
+        buffer = flashbax.make_trajectory_buffer(1, w.WINDOWS, w.WINDOW_STEPS, 1, w.WINDOW_STEPS, w.ITEMS)
+        steps = {name: self.rows[name][None] for name in ("obs", "action", "reward")}
+        step = {name: column[:, :1] for name, column in steps.items()}
+        state = buffer.add(buffer.init({name: column[0, 0] for name, column in steps.items()}), steps)
+        key = jax.random.key(0)
+        add = jax.jit(buffer.add, donate_argnums=0)
+        sample = jax.jit(lambda state, key: (buffer.sample(state, key), jax.random.split(key)[0]))
+
+        def turn():
+            nonlocal state, key
+            if with_write:
+                state = add(state, step)
+            batch, key = sample(state, key)
+            jax.block_until_ready(batch)
+
+        turn()
+        return w.rate(turn)
+
+    def windows(self):
+        return self.window_rate(with_write=False)
+
+    def written_windows(self):
+        return self.window_rate(with_write=True)
+
     def envs(self):
         step = {name: column[: w.ENVS, None] for name, column in self.rows.items()}
 

@@ -6,7 +6,7 @@ import os
 import torch
 import torchrl
 from tensordict import TensorDict
-from torchrl.data import LazyTensorStorage, PrioritizedReplayBuffer
+from torchrl.data import LazyTensorStorage, PrioritizedReplayBuffer, SliceSampler, TensorDictReplayBuffer
 
 from benchmarks import workloads as w
 
@@ -38,6 +38,37 @@ class Subject:
 
     def bulk(self):
         return best_threads(lambda: w.load_rate(w.ITEMS, functools.partial(self.new().extend, self.rows)))
+
+    def step_loop(self):
+        buffer, priorities, step = self.vector, w.priorities(w.BATCH), self.rows[:1].clone()
+
+        def turn():
+            buffer.extend(step)
+            buffer.update_priority(buffer.sample(return_info=True)[1]["index"], torch.from_numpy(priorities()).float())
+
+        return best_threads(lambda: w.rate(turn, 0.5))
+
+    @functools.cached_property
+    def slices(self):
+        """It caches where episodes start, until the next write."""
+        sampler = SliceSampler(slice_len=w.WINDOW_STEPS, traj_key="episode", cache_values=True)
+        rows = w.WINDOWS * w.WINDOW_STEPS
+        buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(w.ITEMS), sampler=sampler, batch_size=rows)
+        steps = self.rows.select("obs", "action", "reward").set("episode", torch.arange(w.ITEMS) // w.EPISODE_STEPS)
+        buffer.extend(steps)
+        return buffer, steps
+
+    def windows(self):
+        buffer, _ = self.slices
+        return best_threads(lambda: w.rate(buffer.sample, 0.5))
+
+    def written_windows(self):
+        buffer, steps = self.slices
+        step = steps[-1:].clone()
+        try:
+            return best_threads(lambda: w.rate(lambda: (buffer.extend(step), buffer.sample()), 0.5))
+        finally:
+            del self.slices  # so that `windows` gets whole episodes again
 
     def vector_loop(self):
         buffer, priorities = self.vector, w.priorities(w.BATCH)

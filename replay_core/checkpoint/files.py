@@ -16,7 +16,8 @@ import numpy as np
 
 from replay_core.errors import CheckpointError
 
-FORMAT = 1
+FORMAT = 2  # the newest; it adds tables of steps
+_FORMAT_WITHOUT_STEPS = 1  # written wherever it will do, so that older releases can read it
 CHECKPOINT_NAME = re.compile(r"checkpoint-([0-9]{8,18})\.ckpt")
 SEGMENT_NAME = re.compile(r"rows-([0-9]{8,18})\.seg")
 UNFINISHED = ".unfinished"
@@ -75,13 +76,14 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def checkpoint_parts(manifest: dict[str, Any], body: list[np.ndarray]) -> list[Any]:
+def checkpoint_parts(manifest: dict[str, Any], body: list[np.ndarray], has_steps: bool = False) -> list[Any]:
     checksum = 0
     for part in body:
         checksum = zlib.crc32(part.data, checksum)
     text = json.dumps({**manifest, "body_crc32": checksum}, separators=(",", ":")).encode()
-    covered = _HEADER.pack(_MAGIC, 0, FORMAT, len(text))[12:] + text
-    return [_HEADER.pack(_MAGIC, zlib.crc32(covered), FORMAT, len(text)), text, *body]
+    version = FORMAT if has_steps else _FORMAT_WITHOUT_STEPS
+    covered = _HEADER.pack(_MAGIC, 0, version, len(text))[12:] + text
+    return [_HEADER.pack(_MAGIC, zlib.crc32(covered), version, len(text)), text, *body]
 
 
 class Reader:
@@ -121,8 +123,10 @@ class Reader:
         text = self.read(length).tobytes()
         if zlib.crc32(header[12:] + text) != checksum:
             raise Damaged(f"{self.name} does not match its checksum")
-        if version != FORMAT:
-            raise CheckpointError(f"{self.name} has format {version}, and this replay-core reads {FORMAT}: upgrade it")
+        if version not in (_FORMAT_WITHOUT_STEPS, FORMAT):
+            raise CheckpointError(
+                f"{self.name} has format {version}, and this replay-core reads up to {FORMAT}: upgrade it"
+            )
         self._checksum = 0
         return json.loads(text)
 

@@ -7,8 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from replay_core.checkpoint import files
 from replay_core.checkpoint.folder import Folder, key_bound
 from replay_core.checkpoint.segments import Ledger
@@ -132,8 +130,9 @@ class Saver:
             with snapshot_of(self._engine) as snapshot:
                 ledger.save(snapshot, segment_path, proceed)
             manifest = {**snapshot.manifest, "segments": [segment._asdict() for segment in ledger.segments]}
-            body = [*(slots.view(np.uint8) for slots in snapshot.slots), ledger.homes]
-            files.write_file(unfinished, files.checkpoint_parts(manifest, body))
+            body = [*snapshot.body, ledger.homes]
+            has_steps = any("steps" in table for table in manifest["tables"])
+            files.write_file(unfinished, files.checkpoint_parts(manifest, body, has_steps))
             files.sync_folder(folder.path)
             unfinished.replace(path)
             files.sync_folder(folder.path)

@@ -10,9 +10,10 @@ import numpy as np
 
 from replay_core.checkpoint import kernels
 from replay_core.checkpoint.kernels import SavedSlot
+from replay_core.checkpoint.steps import StepsCopy
 from replay_core.engine.engine import Engine
+from replay_core.engine.intake_kernels import Receipt
 from replay_core.engine.table import LiveTable
-from replay_core.protocol.calls import Written
 from replay_core.spec.settings import describe_table
 from replay_core.spec.signature import Signature
 from replay_core.storage.blobs import free_deferred
@@ -25,7 +26,7 @@ _FREES_AT_ONCE = 2048
 @dataclass
 class Snapshot:
     manifest: dict[str, Any]
-    slots: list[np.ndarray]  # of each table
+    body: list[np.ndarray]  # the bytes of each table's slots and streams
     blobs: np.ndarray  # the store's, of which the marked ones stay as they are
     generations: np.ndarray  # by blob id
     marks: np.ndarray  # by blob id: whether an item uses it
@@ -33,9 +34,10 @@ class Snapshot:
 
 @dataclass
 class _Moment:
-    """What is read under the engine's lock. The first three have an entry for each table."""
+    """What is read under the engine's lock. The first four have an entry for each table."""
 
     slots: list[np.ndarray]
+    steps: list[StepsCopy | None]
     states: list[dict[str, Any]]
     signatures: list[Signature | None]
     blobs: np.ndarray
@@ -43,12 +45,12 @@ class _Moment:
     blob_ids: int
     next_key: int
     layouts: list[Layout]
-    receipts: list[tuple[int, tuple[int, Written]]]
+    receipts: list[tuple[int, tuple[int, Receipt]]]
 
 
 @contextlib.contextmanager
 def snapshot_of(engine: Engine) -> Iterator[Snapshot]:
-    """Under the engine's lock this only copies the slots. Blobs are immutable, so it is enough that none is freed."""
+    """Under the engine's lock this only copies the slots. While the store is frozen, no blob changes or is freed."""
     tables = list(engine.tables.values())
     store = engine.store
     buffers = [_copy_slots(table, np.empty(0, SavedSlot.dtype)) for table in tables]  # to fault the pages in
@@ -58,6 +60,7 @@ def snapshot_of(engine: Engine) -> Iterator[Snapshot]:
         store.state.counts_reuse = True
         return _Moment(
             slots=[_copy_slots(table, buffer)[: table.state.high - 1] for table, buffer in zip(tables, buffers)],
+            steps=[None if table.steps is None else StepsCopy(table, table.steps) for table in tables],
             states=[_state_of(table) for table in tables],
             signatures=[table.signature for table in tables],
             blobs=store.blobs,
@@ -72,9 +75,15 @@ def snapshot_of(engine: Engine) -> Iterator[Snapshot]:
         moment = engine.lock.run(freeze)
         buffers.clear()
         marks = np.zeros(moment.blob_ids, np.bool_)
-        for slots in moment.slots:
-            kernels.mark_blobs(slots, moment.blobs, engine.layouts.plans, marks)
-        yield Snapshot(_manifest(tables, moment), moment.slots, moment.blobs, moment.generations, marks)
+        body = []
+        for slots, steps in zip(moment.slots, moment.steps):
+            body.append(slots.view(np.uint8))
+            if steps is None:
+                kernels.mark_blobs(slots, moment.blobs, engine.layouts.plans, marks)
+            else:
+                steps.mark_blobs(moment.blobs, marks)
+                body += steps.body()
+        yield Snapshot(_manifest(tables, moment), body, moment.blobs, moment.generations, marks)
     finally:
         engine.lock.run(setattr, store.state, "frozen", False)
         while store.state.deferred_frees:
@@ -93,12 +102,15 @@ def _copy_slots(table: LiveTable, buffer: np.ndarray) -> np.ndarray:
 
 
 def _manifest(tables: list[LiveTable], moment: _Moment) -> dict[str, Any]:
+    for state, steps in zip(moment.states, moment.steps):
+        if steps is not None:
+            state["steps"] = steps.entry
     return {
         "time": time.time(),
         "next_key": moment.next_key,
         "row_ids": moment.blob_ids,
         "layouts": [layout.text for layout in moment.layouts],
-        "receipts": [(session, serial, *written) for session, (serial, written) in moment.receipts],
+        "receipts": [(session, serial, each.first_key, each.inserted) for session, (serial, each) in moment.receipts],
         "tables": [
             {"settings": describe_table(table.config, signature), **state}
             for table, signature, state in zip(tables, moment.signatures, moment.states)
@@ -112,7 +124,7 @@ def _state_of(table: LiveTable) -> dict[str, Any]:
     counts = table.admission.counts()
     return {
         **{name: getattr(state, name) for name in ("free_slot", "random", "num_expired", *COUNTERS)},
-        "size": table.size,
+        "size": table.size + state.waiting + state.retired,
         "slots": state.high - 1,
         "limiter_inserts": counts.inserts,
         "limiter_samples": counts.samples - state.leased,

@@ -9,12 +9,12 @@ from replay_core.checkpoint import kernels
 from replay_core.checkpoint.files import Damaged, Reader
 from replay_core.checkpoint.kernels import SavedSlot
 from replay_core.checkpoint.snapshot import COUNTERS
+from replay_core.checkpoint.steps import SavedSteps, fit_steps
 from replay_core.engine import mutation
-from replay_core.engine.index.arrays import SPARE_SLOTS
-from replay_core.engine.index.state import NO_SLOT, Item
+from replay_core.engine.index.state import NO_SLOT, SPARE_SLOTS, Item
 from replay_core.engine.intake import Layouts
 from replay_core.engine.table import LiveTable
-from replay_core.errors import SignatureError
+from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.limits import MAX_TABLE_ITEMS, MIN_KEY, check_int
 from replay_core.spec.settings import describe_rule, make_table
 from replay_core.spec.signature import Signature
@@ -37,12 +37,15 @@ class SavedTable:
         self._high = check_int("slots", entry["slots"], 0, MAX_TABLE_ITEMS + 1) + 1
         self._free_slot = check_int("free_slot", entry["free_slot"], 0, self._high - 1)
         self._items = self._read_slots(reader)
-        used = np.zeros(len(layouts.all), np.bool_)
+        self._steps = SavedSteps(entry["steps"], reader, self._high - 1) if "steps" in entry else None
+        used = np.zeros(len(layouts.all if self._steps is None else self._steps.streams), np.bool_)
         if not kernels.are_slots_sound(self._items[: self._high], self._free_slot, used):
             raise Damaged(f"{reader.name} has malformed slots in table {self.config.name!r}")
-        self._layout_ids: list[int] = np.flatnonzero(used).tolist()
+        self._layout_ids: list[int] = np.flatnonzero(used).tolist() if self._steps is None else []
         self.size = check_int("size", entry["size"], 0, self._high - 1)
         self._order = self._oldest_first(next_key)
+        if self._steps is not None and not self._steps.are_sound(self._items, self._order):
+            raise Damaged(f"{reader.name} has malformed steps in table {self.config.name!r}")
 
     def _read_slots(self, reader: Reader) -> np.ndarray:
         reader.expect((self._high - 1) * SavedSlot.dtype.itemsize)
@@ -70,8 +73,12 @@ class SavedTable:
             table.signature = Signature.of_spec(self.config.signature)
         try:
             table.check_layouts([self._layouts.all[index] for index in self._layout_ids])
+            if self._steps is not None:
+                table.check_layouts([self._steps.nodes.transition])
         except SignatureError as error:
             found.append(f"the saved items do not fit the signature: {error}")
+        except InvalidInputError as error:
+            found.append(str(error))
         # A queue that took a batch back may have been saved with more than its own max_size.
         was_as_small = self.config.limiter.keeps_all_items and self.config.max_size <= config.max_size
         if table.state.keeps_all and self.size > config.max_size and not was_as_small:
@@ -87,6 +94,18 @@ class SavedTable:
         state = table.state
         state.high = self._high
         state.free_slot = self._free_slot
+        if self._steps is None:
+            self._attach_items(table)
+        else:
+            self._steps.attach(table, self._items, self._order, self._layouts)
+        for name in COUNTERS:
+            setattr(state, name, self._counts[name])
+        state.num_expired = self._num_expired
+        if table.config.seed in (None, self.config.seed):
+            state.random = self._random
+
+    def _attach_items(self, table: LiveTable) -> None:
+        state = table.state
         table.slots.adopt(self._items, self._order)
         for index in self._layout_ids:
             table.accept_layout(index, self._layouts.all[index])
@@ -96,11 +115,6 @@ class SavedTable:
             slots = self._order[start : start + _CHUNK]
             if not (self._are_well_formed(table, slots) and kernels.hold_blobs(state, slots)):
                 raise Damaged(f"an item of table {table.name!r} does not follow its layout")
-        for name in COUNTERS:
-            setattr(state, name, self._counts[name])
-        state.num_expired = self._num_expired
-        if table.config.seed in (None, self.config.seed):
-            state.random = self._random
 
     def _are_well_formed(self, table: LiveTable, slots: np.ndarray) -> bool:
         store = table.store
@@ -126,7 +140,9 @@ class SavedTable:
             mutation.delete(state, items["key"][items["times"] >= state.max_times])
         kernels.evict(state)
         capacity = max(state.max_size, state.size) + SPARE_SLOTS
-        if state.high > capacity:  # uniform draws guess slots, so most must be live
+        if table.steps is not None:
+            fit_steps(table, table.steps)
+        elif state.high > capacity:  # uniform draws guess slots, so most must be live
             order = table.slots.oldest_first()
             items = np.zeros(capacity, Item.dtype)
             items[1 : len(order) + 1] = table.slots.items[order]

@@ -14,6 +14,7 @@ import replay_core as rc
 from replay_core.cli import specs
 from replay_core.cli.access import AddCommand, add_service, open_service, seconds
 from replay_core.spec.arrays import dtype_name
+from replay_core.spec.kinds import describe_steps
 from replay_core.spec.signature import Signature
 
 Rates = Mapping[str, tuple[float, float]]  # items inserted and sampled a second, by table
@@ -96,6 +97,7 @@ def _as_json(infos: Sequence[rc.TableInfo], rates: Rates) -> dict[str, Any]:
         table.update({key: _rule_as_json(table[key]) for key in ("sampler", "remover", "limiter")})
         fields = {name: {"dtype": dtype_name(each.dtype), "shape": each.shape} for name, each in _fields(info).items()}
         table["signature"] = fields or None
+        table["steps"] = info.steps and describe_steps(info.steps)
         if info.name in rates:
             table["inserts_per_second"], table["samples_per_second"] = rates[info.name]
         tables[info.name] = table
@@ -137,6 +139,8 @@ def _counts(info: rc.TableInfo) -> list[str]:
 def _events(info: rc.TableInfo) -> list[str]:
     """What only some tables have to tell."""
     lines = [f"blocked: {call}" for call in info.waiting]
+    if info.steps is not None:
+        lines.append(f"steps: horizon {info.steps.horizon}, {info.pending_steps:,} are waiting for it")
     if info.leased or info.num_expired:
         lines.append(f"leases: {info.leased:,} items are out, {info.num_expired:,} have expired")
     return lines

@@ -24,7 +24,7 @@ LIMITERS: Choices = {
     "queue": rc.Queue,
     "rate_limiter": rc.RateLimiter,
 }
-ITEMS: Choices = {"transitions": rc.Transitions, "sequences": rc.Sequences, "episodes": rc.Episodes}
+ITEMS: Choices = {"steps": rc.Steps, "transitions": rc.Transitions, "sequences": rc.Sequences, "episodes": rc.Episodes}
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from replay_core.client.handover import Handover
 from replay_core.protocol.calls import Admission, Blocked, SampleRequest, SampleResult, TableStatus, Update
 from replay_core.spec.table import TableInfo
-from replay_core.storage.packed import PackedItems
+from replay_core.storage.packed import ItemView, PackedItems
 from replay_core.waiting import Deadline
 
 _REDRAW_SECONDS = 2.0  # only a draw finds out that a batch has become impossible
@@ -36,7 +36,7 @@ class PendingItems(Protocol):
     def chunk(self) -> int:
         """How many of the first items to send in one message."""
 
-    def pack(self, sent: np.ndarray | None) -> PackedItems: ...
+    def pack(self) -> PackedItems: ...
 
 
 class Inserter(Protocol):
@@ -54,11 +54,23 @@ class Inserter(Protocol):
     ) -> None:
         """Insert all items, waiting as needed. `keys`, zeroed, is filled in as they are confirmed.
 
-        Items with the same entry in `streams` share rows, and go to the same shard.
+        Items with the same entry in `streams` share blobs, and go to the same shard.
         """
 
+    def has_room(self, table: str, deadline: Deadline) -> bool:
+        """Whether a `put` that waits for the table's limiter could go on now. Any thread may ask."""
+
+    def offer_once(self, table: str, view: ItemView, ticket: object, deadline: Deadline) -> int:
+        """Send one message of a writer's items, and return how many the table took. Needs `can_offer_once`."""
+
+    def recall(self, ticket: object, deadline: Deadline) -> int:
+        """What the last `offer_once` returned or, if it was cut short, would have; 0 if it had another ticket."""
+
+    def end_episodes(self, table: str, ends: np.ndarray, deadline: Deadline) -> None:
+        """Send `EpisodeEnd`s to a table of `Steps`."""
+
     def tidy(self, deadline: Deadline) -> None:
-        """Let the service know at once which rows the writer is done with."""
+        """Let the service know at once which blobs the writer is done with."""
 
     def close(self) -> None: ...
 
@@ -69,25 +81,26 @@ class Backend(abc.ABC):
     read_ahead_bytes = 2**22  # smaller batches are quickest in one call
     longest_wait = 5.0  # seconds in one request; a connection notices a close meanwhile by itself
     connect_timeout: float | None = None
+    can_offer_once = True  # its inserters have `offer_once`
 
     @abc.abstractmethod
     def inserter(self, store: object = None) -> Inserter:
-        """With a writer's `BlobStore`, the inserter sends each shared row of that store once."""
+        """With a writer's `BlobStore`, the inserter sends each shared blob of that store once."""
 
     @abc.abstractmethod
     def draw(
         self, requests: Sequence[SampleRequest], updates: Sequence[Update], deadline: Deadline, handover: Handover
     ) -> list[SampleResult] | Blocked:
-        """Apply the updates, then serve every ask or none. If `handover` fails, items that were used up go back."""
+        """Apply the updates, then serve every request or none. If `handover` fails, items that were used up go back."""
 
     @abc.abstractmethod
     def update(self, updates: Sequence[Update], deadline: Deadline) -> int: ...
 
     @abc.abstractmethod
-    def fetch(self, table: str, keys: np.ndarray, deadline: Deadline) -> SampleResult: ...
+    def fetch(self, table: str, keys: np.ndarray, deadline: Deadline, view: str = "") -> SampleResult: ...
 
     @abc.abstractmethod
-    def keys(self, table: str, deadline: Deadline) -> np.ndarray: ...
+    def keys(self, table: str, deadline: Deadline, view: str = "") -> np.ndarray: ...
 
     @abc.abstractmethod
     def delete(self, table: str, keys: np.ndarray, deadline: Deadline) -> int: ...

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from replay_core.client.views import finish_block
 from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.protocol.calls import NO_PRIORITIES, SampleResult
 from replay_core.protocol.sample_info import KEY, PRIORITY, PROBABILITY, SIZE, TIMES, importance
 from replay_core.spec.batch import Batch, MixedInfo, SampleInfo
 from replay_core.spec.tree import describe
+from replay_core.spec.views import View
 from replay_core.storage.reading import Block, assemble, split
 
 
@@ -36,8 +38,8 @@ def info_of(info: np.ndarray, weights: np.ndarray | None = None) -> SampleInfo:
     return SampleInfo(info[KEY], floats[PROBABILITY], weights, floats[PRIORITY], info[TIMES], info[SIZE])
 
 
-def stack(info: SampleInfo, blocks: Sequence[Block], pad: bool = True) -> Batch:
-    block = join(info, blocks, pad)
+def stack(info: SampleInfo, blocks: Sequence[Block], pad: bool = True, view: View | None = None) -> Batch:
+    block = finish_block(join(info, blocks, pad), view)
     return Batch(info, block.signature.nest(block.arrays))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from replay_core.client import batches
 from replay_core.client.handover import Handover, hand_over
 from replay_core.client.state import ClientState, check_name
+from replay_core.client.views import as_field_update, finish_block
 from replay_core.errors import InvalidInputError, NotFoundError, ReplayError, SignatureError
 from replay_core.limits import MAX_BATCH_ROWS, check_float, check_int, check_lease, check_path
 from replay_core.protocol.calls import NO_KEYS, NO_PRIORITIES, Action, SampleRequest, SampleResult, Update
@@ -16,6 +17,7 @@ from replay_core.spec.arrays import is_text
 from replay_core.spec.batch import Batch
 from replay_core.spec.keys import as_keys, as_update
 from replay_core.spec.table import TableInfo
+from replay_core.spec.views import View, describe_view
 from replay_core.storage.reading import split
 from replay_core.waiting import Deadline
 
@@ -42,19 +44,19 @@ class TableClient:
                     pending, checked = rules.prepare(data, priorities)
                 except InvalidInputError as error:
                     raise type(error)(f"table {table!r}: {error}") from None
-                keys, deadline.what = np.zeros(len(pending), np.int64), f"insert({len(pending)}) into {table!r}"
+                keys = np.zeros(len(pending), np.int64)
+                deadline.what = f"insert({len(pending)}) into {table!r}"
                 self._backend.inserter().put(table, pending, checked, keys, deadline)
                 return keys
             except ReplayError as error:
                 error.inserted = int(np.count_nonzero(keys))
                 if isinstance(error, SignatureError) and not error.inserted:
-                    known, rules = rules.info.signature, self._state.rules(table, deadline, refresh=True)
+                    known = rules.info.signature
+                    rules = self._state.rules(table, deadline, refresh=True)
                     if rules.info.signature != known:  # another client's first insert, or a restart, set a new one
                         continue
-                elif not isinstance(error, InvalidInputError) or error.inserted:
-                    error.args = (
-                        (f"{error}; {error.inserted} of {len(keys)} items went in",) if len(keys) else error.args
-                    )
+                elif len(keys) and (error.inserted or not isinstance(error, InvalidInputError)):
+                    error.args = (f"{error}; {error.inserted} of {len(keys)} items went in",)
                 raise
 
     def sample(
@@ -64,6 +66,7 @@ class TableClient:
         *,
         beta: float = 0.4,
         normalize: str = "batch",
+        view: View | None = None,
         pad: bool = True,
         lease: float | None = None,
         timeout: float | None = None,
@@ -74,10 +77,12 @@ class TableClient:
         `normalize="table"`, in the table. Items of different lengths are padded with zeros to the longest; without
         `pad` they raise `SignatureError`.
 
+        A table of `Steps` gives each drawn step as `view` shows it, by default as `Transitions()`.
+
         With `lease`, the items are hidden from other draws, and go back to their place after that many seconds unless
         `ack` is given their keys. The table must give each item once, as a queue does.
         """
-        return hand_over(self._sample, table, batch_size, beta, normalize, lease, timeout, pad, False)
+        return hand_over(self._sample, table, batch_size, beta, normalize, view, lease, timeout, pad, False)
 
     def sample_items(
         self,
@@ -86,11 +91,12 @@ class TableClient:
         *,
         beta: float = 0.4,
         normalize: str = "batch",
+        view: View | None = None,
         lease: float | None = None,
         timeout: float | None = None,
     ) -> Batch:
         """Like `sample`, but `data` is a list of the items, each with its own shapes."""
-        return hand_over(self._sample, table, batch_size, beta, normalize, lease, timeout, False, True)
+        return hand_over(self._sample, table, batch_size, beta, normalize, view, lease, timeout, False, True)
 
     def _sample(
         self,
@@ -99,6 +105,7 @@ class TableClient:
         batch_size: int,
         beta: float,
         normalize: str,
+        view: View | None,
         lease: float | None,
         timeout: float | None,
         pad: bool,
@@ -107,14 +114,14 @@ class TableClient:
         rows = check_int("batch_size", batch_size, 1, MAX_BATCH_ROWS)
         beta = check_float("beta", beta)
         by_table = batches.wants_floor(normalize)
-        request = SampleRequest(table, rows, want_floor=by_table, lease=check_lease(lease))
+        request = SampleRequest(table, rows, want_floor=by_table, lease=check_lease(lease), view=describe_view(view))
         deadline = self._begin_reading(f"sample({rows}) from {table!r}", table, timeout)
         (drawn,) = self._backend.sample((request,), deadline, handover)
         floors = batches.floors_of(drawn) if by_table else NO_PRIORITIES
         info = batches.info_of(drawn.info, batches.weights_of(drawn.info, beta, rows, floors))
         if as_items:
-            return Batch(info, split(drawn.data, rows))
-        return batches.stack(info, drawn.data, pad)
+            return Batch(info, split([finish_block(block, view) for block in drawn.data], rows))
+        return batches.stack(info, drawn.data, pad, view)
 
     def _begin_reading(self, what: str, table: str, timeout: float | None) -> Deadline:
         check_name(table)
@@ -130,6 +137,28 @@ class TableClient:
         self._state.warn_of_unused_priorities((table,), deadline)
         return self._backend.update((update,), deadline)
 
+    def update(
+        self,
+        table: str,
+        keys: Any,
+        values: Any,
+        *,
+        view: View | None = None,
+        mask: Any = None,
+        timeout: float | None = None,
+    ) -> int:
+        """Write new values into stored fields, and return how many of the keys were live. The later value wins.
+
+        Args:
+            values: Fields by path, such as `{"extras/state": h}`, or nested, with a row for each key. In a table of
+                `Steps` they must be `mutable`; inserted items take any field of a fixed shape.
+            view: Gives the values their shape. Places that are padding are skipped.
+            mask: The batch's `mask`. With it, places are skipped too whose steps have arrived only since the draw.
+        """
+        flat, fields = as_field_update(keys, values, mask)
+        update = Update(table, flat, action=Action.WRITE, fields=fields, view=describe_view(view))
+        return self._backend.update((update,), self._begin_reading(f"update of {table!r}", table, timeout))
+
     def ack(self, table: str, keys: Any, *, timeout: float | None = None) -> int:
         """End the leases of items that have been dealt with, and return how many of the keys were leased.
 
@@ -143,21 +172,25 @@ class TableClient:
         update = Update(check_name(table), as_keys(keys), action=Action.NACK)
         return self._backend.update((update,), self._state.begin(f"nack in {table!r}", timeout))
 
-    def get(self, table: str, keys: Any, *, timeout: float | None = None) -> Batch:
+    def get(self, table: str, keys: Any, *, view: View | None = None, timeout: float | None = None) -> Batch:
         """The items with these keys, in that order. No counter moves, and all weights are 1."""
-        drawn = self._get(table, keys, timeout)
-        if not drawn.data:
-            return self._empty(table, drawn, timeout)
-        return batches.stack(batches.info_of(drawn.info), drawn.data)
+        drawn = self._get(table, keys, view, timeout)
+        if drawn.data:
+            return batches.stack(batches.info_of(drawn.info), drawn.data, view=view)
+        if view is not None:  # no step has come yet
+            return Batch(batches.info_of(drawn.info), None)
+        return self._empty(table, drawn, timeout)
 
-    def get_items(self, table: str, keys: Any, *, timeout: float | None = None) -> Batch:
+    def get_items(self, table: str, keys: Any, *, view: View | None = None, timeout: float | None = None) -> Batch:
         """Like `get`, but `data` is a list of the items, each with its own shapes."""
-        drawn = self._get(table, keys, timeout)
-        return Batch(batches.info_of(drawn.info), split(drawn.data, drawn.info.shape[1]))
+        drawn = self._get(table, keys, view, timeout)
+        blocks = [finish_block(block, view) for block in drawn.data]
+        return Batch(batches.info_of(drawn.info), split(blocks, drawn.info.shape[1]))
 
-    def _get(self, table: str, keys: Any, timeout: float | None) -> SampleResult:
+    def _get(self, table: str, keys: Any, view: View | None, timeout: float | None) -> SampleResult:
         checked = as_keys(keys)
-        drawn = self._backend.fetch(table, checked, self._begin_reading(f"get from {table!r}", table, timeout))
+        deadline = self._begin_reading(f"get from {table!r}", table, timeout)
+        drawn = self._backend.fetch(table, checked, deadline, describe_view(view))
         if drawn.places is not None:
             dead = np.delete(checked, drawn.places)
             raise NotFoundError(
@@ -179,16 +212,20 @@ class TableClient:
         """All live keys, oldest first."""
         return self._backend.keys(table, self._begin_reading(f"keys of {table!r}", table, timeout))
 
-    def scan(self, table: str, *, batch_size: int = 1024, timeout: float | None = None) -> Iterator[Batch]:
+    def scan(
+        self, table: str, *, batch_size: int = 1024, view: View | None = None, timeout: float | None = None
+    ) -> Iterator[Batch]:
         """The items that are live now, in batches, oldest first. Items removed meanwhile are left out."""
-        size, keys = check_int("batch_size", batch_size, 1, MAX_BATCH_ROWS), self.keys(table, timeout=timeout)
+        size = check_int("batch_size", batch_size, 1, MAX_BATCH_ROWS)
+        text = describe_view(view)
+        keys = self.keys(table, timeout=timeout)
 
         def read() -> Iterator[Batch]:
             for start in range(0, len(keys), size):
                 deadline = self._state.begin(f"scan of {table!r}", timeout)
-                drawn = self._backend.fetch(table, keys[start : start + size], deadline)
+                drawn = self._backend.fetch(table, keys[start : start + size], deadline, text)
                 if drawn.info.shape[1]:
-                    yield batches.stack(batches.info_of(drawn.info), drawn.data)
+                    yield batches.stack(batches.info_of(drawn.info), drawn.data, view=view)
 
         return read()
 
@@ -203,7 +240,10 @@ class TableClient:
         return self._backend.status([check_name(table)], (), deadline)[0].room >= check_int("count", count)
 
     def delete(self, table: str, keys: Any, *, timeout: float | None = None) -> int:
-        """Remove items, and return how many there were. Dead keys are skipped."""
+        """Remove items, and return how many there were. Dead keys are skipped.
+
+        A deleted step is no longer drawn, but the views of other steps still show it.
+        """
         return self._backend.delete(
             check_name(table), as_keys(keys), self._state.begin(f"delete from {table!r}", timeout)
         )
@@ -235,4 +275,4 @@ class TableClient:
 
 def sample_items(handover: Handover, client: TableClient, table: str, batch_size: int) -> Batch:
     """`client.sample_items`, for an adapter that converts the items within its own `hand_over`."""
-    return client._sample(handover, table, batch_size, 0.0, "batch", None, None, pad=False, as_items=True)
+    return client._sample(handover, table, batch_size, 0.0, "batch", None, None, None, pad=False, as_items=True)

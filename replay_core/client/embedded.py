@@ -37,7 +37,7 @@ class Embedded(Backend):
         held_blobs = HeldBlobs()
         return DirectInserter(
             self,
-            lambda write, deadline: engine.write(write, held_blobs),
+            lambda write, deadline: engine.write(write, held_blobs, *(write.receipt or ())),
             lambda held: engine.release(held_blobs),
             store,
         )
@@ -45,6 +45,8 @@ class Embedded(Backend):
     def draw(
         self, requests: Sequence[SampleRequest], updates: Sequence[Update], deadline: Deadline, handover: Handover
     ) -> list[SampleResult] | Blocked:
+        if not self._engine.uses_items_up:  # so there is never anything to take back
+            return self._engine.draw(requests, updates, read)
         self._report()
         draw = functools.partial(self._engine.draw, requests, updates, read)
         return self._handovers.draw(handover, draw, self._report)
@@ -58,17 +60,17 @@ class Embedded(Backend):
     def update(self, updates: Sequence[Update], deadline: Deadline) -> int:
         return self._engine.update(updates)
 
-    def fetch(self, table: str, keys: np.ndarray, deadline: Deadline) -> SampleResult:
-        return self._engine.fetch(table, keys, read)
+    def fetch(self, table: str, keys: np.ndarray, deadline: Deadline, view: str = "") -> SampleResult:
+        return self._engine.fetch(table, keys, view, read)
 
-    def keys(self, table: str, deadline: Deadline) -> np.ndarray:
-        return self._engine.keys(table)
+    def keys(self, table: str, deadline: Deadline, view: str = "") -> np.ndarray:
+        return self._engine.keys(table, view)
 
     def delete(self, table: str, keys: np.ndarray, deadline: Deadline) -> int:
         return self._engine.delete(table, keys)
 
     def fetch_packed(self, table: str, keys: np.ndarray, deadline: Deadline) -> list[SampleResult]:
-        return [self._engine.fetch(table, keys, pack)]
+        return [self._engine.fetch(table, keys, "", pack)]
 
     def clear(self, table: str, deadline: Deadline) -> None:
         self._report()

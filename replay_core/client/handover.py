@@ -34,8 +34,10 @@ class Handover:
         self._undos.append(undo)
 
     def withdraw(self, undo: Callable[[], object]) -> None:
-        with contextlib.suppress(ValueError):  # it has run
+        try:  # noqa: SIM105 - `suppress` would slow every draw
             self._undos.remove(undo)
+        except ValueError:  # it has run
+            pass
 
     def take_back(self) -> None:
         """Undo what was done so far, newest first. The batch may then be drawn again."""

@@ -1,15 +1,17 @@
-"""Inserting into one engine: in chunks, as the limiter admits, and with each shared row sent once."""
+"""Inserting into one engine: in chunks, as the limiter admits, and with each shared blob sent once."""
 
+import secrets
 from collections.abc import Callable
 
 import numpy as np
 
 from replay_core.client.backend import Backend, PendingItems
+from replay_core.client.pending import PendingBlobs
 from replay_core.errors import RowsLostError
-from replay_core.protocol.calls import Admission, Write, Written
+from replay_core.protocol.calls import NO_ENDS, NO_PRIORITIES, Admission, Write, Written
 from replay_core.spec.limiters import UNLIMITED
-from replay_core.storage.packed import NO_INT32
-from replay_core.storage.packed_kernels import sift_sent
+from replay_core.storage.packed import NO_INT32, ItemView
+from replay_core.storage.sent_blobs import SentBlobs
 from replay_core.storage.store import BlobStore
 from replay_core.waiting import Deadline
 
@@ -22,14 +24,13 @@ class DirectInserter:
         release: Callable[[np.ndarray], None] | None,
         store: BlobStore | None,
     ) -> None:
-        """`release` lets go of the rows that the service holds for a writer, given their names."""
+        """`release` lets go of the blobs that the service holds for a writer, given their names."""
         self._backend = backend
         self._write = write
         self._release = release
-        self._store = store
-        self._sent = np.zeros(0, bool)  # by row id: whether the service holds the row under that name
-        self._held = np.zeros((2, 0), np.int32)  # the names that it may hold, and their rows' generations
-        self._dropping = NO_INT32  # names that are to be dropped, until the service confirms it
+        self._sent = None if store is None else SentBlobs(store)
+        self._session = 0  # under which the service remembers the results of `offer_once`
+        self._last_offer: tuple[object, int] = (None, 0)  # its ticket and its serial
 
     def put(
         self,
@@ -41,7 +42,8 @@ class DirectInserter:
         admission: Admission = Admission.ASK,
         streams: np.ndarray | None = None,
     ) -> None:
-        done, room = 0, UNLIMITED
+        done = 0
+        room = UNLIMITED
         while done < len(keys):
             rest = pending.select(slice(done, None)) if done else pending
             count = min(rest.chunk(), room, len(rest))
@@ -52,47 +54,63 @@ class DirectInserter:
             if inserted and admission == Admission.ASK:
                 admission = Admission.CONTINUE
             if inserted < count:
-                status = self._backend.wait(table, False, len(keys) - done, 0.0, deadline)
-                while not status.room:
-                    status = self._backend.await_turn(table, False, len(keys) - done, status.reason, deadline)
-                room = status.room
+                room = self._await_room(table, len(keys) - done, deadline)
+
+    def has_room(self, table: str, deadline: Deadline) -> bool:
+        return self._backend.status([table], (), deadline)[0].room > 0
+
+    def _await_room(self, table: str, count: int, deadline: Deadline) -> int:
+        status = self._backend.wait(table, False, count, 0.0, deadline)
+        while not status.room:
+            status = self._backend.await_turn(table, False, count, status.reason, deadline)
+        return status.room
 
     def offer(
         self, table: str, pending: PendingItems, priorities: np.ndarray, deadline: Deadline, admission: Admission
     ) -> Written:
         """Send one message, of which the table takes as many items as it admits now."""
-        if self._store is None:
-            return self._write(Write(table, pending.pack(None), priorities, admission), deadline)
+        sent = self._sent
+        if sent is None or not isinstance(pending, PendingBlobs):
+            return self._write(Write(table, pending.pack(), priorities, admission), deadline)
         while True:
-            drop = self._collect_dead(self._store)
+            packed, drop = sent.pack(pending.view)
             try:
-                packed = pending.pack(self._sent)
-                new = packed.names[packed.lengths[: packed.shared] >= 0]
-                self._held = np.concatenate([self._held, [new, self._store.generations.take(new)]], axis=1)
-                self._sent[new] = True
                 written = self._write(Write(table, packed, priorities, admission, drop), deadline)
-                self._dropping = NO_INT32
-                return written
-            except BaseException as error:
-                self._sent[:] = False  # what the service holds is now unknown, so everything is sent anew
-                if not isinstance(error, RowsLostError):
-                    raise
+            except RowsLostError:  # the connection is a new one, so everything is sent anew
+                continue
+            sent.ledger.is_answered = True
+            return written
 
-    def _collect_dead(self, store: BlobStore) -> np.ndarray:
-        """Forget, and return, the held names whose rows the writer no longer has."""
-        if len(self._sent) < len(store.blobs):
-            self._sent = np.concatenate([self._sent, np.zeros(len(store.blobs) - len(self._sent), bool)])
-        dead = np.empty(self._held.shape[1], np.int32)
-        count = sift_sent(store.state, self._held, self._sent, dead)
-        self._held = self._held[:, : len(dead) - count].copy()
-        self._dropping = np.concatenate([self._dropping, dead[:count]]) if len(self._dropping) else dead[:count]
-        return self._dropping
+    def offer_once(self, table: str, view: ItemView, ticket: object, deadline: Deadline) -> int:
+        sent = self._sent
+        assert sent is not None
+        self._session = self._session or secrets.randbits(63) | 1
+        packed, drop = sent.pack(view)
+        serial = self._last_offer[1] + 1
+        self._last_offer = ticket, serial
+        write = Write(table, packed, NO_PRIORITIES, Admission.ASK, drop, NO_ENDS, (self._session, serial))
+        written = self._write(write, deadline)
+        sent.ledger.is_answered = True
+        return written.inserted
+
+    def recall(self, ticket: object, deadline: Deadline) -> int:
+        """An empty write under the same serial gets the first one's result, or keeps it from arriving later."""
+        last_ticket, serial = self._last_offer
+        if ticket != last_ticket:
+            return 0
+        return self._write(Write("", None, receipt=(self._session, serial)), deadline).inserted
+
+    def end_episodes(self, table: str, ends: np.ndarray, deadline: Deadline) -> None:
+        self._write(Write(table, None, ends=ends), deadline)
 
     def tidy(self, deadline: Deadline) -> None:
-        if self._store is not None and len(drop := self._collect_dead(self._store)):
-            self._write(Write("", None, drop=drop), deadline)
-            self._dropping = NO_INT32
+        sent = self._sent
+        if sent is not None:
+            _, drop = sent.pack(ItemView(NO_INT32, NO_INT32, ()))
+            if len(drop):
+                self._write(Write("", None, drop=drop), deadline)
+            sent.ledger.is_answered = True
 
     def close(self) -> None:
         if self._release is not None:
-            self._release(np.concatenate([self._held[0], self._dropping]))
+            self._release(NO_INT32 if self._sent is None else self._sent.names())

@@ -1,4 +1,4 @@
-"""The two forms in which items wait to be inserted: users' arrays, and rows in a writer's store."""
+"""The two forms in which items wait to be inserted: users' arrays, and blobs in a writer's store."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,8 @@ _CHUNK_ITEMS = 2**15
 
 class PendingColumns:
     def __init__(self, layout: Layout, columns: Sequence[np.ndarray]) -> None:
-        self._layout, self._columns = layout, columns
+        self._layout = layout
+        self._columns = columns
 
     def __len__(self) -> int:
         return len(self._columns[0])
@@ -38,7 +39,7 @@ class PendingColumns:
                 sizes += np.fromiter(lengths, np.int64, column.size).reshape(len(self), -1).sum(1)
         return sizes
 
-    def pack(self, sent: np.ndarray | None) -> PackedItems:
+    def pack(self) -> PackedItems:
         return pack_columns(self._layout, self._columns)
 
 
@@ -55,5 +56,5 @@ class PendingBlobs:
     def chunk(self) -> int:
         return _CHUNK_ITEMS
 
-    def pack(self, sent: np.ndarray | None) -> PackedItems:
-        return pack(self.view, sent)
+    def pack(self) -> PackedItems:
+        return pack(self.view)

@@ -72,8 +72,9 @@ class ClientState:
 
     def flush_before_read(self, deadline: Deadline) -> None:
         """Make this client's own writes visible to the read that follows."""
-        for writer in self.live_writers():
-            writer.flush_before_read(deadline)
+        for reference in tuple(self.writers.values()):
+            if (writer := reference()) is not None:
+                writer.flush_before_read(deadline)
 
     def add_writer(self, writer: Writer) -> None:
         self.writers[id(writer)] = weakref.ref(writer, functools.partial(self.writers.pop, id(writer)))

@@ -15,14 +15,17 @@ import numpy as np
 from replay_core.datasets.columns import CHUNK_BYTES, size_of
 from replay_core.datasets.faults import decoding
 from replay_core.datasets.source import Part, Source
+from replay_core.datasets.stored_steps import STORED_FIELDS, ExportedSteps
 from replay_core.errors import InvalidInputError
 from replay_core.limits import check_int
 from replay_core.spec import tree
 from replay_core.spec.arrays import STR, is_text
+from replay_core.spec.kinds import describe_steps, make_steps
 from replay_core.spec.signature import Field, Signature
 from replay_core.storage.reading import Block, assemble, split
 
 VERSION = 1
+VERSION_WITH_STEPS = 3
 MANIFEST = "replay_core"
 _MAX_BATCH = 2**16
 
@@ -84,6 +87,7 @@ class Archive:
         """A table that never held an item has no signature."""
         self.signature = signature
         self.items = 0
+        self._steps: ExportedSteps | None = None
         self._largest = 1  # the bytes of the largest item
         self._fields: Sequence[Field] = ()
         if signature is not None:
@@ -121,7 +125,7 @@ class Archive:
         self.items += len(priorities)
         self._largest = max(self._largest, int(sizes.max()))
 
-    def manifest(self, table: str) -> str:
+    def manifest(self, table: str, steps: ExportedSteps | None = None) -> str:
         described = {
             "version": VERSION,
             "table": table,
@@ -130,6 +134,8 @@ class Archive:
             "signature": self.signature and self.signature.to_json(),
             "columns": [stream.name for stream in self._values],
         }
+        if steps is not None:
+            described.update(version=VERSION_WITH_STEPS, steps={**steps._asdict(), "kind": describe_steps(steps.kind)})
         return json.dumps(described)
 
     @classmethod
@@ -137,11 +143,20 @@ class Archive:
         archive = cls(described["signature"] and Signature.from_json(described["signature"]), described["columns"])
         archive.items = check_int("the number of items", described["items"], 0)
         archive._largest = check_int("the largest item's size", described["largest_item"])
+        if "steps" in described:
+            archive._steps = archive._read_steps(described["steps"])
         return archive
+
+    def _read_steps(self, described: Any) -> ExportedSteps:
+        names = self.signature.node.keys if self.signature else ()
+        if set(names) - {"extras"} != STORED_FIELDS:
+            raise InvalidInputError(f"the export is damaged: its steps have the fields {list(names)}")
+        streams = check_int("the number of streams", described["streams"], 0, self.items)
+        return ExportedSteps(make_steps(described["kind"]), max(streams, 1), described["shows_discount"] is True)
 
     def source(self, open_stream: Callable[[Stream], Take]) -> Source:
         fields = self.signature and self.signature.spec()
-        return Source("export", lambda: self._read(open_stream), rows=self.items, fields=fields)
+        return Source("export", lambda: self._read(open_stream), rows=self.items, fields=fields, steps=self._steps)
 
     def _read(self, open_stream: Callable[[Stream], Take]) -> Iterator[Part]:
         with decoding("the export"):

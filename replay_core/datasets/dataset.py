@@ -42,6 +42,7 @@ class Dataset:
             self._reader = Reader(self.name, opened, options)
             self._stack = stack.pop_all()
         self.format = opened.format
+        self._steps = opened.steps
         self._loaded: Summary | None = None  # of the last load as steps
 
     @functools.cached_property

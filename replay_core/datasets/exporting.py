@@ -20,9 +20,11 @@ from replay_core.datasets.formats.parquet import ParquetSink
 from replay_core.datasets.packed_archive import STREAMS as PACKED_STREAMS
 from replay_core.datasets.packed_archive import PackedWriter
 from replay_core.datasets.progress import Progress
+from replay_core.datasets.stored_steps import STORED_VIEW, ExportedSteps, StreamNumbers
 from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.limits import MAX_BATCH_BYTES
 from replay_core.protocol.calls import SampleResult
+from replay_core.spec.kinds import Sequences, Steps
 from replay_core.spec.signature import Field, Signature
 from replay_core.storage.layout import RAW, TEXT
 from replay_core.storage.packed import PackedItems
@@ -33,7 +35,8 @@ PACKED_CHUNK_BYTES = 2**22
 _BYTES_TO_FETCH_AN_ITEM = 256  # beside its data
 _JUDGED_ITEMS = 8
 _WORTH_PACKING = 2.5  # times the table's size; one-step transitions, which hold each observation twice, stay below it
-_SINKS: dict[str, Callable[[Path, Sequence[Stream], int, contextlib.ExitStack], Sink]] = {
+_MakeSink = Callable[[Path, Sequence[Stream], int, contextlib.ExitStack], Sink]
+_SINKS: dict[str, _MakeSink] = {
     ".npz": NpzSink,
     ".h5": Hdf5Sink,
     ".hdf5": Hdf5Sink,
@@ -71,6 +74,10 @@ def export(
         raise InvalidInputError(f"{os.fspath(path)} is a folder")
     keys = client.keys(table, timeout=timeout)
     info = client.info(table, timeout=timeout)
+    if info.steps is not None:
+        if packed:
+            raise InvalidInputError(f"table {table!r} holds steps, which are exported as plain rows: leave packed= out")
+        return _export_steps(client, table, info.steps, target, make_sink, progress, timeout)
     fetcher = _Fetcher(client, table, timeout)
     if info.flexible:
         signature = _common_signature(table, fetcher.batches(keys))
@@ -100,8 +107,41 @@ def export(
     return (packer or archive).items
 
 
+def _export_steps(
+    client: TableClient,
+    table: str,
+    kind: Steps,
+    target: Path,
+    make_sink: _MakeSink,
+    progress: bool | None,
+    timeout: float | None,
+) -> int:
+    """Steps that wait for their horizon, or were deleted, go too: the views of others need them."""
+    deadline = client._state.begin(f"export of {table!r}", timeout)
+    keys = client._backend.keys(table, deadline, STORED_VIEW)
+    signature = client._backend.fetch(table, keys[:0], deadline, STORED_VIEW).data[0].signature
+    archive = Archive(signature)
+    shows_discount = "discount" in client.get(table, [], view=Sequences(1), timeout=timeout).data
+    streams = StreamNumbers()
+
+    def write(scratch: Path, stack: contextlib.ExitStack) -> None:
+        sink = make_sink(scratch, archive.streams, len(keys), stack)
+        with Progress(f"exporting {table!r}", "steps", len(keys), progress) as shown:
+            for drawn in _Fetcher(client, table, timeout, STORED_VIEW).batches(keys):
+                priorities = batches.info_of(drawn.info).priority
+                columns = columns_of_blocks(signature, drawn.data, len(priorities))
+                streams.replace_names(columns[signature.names.index("stream")])
+                archive.write(sink, columns, priorities)
+                shown.advance(len(priorities))
+        sink.finish(archive.manifest(table, ExportedSteps(kind, len(streams), shows_discount)))
+
+    _write_atomically(target, write)
+    return archive.items
+
+
 class _Fetcher:
-    def __init__(self, client: TableClient, table: str, timeout: float | None) -> None:
+    def __init__(self, client: TableClient, table: str, timeout: float | None, view: str = "") -> None:
+        self._view = view
         self._client = client
         self._table = table
         self._timeout = timeout
@@ -118,7 +158,7 @@ class _Fetcher:
             if packed:
                 results = backend.fetch_packed(self._table, chosen, deadline)
             else:
-                results = [backend.fetch(self._table, chosen, deadline)]
+                results = [backend.fetch(self._table, chosen, deadline, self._view)]
             for drawn in results:
                 if drawn.info.shape[1]:
                     count = min(_items_that_fit(drawn), 8 * len(chosen))

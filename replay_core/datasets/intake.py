@@ -36,11 +36,12 @@ class Intake:
         self.timeout = timeout
         self.info = client.info(table, timeout=timeout)
         self.count = 0
+        self._deleted = 0
         self._evict = evict
         address = getattr(client, "address", None)
         self._shards = len(address) if isinstance(address, list) else 1
         self._capacity = min(self.info.max_size, self.info.limiter.most_items(self.info.max_size) * self._shards)
-        self.room = math.inf if evict else self._capacity - self.info.size
+        self.room = math.inf if evict else self._capacity - self.info.size - self.info.pending_steps
         self._runs: list[tuple[np.ndarray, np.ndarray]] = []  # first keys and lengths, so memory does not grow by item
 
     def run(self, fill: Callable[[], None]) -> int:
@@ -76,7 +77,11 @@ class Intake:
         raise InvalidInputError(f"the items do not fit table {self.table!r}: they filled {limit}: {_ADVICE}")
 
     def _count_removed(self, timeout: float | None) -> int:
-        return self.client.info(self.table, timeout=timeout).num_removed - self.info.num_removed
+        return self.client.info(self.table, timeout=timeout).num_removed - self.info.num_removed - self._deleted
+
+    def delete(self, keys: np.ndarray) -> None:
+        """Delete items of this load on purpose, so that they don't count as evicted."""
+        self._deleted += self.client.delete(self.table, keys, timeout=self.timeout)
 
     def note(self, keys: np.ndarray) -> None:
         """Remember that these items went in."""

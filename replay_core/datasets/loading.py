@@ -17,9 +17,10 @@ from replay_core.datasets.intake import Intake
 from replay_core.datasets.priorities import Priorities
 from replay_core.datasets.progress import Progress
 from replay_core.datasets.splitting import Steps
+from replay_core.datasets.stored_steps import load_stored_steps
 from replay_core.datasets.summary import Summary
 from replay_core.errors import InvalidInputError, warn
-from replay_core.spec import arrays, tree
+from replay_core.spec import arrays, kinds, tree
 from replay_core.spec.kinds import Episodes, ItemKind, Sequences, Transitions
 from replay_core.spec.signature import Field, Signature
 from replay_core.storage.store import BlobStore
@@ -77,6 +78,9 @@ def load(
 
     def fill(dataset: Dataset, intake: Intake) -> None:
         with naming(dataset.name):
+            if dataset._steps is not None:
+                _load_exported_steps(dataset, intake, item, transform, Priorities(priorities), progress)
+                return
             rows = _check_dataset(dataset, intake, item, transform)
             shown = Progress(f"loading {table!r}", "rows", rows, progress)
             job = _Job(dataset, intake, rows, transform, Priorities(priorities), shown)
@@ -109,6 +113,32 @@ def _check_dataset(dataset: Dataset, intake: Intake, item: ItemKind | None, tran
     signature = intake.rules().signature
     takes_one_shape = not intake.info.flexible and not (signature and signature.ragged)
     return reader.count_rows(are_alike=takes_one_shape and transform is None)
+
+
+def _load_exported_steps(
+    dataset: Dataset,
+    intake: Intake,
+    item: ItemKind | None,
+    transform: Transform,
+    priorities: Priorities,
+    progress: bool | None,
+) -> None:
+    exported = dataset._steps
+    if transform is not None or priorities.column is not None or not (item is None or isinstance(item, kinds.Steps)):
+        raise InvalidInputError(
+            "it is the export of a table of steps, so it takes no transform and no column of priorities, and item= "
+            "can only be rc.Steps"
+        )
+    if item is not None:
+        exported = exported._replace(
+            kind=dataclasses.replace(exported.kind, horizon=item.horizon, mutable=item.mutable)
+        )
+    rows = dataset.num_rows or 0
+    intake.check_room(rows)
+    priorities.check_count(rows)
+    priority = priorities if priorities.given is not None else item and item.priority
+    shown = Progress(f"loading {intake.table!r}", "steps", rows, progress)
+    load_stored_steps(intake, exported, dataset._reader.rows(None), priority, shown)
 
 
 @dataclasses.dataclass

@@ -141,7 +141,7 @@ class PendingRagged:
                 return count
         return len(self)
 
-    def pack(self, sent: np.ndarray | None) -> PackedItems:
+    def pack(self) -> PackedItems:
         layout = self._layout
         lengths = []
         blobs = []

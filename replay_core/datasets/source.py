@@ -34,6 +34,7 @@ class Source:
     episodes: int | None = None
     fields: Any = None
     packed: Any = None  # the `PackedReader` of a packed export
+    steps: Any = None  # for the export of a table of steps, an `ExportedSteps`
 
 
 def refuse_split(split: str | None) -> None:

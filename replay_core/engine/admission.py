@@ -10,6 +10,7 @@ from replay_core.spec.table import Table
 class AdmissionControl:
     def __init__(self, config: Table, state: TableState, waiters: Waiters) -> None:
         self._limiter = config.limiter
+        self.may_block_inserts = config.limiter.may_block_inserts
         self._state = state
         self._waiters = waiters
         self._uncounted_inserts = 0  # these two are what the limiter does not weigh
@@ -82,7 +83,9 @@ class AdmissionControl:
         """Why a sample of `rows`, or an insert, must wait."""
         reason = self._explain(sampling, rows)
         if self._state.leased:
-            return f"{reason}; {self._state.leased} items are leased"
+            reason += f"; {self._state.leased} items are leased"
+        if sampling and self._state.waiting:
+            reason += f"; {self._state.waiting} steps wait for their horizon"
         return reason
 
     def _explain(self, sampling: bool, rows: int) -> str:

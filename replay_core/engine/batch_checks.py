@@ -15,10 +15,15 @@ def check_rows(table: LiveTable, rows: int) -> None:
         )
 
 
-def check_bytes(table: LiveTable, rows: int) -> None:
+def check_bytes(table: LiveTable, rows: int, view: str) -> None:
     """Where items differ in size, only reading them tells what they take, so their mean stands in here."""
+    item_bytes = table.item_bytes
+    if table.steps is not None:
+        item_bytes = table.steps.views.get(view).item_bytes
+    elif view:
+        table.check_view(view)
     is_mean_too_large = table.sizes_vary and rows * table.state.nbytes > MAX_BATCH_BYTES * table.size
-    if is_mean_too_large or rows * table.item_bytes > MAX_BATCH_BYTES:
+    if is_mean_too_large or rows * item_bytes > MAX_BATCH_BYTES:
         raise InvalidInputError(f"a batch of {rows} would take more than the limit of {MAX_BATCH_BYTES} bytes")
 
 
@@ -54,6 +59,6 @@ def _most_items_by_bytes(table: LiveTable) -> int:
     signature = table.signature
     if table.config.max_bytes is None or signature is None or signature.ragged or not signature.nbytes:
         return UNLIMITED
-    if not table.layouts or any(layout.tracks for layout in table.layouts.values()):
+    if not table.layouts or table.steps is not None or any(layout.tracks for layout in table.layouts.values()):
         return UNLIMITED
     return table.config.max_bytes // signature.nbytes

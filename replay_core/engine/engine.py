@@ -11,10 +11,14 @@ import numpy as np
 
 from replay_core.engine import batch_checks, mutation, sampling
 from replay_core.engine import lease_kernels as leases
-from replay_core.engine.intake import HeldBlobs, Layouts, insert_packed
+from replay_core.engine.index.state import LEASED
+from replay_core.engine.intake import HeldBlobs, Intake, Layouts
+from replay_core.engine.intake_kernels import Receipt, drop_held
 from replay_core.engine.leases import Handovers, Taken
 from replay_core.engine.memory import MemoryWatch
+from replay_core.engine.rewriting import plan_rewrite
 from replay_core.engine.sampling import FOUND_LINES, HEAD, LAYOUT, ROW
+from replay_core.engine.steps.view_kernels import list_changed
 from replay_core.engine.table import LiveTable
 from replay_core.engine.waiters import Need, Waiter
 from replay_core.errors import ClosedError, InvalidInputError, NotFoundError
@@ -36,7 +40,7 @@ from replay_core.spec.keys import check_priorities
 from replay_core.spec.table import Table, TableInfo
 from replay_core.storage.packed import ItemView
 from replay_core.storage.store import BlobStore
-from replay_core.sync import Mutex, Notifier, ensure
+from replay_core.sync import Mutex, Notifier, complete, ensure
 
 Deliver = Callable[[ItemView], Any]  # copies items out while the lock is held: `read` or `pack`
 _MAX_RECEIPTS = 2**14
@@ -58,9 +62,11 @@ class Engine:
         self.layouts = Layouts()
         self.tables = {config.name: LiveTable(config, self.store, self.layouts.plans) for config in configs}
         self.run_id = secrets.randbits(63) | 1  # versions mean nothing across a restart
-        self.next_key = MIN_KEY if any(config.seed is not None for config in configs) else key_by_clock()
-        # The last write of each connection session, as (serial, result), so that a retry inserts nothing twice.
-        self.receipts: collections.OrderedDict[int, tuple[int, Written]] = collections.OrderedDict()
+        is_seeded = any(config.seed is not None for config in configs)
+        self.intake = Intake(self.store, self.layouts, MIN_KEY if is_seeded else key_by_clock())
+        self.uses_items_up = any(config.max_times_sampled for config in configs)
+        # The last write of each session, as (serial, result), so that a retry inserts nothing twice.
+        self.receipts: collections.OrderedDict[int, tuple[int, Receipt]] = collections.OrderedDict()
         self.handovers = Handovers()
         self.memory = MemoryWatch()
         self.closed = False
@@ -80,45 +86,47 @@ class Engine:
         return table
 
     def write(self, write: Write, held_blobs: HeldBlobs, session: int = 0, serial: int = 0) -> Written:
-        written = self.lock.run(self._write, write, held_blobs, session, serial)
-        if written.inserted and write.table in self.tables:
+        receipt = self.lock.run(self._write, write, held_blobs, session, serial)
+        if receipt.inserted and write.table in self.tables:
             self.memory.check(self.tables[write.table])
-        return written
+        return Written(receipt.first_key, receipt.inserted)
 
-    def _write(self, write: Write, held_blobs: HeldBlobs, session: int, serial: int) -> Written:
-        table = self.table(write.table) if write.packed else None
+    def _write(self, write: Write, held_blobs: HeldBlobs, session: int, serial: int) -> Receipt:
+        table = self.table(write.table) if write.packed or len(write.ends) else None
+        receipt = Receipt()
         if session:
-            last, receipt = self.receipts.get(session, (-1, Written(0, 0)))
+            last, last_receipt = self.receipts.get(session, (-1, receipt))
             if serial <= last:
-                return receipt if serial == last else Written(0, 0)
-            self._keep_receipt(session, serial, Written(0, 0))  # a late twin must not succeed where this one fails
-        held_blobs.drop(self.store, write.drop)
-        packed = write.packed
-        if table is None or packed is None:
-            return Written(0, 0)
-        first_key = self.next_key
-        inserted_before = table.state.num_inserted
-
-        def insert() -> int:
-            return insert_packed(table, write, packed, held_blobs, self.layouts, first_key)
-
-        def use_keys_up() -> None:
-            self.next_key = first_key + table.state.num_inserted - inserted_before
+                return last_receipt if serial == last else receipt
+            self._keep_receipt(session, serial, receipt)  # first, so that a late twin cannot succeed where this fails
+        if len(write.drop):
+            drop_held(self.store.state, write.drop, held_blobs.ids)
+        if table is None:
+            return receipt
+        if len(write.ends) and table.steps is not None:
+            table.steps.end_episodes(write.ends)
+        if write.packed is not None:
+            try:
+                self.intake.insert(table, write, write.packed, held_blobs, receipt)
+            except InvalidInputError as error:
+                raise _naming(table, error) from None
+        if table.waiters.by_need:
             self._wake(table)
+        return receipt
 
-        try:
-            inserted = ensure(insert, use_keys_up)
-        except InvalidInputError as error:
-            raise _naming(table, error) from None
-        if session:
-            self._keep_receipt(session, serial, Written(first_key, inserted))
-        return Written(first_key, inserted)
-
-    def _keep_receipt(self, session: int, serial: int, result: Written) -> None:
-        self.receipts[session] = serial, result
+    def _keep_receipt(self, session: int, serial: int, receipt: Receipt) -> None:
+        self.receipts[session] = serial, receipt
         self.receipts.move_to_end(session)
         if len(self.receipts) > _MAX_RECEIPTS:
             self.receipts.popitem(last=False)
+
+    @property
+    def next_key(self) -> int:
+        return self.intake.desk.next_key
+
+    @next_key.setter
+    def next_key(self, key: int) -> None:
+        self.intake.desk.next_key = key
 
     def release(self, held_blobs: HeldBlobs) -> None:
         self.lock.run(held_blobs.release, self.store)
@@ -129,27 +137,35 @@ class Engine:
 
     def _update(self, updates: Sequence[Update]) -> int:
         """Priorities were checked for NaN and sign where they came in."""
-        for update in updates:
+        rewrites = {}
+        for index, update in enumerate(updates):
             table = self.table(update.table)
-            if table.priority_limit < np.inf:
+            if table.priority_limit < math.inf:
                 check_priorities(update.priorities, table.priority_limit)
+            if update.action == Action.WRITE:
+                try:
+                    rewrites[index] = plan_rewrite(table, update)
+                except InvalidInputError as error:
+                    raise _naming(table, error) from None
         count = 0
-        for name, keys, priorities, action in updates:
-            table = self.tables[name]
-            if action == Action.PRIORITIZE:
-                count += mutation.update(table.state, keys, priorities, self._scratch)
-            elif action == Action.ACK:
-                count += table.leases.ack(keys)
+        for index, update in enumerate(updates):
+            table = self.tables[update.table]
+            if update.action == Action.PRIORITIZE:
+                count += mutation.update(table.state, update.keys, update.priorities, self._scratch)
+            elif update.action == Action.WRITE:
+                count += complete(rewrites[index])
+            elif update.action == Action.ACK:
+                count += table.leases.ack(update.keys)
                 self._wake(table)
             else:
-                count += table.leases.nack(keys)
+                count += table.leases.nack(update.keys)
                 self._wake(table)
         return count
 
     def draw(
         self, requests: Sequence[SampleRequest], updates: Sequence[Update], deliver: Deliver, handover: int = 0
     ) -> list[SampleResult] | Blocked:
-        """Apply the updates, then serve every ask or none. Asks name different tables.
+        """Apply the updates, then serve every request or none. Requests name different tables.
 
         A draw that uses items up can be undone until `settle` is given its `handover` number. A second draw with the
         same number takes the place of the first.
@@ -159,7 +175,7 @@ class Engine:
     def _draw_all(
         self, requests: Sequence[SampleRequest], updates: Sequence[Update], deliver: Deliver, handover: int
     ) -> list[SampleResult] | Blocked:
-        if self.handovers.has_failed(handover):
+        if handover and self.handovers.has_failed(handover):
             raise InvalidInputError("the draw was given up before it arrived")
         if handover in self.handovers.open:
             self._settle((), (), [handover])
@@ -169,7 +185,9 @@ class Engine:
             table = self.table(request.table)
             try:
                 batch_checks.check_rows(table, request.rows)
-                batch_checks.check_bytes(table, request.rows)
+                if request.view and table.shows_all_steps(request.view):
+                    raise InvalidInputError("stored steps can be listed and fetched, but not drawn")
+                batch_checks.check_bytes(table, request.rows, request.view)
                 if request.lease:
                     batch_checks.check_leasable(table)
                 if table.admission.drawable(request.admitted) < request.rows:
@@ -182,7 +200,7 @@ class Engine:
         except BaseException:
             self.handovers.undo(handover)
             raise
-        if not handover:
+        if not handover and self.uses_items_up:
             self.handovers.make_final(handover)
         return parts
 
@@ -190,8 +208,11 @@ class Engine:
         state = table.state
         held = NO_KEYS
         version = 0
+        # Only an independent draw tells which steps it kept, so that their views can be looked at.
+        may_keep = table.steps is None or not (state.max_times or table.config.sampler.is_ordered)
         if (
             request.held is not None
+            and may_keep
             and request.held.stamp[0] == self.run_id
             and 0 <= request.held.stamp[1] <= state.version
         ):
@@ -206,14 +227,18 @@ class Engine:
         if state.max_times:
             taken = Taken(table, request.rows, request.lease)
             self.handovers.add(handover, taken)
-            missing = leases.take(state, held, taken.lease, info, found, taken.records)
+            missing = leases.take(state, held, version, taken.lease, info, found, taken.records)
             drawn.can_undo = True
         else:
             missing = sampling.draw(state, held, version, info, found)
-        drawn.data = deliver(self._view(table, found, missing))
+        if table.steps is not None and missing < request.rows:
+            missing = list_changed(
+                table.steps.state, table.steps.views.get(request.view).state, version, found, missing
+            )
+        drawn.data = deliver(self._items(table, request.view, found, missing))
         if missing < request.rows:
             drawn.places = found[ROW, :missing]
-        if request.ahead:
+        if request.ahead and may_keep:
             keys = np.empty(request.ahead, np.int64)
             if sampling.draw_ahead(state, keys, np.empty(request.ahead, np.int32)):
                 drawn.ahead = Candidates(keys, (self.run_id, state.version))
@@ -235,7 +260,9 @@ class Engine:
         if failed or repeated:
             self._changed.notify()
 
-    def _view(self, table: LiveTable, found: np.ndarray, count: int) -> ItemView:
+    def _items(self, table: LiveTable, view: str, found: np.ndarray, count: int) -> ItemView:
+        if table.steps is not None:
+            return table.steps.cut(table.steps.views.get(view), found, count)
         heads = found[HEAD, :count]
         if len(table.layouts) == 1:
             return ItemView(self.store.blobs, heads, tuple(table.layouts.values()))
@@ -245,37 +272,43 @@ class Engine:
         layouts = [self.layouts.all[index] for index in used.tolist()]
         return ItemView(self.store.blobs, heads, layouts, layout_of.astype(np.int32))
 
-    def fetch(self, name: str, keys: np.ndarray, deliver: Deliver) -> SampleResult:
+    def fetch(self, name: str, keys: np.ndarray, view: str, deliver: Deliver) -> SampleResult:
         """The live items among `keys`. No counter moves."""
-        return self.lock.run(self._fetch, name, keys, deliver)
+        return self.lock.run(self._fetch, name, keys, view, deliver)
 
-    def _fetch(self, name: str, keys: np.ndarray, deliver: Deliver) -> SampleResult:
+    def _fetch(self, name: str, keys: np.ndarray, view: str, deliver: Deliver) -> SampleResult:
         table = self.table(name)
-        batch_checks.check_bytes(table, len(keys))
+        try:
+            batch_checks.check_bytes(table, len(keys), view)
+        except InvalidInputError as error:
+            raise _naming(table, error) from None
         info = np.empty((INFO_LINES, len(keys)), np.int64)
         found = np.empty((FOUND_LINES, len(keys)), np.int32)
-        live = sampling.look_up(table.state, keys, info, found)
+        live = sampling.look_up(table.state, keys, table.shows_all_steps(view), info, found)
         mass, _ = sampling.measure(table.state, False)
-        data = deliver(self._view(table, found, live))
+        data = deliver(self._items(table, view, found, live))
         places = None if live == len(keys) else found[ROW, :live]
         return SampleResult(np.ascontiguousarray(info[:, :live]), data, places, mass)
 
-    def keys(self, name: str) -> np.ndarray:
+    def keys(self, name: str, view: str = "") -> np.ndarray:
         """All live keys, oldest first."""
-        keys = self.lock.run(self._keys_by_slot, name)
+        keys = self.lock.run(self._keys_by_slot, name, view)
         keys.sort(kind="stable")  # keys grow with time, and slots mostly lie in a few runs of them
         return keys[np.searchsorted(keys, 1) :]
 
-    def _keys_by_slot(self, name: str) -> np.ndarray:
+    def _keys_by_slot(self, name: str, view: str) -> np.ndarray:
         table = self.table(name)
-        return table.slots.items["key"][: table.state.high].copy()
+        items = table.slots.items[: table.state.high]
+        if table.steps is not None and not table.shows_all_steps(view):
+            return items["key"][items["older"] >= LEASED]
+        return items["key"].copy()
 
     def delete(self, name: str, keys: np.ndarray) -> int:
         return self.lock.run(self._delete, name, keys)
 
     def _delete(self, name: str, keys: np.ndarray) -> int:
         table = self.table(name)
-        deleted = mutation.delete(table.state, keys)
+        deleted = table.delete(keys)
         self._wake(table)
         return deleted
 

@@ -1,22 +1,29 @@
-"""Inserting packed items into a table: every check first, then the shared blobs, then the items."""
+"""Inserting packed items into a table: every check first, then room for them, then one kernel call."""
+
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from replay_core.engine import intake_kernels as kernels
-from replay_core.engine import mutation
+from replay_core.engine.intake_kernels import MAX_NAME, Desk, Receipt
 from replay_core.engine.mutation import OUT_OF_MEMORY, QUEUE_FULL
+from replay_core.engine.steps.intake import has_room_for_steps, insert_steps
+from replay_core.engine.steps.nodes import NodeFormat
 from replay_core.engine.table import LiveTable
 from replay_core.errors import InvalidInputError, OutOfMemoryError, RowsLostError
 from replay_core.jit import record_address
 from replay_core.limits import MAX_LAYOUTS
 from replay_core.protocol.calls import Admission, Write
 from replay_core.spec.keys import check_priorities
+from replay_core.storage.blobs import Blob
 from replay_core.storage.layout import Layout
-from replay_core.storage.packed import ItemView, PackedItems
+from replay_core.storage.packed import PackedItems, plans_of
+from replay_core.storage.pages import grown, lazy_zeros
 from replay_core.storage.store import BlobStore
 from replay_core.sync import complete, ensure
 
-_MAX_NAME = 2**28
+_DESK_BLOBS = 2**17  # a larger desk is given up after its write
 
 
 class HeldBlobs:
@@ -24,21 +31,6 @@ class HeldBlobs:
 
     def __init__(self) -> None:
         self.ids = np.zeros(0, np.int32)
-
-    def reserve(self, names: np.ndarray) -> None:
-        if not len(names):
-            return
-        highest = int(names.max())
-        if names.min() < 0 or highest >= _MAX_NAME:
-            raise InvalidInputError(f"malformed items: a row's name must be from 0 to {_MAX_NAME - 1}")
-        if highest >= len(self.ids):
-            ids = np.zeros(min(2 * highest + 2, _MAX_NAME), np.int32)
-            ids[: len(self.ids)] = self.ids
-            self.ids = ids
-
-    def drop(self, store: BlobStore, names: np.ndarray) -> None:
-        if len(names):
-            kernels.drop_held(store.state, names, self.ids)
 
     def release(self, store: BlobStore) -> None:
         kernels.release_once(store.state, self.ids)
@@ -66,66 +58,129 @@ class Layouts:
         self.ids[layout.text] = number
 
 
-def insert_packed(
-    table: LiveTable, write: Write, packed: PackedItems, held_blobs: HeldBlobs, layouts: Layouts, first_key: int
-) -> int:
-    """Insert as many of the parcel's items as the table admits, and return that number."""
-    store = table.store
-    state = table.state
-    view = _validate(table, write, packed, held_blobs, layouts)
-    count = min(packed.count, table.admission.room(write.admission, by_bytes=False))
-    layout_ids = [layouts.number(layout) for layout in packed.layouts] if count else []
-    store.reserve(packed.shared + count, len(packed.data))
-    table.slots.reserve(count)
-    if any(layout.tracks for layout in packed.layouts):
-        table.slots.reserve_uses()
-    blob_ids = np.zeros(packed.shared + 1, np.int32)
-    inserted_before = state.num_inserted
-    is_bulk = write.admission == Admission.BULK
-    counted_before = table.admission.counts().inserts if is_bulk else 0
+class _Route:
+    """How items of some layouts go into a table that has accepted those."""
 
-    def insert() -> tuple[int, int]:
-        if not kernels.adopt_shared(store.state, view.blobs, packed.lengths, packed.names, held_blobs.ids, blob_ids):
-            raise OutOfMemoryError(f"no memory for {len(packed.data)} more bytes of rows")
-        for layout_id in layout_ids:
+    def __init__(self, table: LiveTable, given: Sequence[Layout], layouts: Layouts) -> None:
+        self.has_refs = any(layout.tracks for layout in given)
+        self.steps = None
+        if given and given[0].stream:
+            self.steps = table.steps
+            if self.steps is None:
+                nodes = NodeFormat(given[0])
+                self.steps = table.begin_steps(nodes, layouts.number(nodes.layout))
+            plan = self.steps.plan_intake(given[0])
+            self.blobs_an_item, self.bytes_an_item = self.steps.room_for(1)
+            self.has_room: Callable[..., bool] = functools.partial(has_room_for_steps, self.steps.state)
+            self.insert: Callable[..., int] = functools.partial(insert_steps, self.steps.state, plan)
+            return
+        ids = [layouts.number(layout) for layout in given]
+        for layout_id in ids:
             table.accept_layout(layout_id, layouts.all[layout_id])
-        default_priority = 0.0
-        if not len(write.priorities):
-            default_priority = mutation.largest_priority(state)
-        return mutation.insert(
-            state, view.blobs, view.heads[:count], packed.layout_of, np.array(layout_ids, np.int32), blob_ids,
-            write.priorities, default_priority, first_key,
-        )  # fmt: skip
-
-    def finish() -> None:
-        kernels.release_once(store.state, blob_ids)
-        if is_bulk:
-            table.admission.note_bulk(state.num_inserted - inserted_before, counted_before)
-
-    inserted, status = ensure(insert, finish)
-    if status == OUT_OF_MEMORY and not inserted:  # after some items, the caller meets this when it sends the rest
-        raise OutOfMemoryError(f"no memory for an item of {packed.lengths[packed.shared]} bytes")
-    if status == QUEUE_FULL:
-        table.admission.full_at_bytes = state.nbytes
-    elif count:
-        table.admission.full_at_bytes = None
-    return inserted
+        self.blobs_an_item = 1
+        self.bytes_an_item = 0  # beyond its packed ones
+        self.has_room = functools.partial(kernels.has_room, table.state)
+        self.insert = functools.partial(kernels.insert_items, table.state, np.array(ids, np.int32))
 
 
-def _validate(table: LiveTable, write: Write, packed: PackedItems, held_blobs: HeldBlobs, layouts: Layouts) -> ItemView:
-    if len(write.priorities) not in (0, packed.count):
-        raise InvalidInputError(f"got {len(write.priorities)} priorities for {packed.count} items")
-    check_priorities(write.priorities, table.priority_limit)
-    table.check_layouts([each for each in packed.layouts if layouts.ids.get(each.text) not in table.layouts])
-    view = packed.index()
-    held_blobs.reserve(packed.names)
-    if not kernels.resolve_held(table.store.state, view.blobs, packed.lengths, packed.names, held_blobs.ids):
-        raise RowsLostError("the write refers to rows that this connection does not hold")
-    packed.check(view)
-    max_bytes = table.config.max_bytes
-    if max_bytes is not None:
-        scratch = np.zeros(packed.shared + 1, np.int32)
-        largest = kernels.largest_item_bytes(view.blobs, view.heads, view.plans(), view.layout_of, scratch)
-        if largest > max_bytes:
-            raise InvalidInputError(f"an item takes {largest} bytes, but max_bytes is {max_bytes}")
-    return view
+class Intake:
+    """The engine holds its lock around every call here."""
+
+    def __init__(self, store: BlobStore, layouts: Layouts, first_key: int) -> None:
+        self._store = store
+        self._layouts = layouts
+        self.desk = Desk(next_key=first_key)
+        self._switch_desk(_DESK_BLOBS)
+
+    def _switch_desk(self, capacity: int) -> None:
+        self._capacity = 0
+        self.desk.blobs = lazy_zeros(capacity, Blob.dtype)
+        self.desk.ids = lazy_zeros(capacity, np.int32)
+        self.desk.heads = lazy_zeros(capacity, np.int32)
+        self._capacity = capacity
+
+    def insert(self, table: LiveTable, write: Write, packed: PackedItems, held: HeldBlobs, receipt: Receipt) -> None:
+        """Insert as many of the items as the table admits."""
+        if len(packed.lengths) >= self._capacity or self._capacity > _DESK_BLOBS:
+            self._switch_desk(max(len(packed.lengths) + 1, _DESK_BLOBS))
+        key = packed.layouts[0].text if len(packed.layouts) == 1 else None
+        route = table.routes.get(key)
+        if route is None:
+            table.check_layouts(packed.layouts)
+        self._check(table, write, packed, held)
+        count = packed.count
+        if table.admission.may_block_inserts:
+            count = min(count, table.admission.room(write.admission, by_bytes=False))
+        if route is None:
+            route = _Route(table, packed.layouts if count else (), self._layouts)
+            if key is not None and count:
+                table.routes[key] = route
+        blobs = len(packed.lengths) - packed.count + count * route.blobs_an_item
+        nbytes = len(packed.data) + count * route.bytes_an_item
+        if not route.has_room(count, blobs, nbytes, route.has_refs):
+            self._reserve(table, route, count, blobs, nbytes)
+        arguments = (
+            self.desk,
+            count,
+            packed.lengths,
+            packed.names,
+            held.ids,
+            packed.layout_of,
+            write.priorities,
+            receipt,
+        )
+        if write.admission == Admission.BULK:
+            counted = table.admission.counts().inserts
+            status = ensure(
+                lambda: route.insert(*arguments), lambda: table.admission.note_bulk(receipt.inserted, counted)
+            )
+        else:
+            status = route.insert(*arguments)
+        if status == OUT_OF_MEMORY and not receipt.inserted:  # after some, the caller meets this with the rest
+            raise OutOfMemoryError(f"no memory for {len(packed.data)} more bytes of items")
+        if status == QUEUE_FULL:
+            table.admission.full_at_bytes = table.state.nbytes
+        elif count:
+            table.admission.full_at_bytes = None
+
+    def _reserve(self, table: LiveTable, route: _Route, count: int, blobs: int, nbytes: int) -> None:
+        table.slots.reserve(count)
+        self._store.reserve(blobs, nbytes)
+        if route.has_refs:
+            table.slots.reserve_uses()
+        if route.steps is not None:
+            route.steps.reserve(count)
+
+    def _check(self, table: LiveTable, write: Write, packed: PackedItems, held: HeldBlobs) -> None:
+        """Also lays the items out on the desk."""
+        if len(write.priorities):
+            if len(write.priorities) != packed.count:
+                raise InvalidInputError(f"got {len(write.priorities)} priorities for {packed.count} items")
+            check_priorities(write.priorities, table.priority_limit)
+        packed.check_counts()
+        plans = plans_of(packed.layouts)
+        while True:
+            finding, number = kernels.open_items(
+                self._store.state, self.desk, packed.count, packed.lengths, packed.data, packed.names, held.ids, plans,
+                packed.layout_of,
+            )  # fmt: skip
+            if finding == kernels.SOUND:
+                break
+            if finding != kernels.NEW_NAME:
+                raise _error_of(finding, number, packed)
+            held.ids = grown(held.ids, min(2 * number + 2, MAX_NAME))
+        max_bytes = table.config.max_bytes
+        if max_bytes is not None:
+            largest = kernels.largest_item_bytes(self.desk, packed.count, plans, packed.layout_of)
+            if largest > max_bytes:
+                raise InvalidInputError(f"an item takes {largest} bytes, but max_bytes is {max_bytes}")
+
+
+def _error_of(finding: int, number: int, packed: PackedItems) -> Exception:
+    if finding == kernels.LOST_BLOB:
+        return RowsLostError("the write refers to blobs that this connection does not hold")
+    if finding == kernels.BAD_LENGTHS:
+        return InvalidInputError(f"malformed items: its blobs' lengths do not add up to {len(packed.data)} bytes")
+    if finding == kernels.BAD_NAME:
+        return InvalidInputError(f"malformed items: a blob's name must be from 0 to {MAX_NAME - 1}, got {number}")
+    return InvalidInputError(f"malformed items: item {number} does not follow its layout")

@@ -1,57 +1,161 @@
-"""Bringing the shared blobs of packed items into an engine's store.
+"""Checking packed items, and bringing them and their shared blobs into an engine's store.
 
 A writer gives its blobs `names`. `held` has, for each name, the id of the blob that the store holds for that writer.
 """
 
-from replay_core.jit import Array, Int32, ReadOnly, Ref, kernel
-from replay_core.storage.blobs import NO_BLOB, Blob, StoreState, add_blob, data_of, release, retain
-from replay_core.storage.packed_kernels import OMITTED
-from replay_core.storage.plans import Plan, layout_index, refs_of
+from replay_core.engine.index.state import SPARE_SLOTS, TableState
+from replay_core.engine.mutation import OUT_OF_MEMORY, default_priority, insert
+from replay_core.jit import Array, Int32, ReadOnly, ReadOnlyBytes, Record, Ref, helper, inlined, kernel
+from replay_core.storage.blobs import (
+    LARGEST_SMALL_BLOB,
+    NO_BLOB,
+    Blob,
+    StoreState,
+    add_blob,
+    data_of,
+    release,
+    release_all,
+    retain,
+)
+from replay_core.storage.packed_kernels import OMITTED, find_blobs
+from replay_core.storage.plans import Plan, first_malformed, layout_index, refs_of
+
+SOUND, BAD_LENGTHS, BAD_NAME, NEW_NAME, LOST_BLOB, BAD_ITEM = range(6)  # what `open_items` finds
+MAX_NAME = 2**28
+
+
+class Receipt(Record):
+    """What a write did. The kernel that inserts fills it in, so the two cannot come apart."""
+
+    first_key: int
+    inserted: int
+
+
+class Desk(Record):
+    """An engine's room for the write under way, and its count of keys."""
+
+    blobs: Array[Blob]  # the packed ones, by their numbers
+    ids: Array[Int32]  # theirs in the store
+    heads: Array[Int32]  # numbers
+    shared: int
+    next_key: int
 
 
 @kernel
-def resolve_held(
-    store: StoreState, packed: Array[Blob], lengths: ReadOnly[Int32], names: ReadOnly[Int32], held: ReadOnly[Int32]
-) -> bool:
-    """Point the omitted blobs at the store's blobs of those names. Returns False if one is not held."""
+def open_items(
+    store: StoreState,
+    desk: Desk,
+    count: int,
+    lengths: ReadOnly[Int32],
+    data: ReadOnlyBytes,
+    names: ReadOnly[Int32],
+    held: ReadOnly[Int32],
+    plans: ReadOnly[Ref[Plan]],
+    layout_of: ReadOnly[Int32],
+) -> tuple[int, int]:
+    """Lay `count` packed items out on the desk, and check them. Returns a finding, and the name or item at fault."""
+    if not find_blobs(lengths, data, len(names), desk.blobs):
+        return BAD_LENGTHS, 0
+    highest = -1
+    for name in names:
+        if not 0 <= name < MAX_NAME:
+            return BAD_NAME, name
+        highest = max(highest, name)
+    if highest >= len(held):
+        return NEW_NAME, highest
     for index in range(len(names)):
         if lengths[index] == OMITTED:
             if held[names[index]] == NO_BLOB:
-                return False
+                return LOST_BLOB, names[index]
             stored = store.blobs[held[names[index]]]
-            packed[index + 1].address = stored.address
-            packed[index + 1].length = stored.length
-    return True
+            desk.blobs[index + 1].address = stored.address
+            desk.blobs[index + 1].length = stored.length
+    desk.shared = len(lengths) - count
+    for index in range(count):
+        desk.heads[index] = desk.shared + 1 + index
+    good = first_malformed(desk.blobs, desk.shared, desk.heads.part(0, count), plans, layout_of)
+    if good < count:
+        return BAD_ITEM, good
+    return SOUND, 0
+
+
+@helper
+def room_suffices(table: TableState, items: int, blobs: int, nbytes: int, has_refs: bool) -> bool:
+    """Whether the table and its store have reserved room for so many more."""
+    store = table.store
+    stored = table.size + table.leased + table.waiting + table.retired
+    return (
+        min(stored + items, table.max_size) + SPARE_SLOTS <= len(table.items)
+        and store.high + blobs <= len(store.blobs)
+        and store.slab_used + min(nbytes + 8 * blobs, LARGEST_SMALL_BLOB * blobs) <= len(store.slab)
+        and (len(table.uses) >= len(store.blobs) or not has_refs)
+    )
 
 
 @kernel
+def has_room(table: TableState, items: int, blobs: int, nbytes: int, has_refs: bool) -> bool:
+    return room_suffices(table, items, blobs, nbytes, has_refs)
+
+
+@helper
 def adopt_shared(
-    store: StoreState,
-    packed: ReadOnly[Blob],
-    lengths: ReadOnly[Int32],
-    names: ReadOnly[Int32],
-    held: Array[Int32],
-    ids: Array[Int32],
+    store: StoreState, desk: Desk, lengths: ReadOnly[Int32], names: ReadOnly[Int32], held: Array[Int32]
 ) -> bool:
     """Copy the shared blobs into the store, and hold those that have names. Returns False if memory ran out.
 
-    `ids`, zeroed, gets each blob's id at its packed number, with one use that the caller must release.
+    The desk's `ids` get a use each, which `finish_write` gives up.
     """
-    for index in range(len(ids) - 1):
+    ids = desk.ids
+    ids[NO_BLOB] = NO_BLOB
+    for index in range(desk.shared):
         if lengths[index] == OMITTED:
             ids[index + 1] = held[names[index]]
             retain(store, ids[index + 1])
         else:
-            ids[index + 1] = add_blob(store, data_of(packed[index + 1]))
+            ids[index + 1] = add_blob(store, data_of(desk.blobs[index + 1]))
             if ids[index + 1] == NO_BLOB:
+                release_all(store, ids.part(1, index))
                 return False
-    # Only now may a name pass to a new blob, or an omitted blob could become another than the one that was validated.
+    # Only now may a name pass to a new blob, or an omitted blob could become another than the one that was checked.
     for index in range(len(names)):
         if lengths[index] != OMITTED:
             release(store, held[names[index]])
             held[names[index]] = ids[index + 1]
             retain(store, ids[index + 1])
     return True
+
+
+@inlined
+def finish_write(store: StoreState, desk: Desk, receipt: Receipt, inserted: int) -> None:
+    release_all(store, desk.ids.part(1, desk.shared))
+    receipt.first_key = desk.next_key
+    receipt.inserted = inserted
+    desk.next_key += inserted
+
+
+@kernel
+def insert_items(
+    table: TableState,
+    layout_ids: ReadOnly[Int32],
+    desk: Desk,
+    count: int,
+    lengths: ReadOnly[Int32],
+    names: ReadOnly[Int32],
+    held: Array[Int32],
+    layout_of: ReadOnly[Int32],
+    priorities: ReadOnly[float],
+    receipt: Receipt,
+) -> int:
+    """Insert the first `count` items on the desk. Returns how that ended, as `mutation.insert` does."""
+    if not adopt_shared(table.store, desk, lengths, names, held):
+        return OUT_OF_MEMORY
+    heads = desk.heads.part(0, count)
+    default = default_priority(table, priorities)
+    inserted, status = insert(
+        table, desk.blobs, heads, layout_of, layout_ids, desk.ids, priorities, default, desk.next_key
+    )
+    finish_write(table.store, desk, receipt, inserted)
+    return status
 
 
 @kernel
@@ -71,21 +175,18 @@ def release_once(store: StoreState, ids: Array[Int32]) -> None:
 
 
 @kernel
-def largest_item_bytes(
-    blobs: ReadOnly[Blob],
-    heads: ReadOnly[Int32],
-    plans: ReadOnly[Ref[Plan]],
-    layout_of: ReadOnly[Int32],
-    last_user: Array[Int32],
-) -> int:
-    """The most bytes that one of the items would take alone. `last_user` is zeroed, with an entry for each blob."""
+def largest_item_bytes(desk: Desk, count: int, plans: ReadOnly[Ref[Plan]], layout_of: ReadOnly[Int32]) -> int:
+    """The most bytes that one of the items on the desk would take alone."""
+    last_user = desk.ids.part(0, desk.shared + 1)
+    for blob_id in range(len(last_user)):
+        last_user[blob_id] = 0
     largest = 0
-    for index in range(len(heads)):
-        head = blobs[heads[index]]
+    for index in range(count):
+        head = desk.blobs[desk.heads[index]]
         nbytes = head.length
         for blob_id in refs_of(plans[layout_index(layout_of, index)], head):
             if last_user[blob_id] != index + 1:
                 last_user[blob_id] = index + 1
-                nbytes += blobs[blob_id].length
+                nbytes += desk.blobs[blob_id].length
         largest = max(largest, nbytes)
     return largest

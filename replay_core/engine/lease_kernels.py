@@ -3,9 +3,10 @@
 Each kernel here that ends a draw may be run twice with the same arguments, as it is after Ctrl-C, and then acts once.
 """
 
+from replay_core.engine.index.extremes import note_priority
 from replay_core.engine.index.selectors import select, weigh
 from replay_core.engine.index.slots import charge, evict_excess, find, hash_key, hide, remove_item, show, take_slot
-from replay_core.engine.index.state import LEASED, NO_SLOT, RING, TableState, is_leased
+from replay_core.engine.index.state import LEASED, NO_SLOT, RETIRED, RING, TableState, is_leased
 from replay_core.engine.sampling import count_sample, is_held, list_item, report
 from replay_core.jit import Array, Int32, Matrix, ReadOnly, Record, helper, inlined, kernel
 from replay_core.protocol.sample_info import TIMES
@@ -28,6 +29,9 @@ class TakenItem(Record):
 @helper
 def _use_up(table: TableState, slot: int, taken: TakenItem) -> None:
     item = table.items[slot]
+    if table.holds_steps:  # the step stays, so nothing need be held for it
+        remove_item(table, slot)
+        return
     taken.priority = item.priority
     taken.head = item.head
     taken.layout = item.layout
@@ -49,6 +53,7 @@ def _forget(table: TableState, taken: TakenItem) -> None:
 def take(
     table: TableState,
     held: ReadOnly[int],
+    version: int,
     lease: int,
     info: Matrix[Array[int]],
     found: Matrix[Array[Int32]],
@@ -68,7 +73,7 @@ def take(
             reported_size = table.size
         report(item, info, row, reported_size, probability)
         info[TIMES][row] += 1
-        if not is_held(held, row, item.key):
+        if not is_held(table, held, version, row, slot):
             list_item(item, found, missing, row)
             missing += 1
         records[row].key = item.key
@@ -138,6 +143,23 @@ def _revive(table: TableState, taken: TakenItem) -> int:
     return slot
 
 
+@inlined
+def _find_again(table: TableState, key: int) -> int:
+    """The slot of an item that kept it through a draw. A step that was used up becomes drawable again."""
+    slot = find(table, key)
+    item = table.items[slot]
+    if slot == NO_SLOT or item.older != RETIRED:
+        return slot
+    if item.times < table.max_times:  # it was deleted
+        return NO_SLOT
+    table.retired -= 1
+    table.num_removed -= 1
+    item.version = table.version
+    note_priority(table, slot, item.priority)
+    _show_in_place(table, slot, NO_SLOT)
+    return slot
+
+
 @kernel
 def take_back(table: TableState, records: Array[TakenItem], order: ReadOnly[int]) -> None:
     """Undo `take` without a lease. `order` sorts the records by key, and puts the one that used an item up first.
@@ -155,7 +177,7 @@ def take_back(table: TableState, records: Array[TakenItem], order: ReadOnly[int]
             _show_in_place(table, slot, previous)
             previous = slot
         else:
-            slot = find(table, taken.key)
+            slot = _find_again(table, taken.key)
         if slot:
             item = table.items[slot]
             item.times -= 1

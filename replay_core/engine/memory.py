@@ -9,8 +9,8 @@ from pathlib import Path
 from replay_core.engine.table import LiveTable
 from replay_core.errors import warn
 
-_ITEM_OVERHEAD = 80  # bytes: a slot, a row's entry, and the indexes
-_FAIR_SAMPLE = 4096  # items; fewer say little about how well rows are shared and frames compress
+_ITEM_OVERHEAD = 80  # bytes: a slot, a blob's record, and the indexes
+_FAIR_SAMPLE = 4096  # items; fewer say little about how well blobs are shared and frames compress
 # By controller; version 2 of control groups names none. Past `memory.high`, a process all but stops.
 _LIMIT_FILES = {"": ("memory.max", "memory.high"), "memory": ("memory.limit_in_bytes",)}
 
@@ -61,8 +61,8 @@ class MemoryWatch:
     def check(self, table: LiveTable) -> None:
         """After an insert, without the engine's lock. It looks again each time the table has doubled."""
         size = table.state.size
-        nbytes = table.state.nbytes
         if size >= self._next_size.get(table.name, 1):
+            nbytes = table.state.nbytes
             self._next_size[table.name] = 2 * size
             is_exact = not table.config.flexible and not any(each.tracks for each in list(table.layouts.values()))
             if is_exact or size >= _FAIR_SAMPLE or nbytes >= 2**28:

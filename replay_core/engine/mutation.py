@@ -13,9 +13,10 @@ from replay_core.engine.index.slots import (
     remove_item,
     take_slot,
 )
-from replay_core.engine.index.state import NO_SLOT, RING, TableState, is_leased
-from replay_core.jit import Array, Int32, ReadOnly, inlined, kernel
-from replay_core.storage.blobs import NO_BLOB, Blob, add_blob, data_of
+from replay_core.engine.index.state import NO_SLOT, RETIRED, RING, TableState, is_hidden
+from replay_core.jit import Array, Int32, ReadOnly, ReadOnlyBytes, helper, inlined, kernel
+from replay_core.jit.memory import copy
+from replay_core.storage.blobs import NO_BLOB, Blob, add_blob, data_of, make_writable
 from replay_core.storage.plans import layout_index, refs_of
 
 ALL_INSERTED, QUEUE_FULL, OUT_OF_MEMORY = range(3)  # how an insert ends
@@ -33,7 +34,7 @@ def _add_head(table: TableState, packed_head: Blob, layout: int, blob_ids: ReadO
     return head_id
 
 
-@kernel
+@helper
 def insert(
     table: TableState,
     packed: ReadOnly[Blob],
@@ -42,7 +43,7 @@ def insert(
     layout_ids: ReadOnly[Int32],
     blob_ids: ReadOnly[Int32],
     priorities: ReadOnly[float],
-    default_priority: float,
+    default: float,
     first_key: int,
 ) -> tuple[int, int]:
     """Insert packed items, evicting after each. Returns how many went in, and how it ended.
@@ -65,7 +66,7 @@ def insert(
             discharge(table, head_id, layout)
             table.num_deleted_episodes = deleted_episodes  # the item never came in
             return index, QUEUE_FULL
-        priority = default_priority
+        priority = default
         if len(priorities):
             priority = priorities[index]
         if priority != weighed_priority:
@@ -94,7 +95,7 @@ def _set_priority(table: TableState, slot: int, priority: float) -> None:
     item.priority = priority
     item.version = table.version
     note_priority(table, slot, priority)
-    if not is_leased(item):
+    if not is_hidden(item):
         change(table, table.sampler, slot, priority)
         change(table, table.remover, slot, priority)
 
@@ -113,10 +114,36 @@ def update(table: TableState, keys: ReadOnly[int], priorities: ReadOnly[float], 
             if table.sampler.is_weighted:
                 table.sampler.tree.nodes.prefetch(slot)
         for index in range(count):
-            if slots[index] != NO_SLOT:
+            if slots[index] != NO_SLOT and table.items[slots[index]].older != RETIRED:
                 _set_priority(table, slots[index], priorities[start + index])
                 live += 1
     return live
+
+
+@kernel
+def overwrite(
+    table: TableState, keys: ReadOnly[int], layout: int, offset: int, values: ReadOnlyBytes
+) -> tuple[int, bool]:
+    """Put each key's equal share of `values` at `offset` in its head, if its item has that layout.
+
+    Returns how many had, and False if memory ran out.
+    """
+    table.version += 1
+    size = len(values) // max(len(keys), 1)
+    count = 0
+    for row in range(len(keys)):
+        slot = find(table, keys[row])
+        item = table.items[slot]
+        if slot == NO_SLOT or item.layout != layout:
+            continue
+        head_id = make_writable(table.store, item.head)
+        if head_id == NO_BLOB:
+            return count, False
+        item.head = head_id
+        item.version = table.version
+        copy(data_of(table.store.blobs[head_id]).after(offset), values.part(row * size, size))
+        count += 1
+    return count, True
 
 
 @kernel
@@ -124,7 +151,7 @@ def delete(table: TableState, keys: ReadOnly[int]) -> int:
     deleted = 0
     for key in keys:
         slot = find(table, key)
-        if slot:
+        if slot and table.items[slot].older != RETIRED:
             remove_item(table, slot)
             deleted += 1
     return deleted
@@ -142,12 +169,25 @@ def delete_all(table: TableState) -> None:
     table.free_slot = NO_SLOT
 
 
+@helper
+def _largest_priority(table: TableState) -> float:
+    if table.size + table.leased + table.waiting == 0:
+        return 1.0
+    return highest_priority(table)
+
+
+@inlined
+def default_priority(table: TableState, priorities: ReadOnly[float]) -> float:
+    """What items get if `priorities` is empty."""
+    if len(priorities):
+        return 0.0
+    return _largest_priority(table)
+
+
 @kernel
 def largest_priority(table: TableState) -> float:
     """The priority that an insert gets by default."""
-    if table.size + table.leased == 0:
-        return 1.0
-    return highest_priority(table)
+    return _largest_priority(table)
 
 
 @kernel
@@ -161,14 +201,14 @@ def list_slots(table: TableState, out: Array[Int32]) -> None:
 
 @kernel
 def relink(table: TableState, slots: ReadOnly[Int32], indexes_number: int) -> None:
-    """Fill empty indexes with the leased items and those in `slots`, oldest first. It does so once for each number."""
+    """Fill empty indexes with the hidden items and those in `slots`, oldest first. It does so once for each number."""
     if table.indexes_number == indexes_number:
         return
     table.indexes_number = indexes_number
-    if table.leased:
+    if table.leased + table.waiting + table.retired:
         for slot in range(1, table.high):
             item = table.items[slot]
-            if item.key and is_leased(item):
+            if item.key and is_hidden(item):
                 hash_key(table, slot)
     table.size = 0
     table.draws_used = 0

@@ -9,12 +9,12 @@ import numpy as np
 from replay_core.engine.index.extremes import lowest_positive_priority
 from replay_core.engine.index.selectors import first_in_order, mass_of, probability_of, select_uniform
 from replay_core.engine.index.slots import find, find_all, prefetch_item
-from replay_core.engine.index.state import NO_SLOT, RING, Item, TableState, is_leased, random_unit
+from replay_core.engine.index.state import NO_SLOT, RING, Item, TableState, is_hidden, is_leased, random_unit
 from replay_core.engine.index.sum_tree import descend, weight_of
 from replay_core.jit import Array, Int32, Matrix, ReadOnly, helper, inlined, kernel
 from replay_core.protocol.sample_info import KEY, PRIORITY, PROBABILITY, SIZE, TIMES
 
-HEAD, LAYOUT, ROW, _SCRATCH = range(4)
+HEAD, LAYOUT, ROW, SLOT = range(4)  # SLOT has every row of an independent draw or a look-up
 FOUND_LINES = 4
 _MOST_TIMES = 2**31 - 1
 _ITEMS_AHEAD = 16
@@ -45,9 +45,9 @@ def count_sample(table: TableState, item: Item) -> None:
 
 
 @inlined
-def is_held(held: ReadOnly[int], row: int, key: int) -> bool:
-    """Whether the caller has read this item ahead, for this row."""
-    return row < len(held) and held[row] == key
+def is_held(table: TableState, held: ReadOnly[int], version: int, row: int, slot: int) -> bool:
+    """Whether the caller has read this item ahead for this row, and it is unchanged since that `version`."""
+    return row < len(held) and held[row] == table.items[slot].key and not _changed_since(table, slot, version)
 
 
 @helper
@@ -69,14 +69,17 @@ def _changed_since(table: TableState, slot: int, version: int) -> bool:
 
 
 @helper
-def _draw_first(table: TableState, held: ReadOnly[int], info: Matrix[Array[int]], found: Matrix[Array[Int32]]) -> int:
+def _draw_first(
+    table: TableState, held: ReadOnly[int], version: int, info: Matrix[Array[int]], found: Matrix[Array[Int32]]
+) -> int:
     """An ordered sampler that uses no item up gives the same one in every row."""
     missing = 0
     for row in range(info.width):
-        item = table.items[first_in_order(table, table.sampler)]
+        slot = first_in_order(table, table.sampler)
+        item = table.items[slot]
         count_sample(table, item)
         report(item, info, row, table.size, 1.0)
-        if not is_held(held, row, item.key):
+        if not is_held(table, held, version, row, slot):
             list_item(item, found, missing, row)
             missing += 1
     return missing
@@ -96,9 +99,9 @@ def draw(
     table.num_sampled += count
     sampler = table.sampler
     if sampler.is_ordered:
-        return _draw_first(table, held, info, found)
+        return _draw_first(table, held, version, info, found)
     mass = mass_of(sampler)
-    slots = found[_SCRATCH]
+    slots = found[SLOT]
     _draw_independently(table, slots, info[PROBABILITY].cast(np.float64))
     candidates = found[ROW].part(0, min(len(held), count))  # `list_item` overwrites only those already used
     find_all(table, held.part(0, len(candidates)), candidates)
@@ -110,10 +113,11 @@ def draw(
             prefetch_item(table, slots[row + _ITEMS_AHEAD])
         slot = slots[row]
         candidate = NO_SLOT
-        if row < len(candidates):
+        if row < len(candidates) and not is_hidden(table.items[candidates[row]]):  # a deleted step keeps its key
             candidate = candidates[row]
         if candidate and not _changed_since(table, candidate, version) and not _changed_since(table, slot, version):
             slot = candidate
+            slots[row] = slot
         else:
             list_item(table.items[slot], found, missing, row)
             missing += 1
@@ -145,17 +149,23 @@ def draw_ahead(table: TableState, keys: Array[int], scratch: Array[Int32]) -> bo
 
 
 @kernel
-def look_up(table: TableState, keys: ReadOnly[int], info: Matrix[Array[int]], found: Matrix[Array[Int32]]) -> int:
-    """Describe the live items among `keys`, counting nothing. Returns their number; they come first in both results."""
+def look_up(
+    table: TableState, keys: ReadOnly[int], all_steps: bool, info: Matrix[Array[int]], found: Matrix[Array[Int32]]
+) -> int:
+    """Describe the live items among `keys`, counting nothing. Returns their number; they come first in both results.
+
+    With `all_steps`, those that wait or were deleted count too.
+    """
     sampler = table.sampler
     mass = mass_of(sampler)
     live = 0
     for row in range(len(keys)):
         slot = find(table, keys[row])
-        if slot == NO_SLOT:
-            continue
         item = table.items[slot]
-        if is_leased(item):
+        if slot == NO_SLOT or (is_hidden(item) and not is_leased(item) and not all_steps):
+            continue
+        found[SLOT][live] = slot
+        if is_hidden(item):
             probability = 0.0
         elif not sampler.is_ordered:
             probability = probability_of(table, sampler, slot, mass)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,17 +12,20 @@ from replay_core.engine.index.arrays import Slots
 from replay_core.engine.index.state import TableState
 from replay_core.engine.leases import Leases
 from replay_core.engine.sampling import measure
+from replay_core.engine.steps.nodes import NodeFormat
+from replay_core.engine.steps.store import StepStore
 from replay_core.engine.waiters import Waiter, Waiters
-from replay_core.errors import SignatureError
+from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.limits import MAX_BATCH_ROWS
 from replay_core.protocol.calls import TableStatus
 from replay_core.spec.limiters import UNLIMITED
-from replay_core.spec.selectors import priority_limit
+from replay_core.spec.selectors import Fifo, priority_limit
 from replay_core.spec.signature import Signature
 from replay_core.spec.table import Table, TableInfo
+from replay_core.spec.views import parse_view
 from replay_core.storage.layout import TEXT, Layout
 from replay_core.storage.store import BlobStore
-from replay_core.sync import complete
+from replay_core.sync import complete, ensure
 
 
 def _largest_batch(config: Table) -> int:
@@ -62,6 +66,8 @@ class LiveTable:
         self.layouts: dict[int, Layout] = {}  # by the engine's layout id
         self.item_bytes = 1  # of the largest item, without its texts and varying axes
         self.sizes_vary = False
+        self.routes: dict[str | None, Any] = {}  # the intake's, by the text of a layout that the table has accepted
+        self.steps: StepStore | None = None  # from the first of `Steps`, until the table is cleared
 
     @property
     def size(self) -> int:
@@ -69,10 +75,62 @@ class LiveTable:
         return self.state.size + self.state.leased
 
     def check_layouts(self, layouts: Sequence[Layout]) -> None:
+        for layout in layouts:
+            if layout.stream and len(layouts) > 1:
+                raise InvalidInputError("malformed items: steps must all have one layout")
+            if layout.stream:
+                self._check_can_hold_steps()
+            elif self.steps is not None:
+                raise InvalidInputError("it holds rc.Steps, and takes other items only once it has been cleared")
         if not self.config.flexible:
             for layout in layouts:
                 if conflict := (self.signature or layouts[0].signature).conflict(layout.signature):
                     raise SignatureError(conflict)
+
+    def _check_can_hold_steps(self) -> None:
+        config = self.config
+        if self.steps is None and self.layouts:
+            cause = "it has held other items since it was last cleared"
+        elif config.limiter.keeps_all_items:
+            cause = "a queue never evicts, and a step must outlast its own draw for the views of others"
+        elif not isinstance(config.remover, Fifo):
+            cause = f"steps leave oldest first, so the remover must be Fifo(), not {config.remover}"
+        elif config.flexible:
+            cause = "all its steps must have the same fields, so it cannot be flexible"
+        else:
+            return
+        raise InvalidInputError(f"it cannot hold rc.Steps: {cause}")
+
+    def check_view(self, text: str) -> None:
+        """Refuse a view that this table cannot give. An empty table may yet give any."""
+        if self.steps is not None:
+            self.steps.views.get(text)
+        elif text:
+            parse_view(text)
+            if self.layouts:
+                raise InvalidInputError("view= needs a table of rc.Steps, and this one's items were cut when written")
+
+    def shows_all_steps(self, view: str) -> bool:
+        return self.steps is not None and self.steps.views.get(view).shows_all
+
+    def begin_steps(self, nodes: NodeFormat, layout_id: int) -> StepStore:
+        """`layout_id` is the engine's for the nodes."""
+        steps = StepStore(nodes, layout_id, self.state, self.slots, self.store)
+        complete(self._begin_steps, steps, layout_id)
+        return steps
+
+    def _begin_steps(self, steps: StepStore, layout_id: int) -> None:
+        self.signature = self.signature or steps.nodes.transition.signature
+        self.accept_layout(layout_id, steps.nodes.layout)
+        self.state.holds_steps = True
+        self.steps = steps
+
+    def delete(self, keys: np.ndarray) -> int:
+        return ensure(lambda: mutation.delete(self.state, keys), self._drop_steps_if_empty)
+
+    def _drop_steps_if_empty(self) -> None:
+        if self.steps is not None and not self.size and not self.state.waiting:
+            self.steps.clear()
 
     def accept_layout(self, layout_id: int, layout: Layout) -> None:
         self.item_bytes = max(self.item_bytes, layout.signature.nbytes)
@@ -80,12 +138,17 @@ class LiveTable:
             self.sizes_vary = True
         if self.signature is None and not self.config.flexible:
             self.signature = layout.signature
-        self.layouts[layout_id] = layout  # last, since a layout that is listed is not checked again
+        self.layouts[layout_id] = layout
 
     def clear(self) -> None:
         complete(self._clear)
 
     def _clear(self) -> None:
+        self.routes = {}
+        if self.steps is not None:
+            self.steps.clear()
+        self.steps = None
+        self.state.holds_steps = False
         mutation.delete_all(self.state)
         self.layouts = {}
         self.item_bytes = 1
@@ -114,6 +177,8 @@ class LiveTable:
             name=self.name,
             size=self.size,
             leased=state.leased,
+            steps=None if self.steps is None else self.steps.nodes.kind,
+            pending_steps=state.waiting,
             num_expired=state.num_expired,
             max_size=config.max_size,
             bytes=state.nbytes,

@@ -12,6 +12,7 @@ from replay_core.client.state import ClientState
 from replay_core.errors import SignatureError, WaitTimeoutError
 from replay_core.loader.mix import BatchMix
 from replay_core.protocol.calls import NO_PRIORITIES, Candidates, SampleRequest, SampleResult
+from replay_core.protocol.sample_info import INFO_LINES
 from replay_core.spec.batch import MixedInfo, SampleInfo
 from replay_core.storage.reading import Block, assemble
 from replay_core.threads import Task, Workers
@@ -31,19 +32,22 @@ class Draws:
         self._plain = [
             SampleRequest(table, len(rows), want_floor=by_table, lease=lease) for table, rows in mix.rows.items()
         ]
+        self._view: str | None = None  # of the last batch
         self._checked = False
         self._workers = Workers("read-ahead")
         self._read_ahead: Task[Held | None] | None = None
         self.rows_kept = 0
 
     def next(
-        self, updates: UpdateSource, beta: float, deadline: Deadline, handover: Handover
+        self, updates: UpdateSource, beta: float, view: str, deadline: Deadline, handover: Handover
     ) -> tuple[SampleInfo | MixedInfo, Block]:
         if not self._checked:
             self._check_tables(deadline)
+        is_new_view = self._change_view(view)
         held = self._await_read_ahead(deadline)
         requests = self._plain
-        if self._prefetch:
+        reads_ahead = self._prefetch and not is_new_view  # a view that changes at every batch would waste it
+        if reads_ahead:
             requests = [
                 request._replace(held=held and held[1].get(request.table), ahead=request.rows) for request in requests
             ]
@@ -58,15 +62,25 @@ class Draws:
         info = self._describe(parts, beta)
         is_whole = len(parts) == 1 and parts[0].places is None
         block = batches.join(info, parts[0].data if is_whole else self._place(parts, held))
-        if self._prefetch:
+        if reads_ahead:
             candidates = {request.table: part.ahead for request, part in zip(requests, parts) if part.ahead is not None}
             if candidates:
-                fetch = functools.partial(_fetch, self._client, self._mix, candidates, deadline.cancelled)
+                fetch = functools.partial(_fetch, self._client, self._mix, candidates, view, deadline.cancelled)
                 self._read_ahead = self._workers.submit(fetch)
         elif self._prefetch is None:
             nbytes = sum(array.nbytes for array in block.arrays)
             self._prefetch = nbytes >= self._client.backend.read_ahead_bytes
         return info, block
+
+    def _change_view(self, view: str) -> bool:
+        """Returns whether the last batch had another. What was read ahead in that one is dropped."""
+        if view == self._view:
+            return False
+        had_one = self._view is not None
+        self._read_ahead = None
+        self._plain = [request._replace(view=view) for request in self._plain]
+        self._view = view
+        return had_one
 
     def _await_read_ahead(self, deadline: Deadline) -> Held | None:
         """None if it failed or outlasts the caller's time. The caller then reads for itself, and meets any fault."""
@@ -92,7 +106,8 @@ class Draws:
         self._checked = all(each.is_final for each in rules.values())
 
     def _place(self, parts: Sequence[SampleResult], held: Held | None) -> list[Block]:
-        blocks, kept = [], 0
+        blocks = []
+        kept = 0
         for part, rows in zip(parts, self._mix.rows.values()):
             kept += 0 if part.places is None else len(rows) - len(part.places)
             blocks += [block.moved(rows if part.places is None else rows[part.places]) for block in part.data]
@@ -100,10 +115,13 @@ class Draws:
         return [held[0], *blocks] if held and kept else blocks
 
     def _describe(self, parts: Sequence[SampleResult], beta: float) -> SampleInfo | MixedInfo:
-        mix, info = self._mix, parts[0].info
+        mix = self._mix
+        info = parts[0].info
         floors = batches.floors_of(parts[0]) if self._by_table else NO_PRIORITIES
         if len(parts) > 1:
-            info, floors = np.empty((5, mix.total), np.int64), np.empty(mix.total * self._by_table)
+            info = np.empty((INFO_LINES, mix.total), np.int64)
+            if self._by_table:
+                floors = np.empty(mix.total)
             for part, rows in zip(parts, mix.rows.values()):
                 info[:, rows] = part.info
                 if self._by_table:
@@ -117,15 +135,18 @@ class Draws:
 
 
 def _fetch(
-    client: ClientState, mix: BatchMix, candidates: dict[str, Candidates], cancelled: Callable[[], object]
+    client: ClientState, mix: BatchMix, candidates: dict[str, Candidates], view: str, cancelled: Callable[[], object]
 ) -> Held | None:
     """Read the candidates' data. Rows of items that have died stay unwritten; the claim replaces them."""
     blocks: list[Block] = []
-    held, timeout = {}, min(client.backend.connect_timeout or _FETCH_SECONDS, _FETCH_SECONDS)
+    held = {}
+    timeout = min(client.backend.connect_timeout or _FETCH_SECONDS, _FETCH_SECONDS)
     for table, (keys, stamp) in candidates.items():
-        drawn, rows = client.backend.fetch(table, keys, client.begin("read-ahead", timeout, cancelled)), mix.rows[table]
+        drawn = client.backend.fetch(table, keys, client.begin("read-ahead", timeout, cancelled), view)
+        rows = mix.rows[table]
         if drawn.places is not None:  # also those of a shard that is down: it must not pass for held when it is back
-            found, rows = np.zeros_like(keys), rows[drawn.places]
+            found = np.zeros_like(keys)
+            rows = rows[drawn.places]
             found[drawn.places] = keys[drawn.places]
             keys = found
         held[table] = Candidates(keys, stamp)

@@ -80,7 +80,7 @@ class Epochs:
         self._place = _shuffled(_Epoch(NO_KEYS, random_state), 0)._replace(batches_to_skip=start_step)
 
     def next(
-        self, updates: UpdateSource, beta: float, deadline: Deadline, handover: Handover
+        self, updates: UpdateSource, beta: float, view: str, deadline: Deadline, handover: Handover
     ) -> tuple[SampleInfo | MixedInfo, Block]:
         if due := updates.due():
             self._client.backend.update(due, deadline)
@@ -91,7 +91,7 @@ class Epochs:
         while True:
             if not len(self._place.keys_left):
                 self._start_epoch(deadline)
-            info, blocks = self._read(deadline)
+            info, blocks = self._read(view, deadline)
             count = info.shape[1]
             if count == self._mix.total or (count and not self._drop_last):
                 return batches.info_of(info), assemble(blocks, count)
@@ -142,7 +142,7 @@ class Epochs:
                 place = place._replace(keys_left=place.keys_left[keys_given:])
         self._place = place
 
-    def _read(self, deadline: Deadline) -> tuple[np.ndarray, list[Block]]:
+    def _read(self, view: str, deadline: Deadline) -> tuple[np.ndarray, list[Block]]:
         """The epoch's next live items, up to a batch."""
         keys = self._place.keys_left
         count = 0
@@ -150,7 +150,7 @@ class Epochs:
         blocks: list[Block] = []
         while count < self._mix.total and len(keys):
             wanted = self._mix.total - count
-            drawn = self._client.backend.fetch(self._table, keys[:wanted], deadline)
+            drawn = self._client.backend.fetch(self._table, keys[:wanted], deadline, view)
             keys = keys[wanted:]
             rows = np.arange(count, count + drawn.info.shape[1])
             is_whole = not count and drawn.places is None

@@ -8,6 +8,7 @@ from typing import Any
 from replay_core.client import batches
 from replay_core.client.handover import Handover, hand_over
 from replay_core.client.state import ClientState
+from replay_core.client.views import as_field_update, finish_block
 from replay_core.errors import ClosedError, InvalidInputError, NotFoundError, ReplayError, log
 from replay_core.limits import check_float, check_int, check_lease, check_timeout
 from replay_core.loader.draws import Draws
@@ -15,8 +16,10 @@ from replay_core.loader.epochs import Epochs
 from replay_core.loader.last_flush import LastFlush
 from replay_core.loader.mix import BatchMix
 from replay_core.loader.updates import PendingUpdates
+from replay_core.loader.views import ViewSchedule
 from replay_core.protocol.calls import Action
 from replay_core.spec.batch import Batch
+from replay_core.spec.views import View
 from replay_core.sync import Flag
 from replay_core.waiting import SLICE, Deadline
 
@@ -47,6 +50,7 @@ class Loader:
         drop_last: bool,
         seed: int | None,
         lease: float | None = None,
+        view: View | Callable[[int], View] | None = None,
     ) -> None:
         mix = BatchMix(table, batch_size)
         self.tables: tuple[str, ...] = mix.tables
@@ -57,6 +61,7 @@ class Loader:
         self._timeout = check_timeout(timeout)
         self._max_lag = check_int("max_lag", max_lag, 0)
         self._beta = beta if callable(beta) else check_float("beta", beta)
+        self._views = ViewSchedule(view)
         by_table = batches.wants_floor(normalize)
         if prefetch is not None and not isinstance(prefetch, bool):
             prefetch = check_int("prefetch", prefetch, 0) > 0
@@ -101,13 +106,17 @@ class Loader:
             if self.step >= self._end:
                 raise StopIteration
             beta = check_float("beta", self._beta(self.step)) if callable(self._beta) else self._beta
-            info, block = self._source.next(self._pending, beta, deadline, handover)
+            view = self._views.at(self.step)
+            info, block = self._source.next(self._pending, beta, view.text, deadline, handover)
         except StopIteration:
             self._pending.send(backend, deadline)
             raise
         except (InvalidInputError, NotFoundError):
             self._pending.salvage(backend, deadline)
             raise
+        if view.text:
+            block = finish_block(block, view.view)
+            self._views.note_batch(view, info.key, block)
         handover.on_failure(functools.partial(self._step_back, self.step))
         self.step += 1
         self._rows += len(info.key)
@@ -140,6 +149,16 @@ class Loader:
     def _check_priorities_count(self, deadline: Deadline | None) -> None:
         self._owes_priority_check = False  # so that a check that fails holds up no later batch
         self._owes_priority_check = not self._client.warn_of_unused_priorities(self.tables, deadline)
+
+    def update(self, keys: Any, values: Any) -> None:
+        """Write new values into stored fields, as `Client.update` does. It arrives as `update_priorities` does.
+
+        The values have the shape that the keys' batch had, and the places that it masked are skipped.
+        """
+        self._check_open()
+        flat, fields = as_field_update(keys, values, None)
+        self._pending.add_write(flat, *self._views.as_given(flat, fields, self.step))
+        self._flush_if_many()
 
     def ack(self, keys: Any) -> None:
         """End the leases of items that have been dealt with. It arrives as `update_priorities` does."""

@@ -1,4 +1,4 @@
-"""Priority updates, acks and nacks that wait for a loader's next batch."""
+"""Priority updates, written fields, acks and nacks that wait for a loader's next batch."""
 
 import contextlib
 import itertools
@@ -9,7 +9,7 @@ import numpy as np
 
 from replay_core.client.backend import Backend
 from replay_core.errors import InvalidInputError, NotFoundError
-from replay_core.protocol.calls import NO_PRIORITIES, Action, Update
+from replay_core.protocol.calls import NO_PRIORITIES, Action, FieldValues, Update
 from replay_core.spec.arrays import to_numpy
 from replay_core.spec.keys import as_keys, as_priorities, as_update
 from replay_core.sync import Turn
@@ -67,6 +67,11 @@ class _Entry(NamedTuple):
     priorities: Any
     action: Action
     is_on_device: bool
+    fields: tuple[FieldValues, ...] = ()
+    view: str = ""
+
+    def for_table(self, table: str) -> Update:
+        return Update(table, self.keys, self.priorities, self.action, self.fields, self.view)
 
 
 class PendingUpdates:
@@ -108,6 +113,9 @@ class PendingUpdates:
             keys = as_keys(keys).copy()
         self._entries[next(self._numbers)] = _Entry(keys, NO_PRIORITIES, action, on_device)
 
+    def add_write(self, keys: np.ndarray, fields: tuple[FieldValues, ...], view: str) -> None:
+        self._entries[next(self._numbers)] = _Entry(keys, NO_PRIORITIES, Action.WRITE, False, fields, view)
+
     def in_turn(self, deadline: Deadline, work: Callable[..., Result], *arguments: Any) -> Result:
         """One thread sends at a time, so that updates reach the table in the order given."""
         return self._turn.run(lambda: deadline.next_slice("another thread is using the loader"), work, *arguments)
@@ -122,6 +130,8 @@ class PendingUpdates:
     def _select(self, lag: int) -> list[Update]:
         """A faulty update raises and is dropped; the others stay."""
         self._sent = []
+        if not self._entries:
+            return []
         entries = self._entries.copy()
         if lag:
             for number in [number for number, each in entries.items() if each.action == Action.PRIORITIZE][-lag:]:
@@ -131,7 +141,7 @@ class PendingUpdates:
             if entry.is_on_device:
                 entry = self._bring_to_host(number, entry)
             # Keys are unique within a service, so each table of a mix picks out its own and skips the rest.
-            updates += [Update(table, entry.keys, entry.priorities, entry.action) for table in self._tables]
+            updates += [entry.for_table(table) for table in self._tables]
         self._sent = list(entries)
         return updates
 
@@ -140,7 +150,8 @@ class PendingUpdates:
             if entry.action == Action.PRIORITIZE:
                 keys, priorities = as_update(_fetched(entry.keys), _fetched(entry.priorities))
             else:
-                keys, priorities = as_keys(_fetched(entry.keys)), NO_PRIORITIES
+                keys = as_keys(_fetched(entry.keys))
+                priorities = NO_PRIORITIES
         except Exception:
             del self._entries[number]
             raise
@@ -169,6 +180,6 @@ class PendingUpdates:
             if (entry := self._entries.get(number)) is not None:
                 for table in self._tables:
                     with contextlib.suppress(InvalidInputError, NotFoundError):
-                        backend.update([Update(table, entry.keys, entry.priorities, entry.action)], deadline)
+                        backend.update([entry.for_table(table)], deadline)
                 del self._entries[number]
         self._sent = []

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay_core.storage.packed import NO_INT32, PackedItems
+from replay_core.storage.packed import NO_INT32, EpisodeEnd, PackedItems
 
-NO_KEYS, NO_PRIORITIES = np.empty(0, np.int64), np.empty(0, np.float64)
+NO_KEYS = np.empty(0, np.int64)
+NO_PRIORITIES = np.empty(0, np.float64)
+NO_ENDS = np.empty(0, EpisodeEnd.dtype)
 
 
 class Admission(enum.IntEnum):
@@ -19,10 +21,14 @@ class Admission(enum.IntEnum):
 
 class Write(NamedTuple):
     table: str
-    packed: PackedItems | None  # None only lets go of rows
+    packed: PackedItems | None  # None to send just `drop` or `ends`
     priorities: np.ndarray = NO_PRIORITIES  # empty for the largest live priority
     admission: Admission = Admission.ASK
-    drop: np.ndarray = NO_INT32  # names of held rows that the writer is done with
+    drop: np.ndarray = NO_INT32  # names of held blobs that the writer is done with
+    ends: np.ndarray = NO_ENDS
+    receipt: tuple[int, int] | None = (
+        None  # a session and serial of the writer's own, under which to remember the result
+    )
 
 
 class Written(NamedTuple):
@@ -36,6 +42,18 @@ class Action(enum.IntEnum):
     PRIORITIZE = 0
     ACK = 1
     NACK = 2
+    WRITE = 3
+
+
+class FieldValues(NamedTuple):
+    """New values of one field, with a row for each key."""
+
+    name: str
+    values: np.ndarray
+    mask: np.ndarray | None = None  # of a window's places as they were drawn: bool [keys, places]
+
+    def select(self, rows: np.ndarray) -> "FieldValues":
+        return FieldValues(self.name, self.values[rows], None if self.mask is None else self.mask[rows])
 
 
 class Update(NamedTuple):
@@ -45,13 +63,20 @@ class Update(NamedTuple):
     keys: np.ndarray
     priorities: np.ndarray = NO_PRIORITIES  # one for each key, to prioritize
     action: Action = Action.PRIORITIZE
+    fields: tuple[FieldValues, ...] = ()  # to write
+    view: str = ""  # that gives the fields their shape
+
+    def select(self, rows: np.ndarray) -> "Update":
+        priorities = self.priorities[rows] if len(self.priorities) else self.priorities
+        fields = tuple(field.select(rows) for field in self.fields)
+        return Update(self.table, self.keys[rows], priorities, self.action, fields, self.view)
 
 
 class Candidates(NamedTuple):
     """A guess at the next batch, and when it was made."""
 
     keys: np.ndarray
-    stamp: Any  # the engine's (epoch, version); over shards, one of those for each
+    stamp: Any  # the engine's (run id, version); over shards, one of those for each
 
 
 class SampleRequest(NamedTuple):
@@ -64,6 +89,7 @@ class SampleRequest(NamedTuple):
     want_floor: bool = False
     admitted: bool = False  # part of a batch that was admitted over all shards, so a ratio limiter carries the debt
     lease: float = 0.0  # seconds; 0 for none
+    view: str = ""  # from `describe_view`
 
 
 @dataclass(slots=True)
@@ -71,7 +97,7 @@ class SampleResult:
     """Rows of one table."""
 
     info: np.ndarray  # int64 [5, rows], see protocol/sample_info.py
-    data: Any  # the items that the caller lacks: a PackedItems between processes, and Blocks for the client
+    data: Any  # the items that the caller lacks: `PackedItems` between processes, and Blocks for the client
     places: np.ndarray | None = None  # draw: their rows, None for all. fetch: where each was among the keys asked for.
     mass: float = 0.0  # the sampler's total weight before the draw
     floor: float = 0.0  # the smallest positive `size * probability` in the table, if asked for

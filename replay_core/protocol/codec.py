@@ -8,7 +8,8 @@ import numpy as np
 from replay_core import errors
 from replay_core.errors import InvalidInputError, ReplayError
 from replay_core.limits import MAX_BATCH_ROWS, MAX_LAYOUTS, check_float
-from replay_core.protocol.calls import Action, Candidates, SampleRequest, SampleResult, Update
+from replay_core.protocol.calls import Action, Candidates, FieldValues, SampleRequest, SampleResult, Update
+from replay_core.spec.arrays import as_bytes, dtype_from_name, dtype_name, is_text
 from replay_core.spec.keys import check_priorities
 from replay_core.storage.layout import parse_layout
 from replay_core.storage.packed import NO_INT32, PackedItems
@@ -38,16 +39,21 @@ def get_keys(raw: bytes) -> np.ndarray:
 
 
 def put_packed(message: Message, packed: PackedItems) -> None:
-    """The caller sends `parcel.data` in the payload."""
+    """The caller sends `packed.data` in the payload."""
     message.layouts.extend([layout.text for layout in packed.layouts])
-    message.count, message.lengths, message.data_size = packed.count, packed.lengths.tobytes(), len(packed.data)
+    message.count = packed.count
+    message.lengths = packed.lengths.tobytes()
+    message.data_size = len(packed.data)
     if len(packed.layout_of) or len(packed.names):
-        message.layout_of, message.names = packed.layout_of.tobytes(), packed.names.tobytes()
+        message.layout_of = packed.layout_of.tobytes()
+        message.names = packed.names.tobytes()
 
 
 def get_packed(message: Message, payload: np.ndarray) -> PackedItems:
-    """Takes its data from the start of `payload`. `PackedItems.index` and `check` do the rest of the checking."""
-    texts, layout_of, names = message.layouts[:], message.layout_of, message.names
+    """Takes its data from the start of `payload`. Whoever reads the items does the rest of the checking."""
+    texts = message.layouts[:]
+    layout_of = message.layout_of
+    names = message.names
     if message.data_size > len(payload) or message.count > MAX_BATCH_ROWS or len(texts) > MAX_LAYOUTS:
         raise InvalidInputError("malformed items: it claims more bytes, items or layouts than it can have")
     return PackedItems(
@@ -61,8 +67,25 @@ def get_packed(message: Message, payload: np.ndarray) -> PackedItems:
 
 
 def put_updates(field: Message, updates: Sequence[Update]) -> None:
-    for table, keys, priorities, action in updates:
-        field.add(table=table, keys=keys.tobytes(), priorities=priorities.tobytes(), action=action)
+    for table, keys, priorities, action, fields, view in updates:
+        message = field.add(table=table, keys=keys.tobytes(), priorities=priorities.tobytes(), action=action, view=view)
+        for name, values, mask in fields:
+            each = message.fields.add(name=name, dtype=dtype_name(values.dtype), shape=values.shape)
+            each.values = as_bytes(values).tobytes()
+            if mask is not None:
+                each.mask = mask.tobytes()
+
+
+def _get_field_values(message: Message, count: int) -> FieldValues:
+    try:
+        dtype = dtype_from_name(message.dtype)
+        if is_text(dtype):
+            raise ValueError("it holds text")
+        values = np.frombuffer(message.values, dtype).reshape(message.shape[:])
+        mask = np.frombuffer(message.mask, np.uint8).reshape(count, -1) != 0 if message.mask else None
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InvalidInputError(f"malformed values for field {message.name!r:.200}: {error}") from None
+    return FieldValues(message.name, values, mask)
 
 
 def get_updates(field: Message) -> list[Update]:
@@ -73,6 +96,9 @@ def _get_update(message: Message) -> Update:
     keys = get_keys(message.keys)
     if message.action in (Action.ACK, Action.NACK):
         return Update(message.table, keys, action=Action(message.action))
+    if message.action == Action.WRITE:
+        fields = tuple(_get_field_values(each, len(keys)) for each in get_list(message.fields))
+        return Update(message.table, keys, action=Action.WRITE, fields=fields, view=message.view)
     if message.action:
         raise InvalidInputError(f"unknown action {message.action}")
     priorities = get_array(message.priorities, np.float64)
@@ -83,7 +109,8 @@ def _get_update(message: Message) -> Update:
 
 
 def _put_candidates(message: Message, candidates: Candidates) -> None:
-    message.keys, (message.epoch, message.version) = candidates.keys.tobytes(), candidates.stamp
+    message.keys = candidates.keys.tobytes()
+    message.epoch, message.version = candidates.stamp
 
 
 def _get_candidates(parent: Message, name: str) -> Candidates | None:
@@ -100,6 +127,8 @@ def put_requests(field: Message, requests: Sequence[SampleRequest]) -> None:
             message.admitted = True
         if request.lease:
             message.lease = request.lease
+        if request.view:
+            message.view = request.view
         if request.held is not None:
             _put_candidates(message.held, request.held)
 
@@ -114,6 +143,7 @@ def get_requests(field: Message) -> list[SampleRequest]:
             each.want_floor,
             each.admitted,
             check_float("lease", each.lease),
+            each.view,
         )
         for each in get_list(field)
     ]
@@ -128,7 +158,8 @@ def put_results(field: Message, parts: Sequence[SampleResult]) -> list[np.ndarra
         message = field.add(info=drawn.info.tobytes(), mass=drawn.mass, floor=drawn.floor, can_undo=drawn.can_undo)
         put_packed(message.parcel, drawn.data)
         if drawn.places is not None:
-            message.partial, message.places = True, drawn.places.tobytes()
+            message.partial = True
+            message.places = drawn.places.tobytes()
         if drawn.ahead is not None:
             _put_candidates(message.ahead, drawn.ahead)
     return [drawn.data.data for drawn in parts]
@@ -137,7 +168,8 @@ def put_results(field: Message, parts: Sequence[SampleResult]) -> list[np.ndarra
 def get_results(field: Message, payload: np.ndarray) -> list[SampleResult]:
     parts = []
     for message in field[:]:
-        packed, info = get_packed(message.parcel, payload), get_array(message.info, np.int64)
+        packed = get_packed(message.parcel, payload)
+        info = get_array(message.info, np.int64)
         payload = payload[len(packed.data) :]
         places = get_array(message.places, np.int32) if message.partial else None
         if len(info) % 5 or packed.count != (len(info) // 5 if places is None else len(places)):
@@ -149,7 +181,8 @@ def get_results(field: Message, payload: np.ndarray) -> list[SampleResult]:
 
 
 def put_error(message: Message, error: ReplayError) -> None:
-    message.kind, message.message = type(error).__name__, str(error).encode(errors="replace").decode()
+    message.kind = type(error).__name__
+    message.message = str(error).encode(errors="replace").decode()
 
 
 def get_error(message: Message) -> ReplayError:

@@ -12,7 +12,8 @@ from replay_core.storage.buffers import allocate
 
 Payload = Sequence[np.ndarray]  # flat uint8 arrays, sent back to back
 PIECE_BYTES = 2**20 + 2**18  # a chunk of an insert fits, with its description
-_PIECE_TAG, _COPY_BELOW = b"\x1a", 2**14
+_PIECE_TAG = b"\x1a"
+_COPY_BELOW = 2**14
 MAX_FRAME_BYTES = 2**23
 _MAX_HEAD_BYTES = 2**31 - 1  # protobuf's own limit
 
@@ -25,7 +26,8 @@ def new_buffer(message_size: int, payload_size: int, limit: int) -> np.ndarray:
 
 def _frame(sizes: bytes, parts: Sequence[Any]) -> bytes:
     """A serialized Frame. Its piece is appended by hand, because protobuf would copy it twice more."""
-    length, head = sum(map(len, parts)), bytearray(sizes + _PIECE_TAG)
+    length = sum(map(len, parts))
+    head = bytearray(sizes + _PIECE_TAG)
     while length > 0x7F:
         head.append(length & 0x7F | 0x80)
         length >>= 7
@@ -37,9 +39,14 @@ def _parse(raw: bytes) -> tuple[Any, np.ndarray]:
     """A Frame's sizes, and its piece: a view of `raw` if the piece is large and comes last, as `_frame` puts it."""
     at = 0
     while len(raw) > _COPY_BELOW and at < 32:
-        start, value, shift, at = at, 0, 0, at + 1
+        start = at
+        at += 1
+        value = 0
+        shift = 0
         while shift < 64 and (shift == 0 or raw[at - 1] & 0x80):
-            value, shift, at = value | (raw[at] & 0x7F) << shift, shift + 7, at + 1
+            value |= (raw[at] & 0x7F) << shift
+            shift += 7
+            at += 1
         if raw[start : start + 1] == _PIECE_TAG and at + value == len(raw):
             return Frame.FromString(raw[:start]), np.frombuffer(raw, np.uint8, value, at)
         if raw[start] & 7:  # not a number
@@ -63,10 +70,12 @@ def to_frames(message: bytes, payload: Payload) -> Iterator[bytes]:
 def from_frames(next_frame: Callable[[], bytes], limit: int) -> tuple[bytes, np.ndarray]:
     try:
         frame, piece = _parse(next_frame())
-        size, total = frame.message_size, frame.message_size + frame.payload_size
+        size = frame.message_size
+        total = frame.message_size + frame.payload_size
         if len(piece) == total <= limit:
             return piece[:size].tobytes(), piece[size:]
-        buffer, filled = new_buffer(size, frame.payload_size, limit), 0
+        buffer = new_buffer(size, frame.payload_size, limit)
+        filled = 0
         while True:
             if filled + len(piece) > total or not len(piece):
                 raise InvalidInputError("malformed frame: the pieces do not add up to the message")

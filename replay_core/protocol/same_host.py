@@ -43,7 +43,8 @@ class Channel:
     def __init__(self, connection: socket.socket) -> None:
         from replay_core.protocol.polling import poll_until
 
-        self.socket, self._poll_until = connection, poll_until
+        self.socket = connection
+        self._poll_until = poll_until
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
         self._file: Any = None  # the memory file: the client's until it is sent, and then the server's
         self._is_offering = False
@@ -77,13 +78,15 @@ class Channel:
         np.concatenate(payload, out=self._outbox[:size])
 
     def send(self, message: bytes, payload: Payload, idle: Idle) -> None:
-        size, ancillary = sum(map(len, payload)), []
+        size = sum(map(len, payload))
+        ancillary = []
         if self._is_offering:
             ancillary.append((socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", self._file.fileno())))
         elif self._file is not None and SHARED_FROM <= size <= SHARED_BYTES:
             with contextlib.suppress(OSError):
                 self._share(payload, size)
-                size, payload = size | _IS_SHARED, ()
+                size |= _IS_SHARED
+                payload = ()
         parts: list[Any] = [_SIZES.pack(len(message), size), message, *payload]
         left = sum(map(len, parts))
         while True:
@@ -117,7 +120,8 @@ class Channel:
         size, payload_size = _SIZES.unpack_from(start)
         shared = None
         if self._shared is not None and _IS_SHARED <= payload_size <= _IS_SHARED + SHARED_BYTES:
-            shared, payload_size = self._shared[: payload_size - _IS_SHARED], 0
+            shared = self._shared[: payload_size - _IS_SHARED]
+            payload_size = 0
         filled = len(start) - _SIZES.size
         if filled == size + payload_size <= limit:
             end = _SIZES.size + size

@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from replay_core.errors import InvalidInputError
+from replay_core.spec.kinds import describe_steps, make_steps
 from replay_core.spec.limiters import LIMITERS, UnknownLimiter
 from replay_core.spec.selectors import SELECTORS, UnknownSelector
 from replay_core.spec.settings import ROLES, describe_rule, make_rule
@@ -21,6 +22,8 @@ def put_info(field: Message, info: TableInfo) -> None:
         values["limiter"]["name"] = type(info.limiter).__name__
     if info.signature is not None:
         values["signature"] = json.dumps(Signature.of_spec(info.signature).to_json())
+    if info.steps is not None:
+        values["steps"] = json.dumps(describe_steps(info.steps))
     field.add(**values)
 
 
@@ -31,6 +34,7 @@ def get_info(message: Message) -> TableInfo:
         values["remover"] = _get_rule(message.remover, SELECTORS, UnknownSelector)
         values["limiter"] = _get_rule(message.limiter, LIMITERS, UnknownLimiter)
         values["signature"] = _get_signature(message.signature)
+        values["steps"] = make_steps(json.loads(message.steps)) if message.steps else None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise InvalidInputError(f"malformed description of table {message.name!r}: {error!r:.200}") from None
     values["max_bytes"] = message.max_bytes or None

@@ -30,6 +30,7 @@ _OF_TABLES = (
     (CounterMetricFamily, "sampled", "num_sampled", "Rows sampled"),
     (CounterMetricFamily, "removed", "num_removed", "Items evicted, used up, deleted or cleared"),
     (GaugeMetricFamily, "leased_items", "leased", "Items that are under a lease now"),
+    (GaugeMetricFamily, "pending_steps", "pending_steps", "Steps that wait for their horizon"),
     (CounterMetricFamily, "leases_expired", "num_expired", "Items that came back because their lease ran out"),
 )
 

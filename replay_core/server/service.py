@@ -24,7 +24,7 @@ from replay_core.protocol.credentials import REFUSED_TOKEN
 from replay_core.protocol.framing import Payload
 from replay_core.protocol.schema import FEATURES, PROTOCOL, Reply, Request
 from replay_core.server.auth import TokenChecker
-from replay_core.storage.packed import pack
+from replay_core.storage.packed import EpisodeEnd, pack
 
 Answer = tuple[bytes, Payload]
 _REMEMBERED = frozenset({"draw", "update", "delete", "clear"})  # writes have receipts in the engine
@@ -207,7 +207,8 @@ class Connection:
         packed = codec.get_packed(message.parcel, payload) if message.HasField("parcel") else None
         priorities = codec.get_array(message.priorities, np.float64)
         drop = codec.get_array(message.drop, np.int32)
-        write = Write(message.table, packed, priorities, admission, drop)
+        ends = codec.get_array(message.ends, EpisodeEnd.dtype)
+        write = Write(message.table, packed, priorities, admission, drop, ends)
         reply.first_key, reply.count = self._engine.write(write, self._held_blobs, request.lane, request.serial)
 
     def _on_draw(self, request: Any, reply: Any, payload: np.ndarray) -> Payload:
@@ -225,11 +226,11 @@ class Connection:
         reply.count = self._engine.update(codec.get_updates(request.update.updates))
 
     def _on_fetch(self, request: Any, reply: Any, payload: np.ndarray) -> Payload:
-        result = self._engine.fetch(request.fetch.table, codec.get_keys(request.fetch.keys), pack)
+        result = self._engine.fetch(request.fetch.table, codec.get_keys(request.fetch.keys), request.fetch.view, pack)
         return codec.put_results(reply.drawn, [result])
 
     def _on_list_keys(self, request: Any, reply: Any, payload: np.ndarray) -> Payload:
-        return [self._engine.keys(request.list_keys.table).view(np.uint8)]
+        return [self._engine.keys(request.list_keys.table, request.list_keys.view).view(np.uint8)]
 
     def _on_delete(self, request: Any, reply: Any, payload: np.ndarray) -> None:
         reply.count = self._engine.delete(request.delete.table, codec.get_keys(request.delete.keys))

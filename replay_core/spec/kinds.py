@@ -5,9 +5,10 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from replay_core.errors import InvalidInputError
-from replay_core.limits import check_float, check_int
+from replay_core.limits import MAX_WINDOW_STEPS, check_float, check_int
+from replay_core.spec.paths import as_paths
 
-MAX_STACK, _MAX_STEPS = 1024, 2**20
+MAX_STACK = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +44,8 @@ class Transitions(ItemKind):
     """One item for every step: `obs, action, reward, discount, next_obs, terminated, truncated`, and `extras`.
 
     An item spans k steps, where k is `n_step` or what is left of the episode. `reward` is the sum of
-    `gamma ** i * r[i]`, and `discount` is `gamma ** k`, or 0 if the episode terminated.
+    `gamma ** i * r[i]`, and `discount` is `gamma ** k`, or 0 if the episode terminated. An env's own discount
+    multiplies `gamma` at its step.
     """
 
     n_step: int = 1
@@ -51,7 +53,7 @@ class Transitions(ItemKind):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "n_step", check_int("n_step", self.n_step, 1, _MAX_STEPS))
+        object.__setattr__(self, "n_step", check_int("n_step", self.n_step, 1, MAX_WINDOW_STEPS))
         object.__setattr__(self, "gamma", check_float("gamma", self.gamma, 0, 1))
 
 
@@ -81,14 +83,56 @@ class Sequences(ItemKind):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "length", check_int("length", self.length, 1, _MAX_STEPS))
+        object.__setattr__(self, "length", check_int("length", self.length, 1, MAX_WINDOW_STEPS))
         stride = self.length if self.stride is None else self.stride
-        object.__setattr__(self, "stride", check_int("stride", stride, 1, _MAX_STEPS))
-        object.__setattr__(self, "burn_in", check_int("burn_in", self.burn_in, 0, _MAX_STEPS))
-        paths = (self.first_only,) if isinstance(self.first_only, str) else tuple(self.first_only)
-        object.__setattr__(self, "first_only", paths)
+        object.__setattr__(self, "stride", check_int("stride", stride, 1, MAX_WINDOW_STEPS))
+        object.__setattr__(self, "burn_in", check_int("burn_in", self.burn_in, 0, MAX_WINDOW_STEPS))
+        object.__setattr__(self, "first_only", as_paths("first_only", self.first_only))
 
 
 @dataclass(frozen=True)
 class Episodes(ItemKind):
     """One item for each episode, with the fields of `Sequences`. A batch is padded to its longest episode."""
+
+
+@dataclass(frozen=True)
+class Steps(ItemKind):
+    """One item for every step, kept in order, so that each draw can choose its own view of the steps around it.
+
+    Args:
+        horizon: A step can be drawn once this many steps from it on, or its episode's end, have arrived.
+            "episode" waits for the end.
+        mutable: Paths such as "extras/state", of the fields that `update` may write.
+    """
+
+    horizon: int | str = 1
+    mutable: Sequence[str] | str = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.horizon, str) and self.horizon != "episode":
+            raise InvalidInputError(f"horizon must be a number of steps or 'episode', got {self.horizon!r}")
+        if self.horizon != "episode":
+            object.__setattr__(self, "horizon", check_int("horizon", self.horizon, 1, MAX_WINDOW_STEPS))
+        object.__setattr__(self, "mutable", as_paths("mutable", self.mutable))
+
+
+def describe_steps(kind: Steps) -> dict[str, Any]:
+    """The kind as JSON, without its priority function."""
+    frame_stack: Any = kind.frame_stack
+    if isinstance(frame_stack, Mapping):
+        frame_stack = {path: int(depth) for path, depth in frame_stack.items()}
+    elif frame_stack is not None:
+        frame_stack = int(frame_stack)
+    return {
+        "horizon": kind.horizon,
+        "mutable": list(kind.mutable),
+        "frame_stack": frame_stack,
+        "stack_padding": kind.stack_padding,
+        "stacked": bool(kind.stacked),
+    }
+
+
+def make_steps(described: Any) -> Steps:
+    """The inverse of `describe_steps`. Anything else raises ValueError, TypeError or KeyError."""
+    return Steps(**{name: described[name] for name in describe_steps(Steps())})

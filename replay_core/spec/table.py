@@ -5,6 +5,7 @@ from typing import Any
 
 from replay_core.errors import InvalidInputError
 from replay_core.limits import MAX_LAYOUT_CHARS, MAX_TABLE_ITEMS, check_int
+from replay_core.spec.kinds import Steps
 from replay_core.spec.limiters import LIMITERS, Limiter, MinSize, Queue
 from replay_core.spec.selectors import SELECTORS, Fifo, Lifo, Selector, Uniform
 from replay_core.spec.signature import Signature
@@ -133,7 +134,7 @@ class TableInfo:
     name: str
     size: int  # leased items included
     max_size: int
-    bytes: int  # as stored: compressed, with each shared row once
+    bytes: int  # as stored: compressed, with shared data once
     max_bytes: int | None
     num_inserted: int
     num_sampled: int
@@ -143,6 +144,8 @@ class TableInfo:
     num_deleted_episodes: int = 0  # whose last live item has left, since the last `clear`
     leased: int = 0  # items that are under a lease now
     num_expired: int = 0  # items that came back because their lease ran out
+    steps: Steps | None = None  # if its items are `Steps`, as its first writer gave them
+    pending_steps: int = 0  # stored, but left out of `size` until their horizon has arrived
     limiter_inserts: int  # the counts that the limiter weighs; `clear` resets them
     limiter_samples: int
     signature: Any  # a nest of `Field`s; None before the first insert, and in a flexible table
@@ -153,5 +156,5 @@ class TableInfo:
     max_times_sampled: int | None
     flexible: bool
     metadata: str
-    service_rows: int  # rows held by the whole service: by all tables, and for open writers
+    service_rows: int  # blobs held by the whole service: by all tables, and for open writers
     service_bytes: int

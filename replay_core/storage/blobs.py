@@ -1,6 +1,7 @@
 """Blobs: immutable, reference-counted byte strings, named by int32 ids.
 
 Small blobs are cut from slabs, with a free list for each multiple of 8 bytes. Larger ones come from malloc.
+The one way to change a blob is `make_writable`.
 """
 
 import numpy as np
@@ -146,6 +147,22 @@ def _free(store: StoreState, blob_id: int) -> None:
     blob.address = 0
     link_to(blob, store.free_id)
     store.free_id = blob_id
+
+
+@helper
+def make_writable(store: StoreState, blob_id: int) -> int:
+    """A blob with the same bytes that the caller, its one user, may change. NO_BLOB if memory ran out.
+
+    It is the same blob, which the next checkpoint then takes for a new one, unless a checkpoint is reading it.
+    """
+    if not store.frozen:
+        if store.counts_reuse:
+            store.generations[blob_id] += 1
+        return blob_id
+    copy_id = add_blob(store, data_of(store.blobs[blob_id]))
+    if copy_id:
+        release(store, blob_id)
+    return copy_id
 
 
 @kernel

@@ -16,13 +16,25 @@ from replay_core.errors import InvalidInputError
 from replay_core.jit import record_address
 from replay_core.limits import MAX_FIELDS, MAX_ITEM_BYTES, MAX_LAYOUT_CHARS, check_int
 from replay_core.spec.arrays import is_text
+from replay_core.spec.kinds import Steps, describe_steps, make_steps
 from replay_core.spec.signature import Signature, element_count
 from replay_core.storage.plans import FRAME, INLINE, RAW, TEXT, FieldPlan, Plan, TrackPlan
 
 VARYING = -1
 _REF_BYTES = 4
 _SMALLEST_FRAME = 8
-__all__ = ["FRAME", "INLINE", "RAW", "TEXT", "VARYING", "Layout", "Place", "flat_layout", "parse_layout"]
+__all__ = [
+    "FRAME",
+    "INLINE",
+    "RAW",
+    "TEXT",
+    "VARYING",
+    "Layout",
+    "Place",
+    "StreamOptions",
+    "flat_layout",
+    "parse_layout",
+]
 
 
 class Place(NamedTuple):
@@ -34,10 +46,18 @@ class Place(NamedTuple):
     size: int  # of one cell, decoded; 0 for text
 
 
+class StreamOptions(NamedTuple):
+    """What a table of `Steps` must know beyond its steps' fields."""
+
+    kind: Steps
+    shows_discount: bool
+
+
 class Layout:
     """A signature with a place for each field. A field on a VARYING track has `None` as its first axis.
 
     If it is `episodic`, an item's first reference is a blob that its whole episode shares. Tables count those blobs.
+    With `stream`, an item is a one-step transition for a table of `Steps`, and its head starts with a `StepStamp`.
     """
 
     def __init__(
@@ -47,12 +67,14 @@ class Layout:
         tracks: Sequence[int] = (),
         inline: int = 0,
         episodic: bool = False,
+        stream: StreamOptions | None = None,
     ) -> None:
         self.signature = signature
         self.places = tuple(places)
         self.tracks = tuple(tracks)
         self.inline = inline
         self.episodic = episodic
+        self.stream = stream
         check_int("an item's inline bytes", inline, 0, MAX_ITEM_BYTES)
         if len(self.places) != len(signature.fields) or len(self.tracks) > MAX_FIELDS:
             raise InvalidInputError(f"a layout needs one place for each field, and at most {MAX_FIELDS} tracks")
@@ -68,9 +90,21 @@ class Layout:
         described = {"signature": signature.to_json(), "places": self.places, "tracks": self.tracks, "inline": inline}
         if episodic:
             described["episodic"] = True
+        if stream:
+            described["stream"] = [describe_steps(stream.kind), stream.shows_discount]
         self.text = json.dumps(described, separators=(",", ":"))
         if len(self.text) > MAX_LAYOUT_CHARS:
             raise InvalidInputError(f"the item's description is longer than {MAX_LAYOUT_CHARS} characters")
+
+    def nested_as(self, other: Signature) -> "Layout":
+        """This layout with the containers of `other`, such as a namedtuple, if the two have the same fields."""
+        own = self.signature
+        if set(other.paths) != set(own.paths):
+            return self
+        order = [own.paths.index(path) for path in other.paths]
+        signature = Signature(other.node, [own.fields[index] for index in order])
+        places = [self.places[index] for index in order]
+        return Layout(signature, places, self.tracks, self.inline, self.episodic, self.stream)
 
     def _check(self, index: int) -> int:
         """Refuse a place that would make `gather` read or write out of bounds. Returns the field's entry of `steps`."""
@@ -148,7 +182,11 @@ def parse_layout(text: str) -> Layout:
             raise TypeError("a place is not an integer")
         places = [Place(*place) for place in value["places"]]
         signature = Signature.from_json(value["signature"])
-        return Layout(signature, places, value["tracks"], value["inline"], value.get("episodic") is True)
+        stream = None
+        if "stream" in value:
+            kind, shows_discount = value["stream"]
+            stream = StreamOptions(make_steps(kind), shows_discount is True)
+        return Layout(signature, places, value["tracks"], value["inline"], value.get("episodic") is True, stream)
     except InvalidInputError:
         raise
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""Parcels: items on their way between processes or stores, with each shared blob once and frames still coded."""
+"""Packed items: items on their way between processes or stores, with each shared blob once and frames still coded."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,17 +7,23 @@ from typing import NamedTuple
 import numpy as np
 
 from replay_core.errors import InvalidInputError
-from replay_core.jit import record_address
+from replay_core.jit import Record, record_address
 from replay_core.limits import MAX_ITEM_BYTES
 from replay_core.spec import arrays
 from replay_core.storage import packed_kernels as kernels
 from replay_core.storage.blobs import Blob, join_blobs, measure_blobs
 from replay_core.storage.buffers import allocate
 from replay_core.storage.layout import TEXT, Layout
-from replay_core.storage.packed_kernels import OMITTED
 from replay_core.storage.plans import count_well_formed
 
 NO_INT32 = np.empty(0, np.int32)
+
+
+class EpisodeEnd(Record):
+    """An episode of a table of `Steps` that was cut off after its last step had been sent."""
+
+    stream: int
+    position: int  # of its final observation
 
 
 class ItemView(NamedTuple):
@@ -28,11 +34,6 @@ class ItemView(NamedTuple):
     layouts: Sequence[Layout]
     layout_of: np.ndarray = NO_INT32  # each item's index into `layouts`; empty if there is one layout
     owner: object = None
-
-    def plans(self) -> np.ndarray:
-        if len(self.layouts) == 1:
-            return self.layouts[0].plans
-        return np.array([record_address(layout.plan) for layout in self.layouts], np.int64)
 
     def select(self, chosen: slice | np.ndarray) -> "ItemView":
         layout_of = self.layout_of[chosen] if len(self.layout_of) else NO_INT32
@@ -58,62 +59,59 @@ class PackedItems:
     def shared(self) -> int:
         return len(self.lengths) - self.count
 
+    def check_counts(self) -> None:
+        count = self.count
+        if not 0 <= count <= len(self.lengths) or len(self.names) not in (0, len(self.lengths) - count):
+            raise InvalidInputError("malformed items: its counts of items, blobs and names disagree")
+        if len(self.layout_of) not in (0, count) or (count and not self.layouts):
+            raise InvalidInputError("malformed items: not every item has a layout")
+
+    def open(self) -> ItemView:
+        """The items, checked so that they are safe to read. No blob may be omitted."""
+        return self.check(self.index())
+
     def index(self) -> ItemView:
         """Find the blobs. The items are safe to read only after `check`."""
-        if not 0 <= self.count <= len(self.lengths) or len(self.names) not in (0, self.shared):
-            raise InvalidInputError("malformed items: its counts of items, rows and names disagree")
-        if len(self.layout_of) not in (0, self.count) or (self.count and not self.layouts):
-            raise InvalidInputError("malformed items: not every item has a layout")
+        if len(self.names):
+            raise InvalidInputError("malformed items: it names blobs that only a service can hold")
+        self.check_counts()
         blobs = np.empty(len(self.lengths) + 1, Blob.dtype)
-        if not kernels.index_blobs(self.lengths, self.data, len(self.names), blobs):
-            raise InvalidInputError(f"malformed items: its rows' lengths do not add up to {len(self.data)} bytes")
+        if not kernels.index_blobs(self.lengths, self.data, blobs):
+            raise InvalidInputError(f"malformed items: its blobs' lengths do not add up to {len(self.data)} bytes")
         heads = np.arange(self.shared + 1, len(self.lengths) + 1, dtype=np.int32)
         return ItemView(blobs, heads, self.layouts, self.layout_of, self.data)
 
     def check(self, view: ItemView) -> ItemView:
-        good = count_well_formed(view.blobs, self.shared, view.heads, view.plans(), view.layout_of)
+        good = count_well_formed(view.blobs, self.shared, view.heads, plans_of(self.layouts), view.layout_of)
         if good < len(view.heads):
             raise InvalidInputError(f"malformed items: item {good} does not follow its layout")
         return view
 
-    def open(self) -> ItemView:
-        """The items of a parcel that omits no blob."""
-        if len(self.names):
-            raise InvalidInputError("malformed items: it names rows that only a service can hold")
-        return self.check(self.index())
+
+def plans_of(layouts: Sequence[Layout]) -> np.ndarray:
+    """For kernels that take several."""
+    if len(layouts) == 1:
+        return layouts[0].plans
+    return np.array([record_address(layout.plan) for layout in layouts], np.int64)
 
 
-def pack(view: ItemView, sent: np.ndarray | None = None) -> PackedItems:
-    """Copy items into a parcel.
-
-    `sent` says, for each blob id, whether the receiver holds the blob. With it, blobs are named by their ids, and those
-    already held are omitted.
-    """
+def pack(view: ItemView) -> PackedItems:
+    """Copy items, with all their blobs."""
     heads, shared = _pack_heads(view)
     count = len(view.heads)
     if not len(shared):
         return PackedItems(view.layouts, view.layout_of, count, _lengths(view, view.heads), heads, NO_INT32)
     lengths = _lengths(view, np.concatenate([shared, view.heads]))
-    shared_lengths = lengths[: len(shared)]
-    names = NO_INT32
-    carried = shared
-    carried_lengths = shared_lengths
-    if sent is not None:
-        is_held = sent.take(shared)
-        names = shared
-        carried = shared[~is_held]
-        carried_lengths = shared_lengths[~is_held]
-        shared_lengths[is_held] = OMITTED
-    carried_bytes = int(carried_lengths.sum(dtype=np.int64))
-    data = allocate(carried_bytes + len(heads))
-    join_blobs(view.blobs, carried, data)
-    data[carried_bytes:] = heads
-    return PackedItems(view.layouts, view.layout_of, count, lengths, data, names)
+    shared_bytes = int(lengths[: len(shared)].sum(dtype=np.int64))
+    data = allocate(shared_bytes + len(heads))
+    join_blobs(view.blobs, shared, data)
+    data[shared_bytes:] = heads
+    return PackedItems(view.layouts, view.layout_of, count, lengths, data, NO_INT32)
 
 
 def _pack_heads(view: ItemView) -> tuple[np.ndarray, np.ndarray]:
     """The joined heads, and the ids of the blobs that their references now number from 1."""
-    plans = view.plans()
+    plans = plans_of(view.layouts)
     refs, nbytes = kernels.measure_heads(view.blobs, view.heads, plans, view.layout_of)
     heads = allocate(nbytes)
     shared = np.empty(refs, np.int32)
@@ -129,7 +127,7 @@ def _lengths(view: ItemView, ids: np.ndarray) -> np.ndarray:
 
 
 def pack_columns(layout: Layout, columns: Sequence[np.ndarray]) -> PackedItems:
-    """A parcel of items that share nothing. `layout` is a `flat_layout`; `columns` passed `Signature.columns`."""
+    """Pack items that share nothing. `layout` is a `flat_layout`; `columns` passed `Signature.columns`."""
     count = len(columns[0])
     head_bytes = layout.inline + 4 * sum(layout.tracks)
     heads = allocate(count * head_bytes)

@@ -2,17 +2,16 @@
 
 import numpy as np
 
-from replay_core.jit import Array, Bytes, Int32, Matrix, ReadOnly, ReadOnlyBytes, Ref, inlined, kernel
+from replay_core.jit import Array, Bytes, Int32, ReadOnly, ReadOnlyBytes, Ref, helper, inlined, kernel
 from replay_core.jit.memory import copy
-from replay_core.storage.blobs import NO_BLOB, Blob, StoreState, data_of, is_live, release, release_all
+from replay_core.storage.blobs import NO_BLOB, Blob, data_of
 from replay_core.storage.plans import Plan, layout_index, refs_of
 
 OMITTED = -1  # on the wire, the length of a blob that the receiver already holds
-_ID, _GENERATION = range(2)  # the lines of `sift_sent`'s matrix
 
 
-@kernel
-def index_blobs(lengths: ReadOnly[Int32], data: ReadOnlyBytes, may_omit: int, blobs: Array[Blob]) -> bool:
+@helper
+def find_blobs(lengths: ReadOnly[Int32], data: ReadOnlyBytes, may_omit: int, blobs: Array[Blob]) -> bool:
     """Describe the blobs in `data`, from id 1. Returns False if the lengths don't add up.
 
     The first `may_omit` blobs may be OMITTED, and are left without an address.
@@ -32,6 +31,11 @@ def index_blobs(lengths: ReadOnly[Int32], data: ReadOnlyBytes, may_omit: int, bl
         else:
             return False
     return len(data) == 0
+
+
+@kernel
+def index_blobs(lengths: ReadOnly[Int32], data: ReadOnlyBytes, blobs: Array[Blob]) -> bool:
+    return find_blobs(lengths, data, 0, blobs)
 
 
 @kernel
@@ -103,28 +107,3 @@ def interleave(column: ReadOnlyBytes, count: int, offset: int, head_bytes: int, 
     size = len(column) // max(count, 1)
     for index in range(count):
         copy(heads.after(index * head_bytes + offset), column.part(index * size, size))
-
-
-@kernel
-def sift_sent(store: StoreState, held: Matrix[Array[Int32]], sent: Array[bool], dead: Array[Int32]) -> int:
-    """Move the blobs that have died from `held` (ids, then generations) to `dead`, and return their number."""
-    count = 0
-    for index in range(held.width):
-        blob_id = held[_ID][index]
-        generation = held[_GENERATION][index]
-        if is_live(store.blobs[blob_id]) and store.generations[blob_id] == generation:
-            held[_ID][index - count] = blob_id
-            held[_GENERATION][index - count] = generation
-        else:
-            sent[blob_id] = False
-            dead[count] = blob_id
-            count += 1
-    return count
-
-
-@kernel
-def release_items(store: StoreState, heads: ReadOnly[Int32], plan: Plan) -> None:
-    """Release heads that hold one use for each of their references, as a writer's do."""
-    for head_id in heads:
-        release_all(store, refs_of(plan, store.blobs[head_id]))
-        release(store, head_id)

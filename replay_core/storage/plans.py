@@ -121,8 +121,8 @@ def _is_well_formed(blobs: ReadOnly[Blob], last_id: int, plan: Plan, head: Blob)
     return True
 
 
-@kernel
-def count_well_formed(
+@helper
+def first_malformed(
     blobs: ReadOnly[Blob], last_id: int, heads: ReadOnly[Int32], plans: ReadOnly[Ref[Plan]], layout_of: ReadOnly[Int32]
 ) -> int:
     """How many items come before the first that does not follow its layout, or refers to a blob above `last_id`."""
@@ -138,6 +138,13 @@ def count_well_formed(
         elif not _is_well_formed(blobs, last_id, plan, head):
             return index
     return len(heads)
+
+
+@kernel
+def count_well_formed(
+    blobs: ReadOnly[Blob], last_id: int, heads: ReadOnly[Int32], plans: ReadOnly[Ref[Plan]], layout_of: ReadOnly[Int32]
+) -> int:
+    return first_malformed(blobs, last_id, heads, plans, layout_of)
 
 
 @kernel

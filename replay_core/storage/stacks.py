@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from replay_core.storage.step_blobs import FrameRun, StackState, add_stacks
+from replay_core.storage.stack_kernels import FrameRun, StackState, add_stacks
 from replay_core.storage.store import BlobStore
 
 
@@ -14,7 +14,7 @@ class StackWriter:
         self._refs_a_stack = 2 * depth if is_coded else depth
         self._runs = np.zeros(num_envs, FrameRun.dtype)
         self._last_refs = np.zeros(num_envs * self._refs_a_stack, np.int32)
-        self._state = StackState(
+        self.state = StackState(
             depth=depth,
             frame_bytes=frame_bytes,
             is_coded=is_coded,
@@ -23,10 +23,10 @@ class StackWriter:
             last_refs=self._last_refs,
         )
 
-    def add(self, stacks: np.ndarray, envs: np.ndarray, kinds: np.ndarray, refs: np.ndarray, column: int) -> bool:
-        """Write each entry's references to its line of `refs`, from `column` on. Returns False if memory ran out."""
-        self._store.reserve(len(kinds) * self._refs_a_stack, len(stacks))
-        return add_stacks(self._store.state, self._state, stacks, envs, kinds, refs, column)
+    def add(self, stacks: np.ndarray, refs: np.ndarray) -> bool:
+        """Store stacks of the first env, with a line of `refs` for each. Returns False if memory ran out."""
+        self._store.reserve(len(refs) * self._refs_a_stack, len(stacks))
+        return add_stacks(self._store.state, self.state, stacks, refs)
 
     def forget(self) -> None:
         held = np.concatenate([self._runs["key"], self._last_refs])

@@ -33,18 +33,23 @@ class BlobStore:
         self._switch_slab(_NO_SLAB)
         weakref.finalize(self, kernels.free_large_blobs, self.state).atexit = False
 
-    def reserve(self, count: int, nbytes: int) -> None:
-        """Make sure that kernels can allocate `count` blobs of `nbytes` in all. Unused room is never touched."""
+    def reserve(self, count: int, nbytes: int, is_scratch: bool = False) -> None:
+        """Make sure that kernels can allocate `count` blobs of `nbytes` in all. Unused room is never touched.
+
+        Scratch blobs lie elsewhere, and need only their ids.
+        """
         state = self.state
         if state.high + count > len(self.blobs):
             self._grow(state.high + count)
+        if is_scratch:
+            return
         needed = min(nbytes + 8 * count, LARGEST_SMALL_BLOB * count)
         if state.slab_used + needed > len(self._slab):
             self._add_slab(needed)
 
     def _grow(self, needed: int) -> None:
         if needed > MAX_BLOBS:
-            raise OutOfMemoryError(f"one service holds at most {MAX_BLOBS} rows")
+            raise OutOfMemoryError(f"one service holds at most {MAX_BLOBS} blobs")
         high = self.state.high
         capacity = min(max(4 * needed, self._expected), MAX_BLOBS)
         if self.state.counts_reuse:
@@ -75,7 +80,7 @@ class BlobStore:
         self.reserve(len(lengths), len(data))
         ids = np.empty(len(lengths), np.int32)
         if not kernels.add_blobs(self.state, data, lengths, ids):
-            raise OutOfMemoryError(f"no memory for {len(data)} more bytes of rows")
+            raise OutOfMemoryError(f"no memory for {len(data)} more bytes of data")
         return ids
 
     def retain(self, ids: np.ndarray) -> None:

@@ -10,7 +10,15 @@ from collections.abc import Callable
 from typing import Any
 
 from replay_core.client.state import ClientState
-from replay_core.errors import ClosedError, OutOfMemoryError, UnavailableError, WaitTimeoutError, log
+from replay_core.errors import (
+    ClosedError,
+    OutOfMemoryError,
+    ReentrantCallError,
+    ReplayError,
+    UnavailableError,
+    WaitTimeoutError,
+    log,
+)
 from replay_core.limits import check_int, check_timeout
 from replay_core.protocol.calls import Admission
 from replay_core.sync import complete
@@ -27,6 +35,14 @@ _MOVING_SECONDS = 10.0
 _open: dict["Sender", None] = {}
 
 
+class _TurnTaken(Exception):
+    """Another thread is sending."""
+
+
+def _give_way() -> float:
+    raise _TurnTaken
+
+
 class Sender:
     """The thread never gives up. It is the writer's calls that time out, and nothing is lost when they do.
 
@@ -37,6 +53,9 @@ class Sender:
         unsent: The items that the writer has staged and not yet submitted.
         finish: Stages the writer's last items, at a close.
         tally: Words the number of unconfirmed items, for a writer that cannot count them as it submits them.
+
+    `send_here` lets a reader do the thread's work, which saves the switches between them. It is called in the worker's
+    turn and without `lock`, and returns whether everything staged is in its table. `collect` must pick up the rest.
     """
 
     def __init__(
@@ -50,6 +69,7 @@ class Sender:
         admission: Admission = Admission.ASK,
         finish: Callable[[], None] = lambda: None,
         tally: Callable[[], str] | None = None,
+        send_here: Callable[[Deadline], bool] | None = None,
     ) -> None:
         client.check_usable()
         self.client = client
@@ -61,6 +81,7 @@ class Sender:
         self._unsent = unsent
         self._finish = finish
         self._tally = tally
+        self._send_here = send_here if admission == Admission.ASK and client.backend.can_offer_once else None
         self._reader: int | None = None  # the thread that last read through the writer's client
 
     def start(self) -> None:
@@ -140,6 +161,8 @@ class Sender:
         if reader == worker.ident or worker.closed or worker.error:
             return
         self._reader = reader
+        if self._send_here is not None and not worker.jobs and self._try_here(self._send_here, deadline):
+            return
         goal = self.lock.run(self._submit_all, False)
 
         def has_moved() -> bool:
@@ -150,9 +173,17 @@ class Sender:
             if worker.jobs.finished >= goal or not self._is_worth_waiting(deadline):
                 return
             # The last read may have made room, which the thread is about to notice.
-            if worker.is_blocked and not self.client.backend.status([worker.table], (), deadline)[0].room:
+            if worker.is_blocked and not worker.inserter.has_room(worker.table, deadline):
                 return
             worker.progress.wait(has_moved, _TICK_SECONDS)
+
+    def _try_here(self, send: Callable[[Deadline], bool], deadline: Deadline) -> bool:
+        try:
+            return self.worker.turn.run(_give_way, send, deadline)
+        except (UnavailableError, ClosedError, ReentrantCallError):  # the read would meet these too
+            raise
+        except (_TurnTaken, ReplayError, MemoryError):  # the thread waits these out, or keeps them for the writer
+            return False
 
     def _is_worth_waiting(self, read: Deadline) -> bool:
         worker = self.worker

@@ -1,6 +1,5 @@
 """A writer's thread: it runs the jobs in order, and inserts the items that they build."""
 
-import collections
 import threading
 import time
 from collections.abc import Callable
@@ -13,8 +12,8 @@ from replay_core.errors import ClosedError
 from replay_core.protocol.calls import NO_KEYS, Admission
 from replay_core.storage.packed import ItemView
 from replay_core.storage.store import BlobStore
-from replay_core.sync import Flag, Mutex, Notifier
-from replay_core.waiting import Deadline
+from replay_core.sync import Flag, Mutex, Notifier, Turn
+from replay_core.waiting import SLICE, Deadline
 from replay_core.writers.jobs import Job, JobQueue
 
 FLUSH_SECONDS = 0.05
@@ -49,7 +48,10 @@ class Worker:
     def __init__(self, client: ClientState, collect: Callable[[], None], admission: Admission) -> None:
         self.lock = Mutex()  # guards `jobs`, the counts of items, and whatever the writer stages
         self.jobs = JobQueue()
-        self.store = BlobStore()  # only jobs touch it
+        self.turn = Turn()  # held during each job, and by a reader that does a job's work itself
+        self.store = BlobStore()  # touched only in that turn
+        self.inserter = client.backend.inserter(self.store)
+        self.is_bulk = admission == Admission.BULK
         self.progress = Notifier()  # rung when `turns` grows, and when the thread ends
         self.ended = Flag()
 
@@ -71,12 +73,10 @@ class Worker:
         self._client = client
         self._collect = collect
         self._admission = admission
-        self._inserter = client.backend.inserter(self.store)
         self._work = Notifier()
         self._is_idle = False  # nothing is staged, so the timer is off
         self._is_on_credit = False
         self._keys = NO_KEYS  # of the insert under way; 0 for an item that is yet to go in
-        self._confirmed: collections.Counter[str] = collections.Counter()
         self._confirmed_in_job = 0
 
     def wake(self) -> None:
@@ -89,9 +89,9 @@ class Worker:
             self._is_idle = False
             self._work.notify()
 
-    def confirmed(self, table: str) -> int:
-        """Call with `lock` held. How many items have gone into the table."""
-        return self._confirmed[table] + (int(np.count_nonzero(self._keys)) if table == self.table else 0)
+    def confirmed_so_far(self, table: str) -> int:
+        """Call with `lock` held. How many items an insert that is under way has put into the table."""
+        return int(np.count_nonzero(self._keys)) if table == self.table else 0
 
     def unconfirmed(self) -> int:
         """Call with `lock` held. Of the items that were submitted."""
@@ -103,7 +103,7 @@ class Worker:
         try:
             while (job := self._next_job()) is not None:
                 self.deadline = _JobDeadline(self._is_cancelled, self._on_blocked)
-                job()
+                self.turn.run(lambda: SLICE, job)
                 del job
                 self.deadline = at_rest
                 self.lock.run(self._finish_job)
@@ -113,7 +113,7 @@ class Worker:
         finally:
             self.progress.notify()
             try:
-                self._inserter.close()
+                self.turn.run(lambda: SLICE, self.inserter.close)
             finally:
                 self.ended.set()
 
@@ -153,8 +153,17 @@ class Worker:
     # What jobs call.
 
     def tidy(self) -> None:
-        """A job: tell the service which rows the writer is done with."""
-        self._outlast_memory_errors(lambda: self._inserter.tidy(self.deadline))
+        """A job: tell the service which blobs the writer is done with."""
+        self._outlast_memory_errors(lambda: self.inserter.tidy(self.deadline))
+
+    def recall(self, ticket: object) -> int:
+        """How many items went in by a reader's `offer_once` with this ticket, if it made one."""
+        self._check_open()
+        return self.inserter.recall(ticket, self.deadline)
+
+    def end_episodes(self, table: str, ends: np.ndarray) -> None:
+        self._check_open()
+        self._outlast_memory_errors(lambda: self.inserter.end_episodes(table, ends, self.deadline))
 
     def put(self, table: str, view: ItemView, priorities: np.ndarray, streams: np.ndarray | None = None) -> np.ndarray:
         """Insert items of `store`, and return their keys. Empty `priorities` mean the largest live one."""
@@ -183,7 +192,7 @@ class Worker:
         keys = self._keys
         admission = Admission.CONTINUE if self._is_on_credit else self._admission
         if not keys.any():
-            self._inserter.put(self.table, PendingBlobs(view), priorities, keys, self.deadline, admission, streams)
+            self.inserter.put(self.table, PendingBlobs(view), priorities, keys, self.deadline, admission, streams)
             return
         left = np.flatnonzero(keys == 0)
         rest = keys[left]
@@ -192,7 +201,7 @@ class Worker:
         if streams is not None:
             streams = streams[left]
         try:
-            self._inserter.put(
+            self.inserter.put(
                 self.table, PendingBlobs(view.select(left)), priorities, rest, self.deadline, admission, streams
             )
         finally:
@@ -216,7 +225,6 @@ class Worker:
     def _count_confirmed(self) -> None:
         count = int(np.count_nonzero(self._keys))
         self._keys = NO_KEYS
-        self._confirmed[self.table] += count
         self._confirmed_in_job += count
         self.is_blocked = False
         self.deadline.reason = ""

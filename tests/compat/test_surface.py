@@ -14,6 +14,15 @@ NAMED = ("POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY")
 VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
 
 
+# Signatures that read differently, and still take every call that worked.
+_SPELT_OUT = ("it no longer takes any args", "it no longer takes any kwargs", "map_func is new and required")
+SAME_CALLS = {
+    "LazyBatch.to": ("device has moved", "non_blocking has moved"),  # `*targets` takes them, as in `Tensor.to`
+    # The release passed its arguments on to TensorFlow's method, whose own are now named.
+    **{f"{kind}Dataset.{method}": _SPELT_OUT for kind in ("Timestep", "Trajectory") for method in ("batch", "map")},
+}
+
+
 @pytest.fixture(scope="module")
 def today():
     with Process() as process:
@@ -64,6 +73,7 @@ def test_every_released_name_takes_its_released_arguments(today):
         f"{path}: {fault}"
         for path, released in RELEASED["names"].items()
         for fault in broken_uses(released, today["names"][path])
+        if fault not in SAME_CALLS.get(path.partition(":")[2], ())
     ]
     assert len(RELEASED["names"]) > 500
     assert faults == []

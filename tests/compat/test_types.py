@@ -14,6 +14,8 @@ def public_calls():
     for package in (rc, replay_torch, replay_jax):
         for name in package.__all__:
             value = getattr(package, name)
+            if not callable(value):  # a union of types
+                continue
             if not inspect.isclass(value):
                 yield f"{package.__name__}.{name}", value
                 continue

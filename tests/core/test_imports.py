@@ -31,7 +31,12 @@ LAYERS = [
     {"errors", "moved"},
 ]
 # With these, an adapter's batch goes back to its table if its conversion fails or is interrupted.
-HAND_OVER = {"client.handover.Handover", "client.handover.hand_over", "loader.loader.next_batch"}
+HAND_OVER = {
+    "client.handover.Handover",
+    "client.handover.hand_over",
+    "loader.loader.next_batch",
+    "client.client.sample_items",
+}
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
 
 
@@ -118,4 +123,4 @@ def test_adapters_use_only_public_names(adapter):
     of_core, _ = private_attributes((ROOT / "replay_core").rglob("*.py"))
     _, of_others = private_attributes(paths)
     of_tensorflow = {"_count", "_datasets"}  # the Reverb layer reads these from a pipeline's stages
-    assert of_core & of_others <= of_tensorflow
+    assert of_core & of_others <= {"_fields", "_replace", *of_tensorflow}

@@ -158,7 +158,7 @@ def test_version_1_stays_readable(suffix):
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [({"version": 3}, "format version 3"), ({"items": 4}, "too few rows"), ({"columns": ["x"]}, "manifest")],
+    [({"version": 9}, "format version 9"), ({"items": 4}, "too few rows"), ({"columns": ["x"]}, "manifest")],
 )
 def test_a_manifest_that_does_not_fit_is_refused(tmp_path, change, cause):
     with zipfile.ZipFile(FIXTURES / "items-v1.npz") as old, zipfile.ZipFile(tmp_path / "a.npz", "w") as new:

@@ -162,6 +162,40 @@ def test_an_env_writer_keeps_the_steps_that_it_accepted(serve_both, autoreset):
     at_each_line(trial, at_least=300)
 
 
+@pytest.mark.parametrize("kind", [rc.Steps(), rc.Transitions()], ids=["steps", "transitions"])
+def test_a_read_that_sends_the_pending_step_stores_it_once(serve_both, kind):
+    client = serve_both(rc.Table("t", 4))
+    writer = client.env_writer({"t": kind}, autoreset="disabled")
+    writer.reset(0)
+    writer.step(0, 1, 0.0, False, False)
+    writer.flush()
+    times = itertools.count(1)
+
+    def trial(interrupt):
+        time = next(times)
+        writer.step(time, time + 1, 0.0, False, False)
+        interrupt.call(client.can_sample, "t")
+        data = client.get("t", client.keys("t")).data
+        assert data["obs"].tolist() == (data["next_obs"] - 1).tolist() == list(range(time + 1))[-4:]
+        assert client.info("t").num_inserted == time + 1
+
+    at_each_line(trial, at_least=100)
+
+
+def test_an_update_writes_all_its_fields_or_none(serve_both):
+    client = serve_both(rc.Table("t", 4))
+    keys = client.insert("t", {"x": np.zeros(2), "y": np.zeros(2)})
+    values = itertools.count(1)
+
+    def trial(interrupt):
+        new = np.full(2, next(values))
+        interrupt.call(client.update, "t", keys, {"x": new, "y": new})
+        data = client.get("t", keys).data
+        assert len({*data["x"], *data["y"]}) == 1
+
+    at_each_line(trial, at_least=100)
+
+
 def test_a_trajectory_writer_keeps_the_items_that_it_accepted(serve_both):
     client = serve_both(rc.Table("t", 100))
 

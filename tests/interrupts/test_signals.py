@@ -40,6 +40,8 @@ def ctrl_c(*_):
 
 loader = client.loader("q", 2, prefetch=True)
 writer = client.env_writer({"steps": rc.Transitions()}, autoreset="disabled")
+writer.reset(-2)
+writer.step(-2, -1, 0.0, False, False)
 threads = [threading.Thread(target=target) for target in (produce, keep_busy)]
 for thread in threads:
     thread.start()

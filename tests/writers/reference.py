@@ -45,11 +45,11 @@ def flat(value, path=""):
     return {path: array.astype(object) if array.dtype.kind == "U" else array}
 
 
-def _zero(array):
+def zero(array):
     return np.full(array.shape, "", object) if array.dtype == object else np.zeros_like(array)
 
 
-def _observation(kind, episode, time):
+def observation(kind, episode, time):
     result = flat(episode.obs[time], "obs")
     for name in result:
         depth = kind.frame_stack.get(name[4:]) if isinstance(kind.frame_stack, dict) else kind.frame_stack
@@ -57,7 +57,7 @@ def _observation(kind, episode, time):
             times = range(time - depth + 1, time + 1)
             frames = [flat(episode.obs[max(t, 0)], "obs")[name] for t in times]
             blank = kind.stack_padding == "zeros"
-            result[name] = np.stack([_zero(each) if t < 0 and blank else each for t, each in zip(times, frames)])
+            result[name] = np.stack([zero(each) if t < 0 and blank else each for t, each in zip(times, frames)])
     return result
 
 
@@ -65,7 +65,7 @@ def _slots(kind, episode):
     """An observation, the step taken from it (None after the last), and whether the episode was cut short there."""
     count = len(episode.steps)
     steps = [flat({**step, "mask": True, "first": time == 0}) for time, step in enumerate(episode.steps)] + [None]
-    return [(_observation(kind, episode, t), steps[t], t == count - 1 and not episode.ended) for t in range(count + 1)]
+    return [(observation(kind, episode, t), steps[t], t == count - 1 and not episode.ended) for t in range(count + 1)]
 
 
 def _transitions(kind, episodes):
@@ -86,7 +86,7 @@ def _transitions(kind, episodes):
 
 
 def _window(slots, start, stop, first_only=(), across=False):
-    no_obs, no_step = ({name: _zero(value) for name, value in part.items()} for part in slots[0][:2])
+    no_obs, no_step = ({name: zero(value) for name, value in part.items()} for part in slots[0][:2])
     rows = []
     for time in range(start, stop + 1):
         obs, step, cut = slots[time] if 0 <= time < len(slots) else (no_obs, None, False)

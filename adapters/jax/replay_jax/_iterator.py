@@ -43,6 +43,7 @@ class ReplayIterator:
         drop_last: bool = False,
         seed: int | None = None,
         lease: float | None = None,
+        view: rc.View | Callable[[int], rc.View] | None = None,
     ) -> None:
         if transform is not None and not callable(transform):
             raise rc.InvalidInputError(f"transform must be a function of a batch, got {transform!r}")
@@ -50,7 +51,7 @@ class ReplayIterator:
         self._loader = connected.loader(
             table, batch_size, beta=beta, normalize=normalize, prefetch=prefetch, max_lag=max_lag,
             num_batches=num_batches, start_step=start_step, timeout=timeout, epochs=epochs, drop_last=drop_last,
-            seed=seed, lease=lease,
+            seed=seed, lease=lease, view=view,
         )  # fmt: skip
         self._owned: rc.Client | rc.Loader = self._loader if connected is client else connected
         self._transfer = Transfer(sharding, self._loader.batch_shape)
@@ -86,6 +87,11 @@ class ReplayIterator:
         """Queue an update, without waiting for the device to compute it. Call this outside `jit`."""
         _refuse_tracers("update_priorities", keys, priorities)
         self._loader.update_priorities(keys, priorities)
+
+    def update(self, keys: Any, values: Any) -> None:
+        """Write fields back, as `Loader.update` does. It waits for the device to compute them."""
+        _refuse_tracers("update", keys, *jax.tree_util.tree_leaves(values))
+        self._loader.update(keys, values)
 
     def ack(self, keys: Any) -> None:
         """End the leases of items that have been dealt with. It arrives with the next batch, `flush` or `close`."""

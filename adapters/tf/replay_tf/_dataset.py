@@ -33,6 +33,7 @@ def replay_dataset(
     drop_last: bool = False,
     seed: int | None = None,
     lease: float | None = None,
+    view: rc.View | Callable[[int], rc.View] | None = None,
 ) -> tf.data.Dataset:
     """A dataset of `Batch(info, data)`, each drawn when the iterator is asked for it.
 
@@ -43,6 +44,7 @@ def replay_dataset(
         signature: One item's shapes and dtypes, as `Table` takes them. Needed if the table has none yet.
         num_batches: The length of each pass over the dataset. By default a pass has no end.
         lease: Seconds within which a batch's keys must go to `replay_tf.ack`, or its items return to their queue.
+        view: The views of a schedule must all give the same shapes.
     """
     service = as_client(client)
     open_loader = functools.partial(
@@ -58,13 +60,15 @@ def replay_dataset(
         epochs=epochs,
         drop_last=drop_last,
         lease=lease,
+        view=view,
     )
     with open_loader(num_batches=num_batches, seed=seed) as checked:
         tables = checked.tables
         rows: Sequence[int | None] = checked.batch_shape
     if epochs is not None and len(rows) == 1 and not drop_last:
         rows = (None,)  # an epoch's last batch may be short
-    spec = BatchSpec(find_signature(service, tables, signature, timeout), rows, isinstance(table, Mapping))
+    first_view = view(start_step) if callable(view) else view
+    spec = BatchSpec(find_signature(service, tables, signature, first_view, timeout), rows, isinstance(table, Mapping))
     interrupts.arm()
     if epochs is None:
         dataset = _sampled(Reads(open_loader(), spec), spec, num_batches)

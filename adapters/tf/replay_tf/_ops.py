@@ -29,6 +29,7 @@ def sample(
     timeout: float | None = None,
     signature: Any = None,
     lease: float | None = None,
+    view: rc.View | None = None,
 ) -> rc.Batch:
     """Draw a `Batch` of tensors, eagerly or in a graph. Blocks until the limiter admits it.
 
@@ -38,9 +39,11 @@ def sample(
     """
     if callable(beta):
         raise rc.InvalidInputError("an op has no batch count: give beta as a number, a tensor or a variable")
+    if callable(view):
+        raise rc.InvalidInputError("an op has no batch count: give one view, or use replay_dataset for a schedule")
     service = as_client(client)
     open_loader = functools.partial(
-        service.loader, table, batch_size, normalize=normalize, prefetch=False, timeout=timeout, lease=lease
+        service.loader, table, batch_size, normalize=normalize, prefetch=False, timeout=timeout, lease=lease, view=view
     )
     if tf.executing_eagerly():
         if tf.is_tensor(beta):
@@ -53,7 +56,7 @@ def sample(
         loader = open_loader(beta=lambda step: given.beta)
     else:
         loader = open_loader(beta=beta)
-    signature = find_signature(service, loader.tables, signature, timeout)
+    signature = find_signature(service, loader.tables, signature, view, timeout)
     spec = BatchSpec(signature, loader.batch_shape, isinstance(table, Mapping))
     reads = Reads(loader, spec)
     interrupts.arm()
@@ -80,6 +83,30 @@ def update_priorities(
     """
     call = functools.partial(as_client(client).update_priorities, timeout=timeout)
     return _count_over_tables(call, table, [keys, priorities], "update_priorities")
+
+
+@unconverted
+def update(
+    client: Service,
+    table: str | Iterable[str],
+    keys: Any,
+    values: Any,
+    *,
+    view: rc.View | None = None,
+    mask: Any = None,
+    timeout: float | None = None,
+) -> tf.Tensor:
+    """Write fields back, as `Client.update` does, eagerly or in a graph. Returns how many keys were live."""
+    service = as_client(client)
+    nests = (values, () if mask is None else mask)
+
+    def write(name: str, keys: Any, *leaves: Any) -> int:
+        own_values, own_mask = tf.nest.pack_sequence_as(nests, leaves)
+        return service.update(
+            name, keys, own_values, view=view, mask=None if mask is None else own_mask, timeout=timeout
+        )
+
+    return _count_over_tables(write, table, [keys, *tf.nest.flatten(nests)], "update")
 
 
 @unconverted

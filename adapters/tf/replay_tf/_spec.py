@@ -46,18 +46,31 @@ def to_tensor(array: np.ndarray) -> tf.Tensor:
     return tf.convert_to_tensor(array, _dtype(array.dtype))
 
 
-def find_signature(client: rc.Client, tables: Sequence[str], given: Any, timeout: float | None) -> Any:
+def find_signature(
+    client: rc.Client, tables: Sequence[str], given: Any, view: rc.View | None, timeout: float | None
+) -> Any:
     """A nest of `Field`s for one item. It never waits for an insert, which this same thread may be due to make."""
     if given is not None:
         return rc.Table(tables[0], 1, signature=given).signature
-    signatures = [client.info(table, timeout=timeout).signature for table in tables]
+    signatures = [_signature_of(client, table, view, timeout) for table in tables]
     known = [signature for signature in signatures if signature is not None]
     if not known:
         raise rc.SignatureError(
             f"table {tables[0]!r} has no signature yet, and TensorFlow needs the shapes now: insert an item first, "
-            "or pass signature= here or to the Table"
+            f"or pass signature= here{' or to the Table' if view is None else ''}"
         )
     return max(known, key=_count_varying_axes)  # the loosest one admits the batches of a whole mix
+
+
+def _signature_of(client: rc.Client, table: str, view: rc.View | None, timeout: float | None) -> Any:
+    if view is None:
+        return client.info(table, timeout=timeout).signature
+    no_rows = client.get(table, [], view=view, timeout=timeout).data
+    return no_rows and map_leaves(_field_of, no_rows)
+
+
+def _field_of(array: np.ndarray) -> rc.Field:
+    return rc.Field(array.shape[1:], str if array.dtype == object else array.dtype)
 
 
 def _count_varying_axes(signature: Any) -> int:

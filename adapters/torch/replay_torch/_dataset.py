@@ -63,6 +63,7 @@ class ReplayDataset(IterableDataset):
         drop_last: bool = False,
         seed: int | None = None,
         lease: float | None = None,
+        view: rc.View | Callable[[int], rc.View] | None = None,
     ) -> None:
         if transform is not None and not callable(transform):
             raise rc.InvalidInputError(f"transform must be a function of a batch, got {transform!r}")
@@ -72,7 +73,7 @@ class ReplayDataset(IterableDataset):
             raise rc.InvalidInputError(f"device {device!r} is not a torch device: {error}") from None
         options = {
             "beta": beta, "normalize": normalize, "prefetch": prefetch, "max_lag": max_lag, "start_step": start_step,
-            "timeout": timeout, "epochs": epochs, "drop_last": drop_last, "seed": seed, "lease": lease,
+            "timeout": timeout, "epochs": epochs, "drop_last": drop_last, "seed": seed, "lease": lease, "view": view,
         }  # fmt: skip
         source = Source(client, table, batch_size, device, transform, options)
         source.open_loader(num_batches=num_batches).close()  # lets the core check that option too
@@ -170,6 +171,10 @@ class ReplayDataset(IterableDataset):
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """Take a snapshot of an update, and return without waiting. The next batch to be read reflects it."""
         self._source.loader.update_priorities(keys, priorities)
+
+    def update(self, keys: Any, values: Any) -> None:
+        """Write fields back, as `Loader.update` does. It waits for the device to compute them."""
+        self._source.loader.update(keys, values)
 
     def ack(self, keys: Any) -> None:
         """End the leases of items that have been dealt with. It arrives with the next batch, `flush` or `close`."""

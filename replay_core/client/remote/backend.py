@@ -18,7 +18,7 @@ from replay_core.protocol import codec, table_info
 from replay_core.protocol.calls import Action, Blocked, SampleRequest, SampleResult, TableStatus, Update, Write, Written
 from replay_core.protocol.credentials import is_loopback
 from replay_core.protocol.framing import Payload
-from replay_core.protocol.schema import LEASES, Request
+from replay_core.protocol.schema import LEASES, STEPS, Request
 from replay_core.spec.table import TableInfo
 from replay_core.storage.reading import read
 from replay_core.waiting import Deadline
@@ -87,7 +87,7 @@ class Remote(Backend):
 
     def _write(self, write: Write, deadline: Deadline) -> Written:
         request, payload = _write_request(write)
-        reply = self._call(request, deadline, payload)
+        reply = self._call(request, deadline, payload, needs=_feature_of_write(write))
         return Written(reply.first_key, reply.count)
 
     def draw(
@@ -98,7 +98,7 @@ class Remote(Backend):
             request.draw.handover = number
             codec.put_requests(request.draw.asks, requests)
             codec.put_updates(request.draw.updates, updates)
-            needs = LEASES if any(request.lease for request in requests) else _feature_for(updates)
+            needs = _feature_for(updates, requests)
             result: list[SampleResult] | Blocked = self._call(request, deadline, needs=needs, take=_unpack_draw)
             if isinstance(result, Blocked):
                 return result
@@ -117,11 +117,12 @@ class Remote(Backend):
         codec.put_updates(request.update.updates, updates)
         return int(self._call(request, deadline, needs=_feature_for(updates)).count)
 
-    def fetch(self, table: str, keys: np.ndarray, deadline: Deadline) -> SampleResult:
-        return self._call(Request(fetch={"table": table, "keys": keys.tobytes()}), deadline, take=_unpack)[0]
+    def fetch(self, table: str, keys: np.ndarray, deadline: Deadline, view: str = "") -> SampleResult:
+        request = Request(fetch={"table": table, "keys": keys.tobytes(), "view": view})
+        return self._call(request, deadline, needs=STEPS if view else "", take=_unpack)[0]
 
-    def keys(self, table: str, deadline: Deadline) -> np.ndarray:
-        return self._call(Request(list_keys={"table": table}), deadline, take=_copy_keys)
+    def keys(self, table: str, deadline: Deadline, view: str = "") -> np.ndarray:
+        return self._call(Request(list_keys={"table": table, "view": view}), deadline, take=_copy_keys)
 
     def delete(self, table: str, keys: np.ndarray, deadline: Deadline) -> int:
         return int(self._call(Request(delete={"table": table, "keys": keys.tobytes()}), deadline).count)
@@ -169,7 +170,7 @@ class Remote(Backend):
 
 
 class _WriterSession:
-    """A writer keeps to one session, since the server holds a writer's rows for its connection."""
+    """A writer keeps to one session, since the server holds a writer's blobs for its connection."""
 
     def __init__(self, remote: Remote) -> None:
         self._remote = remote
@@ -178,11 +179,13 @@ class _WriterSession:
     def write(self, write: Write, deadline: Deadline) -> Written:
         if self._session is None:
             self._session = self._remote.take_session()
-        reply, _ = self._session.call(*_write_request(write), deadline)
+        reply, _ = self._session.call(
+            *_write_request(write), deadline, needs=_feature_of_write(write), receipt=write.receipt
+        )
         return Written(reply.first_key, reply.count)
 
     def release(self, held: np.ndarray) -> None:
-        """Have the server drop the `held` rows, so that the next writer or call can use the connection."""
+        """Have the server drop the `held` blobs, so that the next writer or call can use the connection."""
         session = self._session
         self._session = None
         if session is None or not session.is_connected:
@@ -203,18 +206,34 @@ def _write_request(write: Write) -> tuple[Any, Payload]:
     message.admission = write.admission
     message.priorities = write.priorities.tobytes()
     message.drop = write.drop.tobytes()
+    if len(write.ends):
+        message.ends = write.ends.tobytes()
     if write.packed is None:
         return request, ()
     codec.put_packed(message.parcel, write.packed)
     return request, [write.packed.data]
 
 
-def _feature_for(updates: Sequence[Update]) -> str:
-    """What a server must have to obey these updates; empty if every server does."""
-    for update in updates:
-        if update.action != Action.PRIORITIZE:
-            return LEASES
+def _feature_of_write(write: Write) -> str:
+    if len(write.ends) or (write.packed is not None and any(layout.stream for layout in write.packed.layouts)):
+        return STEPS
     return ""
+
+
+def _feature_for(updates: Sequence[Update], requests: Sequence[SampleRequest] = ()) -> str:
+    """The newest feature that a server needs to obey these; empty if every server does."""
+    feature = ""
+    for update in updates:
+        if update.action == Action.WRITE:
+            return STEPS
+        if update.action != Action.PRIORITIZE:
+            feature = LEASES
+    for request in requests:
+        if request.view:
+            return STEPS
+        if request.lease:
+            feature = LEASES
+    return feature
 
 
 def _unpack_draw(reply: Any, payload: np.ndarray) -> list[SampleResult] | Blocked:

@@ -204,7 +204,7 @@ _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
 def _let_go_in_child() -> None:
-    """Or the server would hold a killed parent's rows for as long as its forked children live."""
+    """Or the server would hold a killed parent's blobs for as long as its forked children live."""
     for each in list(_sockets):
         each.close()
 

@@ -105,15 +105,22 @@ class Session:
         return self._link is not None
 
     def call(
-        self, request: Any, payload: Payload, deadline: Deadline, *, expect: float = 0.0, needs: str = ""
+        self,
+        request: Any,
+        payload: Payload,
+        deadline: Deadline,
+        *,
+        expect: float = 0.0,
+        needs: str = "",
+        receipt: tuple[int, int] | None = None,
     ) -> tuple[Any, np.ndarray]:
         """The reply and its payload.
 
         The server is expected to be silent for `expect` seconds. It must have the feature that the request `needs`.
+        A write's `receipt` takes the place of this session's name and serial.
         """
         self._serial += 1
-        request.lane = self._id
-        request.serial = self._serial
+        request.lane, request.serial = receipt or (self._id, self._serial)
         message = request.SerializeToString()
         endpoint = self._endpoint
         limit = endpoint.access.connect_timeout

@@ -16,7 +16,7 @@ from replay_core.client.sharded.sampler import Sampler
 from replay_core.client.sharded.tables import Catalog, combine, merge
 from replay_core.errors import UnavailableError
 from replay_core.protocol.calls import Blocked, SampleRequest, SampleResult, TableStatus, Update
-from replay_core.protocol.sample_info import SIZE
+from replay_core.protocol.sample_info import INFO_LINES, SIZE
 from replay_core.spec.table import TableInfo
 from replay_core.waiting import Deadline
 
@@ -24,6 +24,8 @@ _WAIT_SECONDS = 0.05  # shards are waited for together, so one that is ready is 
 
 
 class Sharded(Backend):
+    can_offer_once = False
+
     def __init__(self, shards: Sequence[Remote], *, tolerant: bool) -> None:
         self._pool = ShardPool(shards, tolerant)
         self._shards = shards
@@ -51,11 +53,13 @@ class Sharded(Backend):
             if results or len(self._pool.down) < len(self._shards):
                 return sum(results.values())
 
-    def fetch(self, table: str, keys: np.ndarray, deadline: Deadline) -> SampleResult:
+    def fetch(self, table: str, keys: np.ndarray, deadline: Deadline, view: str = "") -> SampleResult:
+        if not len(keys):
+            return self._fetch_nothing(table, keys, deadline, view)
         rows = by_shard(keys, len(self._shards))
 
         def call(shard: int, own: Deadline) -> tuple[TableStatus, SampleResult | None]:
-            drawn = self._shards[shard].fetch(table, untag(keys[rows[shard]]), own) if shard in rows else None
+            drawn = self._shards[shard].fetch(table, untag(keys[rows[shard]]), own, view) if shard in rows else None
             if drawn is not None and drawn.info.shape[1]:
                 return TableStatus(int(drawn.info[SIZE, 0]), drawn.mass, 0.0, 0, 0), drawn
             return self._shards[shard].status([table], (), own)[0], None
@@ -66,10 +70,12 @@ class Sharded(Backend):
             raise UnavailableError(f"{deadline.what} needs shard {shard} at {address}, which is down")
         statuses = {shard: status for shard, (status, _) in results.items()}
         parts = {shard: part for shard, (_, part) in results.items() if part is not None}
-        shares, size = shares_of(statuses), combine(statuses).size
+        shares = shares_of(statuses)
+        size = combine(statuses).size
         found = {s: rows[s] if part.places is None else rows[s][part.places] for s, part in parts.items()}
         places = np.sort(np.concatenate([np.empty(0, np.int64), *found.values()]))
-        info, blocks = np.empty((5, len(places)), np.int64), []
+        info = np.empty((INFO_LINES, len(places)), np.int64)
+        blocks = []
         for shard, part in parts.items():
             make_global(part.info, shard, shares.get(shard, 0.0), size)
             at = np.searchsorted(places, found[shard])
@@ -77,9 +83,16 @@ class Sharded(Backend):
             blocks += [block.moved(at) for block in part.data]
         return SampleResult(info, blocks, None if len(places) == len(keys) else places)
 
-    def keys(self, table: str, deadline: Deadline) -> np.ndarray:
+    def _fetch_nothing(self, table: str, keys: np.ndarray, deadline: Deadline, view: str) -> SampleResult:
+        """An empty batch with the right fields, from a shard that knows them."""
+        results = self._pool.ask_all(lambda shard, own: self._shards[shard].fetch(table, keys, own, view), deadline)
+        return max(results.values(), key=lambda result: len(result.data))
+
+    def keys(self, table: str, deadline: Deadline, view: str = "") -> np.ndarray:
         """Shard by shard, and oldest first within each."""
-        results = self._pool.ask_all(lambda s, own: tag(self._shards[s].keys(table, own), s), deadline, needed=True)
+        results = self._pool.ask_all(
+            lambda s, own: tag(self._shards[s].keys(table, own, view), s), deadline, needed=True
+        )
         return np.concatenate(list(results.values()))
 
     def delete(self, table: str, keys: np.ndarray, deadline: Deadline) -> int:

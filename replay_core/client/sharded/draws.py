@@ -12,7 +12,7 @@ import numpy as np
 from replay_core.client.sharded.pool import tag, untag
 from replay_core.limits import SHARD_SHIFT
 from replay_core.protocol.calls import Candidates, SampleRequest, SampleResult, TableStatus
-from replay_core.protocol.sample_info import KEY, PROBABILITY, SIZE
+from replay_core.protocol.sample_info import INFO_LINES, KEY, PROBABILITY, SIZE
 from replay_core.storage.reading import Block
 
 _NO_ROWS = np.empty(0, np.int64)
@@ -27,7 +27,8 @@ def shares_of(statuses: Mapping[int, TableStatus]) -> dict[int, float]:
 
 
 def make_global(info: np.ndarray, shard: int, share: float, size: int) -> None:
-    info[KEY], info[SIZE] = tag(info[KEY], shard), size
+    info[KEY] = tag(info[KEY], shard)
+    info[SIZE] = size
     info[PROBABILITY].view(np.float64)[:] *= share
 
 
@@ -37,7 +38,9 @@ class Split:
     def __init__(
         self, request: SampleRequest, statuses: Mapping[int, TableStatus], ordered: bool, random: np.random.Generator
     ) -> None:
-        self._ask, self._ordered, self._random = request, ordered, random
+        self._request = request
+        self._ordered = ordered
+        self._random = random
         self._size = sum(status.size for status in statuses.values())
         able = {shard: status for shard, status in statuses.items() if status.drawable}
         self._shares = shares_of(able)
@@ -58,33 +61,43 @@ class Split:
 
     def _place(self, counts: Mapping[int, int]) -> tuple[dict[int, np.ndarray], dict[int, SampleRequest]]:
         """Give each shard its rows of the batch, at random, and where possible those of its own candidates."""
-        request, held = self._ask, self._ask.held
+        request = self._request
+        held = request.held
         order = np.arange(request.rows) if self._ordered else self._random.permutation(request.rows)
         kept = dict.fromkeys(counts, _NO_ROWS)
         if held is not None:
             owners = np.where(held.keys > 0, held.keys >> SHARD_SHIFT, -1)[order]
             kept = {shard: order[owners == shard][:count] for shard, count in counts.items()}
             order = self._random.permutation(np.setdiff1d(order, np.concatenate(list(kept.values())), True))
-        rows, requests = {}, {}
+        rows = {}
+        requests = {}
         for shard, count in counts.items():
             missing = count - len(kept[shard])
-            rows[shard], order = np.concatenate([kept[shard], order[:missing]]), order[missing:]
+            rows[shard] = np.concatenate([kept[shard], order[:missing]])
+            order = order[missing:]
             own = Candidates(untag(held.keys[kept[shard]]), held.stamp[shard]) if held and len(kept[shard]) else None
             if count or self._ahead.get(shard):
                 requests[shard] = SampleRequest(
-                    request.table, count, own, self._ahead.get(shard, 0), admitted=True, lease=request.lease
+                    request.table,
+                    count,
+                    own,
+                    self._ahead.get(shard, 0),
+                    admitted=True,
+                    lease=request.lease,
+                    view=request.view,
                 )
         return rows, requests
 
     def piece(self, shard: int, drawn: SampleResult) -> SampleResult:
         """One shard's reply, with global keys, probabilities and sizes."""
-        share = 1.0 if self._ordered else self._shares.get(shard, drawn.info.shape[1] / self._ask.rows)
+        share = 1.0 if self._ordered else self._shares.get(shard, drawn.info.shape[1] / self._request.rows)
         make_global(drawn.info, shard, share, self._size)
         return dataclasses.replace(drawn, floor=self._floor)
 
     def join(self, parts: Mapping[int, SampleResult]) -> SampleResult:
         """The batch, out of the `piece` of every shard that was asked."""
-        info, read = np.empty((5, self._ask.rows), np.int64), {}
+        info = np.empty((INFO_LINES, self._request.rows), np.int64)
+        read = {}
         for shard, drawn in parts.items():
             info[:, self._rows[shard]] = drawn.info
             read[shard] = self._rows[shard] if drawn.places is None else self._rows[shard][drawn.places]
@@ -97,8 +110,10 @@ class Split:
         guesses = {shard: drawn.ahead for shard, drawn in parts.items() if drawn.ahead is not None}
         keys = np.concatenate([_NO_ROWS, *(tag(guess.keys, shard) for shard, guess in guesses.items())])
         stamps = {shard: guess.stamp for shard, guess in guesses.items()}
-        ahead = Candidates(self._random.permutation(keys), stamps) if 0 < len(keys) == self._ask.ahead else None
-        return SampleResult(info, blocks, None if len(places) == self._ask.rows else places, 0.0, self._floor, ahead)
+        ahead = Candidates(self._random.permutation(keys), stamps) if 0 < len(keys) == self._request.ahead else None
+        return SampleResult(
+            info, blocks, None if len(places) == self._request.rows else places, 0.0, self._floor, ahead
+        )
 
 
 def concatenate(pieces: Sequence[SampleResult]) -> SampleResult:

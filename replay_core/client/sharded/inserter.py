@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from replay_core.client.backend import Backend, PendingItems
+from replay_core.client.pending import PendingBlobs
 from replay_core.client.sharded.pool import ShardPool, tag
 from replay_core.client.sharded.tables import Catalog, ShardedTable
 from replay_core.protocol.calls import Admission, TableStatus
 from replay_core.spec.limiters import UNLIMITED
+from replay_core.storage.packed import ItemView
 from replay_core.waiting import Deadline
 
 _ITEMS_A_TURN = 256  # a writer with fewer envs than there are shards moves on after at most so many
@@ -21,16 +23,21 @@ _writers = itertools.count()
 
 class ShardedInserter:
     """Items go to their own shard while it is up and admits them, and otherwise to any that does.
+    `Steps` leave their shard only while it is down, since a stream that moves is cut there.
 
     Each round first asks the shards how they stand. So items go only to shards that have just answered, a call that
     is cut short has put in its first items, and the default priority is the largest of all shards.
     """
 
     def __init__(self, backend: Backend, pool: ShardPool, catalog: Catalog, store: Any) -> None:
-        self._backend, self._pool, self._catalog, self._is_writer = backend, pool, catalog, store is not None
+        self._backend = backend
+        self._pool = pool
+        self._catalog = catalog
+        self._is_writer = store is not None
         self._inserters = [shard.inserter(store) for shard in pool.shards]
         self._first = os.getpid() + next(_writers) if self._is_writer else 0  # writers don't all start at one shard
         self._streams = 0
+        self._awaited_shard: int | None = None  # by steps, which no other shard may take
         self._items: collections.Counter[str] = collections.Counter()
 
     def put(
@@ -52,12 +59,21 @@ class ShardedInserter:
                 keys[rows[:inserted]] = tag(np.arange(first, first + inserted), shard)
                 if inserted < count:
                     return
-                rest, rows, mode = rest.select(slice(count, None)), rows[count:], max(mode, Admission.CONTINUE)
+                rest = rest.select(slice(count, None))
+                rows = rows[count:]
+                mode = max(mode, Admission.CONTINUE)
 
-        known, left = self._catalog.table(table, deadline), np.arange(len(keys))
-        if admission == Admission.BULK:
-            streams = None
-        homes, fill_first = self._homes(known, len(keys), streams), streams is None
+        known = self._catalog.table(table, deadline)
+        left = np.arange(len(keys))
+        are_steps = isinstance(pending, PendingBlobs) and any(layout.stream for layout in pending.view.layouts)
+        if are_steps and streams is not None:
+            homes = streams.astype(np.int64) + self._first
+        else:
+            if admission == Admission.BULK:
+                streams = None
+            homes = self._homes(known, len(keys), streams)
+        fill_first = streams is None
+        self._awaited_shard = None
         while len(left):
             (statuses,) = self._pool.status([table], (), deadline)
             if not (rooms := _rooms(known, statuses, admission)):
@@ -65,15 +81,27 @@ class ShardedInserter:
                 self._backend.await_turn(table, False, len(left), reason, deadline)
                 continue
             if fill_first:
-                rooms, fill_first = _unused(known, statuses, rooms) or rooms, False
+                rooms = _unused(known, statuses, rooms) or rooms
+                fill_first = False
             values = priorities if len(priorities) else np.full(len(keys), _largest(statuses))
-            now = left[: sum(rooms.values())]
-            plan = _fit(now, _rehouse(homes[now], list(statuses), len(self._inserters)), rooms)
+            now = left if are_steps else left[: sum(rooms.values())]
+            shards = _rehouse(homes[now], list(statuses), len(self._inserters))
+            plan = _at_home(now, shards, rooms) if are_steps else _fit(now, shards, rooms)
+            if not plan:
+                self._await_shard(int(shards[0]), table, len(left), deadline)
             self._pool.each(
                 {s: functools.partial(send, s, rows, values, admission) for s, rows in plan.items()}, deadline
             )
             if len(left := np.flatnonzero(keys == 0)) < len(keys):
                 admission = max(admission, Admission.CONTINUE)
+
+    def _await_shard(self, shard: int, table: str, count: int, deadline: Deadline) -> None:
+        """Block until the shard admits an insert, or for one slice of the deadline."""
+        self._awaited_shard = shard
+        wait = functools.partial(self._pool.shards[shard].wait, table, False, count)
+        for status in self._pool.each({shard: functools.partial(wait, 0.0)}, deadline).values():
+            seconds = deadline.next_slice(f"shard {shard}: {status.reason}")
+            self._pool.each({shard: functools.partial(wait, seconds)}, deadline)
 
     def _homes(self, table: ShardedTable, count: int, streams: np.ndarray | None) -> np.ndarray:
         """A number for each item whose remainder by the number of shards is its shard."""
@@ -83,10 +111,27 @@ class ShardedInserter:
         homes = np.full(count, self._first) + (0 if streams is None else streams)
         self._streams = max(self._streams, int(homes.max(initial=0)) - self._first + 1)
         if self._streams < len(self._inserters):
-            smallest, name = min(part.max_size for part in table.parts.values()), table.info.name
+            smallest = min(part.max_size for part in table.parts.values())
+            name = table.info.name
             homes += (self._items[name] + np.arange(count)) // min(max(smallest // 8, 1), _ITEMS_A_TURN)
             self._items[name] += count
         return homes
+
+    def has_room(self, table: str, deadline: Deadline) -> bool:
+        (statuses,) = self._pool.status([table], (), deadline)
+        awaited = self._awaited_shard
+        return any(status.room for shard, status in statuses.items() if awaited in (None, shard))
+
+    def offer_once(self, table: str, view: ItemView, ticket: object, deadline: Deadline) -> int:
+        raise NotImplementedError("a write to shards takes several messages")
+
+    def recall(self, ticket: object, deadline: Deadline) -> int:
+        return 0
+
+    def end_episodes(self, table: str, ends: np.ndarray, deadline: Deadline) -> None:
+        """Each shard picks out its own. One that is down ends an episode when that stream's next step comes."""
+        calls = {shard: functools.partial(each.end_episodes, table, ends) for shard, each in enumerate(self._inserters)}
+        self._pool.each(calls, deadline)
 
     def tidy(self, deadline: Deadline) -> None:
         self._pool.each({shard: inserter.tidy for shard, inserter in enumerate(self._inserters)}, deadline)
@@ -132,6 +177,11 @@ def _rehouse(homes: np.ndarray, up: list[int], total: int) -> np.ndarray:
     return np.where(np.isin(shards, up), shards, np.array(up)[homes // total % len(up)])
 
 
+def _at_home(rows: np.ndarray, shards: np.ndarray, rooms: dict[int, int]) -> dict[int, np.ndarray]:
+    """Each shard's own rows, as far as it has room."""
+    return {shard: own for shard, room in rooms.items() if len(own := rows[shards == shard][:room])}
+
+
 def _fit(rows: np.ndarray, shards: np.ndarray, rooms: dict[int, int]) -> dict[int, np.ndarray]:
     """Each shard's rows: its own as far as it has room, and an even share of the others. The rooms must suffice."""
     plan = {shard: rows[shards == shard][:room] for shard, room in rooms.items()}
@@ -140,5 +190,6 @@ def _fit(rows: np.ndarray, shards: np.ndarray, rooms: dict[int, int]) -> dict[in
         spare = sorted((room - len(plan[shard]), shard) for shard, room in rooms.items())
         for index, (room, shard) in enumerate(spare):
             count = min(room, -(-len(rest) // (len(spare) - index)))
-            plan[shard], rest = np.sort(np.concatenate([plan[shard], rest[:count]])), rest[count:]
+            plan[shard] = np.sort(np.concatenate([plan[shard], rest[:count]]))
+            rest = rest[count:]
     return {shard: own for shard, own in plan.items() if len(own)}

@@ -90,16 +90,16 @@ class ShardPool:
 
     def route(self, updates: Sequence[Update]) -> dict[int, list[Update]]:
         routed: dict[int, list[Update]] = {}
-        for table, keys, priorities, action in updates:
-            for shard, rows in by_shard(keys, len(self.shards)).items():
-                own = priorities[rows] if len(priorities) else priorities
-                routed.setdefault(shard, []).append(Update(table, untag(keys[rows]), own, action))
+        for update in updates:
+            for shard, rows in by_shard(update.keys, len(self.shards)).items():
+                own = update.select(rows)
+                routed.setdefault(shard, []).append(own._replace(keys=untag(own.keys)))
         return routed
 
     def status(
         self, tables: Sequence[str], updates: Sequence[Update], deadline: Deadline
     ) -> list[dict[int, TableStatus]]:
-        """Apply the updates. Then, for each table, the standing of every shard that is up."""
+        """Apply the updates. Then, for each table, the status of every shard that is up."""
         routed = self.route(updates)
         results = self.ask_all(lambda s, own: self.shards[s].status(tables, routed.get(s, ()), own), deadline)
         return [{shard: result[index] for shard, result in results.items()} for index in range(len(tables))]

@@ -36,7 +36,7 @@ class Sampler:
                 if table.info.max_times_sampled:
                     spares[request.table] = self.leftovers.take(request.table, request.rows, handover)
                     missing = request.rows - sum(piece.info.shape[1] for piece in spares[request.table])
-                    wanted = SampleRequest(request.table, missing, lease=request.lease)
+                    wanted = SampleRequest(request.table, missing, lease=request.lease, view=request.view)
                 if sum(status.drawable for status in statuses.values()) < wanted.rows:
                     handover.take_back()
                     return self._blocked(request, wanted.rows, table, statuses, deadline)

@@ -20,7 +20,8 @@ class ShardedTable:
     """What a client remembers of a table."""
 
     def __init__(self, parts: dict[int, TableInfo]) -> None:
-        self.parts, self.info = parts, merge(parts)
+        self.parts = parts
+        self.info = merge(parts)
         self.ordered = self.info.sampler.is_ordered
         # Both start from the table's state, so that a seeded run repeats, and yet a new client starts somewhere new.
         self.random = np.random.default_rng([self.info.num_inserted, self.info.num_sampled])
@@ -57,7 +58,8 @@ class Catalog:
         return by_name
 
     def table(self, name: str, deadline: Deadline) -> ShardedTable:
-        known, pool = self._tables.get(name), self._pool
+        known = self._tables.get(name)
+        pool = self._pool
         if known is None or (len(known.parts) < len(pool.shards) and set(pool.up(deadline)) - known.parts.keys()):
             parts = self.describe([name], deadline)[name]
             known = self._tables[name] = ShardedTable({**known.parts, **parts} if known else parts)
@@ -84,6 +86,7 @@ def merge(parts: Mapping[int, TableInfo]) -> TableInfo:
         **totals,
         max_bytes=sum(info.max_bytes or 0 for info in infos) if all(info.max_bytes for info in infos) else None,
         signature=next((info.signature for info in infos if info.signature is not None), None),
+        steps=next((info.steps for info in infos if info.steps is not None), None),
         waiting=tuple(f"shard {shard}: {text}" for shard, info in parts.items() for text in info.waiting),
     )
 

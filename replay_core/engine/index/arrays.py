@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from replay_core.engine import mutation
-from replay_core.engine.index.state import Item, SelectorState, TableState
+from replay_core.engine.index.state import SPARE_SLOTS, Item, SelectorState, TableState
 from replay_core.engine.index.sum_tree import SumTree
 from replay_core.spec.selectors import Selector
 from replay_core.spec.table import Table
@@ -13,7 +13,6 @@ from replay_core.storage.pages import grown, lazy_zeros
 from replay_core.storage.store import BlobStore
 from replay_core.sync import complete
 
-SPARE_SLOTS = 2  # slot 0 is not an item, and one item is inserted before another is evicted
 _FIRST_CAPACITY = 512
 _SECOND_CAPACITY = 2**23  # slots cost nothing until they are filled, and growing means rebuilding the indexes
 _MOST_TOUCHED = 1024  # blocks of leaves that a sum tree notes before it recomputes their ancestors
@@ -39,7 +38,7 @@ class Slots:
     def reserve(self, count: int, past_max_size: bool = False) -> None:
         """Make room for `count` more items."""
         state = self._state
-        needed = state.size + state.leased + count + SPARE_SLOTS
+        needed = state.size + state.leased + state.waiting + state.retired + count + SPARE_SLOTS
         full = self._config.max_size + SPARE_SLOTS
         if past_max_size:
             full = max(full, needed)

@@ -6,7 +6,7 @@ Raising a bound is cheap and done at once. A bound that has become too high is m
 
 import math
 
-from replay_core.engine.index.state import TableState
+from replay_core.engine.index.state import RETIRED, WAITING, TableState
 from replay_core.jit import helper, inlined
 
 _PRIORITY, _NEGATED = range(2)  # the two sides
@@ -55,11 +55,11 @@ def _largest_in_block(table: TableState, block: int, side: int) -> float:
     value = -math.inf
     for slot in range(16 * block, min(16 * block + 16, table.high)):
         item = table.items[slot]
-        if item.key == 0:
+        if item.key == 0 or item.older == RETIRED:
             continue
         if side == _PRIORITY:
             value = max(value, item.priority)
-        elif item.priority > 0.0:
+        elif item.priority > 0.0 and item.older != WAITING:
             value = max(value, -item.priority)
     return value
 

@@ -1,7 +1,7 @@
 """All selectors, behind four operations: add, change, remove and select."""
 
 from replay_core.engine.index.heap import sift
-from replay_core.engine.index.state import RING, SelectorState, TableState, is_leased, random_unit
+from replay_core.engine.index.state import RING, SelectorState, TableState, is_hidden, random_unit
 from replay_core.engine.index.sum_tree import descend_one, set_weight, total_weight, weight_of
 from replay_core.jit import helper, inlined
 
@@ -70,7 +70,7 @@ def select_uniform(table: TableState) -> int:
         if table.size == table.high - 1:  # every slot is filled, so there is no need to wait for its memory
             return slot
         item = table.items[slot]
-        if item.key and not is_leased(item):
+        if item.key and not is_hidden(item):
             return slot
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from replay_core.engine.index import selectors
 from replay_core.engine.index.extremes import note_priority
-from replay_core.engine.index.state import RING, Item, TableState, is_leased
+from replay_core.engine.index.state import LEASED, RETIRED, RING, WAITING, Item, TableState
 from replay_core.jit import Array, Int32, ReadOnly, helper, inlined
 from replay_core.storage.blobs import NO_BLOB, release, retain
 from replay_core.storage.plans import episode_blob, refs_of
@@ -159,26 +159,52 @@ def discharge(table: TableState, head_id: int, layout: int) -> None:
     release(store, head_id)
 
 
-@helper
-def remove_item(table: TableState, slot: int) -> None:
-    """Take the item out of the table, and free its slot and the blobs that nothing else uses."""
-    item = table.items[slot]
-    _unhash_key(table, slot)
-    if is_leased(item):
+@inlined
+def _withdraw(table: TableState, slot: int) -> None:
+    """Count the item as removed, wherever it stood."""
+    older = table.items[slot].older
+    if older == LEASED:
         table.leased -= 1
+    elif older == WAITING:
+        table.waiting -= 1
     else:
         hide(table, slot)
-    discharge(table, item.head, item.layout)
     table.num_removed += 1
+
+
+@helper
+def retire(table: TableState, slot: int) -> None:
+    """Remove a step's item. It keeps its slot and its key until the step is evicted."""
+    _withdraw(table, slot)
+    table.items[slot].older = RETIRED
+    table.retired += 1
+
+
+@inlined
+def free_item(table: TableState, slot: int) -> None:
+    _unhash_key(table, slot)
+    item = table.items[slot]
     item.key = 0
     item.chain = table.free_slot
     table.free_slot = slot
 
 
+@helper
+def remove_item(table: TableState, slot: int) -> None:
+    """Take the item out of the table, and free its slot and the blobs that nothing else uses."""
+    if table.holds_steps:
+        retire(table, slot)
+        return
+    item = table.items[slot]
+    _withdraw(table, slot)
+    discharge(table, item.head, item.layout)
+    free_item(table, slot)
+
+
 @inlined
 def evict_excess(table: TableState) -> None:
     """Let the remover choose items until the table is within its bounds. It cannot choose leased ones."""
-    if table.keeps_all:
+    if table.keeps_all or table.holds_steps:
         return
     while table.size and (table.size + table.leased > table.max_size or table.nbytes > table.max_bytes):
         slot, _ = selectors.select(table, table.remover)

@@ -8,7 +8,12 @@ from replay_core.storage.plans import Plan
 
 NO_SLOT = 0  # items lie in slots from 1
 RING = 0  # this slot closes the ring of insertion order: its `newer` is the oldest item, and its `older` the newest
+# In place of `older`, these mark an item that is outside the ring and the selectors.
 LEASED = -1
+WAITING = -2  # a step whose horizon has yet to arrive
+RETIRED = -3  # a step that was deleted or used up, and stays only for the views of others
+SPARE_SLOTS = 2  # slot 0 is not an item, and one item is inserted before another is evicted
+RANDOM_STEP = -0x61C8864680B583EB
 
 
 class Item(Record, packed=True):
@@ -19,7 +24,7 @@ class Item(Record, packed=True):
     times: Int32  # sampled
     head: Int32
     layout: Int32
-    older: Int32  # LEASED for a leased item, which is outside the ring and the selectors
+    older: Int32
     newer: Int32  # for a leased item, the number of its lease
 
 
@@ -40,7 +45,9 @@ class TableState(Record):
     high: int  # no slot from here on has been used
     free_slot: int  # the first of a list
     size: int  # the items that can be drawn
-    leased: int  # the others
+    leased: int
+    waiting: int
+    retired: int
     nbytes: int
     version: int
     random: int
@@ -61,6 +68,7 @@ class TableState(Record):
     max_size: int
     max_bytes: int
     max_times: int  # 0 for no limit
+    holds_steps: bool  # see `engine/steps/streams.py`
     keeps_all: bool  # a queue: it refuses new items rather than evict old ones
 
     num_inserted: int
@@ -74,15 +82,24 @@ class TableState(Record):
 
 
 @inlined
+def is_hidden(item: Item) -> bool:
+    return item.older < 0
+
+
+@inlined
 def is_leased(item: Item) -> bool:
     return item.older == LEASED
 
 
 @inlined
-def random_unit(table: TableState) -> float:
-    """A float in [0, 1) from the table's SplitMix64 stream."""
-    bits = wrapping_add(table.random, -0x61C8864680B583EB)
-    table.random = bits
+def unit_of(bits: int) -> float:
+    """A float in [0, 1) from a state of SplitMix64, which goes up by RANDOM_STEP each time."""
     bits = wrapping_multiply(bits ^ shift_right(bits, 30), -0x40A7B892E31B1A47)
     bits = wrapping_multiply(bits ^ shift_right(bits, 27), -0x6B2FB644ECCEEE15)
     return shift_right(bits ^ shift_right(bits, 31), 11) * 2.0**-53
+
+
+@inlined
+def random_unit(table: TableState) -> float:
+    table.random = wrapping_add(table.random, RANDOM_STEP)
+    return unit_of(table.random)

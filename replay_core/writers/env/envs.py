@@ -11,7 +11,10 @@ from replay_core.limits import check_int
 from replay_core.spec.signature import Field
 from replay_core.writers.env.parts import Part, scalars
 
-NEXT_STEP, SAME_STEP, DISABLED = MODES = ("next_step", "same_step", "disabled")
+NEXT_STEP = "next_step"
+SAME_STEP = "same_step"
+DISABLED = "disabled"
+MODES = (NEXT_STEP, SAME_STEP, DISABLED)
 _FINAL_OBS_KEYS = ("final_obs", "final_observation", "terminal_observation")
 _INT = np.dtype(np.int64)
 
@@ -43,7 +46,8 @@ def read_env(env: Any, num_envs: int | None, autoreset: Any) -> tuple[int | None
         for name, given, own in (("num_envs", count, own_count), ("autoreset", mode, own_mode or mode)):
             if given is not None and given != own:
                 raise InvalidInputError(f"{name}={given!r} contradicts the env, which has {own!r}")
-        count, mode = None if own_count is None else int(own_count), own_mode or mode
+        count = None if own_count is None else int(own_count)
+        mode = own_mode or mode
         if mode is None and count is None:
             mode = NEXT_STEP if "Autoreset" in _layers(env) else DISABLED
         # `metadata` comes last: it may be a dict that all envs of a class share.

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from replay_core.client.state import ClientState
-from replay_core.errors import InvalidInputError, SignatureError
+from replay_core.errors import InvalidInputError
 from replay_core.protocol.calls import Admission
 from replay_core.spec.arrays import to_numpy
 from replay_core.spec.kinds import ItemKind
-from replay_core.writers.env.parts import FLAG, FLOAT, Part, scalars
+from replay_core.writers.env.parts import FLAG, NO_DISCOUNT, Part, StepParts, discounts, reward_shape_of, scalars
 from replay_core.writers.env.staging import StepLog, with_resets
 
 
 class FlatWriter:
-    """Takes runs of consecutive steps of one stream. A ratio limiter does not hold it.
+    """Takes runs of consecutive steps, of one stream or of several. A ratio limiter does not hold it.
 
     `on_keys(table, keys)` is told of the items as they are confirmed, on the writer's thread. As a context manager it
     closes or, after an error, aborts.
@@ -27,16 +27,17 @@ class FlatWriter:
         client: ClientState,
         items: Mapping[str, ItemKind],
         *,
+        streams: int = 1,
         priority: Callable[[Any], Any] | None = None,
         on_keys: Callable[[str, np.ndarray], None] | None = None,
         timeout: float | None = None,
     ) -> None:
         self._log = StepLog(
-            client, items, 1,
+            client, items, streams,
             priority=priority, compress=True, max_buffer_bytes=2**25, timeout=timeout, admission=Admission.BULK,
         )  # fmt: skip
         self._sender = self._log.sender
-        self._parts: list[Part] = []
+        self._parts: StepParts | None = None
         self._running = False  # whether an episode is open
         self._sender.worker.on_keys = on_keys
         weakref.finalize(self, self._sender.close_in_background).atexit = False
@@ -51,34 +52,53 @@ class FlatWriter:
         next_obs: Any,
         first: Any,
         extras: Any = None,
+        discount: Any = None,
     ) -> None:
         """`first[i]` says that row i starts an episode, and only there is `obs` read. An open one ends as truncated."""
-        log = self._log
         lead = to_numpy(first, "first").shape[:1]
         starts = scalars("first", first, lead, FLAG)
         if not len(starts):
             return
-        results = [scalars("reward", reward, lead, FLOAT)]
-        results += [scalars("terminated", terminated, lead, FLAG), scalars("truncated", truncated, lead, FLAG)]
-        ended = results[1] | results[2]
+        ended = scalars("terminated", terminated, lead, FLAG) | scalars("truncated", truncated, lead, FLAG)
         if (unopened := np.concatenate([[not self._running], ended[:-1]]) & ~starts).any():
             raise InvalidInputError(f"row {unopened.argmax()} follows the end of an episode, but does not start one")
-        values = [obs, action] if extras is None else [obs, action, extras]
-        parts = self._parts or log.plan([Part.like(*pair, lead) for pair in zip(("obs", "action", "extras"), values)])
-        if len(parts) != len(values):
-            raise SignatureError("extras must be given at every step or at none")
-        observed = parts[0].columns(obs, lead)
-        values[0] = next_obs
-        columns = [column for part, value in zip(parts, values) for column in part.columns(value, lead)] + results
+        self.write_streams(
+            np.zeros(lead, np.int32), starts, obs, action, reward, terminated, truncated, next_obs,
+            extras=extras, discount=discount, shows_discount=discount is not None,
+        )  # fmt: skip
+
+    def write_streams(
+        self, streams: np.ndarray, starts: np.ndarray, obs: Any, action: Any, reward: Any, terminated: Any,
+        truncated: Any, next_obs: Any, *, extras: Any, discount: Any, shows_discount: bool,
+    ) -> None:  # fmt: skip
+        """Like `write`, for rows of several streams, in each of which the caller has marked where episodes start."""
+        log = self._log
+        lead = starts.shape
+        terminated = scalars("terminated", terminated, lead, FLAG)
+        truncated = scalars("truncated", truncated, lead, FLAG)
+        ended = terminated | truncated
+        parts = self._parts or log.plan(
+            StepParts(
+                obs=Part.like("obs", obs, lead),
+                action=Part.like("action", action, lead),
+                extras=None if extras is None else Part.like("extras", extras, lead),
+                reward_shape=reward_shape_of(reward, lead),
+                has_discount=shows_discount,
+            )
+        )
+        observed = parts.obs.columns(obs, lead)
+        columns = [*parts.obs.columns(next_obs, lead), *parts.acted(action, extras, lead)]
+        columns += [parts.rewards(reward, lead), terminated, truncated]
+        columns.append(np.full(lead, NO_DISCOUNT) if discount is None else discounts(discount, lead))
         for start in range(0, len(starts), log.block_entries):
             piece = slice(start, start + log.block_entries)
             before = np.flatnonzero(starts[piece])
-            envs = np.zeros(len(starts[piece]), np.int32)
+            envs = streams[piece]
             firsts = [column[piece][before] for column in observed]
             entries = with_resets(envs, [column[piece] for column in columns], before, envs[before], firsts)
             log.append([entries], self._commit, parts, not ended[piece][-1])
 
-    def _commit(self, parts: list[Part], running: bool) -> None:
+    def _commit(self, parts: StepParts, running: bool) -> None:
         self._parts = parts
         self._running = running
 

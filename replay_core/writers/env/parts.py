@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,9 @@ from replay_core.errors import SignatureError
 from replay_core.spec import arrays, tree
 from replay_core.spec.signature import Field, Signature
 
-FLOAT, FLAG = np.dtype(np.float32), np.dtype(bool)
+FLOAT = np.dtype(np.float32)
+FLAG = np.dtype(bool)
+NO_DISCOUNT = np.float32(1)
 _FOUR_VALUES = "an env that returns four values has no such flag"
 
 
@@ -22,7 +24,9 @@ class Part:
     """The observation, the action or the extras of a step."""
 
     def __init__(self, name: str, signature: Signature) -> None:
-        self.name, self.signature, self.names = name, signature, names_of(name, signature)
+        self.name = name
+        self.signature = signature
+        self.names = names_of(name, signature)
         self._shape: Any = signature.fields[0].shape
         is_one_array = signature.node.kind == "leaf" and not arrays.is_text(signature.fields[0].dtype)
         self._dtype = signature.fields[0].dtype if is_one_array else np.dtype("V0")
@@ -56,7 +60,8 @@ class Part:
         except SignatureError as error:
             raise SignatureError(f"{self.name}: {error}") from None
         for index, (field, name) in enumerate(zip(self.signature.fields, self.names)):
-            array, shape = arrays.to_numpy(leaves[index], name), field.shape
+            array = arrays.to_numpy(leaves[index], name)
+            shape = field.shape
             if array.shape != lead + shape:
                 raise SignatureError(f"field {name} has shape {array.shape}, expected {lead + shape}")
             array = arrays.cast(array, field.dtype, name)
@@ -64,6 +69,56 @@ class Part:
                 arrays.encode_text(array, name)  # refuses now what could not be stored later
             leaves[index] = array if len(lead) == 1 else array.reshape(math.prod(lead), *array.shape[len(lead) :])
         return leaves
+
+
+class StepParts(NamedTuple):
+    """What all steps of a writer look like. Its first step fixes that."""
+
+    obs: Part
+    action: Part
+    extras: Part | None
+    reward_shape: tuple[int, ...]
+    has_discount: bool
+
+    def nests(self) -> list[Part]:
+        return [part for part in (self.obs, self.action, self.extras) if part is not None]
+
+    def with_dtypes(self, dtypes: dict[str, np.dtype]) -> "StepParts":
+        extras = self.extras and self.extras.with_dtypes(dtypes)
+        return self._replace(obs=self.obs.with_dtypes(dtypes), action=self.action.with_dtypes(dtypes), extras=extras)
+
+    def acted(self, action: Any, extras: Any, lead: tuple[int, ...]) -> list[np.ndarray]:
+        """The columns of an action and its extras."""
+        columns = self.action.columns(action, lead)
+        if (extras is None) != (self.extras is None):
+            raise SignatureError("extras must be given at every step or at none")
+        if self.extras is not None:
+            columns += self.extras.columns(extras, lead)
+        return columns
+
+    def rewards(self, reward: Any, lead: tuple[int, ...]) -> np.ndarray:
+        if not self.reward_shape:
+            return scalars("reward", reward, lead, FLOAT)
+        array = _as_array("reward", reward)
+        shape = lead + self.reward_shape
+        if array.shape != shape:
+            raise SignatureError(f"reward has shape {array.shape}, expected {shape}")
+        return scalars("reward", array, shape, FLOAT).reshape(math.prod(lead), *self.reward_shape)
+
+
+def reward_shape_of(reward: Any, lead: tuple[int, ...]) -> tuple[int, ...]:
+    """Of one env's reward. A column of rewards, as some envs give, holds scalars."""
+    shape = _as_array("reward", reward).shape
+    if shape[: len(lead)] != lead or shape[len(lead) :] == (1,):
+        return ()
+    return shape[len(lead) :]
+
+
+def discounts(discount: Any, lead: tuple[int, ...]) -> np.ndarray:
+    array = scalars("discount", discount, lead, FLOAT)
+    if not ((array >= 0) & (array < np.inf)).all():
+        raise SignatureError(f"discount must be finite and not negative, got {array}")
+    return array
 
 
 def _is_texts(value: Any) -> bool:

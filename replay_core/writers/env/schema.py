@@ -1,4 +1,4 @@
-"""How an env writer stores the fields of a step, and how each kind of item refers to them."""
+"""How an env writer stores the fields of a step, and how each table's items refer to them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,74 +8,61 @@ from typing import Any
 import numpy as np
 
 from replay_core.errors import InvalidInputError
-from replay_core.spec import tree
 from replay_core.spec.arrays import is_text
-from replay_core.spec.kinds import MAX_STACK, ItemKind, Sequences, Transitions
+from replay_core.spec.kinds import MAX_STACK, ItemKind, Sequences, Steps
+from replay_core.spec.paths import check_patterns, covers, matches
 from replay_core.spec.signature import Field, Signature
-from replay_core.storage.layout import FRAME, INLINE, RAW, TEXT, VARYING, Layout, Place
-from replay_core.writers.env import step_items as k
+from replay_core.storage.cutters import HEADER_FIELDS, Refs, StepField, StepFormat, nbytes_of, plan_cut
+from replay_core.storage.cutting import REWARD_START, StepHeader
+from replay_core.storage.layout import FRAME, RAW, TEXT
 from replay_core.writers.env.parts import names_of
 
-_FLAG, _FLOAT = Field((), bool), Field((), np.float32)
 _MOST_CHANNELS = 24
 _SMALLEST_IMAGE = 1600  # below this, a coded frame's second reference can cost a stack more than 2%
 
 
 @dataclass
 class Group:
-    """Fields that are stored together: one packed row, or one field's frames or texts."""
+    """Fields that are stored together: one packed blob, or one field's frames or texts."""
 
     codec: int
     is_obs: bool
-    size: int = 0  # of the packed row, or of one frame
-    cells: int = 0  # frames or texts in one entry; 0 for a packed row
+    size: int = 0  # of the packed blob, or of one frame
+    cells: int = 0  # frames or texts in one entry; 0 for a packed blob
     members: list["Source"] = field(default_factory=list)
     column: int = 0  # of its first reference
 
     @property
+    def is_packed(self) -> bool:
+        return self.codec == RAW and not self.cells
+
+    @property
     def width(self) -> int:
-        return max(self.cells, self.codec != TEXT) * (2 if self.codec == FRAME else 1)
+        if self.is_packed:
+            return 1
+        if self.codec == FRAME:
+            return 2 * self.cells
+        return self.cells
 
 
 @dataclass
 class Source:
-    """One field of a step, named as in "obs/pixels"."""
+    """One staged field of a step, named as in "obs/pixels"."""
 
     name: str
     spec: Field
-    index: int  # among the staged columns
+    index: int  # among the staged fields
     group: Group
     offset: int = 0
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.spec.shape) * self.spec.dtype.itemsize  # type: ignore[arg-type]
-
-
-@dataclass
-class _Use:
-    """A source as one field of an item."""
-
-    source: Source
-    span: int
-    depth: int = 1
-    stacks: bool = False
-
-
-def _matches(pattern: str, name: str) -> bool:
-    """A path covers the fields below it, and may leave out its first part."""
-    return any(each == pattern or each.startswith(pattern + "/") for each in (name, name.partition("/")[2]))
-
-
-def _check_patterns(option: str, patterns: Sequence[str], names: Sequence[str]) -> None:
-    for pattern in patterns:
-        if not isinstance(pattern, str) or not any(_matches(pattern, name) for name in names):
-            raise InvalidInputError(f"{option} names {pattern!r}, but the fields are {list(names)}")
+        return nbytes_of(self.spec)
 
 
 def _depth(kind: ItemKind, name: str) -> int | None:
     if isinstance(kind.frame_stack, Mapping):
-        return next((int(depth) for pattern, depth in kind.frame_stack.items() if _matches(pattern, name)), None)
+        return next((int(depth) for pattern, depth in kind.frame_stack.items() if matches(pattern, name)), None)
     return kind.frame_stack and int(kind.frame_stack)
 
 
@@ -96,65 +83,109 @@ def _check_stack(name: str, shape: Any, depth: int | None) -> int:
 
 
 class Schema:
-    """`parts` has the signatures of "obs", "action" and perhaps "extras". Their fields are staged in that order,
-    followed by the reward and the two end flags."""
+    """`parts` has the signatures of "obs", "action" and perhaps "extras".
+
+    Their fields are staged in that order, followed by the reward, the two end flags and the discount.
+    """
 
     def __init__(
-        self, parts: Mapping[str, Signature], kinds: Sequence[ItemKind], compress: bool | Sequence[str]
+        self,
+        parts: Mapping[str, Signature],
+        reward: Field,
+        shows_discount: bool,
+        kinds: Sequence[ItemKind],
+        compress: bool | Sequence[str],
     ) -> None:
-        self.parts, self._kinds, self._compress = parts, kinds, compress
-        named = [pair for part, signature in parts.items() for pair in zip(names_of(part, signature), signature.fields)]
-        names, obs_count = [name for name, _ in named], len(parts["obs"].fields)
+        self._parts = parts
+        self._kinds = kinds
+        self._compress = compress
         self._first_only = [path for kind in kinds if isinstance(kind, Sequences) for path in kind.first_only]
-        _check_patterns("first_only", self._first_only, names)
-        _check_patterns("compress", [] if isinstance(compress, bool) else compress, names)
-        for kind in kinds:
-            if isinstance(kind.frame_stack, Mapping):
-                _check_patterns("frame_stack", list(kind.frame_stack), names[:obs_count])
+        self._mutable = [path for kind in kinds if isinstance(kind, Steps) for path in kind.mutable]
+        specs = {}
+        for part, signature in parts.items():
+            specs[part] = list(zip(names_of(part, signature), signature.fields))
+        self._check_options(specs)
 
-        step = Group(RAW, False, k.StepHeader.dtype.itemsize)
+        step = Group(RAW, False, REWARD_START + nbytes_of(reward))
         self._packed = {"obs": Group(RAW, True), "step": step, "first_only": Group(RAW, False)}
         self.groups = list(self._packed.values())
-        self.sources = [self._place(name, spec, index, index < obs_count) for index, (name, spec) in enumerate(named)]
-        offset_of = k.StepHeader.offset_of
-        self._header = {
-            name: Source(name, _FLOAT if name == "reward" else _FLAG, len(named) + index, step, offset_of(name))
-            for index, name in enumerate(("reward", "terminated", "truncated", "mask", "first"))
+        self.sources: list[Source] = []
+        self._sources_of = {
+            part: [self._place(name, spec, part == "obs") for name, spec in named] for part, named in specs.items()
         }
-        step.members += [self._header[name] for name in ("reward", "terminated", "truncated")]
-        # The step's own row comes first after the observation's, where the kernel looks for it.
+        self._add_source("reward", reward, step, REWARD_START)
+        for name in ("terminated", "truncated", "discount"):
+            self._add_source(name, HEADER_FIELDS[name], step, StepHeader.offset_of(name))
+        self.has_text = any(group.codec == TEXT for group in self.groups)
+
+        # The step's own blob comes first after the observation's, where the kernels look for it.
         self.groups = sorted((group for group in self.groups if group.members), key=lambda group: not group.is_obs)
         self.width = 0
         for group in self.groups:
-            group.column, self.width = self.width, self.width + group.width
+            group.column = self.width
+            self.width += group.width
         self.obs_width = step.column
-        self.kinds, self._tracks = np.zeros(len(kinds), k.Kind.dtype), list[tuple[int, ...]]()
-        self.layouts = [self._lay_out(kind, record) for kind, record in zip(kinds, self.kinds)]
-        self.tracks = np.array(self._tracks, k.Track.dtype)
+        self.deepest = max(self._stack_depth(kind, source) or 1 for kind in kinds for source in self.sources)
+        self.plans = [
+            plan_cut(StepFormat(self._fields_for(kind), reward, shows_discount, self.width + 1, step.column, 0), kind)
+            for kind in kinds
+        ]
 
-    def _place(self, name: str, spec: Field, index: int, is_obs: bool) -> Source:
+    def _check_options(self, specs: Mapping[str, list[tuple[str, Field]]]) -> None:
+        names = [name for named in specs.values() for name, _ in named]
+        if not isinstance(self._compress, bool):
+            check_patterns("compress", self._compress, names)
+        for kind in self._kinds:
+            if isinstance(kind.frame_stack, Mapping):
+                check_patterns("frame_stack", list(kind.frame_stack), [name for name, _ in specs["obs"]])
+        writable = ["reward"]
+        for part in specs.keys() - {"obs"}:
+            writable += [name for name, spec in specs[part] if not is_text(spec.dtype)]
+        for path in self._mutable:
+            if not any(covers(path, name) for name in writable):
+                raise InvalidInputError(
+                    f"mutable names {path!r}, but the fields that can be written are {sorted(writable)}"
+                )
+
+    def _add_source(self, name: str, spec: Field, group: Group, offset: int) -> Source:
+        source = Source(name, spec, len(self.sources), group, offset)
+        self.sources.append(source)
+        group.members.append(source)
+        return source
+
+    def _place(self, name: str, spec: Field, is_obs: bool) -> Source:
         shape: Any = spec.shape
         frames = self._frames_in(name, spec) if is_obs else 0
-        size = math.prod(shape) * spec.dtype.itemsize // (frames or 1)
-        is_image = spec.dtype == np.uint8 and len(shape) - (shape[:1] == (frames,)) >= 2 and size >= _SMALLEST_IMAGE
-        if isinstance(self._compress, bool):
-            coded = self._compress and is_image
-        else:
-            coded = size >= 8 and any(_matches(pattern, name) for pattern in self._compress)
+        size = nbytes_of(spec) // (frames or 1)
         if is_text(spec.dtype):
             group = Group(TEXT, is_obs, 0, math.prod(shape))
-        elif coded or (frames and size):
-            group = Group(FRAME if coded else RAW, is_obs, size, frames or 1)
+        elif self._is_coded(name, spec, frames, size):
+            group = Group(FRAME, is_obs, size, frames or 1)
+        elif frames and size:
+            group = Group(RAW, is_obs, size, frames)
         else:
-            apart = any(_matches(pattern, name) for pattern in self._first_only)
-            group = self._packed["obs" if is_obs else "first_only" if apart else "step"]
-        source = Source(name, spec, index, group)
-        group.members.append(source)
-        if group.cells or group.codec == TEXT:
-            self.groups.append(group)
-        else:
-            source.offset, group.size = group.size, group.size + source.nbytes
-        return source
+            group = self._packed_group(name, is_obs)
+            group.size += nbytes_of(spec)
+            return self._add_source(name, spec, group, group.size - nbytes_of(spec))
+        self.groups.append(group)
+        return self._add_source(name, spec, group, 0)
+
+    def _is_coded(self, name: str, spec: Field, frames: int, frame_bytes: int) -> bool:
+        if any(covers(path, name) for path in self._mutable):
+            return False
+        if not isinstance(self._compress, bool):
+            return frame_bytes >= 8 and any(matches(pattern, name) for pattern in self._compress)
+        frame_axes = len(spec.shape)
+        if spec.shape[:1] == (frames,):
+            frame_axes -= 1
+        return self._compress and spec.dtype == np.uint8 and frame_axes >= 2 and frame_bytes >= _SMALLEST_IMAGE
+
+    def _packed_group(self, name: str, is_obs: bool) -> Group:
+        if is_obs:
+            return self._packed["obs"]
+        if any(matches(pattern, name) for pattern in self._first_only):
+            return self._packed["first_only"]
+        return self._packed["step"]
 
     def _frames_in(self, name: str, spec: Field) -> int:
         """How many frames the env has stacked in a field; 0 if it is no stack."""
@@ -163,74 +194,25 @@ class Schema:
             raise InvalidInputError(f"field {name} is stacked by the env for one table, and by the writer for another")
         return min((_check_stack(name, spec.shape, _depth(kind, name)) for kind in declared), default=0)
 
-    def _uses(self, kind: ItemKind, part: str, span: int) -> Any:
-        uses = []
-        first = sum(len(self.parts[each].fields) for each in list(self.parts)[: list(self.parts).index(part)])
-        for source in self.sources[first : first + len(self.parts[part].fields)]:
-            depth = _depth(kind, source.name) if part == "obs" and not kind.stacked else None
-            once = isinstance(kind, Sequences) and any(_matches(path, source.name) for path in kind.first_only)
-            uses.append(_Use(source, k.AT_FIRST if once else span, depth or 1, depth is not None))
-        return self.parts[part].nest(uses)
+    @staticmethod
+    def _stack_depth(kind: ItemKind, source: Source) -> int | None:
+        """How many of a field's last values the writer stacks for this kind, if it does."""
+        if source.group.is_obs and not kind.stacked:
+            return _depth(kind, source.name)
+        return None
 
-    def _item(self, kind: ItemKind) -> dict[str, Any]:
-        """The item as a nest of uses, and of places for what its head holds."""
-        span = k.AT_FIRST if isinstance(kind, Transitions) else k.THROUGHOUT
-        item = {"obs": self._uses(kind, "obs", span), "action": self._uses(kind, "action", span)}
-        if isinstance(kind, Transitions):
-            item["reward"], item["discount"] = _Inline(_FLOAT, "reward"), _Inline(_FLOAT, "discount")
-            item["next_obs"] = self._uses(kind, "obs", k.AT_LAST)
-            item["terminated"], item["truncated"] = _Inline(_FLAG, "terminated"), _Inline(_FLAG, "truncated")
-        else:
-            across = isinstance(kind, Sequences) and kind.across_episodes
-            item.update(
-                {name: _Use(source, span) for name, source in self._header.items() if across or name != "first"}
-            )
-        if "extras" in self.parts:
-            item["extras"] = self._uses(kind, "extras", span)
-        return item
+    def _fields_for(self, kind: ItemKind) -> dict[str, Any]:
+        return {
+            part: self._parts[part].nest([self._field_for(kind, source) for source in sources])
+            for part, sources in self._sources_of.items()
+        }
 
-    def _lay_out(self, kind: ItemKind, record: Any) -> Layout:
-        steps = _describe(kind, record)
-        node, uses = tree.flatten(self._item(kind))
-        tracks: dict[tuple[int, ...], int] = {}
-        fields, places = [], []
-        for use in uses:
-            if isinstance(use, _Inline):
-                fields.append(use.spec)
-                places.append(Place(INLINE, RAW, k.TransitionHeader.offset_of(use.name), use.spec.dtype.itemsize))
-                continue
-            source, group = use.source, use.source.group
-            track = (group.column, group.width, group.is_obs, use.depth, kind.stack_padding == "zeros", use.span)
-            time = () if use.span != k.THROUGHOUT else (None if steps is None else steps + group.is_obs,)
-            fields.append(Field((*time, *(use.depth,) * use.stacks, *source.spec.shape), source.spec.dtype))
-            size = group.size if group.cells or group.codec == TEXT else source.nbytes
-            places.append(Place(tracks.setdefault(track, len(tracks)), group.codec, source.offset, size))
-        record["track_count"], record["first_track"] = len(tracks), len(self._tracks)
-        self._tracks += tracks
-        refs = []
-        for _, width, is_obs, depth, _, span in tracks:
-            throughout = span == k.THROUGHOUT
-            record["fixed_refs"] += width * depth * (is_obs or not throughout)
-            record["step_refs"] += width * depth * throughout
-            refs.append(VARYING if steps is None else width * depth * (steps + is_obs if throughout else 1))
-        inline = k.TransitionHeader.dtype.itemsize if isinstance(kind, Transitions) else 0
-        return Layout(Signature(node, fields), places, refs, inline)
-
-
-@dataclass
-class _Inline:
-    spec: Field
-    name: str  # in the `TransitionHeader`
-
-
-def _describe(kind: ItemKind, record: Any) -> int | None:
-    """Fill in the kernel's record of a kind, and return the steps in one of its items."""
-    if isinstance(kind, Transitions):
-        record["type"], record["length"], record["stride"], record["gamma"] = k.TRANSITIONS, kind.n_step, 1, kind.gamma
-        return kind.n_step
-    if isinstance(kind, Sequences):
-        record["type"], record["length"], record["stride"] = k.SEQUENCES, kind.length, kind.stride
-        record["burn_in"], record["pad"], record["across_episodes"] = kind.burn_in, kind.pad, kind.across_episodes
-        return kind.length + kind.burn_in
-    record["type"] = k.EPISODES
-    return None
+    def _field_for(self, kind: ItemKind, source: Source) -> StepField:
+        group = source.group
+        spec = source.spec
+        refs = Refs(group.column, width=group.width, is_obs=group.is_obs)
+        if (depth := self._stack_depth(kind, source)) is not None:
+            spec = Field((depth, *spec.shape), spec.dtype)
+            refs = refs._replace(depth=depth, stacks_zeros=kind.stack_padding == "zeros")
+        size = source.nbytes if group.is_packed else group.size
+        return StepField(source.name, spec, refs, group.codec, source.offset, size)

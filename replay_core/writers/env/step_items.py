@@ -1,69 +1,31 @@
-"""Cutting each env's steps into items.
+"""Following each env's episodes, and having items cut as they become complete.
 
-An env's history is a ring of *positions*, counted across episodes. A position holds the references of one observation,
-those of the step taken from it (none, for an episode's final observation), and last its age within the episode.
+An env's history is a ring of positions, as `storage/cutting.py` describes them. A position's record holds the
+references of its observation, then those of the step taken from it, and last its age.
 """
 
 import numpy as np
 
-from replay_core.jit import Array, Bytes, Float32, Int8, Int32, Matrix, ReadOnly, Record, helper, inlined, kernel
+from replay_core.jit import Array, Int32, ReadOnly, Record, Ref, helper, inlined, kernel
 from replay_core.jit.memory import fill_zeros
-from replay_core.storage.blobs import NO_BLOB, StoreState, add_blob, allocate, data_of, release, retain
-from replay_core.storage.step_blobs import END, STEP
+from replay_core.storage.blobs import (
+    LARGEST_SMALL_BLOB,
+    NO_BLOB,
+    StoreState,
+    add_blob,
+    allocate,
+    data_of,
+    release,
+    release_all,
+    retain_all,
+)
+from replay_core.storage.cutting import MOST_AGE, Cut, Cutter, StepHeader, StepStamp, cut_item, head_bytes
+from replay_core.storage.packed import EpisodeEnd
+from replay_core.writers.env.entries import END, ENVS, KINDS, STEP, GroupPlan, Staged, add_entry_blobs, cell_of
 
-TRANSITIONS, SEQUENCES, EPISODES = range(3)
-AT_FIRST, AT_LAST, THROUGHOUT = range(3)  # which positions of an item a track covers
-ALL_TAKEN, OUTPUT_FULL, RING_FULL, OUT_OF_MEMORY = range(4)  # why `build` returns
-_MOST_AGE = 2**30
-
-
-class StepHeader(Record):
-    """The start of a step's first blob."""
-
-    reward: Float32
-    terminated: bool
-    truncated: bool
-    mask: bool
-    first: bool
-
-
-class TransitionHeader(Record):
-    """The inline bytes of a transition."""
-
-    reward: Float32
-    terminated: bool
-    truncated: bool
-    discount: Float32
-
-
-_TRANSITION_BYTES = TransitionHeader.dtype.itemsize
-
-
-class Track(Record):
-    """For each position that it spans, a track takes `width` references from `column` of the last `depth` positions."""
-
-    column: int
-    width: int
-    is_obs: bool
-    depth: int
-    pads_with_zeros: bool  # a stack at an episode's start; otherwise it repeats the first frame
-    span: int
-
-
-class Kind(Record):
-    """How one table's items are cut."""
-
-    type: int
-    length: int
-    stride: int
-    burn_in: int
-    pad: bool
-    across_episodes: bool
-    gamma: float
-    first_track: int
-    track_count: int
-    fixed_refs: int  # an item has this many references,
-    step_refs: int  # and this many more for each step
+ALL_TAKEN, OUTBOX_FULL, RING_FULL, STORE_FULL, OUT_OF_MEMORY = range(5)  # why `build` returns
+WHOLE_EPISODE = 0
+_BYTES_AT_ONCE = 2**22
 
 
 class History(Record):
@@ -73,43 +35,68 @@ class History(Record):
     last: int
     episode_start: int
     is_running: bool
+    home: int  # items with the same number go to the same shard
 
 
 class Cursor(Record):
-    """How far one kind has come in one env."""
+    """How far one table's items have come in one env."""
 
-    next: int  # where its next item starts
-    covered: int  # where its last item ended
+    next: int  # where the next item starts
+    covered: int  # where the last item ended
 
 
-class MadeItem(Record):
-    head: Int32
-    kind: Int32
-    env: Int32
+class Outbox(Record):
+    """When one table's items are cut, and those that wait to be sent."""
+
+    cutter: Cutter
+    length: int  # or WHOLE_EPISODE
+    stride: int
+    burn_in: int
+    pad: bool
+    across_episodes: bool
+    is_stream: bool  # the table holds `Steps`
+    cursors: Array[Cursor]  # by env
+    heads: Array[Int32]  # each holds a use of its references
+    homes: Array[Int32]
+    count: int
+    ends: Array[EpisodeEnd]
+    end_count: int
+    confirmed: int  # items in all
+    ticket: int  # changes with each `confirm`
 
 
 class BuilderState(Record):
     store: StoreState
+    groups: ReadOnly[Ref[GroupPlan]]
+    outboxes: ReadOnly[Ref[Outbox]]
     ring: Array[Int32]  # env after env, `ring_size` positions each
     ring_size: int  # a power of two
     width: int  # the references of a position,
     obs_width: int  # of which these come first and are the observation's
     deepest: int  # of all stacks
-    kinds: ReadOnly[Kind]
-    tracks: ReadOnly[Track]
     histories: Array[History]  # by env
-    cursors: Array[Cursor]  # env after env, one for each kind
-    made: Array[MadeItem]
-    made_count: int
-    made_limit: int  # `made` has room beyond this for the items of one more entry
+    first_stream: int  # the name of env 0's stream; those of the others follow
+    spreads_episodes: bool  # each episode gets a home of its own
+    entry_refs: Array[Int32]
+    cut: Cut
+    outbox_limit: int  # an outbox has room beyond this for the items of one more entry
+    blobs_an_entry: int  # at most, its items included
+    unsent: int  # the items and ends in all outboxes
+    entries_taken: int
+    steps_taken: int
     is_out_of_memory: bool
 
 
 @inlined
+def _records(state: BuilderState, env: int) -> Array[Int32]:
+    length = (state.width + 1) * state.ring_size
+    return state.ring.part(env * length, length)
+
+
+@inlined
 def _record(state: BuilderState, env: int, position: int) -> Array[Int32]:
-    """A position's references, and then its age."""
     length = state.width + 1
-    return state.ring.part(length * (env * state.ring_size + (position & (state.ring_size - 1))), length)
+    return _records(state, env).part(length * (position & (state.ring_size - 1)), length)
 
 
 @inlined
@@ -118,113 +105,59 @@ def _step_header(state: BuilderState, env: int, position: int) -> StepHeader:
     return data_of(state.store.blobs[blob_id]).cast(StepHeader)[0]
 
 
-@inlined
-def _write_track(
-    state: BuilderState, track: Track, env: int, first: int, count: int, low: int, out: Array[Int32]
-) -> None:
-    """Write the references of `count` positions. Those before `low`, or that have not come yet, are padding."""
-    store = state.store
-    high = state.histories[env].last
-    if not track.is_obs:  # no step has been taken from the last observation
-        high -= 1
-    written = 0
-    for position in range(first, first + count):
-        is_real = low <= position <= high
-        age = 0
-        if is_real:
-            age = _record(state, env, position)[state.width]
-        for back in range(track.depth - 1, -1, -1):
-            refs = _record(state, env, position - min(back, age)).part(track.column, track.width)
-            is_present = is_real and (back <= age or not track.pads_with_zeros)
-            for blob_id in refs:
-                if is_present:
-                    retain(store, blob_id)
-                    out[written] = blob_id
-                else:
-                    out[written] = NO_BLOB
-                written += 1
-
-
-@inlined
-def _write_transition(state: BuilderState, env: int, first: int, steps: int, gamma: float, out: Bytes) -> None:
-    reward = 0.0
-    discount = 1.0
-    for position in range(first, first + steps):
-        reward += discount * _step_header(state, env, position).reward
-        discount *= gamma
-    last_step = _step_header(state, env, first + steps - 1)
-    fill_zeros(out)  # the padding between the fields is stored too
-    header = out.cast(TransitionHeader)[0]
-    header.reward = reward
-    header.terminated = last_step.terminated
-    header.truncated = last_step.truncated
-    if not last_step.terminated:
-        header.discount = discount
-
-
 @helper
-def _make_item(state: BuilderState, kind_index: int, env: int, first: int, steps: int, low: int) -> None:
+def _make_item(state: BuilderState, outbox: Outbox, env: int, first: int, steps: int, low: int) -> None:
     """Make an item of `steps` steps from position `first`. Positions before `low` are padding."""
-    kind = state.kinds[kind_index]
-    refs_start = 0
-    if kind.type == TRANSITIONS:
-        refs_start = _TRANSITION_BYTES
-    elif kind.type == EPISODES:  # each track varies in length, so the head starts with their counts
-        refs_start = 4 * kind.track_count
-    head_id = allocate(state.store, refs_start + 4 * (kind.fixed_refs + steps * kind.step_refs))
+    store = state.store
+    cutter = outbox.cutter
+    history = state.histories[env]
+    head_id = allocate(store, head_bytes(cutter, steps))
     if head_id == NO_BLOB:
         state.is_out_of_memory = True
         return
-    head = data_of(state.store.blobs[head_id])
-    refs = head.after(refs_start).cast(np.int32)
-    for number in range(kind.track_count):
-        track = state.tracks[kind.first_track + number]
-        start = first
-        count = 1
-        if track.span == AT_FIRST:
-            start = max(first, low)
-        elif track.span == AT_LAST:
-            start = first + steps
-        elif track.is_obs:
-            count = steps + 1
-        else:
-            count = steps
-        _write_track(state, track, env, start, count, low, refs)
-        written = count * track.depth * track.width
-        refs = refs.after(written)
-        if kind.type == EPISODES:
-            head.cast(np.int32)[number] = written
-    if kind.type == TRANSITIONS:
-        _write_transition(state, env, first, steps, kind.gamma, head.part(0, _TRANSITION_BYTES))
-    made = state.made[state.made_count]
-    made.head = head_id
-    made.kind = kind_index
-    made.env = env
-    state.made_count += 1
+    head = data_of(store.blobs[head_id])
+    cut = state.cut
+    cut.first = first
+    cut.steps = steps
+    cut.low = low
+    cut.high = history.last
+    cut.ring_mask = state.ring_size - 1
+    cut_item(cutter, store.blobs, _records(state, env), cut, head)
+    retain_all(store, head.after(cutter.refs_start).cast(np.int32))
+    if outbox.is_stream:
+        fill_zeros(head.part(0, cutter.header_start))  # the padding between the stamp's fields is sent too
+        stamp = head.cast(StepStamp)[0]
+        stamp.stream = state.first_stream + env
+        stamp.position = first
+        stamp.discount = _step_header(state, env, first).discount
+        stamp.first = first == history.episode_start
+    outbox.heads[outbox.count] = head_id
+    outbox.homes[outbox.count] = history.home
+    outbox.count += 1
+    state.unsent += 1
 
 
 @inlined
-def _make_last_items(state: BuilderState, kind_index: int, env: int, cursor: Cursor, low: int) -> None:
+def _make_last_items(state: BuilderState, outbox: Outbox, env: int, low: int) -> None:
     """Make the items that the end of an episode, or of the stream, cuts short."""
-    kind = state.kinds[kind_index]
+    cursor = outbox.cursors[env]
     last = state.histories[env].last
     if cursor.next >= last:
         return
-    if kind.type == TRANSITIONS:
+    if outbox.cutter.is_transition:
         for first in range(cursor.next, last):
-            _make_item(state, kind_index, env, first, last - first, low)
-    elif kind.type == EPISODES:
-        _make_item(state, kind_index, env, low, last - low, low)
-    elif kind.pad and cursor.covered < last:
-        _make_item(state, kind_index, env, cursor.next - kind.burn_in, kind.length + kind.burn_in, low)
+            _make_item(state, outbox, env, first, last - first, low)
+    elif outbox.length == WHOLE_EPISODE:
+        _make_item(state, outbox, env, low, last - low, low)
+    elif outbox.pad and cursor.covered < last:
+        _make_item(state, outbox, env, cursor.next - outbox.burn_in, outbox.length + outbox.burn_in, low)
 
 
 @inlined
 def _release_positions(state: BuilderState, env: int, before: int) -> None:
     history = state.histories[env]
     for position in range(history.oldest, before):
-        for blob_id in _record(state, env, position).part(0, state.width):
-            release(state.store, blob_id)
+        release_all(state.store, _record(state, env, position).part(0, state.width))
     history.oldest = max(history.oldest, before)
 
 
@@ -234,24 +167,23 @@ def _make_due_items(state: BuilderState, env: int, episode_is_over: bool, stream
     history = state.histories[env]
     last = history.last
     needed = last
-    for index in range(len(state.kinds)):
-        kind = state.kinds[index]
-        cursor = state.cursors[env * len(state.kinds) + index]
+    for outbox in state.outboxes:
+        cursor = outbox.cursors[env]
         low = history.episode_start
         is_over = episode_is_over
-        if kind.across_episodes:
+        if outbox.across_episodes:
             low = 0
             is_over = stream_is_over
         cursor.next = max(cursor.next, low)
-        while kind.type != EPISODES and cursor.next + kind.length <= last:
-            _make_item(state, index, env, cursor.next - kind.burn_in, kind.length + kind.burn_in, low)
-            cursor.covered = cursor.next + kind.length
-            cursor.next += kind.stride
+        while outbox.length != WHOLE_EPISODE and cursor.next + outbox.length <= last:
+            _make_item(state, outbox, env, cursor.next - outbox.burn_in, outbox.length + outbox.burn_in, low)
+            cursor.covered = cursor.next + outbox.length
+            cursor.next += outbox.stride
         if is_over:
-            _make_last_items(state, index, env, cursor, low)
+            _make_last_items(state, outbox, env, low)
             cursor.next = last + 1
         else:
-            needed = min(needed, max(cursor.next - kind.burn_in, low))
+            needed = min(needed, max(cursor.next - outbox.burn_in, low))
     first_kept = needed - state.deepest + 1
     if stream_is_over:
         first_kept = last + 1
@@ -265,10 +197,16 @@ def _truncate_episode(state: BuilderState, env: int) -> None:
     history = state.histories[env]
     history.is_running = False
     if history.last == history.episode_start:  # no step was taken, so the observation goes
-        for blob_id in _record(state, env, history.last).part(0, state.obs_width):
-            release(store, blob_id)
+        release_all(store, _record(state, env, history.last).part(0, state.obs_width))
         history.last -= 1
-    elif history.last > history.oldest:
+        return
+    for outbox in state.outboxes:
+        if outbox.is_stream:
+            outbox.ends[outbox.end_count].stream = state.first_stream + env
+            outbox.ends[outbox.end_count].position = history.last
+            outbox.end_count += 1
+            state.unsent += 1
+    if history.last > history.oldest:
         record = _record(state, env, history.last - 1)
         old = record[state.obs_width]
         new = add_blob(store, data_of(store.blobs[old]))
@@ -290,7 +228,7 @@ def _append_observation(state: BuilderState, env: int, refs: ReadOnly[Int32]) ->
             record[column] = refs[column]
         else:
             record[column] = NO_BLOB
-    record[state.width] = min(history.last - history.episode_start, _MOST_AGE)
+    record[state.width] = min(history.last - history.episode_start, MOST_AGE)
 
 
 @helper
@@ -299,6 +237,8 @@ def _start_episode(state: BuilderState, env: int, refs: ReadOnly[Int32]) -> None
     history = state.histories[env]
     history.episode_start = history.last + 1
     history.is_running = True
+    if state.spreads_episodes:
+        history.home += 1
     _append_observation(state, env, refs)
 
 
@@ -307,8 +247,7 @@ def _take_step(state: BuilderState, env: int, refs: ReadOnly[Int32]) -> None:
     history = state.histories[env]
     if not history.is_running:  # no reset came, so the last episode's final observation starts this one
         final = _record(state, env, history.last).part(0, state.obs_width)
-        for blob_id in final:
-            retain(state.store, blob_id)
+        retain_all(state.store, final)
         _start_episode(state, env, final)
     record = _record(state, env, history.last)
     for column in range(state.obs_width, state.width):
@@ -320,31 +259,76 @@ def _take_step(state: BuilderState, env: int, refs: ReadOnly[Int32]) -> None:
     history.is_running = not has_ended
     _append_observation(state, env, refs)
     _make_due_items(state, env, has_ended, False)
+    state.steps_taken += 1
+
+
+@inlined
+def _take_boundary(state: BuilderState, env: int, refs: ReadOnly[Int32], is_end: bool) -> None:
+    """A reset, or the end of the env's stream."""
+    was_running = state.histories[env].is_running
+    if was_running:
+        _truncate_episode(state, env)
+    if was_running or is_end:
+        _make_due_items(state, env, was_running, is_end)
+    if not is_end:
+        _start_episode(state, env, refs)
+
+
+@inlined
+def _find_obstacle(state: BuilderState, env: int) -> int:
+    """Why one more entry of the env cannot be taken, or ALL_TAKEN."""
+    store = state.store
+    history = state.histories[env]
+    if state.unsent >= state.outbox_limit:
+        return OUTBOX_FULL
+    if history.last - history.oldest + 3 > state.ring_size:  # an entry adds up to two positions
+        return RING_FULL
+    if store.high + state.blobs_an_entry > len(store.blobs):
+        return STORE_FULL
+    if store.slab_used + state.blobs_an_entry * LARGEST_SMALL_BLOB > len(store.slab):
+        return STORE_FULL
+    return ALL_TAKEN
 
 
 @kernel
-def build(
-    state: BuilderState, envs: ReadOnly[Int32], kinds: ReadOnly[Int8], refs: Matrix[ReadOnly[Int32]], start: int
-) -> tuple[int, int]:
-    """Take over the entries' blobs from `start` on, and make items. Returns the first entry not taken, and why."""
-    for entry in range(start, len(kinds)):
-        env = envs[entry]
-        history = state.histories[env]
-        if state.made_count >= state.made_limit:
-            return entry, OUTPUT_FULL
-        if history.last - history.oldest + 3 > state.ring_size:  # an entry adds up to two positions
-            return entry, RING_FULL
-        if kinds[entry] == STEP:
-            _take_step(state, env, refs[entry])
+def build(state: BuilderState, staged: Staged) -> int:
+    """Take entries out of a block, and put the items that they complete in the outboxes. Returns why it stopped."""
+    refs = state.entry_refs
+    byte_limit = state.store.nbytes + _BYTES_AT_ONCE
+    while staged.first < staged.count and not state.is_out_of_memory:
+        entry = staged.first
+        env = cell_of(staged, ENVS, 4, entry).cast(np.int32)[0]
+        kind = cell_of(staged, KINDS, 1, entry)[0]
+        obstacle = _find_obstacle(state, env)
+        if obstacle != ALL_TAKEN:
+            return obstacle
+        if state.store.nbytes > byte_limit:
+            return OUTBOX_FULL
+        if kind != END and not add_entry_blobs(state.store, state.groups, staged, entry, env, kind, refs):
+            state.is_out_of_memory = True
+        elif kind == STEP:
+            _take_step(state, env, refs)
         else:
-            is_end = kinds[entry] == END
-            was_running = history.is_running
-            if was_running:
-                _truncate_episode(state, env)
-            if was_running or is_end:
-                _make_due_items(state, env, was_running, is_end)
-            if not is_end:
-                _start_episode(state, env, refs[entry])
-        if state.is_out_of_memory:
-            return entry + 1, OUT_OF_MEMORY
-    return len(kinds), ALL_TAKEN
+            _take_boundary(state, env, refs, kind == END)
+        staged.first += 1
+        state.entries_taken += 1
+    if state.is_out_of_memory:
+        return OUT_OF_MEMORY
+    staged.first = 0
+    staged.count = 0
+    return ALL_TAKEN
+
+
+@kernel
+def confirm(state: BuilderState, outbox: Outbox, count: int) -> None:
+    """Take the first `count` items out of the outbox, since they are in their table."""
+    for head_id in outbox.heads.part(0, count):
+        release_all(state.store, data_of(state.store.blobs[head_id]).after(outbox.cutter.refs_start).cast(np.int32))
+        release(state.store, head_id)
+    outbox.count -= count
+    for index in range(outbox.count):
+        outbox.heads[index] = outbox.heads[count + index]
+        outbox.homes[index] = outbox.homes[count + index]
+    outbox.confirmed += count
+    outbox.ticket += 1
+    state.unsent -= count

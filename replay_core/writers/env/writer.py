@@ -9,12 +9,12 @@ import numpy as np
 from replay_core.client.state import ClientState
 from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.spec import arrays
-from replay_core.spec.kinds import ItemKind
-from replay_core.storage.step_blobs import RESET, STEP
+from replay_core.spec.kinds import Episodes, ItemKind, Sequences
 from replay_core.writers.env import envs as conventions
 from replay_core.writers.env.boundaries import Boundaries, EnvStates
+from replay_core.writers.env.entries import RESET, STEP
 from replay_core.writers.env.envs import SAME_STEP, SentActions
-from replay_core.writers.env.parts import FLAG, FLOAT, Part, scalars
+from replay_core.writers.env.parts import FLAG, NO_DISCOUNT, Part, StepParts, discounts, reward_shape_of, scalars
 from replay_core.writers.env.staging import Entries, StepLog, with_resets
 
 
@@ -59,7 +59,7 @@ class EnvWriter:
         self._states = self._boundaries.at_start()
         self._sent: SentActions | None = None
         self._obs: Part | None = None
-        self._parts: list[Part] = []  # obs, action and perhaps extras, from the first step on
+        self._parts: StepParts | None = None  # from the first step on
         self._early: list[Entries] = []  # resets from before the first step, which fixes the log's fields
         self._log = StepLog(
             client,
@@ -71,6 +71,7 @@ class EnvWriter:
             timeout=timeout,
         )
         self._sender = self._log.sender
+        self._has_windows = any(isinstance(kind, (Sequences, Episodes)) for kind in items.values())
         weakref.finalize(self, self._sender.close_in_background).atexit = False
 
     def reset(self, obs: Any, *, mask: Any = None, env_ids: Any = None) -> None:
@@ -115,16 +116,21 @@ class EnvWriter:
         final_obs: Any = None,
         extras: Any = None,
         continues: Any = None,
+        discount: Any = None,
         env_ids: Any = None,
         action_ids: Any = None,
     ) -> None:
         """Record `action` and what the env returned for it: `writer.step(action, *envs.step(action))`.
+
+        A reward may have any fixed shape for each env, such as one number for each agent or objective.
 
         Args:
             final_obs: In same-step mode, the last observations of the episodes that ended, if `info` lacks them.
             extras: Any nest of arrays that belongs to the action, such as log-probabilities or recurrent state.
             continues: Marks envs whose end is followed by no reset, as at a lost life. Their next episode starts
                 from `obs`.
+            discount: The env's own discount for this step, which multiplies gamma; 1 if left out. Windows have a field
+                for it if the first step gives one.
             env_ids: The env of each row, when only some envs have stepped. An env's first row, if it was never reset,
                 is its first observation.
             action_ids: The envs that `action` and `extras` were sent to, if those are not `env_ids`, as in an async
@@ -135,7 +141,8 @@ class EnvWriter:
         sent_to = None
         if env_ids is not None or action_ids is not None or (type(info) is dict and "env_id" in info):
             envs, lead, sent_to = self._route(info, env_ids, action_ids)
-        self._write(envs, lead, sent_to, action, obs, reward, terminated, truncated, info, final_obs, extras, continues)
+        results = (reward, terminated, truncated, discount, continues)
+        self._write(envs, lead, sent_to, action, extras, obs, results, info, final_obs)
 
     def steps(
         self,
@@ -149,14 +156,15 @@ class EnvWriter:
         final_obs: Any = None,
         extras: Any = None,
         continues: Any = None,
+        discount: Any = None,
     ) -> None:
         """The same as T calls of `step`, for arguments with a leading time axis, as a jitted scan returns them."""
         reward = arrays.to_numpy(reward, "reward")
         if reward.ndim <= len(self._lead):
             raise SignatureError(f"reward has shape {reward.shape}, but steps() needs a time axis before {self._lead}")
         if len(reward):
-            arguments = (action, obs, reward, terminated, truncated, info, final_obs, extras, continues)
-            self._write(self._all, (len(reward), *self._lead), None, *arguments)
+            results = (reward, terminated, truncated, discount, continues)
+            self._write(self._all, (len(reward), *self._lead), None, action, extras, obs, results, info, final_obs)
 
     def _ids(self, name: str, value: Any) -> np.ndarray:
         ids = arrays.to_numpy(value, name)
@@ -188,24 +196,22 @@ class EnvWriter:
         return envs, (len(envs),), None
 
     def _write(
-        self, envs: np.ndarray, lead: tuple[int, ...], sent_to: np.ndarray | None, action: Any, obs: Any, reward: Any,
-        terminated: Any, truncated: Any, info: Any, final_obs: Any, extras: Any, continues: Any,
+        self, envs: np.ndarray, lead: tuple[int, ...], sent_to: np.ndarray | None, action: Any, extras: Any, obs: Any,
+        results: tuple[Any, Any, Any, Any, Any], info: Any, final_obs: Any,
     ) -> None:  # fmt: skip
         """Rows are flat here: `lead` holds one or more steps of `envs`."""
+        reward, terminated, truncated, discount, continues = results
         states = self._states
         if envs is self._all and not states.all_started:
             raise InvalidInputError(f"env {states.started.argmin()} has stepped before writer.reset(obs) was called")
         action_lead = lead if sent_to is None else (len(sent_to),)
-        parts = self._parts or self._plan(obs, lead, action, extras, action_lead)
-        observed = parts[0].columns(obs, lead)
-        acted = parts[1].columns(action, action_lead)
-        if (extras is None) != (len(parts) == 2):
-            raise SignatureError("extras must be given at every step or at none")
-        if extras is not None:
-            acted += parts[2].columns(extras, action_lead)
-        reward = scalars("reward", reward, lead, FLOAT)
+        parts = self._parts or self._plan(obs, reward, discount, lead, action, extras, action_lead)
+        observed = parts.obs.columns(obs, lead)
+        acted = parts.acted(action, extras, action_lead)
+        reward = parts.rewards(reward, lead)
         terminated = scalars("terminated", terminated, lead, FLAG)
         truncated = scalars("truncated", truncated, lead, FLAG)
+        discount = NO_DISCOUNT if discount is None else self._check_discount(parts, discount, lead)
         if continues is not None:
             continues = _flags("continues", continues, lead)
         if self.autoreset != SAME_STEP and (final_obs is not None or (type(info) is dict and "final_obs" in info)):
@@ -216,32 +222,42 @@ class EnvWriter:
         )
         last = observed
         if len(restarted):
-            last = self._with_final_obs(parts[0], observed, lead, restarted, final_obs, info)
+            last = self._with_final_obs(parts.obs, observed, lead, restarted, final_obs, info)
         sent = self._sent
         if sent_to is not None:
             acted, sent = (sent or SentActions.none(len(self._all), acted)).pair(sent_to, acted, envs, is_first)
-        entries = _entries(envs, is_first, [*last, *acted, reward, terminated, truncated], restarted, observed)
+        columns = [*last, *acted, reward, terminated, truncated, discount]
+        entries = _entries(envs, is_first, columns, restarted, observed)
         self._log.append(self._early + entries, self._commit, parts, states, sent)
 
-    def _commit(self, parts: list[Part], states: EnvStates, sent: SentActions | None) -> None:
+    def _check_discount(self, parts: StepParts, discount: Any, lead: tuple[int, ...]) -> np.ndarray:
+        if self._has_windows and not parts.has_discount:
+            raise SignatureError("Sequences and Episodes have a field for discount= only if the first step gives one")
+        return discounts(discount, lead)
+
+    def _commit(self, parts: StepParts, states: EnvStates, sent: SentActions | None) -> None:
         self._states = states
         self._sent = sent
         if parts is not self._parts:
-            self._obs = parts[0]
+            self._obs = parts.obs
             self._early = []
             self._parts = parts
 
     def _plan(
-        self, obs: Any, lead: tuple[int, ...], action: Any, extras: Any, action_lead: tuple[int, ...]
-    ) -> list[Part]:
+        self, obs: Any, reward: Any, discount: Any, lead: tuple[int, ...], action: Any, extras: Any,
+        action_lead: tuple[int, ...],
+    ) -> StepParts:  # fmt: skip
         """From the first step, the parts of all steps. If that step is then refused, the next one plans anew."""
-        parts = [self._obs_part(obs, lead)]
-        parts.append(conventions.as_in_space(Part.like("action", action, action_lead), self._env))
-        if extras is not None:
-            parts.append(Part.like("extras", extras, action_lead))
+        parts = StepParts(
+            obs=self._obs_part(obs, lead),
+            action=conventions.as_in_space(Part.like("action", action, action_lead), self._env),
+            extras=None if extras is None else Part.like("extras", extras, action_lead),
+            reward_shape=reward_shape_of(reward, lead),
+            has_discount=discount is not None,
+        )
         parts = self._log.plan(parts)
         for _, _, columns in self._early:
-            for column, field, name in zip(columns, parts[0].signature.fields, parts[0].names):
+            for column, field, name in zip(columns, parts.obs.signature.fields, parts.obs.names):
                 arrays.cast(column, field.dtype, name)
         return parts
 
@@ -278,7 +294,7 @@ class EnvWriter:
 
 
 def _entries(
-    envs: np.ndarray, is_first: np.ndarray, columns: list[np.ndarray], restarted: np.ndarray, observed: list[np.ndarray]
+    envs: np.ndarray, is_first: np.ndarray, columns: list[Any], restarted: np.ndarray, observed: list[np.ndarray]
 ) -> list[Entries]:
     """An entry for each row, and after each step one for each env that it has `restarted`."""
     if len(is_first) == len(envs):

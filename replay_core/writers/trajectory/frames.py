@@ -6,11 +6,11 @@ import numpy as np
 
 from replay_core.errors import OutOfMemoryError
 from replay_core.storage.stacks import StackWriter
-from replay_core.storage.step_blobs import STEP
 from replay_core.storage.store import BlobStore
 from replay_core.writers.trajectory.history import Cell, Kind
 
-_SMALLEST_IMAGE, _DEEPEST_STACK = 1600, 16
+_SMALLEST_IMAGE = 1600
+_DEEPEST_STACK = 16
 
 
 def count_frames(kind: Kind) -> int:
@@ -34,9 +34,9 @@ class FrameCoder:
         self._stacks = StackWriter(store, 1, self._depth, math.prod(kind.shape) // self._depth, is_coded=True)
 
     def add(self, cells: list[Cell]) -> None:
-        count, data = len(cells), np.frombuffer(b"".join([cell.data for cell in cells]), np.uint8)
-        refs = np.zeros((count, 2 * self._depth), np.int32)
-        if not self._stacks.add(data, np.zeros(count, np.int32), np.full(count, STEP, np.int8), refs, 0):
+        data = np.frombuffer(b"".join([cell.data for cell in cells]), np.uint8)
+        refs = np.zeros((len(cells), 2 * self._depth), np.int32)
+        if not self._stacks.add(data, refs):
             raise OutOfMemoryError(f"no memory for {len(data)} more bytes of frames")
         for cell, own in zip(cells, refs):
             cell.refs = own.tobytes()

@@ -34,7 +34,7 @@ class Cell:
         self.owner = owner  # the writer's packer, and None once the cell has expired
         self.column = column  # the same object for all the cells of a column
         self.used = False  # whether an item refers to it
-        self.refs: bytes | None = None  # its rows' int32 ids, once the sender's thread has stored it
+        self.refs: bytes | None = None  # its blobs' int32 ids, once the sender's thread has stored it
         self.casts: dict[np.dtype, Cell] | None = None
 
     @property
@@ -66,7 +66,7 @@ class Cell:
         return self.casts[dtype]
 
 
-Retired = dict[Cell, None]  # cells whose rows can go, in order and each once
+Retired = dict[Cell, None]  # cells whose blobs can go, in order and each once
 
 
 def snapshot(value: Any, name: str) -> tuple[Kind, Any]:

@@ -16,7 +16,8 @@ from replay_core.storage.layout import FRAME, RAW, TEXT, VARYING, Layout, Place
 from replay_core.writers.trajectory.frames import count_frames
 from replay_core.writers.trajectory.history import Cell, Kind, TrajectoryColumn
 
-_SQUEEZED, _MOST_PLANS = -1, 4096
+_SQUEEZED = -1
+_MOST_PLANS = 4096
 
 
 class Plan:
@@ -31,23 +32,30 @@ class Plan:
         self.nbytes = signature.nbytes
         if self.nbytes > MAX_ITEM_BYTES:
             raise InvalidInputError(f"an item may take {MAX_ITEM_BYTES} bytes, but this one takes {self.nbytes}")
-        places, tracks, counts = [], [1], []  # the first track holds the episode's row
+        places = []
+        tracks = [1]  # the first holds the episode's blob
+        counts = []
         for index, (kind, steps) in enumerate(forms):
-            elements, wanted = math.prod(kind.shape), target.signature.fields[index] if target.signature else None
+            elements = math.prod(kind.shape)
+            wanted = target.signature.fields[index] if target.signature else None
             if wanted and not shape_fits(fields[index].shape, wanted.shape):
                 name = describe(signature.names[index])
                 raise SignatureError(f"{name} has shape {fields[index].shape}, expected {wanted.shape}")
             if arrays.is_text(kind.dtype):
-                place, refs = Place(len(tracks), TEXT, 0, 0), elements
+                place = Place(len(tracks), TEXT, 0, 0)
+                refs = elements
             elif frames := count_frames(kind):
-                place, refs = Place(len(tracks), FRAME, 0, elements // frames), 2 * frames
+                place = Place(len(tracks), FRAME, 0, elements // frames)
+                refs = 2 * frames
             else:
-                place, refs = Place(len(tracks), RAW, 0, elements * kind.dtype.itemsize), min(elements, 1)
+                place = Place(len(tracks), RAW, 0, elements * kind.dtype.itemsize)
+                refs = min(elements, 1)
             places.append(place)
             tracks.append(refs * abs(steps))
             if wanted and refs and steps != _SQUEEZED and wanted.shape[0] is None:  # one layout for all lengths
                 counts.append(tracks[-1])
-                tracks[-1], fields[index] = VARYING, Field((None, *kind.shape), kind.dtype)
+                tracks[-1] = VARYING
+                fields[index] = Field((None, *kind.shape), kind.dtype)
         self.counts = np.array(counts, np.int32).tobytes()  # what a head holds before its references
         self.layout = target.intern(Layout(Signature(node, fields), places, tracks, episodic=True))
 
@@ -56,7 +64,10 @@ class Target:
     """A table, as one writer knows it."""
 
     def __init__(self, rules: TableRules, owner: object) -> None:
-        self.name, self.rules, self.signature, self._owner = rules.info.name, rules, rules.signature, owner
+        self.name = rules.info.name
+        self.rules = rules
+        self.signature = rules.signature
+        self._owner = owner
         self.may_block = rules.info.limiter.may_block_inserts
         self._plans: dict[Any, Plan] = {}
         self._layouts: dict[str, Layout] = {}
@@ -75,7 +86,8 @@ class Target:
             node, columns = tree.flatten(item)
         cells = [episode]
         forms = []
-        owner, fields = self._owner, self.signature and self.signature.fields
+        owner = self._owner
+        fields = self.signature and self.signature.fields
         for index, column in enumerate(columns):
             if not isinstance(column, TrajectoryColumn) or not column._cells:
                 raise _not_steps(self._name(item, index), column)

@@ -1,4 +1,4 @@
-"""Staging a trajectory writer's items, and turning them into rows on the sender's thread."""
+"""Staging a trajectory writer's items, and turning them into blobs on the sender's thread."""
 
 import functools
 import itertools
@@ -30,8 +30,8 @@ _ITEM_BYTES = 256
 class Packer:
     """The half of a writer that the sender's thread refers to, so that the other half can be collected.
 
-    A cell gets its rows when the first item that uses it is packed, and keeps them until it is `retired`. Retired cells
-    travel with the items staged before them, so no item outlives its rows and no cell is stored twice.
+    A cell gets its blobs when the first item that uses it is packed, and keeps them until it is `retired`. Such cells
+    travel with the items staged before them, so no item outlives its blobs and no cell is stored twice.
     """
 
     def __init__(self, client: ClientState, admission: Admission, max_buffer_bytes: int, timeout: float | None) -> None:
@@ -108,7 +108,7 @@ class Packer:
                 images.setdefault((cell.column, cell.kind), []).append(cell)
             else:
                 plain.append(cell)
-        ids = self._add_rows([cell.data for cell in plain]).tobytes()
+        ids = self._add_blobs([cell.data for cell in plain]).tobytes()
         for start, cell in zip(range(0, len(ids), 4), plain):
             cell.refs = ids[start : start + 4]
         for (column, kind), frames in images.items():
@@ -122,16 +122,16 @@ class Packer:
             coder = self._coders[column] = FrameCoder(self._worker.store, kind)
         return coder
 
-    def _add_rows(self, rows: list[bytes]) -> np.ndarray:
-        if not rows:
+    def _add_blobs(self, blobs: list[bytes]) -> np.ndarray:
+        if not blobs:
             return NO_INT32
-        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-        return self._worker.store.add(np.frombuffer(b"".join(rows), np.uint8), lengths)
+        lengths = np.fromiter(map(len, blobs), np.int64, len(blobs))
+        return self._worker.store.add(np.frombuffer(b"".join(blobs), np.uint8), lengths)
 
     def _put(self, items: list[Item]) -> None:
         plans, selections, priorities = zip(*items)
         join: Any = b"".join
-        heads = self._add_rows([plan.counts + join([c.refs for c in cells]) for plan, cells in zip(plans, selections)])
+        heads = self._add_blobs([plan.counts + join([c.refs for c in cells]) for plan, cells in zip(plans, selections)])
         layouts = {layout: index for index, layout in enumerate(dict.fromkeys(plan.layout for plan in plans))}
         layout_of = np.array([layouts[plan.layout] for plan in plans], np.int32) if len(layouts) > 1 else NO_INT32
         view = ItemView(self._worker.store.blobs, heads, list(layouts), layout_of)

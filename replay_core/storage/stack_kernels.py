@@ -1,27 +1,11 @@
-"""Turning a writer's staged columns into blobs.
+"""Storing stacks of frames as blobs, and choosing between a key and a delta for each new frame."""
 
-The writer stages *entries*, each of one env and of one of the kinds below. Each kernel here fills some columns of
-`refs`, which has a line for each entry, with blobs of one use each. It returns False if memory ran out.
-"""
-
-from replay_core.jit import Array, Bytes, Int8, Int32, Matrix, ReadOnly, ReadOnlyBytes, Record, helper, inlined, kernel
-from replay_core.jit.memory import are_equal, bytes_at, copy, copy_long
+from replay_core.jit import Array, Bytes, Int32, Matrix, ReadOnly, ReadOnlyBytes, Record, helper, inlined, kernel
+from replay_core.jit.memory import are_equal, copy_long
 from replay_core.storage.blobs import NO_BLOB, StoreState, add_blob, allocate, data_of, release, release_all, retain
 from replay_core.storage.frames import count_flagged, delta_bytes, encode
 
-STEP = 0  # an action, and what followed it
-RESET = 1  # the first observation of an episode
-END = 2  # the end of the env's stream
 _FRAMES_BETWEEN_TRIALS = 32  # where keys have not helped, a new one is tried this often
-
-
-class StagedField(Record):
-    """A staged column, and where its cells go."""
-
-    address: int
-    nbytes: int
-    cell_bytes: int
-    offset: int  # in the blob
 
 
 class FrameRun(Record):
@@ -42,36 +26,6 @@ class StackState(Record):
     runs: Array[FrameRun]  # by env
     last_stacks: Bytes  # env after env
     last_refs: Array[Int32]  # env after env
-
-
-@inlined
-def _has_data(kind: int, is_obs: bool) -> bool:
-    return kind == STEP or (is_obs and kind == RESET)
-
-
-@kernel
-def add_packed(
-    store: StoreState,
-    fields: ReadOnly[StagedField],
-    size: int,
-    kinds: ReadOnly[Int8],
-    is_obs: bool,
-    refs: Matrix[Array[Int32]],
-    column: int,
-) -> bool:
-    """Pack each entry's fields into one blob of `size` bytes."""
-    for entry in range(len(kinds)):
-        if not _has_data(kinds[entry], is_obs):
-            continue
-        blob_id = allocate(store, size)
-        if blob_id == NO_BLOB:
-            return False
-        refs[entry][column] = blob_id
-        data = data_of(store.blobs[blob_id])
-        for field in fields:
-            cell = bytes_at(field.address, field.nbytes).part(entry * field.cell_bytes, field.cell_bytes)
-            copy(data.after(field.offset), cell)
-    return True
 
 
 @inlined
@@ -136,8 +90,13 @@ def _share(store: StoreState, out: Array[Int32], source: ReadOnly[Int32]) -> Non
         retain(store, source[index])
 
 
-@inlined
-def _add_stack(store: StoreState, state: StackState, env: int, stack: ReadOnlyBytes, refs: Array[Int32]) -> bool:
+@helper
+def add_stack(store: StoreState, state: StackState, env: int, stack: ReadOnlyBytes, refs: Array[Int32]) -> bool:
+    """Fill `refs` with blobs of one use each. Returns False if memory ran out.
+
+    A frame that equals its neighbour, or one of the env's last stack, shares its blobs. Bytes are compared, so the
+    result is exact however the env stacks.
+    """
     size = state.frame_bytes
     width = len(refs) // state.depth
     run = state.runs[env]
@@ -167,26 +126,10 @@ def _add_stack(store: StoreState, state: StackState, env: int, stack: ReadOnlyBy
 
 
 @kernel
-def add_stacks(
-    store: StoreState,
-    state: StackState,
-    stacks: ReadOnlyBytes,
-    envs: ReadOnly[Int32],
-    kinds: ReadOnly[Int8],
-    refs: Matrix[Array[Int32]],
-    column: int,
-) -> bool:
-    """Store each entry's stack of observed frames.
-
-    A frame that equals its neighbour, or one of the env's last stack, shares its blobs. Bytes are compared, so the
-    result is exact however the env stacks.
-    """
+def add_stacks(store: StoreState, state: StackState, stacks: ReadOnlyBytes, refs: Matrix[Array[Int32]]) -> bool:
+    """`add_stack` for consecutive stacks of the first env."""
     stack_bytes = state.depth * state.frame_bytes
-    width = len(state.last_refs) // len(state.runs)
-    for entry in range(len(kinds)):
-        if not _has_data(kinds[entry], True):
-            continue
-        stack = stacks.part(entry * stack_bytes, stack_bytes)
-        if not _add_stack(store, state, envs[entry], stack, refs[entry].part(column, width)):
+    for index in range(len(refs)):
+        if not add_stack(store, state, 0, stacks.part(index * stack_bytes, stack_bytes), refs[index]):
             return False
     return True

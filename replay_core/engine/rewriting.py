@@ -1,0 +1,112 @@
+"""`update`: writing new values into stored fields. The engine holds its lock around every call here."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from replay_core.engine import mutation, sampling
+from replay_core.engine.sampling import FOUND_LINES, LAYOUT
+from replay_core.engine.steps import view_kernels
+from replay_core.engine.steps.store import StepStore
+from replay_core.engine.table import LiveTable
+from replay_core.errors import InvalidInputError, OutOfMemoryError, SignatureError
+from replay_core.protocol.calls import FieldValues, Update
+from replay_core.protocol.sample_info import INFO_LINES
+from replay_core.spec import arrays
+from replay_core.spec.tree import describe
+from replay_core.storage.layout import INLINE, TEXT, Layout
+
+_NO_MASK = np.empty(0, bool)
+_NO_MEMORY = "no memory to write fields while a checkpoint is written; some of the values are in"
+
+
+def plan_rewrite(table: LiveTable, update: Update) -> Callable[[], int]:
+    """Check everything, and return what writes the values. That may run twice, and counts the live keys."""
+    table.check_view(update.view)
+    if table.steps is not None:
+        return _plan_for_steps(table, table.steps, update)
+    return _plan_for_items(table, update)
+
+
+def _as_stored(field: FieldValues, count: int, shape: Any, dtype: np.dtype) -> np.ndarray:
+    if field.values.shape != (count, *shape):
+        raise SignatureError(f"{describe(field.name)} has shape {field.values.shape}, expected {(count, *shape)}")
+    return arrays.as_bytes(arrays.cast(field.values, dtype, field.name))
+
+
+def _plan_for_steps(table: LiveTable, steps: StepStore, update: Update) -> Callable[[], int]:
+    keys = update.keys
+    writes = []
+    for field in update.fields:
+        stored = steps.nodes.mutable.get(field.name)
+        if stored is None:
+            raise InvalidInputError(
+                f"{describe(field.name)} cannot be written: rc.Steps(mutable=...) names {list(steps.nodes.mutable)}"
+            )
+        write, shape = steps.views.get(update.view).plan_write(stored)
+        values = _as_stored(field, len(keys), shape, stored.spec.dtype)
+        mask = _NO_MASK
+        if field.mask is not None and len(shape) > len(stored.spec.shape):
+            if field.mask.shape != (len(keys), shape[0]):
+                raise SignatureError(f"the mask has shape {field.mask.shape}, expected {(len(keys), shape[0])}")
+            mask = np.ascontiguousarray(field.mask).reshape(-1)
+        writes.append((write, values, mask))
+
+    def rewrite() -> int:
+        live = 0
+        view = steps.views.get(update.view)
+        for write, values, mask in writes:
+            if table.store.state.frozen:
+                table.store.reserve(*steps.room_for(len(keys) * len(write.offsets)))
+            live, had_memory = view_kernels.write_field(steps.state, view.state, write, keys, values, mask)
+            if not had_memory:
+                raise OutOfMemoryError(_NO_MEMORY)
+        return live
+
+    return rewrite
+
+
+def _plan_for_items(table: LiveTable, update: Update) -> Callable[[], int]:
+    keys = update.keys
+    layout_ids = list(table.layouts)
+    if len(layout_ids) > 1:
+        found = np.empty((FOUND_LINES, len(keys)), np.int32)
+        live = sampling.look_up(table.state, keys, False, np.empty((INFO_LINES, len(keys)), np.int64), found)
+        layout_ids = np.unique(found[LAYOUT, :live]).tolist()
+    writes = [
+        [_plan_field(table.layouts[layout_id], field, len(keys)) for field in update.fields] for layout_id in layout_ids
+    ]
+
+    def rewrite() -> int:
+        live = 0
+        for layout_id, fields in zip(layout_ids, writes):
+            count = 0
+            for offset, values in fields:
+                if table.store.state.frozen:
+                    table.store.reserve(len(keys), table.store.state.nbytes * len(keys))
+                count, had_memory = mutation.overwrite(table.state, keys, layout_id, offset, values)
+                if not had_memory:
+                    raise OutOfMemoryError(_NO_MEMORY)
+            live += count
+        return live
+
+    return rewrite
+
+
+def _plan_field(layout: Layout, field: FieldValues, count: int) -> tuple[int, np.ndarray]:
+    """Where the field lies in a head, and the bytes to put there."""
+    signature = layout.signature
+    if field.name not in signature.names:
+        raise SignatureError(f"there is no field {field.name!r}; the fields are {list(signature.names)}")
+    index = signature.names.index(field.name)
+    place = layout.places[index]
+    spec = signature.fields[index]
+    if place.codec == TEXT or None in spec.shape:
+        raise InvalidInputError(f"{describe(field.name)} cannot be written, since its size varies")
+    if place.track != INLINE:
+        raise InvalidInputError(
+            f"{describe(field.name)} cannot be written, since a writer's items share it. "
+            "Write the steps as rc.Steps(mutable=...) instead"
+        )
+    return place.offset, _as_stored(field, count, spec.shape, spec.dtype)

@@ -1,0 +1,103 @@
+"""The steps of one table. The engine holds its lock around every call here."""
+
+import weakref
+
+import numpy as np
+
+from replay_core.engine.index.arrays import Slots
+from replay_core.engine.index.state import RETIRED, TableState
+from replay_core.engine.sampling import HEAD, SLOT
+from replay_core.engine.steps import streams, view_kernels
+from replay_core.engine.steps.intake import IntakePlan
+from replay_core.engine.steps.nodes import NodeFormat
+from replay_core.engine.steps.streams import POSITION_MASK, StepsState, Stream
+from replay_core.engine.steps.views import ReadyView, Views
+from replay_core.errors import InvalidInputError, OutOfMemoryError
+from replay_core.storage.buffers import allocate
+from replay_core.storage.cutters import STORED_PREFIX
+from replay_core.storage.layout import Layout
+from replay_core.storage.packed import ItemView
+from replay_core.storage.pages import grown, lazy_zeros
+from replay_core.storage.reading import check_batch_bytes
+from replay_core.storage.store import BlobStore
+from replay_core.sync import complete
+
+_BUCKETS = 2**16
+_NODES_A_STEP = 3  # its own, its episode's first, and a copy of the last episode's last
+
+
+class StepStore:
+    def __init__(self, nodes: NodeFormat, layout_id: int, table: TableState, slots: Slots, store: BlobStore) -> None:
+        """`layout_id` is the engine's for the nodes."""
+        self.nodes = nodes
+        self.views = Views(nodes)
+        self._slots = slots
+        self._store = store
+        self.state = StepsState(
+            table=table,
+            stream_high=1,
+            buckets=lazy_zeros(_BUCKETS, np.int32),
+            node_layout=layout_id,
+            version_offset=nodes.version_offset,
+            random=~table.random,
+        )
+        self._switch_streams(np.zeros(16, Stream.dtype))
+        self._switch_later(np.zeros(0, np.int32))
+        weakref.finalize(self, streams.free_buffers, self.state).atexit = False
+
+    def _switch_streams(self, array: np.ndarray) -> None:
+        self.state.streams = array
+        self.streams = array
+
+    def _switch_later(self, array: np.ndarray) -> None:
+        self.state.later = array
+        self._later = array
+
+    def plan_intake(self, transition: Layout) -> IntakePlan:
+        """How a writer's steps become nodes. Their fields have been checked against the table's."""
+        nodes = self.nodes if transition.text == self.nodes.transition.text else NodeFormat(transition)
+        if conflict := self.nodes.conflict(nodes):
+            raise InvalidInputError(conflict)
+        return nodes.intake
+
+    def reserve(self, count: int) -> None:
+        """Make room for `count` more steps, once the table has slots for them."""
+        high = self.state.stream_high
+        if high + count > len(self.streams):
+            complete(self._switch_streams, grown(self.streams[:high], 2 * (high + count)))
+        if len(self._later) < len(self._slots.items):
+            used = self._later[: self.state.table.high]
+            complete(self._switch_later, grown(used, len(self._slots.items)))
+
+    def room_for(self, count: int) -> tuple[int, int]:
+        """The blobs, and their bytes, that so many steps may add."""
+        return _NODES_A_STEP * count, _NODES_A_STEP * count * self.nodes.intake.node_bytes
+
+    def end_episodes(self, ends: np.ndarray) -> None:
+        self._store.reserve(*self.room_for(len(ends)))
+        if not streams.end_episodes(self.state, ends):
+            raise OutOfMemoryError("no memory to end an episode while a checkpoint is written")
+
+    def cut(self, view: ReadyView, found: np.ndarray, count: int) -> ItemView:
+        """The first `count` steps in `found`, as the view shows them."""
+        store = self._store
+        nbytes = count * view.state.head_bytes
+        check_batch_bytes(nbytes)
+        store.reserve(count, 0, is_scratch=True)
+        scratch = allocate(nbytes)
+        if view.shows_all and count:
+            self._describe_stored(
+                found[SLOT, :count], np.ndarray(count, STORED_PREFIX, scratch, 0, view.state.head_bytes)
+            )
+        view_kernels.cut_found(self.state, view.state, found, count, scratch)
+        return ItemView(store.blobs, found[HEAD, :count], view.layouts, owner=scratch)
+
+    def _describe_stored(self, slots: np.ndarray, out: np.ndarray) -> None:
+        items = self._slots.items[slots]
+        own = self.streams[items["layout"]]
+        out["stream"] = own["name"]
+        out["position"] = own["oldest"] + ((items["head"] - own["oldest"]) & POSITION_MASK)
+        out["deleted"] = items["older"] == RETIRED
+
+    def clear(self) -> None:
+        streams.evict_all(self.state)

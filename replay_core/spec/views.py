@@ -1,0 +1,136 @@
+"""Views: what a draw from a table of `Steps` makes of each step that it draws."""
+
+import functools
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from replay_core.errors import InvalidInputError
+from replay_core.limits import MAX_FIELDS, MAX_LAYOUT_CHARS, MAX_WINDOW_STEPS, check_float, check_int
+from replay_core.spec.kinds import ItemKind, Sequences, Transitions
+
+_MAX_OFFSETS = 2**16  # of one field
+
+
+@dataclass(frozen=True)
+class Window:
+    """Chosen fields at chosen offsets from the drawn step, such as two observations and a chunk of actions.
+
+    Each field gets an axis of its offsets. `mask` has an entry for each name in `fields`, which is false where the
+    offset lies outside the episode or the table. `obs` also reaches an episode's final observation.
+
+    Args:
+        fields: For a path or a group, its offsets: `{"obs": [-1, 0], "action": range(50)}`.
+        pad: What stands where `mask` is false: the nearest step's value ("edge"), or "zeros".
+    """
+
+    fields: Mapping[str, Iterable[int]]
+    _: KW_ONLY
+    pad: str = "edge"
+
+    def __post_init__(self) -> None:
+        fields = self.fields
+        if not isinstance(fields, Mapping) or not 0 < len(fields) <= MAX_FIELDS:
+            raise InvalidInputError(f"a Window takes a dict such as {{'obs': [-1, 0]}}, got {fields!r:.200}")
+        if self.pad not in ("edge", "zeros"):
+            raise InvalidInputError(f"pad must be 'edge' or 'zeros', got {self.pad!r}")
+        object.__setattr__(self, "fields", {path: _offsets(path, offsets) for path, offsets in fields.items()})
+
+
+def _offsets(path: str, offsets: Any) -> tuple[int, ...]:
+    if not isinstance(path, str):
+        raise InvalidInputError(f"a Window names fields by paths such as 'obs/pixels', got {path!r}")
+    if not hasattr(offsets, "__len__") or not 0 < len(offsets) <= _MAX_OFFSETS:
+        raise InvalidInputError(f"{path!r} needs a list or range of 1 to {_MAX_OFFSETS} offsets, got {offsets!r:.200}")
+    return tuple(check_int(f"an offset of {path!r}", each, -MAX_WINDOW_STEPS, MAX_WINDOW_STEPS) for each in offsets)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hindsight:
+    """A one-step transition whose goal may be replaced by one that its episode reached.
+
+    Args:
+        achieved: The path of the goal that an observation has reached.
+        desired: The path of the goal that was set. It is replaced in `obs` and in `next_obs`.
+        reward: `reward(achieved, goal)` gives the rewards of the replaced rows. It is called on arrays, in the client.
+        share: The chance that a row's goal is replaced.
+        strategy: The new goal is what a step achieved: a random one from this to the episode's last ("future"), or
+            that last one ("final").
+        gamma: As for `Transitions`.
+    """
+
+    reward: Callable[[Any, Any], Any]
+    achieved: str = "obs/achieved_goal"
+    desired: str = "obs/desired_goal"
+    share: float = 0.8
+    strategy: str = "future"
+    gamma: float = 0.99
+
+    def __post_init__(self) -> None:
+        if not callable(self.reward):
+            raise InvalidInputError(f"reward must be a function of (achieved, goal), got {self.reward!r}")
+        if not isinstance(self.achieved, str) or not isinstance(self.desired, str):
+            raise InvalidInputError(f"achieved and desired must be paths, got {self.achieved!r} and {self.desired!r}")
+        if self.strategy not in ("future", "final"):
+            raise InvalidInputError(f"strategy must be 'future' or 'final', got {self.strategy!r}")
+        object.__setattr__(self, "share", check_float("share", self.share, 0, 1))
+        object.__setattr__(self, "gamma", check_float("gamma", self.gamma, 0, 1))
+
+
+@dataclass(frozen=True)
+class StoredSteps:
+    """For exports: every step, drawable or not, with its stream, its position there, and its own discount."""
+
+
+View = Transitions | Sequences | Window | Hindsight
+_SETTINGS: dict[Any, tuple[str, ...]] = {
+    Transitions: ("n_step", "gamma"),
+    Sequences: ("length", "burn_in", "across_episodes", "first_only"),
+    Window: ("fields", "pad"),
+    Hindsight: ("achieved", "desired", "share", "strategy", "gamma"),
+    StoredSteps: (),
+}
+_BY_NAME = {cls.__name__: cls for cls in _SETTINGS}
+
+
+def describe_view(view: View | StoredSteps | None) -> str:
+    """The JSON text by which a service is told a view. It is empty for the table's default."""
+    if view is None:
+        return ""
+    cls = next((cls for cls in _SETTINGS if isinstance(view, cls)), None)
+    if cls is None:
+        raise InvalidInputError(f"view must be rc.Transitions, rc.Sequences, rc.Window or rc.Hindsight, got {view!r}")
+    if isinstance(view, ItemKind):
+        _refuse_write_time_options(view)
+    return json.dumps([cls.__name__, {name: getattr(view, name) for name in _SETTINGS[cls]}], default=bool)
+
+
+def _refuse_write_time_options(view: ItemKind) -> None:
+    if view.frame_stack is not None or view.stacked or view.stack_padding != "first" or view.priority is not None:
+        raise InvalidInputError(
+            "frame_stack, stack_padding, stacked and priority are chosen when steps are written: give them to rc.Steps"
+        )
+    if isinstance(view, Sequences) and (view.stride not in (1, view.length) or not view.pad):
+        raise InvalidInputError("every step starts a padded window, so a Sequences view takes neither stride nor pad")
+
+
+@functools.lru_cache(maxsize=64)
+def parse_view(text: str) -> View | StoredSteps:
+    """The inverse of `describe_view`, safe on any input. A `Hindsight` lacks its client's reward function."""
+    if not text:
+        return Transitions()
+    if len(text) > MAX_LAYOUT_CHARS:
+        raise InvalidInputError(f"the view's description is longer than {MAX_LAYOUT_CHARS} characters")
+    try:
+        name, settings = json.loads(text)
+        cls = _BY_NAME[name]
+        if settings.keys() != set(_SETTINGS[cls]):
+            raise KeyError(f"its settings are {list(settings)}")
+        if cls is Hindsight:
+            settings["reward"] = NotImplementedError
+        return cls(**settings)
+    except InvalidInputError:
+        raise
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise InvalidInputError(f"the service does not know the view {text:.200}: {error!r:.200}") from None
