@@ -51,6 +51,10 @@ for name in ("t.h5", "t.parquet"):
     rc.export(client, "t", name)
     assert rc.load(rc.local([rc.Table("t", 10)]), "t", name) == 4
 """,
+    "video": f"""
+root = {str(ROOT / "tests" / "datasets" / "recorded" / "lerobot-v3")!r}
+assert rc.load(rc.local([rc.Table("t", 20)]), "t", root, item=rc.Transitions()) == 12
+""",
     "metrics": "rc.Server([rc.Table('t', 10)], metrics_port=0).stop()",
 }
 

@@ -21,6 +21,8 @@ _LISTED_NAMES = 40
 
 def leaves_of(nest: Any) -> dict[str, Any]:
     """The columns by their paths."""
+    if type(nest) in (np.ndarray, Rows):  # a dataset of short episodes asks this very often
+        return {"": nest}
     node, leaves = tree.flatten(nest)
     return dict(zip(map(tree.path_name, node.paths()), leaves))
 
@@ -74,6 +76,8 @@ def look_up(nest: Any, path: str) -> Any:
     """The column or group at a path such as "infos/goal", or None."""
     if not path:
         return nest
+    if type(nest) is dict and path in nest:
+        return nest[path]
     children = children_of(nest)
     if path in children:
         return children[path]

@@ -1,5 +1,6 @@
 """Which column plays which part in a step. A role's columns are given as a path, or as a nest of paths."""
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -36,6 +37,7 @@ END_ROLES = ("terminated", "truncated", "done", "not_done", "first", "last", "ep
 ROLES = ("obs", "action", "reward", "next_obs", *END_ROLES, "extras", "ignore")
 
 
+@functools.lru_cache(maxsize=4096)
 def _plain(name: str) -> str:
     return re.sub(r"[\s_.-]", "", name.lower()).removesuffix("s")
 
@@ -146,6 +148,9 @@ def _require(data: Any, roles: Mapping[str, Any], role: str) -> None:
 
 
 def _add_other_spellings(data: Any, free: Mapping[str, Any], roles: dict[str, Any], settled: set[str]) -> None:
+    spelt = {_plain(key) for key in free}
+    if not any(spelt.intersection(spellings) for spellings in _OTHER_SPELLINGS.values()):
+        return
     steps = columns.count_rows({"action": columns.select(data, roles["action"])})
     usable = {
         key: column

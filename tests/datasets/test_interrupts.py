@@ -2,6 +2,7 @@
 
 import signal
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,13 +16,14 @@ from tests.interrupts import tracing
 class Signal(tracing.Interrupt):
     """Goes through the signal's handler, which a load replaces for a while, and stops at each line only once."""
 
-    def __init__(self, seen):
+    def __init__(self, seen, files):
         super().__init__(0)
+        self._files = files
         self._seen = seen
 
     def _on_line(self, frame, event, argument):
         where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-        is_ours = "/datasets/" in where or "/offline.py" in where
+        is_ours = any(name in where for name in self._files)
         if event == "line" and is_ours and self.where is None and where not in self._seen:
             self._seen.add(where)
             self.where = where
@@ -29,11 +31,11 @@ class Signal(tracing.Interrupt):
         return self._on_line
 
 
-def at_each_line(trial):
+def at_each_line(trial, files=("/datasets/", "/offline.py")):
     seen = set()
     trial(lambda function, *arguments, **options: function(*arguments, **options))
     while True:
-        interrupt = Signal(seen)
+        interrupt = Signal(seen, files)
         try:
             trial(interrupt.call)
         except BaseException as error:
@@ -56,6 +58,19 @@ def test_a_load_is_whole_or_absent(tmp_path, item, count):
             client.clear("t")
 
         at_each_line(trial)
+
+
+def test_a_packed_load_is_whole_or_absent_and_leaves_no_blob_behind():
+    path = Path(__file__).parent / "fixtures" / "stacks-v2.npz"
+    with local() as client:
+
+        def trial(call):
+            loaded = call(rc.load, client, "t", path)
+            assert client.info("t").size == 38 or (loaded is None and client.info("t").size == 0)
+            client.clear("t")
+            assert client.info("t").service_rows == 0
+
+        at_each_line(trial, ("/loading.py", "/intake.py", "/interrupts.py"))
 
 
 @pytest.mark.parametrize("suffix", [".npz", ".h5", ".parquet"])
