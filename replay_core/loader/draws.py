@@ -43,8 +43,8 @@ class Draws:
     ) -> tuple[SampleInfo | MixedInfo, Block]:
         if not self._checked:
             self._check_tables(deadline)
-        is_new_view = self._change_view(view)
-        held = self._await_read_ahead(deadline)
+        is_new_view = view != self._view and self._change_view(view)
+        held = self._read_ahead and self._await_read_ahead(self._read_ahead, deadline)
         requests = self._plain
         reads_ahead = self._prefetch and not is_new_view  # a view that changes at every batch would waste it
         if reads_ahead:
@@ -61,7 +61,10 @@ class Draws:
         self._read_ahead = None  # a candidate is claimed once
         info = self._describe(parts, beta)
         is_whole = len(parts) == 1 and parts[0].places is None
-        block = batches.join(info, parts[0].data if is_whole else self._place(parts, held))
+        if is_whole and len(parts[0].data) == 1 and parts[0].data[0].rows is None:
+            (block,) = parts[0].data
+        else:
+            block = batches.join(info, parts[0].data if is_whole else self._place(parts, held))
         if reads_ahead:
             candidates = {request.table: part.ahead for request, part in zip(requests, parts) if part.ahead is not None}
             if candidates:
@@ -73,20 +76,15 @@ class Draws:
         return info, block
 
     def _change_view(self, view: str) -> bool:
-        """Returns whether the last batch had another. What was read ahead in that one is dropped."""
-        if view == self._view:
-            return False
+        """Returns whether a batch was drawn before. What was read ahead in its view is dropped."""
         had_one = self._view is not None
         self._read_ahead = None
         self._plain = [request._replace(view=view) for request in self._plain]
         self._view = view
         return had_one
 
-    def _await_read_ahead(self, deadline: Deadline) -> Held | None:
+    def _await_read_ahead(self, task: Task[Held | None], deadline: Deadline) -> Held | None:
         """None if it failed or outlasts the caller's time. The caller then reads for itself, and meets any fault."""
-        task = self._read_ahead
-        if task is None:
-            return None
         while not task.done.wait(_READ_AHEAD_TICK):
             if deadline.cancelled() or deadline.is_spent():
                 return None

@@ -80,6 +80,7 @@ class Loader:
         self._pending = PendingUpdates(mix.tables, self._max_lag)
         self._rows = 0
         self._owes_priority_check = False
+        self._has_checked_priorities = False
         closed = self._closed = Flag()
         self._cancelled = lambda: closed.is_set() or client.closed
         self._last_flush = LastFlush(self, client, self._pending)
@@ -128,7 +129,8 @@ class Loader:
             self.step = step
 
     def _begin(self, what: str, timeout: float | None) -> Deadline:
-        self._check_open()
+        if self._closed.is_set():
+            raise ClosedError("the loader is closed")
         return self._client.begin(what, timeout, self._cancelled)
 
     def _check_open(self) -> None:
@@ -143,12 +145,14 @@ class Loader:
         """
         self._check_open()
         self._pending.add(keys, priorities)
-        self._check_priorities_count(None)
+        if not self._has_checked_priorities:
+            self._check_priorities_count(None)
         self._flush_if_many()
 
     def _check_priorities_count(self, deadline: Deadline | None) -> None:
         self._owes_priority_check = False  # so that a check that fails holds up no later batch
-        self._owes_priority_check = not self._client.warn_of_unused_priorities(self.tables, deadline)
+        self._has_checked_priorities = self._client.warn_of_unused_priorities(self.tables, deadline)
+        self._owes_priority_check = not self._has_checked_priorities
 
     def update(self, keys: Any, values: Any) -> None:
         """Write new values into stored fields, as `Client.update` does. It arrives as `update_priorities` does.

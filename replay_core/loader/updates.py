@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -9,6 +10,8 @@ import numpy as np
 
 from replay_core.client.backend import Backend
 from replay_core.errors import InvalidInputError, NotFoundError
+from replay_core.jit import ReadOnly, kernel
+from replay_core.limits import MAX_BATCH_ROWS, MIN_KEY
 from replay_core.protocol.calls import NO_PRIORITIES, Action, FieldValues, Update
 from replay_core.spec.arrays import to_numpy
 from replay_core.spec.keys import as_keys, as_priorities, as_update
@@ -16,6 +19,8 @@ from replay_core.sync import Turn
 from replay_core.waiting import Deadline
 
 Result = TypeVar("Result")
+_INT64 = np.dtype(np.int64)
+_FLOAT64 = np.dtype(np.float64)
 
 
 class _CudaCopy:
@@ -74,6 +79,27 @@ class _Entry(NamedTuple):
         return Update(table, self.keys, self.priorities, self.action, self.fields, self.view)
 
 
+@kernel
+def _is_valid(keys: ReadOnly[int], priorities: ReadOnly[float]) -> bool:
+    faults = 0
+    for index in range(len(keys)):
+        faults += int(keys[index] < MIN_KEY or not 0.0 <= priorities[index] < math.inf)
+    return faults == 0
+
+
+def _plain_update(keys: Any, priorities: Any) -> _Entry | None:
+    """A shortcut for a batch's own keys with flat, valid priorities. It leaves all errors to `as_update`."""
+    if type(keys) is not np.ndarray or type(priorities) is not np.ndarray:
+        return None
+    if keys.dtype != _INT64 or priorities.dtype.kind != "f" or keys.ndim != 1 or keys.shape != priorities.shape:
+        return None
+    keys = keys.copy()
+    priorities = priorities.astype(_FLOAT64)
+    if len(keys) > MAX_BATCH_ROWS or not _is_valid(keys, priorities):
+        return None
+    return _Entry(keys, priorities, Action.PRIORITIZE, False)
+
+
 class PendingUpdates:
     """Updates in the order given. Those on the host are checked at once, those on a device when they are due.
 
@@ -92,6 +118,9 @@ class PendingUpdates:
         return len(self._entries)
 
     def add(self, keys: Any, priorities: Any) -> None:
+        if (plain := _plain_update(keys, priorities)) is not None:
+            self._entries[next(self._numbers)] = plain
+            return
         on_device = False
         if type(keys) is not np.ndarray or type(priorities) is not np.ndarray:
             keys, keys_on_device = _snapshot(keys)
@@ -141,7 +170,8 @@ class PendingUpdates:
             if entry.is_on_device:
                 entry = self._bring_to_host(number, entry)
             # Keys are unique within a service, so each table of a mix picks out its own and skips the rest.
-            updates += [entry.for_table(table) for table in self._tables]
+            for table in self._tables:
+                updates.append(entry.for_table(table))
         self._sent = list(entries)
         return updates
 
