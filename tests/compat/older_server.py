@@ -26,6 +26,23 @@ def test_leases_are_refused_by_name_and_nothing_is_taken(other):
     assert client.sample("q", 4, timeout=0).data.tolist() == [0, 1, 2, 3]
 
 
+def test_steps_views_and_update_are_refused_by_name(other):
+    client = other.serve(rc.Table("t", 10))
+    writer = client.env_writer({"t": rc.Steps()}, autoreset="disabled")
+    writer.reset(0.0)
+    writer.step(0, 1.0, 0.0, False, False)
+    calls = [
+        writer.close,
+        lambda: client.sample("t", 1, view=rc.Sequences(2)),
+        lambda: client.get("t", [], view=rc.Sequences(2)),
+        lambda: client.update("t", [2**40], {"reward": [1.0]}),
+    ]
+    for call in calls:
+        with pytest.raises(rc.InvalidInputError, match=r"too old for rc\.Steps"):
+            call()
+    assert client.info("t").size == 0
+
+
 def test_rows_that_old_shards_gave_to_a_failed_batch_go_into_the_next(other, monkeypatch):
     client = other.connect([other.start(rc.Table.queue("q", 10)) for _ in range(2)])
     client.insert("q", np.arange(12))

@@ -12,6 +12,7 @@ import numpy as np
 from replay_core.engine.steps.intake import IntakePlan, Move
 from replay_core.engine.steps.streams import NO_VERSION
 from replay_core.errors import InvalidInputError
+from replay_core.limits import MAX_ITEM_BYTES, check_int
 from replay_core.spec import tree
 from replay_core.spec.paths import covers
 from replay_core.spec.signature import Field, Signature
@@ -68,6 +69,7 @@ class NodeFormat:
             places[part] = [self._place(plan, leaf, None) for leaf in leaves.get(part, [])]
         places["obs"] = [self._place(plan, *pair) for pair in zip(leaves["next_obs"], leaves["obs"])]
         plan.inline += -plan.inline % 4
+        check_int("a step's bytes", plan.inline + 4 * sum(plan.tracks), 0, MAX_ITEM_BYTES)
         starts = [plan.inline + 4 * sum(plan.tracks[:number]) for number in range(len(plan.tracks))]
         for (opening_track, track), number in plan.numbers.items():
             plan.step.append(Move(track=track, takes_refs=True, target=starts[number]))

@@ -1,0 +1,107 @@
+"""Damaged steps, in a request or in a checkpoint, are refused or are safe to use."""
+
+import contextlib
+import json
+import random
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import replay_core as rc
+from replay_core.checkpoint import files
+from replay_core.engine.engine import Engine
+from replay_core.protocol.schema import Reply, Request
+from replay_core.server.auth import TokenChecker
+from replay_core.server.service import Connection, Service
+from replay_core.spec.views import describe_view
+from replay_core.storage.reading import read
+from tests.ops.mangling import mangle_bytes, mangle_json
+from tests.ops.test_protocol import mangle
+from tests.steps.test_step_model import Run
+
+TABLE = rc.Table("t", 12, sampler=rc.Prioritized())
+VIEWS = [
+    rc.Transitions(n_step=3),
+    rc.Sequences(4, burn_in=2, across_episodes=True),
+    rc.Window({"obs": [-3, 5], "action": [0]}),
+    rc.Hindsight(achieved="obs/goal", desired="obs/wanted", reward=np.equal),
+]
+pytestmark = pytest.mark.filterwarnings("ignore::replay_core.ReplayWarning")
+
+
+def play(client):
+    run = Run(3)
+    run.has_pixels = True
+    run.has_text = False
+    run.kind = run.model.kind = rc.Steps(horizon=2, mutable="extras", frame_stack={"pixels": 2})
+    run.open(client)
+    for _ in range(8):
+        run.step()
+        client.can_sample("t")
+    keys = client.keys("t")
+    client.delete("t", keys[:1])
+    client.sample("t", 3, view=VIEWS[2])
+    view = rc.Sequences(2)
+    client.update("t", keys[:2], {"extras/state": np.ones((2, 2, 2))}, view=view, mask=np.ones((2, 2)))
+    return run
+
+
+def read_all_and_clear(engine):
+    for view in VIEWS:
+        with contextlib.suppress(rc.InvalidInputError):  # a field may have another name by now
+            engine.fetch("t", engine.keys("t"), describe_view(view), read)
+    engine.clear("t")
+    assert engine.store.state.live == 0
+
+
+def test_mangled_requests(monkeypatch, caplog):
+    requests = []
+    answer = Connection.answer
+    with monkeypatch.context() as patch, rc.Server([TABLE]) as server, rc.connect(server.address) as client:
+        patch.setattr(
+            Connection, "answer", lambda self, *sent: requests.append(tuple(map(bytes, sent))) or answer(self, *sent)
+        )
+        play(client).close()
+    rng = random.Random(0)
+    refused = []
+    for _ in range(150):
+        engine = Engine([TABLE])
+        connection = Connection(Service(engine, TokenChecker(None), str), authenticated=True)
+        for serial, (message, payload) in enumerate(requests):
+            request = Request.FromString(message)
+            request.serial = serial
+            sent = request.SerializeToString(), np.frombuffer(payload, np.uint8)
+            if serial and rng.random() < 0.4:
+                sent = mangle(Request, sent[0], payload, rng)
+            refused.append(Reply.FromString(connection.answer(*sent)[0]).HasField("error"))
+        connection.close()
+        read_all_and_clear(engine)
+    assert 0.05 < np.mean(refused) < 0.8 and "a request failed" not in caplog.text
+
+
+def test_mangled_checkpoints(tmp_path):
+    with rc.local([TABLE]) as client:
+        run = play(client)
+        path = Path(client.checkpoint(tmp_path))
+        run.close()
+    whole = path.read_bytes()
+    end = 24 + struct.unpack_from("<Q", whole, 16)[0]
+    segment = tmp_path / "rows-00000001.seg"
+    blobs = segment.read_bytes()
+    opened = 0
+    for seed in range(600):
+        rng = random.Random(seed)
+        manifest = json.loads(whole[24:end])
+        body = mangle_bytes(whole[end:], rng) if seed % 4 < 2 else whole[end:]
+        segment.write_bytes(mangle_bytes(blobs, rng) if seed % 4 == 2 else blobs)
+        manifest["segments"][0]["crc32"] = zlib.crc32(segment.read_bytes())
+        if seed % 4 == 3:
+            manifest["tables"][0]["steps"] = mangle_json(manifest["tables"][0]["steps"], rng)
+        path.write_bytes(b"".join(files.checkpoint_parts(manifest, [np.frombuffer(body, np.uint8)], has_steps=True)))
+        with contextlib.suppress(rc.CheckpointError), rc.open_checkpoint(path) as client:
+            opened += 1
+            read_all_and_clear(client._backend._engine)
+    assert 100 < opened < 500
