@@ -122,7 +122,7 @@ def pyav_batches(root):
 
 
 def table_batches(client, as_float):
-    with client.loader("demos", BATCH) as loader:
+    with client.loader("demos", BATCH, view=rc.Window({"obs": [-1, 0], "action": range(CHUNK)})) as loader:
         for _, data in loader:
             images = data["obs"]["images"].values()
             yield [np.multiply(each, np.float32(1 / 255)) if as_float else each for each in images], data["action"]
@@ -157,10 +157,9 @@ def main():
         with rc.open_dataset(root) as dataset:
             frames = dataset.num_rows
         client = rc.local([rc.Table("demos", frames), rc.Table("warm", frames)])
-        item = rc.Sequences(CHUNK, stride=1, frame_stack=2, first_only="obs")
-        rc.load(client, "warm", root, item=item, split="0:1")  # kernels and imports are no part of the load
+        rc.load(client, "warm", root, item=rc.Steps(), split="0:1")  # kernels and imports are no part of the load
         began = time.perf_counter()
-        rc.load(client, "demos", root, item=item)
+        rc.load(client, "demos", root, item=rc.Steps())
         load_seconds = time.perf_counter() - began
         sides = {"ours": lambda: table_batches(client, bool(uses_lerobot)), "theirs": their_batches}
         times = {name: [] for name in sides}

@@ -3,7 +3,7 @@
     pip install "replay-core[video,torch]"
     python examples/lerobot_chunks.py ROOT [--chunk 50] [--shrink 4] [--split 0:100]
 
-Each video frame is decoded once, at the load, and stored once however many items hold it. The table is in memory, so
+Each video frame is decoded once, at the load, and stored once however many windows hold it. The table is in memory, so
 for a large dataset shrink the images or take some of its episodes.
 """
 
@@ -72,20 +72,18 @@ def main():
     with rc.open_dataset(options.root, split=options.split) as dataset:
         print(dataset)
         client = rc.local([rc.Table("demos", dataset.num_rows, seed=0)])
-        item = rc.Sequences(options.chunk, stride=1, frame_stack=2, first_only="obs")
-        rc.load(client, "demos", dataset, item=item, transform=lambda steps: shrink_images(steps, options.shrink))
+        rc.load(client, "demos", dataset, item=rc.Steps(), transform=lambda steps: shrink_images(steps, options.shrink))
     info = client.info("demos")
-    print(f"{info.size:,} items in {info.bytes / 1e6:.1f} MB")
+    print(f"{info.size:,} steps in {info.bytes / 1e6:.1f} MB")
 
     policy = Policy(info.signature["obs"].get("images", {}), options.chunk, info.signature["action"].shape[-1])
     optimizer = torch.optim.Adam(policy.parameters(), 1e-3)
-    with (
-        client,
-        replay_torch.ReplayDataset(client, "demos", options.batch_size, num_batches=options.updates) as batches,
-    ):
+    view = rc.Window({"obs": [-1, 0], "action": range(options.chunk)})
+    batches = replay_torch.ReplayDataset(client, "demos", options.batch_size, view=view, num_batches=options.updates)
+    with client, batches:
         for update, (_, data) in enumerate(batches):
             errors = (policy(data["obs"]) - data["action"]).abs().mean(-1)
-            loss = errors[data["mask"]].mean()  # a chunk may reach past its episode's end
+            loss = errors[data["mask"]["action"]].mean()  # a chunk may reach past its episode's end
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from replay_core.checkpoint.files import sync_file, sync_folder
 from replay_core.client import batches
 from replay_core.client.client import TableClient
-from replay_core.datasets.archive import Archive, Sink, Stream, columns_of_blocks
+from replay_core.datasets.archive import Archive, Sink, columns_of_blocks
 from replay_core.datasets.columns import CHUNK_BYTES, leaves_of, size_of
 from replay_core.datasets.faults import MissingFileError
 from replay_core.datasets.formats.hdf5 import Hdf5Sink
@@ -35,7 +35,7 @@ PACKED_CHUNK_BYTES = 2**22
 _BYTES_TO_FETCH_AN_ITEM = 256  # beside its data
 _JUDGED_ITEMS = 8
 _WORTH_PACKING = 2.5  # times the table's size; one-step transitions, which hold each observation twice, stay below it
-_MakeSink = Callable[[Path, Sequence[Stream], int, contextlib.ExitStack], Sink]
+_MakeSink = Callable[..., Sink]
 _SINKS: dict[str, _MakeSink] = {
     ".npz": NpzSink,
     ".h5": Hdf5Sink,
@@ -125,7 +125,7 @@ def _export_steps(
     streams = StreamNumbers()
 
     def write(scratch: Path, stack: contextlib.ExitStack) -> None:
-        sink = make_sink(scratch, archive.streams, len(keys), stack)
+        sink = make_sink(scratch, archive.streams, len(keys), stack, compress=True)  # plain rows repeat frames
         with Progress(f"exporting {table!r}", "steps", len(keys), progress) as shown:
             for drawn in _Fetcher(client, table, timeout, STORED_VIEW).batches(keys):
                 priorities = batches.info_of(drawn.info).priority

@@ -13,6 +13,7 @@ from tests.datasets.layout_support import (
     RECORDED,
     TRANSITIONS,
     expected,
+    load,
     steps_of,
 )
 from tests.datasets.support import assert_same, local
@@ -43,6 +44,16 @@ def test_lerobot_frames_are_those_that_lerobot_reads(name, chunk_bytes, monkeypa
     steps = steps_of(RECORDED / name)
     assert np.flatnonzero(steps["terminated"]).tolist() == [3, 8, 11]
     assert steps["reward"].tolist() == want.get("next.reward", np.zeros(12)).tolist()
+
+
+@pytest.mark.parametrize("name", ["lerobot-v2", "lerobot-v3"])
+def test_windows_of_steps_are_lerobots_action_chunks_with_their_padding(name):
+    want = expected(name)
+    with load(RECORDED / name, rc.Steps()) as client:
+        windows = client.get("t", client.keys("t"), view=rc.Window({"obs/state": [0], "action": range(3)})).data
+    assert_same(windows["action"], want["action"])
+    assert_same(windows["mask"]["action"], ~want["action_is_pad"])
+    assert_same(windows["obs"]["state"][:, 0], want["observation.state"])
 
 
 @pytest.mark.parametrize("name", ["lerobot-v2", "lerobot-v3"])

@@ -50,6 +50,16 @@ def test_shared_and_coded_frames_stay_so(tmp_path, suffix, kind, small_chunks):
     assert_same_tables(copy, client)
 
 
+@formats
+def test_the_export_of_a_table_of_steps_is_compressed(tmp_path, suffix):
+    client = record(local(), rc.Steps(frame_stack=4))
+    rc.export(client, "t", path := tmp_path / f"a{suffix}")
+    assert path.stat().st_size < 4 * client.info("t").bytes  # its plain rows take 140 times that
+    rc.load(copy := local(), "t", path)
+    assert copy.info("t").bytes < 1.5 * client.info("t").bytes
+    assert_same(contents(copy).data, contents(client).data)
+
+
 def test_through_a_service_in_both_directions(serve, tmp_path, small_chunks):
     client = record(serve(rc.Table("t", 1000, sampler=rc.Prioritized())))
     client.update_priorities("t", client.keys("t"), np.arange(client.info("t").size) + 0.5)

@@ -86,11 +86,19 @@ def open_file(path: Path, split: str | None, stack: contextlib.ExitStack) -> Sou
 
 
 class Hdf5Sink:
-    def __init__(self, path: Path, streams: Sequence[archive.Stream], items: int, stack: contextlib.ExitStack) -> None:
+    def __init__(
+        self,
+        path: Path,
+        streams: Sequence[archive.Stream],
+        items: int,
+        stack: contextlib.ExitStack,
+        compress: bool = False,
+    ) -> None:
         # Attributes beyond 64 kB, as the manifest of many fields is, need the file format of HDF5 1.8.
         self._file = stack.enter_context(require("h5py", "writing HDF5").File(path, "w", libver=("v108", "v110")))
         self._streams = streams
         self._items = items
+        self._compression = "gzip" if compress else None
         self._datasets: dict[str, Any] = {}
 
     def _dataset(self, name: str, dtype: np.dtype, shape: tuple[int, ...], rows: int) -> Any:
@@ -99,7 +107,7 @@ class Hdf5Sink:
             cell = tuple(max(length, 1) for length in shape)
             chunks = (max(min(_CHUNK_BYTES // (math.prod(cell) * dtype.itemsize), max(rows, 64)), 1), *cell)
             most = (None, *(length or None for length in shape))
-            options = {"maxshape": most, "chunks": chunks, "fletcher32": True}
+            options = {"maxshape": most, "chunks": chunks, "fletcher32": True, "compression": self._compression}
             self._datasets[name] = self._file.create_dataset(name, (0, *shape), dtype, **options)
         return self._datasets[name]
 

@@ -163,8 +163,16 @@ def open_npz(path: Path, split: str | None, stack: contextlib.ExitStack) -> Sour
 class NpzSink:
     """A zip file takes one member at a time, so the arrays gather in a nameless file beside it."""
 
-    def __init__(self, path: Path, streams: Sequence[archive.Stream], items: int, stack: contextlib.ExitStack) -> None:
+    def __init__(
+        self,
+        path: Path,
+        streams: Sequence[archive.Stream],
+        items: int,
+        stack: contextlib.ExitStack,
+        compress: bool = False,
+    ) -> None:
         self._path = path
+        self._compression = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
         self._arrays = [each for stream in streams for each in archive.plain_arrays(stream)]
         self._spool = stack.enter_context(tempfile.TemporaryFile(dir=path.parent))  # noqa: SIM115
         self._pieces: dict[str, list[tuple[int, int, int]]] = {name: [] for name, _, _ in self._arrays}
@@ -176,7 +184,7 @@ class NpzSink:
             self._spool.write(as_bytes(array).data)
 
     def finish(self, manifest: str) -> None:
-        with zipfile.ZipFile(self._path, "w") as file:
+        with zipfile.ZipFile(self._path, "w", self._compression) as file:
             file.writestr(_MANIFEST, manifest)
             for name, dtype, shape in self._arrays:
                 rows = sum(count for _, _, count in self._pieces[name])

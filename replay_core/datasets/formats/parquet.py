@@ -201,7 +201,14 @@ def _arrow_type(stream: archive.Stream) -> Any:
 class ParquetSink:
     """A field with axes is a flat list in each row; the manifest has its shape."""
 
-    def __init__(self, path: Path, streams: Sequence[archive.Stream], items: int, stack: contextlib.ExitStack) -> None:
+    def __init__(
+        self,
+        path: Path,
+        streams: Sequence[archive.Stream],
+        items: int,
+        stack: contextlib.ExitStack,
+        compress: bool = False,
+    ) -> None:
         parquet = require("pyarrow.parquet", "writing Parquet")
         self._schema = pyarrow().schema([(stream.name, _arrow_type(stream)) for stream in streams])
         self._types = itertools.cycle(self._schema.types)
@@ -209,7 +216,9 @@ class ParquetSink:
         self._file = stack.enter_context(pyarrow().OSFile(os.fsencode(path), "wb"))
         numbers = [stream.name for stream in streams if not is_text(stream.dtype)]  # of text, they would repeat cells
         options = {"use_dictionary": False, "write_page_checksum": True, "write_statistics": numbers}
-        writer = parquet.ParquetWriter(self._file, self._schema, **options)
+        writer = parquet.ParquetWriter(
+            self._file, self._schema, compression="zstd" if compress else "snappy", **options
+        )
         self._writer = stack.enter_context(writer)
 
     def append(self, stream: archive.Stream, entries: np.ndarray, counts: np.ndarray) -> None:
