@@ -202,6 +202,17 @@ def test_steps_take_the_dtypes_and_containers_of_the_table(serve):
     assert (data.obs.tolist(), data.action.tolist(), data.next_obs.tolist()) == ([[0.5, 1.5]], [255], [[2.5, 3.5]])
 
 
+def test_runs_of_steps_can_come_for_one_env_at_a_time(serve):
+    client = serve(table())
+    with client.env_writer({"t": rc.Transitions(n_step=2, gamma=1)}, num_envs=3, autoreset="disabled") as writer:
+        writer.reset([0, 100], env_ids=[2, 0])
+        for env, start, ends in [(2, 0, False), (0, 100, True), (2, 2, True)]:
+            obs = start + np.array([[1], [2]])
+            writer.steps(obs - 1, obs, np.ones((2, 1)), [[False], [ends]], np.zeros((2, 1), bool), env_ids=[env])
+    data = contents(client)
+    assert sorted(zip(data["obs"], data["next_obs"])) == [(0, 2), (1, 3), (2, 4), (3, 4), (100, 102), (101, 102)]
+
+
 def test_a_jitted_scan_is_written_in_one_call():
     import jax
     import jax.numpy as jnp

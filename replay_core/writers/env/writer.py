@@ -157,14 +157,22 @@ class EnvWriter:
         extras: Any = None,
         continues: Any = None,
         discount: Any = None,
+        env_ids: Any = None,
     ) -> None:
-        """The same as T calls of `step`, for arguments with a leading time axis, as a jitted scan returns them."""
+        """The same as T calls of `step`, for arguments with a leading time axis, as a jitted scan returns them.
+
+        With `env_ids`, the second axis has just those envs.
+        """
         reward = arrays.to_numpy(reward, "reward")
-        if reward.ndim <= len(self._lead):
-            raise SignatureError(f"reward has shape {reward.shape}, but steps() needs a time axis before {self._lead}")
+        envs = self._all
+        lead = self._lead
+        if env_ids is not None:
+            envs, lead, _ = self._route(info, env_ids, None)
+        if reward.ndim <= len(lead):
+            raise SignatureError(f"reward has shape {reward.shape}, but steps() needs a time axis before {lead}")
         if len(reward):
             results = (reward, terminated, truncated, discount, continues)
-            self._write(self._all, (len(reward), *self._lead), None, action, extras, obs, results, info, final_obs)
+            self._write(envs, (len(reward), *lead), None, action, extras, obs, results, info, final_obs)
 
     def _ids(self, name: str, value: Any) -> np.ndarray:
         ids = arrays.to_numpy(value, name)
