@@ -1,4 +1,4 @@
-"""Small RLlib configs that train in a second or so."""
+"""Small RLlib configs that train in a second or so, and ways to look at what they did."""
 
 
 def dqn(env="CartPole-v1", *, envs=1, capacity=5000, **training):
@@ -24,3 +24,11 @@ def _shrink(config, env, envs, capacity, training):
         .reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=128)
         .debugging(seed=1)
     )
+
+
+def everything(client, table="replay", view=None):
+    return client.get(table, client.keys(table), view=view)
+
+
+def steps_sampled(result):
+    return result["env_runners"]["num_env_steps_sampled_lifetime"]

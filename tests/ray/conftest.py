@@ -1,5 +1,6 @@
 """Ray reads its settings when it is imported, so no module here imports it, or RLlib, at its top."""
 
+import contextlib
 import tempfile
 
 import pytest
@@ -26,3 +27,15 @@ def ray(loopback_only):
     ray.init(address="local", num_cpus=3, num_gpus=0, include_dashboard=False, object_store_memory=2**27)
     yield ray
     ray.shutdown()
+
+
+@pytest.fixture
+def build():
+    with contextlib.ExitStack() as stack:
+
+        def built(config):
+            algo = config.build_algo()
+            stack.callback(algo.stop)
+            return algo
+
+        yield built

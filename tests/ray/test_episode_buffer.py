@@ -1,7 +1,10 @@
 """The buffer on its own, fed with RLlib's episodes."""
 
 import io
+import itertools
 import json
+import sys
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -29,22 +32,22 @@ def chunk(name, start, obs, rewards, *, end=None, lookback=0, numpy=True):
     return episode.to_numpy() if numpy else episode
 
 
-def contents(buffer):
-    return buffer.client.get("replay", buffer.client.keys("replay")).data
+def contents(buffer, view=None, table="replay"):
+    return buffer.client.get(table, buffer.client.keys(table), view=view).data
 
 
-@pytest.mark.parametrize("n_step", [1, 2, 5, (1, 4)])
-@pytest.mark.parametrize("seed", range(3))
-def test_items_match_a_plain_model_however_episodes_are_chunked(n_step, seed):
-    random, gamma = np.random.default_rng(seed), 0.9
+def add_in_random_chunks(buffer, seed):
+    """Returns each episode's rewards and how it ends. An observation tells its episode and step."""
+    random = np.random.default_rng(seed)
     episodes = [
-        (random.normal(size=random.integers(1, 15)), random.choice(["terminated", "truncated"])) for _ in range(12)
+        (random.normal(size=random.integers(1, 15)), random.choice(["terminated", "truncated"])) for _ in range(80)
     ]
-    buffer, done = make_buffer(n_step=n_step, gamma=gamma), [0] * len(episodes)
+    done = [0] * len(episodes)
     while running := [e for e, (rewards, _) in enumerate(episodes) if done[e] < len(rewards)]:
         chunks = []
-        for e in random.choice(running, 4):  # one episode may come twice in a call
-            (rewards, end), start = episodes[e], done[e]
+        for e in random.choice(running, 200):  # more than one writer's envs, and an episode may come twice in a call
+            rewards, end = episodes[e]
+            start = done[e]
             done[e] = stop = min(start + int(random.integers(0, 5)), len(rewards))
             back = min(start, int(random.integers(3)))
             obs = [{"id": np.int64(e), "t": (np.float32(t),)} for t in range(start - back, stop + 1)]
@@ -52,31 +55,158 @@ def test_items_match_a_plain_model_however_episodes_are_chunked(n_step, seed):
             numpy = stop > start and random.random() < 0.7
             chunks.append(chunk(str(e), start, obs, rewards[start - back : stop], end=end, lookback=back, numpy=numpy))
         buffer.add(chunks)
-
-    items, spans = contents(buffer), set()
-    starts = list(zip(items["obs"]["id"], items["obs"]["t"][0].astype(int)))
-    assert sorted(starts) == [(e, t) for e, (rewards, _) in enumerate(episodes) for t in range(len(rewards))]
-    for row, (e, t) in enumerate(starts):
-        (rewards, end), stop = episodes[e], int(items["next_obs"]["t"][0][row])
-        last = stop == len(rewards)
-        if not last:
-            spans.add(stop - t)
-        assert items["next_obs"]["id"][row] == e and items["action"][row] == t and 0 < stop - t <= np.max(n_step)
-        assert items["reward"][row] == pytest.approx(sum(gamma**i * r for i, r in enumerate(rewards[t:stop])), abs=1e-6)
-        assert items["terminated"][row] == (last and end == "terminated")
-        assert items["truncated"][row] == (last and end == "truncated")
-        assert items["discount"][row] == pytest.approx(0 if items["terminated"][row] else gamma ** (stop - t))
-    assert spans == ({1, 2, 3} if n_step == (1, 4) else {n_step})
+    return episodes
 
 
-def test_no_item_spans_a_lost_chunk():
+def check_against_model(episodes, columns, gamma):
+    """Returns the spans of the rows that stop short of their episode's end."""
+    spans = []
+    for row, (e, t) in enumerate(zip(columns["obs"]["id"], columns["obs"]["t"][0].astype(int))):
+        rewards, end = episodes[e]
+        stop = int(columns["new_obs"]["t"][0][row])
+        is_last = stop == len(rewards)
+        if not is_last:
+            spans.append(stop - t)
+        assert (columns["new_obs"]["id"][row], columns["actions"][row]) == (e, t)
+        expected = sum(gamma**i * reward for i, reward in enumerate(rewards[t:stop]))
+        assert columns["rewards"][row] == pytest.approx(expected, abs=1e-5)
+        assert columns["terminateds"][row] == (is_last and end == "terminated")
+        assert columns["truncateds"][row] == (is_last and end == "truncated")
+        assert columns["terminateds"][row] or columns["n_step"][row] == stop - t
+    return spans
+
+
+def sample_columns(buffer, rows, **options):
+    return buffer.sample(rows, **options).train_batch()["default_policy"]
+
+
+@pytest.mark.parametrize("keep_steps", [True, False])
+@pytest.mark.parametrize("n_step", [1, 2, 5, (1, 4)])
+def test_rows_match_a_plain_model_however_episodes_are_chunked(n_step, keep_steps):
+    buffer = make_buffer(n_step=n_step, gamma=0.9, keep_steps=keep_steps, seed=1)
+    episodes = add_in_random_chunks(buffer, seed=2)
+    assert (buffer.client.info("replay").steps is not None) == keep_steps
+    obs = contents(buffer)["obs"]
+    every_step = [(e, t) for e, (rewards, _) in enumerate(episodes) for t in range(len(rewards))]
+    assert sorted(zip(obs["id"], obs["t"][0])) == every_step
+    spans = check_against_model(episodes, sample_columns(buffer, 2000), 0.9)
+    assert set(spans) == ({1, 2, 3} if n_step == (1, 4) else {n_step})
+
+
+def test_each_sample_chooses_its_own_span_and_gamma_for_all_steps():
+    buffer = make_buffer(n_step=3, gamma=0.9)
+    episodes = add_in_random_chunks(buffer, seed=3)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", rc.ReplayWarning)
+        assert set(check_against_model(episodes, sample_columns(buffer, 500, n_step=2, gamma=0.5), 0.5)) == {2}
+
+
+def test_a_range_of_spans_is_drawn_for_each_row():
+    buffer = make_buffer(n_step=(1, 4), seed=0)
+    buffer.add(chunk("a", 0, [0.0, 1.0, 2.0, 3.0], [1.0] * 3))  # only the first step has its longest span
+    columns = sample_columns(buffer, 3000)
+    assert set(columns["obs"]) == {0}
+    np.testing.assert_allclose(np.bincount(columns["n_step"]), [0, 1000, 1000, 1000], rtol=0.1)
+
+
+def test_no_row_spans_a_lost_chunk():
     buffer = make_buffer(n_step=3, gamma=0.5)
     buffer.add(chunk("a", 0, [0.0, 1.0, 2.0], [1.0, 2.0]))
     buffer.add(chunk("a", 5, [5.0, 6.0], [4.0], end="terminated"))
-    items = contents(buffer)
+    items = contents(buffer, rc.Transitions(3, 0.5))
     assert list(zip(items["obs"], items["next_obs"], items["reward"], items["discount"])) == [
         (0, 2, 2, 0.25), (1, 2, 2, 0.5), (5, 6, 4, 0),
     ]  # fmt: skip
+
+
+def test_episodes_that_never_end_make_way(monkeypatch):
+    monkeypatch.setattr("replay_ray._rllib.chunks._MOST_WRITERS", 1)
+    buffer = make_buffer(n_step=2)
+    buffer.add([chunk(str(e), 0, [float(e), e + 0.5], [1.0]) for e in range(70)])
+    items = contents(buffer)
+    assert items["obs"].tolist() == list(range(6)) and items["truncated"].all()
+
+
+def test_a_weight_is_the_priority_of_just_those_steps():
+    buffer = make_buffer()
+    for name, weight in enumerate([5.0, 2.0, None]):
+        buffer.add(chunk(str(name), 0, [0.0, 1.0], [1.0], end="terminated"), weight)
+    assert buffer.client.get("replay", buffer.client.keys("replay")).info.priority.tolist() == [5, 2, 5]
+
+
+def test_ctrl_c_in_add_never_joins_steps_that_were_not_neighbours():
+    buffer = make_buffer(n_step=2, gamma=1.0)
+
+    def steps(start):
+        return chunk("a", start, np.arange(start, start + 3.0), [1.0, 1.0])
+
+    def interrupt(frame, event, argument):
+        if "replay_ray" not in frame.f_code.co_filename:
+            return None
+        if event == "line" and next(lines) == line:
+            raise KeyboardInterrupt
+        return interrupt
+
+    for line in itertools.count():
+        lines = itertools.count()
+        buffer.add(steps(4 * line))
+        sys.settrace(interrupt)
+        try:
+            buffer.add(steps(4 * line + 2))
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(None)
+    buffer.flush()
+    items = contents(buffer, rc.Transitions(2, 1.0))
+    assert line > 30
+    np.testing.assert_array_equal(items["next_obs"] - items["obs"], items["reward"])
+    assert len(set(items["obs"])) == len(items["obs"])
+    assert set(items["obs"]) >= {4 * each + step for each in range(line + 1) for step in (0, 1)}
+
+
+@pytest.mark.parametrize(
+    ("frame", "depth", "axis", "options"),
+    [
+        ((1, 48, 48), 4, 0, {}),
+        ((48, 48, 1), 4, 2, {}),
+        ((48, 48, 3), 4, 2, {}),
+        ((1, 48, 48, 3), 4, 0, {}),
+        ((48, 48, 1), 3, 2, {"frame_stack": 3}),
+    ],
+)
+def test_stacks_are_stored_by_frame_and_come_back_whole(frame, depth, axis, options):
+    frames = np.random.default_rng(0).integers(256, size=(100 + depth, *frame), dtype=np.uint8)  # will not compress
+    stacks = [np.concatenate(frames[t : t + depth], axis) for t in range(101)]
+    obs = [{"pixels": stack, "t": np.int64(t)} for t, stack in enumerate(stacks)]
+    buffer = make_buffer(n_step=2, **options)
+    for start in range(0, 100, 4):
+        buffer.add(chunk("a", start, obs[start : start + 5], [0.0] * 4))
+    assert buffer.client.info("replay").bytes < 1.2 * frames.nbytes
+    columns = sample_columns(buffer, 50)
+    for name in ("obs", "new_obs"):
+        np.testing.assert_array_equal(columns[name]["pixels"], np.array(stacks)[columns[name]["t"]])
+
+
+def test_a_table_of_transitions_keeps_its_fields_as_they_are():
+    obs = np.random.default_rng(0).integers(256, size=(4, 32, 32, 4), dtype=np.uint8)
+    client = rc.local([rc.Table("replay", 10)])
+    buffer = make_buffer(client, n_step=2, gamma=0.5)
+    with client.env_writer({"replay": rc.Transitions(2, 0.5)}, autoreset="disabled") as writer:
+        writer.reset(obs[0])
+        writer.step(np.int32(0), obs[1], 1.0, True, False)
+    buffer.add(chunk("a", 0, obs[1:], [1.0, 2.0], end="terminated"))
+    items = contents(buffer)
+    np.testing.assert_array_equal(items["obs"], obs[:3])
+    assert items["reward"].tolist() == [1, 2, 2]
+    assert sample_columns(buffer, 4)["obs"].shape == (4, 32, 32, 4)
+
+
+def test_a_table_that_cannot_hold_steps_gets_transitions():
+    buffer = make_buffer(rc.local([rc.Table.queue("replay", 10)]), n_step=2, gamma=0.5)
+    buffer.add(chunk("a", 0, [0.0, 1.0, 2.0], [1.0, 2.0], end="terminated"))
+    assert sample_columns(buffer, 2)["rewards"].tolist() == [2, 2]
 
 
 def test_a_first_sample_does_not_wait_for_steps_that_the_buffer_holds_back():
@@ -116,8 +246,8 @@ def test_the_table_holds_actions_in_the_environments_units():
     assert buffer.sample(1)[0].get_actions(0).tolist() == [0.5]
 
 
-def test_items_of_another_gamma_keep_their_discount():
-    old = make_buffer(n_step=2, gamma=0.5)
+def test_finished_transitions_of_another_gamma_keep_their_discount():
+    old = make_buffer(n_step=2, gamma=0.5, keep_steps=False)
     old.add(chunk("a", 0, [0.0, 1.0, 2.0], [1.0, 2.0]))
     with pytest.warns(rc.ReplayWarning, match="gamma=0.9"):
         (episode,) = make_buffer(old.client, gamma=0.9).sample(1)
@@ -125,8 +255,10 @@ def test_items_of_another_gamma_keep_their_discount():
 
 
 def test_bad_calls_are_refused():
-    buffer = make_buffer(n_step=2)
+    buffer = make_buffer(n_step=2, keep_steps=False)
     buffer.add(chunk("a", 0, [0.0, 1.0], [1.0], end="truncated"))
+    with pytest.raises(ValueError, match="weight must be"):
+        buffer.add([], np.nan)
     with pytest.raises(ValueError, match="no sample"):
         buffer.update_priorities([1.0])
     with pytest.raises(ValueError, match="n_step=3"):

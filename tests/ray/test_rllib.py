@@ -1,6 +1,7 @@
 """Real training, on a real local Ray."""
 
-import contextlib
+import json
+import zipfile
 
 import gymnasium as gym
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 
 import replay_core as rc
 import replay_ray
-from tests.ray.configs import dqn, sac
+from tests.ray.configs import dqn, everything, sac, steps_sampled
 
 pytestmark = pytest.mark.usefixtures("ray")
 
@@ -29,26 +30,6 @@ class Counter(gym.Env):
         self._t += 1
         over, odd = self._t == self._length, bool(self._length % 2)
         return np.float32([self._name, self._t / 16]), 1.0, over and not odd, over and odd, {}
-
-
-@pytest.fixture
-def build():
-    with contextlib.ExitStack() as stack:
-
-        def built(config):
-            algo = config.build_algo()
-            stack.callback(algo.stop)
-            return algo
-
-        yield built
-
-
-def everything(client, table="replay"):
-    return client.get(table, client.keys(table))
-
-
-def steps_sampled(result):
-    return result["env_runners"]["num_env_steps_sampled_lifetime"]
 
 
 def record_updates(algo):
@@ -76,8 +57,9 @@ def test_each_rows_td_error_becomes_its_items_priority(build, make, served):
         algo = build(replay_ray.use_replay(make(n_step=3), server.address if served else None, table="mine"))
         updates = record_updates(algo)
         result = algo.train()
-        client = rc.connect(server.address) if served else algo.local_replay_buffer.client
-        info, data = everything(client, "mine")
+        client = algo.local_replay_buffer.client
+        assert client.address == (server.address if served else None)
+        info, data = everything(client, "mine", rc.Transitions(3))
         assert steps_sampled(result) - 2 <= len(info.key) <= steps_sampled(result)
         assert client.info("mine").num_sampled == 16 * len(updates) > 0
         assert result["replay_buffer"]["num_env_steps_sampled_lifetime"] == 16 * len(updates)
@@ -118,17 +100,18 @@ def test_a_users_learner_connector_still_runs(build):
 
 
 def test_32_envs_and_a_small_capacity(build):
-    algo = build(replay_ray.use_replay(dqn(Counter, envs=32, capacity=50, n_step=3, gamma=0.5)))
+    algo = build(replay_ray.use_replay(dqn(Counter, envs=32, capacity=100, n_step=3, gamma=0.5)))
     client = algo.local_replay_buffer.client
     for _ in range(4):
         result = algo.train()
-        data = everything(client).data
+        data = everything(client, view=rc.Transitions(3, 0.5)).data
         spans = (data["next_obs"][:, 1] - data["obs"][:, 1]) * 16
-        assert len(spans) == 50 and (data["obs"][:, 0] == data["next_obs"][:, 0]).all()
+        assert len(spans) + client.info("replay").pending_steps == 100
+        assert (data["obs"][:, 0] == data["next_obs"][:, 0]).all()
         assert ((spans == 3) | data["terminated"] | data["truncated"]).all()
         np.testing.assert_allclose(data["reward"], 2 - 2 * 0.5**spans)
         np.testing.assert_allclose(data["discount"], 0.5**spans * ~data["terminated"])
-    assert steps_sampled(result) - 2 * 32 <= client.info("replay").num_inserted <= steps_sampled(result)
+    assert client.info("replay").num_inserted == steps_sampled(result)
 
 
 def test_the_uniform_type_draws_uniformly(build):
@@ -144,17 +127,17 @@ def test_the_uniform_type_draws_uniformly(build):
 def test_items_and_priorities_survive_a_save(build, tmp_path, how):
     from ray.rllib.algorithms import Algorithm
 
-    config = replay_ray.use_replay(dqn(n_step=2))
+    config = replay_ray.use_replay(dqn(envs=3, n_step=2))
     algo = build(config)
     algo.train()
-    saved = everything(algo.local_replay_buffer.client)
+    saved = everything(algo.local_replay_buffer.client, view=rc.Transitions(3))
     algo.save(str(tmp_path))
     if how == "restore":
         algo.train()
         algo.restore(str(tmp_path))
     else:
         algo = Algorithm.from_checkpoint(str(tmp_path))
-    restored = everything(algo.local_replay_buffer.client)
+    restored = everything(algo.local_replay_buffer.client, view=rc.Transitions(3))
     np.testing.assert_equal(restored.data, saved.data)
     np.testing.assert_array_equal(restored.info.priority, saved.info.priority)
     algo.train()
@@ -163,8 +146,8 @@ def test_items_and_priorities_survive_a_save(build, tmp_path, how):
 
 
 def test_a_restore_fills_a_served_table_only_if_it_is_empty(build, tmp_path):
-    with rc.Server([rc.Table("replay", 5000)], token="open-sesame") as server:
-        client = rc.connect(server.address, token="open-sesame")
+    server = rc.Server([rc.Table("replay", 5000)], token="open-sesame")
+    with server, rc.connect(server.address, token="open-sesame") as client:
         algo = build(replay_ray.use_replay(dqn(), client))
         saved = steps_sampled(algo.train())
         algo.save(str(tmp_path))
@@ -176,6 +159,18 @@ def test_a_restore_fills_a_served_table_only_if_it_is_empty(build, tmp_path):
         algo.stop()
         assert client.info("replay").size == saved
         assert "open-sesame" not in repr(algo.config.to_dict())
+
+
+def test_a_run_moves_from_an_embedded_table_to_a_served_one(build, tmp_path):
+    algo = build(replay_ray.use_replay(dqn()))
+    algo.train()
+    algo.save(str(tmp_path))
+    with rc.Server([rc.Table("replay", 5000)]) as server:
+        heir = build(replay_ray.use_replay(dqn(), server.address))
+        heir.restore(str(tmp_path))
+        saved, restored = (everything(each.local_replay_buffer.client) for each in (algo, heir))
+    np.testing.assert_equal(restored.data, saved.data)
+    np.testing.assert_array_equal(restored.info.priority, saved.info.priority)
 
 
 def test_it_can_start_from_offline_data(build, tmp_path):
@@ -195,6 +190,7 @@ def test_it_can_start_from_offline_data(build, tmp_path):
     assert set(updates[0]["rewards"][offline].tolist()) == {1.5}
     assert set(updates[0]["actions"][offline].flatten().tolist()) == {1}  # Pendulum's largest torque is 2
 
+    algo.local_replay_buffer.flush()
     rc.export(algo.local_replay_buffer.client, "replay", tmp_path / "items.npz")
     heir = build(replay_ray.use_replay(sac(n_step=2, gamma=0.5), preload=str(tmp_path / "items.npz")))
     np.testing.assert_equal(*(everything(each.local_replay_buffer.client).data for each in (heir, algo)))
@@ -228,7 +224,112 @@ def test_a_remote_runner_over_shards(build):
         result = build(replay_ray.use_replay(config, service)).train()
         priorities = everything(client).info.priority
         assert len(priorities) >= steps_sampled(result) - 1 and len(set(priorities)) > 20
-        assert all(rc.connect(address).info("replay").num_sampled for address in service.addresses)
+        for address in service.addresses:
+            with rc.connect(address) as shard:
+                assert shard.info("replay").num_sampled
+
+
+def test_runners_write_each_step_once_and_evaluations_none(build):
+    with rc.Server([rc.Table("replay", 5000, sampler=rc.Prioritized(0.6))]) as server:
+        config = dqn(Counter, envs=2, n_step=2, gamma=0.5).env_runners(num_env_runners=1)
+        config.evaluation(evaluation_num_env_runners=1, evaluation_interval=1, evaluation_duration=2)
+        algo = build(replay_ray.use_replay(config, server.address, from_runners=True))
+        result = algo.train()
+        buffer = algo.local_replay_buffer
+        assert result["evaluation"]["env_runners"]["num_episodes"] >= 2
+        assert buffer.get_added_timesteps() == 0
+        assert buffer.client.info("replay").num_inserted == steps_sampled(result)
+        info, data = everything(buffer.client, view=rc.Transitions(2, 0.5))
+        assert len(np.unique(data["obs"], axis=0)) == len(info.key) and len(set(info.priority)) > 10
+        spans = (data["next_obs"][:, 1] - data["obs"][:, 1]) * 16
+        assert ((spans == 2) | data["terminated"] | data["truncated"]).all()
+
+
+def test_preloading_beside_a_connector_warns(build):
+    from ray.rllib.connectors.env_to_module import MeanStdFilter
+
+    steps = {"obs": np.full((9, 4), 100, np.float32), "action": np.zeros(9, int), "reward": np.ones(9)}
+    steps.update(next_obs=steps["obs"], terminated=np.arange(9) == 8)
+    config = dqn().env_runners(env_to_module_connector=lambda *_: MeanStdFilter())
+    with pytest.warns(rc.ReplayWarning, match="does not go through the config's env_to_module_connector"):
+        algo = build(replay_ray.use_replay(config, preload=steps))
+    assert len(algo.local_replay_buffer) == 9
+
+
+class Screen(gym.Env):
+    """Stacks on their last axis. Each frame is filled with its step's number."""
+
+    observation_space = gym.spaces.Box(0, 255, (42, 42, 4), np.uint8)
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, config=None):
+        self._t = 0
+
+    def _stack(self):
+        return np.broadcast_to(np.arange(self._t, self._t + 4, dtype=np.uint8), (42, 42, 4)).copy()
+
+    def reset(self, *, seed=None, options=None):
+        self._t = 0
+        return self._stack(), {}
+
+    def step(self, action):
+        self._t += 1
+        return self._stack(), 1.0, self._t == 20, False, {}
+
+
+def test_preloaded_new_and_restored_stacks_share_their_frames(build, tmp_path):
+    env = Screen()
+    obs = np.array([env.reset()[0], *(env.step(0)[0] for _ in range(20))])
+    steps = {"obs": obs[:-1], "next_obs": obs[1:], "action": np.zeros(20, int), "reward": np.ones(20)}
+    config = dqn(Screen).rl_module(model_config={"conv_filters": [[2, 8, 8]], "head_fcnet_hiddens": [4]})
+    algo = build(replay_ray.use_replay(config, preload={**steps, "terminated": np.arange(20) == 19}))
+    updates = record_updates(algo)
+    algo.train()
+    algo.save(str(tmp_path))
+    algo.restore(str(tmp_path))
+    algo.train()
+    info = algo.local_replay_buffer.client.info("replay")
+    assert info.size > 250 and info.bytes / info.size < obs[0].nbytes / 3
+    stacks = updates[-1]["obs"].numpy().astype(int)
+    assert stacks.shape == (16, 42, 42, 4) and (np.diff(stacks, axis=-1) == 1).all()
+
+
+def test_a_checkpoint_of_the_first_release_restores_and_trains_on(build, tmp_path):
+    config = replay_ray.use_replay(dqn(n_step=2), save_items=False)
+    algo = build(config)
+    algo.save(str(tmp_path))
+    old = {"obs": np.ones((5, 4), np.float32), "next_obs": np.ones((5, 4), np.float32), "action": np.ones(5, np.int32)}
+    old.update(reward=np.ones(5, np.float32), discount=np.full(5, 0.99**2, np.float32))
+    old.update(terminated=np.zeros(5, bool), truncated=np.zeros(5, bool))
+    with zipfile.ZipFile(tmp_path / "replay_items.zip", "w") as archive:
+        for name, array in [("priority", np.ones(5)), *enumerate(old.values())]:
+            with archive.open(f"0/{name}.npy", "w") as entry:
+                np.save(entry, array)
+        nesting = {name: number for number, name in enumerate(old)}
+        archive.writestr("manifest.json", json.dumps({"version": 1, "parts": 1, "nesting": nesting}))
+    algo.train()
+    algo.restore(str(tmp_path))
+    assert len(algo.local_replay_buffer) == 5
+    algo.train()
+    data = everything(algo.local_replay_buffer.client).data
+    assert len(data["reward"]) > 100 and set(data["discount"].tolist()) == {0, float(np.float32(0.99**2))}
+
+
+def test_a_save_on_another_file_system_restores_and_damage_is_refused(build, tmp_path):
+    import pyarrow.fs
+
+    remote = pyarrow.fs.SubTreeFileSystem(str(tmp_path), pyarrow.fs.LocalFileSystem())
+    algo = build(replay_ray.use_replay(dqn()))
+    saved = steps_sampled(algo.train())
+    algo.save_to_path("run", filesystem=remote)
+    algo.train()
+    algo.restore_from_path("run", filesystem=remote)
+    assert len(algo.local_replay_buffer) == saved
+    (file,) = (tmp_path / "run/replay_tables").glob("*.seg")
+    file.write_bytes(file.read_bytes()[:-40])
+    with pytest.raises(rc.CheckpointError, match=file.name):
+        algo.restore_from_path("run", filesystem=remote)
+    assert len(algo.local_replay_buffer) == saved
 
 
 def test_under_tune(tmp_path):
@@ -247,7 +348,6 @@ def test_under_tune(tmp_path):
 
 
 UNSUPPORTED = {
-    "multi-agent": lambda config: config.multi_agent(policies={"a", "b"}, policy_mapping_fn=lambda *_, **__: "a"),
     "recurrent": lambda config: config.rl_module(model_config={"use_lstm": True}),
     "several learners": lambda config: config.learners(num_learners=2),
     "old API stack": lambda config: config.api_stack(
@@ -271,9 +371,28 @@ def test_a_later_change_is_refused_at_the_build(what):
         UNSUPPORTED[what](replay_ray.use_replay(dqn())).build_algo()
 
 
+@pytest.mark.parametrize(
+    ("owner", "name", "complaint"),
+    [
+        ("algorithms.Algorithm", "_create_local_replay_buffer_if_necessary", "Algorithm._create_local"),
+        ("algorithms.dqn.DQN", "_training_step_new_api_stack", "use of update_priorities_in_episode_replay_buffer"),
+    ],
+)
+def test_an_rllib_without_the_parts_that_are_replaced_is_refused(monkeypatch, owner, name, complaint):
+    config = dqn()
+    monkeypatch.delattr(f"ray.rllib.{owner}.{name}")
+    with pytest.raises(rc.InvalidInputError, match=f"cannot work with Ray 2.*{complaint}"):
+        replay_ray.use_replay(config)
+
+
 def test_other_algorithms_embedded_clients_and_missing_tables_are_refused():
+    from ray.rllib.algorithms.cql import CQLConfig
     from ray.rllib.algorithms.ppo import PPOConfig
 
+    with pytest.raises(ValueError, match="CQL, which reads its offline input through Ray Data"):
+        replay_ray.use_replay(CQLConfig())
+    with pytest.raises(ValueError, match="from_runners=True needs an address"):
+        replay_ray.use_replay(dqn(), from_runners=True)
     with pytest.raises(ValueError, match="got PPOConfig"):
         replay_ray.use_replay(PPOConfig())
     with pytest.raises(ValueError, match=r"rc\.Server"):

@@ -25,7 +25,14 @@ if not TYPE_CHECKING:
             raise AttributeError(f"module 'replay_ray' has no attribute {name!r}")
         try:
             module = importlib.import_module(f"replay_ray.{_LAZY[name]}")
-        except ModuleNotFoundError as error:
+        except ImportError as error:
+            if (error.name or "").startswith("ray."):
+                raise ImportError(
+                    f"replay_ray.{name} cannot work with this release of Ray ({error}): install an earlier one, or a "
+                    "newer replay-core"
+                ) from error
+            if not isinstance(error, ModuleNotFoundError):
+                raise
             raise ModuleNotFoundError(
                 f"replay_ray.{name} needs {error.name}: pip install 'replay-core[ray]'", name=error.name
             ) from error

@@ -1,24 +1,20 @@
 """What is added to DQN or SAC so that it uses the buffer."""
 
 import copy
-import os
-import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
-import pyarrow.fs
 from ray.rllib.algorithms import Algorithm
-from ray.rllib.algorithms.dqn import DQN, DQNConfig
-from ray.rllib.algorithms.sac import SAC, SACConfig
+from ray.rllib.algorithms.dqn import DQN
+from ray.rllib.algorithms.sac import SAC
 from ray.rllib.core import DEFAULT_MODULE_ID
 
 import replay_core as rc
 from replay_ray._rllib.buffer import EpisodeBuffer
-from replay_ray._rllib.samples import FIELDS, Sample
-from replay_ray._rllib.saving import restore_items, save_items
-
-ITEMS_FILE = "replay_items.zip"
-_PRIORITIZED, _UNIFORM = "PrioritizedEpisodeReplayBuffer", "EpisodeReplayBuffer"
+from replay_ray._rllib.building import Spaces, check_supported, embedded_tables, make_buffer, spaces_of
+from replay_ray._rllib.preloading import preload
+from replay_ray._rllib.samples import Sample
+from replay_ray._rllib.saving import Folder, restore_tables, save_tables
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,45 +26,12 @@ class Settings:
     preload: Any = field(repr=False)
     save_items: bool
     timeout: float | None
+    # The first release's pickles lack these, and so get the defaults.
+    keep_steps: bool = True
+    frame_stack: int | None = None
 
     def __deepcopy__(self, memo: Any) -> "Settings":
         return self  # RLlib copies configs freely, and `preload` may be large
-
-
-def check_supported(config: Any) -> None:
-    if not isinstance(config, (DQNConfig, SACConfig)):
-        raise rc.InvalidInputError(f"use_replay takes a DQNConfig or a SACConfig, got {type(config).__name__}")
-    kind = _buffer_kind(config)
-    refused = {
-        "the old API stack": not (config.enable_rl_module_and_learner and config.enable_env_runner_and_connector_v2),
-        "multi-agent training": config.is_multi_agent or kind.startswith("MultiAgent"),
-        "recurrent modules": config.model_config.get("use_lstm"),
-        f"several learners (num_learners={config.num_learners})": config.num_learners > 1,
-        "RLlib's offline input; pass the data as preload=": config.is_offline,
-        f"a replay buffer of type {kind}; use {_PRIORITIZED} or {_UNIFORM}": kind not in (_PRIORITIZED, _UNIFORM),
-    }
-    for what, found in refused.items():
-        if found:
-            raise rc.InvalidInputError(f"use_replay does not support {what}")
-
-
-def _buffer_kind(config: Any) -> str:
-    kind = config.replay_buffer_config.get("type", _PRIORITIZED)
-    return str(getattr(kind, "__name__", kind)).rpartition(".")[2]
-
-
-def _embedded_table(config: Any, name: str) -> rc.Table:
-    options = config.replay_buffer_config
-    sampler = rc.Prioritized(options.get("alpha", 1.0)) if _buffer_kind(config) == _PRIORITIZED else rc.Uniform()
-    return rc.Table(name, int(options.get("capacity", 10_000)), sampler=sampler, seed=config.seed)
-
-
-def _preload(client: rc.Client, config: Any) -> None:
-    settings, n_step = config.replay_core, config.n_step if isinstance(config.n_step, int) else config.n_step[0]
-    with rc.open_dataset(settings.preload) as dataset:
-        holds_items = isinstance(dataset.fields, dict) and dataset.fields.keys() == set(FIELDS)
-        item = None if holds_items else rc.Transitions(n_step, config.gamma)
-        rc.load(client, settings.table, dataset, item=item, timeout=settings.timeout)
 
 
 def _has_default_connectors(config: Any) -> bool:
@@ -100,7 +63,8 @@ class WithReplay(Algorithm):
         except BaseException:
             self.cleanup()
             raise
-        update, as_columns = self.learner_group.update, _has_default_connectors(self.config)
+        update = self.learner_group.update
+        as_columns = _has_default_connectors(self.config)
 
         def update_from_sample(*, episodes: Any = None, **options: Any) -> Any:
             if not isinstance(episodes, Sample):
@@ -112,51 +76,41 @@ class WithReplay(Algorithm):
         self.learner_group.update = update_from_sample
 
     def _make_buffer(self) -> EpisodeBuffer:
-        config, settings = self.config, self.config.replay_core
+        config = self.config
         check_supported(config)
-        if self._is_recurrent():
+        (result,) = self.learner_group.foreach_learner(_describe_modules)
+        spaces, is_recurrent = result.get()
+        if is_recurrent:
             raise rc.InvalidInputError("use_replay does not support recurrent modules")
-        client = copy.copy(settings.client) or rc.local([_embedded_table(config, settings.table)])
+        if not config.is_multi_agent:
+            spaces = {DEFAULT_MODULE_ID: self.spaces[DEFAULT_MODULE_ID]}
+        client = copy.copy(config.replay_core.client) or rc.local(embedded_tables(config, spaces))
         try:
-            observation_space, action_space = self.spaces[DEFAULT_MODULE_ID]
-            if settings.preload is not None and not client.info(settings.table, timeout=settings.timeout).size:
-                _preload(client, config)
-            return EpisodeBuffer(
-                client, settings.table, n_step=config.n_step, gamma=config.gamma, seed=config.seed,
-                observation_space=observation_space, action_space=action_space,
-                normalize_actions=config.normalize_actions, timeout=settings.timeout,
-            )  # fmt: skip
+            buffer = make_buffer(client, config, spaces)
+            if config.replay_core.preload is not None:
+                preload(buffer, config)
         except BaseException:
             client.close()
             raise
-
-    def _is_recurrent(self) -> bool:
-        (result,) = self.learner_group.foreach_learner(lambda learner: learner.module[DEFAULT_MODULE_ID].is_stateful())
-        return bool(result.get())
+        return buffer
 
     def save_to_path(self, path: Any = None, *, filesystem: Any = None, **options: Any) -> str:
         saved: str = super().save_to_path(path, filesystem=filesystem, **options)
-        buffer, settings = self.local_replay_buffer, self.config.replay_core
+        settings = self.config.replay_core
         if settings.save_items:
-            filesystem, name = _locate(saved if path is None else path, filesystem)
-            with filesystem.open_output_stream(name, compression=None) as file:
-                save_items(buffer.client, buffer.table, file, settings.timeout)
+            save_tables(self.local_replay_buffer, Folder(path or saved, filesystem), settings.timeout)
         return saved
 
     def restore_from_path(self, path: Any, *args: Any, **options: Any) -> None:
         super().restore_from_path(path, *args, **options)
-        buffer, settings = self.local_replay_buffer, self.config.replay_core
         if options.get("component") is not None:
             return
-        buffer.forget_open_episodes()
-        if settings.client is not None and len(buffer):
-            return  # a service has outlived the algorithm, and others may use it
-        filesystem, name = _locate(path, options.get("filesystem"))
-        if filesystem.get_file_info(name).is_file:
-            with filesystem.open_input_file(name) as file:
-                restore_items(buffer.client, buffer.table, file, name, settings.timeout)
-        elif settings.save_items:
-            warnings.warn(f"the checkpoint has no replay items: {name} is missing", rc.ReplayWarning, stacklevel=2)
+        buffer = self.local_replay_buffer
+        settings = self.config.replay_core
+        embedded = None
+        if settings.client is None:
+            embedded = embedded_tables(self.config, buffer._tables)
+        restore_tables(buffer, Folder(path, options.get("filesystem")), embedded, settings)
 
     def cleanup(self) -> None:
         if isinstance(self.local_replay_buffer, EpisodeBuffer):
@@ -164,11 +118,9 @@ class WithReplay(Algorithm):
         super().cleanup()
 
 
-def _locate(folder: Any, filesystem: Any) -> tuple[Any, str]:
-    folder = os.fspath(folder)
-    if filesystem is None:
-        filesystem, folder = pyarrow.fs.FileSystem.from_uri(folder)
-    return filesystem, f"{folder.rstrip('/')}/{ITEMS_FILE}"
+def _describe_modules(learner: Any) -> tuple[dict[str, Spaces], bool]:
+    """Their spaces, and whether any is recurrent."""
+    return spaces_of(learner.module), bool(learner.module.is_stateful())
 
 
 # Checkpoints name these classes and this module.

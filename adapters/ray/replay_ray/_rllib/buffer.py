@@ -1,28 +1,39 @@
-"""A table behind the interface of RLlib's prioritized episode buffer."""
+"""Tables behind the interface of RLlib's prioritized episode buffer."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box
+from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils import metrics as names
 from ray.rllib.utils.replay_buffers.prioritized_episode_buffer import PrioritizedEpisodeReplayBuffer
 
 import replay_core as rc
-from replay_ray._rllib.samples import FIELDS, Sample
-from replay_ray._rllib.transitions import Cutter
+from replay_ray._rllib.chunks import chunk_of
+from replay_ray._rllib.samples import Sample, columns_of
+from replay_ray._rllib.table import ModuleTable
 
-_LEAST_PRIORITY = 1e-12  # RLlib's own floor
+
+def table_of(table: str, module_id: str) -> str:
+    """The name of a module's table in multi-agent training."""
+    return f"{table}/{module_id}"
 
 
 class EpisodeBuffer(PrioritizedEpisodeReplayBuffer):  # RLlib sends priorities to no other class
     """The `local_replay_buffer` of an algorithm set up by `use_replay`. `client` and `table` say where its items are.
 
     Args:
-        n_step, gamma: Returns are summed as steps are added. A pair is a range to draw each item's n from.
+        n_step, gamma: For a `sample` that names none. A pair is a range to draw each row's n from. A step can be drawn
+            once the longest span from it on, or its episode's end, has arrived.
         normalize_actions: RLlib's actions are scaled to [-1, 1]; the table holds them in `action_space`'s units.
-        timeout: For each call on the table.
+        modules: For multi-agent episodes, the observation and action space of each module. Its steps go to the table
+            `{table}/{module id}`. A module that is given None is not trained, and its steps are dropped.
+        keep_steps: False gives a new table finished `rc.Transitions` in place of `rc.Steps`.
+        frame_stack: The frames in each image observation, if they are not to be guessed from its channels.
+        timeout: For each call on a table.
     """
 
     def __init__(
@@ -37,40 +48,81 @@ class EpisodeBuffer(PrioritizedEpisodeReplayBuffer):  # RLlib sends priorities t
         normalize_actions: bool = False,
         seed: int | None = None,
         timeout: float | None = None,
+        modules: Mapping[str, tuple[Any, Any] | None] | None = None,
+        keep_steps: bool = True,
+        frame_stack: int | None = None,
     ) -> None:
         super().__init__(capacity=1)  # its own storage stays empty
-        info = client.info(table, timeout=timeout)
-        self.client, self.table, self.capacity = client, table, info.max_size
-        self._n_step, self._gamma, self._timeout = n_step, gamma, timeout
-        self._cutter = Cutter(n_step, gamma, seed)
-        self._spaces = observation_space, action_space
-        self._scale = _scale_of(action_space) if normalize_actions else None
-        self._keys: np.ndarray | None = None  # of the last sample
-        self._added_reported = self._sampled_reported = 0
-        self._check_fields(info.signature)
-
-    def _check_fields(self, nest: Any) -> None:
-        if nest is not None and not (isinstance(nest, dict) and nest.keys() == set(FIELDS)):
-            found = f"the fields {sorted(nest)}" if isinstance(nest, dict) else "items that are not dicts"
-            raise rc.SignatureError(f"table {self.table!r} has {found}, but RLlib's buffer uses {sorted(FIELDS)}")
+        self.client = client
+        self.table = table
+        self._n_step = n_step
+        self._gamma = gamma
+        self._is_multi_agent = modules is not None
+        if modules is None:
+            modules = {DEFAULT_MODULE_ID: (observation_space, action_space)}
+        self._module_ids = set(modules)
+        random = np.random.default_rng(seed)
+        self._tables = {
+            module_id: ModuleTable(
+                client,
+                table_of(table, module_id) if self._is_multi_agent else table,
+                n_step=n_step,
+                gamma=gamma,
+                spaces=spaces,
+                normalize_actions=normalize_actions,
+                keep_steps=keep_steps,
+                frame_stack=frame_stack,
+                random=random,
+                timeout=timeout,
+            )
+            for module_id, spaces in modules.items()
+            if spaces is not None
+        }
+        self.capacity = sum(each.capacity for each in self._tables.values())
+        self._added = 0
+        self._added_reported = 0
+        self._sampled_reported = 0
 
     def add(self, episodes: Any, weight: float | None = None) -> None:
         """Store chunks of episodes, at priority `weight` or else the largest live one."""
-        chunks = episodes if isinstance(episodes, (list, tuple)) else [episodes]
-        for chunk in chunks:
-            if not isinstance(chunk, SingleAgentEpisode):
-                raise rc.InvalidInputError(f"the buffer takes single-agent episodes, got a {type(chunk).__name__}")
-        self._insert(self._cutter.cut(chunks), weight)
+        if not isinstance(episodes, (list, tuple)):
+            episodes = [episodes]
+        if weight is not None and not 0 <= weight < math.inf:
+            raise rc.InvalidInputError(f"weight must be a finite number of at least 0, got {weight!r}")
+        for episode in episodes:
+            self._check_episode(episode)
+        for episode in episodes:
+            if self._is_multi_agent:
+                self._add_agents(episode, weight)
+            elif len(episode):
+                self._tables[DEFAULT_MODULE_ID].write(chunk_of(episode.id_, episode), weight)
+            self._added += episode.env_steps()
+        for table in self._tables.values():
+            table.flush()
 
-    def _insert(self, items: dict[str, Any] | None, weight: float | None = None) -> None:
-        if items is not None:
-            count = len(items["reward"])
-            if self._scale is not None:
-                middle, half = self._scale
-                items["action"] = (middle + half * items["action"]).astype(middle.dtype)
-            priorities = None if weight is None else np.full(count, weight)
-            self.client.insert(self.table, items, priorities=priorities, timeout=self._timeout)
-            self._num_timesteps_added += count
+    def _check_episode(self, episode: Any) -> None:
+        if not self._is_multi_agent:
+            if not isinstance(episode, SingleAgentEpisode):
+                raise rc.InvalidInputError(f"the buffer takes single-agent episodes, got a {type(episode).__name__}")
+            return
+        if not isinstance(episode, MultiAgentEpisode):
+            raise rc.InvalidInputError(f"the buffer takes multi-agent episodes, got a {type(episode).__name__}")
+        for agent_id in episode.agent_episodes:
+            if (module_id := episode.module_for(agent_id)) not in self._module_ids:
+                raise rc.InvalidInputError(
+                    f"agent {agent_id!r} acts for the module {module_id!r}, which the buffer was not built with: "
+                    "name every module in the config's policies"
+                )
+
+    def _add_agents(self, episode: MultiAgentEpisode, weight: float | None) -> None:
+        for agent_id, own in episode.agent_episodes.items():
+            table = self._tables.get(episode.module_for(agent_id))
+            if table is not None and len(own):
+                table.write(chunk_of((episode.id_, agent_id), own), weight)
+        if episode.is_done:  # RLlib leaves out an agent that took no step in this last chunk
+            for table in self._tables.values():
+                for agent_id in episode.agent_ids:
+                    table.abandon((episode.id_, agent_id))
 
     def sample(
         self,
@@ -83,54 +135,71 @@ class EpisodeBuffer(PrioritizedEpisodeReplayBuffer):  # RLlib sends priorities t
         gamma: float | None = None,
         **ignored: Any,
     ) -> Sample:
-        """A sequence of one-step episodes, with `weights` and `n_step` among their extra model outputs."""
+        """A sequence of one-step episodes, with `weights` and `n_step` among their extra model outputs.
+
+        It has `num_items` for each module that has begun to act.
+        """
         if (batch_length_T or 1) > 1:
             raise rc.InvalidInputError(f"the buffer gives transitions, not sequences of {batch_length_T} steps")
-        if n_step not in (None, self._n_step) or gamma not in (None, self._gamma):
-            raise rc.InvalidInputError(
-                f"the buffer sums returns with n_step={self._n_step} and gamma={self._gamma} as steps are added, "
-                f"so it cannot sample with n_step={n_step} and gamma={gamma}"
-            )
+        if gamma is None:
+            gamma = self._gamma
         rows = num_items or batch_size_B or self.batch_size_B
-        if not self.sampled_timesteps and not self.client.can_sample(self.table, rows, timeout=self._timeout):
+        ready = self._ready_tables(rows)
+        if not ready:
             self.flush()  # RLlib counts the waiting steps as stored, and adds no more until this call returns
-        info, data = self.client.sample(self.table, rows, beta=beta or 0.0, normalize="table", timeout=self._timeout)
-        self._check_fields(data)
-        if self._scale is not None:
-            middle, half = self._scale
-            data["action"] = ((data["action"] - middle) / half).astype(np.float32)
-        self._keys = info.key
+            ready = self._ready_tables(rows) or self._tables
+        columns = {}
+        for module_id, table in ready.items():
+            data, weights = table.sample(rows, n_step or self._n_step, gamma, beta or 0.0)
+            columns[module_id] = columns_of(data, weights, gamma)
         self.sampled_timesteps += rows
-        return Sample(data, info.weight, self._gamma, self._spaces)
+        return Sample(columns, {module_id: table.spaces for module_id, table in ready.items()}, self._is_multi_agent)
+
+    def _ready_tables(self, rows: int) -> dict[str, ModuleTable]:
+        return {key: table for key, table in self._tables.items() if table.has_sampled or table.can_sample(rows)}
 
     def update_priorities(self, priorities: Any, module_id: Any = None) -> None:
         """Set the priorities of the last sample's rows."""
-        if self._keys is None:
-            raise rc.InvalidInputError("there is no sample whose priorities could be updated")
-        floored = np.maximum(np.abs(np.asarray(priorities, np.float64)), _LEAST_PRIORITY)
-        self.client.update_priorities(self.table, self._keys, floored, timeout=self._timeout)
+        self._table_for(module_id).update_priorities(priorities)
+
+    def _table_for(self, module_id: Any) -> ModuleTable:
+        if not self._is_multi_agent:
+            return self._tables[DEFAULT_MODULE_ID]
+        if module_id not in self._tables:
+            raise rc.InvalidInputError(f"module_id must be one of {list(self._tables)}, got {module_id!r}")
+        return self._tables[module_id]
 
     def flush(self) -> None:
-        """Store the last steps of open episodes now, as items that span fewer than `n_step` steps."""
-        self._insert(self._cutter.drain())
+        """End the open episodes as truncated, so that their last steps can be drawn now."""
+        for table in self._tables.values():
+            table.end_episodes()
 
     def forget_open_episodes(self) -> None:
-        """Drop the steps that wait for their successors."""
-        self._cutter.drain()
+        """Join no later chunk to the episodes that are open now."""
+        self.flush()
+
+    def _switch_client(self, client: rc.Client) -> None:
+        """To tables of the same names. No episode may be open."""
+        self.client = client
+        for table in self._tables.values():
+            table.client = client
 
     def get_num_timesteps(self, module_id: Any = None) -> int:
-        return self.client.info(self.table, timeout=self._timeout).size
+        tables = self._tables.values() if module_id is None else [self._table_for(module_id)]
+        return sum(table.info().size for table in tables)
+
+    def get_added_timesteps(self, module_id: Any = None) -> int:
+        return self._added
 
     def __len__(self) -> int:
         return self.get_num_timesteps()
 
     def get_metrics(self) -> dict[str, Any]:
         """The counts since the last call. RLlib asks at every step, so none of them costs a call on the table."""
-        added, sampled = (
-            self._num_timesteps_added - self._added_reported,
-            self.sampled_timesteps - self._sampled_reported,
-        )
-        self._added_reported, self._sampled_reported = self._num_timesteps_added, self.sampled_timesteps
+        added = self._added - self._added_reported
+        sampled = self.sampled_timesteps - self._sampled_reported
+        self._added_reported = self._added
+        self._sampled_reported = self.sampled_timesteps
         self.metrics.log_value(names.NUM_ENV_STEPS_ADDED_LIFETIME, added, reduce="lifetime_sum")
         self.metrics.log_value(names.NUM_ENV_STEPS_SAMPLED_LIFETIME, sampled, reduce="lifetime_sum")
         return dict(self.metrics.reduce())
@@ -140,11 +209,3 @@ class EpisodeBuffer(PrioritizedEpisodeReplayBuffer):  # RLlib sends priorities t
 
     def set_state(self, state: dict[str, Any]) -> None:
         raise rc.InvalidInputError("the buffer is restored with its algorithm: use algo.restore(path)")
-
-
-def _scale_of(space: Any) -> tuple[np.ndarray, np.ndarray] | None:
-    """The middle and half width of the actions that RLlib normalises."""
-    if not (isinstance(space, Box) and space.is_bounded() and space.dtype in (np.float32, np.float64)):
-        return None
-    half = (space.high - space.low) / 2
-    return space.low + half, np.where(half > 0, half, 1).astype(half.dtype)

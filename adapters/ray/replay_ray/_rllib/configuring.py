@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 from ray.rllib.utils import force_list
 
 import replay_core as rc
-from replay_ray._rllib.algorithm import Settings, attach_on_init, check_supported, with_replay
+from replay_ray._rllib.algorithm import Settings, attach_on_init, with_replay
+from replay_ray._rllib.building import check_supported
+from replay_ray._rllib.runners import write_from_runner
 from replay_ray._service import Service
 
 Config = TypeVar("Config")
@@ -21,24 +23,40 @@ def use_replay(
     preload: Any = None,
     save_items: bool = True,
     timeout: float | None = 300.0,
+    from_runners: bool = False,
+    keep_steps: bool = True,
+    frame_stack: int | None = None,
 ) -> Config:
     """Make a `DQNConfig` or `SACConfig` keep its experience in replay-core. Changes the config, and returns it.
 
     Args:
         address: What `rc.connect` takes, a remote client (for a token or TLS), or a `Service`. By default the table
             is embedded in the algorithm, with the `capacity` and `alpha` of `replay_buffer_config`.
-        preload: Offline data, as `rc.load` takes it, for a table that is empty when the algorithm is built.
+        table: With several agents, each module has the table `{table}/{module id}`.
+        preload: Offline data, as `rc.load` takes it, for a table that is empty when the algorithm is built. With
+            several agents, a dict of them by module id.
         save_items: Whether the algorithm's checkpoints hold the table's items.
         timeout: For each call on the table.
+        from_runners: Remote env runners write straight to the service, and send the algorithm no episodes.
+        keep_steps: False gives a new table finished `rc.Transitions` in place of `rc.Steps`, so that other writers of
+            those can share it.
+        frame_stack: The frames in each image observation, if they are not to be guessed from its channels.
     """
     check_supported(config)
+    if from_runners and address is None:
+        raise rc.InvalidInputError("from_runners=True needs an address: env runners cannot reach an embedded table")
+    rc.Steps(frame_stack=frame_stack)  # refuses a bad value
     if isinstance(preload, (str, os.PathLike)) and os.path.exists(preload):
         preload = os.path.abspath(preload)  # Tune runs each trial in a folder of its own
     changed: Any = config
-    changed.replay_core = Settings(_client_of(address), table, preload, save_items, timeout)
+    changed.replay_core = Settings(_client_of(address), table, preload, save_items, timeout, keep_steps, frame_stack)
     changed.algo_class = with_replay(changed.algo_class)
     others = [each for each in force_list(changed.callbacks_on_algorithm_init) if each is not attach_on_init]
     changed.callbacks(on_algorithm_init=[attach_on_init, *others])
+    on_sample_end = [each for each in force_list(changed.callbacks_on_sample_end) if each is not write_from_runner]
+    if from_runners:
+        on_sample_end.append(write_from_runner)  # last, so that the others still see the episodes
+    changed.callbacks(on_sample_end=on_sample_end or None)
     return config
 
 

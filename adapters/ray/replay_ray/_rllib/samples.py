@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
@@ -29,46 +28,62 @@ def steps_spanned(discount: np.ndarray, gamma: float) -> np.ndarray:
     return exact.astype(np.float32)
 
 
-class Sample(Sequence[SingleAgentEpisode]):
-    """A batch as columns. Read as a sequence, it is the one-step episodes that RLlib's buffers return."""
+def columns_of(data: dict[str, Any], weights: np.ndarray, gamma: float) -> dict[str, Any]:
+    """Transitions, under RLlib's names."""
+    return {
+        "obs": data["obs"],
+        "new_obs": data["next_obs"],
+        "actions": data["action"],
+        "rewards": data["reward"],
+        "terminateds": data["discount"] == 0 if gamma else data["terminated"],
+        "truncateds": data["truncated"],
+        "weights": weights,
+        "n_step": steps_spanned(data["discount"], gamma),
+    }
 
-    def __init__(self, data: dict[str, Any], weights: np.ndarray, gamma: float, spaces: tuple[Any, Any]) -> None:
-        self.columns = {
-            "obs": data["obs"],
-            "new_obs": data["next_obs"],
-            "actions": data["action"],
-            "rewards": data["reward"],
-            "terminateds": data["discount"] == 0 if gamma else data["terminated"],
-            "truncateds": data["truncated"],
-            "weights": weights,
-            "n_step": steps_spanned(data["discount"], gamma),
-        }
+
+class Sample(Sequence[SingleAgentEpisode]):
+    """A batch as each module's columns. Read as a sequence, it is the one-step episodes that RLlib's buffers return."""
+
+    def __init__(
+        self, columns: dict[str, dict[str, Any]], spaces: dict[str, tuple[Any, Any]], is_multi_agent: bool
+    ) -> None:
+        self._columns = columns
         self._spaces = spaces
+        self._is_multi_agent = is_multi_agent
+        self._rows = len(next(iter(columns.values()))["weights"])  # of each module
         self._episodes: list[SingleAgentEpisode] | None = None
 
     def __len__(self) -> int:
-        return len(self.columns["weights"])
+        return self._rows * len(self._columns)
 
     def __getitem__(self, index: Any) -> Any:
         if self._episodes is None:
-            self._episodes = [self._episode(row) for row in range(len(self))]
+            self._episodes = [self._episode(module_id, row) for module_id in self._columns for row in range(self._rows)]
         return self._episodes[index]
 
-    def _episode(self, row: int) -> SingleAgentEpisode:
-        columns = self.columns
+    def _episode(self, module_id: str, row: int) -> SingleAgentEpisode:
+        columns = self._columns[module_id]
+        observation_space, action_space = self._spaces[module_id]
+        name = f"{module_id}-row-{row}"  # connectors group rows by this, so one item drawn twice must have two names
+        owner = {}
+        if self._is_multi_agent:  # the table does not know which of the module's agents took a step
+            owner = {"module_id": module_id, "agent_id": module_id, "multi_agent_episode_id": name}
         return SingleAgentEpisode(
-            f"row-{row}",  # connectors group rows by this, so one item drawn twice must have two names
+            name,
             observations=[take(columns["obs"], row), take(columns["new_obs"], row)],
-            observation_space=self._spaces[0],
+            observation_space=observation_space,
             actions=[take(columns["actions"], row)],
-            action_space=self._spaces[1],
+            action_space=action_space,
             rewards=[columns["rewards"][row]],
             terminated=bool(columns["terminateds"][row]),
             truncated=bool(columns["truncateds"][row]),
             extra_model_outputs={"weights": [columns["weights"][row]], "n_step": [columns["n_step"][row]]},
             len_lookback_buffer=0,
+            **owner,
         )
 
     def train_batch(self) -> MultiAgentBatch:
         """What RLlib's default learner connectors would make of the episodes."""
-        return MultiAgentBatch({DEFAULT_MODULE_ID: SampleBatch(self.columns)}, env_steps=len(self))
+        batches = {module_id: SampleBatch(columns) for module_id, columns in self._columns.items()}
+        return MultiAgentBatch(batches, env_steps=len(self))

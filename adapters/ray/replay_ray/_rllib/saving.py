@@ -1,46 +1,160 @@
-"""A table's items and priorities as one file of an RLlib checkpoint.
+"""The buffer's tables as a part of an RLlib checkpoint.
 
-The file is a zip archive. `manifest.json` holds the format's version, the number of parts and the items' nesting, with
-a number in place of each field. Part p is `p/priority.npy` and a `p/<number>.npy` for each field. Nothing is pickled.
+The folder `replay_tables` holds a checkpoint of embedded tables. A server writes only to its own disk, so for served
+tables it holds an `rc.export` of each.
 """
 
+import contextlib
 import json
+import os
+import tempfile
+import urllib.parse
+import warnings
 import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import pyarrow.fs
 
 import replay_core as rc
+from replay_ray._rllib.buffer import EpisodeBuffer
 
-VERSION = 1
-_PART_BYTES = 2**25
+_TABLES_FOLDER = "replay_tables"
+_ITEMS_FILE = "replay_items.zip"  # of release 0.1.0
+_ITEMS_VERSION = 1
 
 
-def save_items(client: rc.Client, table: str, file: IO[bytes], timeout: float | None) -> None:
-    info, nesting, parts = client.info(table, timeout=timeout), None, 0
-    rows = int(np.clip(_PART_BYTES // max(_item_bytes(info.signature), 1), 1, 2**16))
-    with zipfile.ZipFile(file, "w", zipfile.ZIP_STORED) as archive:
-        for batch in client.scan(table, batch_size=rows, timeout=timeout):
-            leaves: list[np.ndarray] = []
-            nesting = _describe(batch.data, leaves)
-            for name, array in [("priority", batch.info.priority), *enumerate(leaves)]:
-                with archive.open(f"{parts}/{name}.npy", "w", force_zip64=True) as entry:
-                    np.lib.format.write_array(entry, array, allow_pickle=False)
-            parts += 1
-        archive.writestr("manifest.json", json.dumps({"version": VERSION, "parts": parts, "nesting": nesting}))
+class Folder:
+    """An RLlib checkpoint's folder, on any of pyarrow's file systems."""
+
+    def __init__(self, path: Any, filesystem: Any) -> None:
+        self._path = os.fspath(path)
+        self._filesystem = filesystem
+        if filesystem is None:
+            self._filesystem, self._path = pyarrow.fs.FileSystem.from_uri(self._path)
+
+    def path_of(self, name: str) -> str:
+        return f"{self._path.rstrip('/')}/{name}"
+
+    def _type_of(self, name: str) -> Any:
+        return self._filesystem.get_file_info(self.path_of(name)).type
+
+    def has(self, name: str) -> bool:
+        return bool(self._type_of(name) != pyarrow.fs.FileType.NotFound)
+
+    @contextlib.contextmanager
+    def writing(self, name: str) -> Iterator[Path]:
+        """A local folder to write to, in place of the subfolder of that name."""
+        self._filesystem.create_dir(self.path_of(name))
+        if isinstance(self._filesystem, pyarrow.fs.LocalFileSystem):
+            yield Path(self.path_of(name))
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            yield Path(scratch)
+            pyarrow.fs.copy_files(scratch, self.path_of(name), destination_filesystem=self._filesystem)
+
+    @contextlib.contextmanager
+    def reading(self, name: str) -> Iterator[Path]:
+        """A local path to read from, in place of the file or subfolder of that name."""
+        if isinstance(self._filesystem, pyarrow.fs.LocalFileSystem):
+            yield Path(self.path_of(name))
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            path = Path(scratch, name)
+            if self._type_of(name) == pyarrow.fs.FileType.Directory:
+                path.mkdir()
+            pyarrow.fs.copy_files(self.path_of(name), str(path), source_filesystem=self._filesystem)
+            yield path
+
+
+def _export_path(folder: Path, module_id: str) -> Path:
+    return folder / f"{urllib.parse.quote(module_id, safe='')}.npz"
+
+
+def save_tables(buffer: EpisodeBuffer, folder: Folder, timeout: float | None) -> None:
+    with folder.writing(_TABLES_FOLDER) as path:
+        if buffer.client.address is None:
+            buffer.client.checkpoint(path, timeout=timeout)
+            return
+        for module_id, table in buffer._tables.items():
+            rc.export(buffer.client, table.name, _export_path(path, module_id), progress=False, timeout=timeout)
+
+
+def restore_tables(buffer: EpisodeBuffer, folder: Folder, embedded: list[rc.Table] | None, settings: Any) -> None:
+    """Replace the `embedded` tables' items, or fill those served tables that are empty.
+
+    A service has outlived the algorithm, and others may use it.
+    """
+    client = buffer.client
+    names = {key: table.name for key, table in buffer._tables.items() if embedded or not table.info().size}
+    buffer.forget_open_episodes()
+    if not names:
+        return
+    if folder.has(_TABLES_FOLDER):
+        with folder.reading(_TABLES_FOLDER) as path:
+            if any(path.glob("*.npz")):
+                for module_id, name in names.items():
+                    _restore_export(client, name, _export_path(path, module_id), settings.timeout)
+            elif embedded:
+                buffer._switch_client(rc.local(embedded, restore=path))
+                client.close()
+            else:
+                _serve_checkpoint(client, list(names.values()), path, settings.timeout)
+    elif folder.has(_ITEMS_FILE):
+        with folder.reading(_ITEMS_FILE) as path, open(path, "rb") as file:
+            restore_items(client, buffer.table, file, folder.path_of(_ITEMS_FILE), settings.timeout)
+    elif settings.save_items:
+        message = f"the checkpoint has no replay items: {folder.path_of(_TABLES_FOLDER)} is missing"
+        warnings.warn(message, rc.ReplayWarning, stacklevel=3)
+
+
+def _serve_checkpoint(client: rc.Client, tables: list[str], checkpoint: Path, timeout: float | None) -> None:
+    with rc.open_checkpoint(checkpoint) as saved, tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "table.npz")
+        for table in tables:
+            rc.export(saved, table, path, progress=False)
+            _restore_export(client, table, path, timeout)
+
+
+def _restore_export(client: rc.Client, table: str, path: Path, timeout: float | None) -> None:
+    """A damaged file is refused before anything changes."""
+    with _refusing_damage(str(path)), zipfile.ZipFile(path) as archive:
+        _check_sums(archive)
+    with rc.open_dataset(path) as dataset:
+        client.clear(table, timeout=timeout)
+        rc.load(client, table, dataset, evict=True, progress=False, timeout=timeout)
+
+
+@contextlib.contextmanager
+def _refusing_damage(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, OSError, EOFError) as error:
+        raise rc.CheckpointError(f"the replay buffer in {name} is damaged: {error}") from None
+
+
+def _check_sums(archive: zipfile.ZipFile) -> None:
+    if damaged := archive.testzip():
+        raise zipfile.BadZipFile(f"{damaged} fails its checksum")
 
 
 def restore_items(client: rc.Client, table: str, file: IO[bytes], name: str, timeout: float | None) -> None:
-    """Replace the table's items. A damaged file is refused before anything changes."""
-    try:
+    """Replace the table's items with those that release 0.1.0 saved. A damaged file is refused before anything changes.
+
+    The file is a zip archive. `manifest.json` holds the format's version, the number of parts and the items' nesting,
+    with a number in place of each field. Part p is `p/priority.npy` and a `p/<number>.npy` for each field.
+    """
+    with _refusing_damage(name):
         archive = zipfile.ZipFile(file)
-        if damaged := archive.testzip():
-            raise zipfile.BadZipFile(f"{damaged} fails its checksum")
+        _check_sums(archive)
         manifest = json.loads(archive.read("manifest.json"))
-    except (zipfile.BadZipFile, KeyError, ValueError, OSError, EOFError) as error:
-        raise rc.CheckpointError(f"the replay buffer in {name} is damaged: {error}") from None
-    if manifest.get("version") != VERSION:
-        raise rc.CheckpointError(f"{name} has format {manifest.get('version')}, and this release reads {VERSION}")
+    if manifest.get("version") != _ITEMS_VERSION:
+        raise rc.CheckpointError(
+            f"{name} has format {manifest.get('version')}, and this release reads {_ITEMS_VERSION}"
+        )
 
     def read(part: int, leaf: object) -> np.ndarray:
         with archive.open(f"{part}/{leaf}.npy") as entry:
@@ -54,21 +168,10 @@ def restore_items(client: rc.Client, table: str, file: IO[bytes], name: str, tim
         return tuple(build(part, child) for child in node)
 
     client.clear(table, timeout=timeout)
-    for part in range(manifest["parts"]):
-        client.insert(table, build(part, manifest["nesting"]), priorities=read(part, "priority"), timeout=timeout)
-
-
-def _describe(nest: Any, leaves: list[np.ndarray]) -> Any:
-    if isinstance(nest, dict):
-        return {key: _describe(nest[key], leaves) for key in sorted(nest)}
-    if isinstance(nest, (tuple, list)):
-        return [_describe(child, leaves) for child in nest]
-    leaves.append(nest)
-    return len(leaves) - 1
-
-
-def _item_bytes(signature: Any) -> int:
-    if isinstance(signature, rc.Field):
-        return int(np.prod([length or 1 for length in signature.shape])) * np.dtype(signature.dtype).itemsize
-    children = signature.values() if isinstance(signature, dict) else signature or ()
-    return sum(map(_item_bytes, children))
+    try:
+        for part in range(manifest["parts"]):
+            client.insert(table, build(part, manifest["nesting"]), priorities=read(part, "priority"), timeout=timeout)
+    except BaseException:
+        with contextlib.suppress(rc.ReplayError):
+            client.clear(table, timeout=timeout)  # or the next restore would take a served table for a whole one
+        raise

@@ -1,0 +1,41 @@
+"""The parts of RLlib that the adapter replaces or reads, though RLlib does not promise them."""
+
+import inspect
+from typing import Any
+
+import ray
+from ray.rllib.algorithms import Algorithm
+from ray.rllib.algorithms.dqn import DQN
+from ray.rllib.core.learner.learner_group import LearnerGroup
+
+import replay_core as rc
+
+TESTED = "2.60 and 2.61"
+_OF_CONFIGS = (
+    "_learner_connector",
+    "_env_to_module_connector",
+    "callbacks_on_algorithm_init",
+    "callbacks_on_sample_end",
+)
+_USED_IN_TRAINING = ("local_replay_buffer", "learner_group", "update_priorities_in_episode_replay_buffer")
+
+
+def check_internals(config: Any) -> None:
+    """Without this, a new RLlib might train on its own buffer, or never send a priority, and say nothing."""
+    missing = [f"{type(config).__name__}.{name}" for name in _OF_CONFIGS if not hasattr(config, name)]
+    if not hasattr(Algorithm, "_create_local_replay_buffer_if_necessary"):
+        missing.append("Algorithm._create_local_replay_buffer_if_necessary")
+    parameters = inspect.signature(LearnerGroup.update).parameters
+    missing += [f"LearnerGroup.update({name}=)" for name in ("episodes", "batch") if name not in parameters]
+    used = _names_used_by(DQN)
+    missing += [f"DQN's use of {name}" for name in _USED_IN_TRAINING if name not in used]
+    if missing:
+        raise rc.InvalidInputError(
+            f"use_replay cannot work with Ray {ray.__version__}, which lacks {', '.join(missing)}. It is tested with "
+            f"Ray {TESTED}: install one of those, or a newer replay-core"
+        )
+
+
+def _names_used_by(cls: type) -> set[str]:
+    methods = [inspect.unwrap(each) for each in vars(cls).values() if inspect.isfunction(each)]
+    return {name for method in methods for name in method.__code__.co_names}

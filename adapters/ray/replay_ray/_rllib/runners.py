@@ -1,0 +1,26 @@
+"""Remote env runners that write straight to the service."""
+
+import copy
+from typing import Any
+
+from ray.rllib.core import DEFAULT_MODULE_ID
+
+from replay_ray._rllib.building import make_buffer, spaces_of
+
+
+def write_from_runner(*, env_runner: Any, samples: list[Any], **others: Any) -> None:
+    """A callback. It takes the episodes that it stores out of `samples`, so the algorithm stores only the others.
+
+    Those are the episodes of the algorithm's own runner, which may be sampling for an evaluation.
+    """
+    config = env_runner.config
+    if not env_runner.worker_index or config.in_evaluation:
+        return
+    if getattr(env_runner, "replay_core_buffer", None) is None:
+        if config.is_multi_agent:
+            spaces = spaces_of(env_runner.module)
+        else:
+            spaces = {DEFAULT_MODULE_ID: env_runner.get_spaces()[DEFAULT_MODULE_ID]}
+        env_runner.replay_core_buffer = make_buffer(copy.copy(config.replay_core.client), config, spaces)
+    env_runner.replay_core_buffer.add(samples)
+    samples.clear()
