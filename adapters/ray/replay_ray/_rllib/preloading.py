@@ -26,9 +26,15 @@ def preload(buffer: EpisodeBuffer, config: Any) -> None:
                 _load(buffer.client, tables[module_id], dataset, config)
 
 
+def _holds_items(dataset: Any) -> bool:
+    """Whether it is the export of a table of transitions or of steps."""
+    names = set(dataset.fields) if isinstance(dataset.fields, dict) else set()
+    return names == set(FIELDS) or (dataset.format == "export" and names >= {*FIELDS, "stream", "position"})
+
+
 def _load(client: rc.Client, table: ModuleTable, dataset: Any, config: Any) -> None:
     timeout = config.replay_core.timeout
-    if isinstance(dataset.fields, dict) and dataset.fields.keys() == set(FIELDS):
+    if _holds_items(dataset):
         rc.load(client, table.name, dataset, timeout=timeout)  # a table's own items, with their connectors applied
         return
     shapes = frames.shapes_in_space(table.spaces[0])
