@@ -164,6 +164,7 @@ def test_a_restore_fills_a_served_table_only_if_it_is_empty(build, tmp_path):
 def test_a_run_moves_from_an_embedded_table_to_a_served_one(build, tmp_path):
     algo = build(replay_ray.use_replay(dqn()))
     algo.train()
+    algo.local_replay_buffer.flush()  # as the move would
     algo.save(str(tmp_path))
     with rc.Server([rc.Table("replay", 5000)]) as server:
         heir = build(replay_ray.use_replay(dqn(), server.address))
@@ -259,14 +260,14 @@ def test_preloading_beside_a_connector_warns(build):
 class Screen(gym.Env):
     """Stacks on their last axis. Each frame is filled with its step's number."""
 
-    observation_space = gym.spaces.Box(0, 255, (42, 42, 4), np.uint8)
+    observation_space = gym.spaces.Box(0, 255, (42, 42, 4))
     action_space = gym.spaces.Discrete(2)
 
     def __init__(self, config=None):
         self._t = 0
 
     def _stack(self):
-        return np.broadcast_to(np.arange(self._t, self._t + 4, dtype=np.uint8), (42, 42, 4)).copy()
+        return np.broadcast_to(np.arange(self._t, self._t + 4, dtype=np.float32), (42, 42, 4)).copy()
 
     def reset(self, *, seed=None, options=None):
         self._t = 0

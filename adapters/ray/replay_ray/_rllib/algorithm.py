@@ -114,7 +114,8 @@ class WithReplay(Algorithm):
 
     def cleanup(self) -> None:
         if isinstance(self.local_replay_buffer, EpisodeBuffer):
-            self.local_replay_buffer.client.close()
+            # As after an error: all steps are stored, and the ends of open episodes are not worth a wait for a server.
+            self.local_replay_buffer.client.__exit__(rc.ClosedError, None, None)
         super().cleanup()
 
 
