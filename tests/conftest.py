@@ -11,7 +11,7 @@ import replay_core as rc
 from replay_core.jit.loading import import_all_kernels
 
 # The folders in which a socket or file that was left open fails the test.
-LEAK_CHECKED = {"core", "writers", "jit", "cli", "steps"}
+LEAK_CHECKED = {"core", "writers", "jit", "cli", "steps", "ops", "shards"}
 LEAKS_FAIL = pytest.mark.filterwarnings(
     "error::ResourceWarning", r"error:(?s).*ResourceWarning:pytest.PytestUnraisableExceptionWarning"
 )
