@@ -18,7 +18,7 @@ from packaging.requirements import Requirement
 from tests.ray.loopback import loopback_environment
 
 ROOT = Path(__file__).parent.parent
-PACKAGES = {"replay_core", "replay_torch", "replay_tf", "replay_jax", "replay_ray", "replay_reverb"}
+PACKAGES = {"replay_core", "replay_torch", "replay_tf", "replay_jax", "replay_ray", "replay_reverb", "replay_sb3"}
 PRELUDE = """
 import numpy as np, replay_core as rc
 server = rc.Server([rc.Table("t", 10)])
@@ -29,7 +29,7 @@ USES = {
     "": """
 import replay_reverb
 assert client.sample("t", 2).data["x"].tolist() == [7, 7]
-for extra in ("torch", "tf", "jax", "ray"):
+for extra in ("torch", "tf", "jax", "ray", "sb3"):
     try:
         exec(f"from replay_{extra} import *")
     except ImportError as error:
@@ -45,6 +45,7 @@ import replay_ray
 from ray.rllib.algorithms.dqn import DQNConfig
 assert isinstance(replay_ray.use_replay(DQNConfig().environment("CartPole-v1")), DQNConfig)
 """,
+    "sb3": "import replay_sb3; replay_sb3.PrioritizedDQN('MlpPolicy', 'CartPole-v1').learn(120)",
     "datasets": """
 import minari
 for name in ("t.h5", "t.parquet"):

@@ -7,11 +7,12 @@ import pytest
 
 import replay_core as rc
 import replay_jax
+import replay_sb3
 import replay_torch
 
 
 def public_calls():
-    for package in (rc, replay_torch, replay_jax):
+    for package in (rc, replay_torch, replay_jax, replay_sb3):
         for name in package.__all__:
             value = getattr(package, name)
             if not callable(value):  # a union of types

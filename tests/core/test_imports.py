@@ -114,7 +114,7 @@ def private_attributes(paths):
     return own, {node.attr for node in private} - own
 
 
-@pytest.mark.parametrize("adapter", ["torch", "tf", "jax", "ray", "reverb"])
+@pytest.mark.parametrize("adapter", ["torch", "tf", "jax", "ray", "reverb", "sb3"])
 def test_adapters_use_only_public_names(adapter):
     paths = list((ROOT / "adapters" / adapter).rglob("*.py"))
     used = set().union(*(names_used(path.read_text()) for path in paths))

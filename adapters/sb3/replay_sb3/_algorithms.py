@@ -1,0 +1,175 @@
+"""DQN, SAC and TD3 with prioritized replay. With all weights 1, each makes the update that its base class makes."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3 import DQN, SAC, TD3
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.utils import polyak_update
+
+import replay_core as rc
+from replay_sb3._buffer import ReplayBuffer, Samples
+from replay_sb3._hindsight import HerReplayBuffer
+
+_ALPHA = 0.6
+_LEAST_PRIORITY = 1e-6  # a transition with priority 0 would never be drawn again
+
+Losses = dict[str, torch.Tensor]
+
+
+class _Prioritized(OffPolicyAlgorithm):
+    """Goes before the algorithm among a class's bases."""
+
+    replay_buffer_class: Any
+    replay_buffer_kwargs: dict[str, Any]
+    n_steps: int
+
+    def _setup_model(self) -> None:
+        self.replay_buffer_class = self.replay_buffer_class or ReplayBuffer
+        if not issubclass(self.replay_buffer_class, ReplayBuffer):
+            raise rc.InvalidInputError(
+                f"{type(self).__name__} needs a buffer class of replay_sb3, got {self.replay_buffer_class}"
+            )
+        given = self.replay_buffer_kwargs
+        n_steps = self.n_steps
+        defaults: dict[str, Any] = {"alpha": _ALPHA}
+        if not issubclass(self.replay_buffer_class, HerReplayBuffer):
+            defaults.update(n_steps=n_steps, gamma=self.gamma)
+            self.n_steps = 1  # or the base class warns that a custom buffer ignores it
+        self.replay_buffer_kwargs = {**defaults, **given}
+        try:
+            super()._setup_model()
+        finally:
+            self.replay_buffer_kwargs = given  # so that `load(gamma=...)` reaches the buffer
+            self.n_steps = n_steps
+
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        """Make weighted updates, and give each transition its absolute TD error as its priority."""
+        self.policy.set_training_mode(True)
+        self._update_learning_rate(self._optimizers())
+        buffer = self.replay_buffer
+        if not isinstance(buffer, ReplayBuffer):
+            raise rc.InvalidInputError(f"{type(self).__name__} needs a buffer of replay_sb3, got {type(buffer)}")
+        progress = 1 - self._current_progress_remaining
+        history = collections.defaultdict(list)
+        for index in range(gradient_steps):
+            batch, weights, keys = buffer.sample_weighted(batch_size, self._vec_normalize_env, progress=progress)
+            self._n_updates += 1
+            errors, losses = self._update(batch, weights, index)
+            buffer.update_priorities(keys, errors.detach().abs().mean(dim=1) + _LEAST_PRIORITY)
+            for name, loss in losses.items():
+                history[name].append(loss.detach())
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        for name, values in history.items():
+            self.logger.record(f"train/{name}", np.mean([value.item() for value in values]))
+
+    def _optimizers(self) -> list[torch.optim.Optimizer]:
+        raise NotImplementedError
+
+    def _update(self, batch: Samples, weights: torch.Tensor, index: int) -> tuple[torch.Tensor, Losses]:
+        """One gradient step. Returns the TD errors, with a column for each critic, and what to log."""
+        raise NotImplementedError
+
+    def _targets(self, batch: Samples, next_values: torch.Tensor) -> torch.Tensor:
+        discounts = self.gamma if batch.discounts is None else batch.discounts
+        return batch.rewards + (1 - batch.dones) * discounts * next_values
+
+
+class PrioritizedDQN(_Prioritized, DQN):
+    """`DQN` with prioritized replay. `replay_buffer_kwargs` takes `alpha`, `beta` and the buffer's other options."""
+
+    def _optimizers(self) -> list[torch.optim.Optimizer]:
+        return [self.policy.optimizer]
+
+    def _update(self, batch: Samples, weights: torch.Tensor, index: int) -> tuple[torch.Tensor, Losses]:
+        with torch.no_grad():
+            targets = self._targets(batch, self.q_net_target(batch.next_observations).amax(dim=1, keepdim=True))
+        values = self.q_net(batch.observations).gather(1, batch.actions.long())
+        loss = (weights * torch.nn.functional.smooth_l1_loss(values, targets, reduction="none")).mean()
+        self.policy.optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.policy.parameters(), self.max_grad_norm)
+        self.policy.optimizer.step()
+        return values.detach() - targets, {"loss": loss}
+
+
+class PrioritizedSAC(_Prioritized, SAC):
+    """`SAC` with prioritized replay, as `PrioritizedDQN` has it. The weights apply to the critics' loss."""
+
+    def _optimizers(self) -> list[torch.optim.Optimizer]:
+        optimizers = [self.actor.optimizer, self.critic.optimizer, self.ent_coef_optimizer]
+        return [each for each in optimizers if each is not None]
+
+    def _update(self, batch: Samples, weights: torch.Tensor, index: int) -> tuple[torch.Tensor, Losses]:
+        if self.use_sde:
+            self.actor.reset_noise()
+        actions, log_probs = self.actor.action_log_prob(batch.observations)
+        losses = self._update_temperature(log_probs)
+        temperature = losses["ent_coef"]
+
+        with torch.no_grad():
+            next_actions, next_log_probs = self.actor.action_log_prob(batch.next_observations)
+            next_values = _lowest(self.critic_target(batch.next_observations, next_actions))
+            targets = self._targets(batch, next_values - temperature * next_log_probs[:, None])
+        errors = torch.cat(self.critic(batch.observations, batch.actions), dim=1) - targets
+        losses["critic_loss"] = _minimize(self.critic.optimizer, 0.5 * _squared_loss(errors, weights))
+
+        values = _lowest(self.critic(batch.observations, actions))
+        losses["actor_loss"] = _minimize(self.actor.optimizer, (temperature * log_probs[:, None] - values).mean())
+        if index % self.target_update_interval == 0:
+            polyak_update(self.critic.parameters(), self.critic_target.parameters(), self.tau)
+            polyak_update(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)
+        return errors, losses
+
+    def _update_temperature(self, log_probs: torch.Tensor) -> Losses:
+        """`ent_coef` in the result is the temperature before the update."""
+        if self.ent_coef_optimizer is None:
+            return {"ent_coef": self.ent_coef_tensor}
+        temperature = self.log_ent_coef.detach().exp()
+        excess_entropy = -(log_probs.detach() + self.target_entropy)
+        loss = _minimize(self.ent_coef_optimizer, (self.log_ent_coef * excess_entropy).mean())
+        return {"ent_coef": temperature, "ent_coef_loss": loss}
+
+
+class PrioritizedTD3(_Prioritized, TD3):
+    """`TD3` with prioritized replay, as `PrioritizedDQN` has it. The weights apply to the critics' loss."""
+
+    def _optimizers(self) -> list[torch.optim.Optimizer]:
+        return [self.actor.optimizer, self.critic.optimizer]
+
+    def _update(self, batch: Samples, weights: torch.Tensor, index: int) -> tuple[torch.Tensor, Losses]:
+        with torch.no_grad():
+            noise = torch.empty_like(batch.actions).normal_(0, self.target_policy_noise)
+            noise.clamp_(-self.target_noise_clip, self.target_noise_clip)
+            next_actions = (self.actor_target(batch.next_observations) + noise).clamp(-1, 1)
+            targets = self._targets(batch, _lowest(self.critic_target(batch.next_observations, next_actions)))
+        errors = torch.cat(self.critic(batch.observations, batch.actions), dim=1) - targets
+        losses = {"critic_loss": _minimize(self.critic.optimizer, _squared_loss(errors, weights))}
+
+        if self._n_updates % self.policy_delay == 0:
+            values = self.critic.q1_forward(batch.observations, self.actor(batch.observations))
+            losses["actor_loss"] = _minimize(self.actor.optimizer, -values.mean())
+            for network, target in ((self.critic, self.critic_target), (self.actor, self.actor_target)):
+                polyak_update(network.parameters(), target.parameters(), self.tau)
+            polyak_update(self.critic_batch_norm_stats, self.critic_batch_norm_stats_target, 1.0)
+            polyak_update(self.actor_batch_norm_stats, self.actor_batch_norm_stats_target, 1.0)
+        return errors, losses
+
+
+def _lowest(values: Sequence[torch.Tensor]) -> torch.Tensor:
+    return torch.cat(values, dim=1).min(dim=1, keepdim=True).values
+
+
+def _squared_loss(errors: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """The sum over the critics of each one's weighted mean."""
+    return (weights * errors.square()).sum() / len(errors)
+
+
+def _minimize(optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> torch.Tensor:
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return loss

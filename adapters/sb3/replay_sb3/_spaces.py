@@ -1,0 +1,72 @@
+"""Values as a Gymnasium space declares them. A table holds them so, whatever shape Stable-Baselines3 trains on."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+_MOST_CHANNELS = 64
+
+
+def map_fields(function: Callable[[np.ndarray, Any], Any], value: Any, space: Any) -> Any:
+    """`function(array, its space)` of an observation, or of each entry of a dict observation."""
+    if isinstance(value, dict):
+        return {key: function(value[key], each) for key, each in space.spaces.items()}
+    return function(value, space)
+
+
+def as_rows(array: Any, space: Any) -> np.ndarray:
+    return np.asarray(array, space.dtype).reshape(-1, *space.shape)
+
+
+def as_trained(array: np.ndarray, space: Any) -> np.ndarray:
+    """Stable-Baselines3 gives a discrete observation an axis of its own."""
+    return array.astype(space.dtype, copy=False).reshape(len(array), *(space.shape or (1,)))
+
+
+def action_dtype(space: Any) -> Any:
+    return np.float32 if space.dtype == np.float64 else space.dtype
+
+
+def stack_depths(space: Any, frame_stack: int | Mapping[str, int] | None) -> dict[str, int]:
+    """By path in a step, the frames in each field that is a stack. A wrong count costs memory, and nothing else."""
+    if isinstance(frame_stack, Mapping):
+        return {f"obs/{key}": depth for key, depth in frame_stack.items()}
+    if isinstance(space, spaces.Dict):
+        images = {f"obs/{key}": each for key, each in space.spaces.items() if _is_channels_first(each)}
+    elif frame_stack is not None or _is_channels_first(space):
+        images = {"obs": space}
+    else:
+        images = {}
+    depths = {path: frame_stack or _guess_depth(each.shape) for path, each in images.items()}
+    return {path: depth for path, depth in depths.items() if depth > 1}
+
+
+def _is_channels_first(space: Any) -> bool:
+    shape = space.shape
+    return space.dtype == np.uint8 and len(shape) >= 3 and shape[0] <= min(shape[1], shape[2], _MOST_CHANNELS)
+
+
+def _guess_depth(shape: tuple[int, ...]) -> int:
+    is_colour = len(shape) == 3 and shape[0] % 3 == 0
+    return shape[0] // 3 if is_colour else shape[0]
+
+
+def from_dataset(steps: dict[str, Any], observation_space: Any, action_space: Any) -> dict[str, Any]:
+    """Steps as an env gave them, in the form in which the algorithm would have added them."""
+    actions = np.asarray(steps["action"]).reshape(-1, *action_space.shape)
+    if isinstance(action_space, spaces.Box):  # the policies act in [-1, 1]
+        actions = 2 * (actions - action_space.low) / (action_space.high - action_space.low) - 1
+    return {
+        "obs": map_fields(_from_env, steps["obs"], observation_space),
+        "next_obs": map_fields(_from_env, steps["next_obs"], observation_space),
+        "action": actions.astype(action_dtype(action_space)),
+        **{name: steps[name] for name in ("reward", "terminated", "truncated")},
+    }
+
+
+def _from_env(array: np.ndarray, space: Any) -> np.ndarray:
+    if array.shape[1:] != space.shape and array.ndim == 4:  # as `VecTransposeImage` does
+        array = np.moveaxis(array, -1, 1)
+    return np.asarray(array, space.dtype).reshape(len(array), *space.shape)
