@@ -160,6 +160,20 @@ def test_updates_arrive_during_epochs(client, workers):
     assert next(batches).info.priority.tolist() == [4] * 10
 
 
+def test_a_write_back_during_epochs_skips_what_was_padding():
+    with rc.local([rc.Table("t", 9)]) as client:
+        writer = client.env_writer({"t": rc.Steps(mutable="extras")}, autoreset="disabled")
+        writer.reset(0.0)
+        writer.step(0, 1.0, 0.0, False, False, extras=0.0)
+        dataset = ReplayDataset(client, "t", 1, epochs=1, view=rc.Sequences(2))
+        keys = next(iter(dataset)).info.key
+        writer.step(0, 2.0, 0.0, False, False, extras=0.0)
+        writer.flush()
+        dataset.update(keys, {"extras": torch.full((1, 2), 7.0)})
+        dataset.flush()
+        assert client.get("t", client.keys("t")).data["extras"].tolist() == [7, 0]
+
+
 def read_passes(dataset, workers, count):
     """For each batch of `count` passes: the pass, its rows, and the state after it while the next is already out."""
     loader = DataLoader(dataset, batch_size=None, **workers)

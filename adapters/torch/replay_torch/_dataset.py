@@ -174,7 +174,7 @@ class ReplayDataset(IterableDataset):
 
     def update(self, keys: Any, values: Any) -> None:
         """Write fields back, as `Loader.update` does. It waits for the device to compute them."""
-        self._source.loader.update(keys, values)
+        self._source.update(keys, values)
 
     def ack(self, keys: Any) -> None:
         """End the leases of items that have been dealt with. It arrives with the next batch, `flush` or `close`."""

@@ -39,6 +39,7 @@ class Source:
         self.loader = self.open_loader()
         owns_client = is_copy or self._client is not client
         self.owned: rc.Client | rc.Loader = self._client if owns_client else self.loader
+        self._last_read = self.loader
         self.worker_passes: dict[int, rc.Loader] = {}
 
     def open_loader(self, **changes: Any) -> rc.Loader:
@@ -71,7 +72,15 @@ class Source:
     def read(self, loader: rc.Loader, handover: Handover) -> rc.Batch:
         if loader is not self.loader:
             self.loader.flush()
+        self._last_read = loader
         return next_batch(handover, loader)
+
+    def update(self, keys: Any, values: Any) -> None:
+        """Only the loader that gave a batch knows its view and its padding. A pass's loader may never draw again."""
+        loader = self._last_read
+        loader.update(keys, values)
+        if loader is not self.loader:
+            loader.flush()
 
     def convert(self, batch: rc.Batch) -> Any:
         info = type(batch.info)(*map(torch.from_numpy, batch.info))
