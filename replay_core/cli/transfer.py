@@ -35,7 +35,7 @@ def add_commands(add: AddCommand) -> None:
     flag(
         "--item",
         metavar="KIND",
-        help="'transitions(n_step=3)', 'sequences(64)' or episodes (default: rows as they are)",
+        help="steps, 'transitions(n_step=3)', 'sequences(64)' or episodes (default: rows as they are)",
     )
     flag("--priorities", metavar="NUMBER|COLUMN", help="default: an export's own, or else the largest in the table")
     flag("--evict", action="store_true", help="push older items out if the table lacks room")

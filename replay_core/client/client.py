@@ -16,8 +16,9 @@ from replay_core.protocol.calls import NO_KEYS, NO_PRIORITIES, Action, SampleReq
 from replay_core.spec.arrays import is_text
 from replay_core.spec.batch import Batch
 from replay_core.spec.keys import as_keys, as_update
+from replay_core.spec.kinds import Sequences
 from replay_core.spec.table import TableInfo
-from replay_core.spec.views import View, describe_view
+from replay_core.spec.views import View, Window, describe_view
 from replay_core.storage.reading import split
 from replay_core.waiting import Deadline
 
@@ -155,6 +156,8 @@ class TableClient:
             view: Gives the values their shape. Places that are padding are skipped.
             mask: The batch's `mask`. With it, places are skipped too whose steps have arrived only since the draw.
         """
+        if mask is not None and not isinstance(view, (Sequences, Window)):
+            raise InvalidInputError("mask= goes with a Sequences or a Window view; to skip rows, leave their keys out")
         flat, fields = as_field_update(keys, values, mask)
         update = Update(table, flat, action=Action.WRITE, fields=fields, view=describe_view(view))
         return self._backend.update((update,), self._begin_reading(f"update of {table!r}", table, timeout))

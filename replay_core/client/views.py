@@ -1,6 +1,7 @@
 """The client's part of views: hindsight's new goals and rewards, and the values that `update` writes."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -66,6 +67,8 @@ def as_field_update(keys: Any, values: Any, mask: Any) -> tuple[np.ndarray, tupl
         if arrays.is_text(arrays.dtype_of(array, name)):
             raise InvalidInputError(f"{tree.describe(name)} cannot be written, since its size varies")
         own_mask = mask_for(name, mask)
+        if own_mask is None and mask is not None:
+            raise InvalidInputError(f"the mask has no entry for {tree.describe(name)}; it has {list(mask)}")
         if own_mask is not None:
             own_mask = _rows_of(own_mask, "mask", lead).astype(bool)
         fields.append(FieldValues(name, np.array(array, arrays.dtype_of(array, name), order="C"), own_mask))
@@ -76,7 +79,7 @@ def as_field_update(keys: Any, values: Any, mask: Any) -> tuple[np.ndarray, tupl
 
 def mask_for(name: str, mask: Any) -> Any:
     """A field's part of a batch's mask: a `Window` has one for each of its names."""
-    if isinstance(mask, dict):
+    if isinstance(mask, Mapping):
         return next((each for path, each in mask.items() if covers(path, name)), None)
     return mask
 

@@ -48,6 +48,8 @@ class Dataset:
     @functools.cached_property
     def layout(self) -> str:
         """The name of the layout that was recognised, such as "D4RL", or "plain columns"."""
+        if self._steps is not None:
+            return "exported steps"
         with naming(self.name):
             return self._reader.layout.name
 

@@ -59,8 +59,8 @@ class Intake:
         if items > self.room:
             amount = f"more than {self.room:,}" if so_far else f"{items:,}"
             places = f"{self._capacity:,} places"
-            if info.size:
-                places += f", of which {info.size:,} are taken"
+            if taken := info.size + info.pending_steps:
+                places += f", of which {taken:,} are taken"
             raise InvalidInputError(f"{amount} items do not fit table {self.table!r}, which has {places}: {_ADVICE}")
         if not self._evict and info.max_bytes is not None and items * item_bytes > info.max_bytes - info.bytes:
             raise InvalidInputError(

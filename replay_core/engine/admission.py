@@ -86,6 +86,8 @@ class AdmissionControl:
             reason += f"; {self._state.leased} items are leased"
         if sampling and self._state.waiting:
             reason += f"; {self._state.waiting} steps wait for their horizon"
+            if self._state.waiting >= self._state.max_size:
+                reason += ", and fill max_size"
         return reason
 
     def _explain(self, sampling: bool, rows: int) -> str:

@@ -79,7 +79,7 @@ class LiveTable:
             if layout.stream and len(layouts) > 1:
                 raise InvalidInputError("malformed items: steps must all have one layout")
             if layout.stream:
-                self._check_can_hold_steps()
+                self._check_can_hold_steps(layout.stream.kind.horizon)
             elif self.steps is not None:
                 raise InvalidInputError("it holds rc.Steps, and takes other items only once it has been cleared")
         if not self.config.flexible:
@@ -87,7 +87,7 @@ class LiveTable:
                 if conflict := (self.signature or layouts[0].signature).conflict(layout.signature):
                     raise SignatureError(conflict)
 
-    def _check_can_hold_steps(self) -> None:
+    def _check_can_hold_steps(self, horizon: int | str) -> None:
         config = self.config
         if self.steps is None and self.layouts:
             cause = "it has held other items since it was last cleared"
@@ -95,6 +95,8 @@ class LiveTable:
             cause = "a queue never evicts, and a step must outlast its own draw for the views of others"
         elif not isinstance(config.remover, Fifo):
             cause = f"steps leave oldest first, so the remover must be Fifo(), not {config.remover}"
+        elif isinstance(horizon, int) and horizon > config.max_size:
+            cause = f"horizon={horizon} would never arrive, since max_size is {config.max_size}"
         elif config.flexible:
             cause = "all its steps must have the same fields, so it cannot be flexible"
         else:

@@ -44,7 +44,8 @@ class Draws:
         if not self._checked:
             self._check_tables(deadline)
         is_new_view = view != self._view and self._change_view(view)
-        held = self._read_ahead and self._await_read_ahead(self._read_ahead, deadline)
+        task = self._read_ahead
+        held = None if task is None else self._await_read_ahead(task, deadline)
         requests = self._plain
         reads_ahead = self._prefetch and not is_new_view  # a view that changes at every batch would waste it
         if reads_ahead:

@@ -161,7 +161,7 @@ class Loader:
         """
         self._check_open()
         flat, fields = as_field_update(keys, values, None)
-        self._pending.add_write(flat, *self._views.as_given(flat, fields, self.step))
+        self._pending.add_write(flat, *self._views.as_given(keys, flat, fields, self.step))
         self._flush_if_many()
 
     def ack(self, keys: Any) -> None:

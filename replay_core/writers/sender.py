@@ -18,6 +18,7 @@ from replay_core.errors import (
     UnavailableError,
     WaitTimeoutError,
     log,
+    warn,
 )
 from replay_core.limits import check_int, check_timeout
 from replay_core.protocol.calls import Admission
@@ -82,6 +83,7 @@ class Sender:
         self._finish = finish
         self._tally = tally
         self._send_here = send_here if admission == Admission.ASK and client.backend.can_offer_once else None
+        self._has_warned = False
         self._reader: int | None = None  # the thread that last read through the writer's client
 
     def start(self) -> None:
@@ -158,7 +160,7 @@ class Sender:
         """
         worker = self.worker
         reader = threading.get_ident()
-        if reader == worker.ident or worker.closed or worker.error:
+        if reader == worker.ident or worker.closed or self._warn_of_error():
             return
         self._reader = reader
         if self._send_here is not None and not worker.jobs and self._try_here(self._send_here, deadline):
@@ -170,12 +172,20 @@ class Sender:
 
         while True:
             turns = worker.turns
-            if worker.jobs.finished >= goal or not self._is_worth_waiting(deadline):
+            if worker.jobs.finished >= goal or self._warn_of_error() or not self._is_worth_waiting(deadline):
                 return
             # The last read may have made room, which the thread is about to notice.
             if worker.is_blocked and not worker.inserter.has_room(worker.table, deadline):
                 return
             worker.progress.wait(has_moved, _TICK_SECONDS)
+
+    def _warn_of_error(self) -> bool:
+        """Whether the writer has failed. A thread that waits for its own steps makes no call that says so."""
+        error = self.worker.error
+        if error is not None and not self._has_warned:
+            self._has_warned = True
+            warn(f"a writer of this client has failed, so this read may wait for items that never come: {error}")
+        return error is not None
 
     def _try_here(self, send: Callable[[Deadline], bool], deadline: Deadline) -> bool:
         try:

@@ -134,6 +134,46 @@ def test_a_write_back_skips_what_was_padding_when_it_was_drawn(serve):
     assert client.get("t", client.keys("t")).data["extras"]["state"].tolist() == [9, 0, 0]
 
 
+def test_a_write_back_of_part_of_a_batch_goes_by_that_batchs_mask():
+    with rc.local([rc.Table("t", 100, sampler=rc.Fifo())]) as client:
+        envs = Counting(client, MUTABLE).step(1)
+        loader = client.loader("t", (2, 2), view=rc.Sequences(3))
+        early = next(loader)
+        envs.step(2)
+        late = next(loader)
+        for keys, value, states in [
+            (late.info.key[0], 1, [1, 1, 1]),
+            (early.info.key[0], 2, [2, 1, 1]),
+            (late.info.key[0].copy(), 3, [3, 3, 3]),
+        ]:
+            loader.update(keys, {"extras/state": np.full((2, 3), value)})
+            loader.flush()
+            assert client.get("t", client.keys("t")).data["extras"]["state"].tolist() == states
+
+
+def test_a_write_back_has_the_shape_of_its_own_batch_under_a_schedule():
+    with rc.local([rc.Table("t", 100)]) as client:
+        Counting(client, MUTABLE).step(1)
+        loader = client.loader("t", 2, view=lambda step: [rc.Sequences(3), rc.Transitions()][step % 2])
+        for count in range(4):
+            info, data = next(loader)
+            assert data["extras"]["state"].flat[0] == count
+            loader.update(info.key, {"extras/state": data["extras"]["state"] + 1})
+        with pytest.raises(rc.InvalidInputError, match="view must be"):
+            client.loader("t", 2, view=rc.Transitions)
+        with pytest.raises(rc.InvalidInputError, match="mask= goes with"):
+            client.update("t", info.key, {"extras/state": [1, 1]}, mask=[True, False])
+
+
+def test_a_read_tells_why_its_clients_writer_failed(serve_both):
+    client = serve_both(rc.Table("t", 9))
+    envs = Counting(client, rc.Steps(horizon=10)).step()
+    with pytest.warns(rc.ReplayWarning, match="horizon=10 would never arrive"):
+        assert not client.can_sample("t")
+    with pytest.raises(rc.InvalidInputError, match="max_size is 9"):
+        envs.writer.close()
+
+
 def test_a_write_back_rides_with_the_next_draw_in_the_batchs_shape(serve):
     client = serve(rc.Table("t", 100))
     Counting(client, MUTABLE).step(1)
