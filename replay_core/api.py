@@ -1,6 +1,7 @@
 """The client that users hold, and the ways to get one."""
 
 import functools
+import html
 import os
 import signal
 import weakref
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from replay_core.client.client import TableClient
 from replay_core.client.signals import save_on_signals
 from replay_core.client.state import ClientState
-from replay_core.errors import InvalidInputError
+from replay_core.errors import InvalidInputError, ReplayError
 from replay_core.limits import check_path
 from replay_core.loader.loader import Loader
 from replay_core.spec.table import Table
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from replay_core.writers.trajectory.writer import TrajectoryWriter
 
 Address = str | Callable[[], str]
+_NOTEBOOK_SECONDS = 1.0
+_NOTEBOOK_TABLES = 20
 
 
 class Client(TableClient):
@@ -158,7 +161,24 @@ class Client(TableClient):
         return functools.partial(connect, **self._options), (self._address,)
 
     def __repr__(self) -> str:
-        return f"<replay_core.Client {'embedded' if self._address is None else f'of {self._address}'}>"
+        """It asks no server, so it never waits."""
+        if self._state.closed:
+            return f"<replay_core.Client {self._where()}, closed>"
+        if self._address is None and not self._state.inherited:
+            return f"<replay_core.Client embedded, tables {self._backend.known_tables}>"
+        return f"<replay_core.Client {self._where()}>"
+
+    def _where(self) -> str:
+        return "embedded" if self._address is None else f"of {self._address}"
+
+    def _repr_html_(self) -> str | None:
+        """For notebooks: each table's summary, or the plain form if they can't be had at once."""
+        try:
+            names = list(self.info(timeout=_NOTEBOOK_SECONDS))[:_NOTEBOOK_TABLES]
+            parts = [self.summary(name, timeout=_NOTEBOOK_SECONDS)._repr_html_() for name in names]
+        except ReplayError:
+            return None
+        return "<hr>".join([html.escape(repr(self)), *parts])
 
 
 def local(

@@ -81,6 +81,7 @@ class Backend(abc.ABC):
     read_ahead_bytes = 2**22  # smaller batches are quickest in one call
     longest_wait = 5.0  # seconds in one request; a connection notices a close meanwhile by itself
     connect_timeout: float | None = None
+    known_tables: Sequence[str] = ()  # without asking a server
     can_offer_once = True  # its inserters have `offer_once`
 
     @abc.abstractmethod

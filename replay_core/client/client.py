@@ -1,18 +1,20 @@
 """The calls on tables, the same whether the service is embedded, remote or sharded."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, overload
 
 import numpy as np
 
 from replay_core.client import batches
 from replay_core.client.handover import Handover, hand_over
+from replay_core.client.inserting import Piece, TableRules
 from replay_core.client.state import ClientState, check_name
+from replay_core.client.summary import TableSummary, summarize
 from replay_core.client.views import as_field_update, finish_block
 from replay_core.errors import InvalidInputError, NotFoundError, ReplayError, SignatureError
 from replay_core.limits import MAX_BATCH_ROWS, check_float, check_int, check_lease, check_path
-from replay_core.protocol.calls import NO_KEYS, NO_PRIORITIES, Action, SampleRequest, SampleResult, Update
+from replay_core.protocol.calls import NO_KEYS, NO_PRIORITIES, Action, Admission, SampleRequest, SampleResult, Update
 from replay_core.spec.arrays import is_text
 from replay_core.spec.batch import Batch
 from replay_core.spec.keys import as_keys, as_update
@@ -36,18 +38,32 @@ class TableClient:
         The leading axis of every array in `data` counts the items. `priorities` defaults to the largest live one.
         An error that cuts the call short tells in `inserted` how many items went in.
         """
+        return self._insert(table, lambda rules: [rules.prepare(data, priorities)], timeout)
+
+    def insert_items(
+        self, table: str, items: Sequence[Any], *, priorities: Any = None, timeout: float | None = None
+    ) -> np.ndarray:
+        """Like `insert`, for a list of single items. Their lengths may differ where the signature has `None`."""
+        return self._insert(table, lambda rules: rules.prepare_items(items, priorities), timeout)
+
+    def _insert(self, table: str, prepare: Callable[[TableRules], list[Piece]], timeout: float | None) -> np.ndarray:
         deadline = self._state.begin(f"insert into {table!r}", timeout)
         rules = self._state.rules(table, deadline)
         while True:
             keys = NO_KEYS
             try:
                 try:
-                    pending, checked = rules.prepare(data, priorities)
+                    pieces = prepare(rules)
                 except InvalidInputError as error:
                     raise type(error)(f"table {table!r}: {error}") from None
-                keys = np.zeros(len(pending), np.int64)
-                deadline.what = f"insert({len(pending)}) into {table!r}"
-                self._backend.inserter().put(table, pending, checked, keys, deadline)
+                keys = np.zeros(sum(len(pending) for pending, _ in pieces), np.int64)
+                deadline.what = f"insert({len(keys)}) into {table!r}"
+                inserter = self._backend.inserter()
+                done = 0
+                for pending, checked in pieces:
+                    admission = Admission.CONTINUE if done else Admission.ASK
+                    inserter.put(table, pending, checked, keys[done : done + len(pending)], deadline, admission)
+                    done += len(pending)
                 return keys
             except ReplayError as error:
                 error.inserted = int(np.count_nonzero(keys))
@@ -265,6 +281,11 @@ class TableClient:
         """The settings and state of one table or, without a name, of all tables by name."""
         infos = self._backend.describe([] if table is None else [check_name(table)], self._state.begin("info", timeout))
         return {info.name: info for info in infos} if table is None else infos[0]
+
+    def summary(self, table: str, *, timeout: float | None = None) -> TableSummary:
+        """The table's fields, fill and bytes, with histograms of priority and age. A notebook shows it as HTML."""
+        deadline = self._begin_reading(f"summary of {table!r}", table, timeout)
+        return summarize(self._state, self._backend.describe([table], deadline)[0], deadline)
 
     def checkpoint(self, path: str | os.PathLike[str] | None = None, *, timeout: float | None = None) -> Any:
         """Save all tables, and return the checkpoint's path on the server; over shards, a list of paths.

@@ -29,6 +29,7 @@ class Embedded(Backend):
     def __init__(self, engine: Engine, saver: Saver | None = None) -> None:
         """It owns both, and closes them."""
         self._engine = engine
+        self.known_tables = list(engine.tables)
         self._saver = saver or Saver(engine)
         self._handovers = HandoverLog()
 

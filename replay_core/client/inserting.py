@@ -1,6 +1,9 @@
 """Checking users' arrays against a table, so that a refused insert changes nothing."""
 
+import dataclasses
 import functools
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,13 +12,15 @@ from replay_core.client.pending import PendingColumns
 from replay_core.errors import InvalidInputError, SignatureError, warn
 from replay_core.limits import MAX_ITEM_BYTES
 from replay_core.protocol.calls import NO_PRIORITIES
-from replay_core.spec.arrays import encode_text
+from replay_core.spec.arrays import encode_text, to_numpy
 from replay_core.spec.keys import as_priorities, check_priorities
 from replay_core.spec.selectors import priority_limit
 from replay_core.spec.signature import Field, Signature
 from replay_core.spec.table import TableInfo
-from replay_core.spec.tree import Node, flatten
+from replay_core.spec.tree import Node, builder, flatten, flatten_as, path_name
 from replay_core.storage.layout import TEXT, Layout, flat_layout
+
+Piece = tuple[PendingColumns, np.ndarray]  # items and their priorities
 
 
 @functools.lru_cache(maxsize=1024)
@@ -28,6 +33,11 @@ def _looks_like_items(data: Any) -> bool:
         return False
     first = flatten(data[0])[0]
     return first.kind in ("dict", "namedtuple") and all(flatten(each)[0] == first for each in data[1:])
+
+
+def _form_of(item: tuple[Node, list[np.ndarray]]) -> tuple[Node, list[Any]]:
+    node, leaves = item
+    return node, [(leaf.shape, leaf.dtype) for leaf in leaves]
 
 
 class TableRules:
@@ -45,6 +55,32 @@ class TableRules:
         if signature is None:
             return self._prepare_first(data, priorities)
         return self._prepare(signature, data, priorities)
+
+    def prepare_items(self, items: Sequence[Any], priorities: Any) -> list[Piece]:
+        """A piece for each run of items that can be stacked. In a table without a signature, the first sets it."""
+        if not isinstance(items, (list, tuple)) or hasattr(items, "_fields"):
+            raise InvalidInputError(f"insert_items takes a list of items, got a {type(items).__name__}")
+        checked = self.check_priorities(priorities, len(items))
+        rules = self
+        pieces: list[Piece] = []
+        done = 0
+        for (node, _), run in itertools.groupby(map(self._leaves_of, items), _form_of):
+            data = builder(node)([np.stack(column) for column in zip(*(leaves for _, leaves in run))])
+            signature = rules.signature or Signature.of_batch(data)
+            pending, _ = rules._prepare(signature, data, None)
+            pieces.append((pending, checked[done : done + len(pending)]))
+            done += len(pending)
+            if not rules.is_final:
+                rules = TableRules(dataclasses.replace(self.info, signature=signature.spec()))
+        return pieces
+
+    def _leaves_of(self, item: Any) -> tuple[Node, list[np.ndarray]]:
+        if self.signature is None:
+            node, leaves = flatten(item)
+        else:
+            node = self.signature.node
+            leaves = flatten_as(node, item)
+        return node, [to_numpy(leaf, path_name(path)) for leaf, path in zip(leaves, node.paths())]
 
     def _prepare_first(self, data: Any, priorities: Any) -> tuple[PendingColumns, np.ndarray]:
         """For a table without a signature, where nothing else can show that a list of items was meant."""

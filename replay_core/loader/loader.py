@@ -86,6 +86,12 @@ class Loader:
         self._last_flush = LastFlush(self, client, self._pending)
         client.add_loader(self)
 
+    def __repr__(self) -> str:
+        state = "closed" if self._closed.is_set() or self._client.closed else f"{len(self._pending)} updates pending"
+        return (
+            f"<replay_core.Loader of {list(self.tables)}, batches of {self.batch_shape}, at step {self.step}, {state}>"
+        )
+
     def __iter__(self) -> "Loader":
         return self
 

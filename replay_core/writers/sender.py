@@ -130,6 +130,17 @@ class Sender:
         if since is not None and limit is not None and time.monotonic() - since >= limit:
             raise UnavailableError(f"the writer gave up after {limit:g} s: {self._explain()}")
 
+    def describe(self) -> str:
+        """For a writer's `repr`."""
+        if self.worker.error is not None:
+            return f"failed with {self.worker.error!r}"
+        if self.worker.closed:
+            return "closed"
+        return f"{self._count_unconfirmed()} items unconfirmed"
+
+    def _count_unconfirmed(self) -> int | str:
+        return self.lock.run(self._tally) if self._tally else self.unconfirmed()
+
     def unconfirmed(self) -> int:
         return self.lock.run(lambda: self._unsent() + self.worker.unconfirmed())
 
@@ -208,8 +219,7 @@ class Sender:
     def _explain(self) -> str:
         deadline = self.worker.deadline
         reason = f"{deadline.what}: {deadline.reason}" if deadline.reason else "the writer is still sending"
-        count = self.lock.run(self._tally) if self._tally else self.unconfirmed()
-        return f"{reason}; {count} items are unconfirmed"
+        return f"{reason}; {self._count_unconfirmed()} items are unconfirmed"
 
     def _await(self, is_done: Callable[[], bool], deadline: Deadline) -> None:
         worker = self.worker

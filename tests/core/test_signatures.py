@@ -222,3 +222,18 @@ def test_items_that_cannot_be_stacked_come_with_the_error(serve, second, pad, me
         client.sample("t", 2, pad=pad)
     items = [{name: [value.tolist()] for name, value in each.items()} for each in caught.value.items.data]
     assert items == [{"a": [[1, 1]]}, second]
+
+
+def test_insert_items_takes_each_item_with_its_own_lengths(serve):
+    signature = {"tokens": rc.Field((None,), "int32"), "text": rc.Field((), str)}
+    client = serve(rc.Table("t", 9, signature=signature, sampler=rc.Prioritized()), rc.Table("plain", 9))
+    items = [{"tokens": np.arange(count), "text": "x" * count} for count in (2, 2, 0, 5)]
+    keys = client.insert_items("t", items, priorities=[1, 2, 3, 4])
+    info, stored = client.get_items("t", keys)
+    assert info.priority.tolist() == [1, 2, 3, 4]
+    assert [(item["tokens"].tolist(), item["text"]) for item in stored] == [
+        (item["tokens"].tolist(), item["text"]) for item in items
+    ]
+    with pytest.raises(rc.SignatureError, match="tokens has shape"):
+        client.insert_items("plain", items)
+    assert client.info("plain").size == 0 and len(client.insert_items("plain", items[:2])) == 2

@@ -71,6 +71,7 @@ class EnvWriter:
             timeout=timeout,
         )
         self._sender = self._log.sender
+        self._kinds = {table: type(kind).__name__ for table, kind in items.items()}
         self._has_windows = any(isinstance(kind, (Sequences, Episodes)) for kind in items.values())
         weakref.finalize(self, self._sender.close_in_background).atexit = False
 
@@ -293,6 +294,10 @@ class EnvWriter:
     def close(self) -> None:
         """End the running episodes as truncated, and flush. If that times out, it can be called again."""
         self._sender.close()
+
+    def __repr__(self) -> str:
+        envs = f"{self.num_envs or 1} envs in {self.autoreset} mode"
+        return f"<replay_core.EnvWriter of {envs} into {self._kinds}, {self._sender.describe()}>"
 
     def __enter__(self) -> "EnvWriter":
         return self

@@ -133,6 +133,9 @@ class TrajectoryWriter:
         """
         self._sender.close(failing=drop_blocked)
 
+    def __repr__(self) -> str:
+        return f"<replay_core.TrajectoryWriter at step {self.episode_steps} of its episode, {self._sender.describe()}>"
+
     def __enter__(self) -> "TrajectoryWriter":
         return self
 
