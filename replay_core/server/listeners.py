@@ -93,7 +93,7 @@ class GrpcListener:
             _resume_loop(self._server)
             server = self._server
             self._server = None
-            self._stop_server(server, RETRY_SECONDS)
+            self._stop_server(server, 0.0, RETRY_SECONDS)  # a goodbye would leave the lost call's connection open
         self._start(self._listen(self.port)[0])
 
     def _exchange(self, frames: Iterator[bytes], context: Any) -> Iterator[bytes]:
@@ -127,13 +127,12 @@ class GrpcListener:
             if self._has_lost_its_loop():
                 with contextlib.suppress(NoThreadError):
                     _resume_loop(server)
-            self._stop_server(server, _STOP_SECONDS)
+            self._stop_server(server, _GOODBYE_SECONDS, _STOP_SECONDS)
 
-    def _stop_server(self, server: Any, seconds: float) -> None:
+    def _stop_server(self, server: Any, grace: float, seconds: float) -> None:
         """End each call first. If gRPC has to cut a connection itself, the client's gRPC says so on standard error."""
         for context in self._exchanges.copy():
             context.cancel()
-        grace = min(_GOODBYE_SECONDS, seconds / 2)
         try:
             server.stop(grace).wait(seconds)
         except RuntimeError:  # it has closed its ports, but found no thread on which to wait out the grace

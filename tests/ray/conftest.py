@@ -1,7 +1,6 @@
 """Ray reads its settings when it is imported, so no module here imports it, or RLlib, at its top."""
 
 import contextlib
-import tempfile
 
 import pytest
 
@@ -9,8 +8,11 @@ from tests.ray.loopback import loopback_environment
 
 
 @pytest.fixture(scope="module", autouse=True)
-def loopback_only():
-    with tempfile.TemporaryDirectory() as home, pytest.MonkeyPatch.context() as patch:
+def loopback_only(tmp_path_factory):
+    """All modules share one home, since Ray keeps its token there and goes on asking for it in this process."""
+    home = tmp_path_factory.getbasetemp() / "ray-home"
+    home.mkdir(exist_ok=True)
+    with pytest.MonkeyPatch.context() as patch:
         for name, value in loopback_environment(home).items():
             patch.setenv(name, value)
         from ray._private import ray_constants
