@@ -8,9 +8,10 @@ from benchmarks.workloads import CACHE
 REQUIREMENTS = {
     "reverb": ["dm-reverb==0.14.0", "tensorflow-cpu==2.15.1", "numpy<2", "psutil"],
     "cpprb": ["cpprb==11.0.0"],
+    "torchrl": ["torchrl==0.14.1", "torch==2.14.1"],
     "flashbax": ["flashbax==0.1.3"],
 }
-IN_DEV = ("torchrl", "sb3")  # these come with the dev extra
+IN_DEV = ("sb3",)  # these come with the dev extra
 
 
 def python_of(peer):
