@@ -90,11 +90,18 @@ class GrpcListener:
         """An allocation that fails in gRPC's loop ends it, and loses the event in hand. Clients come back and retry."""
         if self._server is not None:
             log.error("gRPC's loop has ended, as it does when memory runs out; starting it again")
-            _resume_loop(self._server)
-            server = self._server
+            self._cut_off(self._server)
             self._server = None
-            self._stop_server(server, 0.0, RETRY_SECONDS)  # a goodbye would leave the lost call's connection open
         self._start(self._listen(self.port)[0])
+
+    def _cut_off(self, server: Any) -> None:
+        """Cut all connections before the loop runs again, or it may end first and leave the lost call open."""
+        with contextlib.suppress(RuntimeError):  # it has closed its ports, but found no thread to end the calls
+            server.stop(0)
+        with contextlib.suppress(AttributeError):
+            server._state.server.cancel_all_calls()
+        _resume_loop(server)
+        server.wait_for_termination(RETRY_SECONDS)
 
     def _exchange(self, frames: Iterator[bytes], context: Any) -> Iterator[bytes]:
         self._authorize(context)
@@ -127,16 +134,16 @@ class GrpcListener:
             if self._has_lost_its_loop():
                 with contextlib.suppress(NoThreadError):
                     _resume_loop(server)
-            self._stop_server(server, _GOODBYE_SECONDS, _STOP_SECONDS)
+            self._stop_server(server)
 
-    def _stop_server(self, server: Any, grace: float, seconds: float) -> None:
+    def _stop_server(self, server: Any) -> None:
         """End each call first. If gRPC has to cut a connection itself, the client's gRPC says so on standard error."""
         for context in self._exchanges.copy():
             context.cancel()
         try:
-            server.stop(grace).wait(seconds)
+            server.stop(_GOODBYE_SECONDS).wait(_STOP_SECONDS)
         except RuntimeError:  # it has closed its ports, but found no thread on which to wait out the grace
-            if server.wait_for_termination(grace):
+            if server.wait_for_termination(_GOODBYE_SECONDS):
                 with contextlib.suppress(AttributeError):
                     server._state.server.cancel_all_calls()
 
