@@ -4,12 +4,12 @@ import statistics
 
 from matplotlib.figure import Figure
 
-SHOWN = ("step_loop", "atari_32", "envs", "bulk")
+SHOWN = ("vector_loop", "atari_32", "envs", "bulk")
 NAMES = {"reverb": "Reverb (served)", "torchrl": "TorchRL", "sb3": "Stable-Baselines3"}
 
 
 def draw(results, titles, ours, path):
-    figure = Figure(figsize=(10, 6), layout="constrained")
+    figure = Figure(figsize=(10, 5), layout="constrained")
     for axes, workload in zip(figure.subplots(2, 2).flat, SHOWN):
         medians = {
             name: statistics.median(each) for name, each in results.get(workload, {}).items() if name != "limits"
