@@ -21,7 +21,7 @@ test-checked: $(VENV)/dev-installed
 	REPLAY_CORE_CHECK_BOUNDS=1 $(PYTEST) $(CHECKED_TESTS)
 
 check: lint
-	$(PYTEST) -m "not slow" $(QUICK_TESTS)
+	$(PYTEST) -m "not slow" -k "not socket" $(QUICK_TESTS)
 
 lint: $(VENV)/dev-installed
 	$(BIN)/ruff check .

@@ -4,13 +4,12 @@ import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from replay_core.checkpoint import kernels
 from replay_core.checkpoint.kernels import SavedSlot
-from replay_core.checkpoint.steps import StepsCopy
 from replay_core.engine.engine import Engine
 from replay_core.engine.intake_kernels import Receipt
 from replay_core.engine.table import LiveTable
@@ -18,6 +17,9 @@ from replay_core.spec.settings import describe_table
 from replay_core.spec.signature import Signature
 from replay_core.storage.blobs import free_deferred
 from replay_core.storage.layout import Layout
+
+if TYPE_CHECKING:
+    from replay_core.checkpoint.steps import StepsCopy
 
 COUNTERS = ("num_inserted", "num_sampled", "num_unique_sampled", "num_removed", "num_deleted_episodes")
 _FREES_AT_ONCE = 2048
@@ -37,7 +39,7 @@ class _Moment:
     """What is read under the engine's lock. The first four have an entry for each table."""
 
     slots: list[np.ndarray]
-    steps: list[StepsCopy | None]
+    steps: "list[StepsCopy | None]"
     states: list[dict[str, Any]]
     signatures: list[Signature | None]
     blobs: np.ndarray
@@ -60,7 +62,7 @@ def snapshot_of(engine: Engine) -> Iterator[Snapshot]:
         store.state.counts_reuse = True
         return _Moment(
             slots=[_copy_slots(table, buffer)[: table.state.high - 1] for table, buffer in zip(tables, buffers)],
-            steps=[None if table.steps is None else StepsCopy(table, table.steps) for table in tables],
+            steps=[_copy_steps(table) for table in tables],
             states=[_state_of(table) for table in tables],
             signatures=[table.signature for table in tables],
             blobs=store.blobs,
@@ -89,6 +91,14 @@ def snapshot_of(engine: Engine) -> Iterator[Snapshot]:
         while store.state.deferred_frees:
             engine.lock.run(free_deferred, store.state, _FREES_AT_ONCE)
             time.sleep(1e-4)  # locks are not fair: without a pause, no waiter would get its turn
+
+
+def _copy_steps(table: LiveTable) -> "StepsCopy | None":
+    if table.steps is None:
+        return None
+    from replay_core.checkpoint.steps import StepsCopy  # only programs with steps compile its kernels
+
+    return StepsCopy(table, table.steps)
 
 
 def _copy_slots(table: LiveTable, buffer: np.ndarray) -> np.ndarray:

@@ -95,7 +95,7 @@ class SavedSteps:
             nodes
         ):
             raise Damaged(f"a step of table {table.name!r} does not follow its layout")
-        steps = table.begin_steps(self.nodes, layouts.number(layout))
+        steps = table.begin_steps(self.nodes.transition, layouts.number)
         steps.state.random = self._random
         stages = self._stages[order]
         items["older"][order[stages == PENDING]] = WAITING
@@ -112,21 +112,21 @@ class SavedSteps:
             raise Damaged(f"a step of table {table.name!r} refers to a blob that is not there")
         kernels.link_steps(steps.state, order)
 
-
-def fit_steps(table: LiveTable, steps: StepStore) -> None:
-    """Bring a restored table within bounds that may be tighter than the saved ones."""
-    state = table.state
-    kernels.evict(steps.state)
-    capacity = state.max_size + SPARE_SLOTS
-    if state.high <= capacity:
-        return
-    # Uniform draws guess slots, so most must be in use.
-    old = table.slots.items[: state.high]
-    stored = old[old["key"] != 0]
-    items = np.zeros(capacity, Item.dtype)
-    items[1 : len(stored) + 1] = stored[np.argsort(stored["key"])]
-    order = np.arange(1, len(stored) + 1, dtype=np.int32)
-    state.high = len(stored) + 1
-    state.free_slot = NO_SLOT
-    table.slots.adopt(items, order[items["older"][order] >= 0])
-    kernels.link_steps(steps.state, order)
+    @staticmethod
+    def fit(table: LiveTable, steps: StepStore) -> None:
+        """Bring a restored table within bounds that may be tighter than the saved ones."""
+        state = table.state
+        kernels.evict(steps.state)
+        capacity = state.max_size + SPARE_SLOTS
+        if state.high <= capacity:
+            return
+        # Uniform draws guess slots, so most must be in use.
+        old = table.slots.items[: state.high]
+        stored = old[old["key"] != 0]
+        items = np.zeros(capacity, Item.dtype)
+        items[1 : len(stored) + 1] = stored[np.argsort(stored["key"])]
+        order = np.arange(1, len(stored) + 1, dtype=np.int32)
+        state.high = len(stored) + 1
+        state.free_slot = NO_SLOT
+        table.slots.adopt(items, order[items["older"][order] >= 0])
+        kernels.link_steps(steps.state, order)

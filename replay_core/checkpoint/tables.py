@@ -9,7 +9,6 @@ from replay_core.checkpoint import kernels
 from replay_core.checkpoint.files import Damaged, Reader
 from replay_core.checkpoint.kernels import SavedSlot
 from replay_core.checkpoint.snapshot import COUNTERS
-from replay_core.checkpoint.steps import SavedSteps, fit_steps
 from replay_core.engine import mutation
 from replay_core.engine.index.state import NO_SLOT, SPARE_SLOTS, Item
 from replay_core.engine.intake import Layouts
@@ -37,7 +36,11 @@ class SavedTable:
         self._high = check_int("slots", entry["slots"], 0, MAX_TABLE_ITEMS + 1) + 1
         self._free_slot = check_int("free_slot", entry["free_slot"], 0, self._high - 1)
         self._items = self._read_slots(reader)
-        self._steps = SavedSteps(entry["steps"], reader, self._high - 1) if "steps" in entry else None
+        self._steps = None
+        if "steps" in entry:
+            from replay_core.checkpoint.steps import SavedSteps  # only programs with steps compile its kernels
+
+            self._steps = SavedSteps(entry["steps"], reader, self._high - 1)
         used = np.zeros(len(layouts.all if self._steps is None else self._steps.streams), np.bool_)
         if not kernels.are_slots_sound(self._items[: self._high], self._free_slot, used):
             raise Damaged(f"{reader.name} has malformed slots in table {self.config.name!r}")
@@ -140,8 +143,8 @@ class SavedTable:
             mutation.delete(state, items["key"][items["times"] >= state.max_times])
         kernels.evict(state)
         capacity = max(state.max_size, state.size) + SPARE_SLOTS
-        if table.steps is not None:
-            fit_steps(table, table.steps)
+        if self._steps is not None and table.steps is not None:
+            self._steps.fit(table, table.steps)
         elif state.high > capacity:  # uniform draws guess slots, so most must be live
             order = table.slots.oldest_first()
             items = np.zeros(capacity, Item.dtype)

@@ -18,7 +18,6 @@ from replay_core.engine.leases import Handovers, Taken
 from replay_core.engine.memory import MemoryWatch
 from replay_core.engine.rewriting import plan_rewrite
 from replay_core.engine.sampling import FOUND_LINES, HEAD, LAYOUT, ROW
-from replay_core.engine.steps.view_kernels import list_changed
 from replay_core.engine.table import LiveTable
 from replay_core.engine.waiters import Need, Waiter
 from replay_core.errors import ClosedError, InvalidInputError, NotFoundError
@@ -232,9 +231,7 @@ class Engine:
         else:
             missing = sampling.draw(state, held, version, info, found)
         if table.steps is not None and missing < request.rows:
-            missing = list_changed(
-                table.steps.state, table.steps.views.get(request.view).state, version, found, missing
-            )
+            missing = table.steps.list_changed(request.view, version, found, missing)
         drawn.data = deliver(self._items(table, request.view, found, missing))
         if missing < request.rows:
             drawn.places = found[ROW, :missing]

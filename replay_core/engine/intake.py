@@ -8,8 +8,6 @@ import numpy as np
 from replay_core.engine import intake_kernels as kernels
 from replay_core.engine.intake_kernels import MAX_NAME, Desk, Receipt
 from replay_core.engine.mutation import OUT_OF_MEMORY, QUEUE_FULL
-from replay_core.engine.steps.intake import has_room_for_steps, insert_steps
-from replay_core.engine.steps.nodes import NodeFormat
 from replay_core.engine.table import LiveTable
 from replay_core.errors import InvalidInputError, OutOfMemoryError, RowsLostError
 from replay_core.jit import record_address
@@ -67,12 +65,10 @@ class _Route:
         if given and given[0].stream:
             self.steps = table.steps
             if self.steps is None:
-                nodes = NodeFormat(given[0])
-                self.steps = table.begin_steps(nodes, layouts.number(nodes.layout))
-            plan = self.steps.plan_intake(given[0])
+                self.steps = table.begin_steps(given[0], layouts.number)
             self.blobs_an_item, self.bytes_an_item = self.steps.room_for(1)
-            self.has_room: Callable[..., bool] = functools.partial(has_room_for_steps, self.steps.state)
-            self.insert: Callable[..., int] = functools.partial(insert_steps, self.steps.state, plan)
+            self.has_room: Callable[..., bool] = self.steps.has_room
+            self.insert: Callable[..., int] = self.steps.inserter_for(given[0])
             return
         ids = [layouts.number(layout) for layout in given]
         for layout_id in ids:

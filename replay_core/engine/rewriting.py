@@ -1,14 +1,12 @@
 """`update`: writing new values into stored fields. The engine holds its lock around every call here."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from replay_core.engine import mutation, sampling
 from replay_core.engine.sampling import FOUND_LINES, LAYOUT
-from replay_core.engine.steps import view_kernels
-from replay_core.engine.steps.store import StepStore
 from replay_core.engine.table import LiveTable
 from replay_core.errors import InvalidInputError, OutOfMemoryError, SignatureError
 from replay_core.protocol.calls import FieldValues, Update
@@ -16,6 +14,9 @@ from replay_core.protocol.sample_info import INFO_LINES
 from replay_core.spec import arrays
 from replay_core.spec.tree import describe
 from replay_core.storage.layout import INLINE, TEXT, Layout
+
+if TYPE_CHECKING:
+    from replay_core.engine.steps.store import StepStore
 
 _NO_MASK = np.empty(0, bool)
 _NO_MEMORY = "no memory to write fields while a checkpoint is written; some of the values are in"
@@ -35,7 +36,7 @@ def _as_stored(field: FieldValues, count: int, shape: Any, dtype: np.dtype) -> n
     return arrays.as_bytes(arrays.cast(field.values, dtype, field.name))
 
 
-def _plan_for_steps(table: LiveTable, steps: StepStore, update: Update) -> Callable[[], int]:
+def _plan_for_steps(table: LiveTable, steps: "StepStore", update: Update) -> Callable[[], int]:
     keys = update.keys
     writes = []
     for field in update.fields:
@@ -55,11 +56,10 @@ def _plan_for_steps(table: LiveTable, steps: StepStore, update: Update) -> Calla
 
     def rewrite() -> int:
         live = 0
-        view = steps.views.get(update.view)
         for write, values, mask in writes:
             if table.store.state.frozen:
                 table.store.reserve(*steps.room_for(len(keys) * len(write.offsets)))
-            live, had_memory = view_kernels.write_field(steps.state, view.state, write, keys, values, mask)
+            live, had_memory = steps.write_field(update.view, write, keys, values, mask)
             if not had_memory:
                 raise OutOfMemoryError(_NO_MEMORY)
         return live

@@ -1,8 +1,8 @@
 """A live table. The engine holds its lock around every call here."""
 
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,8 +12,6 @@ from replay_core.engine.index.arrays import Slots
 from replay_core.engine.index.state import TableState
 from replay_core.engine.leases import Leases
 from replay_core.engine.sampling import measure
-from replay_core.engine.steps.nodes import NodeFormat
-from replay_core.engine.steps.store import StepStore
 from replay_core.engine.waiters import Waiter, Waiters
 from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.limits import MAX_BATCH_ROWS
@@ -26,6 +24,9 @@ from replay_core.spec.views import parse_view
 from replay_core.storage.layout import TEXT, Layout
 from replay_core.storage.store import BlobStore
 from replay_core.sync import complete, ensure
+
+if TYPE_CHECKING:
+    from replay_core.engine.steps.store import StepStore
 
 
 def _largest_batch(config: Table) -> int:
@@ -115,13 +116,19 @@ class LiveTable:
     def shows_all_steps(self, view: str) -> bool:
         return self.steps is not None and self.steps.views.get(view).shows_all
 
-    def begin_steps(self, nodes: NodeFormat, layout_id: int) -> StepStore:
-        """`layout_id` is the engine's for the nodes."""
+    def begin_steps(self, transition: Layout, number_layout: Callable[[Layout], int]) -> "StepStore":
+        """`transition` is the layout of the first writer's steps."""
+        # Imported here, so that only programs with steps wait for their kernels to compile.
+        from replay_core.engine.steps.nodes import NodeFormat
+        from replay_core.engine.steps.store import StepStore
+
+        nodes = NodeFormat(transition)
+        layout_id = number_layout(nodes.layout)
         steps = StepStore(nodes, layout_id, self.state, self.slots, self.store)
         complete(self._begin_steps, steps, layout_id)
         return steps
 
-    def _begin_steps(self, steps: StepStore, layout_id: int) -> None:
+    def _begin_steps(self, steps: "StepStore", layout_id: int) -> None:
         self.signature = self.signature or steps.nodes.transition.signature
         self.accept_layout(layout_id, steps.nodes.layout)
         self.state.holds_steps = True

@@ -5,6 +5,12 @@ import os
 import filelock
 
 from replay_core.jit import loading
+from replay_core.jit.functions import Function
+
+
+def _is_for_steps(function: Function) -> bool:
+    """These come last, since a program imports them only once it writes `Steps`."""
+    return function.name.startswith(("replay_core.engine.steps.", "replay_core.checkpoint.step"))
 
 
 def main() -> None:
@@ -12,7 +18,8 @@ def main() -> None:
     with open(loading.cache.write_folder / "assistant.lock", "ab") as lock:
         if not filelock.lock_descriptor(lock.fileno(), blocking=False):
             return  # of many actors that start together, one has an assistant
-        for function in reversed(loading.list_kernels()):
+        last_to_first = loading.list_kernels()[::-1]
+        for function in sorted(last_to_first, key=_is_for_steps):
             if os.getppid() != parent:
                 return
             loading.cached_code(function)

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 
+import replay_core.checkpoint.steps  # noqa: F401 - its kernels compile now, and not at a client's first step
 from replay_core.checkpoint.checkpointer import Checkpointer
 from replay_core.errors import ClosedError, InvalidInputError, log
 from replay_core.limits import check_int, check_timeout

@@ -1,6 +1,8 @@
 """The steps of one table. The engine holds its lock around every call here."""
 
+import functools
 import weakref
+from collections.abc import Callable
 
 import numpy as np
 
@@ -8,9 +10,10 @@ from replay_core.engine.index.arrays import Slots
 from replay_core.engine.index.state import RETIRED, TableState
 from replay_core.engine.sampling import HEAD, SLOT
 from replay_core.engine.steps import streams, view_kernels
-from replay_core.engine.steps.intake import IntakePlan
+from replay_core.engine.steps.intake import has_room_for_steps, insert_steps
 from replay_core.engine.steps.nodes import NodeFormat
 from replay_core.engine.steps.streams import POSITION_MASK, StepsState, Stream
+from replay_core.engine.steps.view_kernels import FieldWrite
 from replay_core.engine.steps.views import ReadyView, Views
 from replay_core.errors import InvalidInputError, OutOfMemoryError
 from replay_core.storage.buffers import allocate
@@ -41,6 +44,7 @@ class StepStore:
             version_offset=nodes.version_offset,
             random=~table.random,
         )
+        self.has_room = functools.partial(has_room_for_steps, self.state)
         self._switch_streams(np.zeros(16, Stream.dtype))
         self._switch_later(np.zeros(0, np.int32))
         weakref.finalize(self, streams.free_buffers, self.state).atexit = False
@@ -53,12 +57,12 @@ class StepStore:
         self.state.later = array
         self._later = array
 
-    def plan_intake(self, transition: Layout) -> IntakePlan:
-        """How a writer's steps become nodes. Their fields have been checked against the table's."""
+    def inserter_for(self, transition: Layout) -> Callable[..., int]:
+        """`insert_steps` for a writer's steps. Their fields have been checked against the table's."""
         nodes = self.nodes if transition.text == self.nodes.transition.text else NodeFormat(transition)
         if conflict := self.nodes.conflict(nodes):
             raise InvalidInputError(conflict)
-        return nodes.intake
+        return functools.partial(insert_steps, self.state, nodes.intake)
 
     def reserve(self, count: int) -> None:
         """Make room for `count` more steps, once the table has slots for them."""
@@ -91,6 +95,12 @@ class StepStore:
             )
         view_kernels.cut_found(self.state, view.state, found, count, scratch)
         return ItemView(store.blobs, found[HEAD, :count], view.layouts, owner=scratch)
+
+    def list_changed(self, view: str, version: int, found: np.ndarray, listed: int) -> int:
+        return view_kernels.list_changed(self.state, self.views.get(view).state, version, found, listed)
+
+    def write_field(self, view: str, write: FieldWrite, *rows: np.ndarray) -> tuple[int, bool]:
+        return view_kernels.write_field(self.state, self.views.get(view).state, write, *rows)
 
     def _describe_stored(self, slots: np.ndarray, out: np.ndarray) -> None:
         items = self._slots.items[slots]
