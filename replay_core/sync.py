@@ -25,6 +25,8 @@ from replay_core.errors import ReentrantCallError
 
 Result = TypeVar("Result")
 _mutexes: dict[int, "weakref.ref[Mutex]"] = {}
+# Add a thread's ident, and its wait raises `KeyboardInterrupt`. For threads where Python delivers no signal.
+threads_to_interrupt: set[int] = set()
 
 
 def complete(change: Callable[..., Result], *arguments: Any) -> Result:
@@ -86,7 +88,7 @@ class Turn:
             try:
                 if not lock.acquire(False):
                     while not lock.acquire(timeout=next_slice()):
-                        refuse_reentry()
+                        check_may_wait()
                 return work(*arguments)
             finally:
                 if lock._is_owned():
@@ -122,7 +124,7 @@ class Notifier:
                     return True
                 left = end - time.monotonic()
                 if left <= 0:
-                    refuse_reentry()
+                    check_may_wait()
                     return False
                 bell.acquire(timeout=min(left, threading.TIMEOUT_MAX))
             finally:
@@ -152,6 +154,18 @@ class Flag:
 
 def on_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
+
+
+def check_may_wait() -> None:
+    """Call between the slices of a wait."""
+    raise_if_interrupted()
+    refuse_reentry()
+
+
+def raise_if_interrupted() -> None:
+    if threading.get_ident() in threads_to_interrupt:
+        threads_to_interrupt.discard(threading.get_ident())
+        raise KeyboardInterrupt
 
 
 def refuse_reentry() -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from replay_core.errors import ClosedError, UnavailableError, WaitTimeoutError, log
 from replay_core.limits import check_timeout
+from replay_core.sync import raise_if_interrupted
 
 SLICE = 0.5  # seconds; a close is noticed at least this often
 _FIRST_NOTICE = 10.0
@@ -58,6 +59,7 @@ class Deadline:
     def _note(self, reason: str) -> float:
         self.reason = reason
         now = time.monotonic()
+        raise_if_interrupted()
         if self.cancelled():
             raise ClosedError(f"{self.what} was cancelled by a close while it waited: {reason}")
         if now - self.started >= self._notice:

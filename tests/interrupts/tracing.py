@@ -1,5 +1,6 @@
 """Raising `KeyboardInterrupt` at each line that a call runs, one line at a time."""
 
+import gc
 import itertools
 import sys
 from pathlib import Path
@@ -22,6 +23,7 @@ class Interrupt:
         in_finalizers = []
         hook, sys.unraisablehook = sys.unraisablehook, in_finalizers.append
         was_pending = self.where is None
+        gc.disable()  # an interrupt in a finalizer that the tracer's own allocations set off crashes Python 3.11
         sys.settrace(self._on_call if was_pending else None)
         try:
             result = function(*arguments, **options)
@@ -29,6 +31,7 @@ class Interrupt:
             return None
         finally:
             sys.settrace(None)
+            gc.enable()
             sys.unraisablehook = hook
         assert not was_pending or self.where is None or in_finalizers, f"Ctrl-C at {self.where} was swallowed"
         return result

@@ -1,15 +1,16 @@
 """Ctrl-C and exit for calls that TensorFlow runs on its own threads.
 
 While such a call waits, the main thread sits in TensorFlow's C++, where Python cannot run a signal's handler. So a
-thread watches the signal wakeup descriptor, and raises `KeyboardInterrupt` inside the call. The core's waits yield to
-that as they do on the main thread; the op fails, and the main thread returns to Python and handles the signal.
+thread watches the signal wakeup descriptor, and has the call's wait raise `KeyboardInterrupt`. The op fails, and the
+main thread returns to Python and handles the signal.
+
+`PyThreadState_SetAsyncExc` won't do: up to Python 3.11 it can hit a thread that its target has just started.
 """
 
 from __future__ import annotations
 
 import atexit
 import contextlib
-import ctypes
 import math
 import os
 import signal
@@ -65,8 +66,11 @@ class _Watch:
         for call in calls & self.calls.copy():
             if not call.was_interrupted:
                 call.was_interrupted = True
-                thread = ctypes.c_ulong(call.thread)
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(KeyboardInterrupt))
+                sync.threads_to_interrupt.add(call.thread)
+
+    def leave(self, call: _Call) -> None:
+        self.calls.discard(call)
+        sync.threads_to_interrupt.discard(call.thread)
 
 
 _watch = _Watch()
@@ -98,7 +102,7 @@ def is_exiting() -> bool:
 
 
 def interruptibly(function: Callable[..., _Result], *arguments: Any) -> _Result:
-    """Call `function` so that SIGINT, a handled SIGTERM and the interpreter's exit raise `KeyboardInterrupt` in it."""
+    """Call `function`. SIGINT, a handled SIGTERM and the interpreter's exit end its waits with `KeyboardInterrupt`."""
     watch = _watch
     call = _Call()
 
@@ -110,7 +114,7 @@ def interruptibly(function: Callable[..., _Result], *arguments: Any) -> _Result:
         return function(*arguments)
 
     def leave() -> None:
-        watch.mutex.run(watch.calls.discard, call)
+        watch.mutex.run(watch.leave, call)
         watch.last_call = time.monotonic()
 
     return sync.ensure(run, leave)
