@@ -273,7 +273,9 @@ class Sender:
             try:
                 return self.flush(_HELD_SECONDS)
             except TimeoutError:
-                if self.worker.error or self.worker.deadline.reason or time.monotonic() > end:
+                worker = self.worker
+                is_held = worker.deadline.reason and not worker.short_of_memory_since
+                if worker.error or is_held or time.monotonic() > end:
                     raise
 
     def close_in_background(self) -> None:

@@ -84,21 +84,23 @@ def test_without_threads_calls_work_alone_or_raise_one_of_our_errors(monkeypatch
 
 # As on Python 3.12, no thread starts once the exit hooks run.
 OPEN_WRITERS_AT_EXIT = """
-import _thread, atexit, faulthandler, sys, threading, replay_core as rc
+import _thread, atexit, faulthandler, sys, threading, time, replay_core as rc
 
 def cannot_start(*_):
     raise RuntimeError("can't create new thread at interpreter shutdown")
 
 def forbid_threads():
     threading.Thread.start = _thread.start_new_thread = cannot_start
+    time.sleep(0.2)  # the writers' timers go off, and those with no connection fail to make one
 
 client = rc.connect(sys.argv[1], same_host=False)
 writers = [client.env_writer({"t": rc.Transitions()}, autoreset="disabled") for _ in range(3)]
 for writer in writers:
     writer.reset(0)
-    writer.step(0, 1, 0.0, False, False)
-writers[1].flush()
 writers[1].step(0, 2, 0.0, False, False)
+writers[1].flush()
+for writer in writers:
+    writer.step(0, 1, 0.0, False, False)
 atexit.register(forbid_threads)
 faulthandler.dump_traceback_later(60, exit=True)
 """

@@ -21,6 +21,7 @@ from replay_core.protocol.framing import Payload
 from replay_core.protocol.schema import LEASES, STEPS, Request
 from replay_core.spec.table import TableInfo
 from replay_core.storage.reading import read
+from replay_core.threads import NoThreadError
 from replay_core.waiting import Deadline
 
 _IDLE_SESSIONS = 64
@@ -179,9 +180,13 @@ class _WriterSession:
     def write(self, write: Write, deadline: Deadline) -> Written:
         if self._session is None:
             self._session = self._remote.take_session()
-        reply, _ = self._session.call(
-            *_write_request(write), deadline, needs=_feature_of_write(write), receipt=write.receipt
-        )
+        try:
+            reply, _ = self._session.call(
+                *_write_request(write), deadline, needs=_feature_of_write(write), receipt=write.receipt
+            )
+        except NoThreadError:  # it could not connect; by the next try, a connected session may be idle
+            self._session = None
+            raise
         return Written(reply.first_key, reply.count)
 
     def release(self, held: np.ndarray) -> None:

@@ -20,7 +20,8 @@ from replay_core.protocol.credentials import PathLike, channel_credentials, chec
 from replay_core.protocol.framing import Payload
 from replay_core.protocol.same_host import HAS_SAME_HOST
 from replay_core.protocol.schema import FEATURES, PROTOCOL, Reply, Request
-from replay_core.sync import Mutex
+from replay_core.sync import Mutex, raise_if_interrupted
+from replay_core.threads import NoThreadError
 from replay_core.waiting import SLICE, Deadline
 
 Address = str | Callable[[], str]
@@ -99,6 +100,7 @@ class Session:
         # Set only while the link is greeted and idle. After any error, Ctrl-C too, a reply may still be on its way.
         self._link: Link | None = None
         self._features: Sequence[str] = ()
+        self._may_have_arrived = False  # the request under way
 
     @property
     def is_connected(self) -> bool:
@@ -120,6 +122,7 @@ class Session:
         A write's `receipt` takes the place of this session's name and serial.
         """
         self._serial += 1
+        self._may_have_arrived = False
         request.lane, request.serial = receipt or (self._id, self._serial)
         message = request.SerializeToString()
         endpoint = self._endpoint
@@ -128,6 +131,7 @@ class Session:
         pause = _FIRST_PAUSE
 
         def watch(since: float) -> None:
+            raise_if_interrupted()
             if time.monotonic() - since > expect + SLICE or deadline.cancelled():
                 reason = f"the server at {endpoint.address} does not answer"
                 deadline.check_server(reason, failed_at or since + min(expect, SLICE), limit, silent=True)
@@ -135,7 +139,9 @@ class Session:
         while True:
             try:
                 reply, reply_payload = self._try(message, payload, watch, needs)
-            except LinkDown as error:
+            except (LinkDown, NoThreadError) as error:
+                if isinstance(error, NoThreadError) and not self._may_have_arrived:
+                    raise  # callers take this to mean that nothing was done
                 if failed_at is None:  # an idle connection may simply have gone stale, so one retry is always allowed
                     failed_at = time.monotonic()
                     log.info("no connection to %s (%s); trying again", endpoint.address, error)
@@ -159,6 +165,7 @@ class Session:
                 f"the server at {self._endpoint.address} is too old for {FEATURES[needs]}: upgrade its replay-core"
             )
         self._link = None
+        self._may_have_arrived = True
         answer = self._exchange(link, message, payload, watch)
         self._link = link
         return answer
