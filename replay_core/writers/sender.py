@@ -106,7 +106,8 @@ class Sender:
         self.lock.run(self._stage, change, arguments)
 
     def _stage(self, change: Callable[..., object], arguments: tuple[Any, ...]) -> None:
-        self.worker.start_timer()
+        if self.worker.is_idle:
+            self.worker.start_timer()
         change(*arguments)
 
     def submit(self, job: Job, nbytes: int, items: int = 0) -> None:
@@ -171,7 +172,7 @@ class Sender:
         """
         worker = self.worker
         reader = threading.get_ident()
-        if reader == worker.ident or worker.closed or self._warn_of_error():
+        if reader == worker.ident or worker.closed or (worker.error and self._warn_of_error()):
             return
         self._reader = reader
         if self._send_here is not None and not worker.jobs and self._try_here(self._send_here, deadline):

@@ -74,7 +74,7 @@ class Worker:
         self._collect = collect
         self._admission = admission
         self._work = Notifier()
-        self._is_idle = False  # nothing is staged, so the timer is off
+        self.is_idle = False  # nothing is staged, so the timer is off
         self._is_on_credit = False
         self._keys = NO_KEYS  # of the insert under way; 0 for an item that is yet to go in
         self._confirmed_in_job = 0
@@ -84,10 +84,9 @@ class Worker:
         self._work.notify()
 
     def start_timer(self) -> None:
-        """Call with `lock` held, before staging anything."""
-        if self._is_idle:
-            self._is_idle = False
-            self._work.notify()
+        """Call with `lock` held, before staging anything while the worker `is_idle`."""
+        self.is_idle = False
+        self._work.notify()
 
     def confirmed_so_far(self, table: str) -> int:
         """Call with `lock` held. How many items an insert that is under way has put into the table."""
@@ -119,8 +118,8 @@ class Worker:
 
     def _next_job(self) -> Job | None:
         while not self.jobs and not self.closed:
-            if self._is_idle:
-                self._work.wait(lambda: self._has_work() or not self._is_idle, _IDLE_SECONDS)
+            if self.is_idle:
+                self._work.wait(lambda: self._has_work() or not self.is_idle, _IDLE_SECONDS)
             elif not self._work.wait(self._has_work, FLUSH_SECONDS):
                 self.lock.run(self._collect_or_rest)
         return None if self.closed else self.jobs.oldest()
@@ -130,7 +129,7 @@ class Worker:
 
     def _collect_or_rest(self) -> None:
         self._collect()
-        self._is_idle = not self.jobs
+        self.is_idle = not self.jobs
 
     def _finish_job(self) -> None:
         self.jobs.finish_oldest()

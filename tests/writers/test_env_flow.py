@@ -34,7 +34,7 @@ def test_steps_arrive_without_a_flush_even_after_a_pause(serve):
     with single(client, rc.Transitions()) as writer:
         advance(writer, 3)
         eventually(lambda: client.info("t").size == 3)
-        eventually(lambda: writer._sender.worker._is_idle)
+        eventually(lambda: writer._sender.worker.is_idle)
         advance(writer, 1, start=3)
         eventually(lambda: client.info("t").size == 4)
 

@@ -145,8 +145,6 @@ class Builder:
         self.send()
         state = self.state
         is_last = block.columns[KINDS][-1] == END
-        if self._store.state.high <= 8 * block.capacity * state.width:
-            sort_free_ids(self._store.state)  # reuse scatters ids, and then every blob is a cache miss
         if self._schema.has_text:
             block.staged.texts = self._add_texts(block).reshape(-1)
         while block.staged.count:
@@ -163,6 +161,10 @@ class Builder:
         if is_last:
             for stacks in self._stacks:
                 stacks.forget()
+        # Reuse scatters ids, and then every blob is a cache miss. This comes last so that a job starts with its longest
+        # kernel, during which a writer that had to wait for room can go on.
+        if self._store.state.high <= 8 * block.capacity * state.width:
+            sort_free_ids(self._store.state)
 
     def _add_texts(self, block: Block) -> np.ndarray:
         refs = np.zeros((block.capacity, self._schema.width), np.int32)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from replay_core.jit import Array, Int32, ReadOnly, ReadOnlyBytes, Record, Ref, inlined
-from replay_core.jit.memory import bytes_at, copy
+from replay_core.jit import Array, Bytes, Int32, ReadOnly, ReadOnlyBytes, Record, Ref, inlined, kernel
+from replay_core.jit.memory import bytes_at, copy, fill_zeros
 from replay_core.spec import arrays
 from replay_core.storage.blobs import NO_BLOB, StoreState, allocate, data_of
 from replay_core.storage.buffers import address_of
@@ -64,6 +64,28 @@ class GroupPlan(Record):
 @inlined
 def cell_of(staged: Staged, column: int, cell_bytes: int, entry: int) -> ReadOnlyBytes:
     return bytes_at(staged.addresses[column], staged.capacity * cell_bytes).part(entry * cell_bytes, cell_bytes)
+
+
+@inlined
+def _new_cells(staged: Staged, column: int, cell_bytes: int, count: int) -> Bytes:
+    column_bytes = bytes_at(staged.addresses[column], staged.capacity * cell_bytes)
+    return column_bytes.part(staged.count * cell_bytes, count * cell_bytes)
+
+
+@kernel
+def add_plain_steps(staged: Staged, num_envs: int) -> None:
+    """Count in a step of each env that ends no episode and has no discount. Its other columns are filled already."""
+    envs = _new_cells(staged, ENVS, 4, num_envs).cast(np.int32)
+    kinds = _new_cells(staged, KINDS, 1, num_envs)
+    columns = len(staged.addresses)
+    discounts = _new_cells(staged, columns - 1, 4, num_envs).cast(np.float32)
+    for env in range(num_envs):
+        envs[env] = env
+        kinds[env] = STEP
+        discounts[env] = 1.0
+    for flags in range(columns - 3, columns - 1):  # terminated and truncated
+        fill_zeros(_new_cells(staged, flags, 1, num_envs))
+    staged.count += num_envs
 
 
 @inlined

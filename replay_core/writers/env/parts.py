@@ -96,6 +96,13 @@ class StepParts(NamedTuple):
             columns += self.extras.columns(extras, lead)
         return columns
 
+    def plain_columns(self, obs: Any, action: Any, extras: Any, reward: Any, lead: tuple[int, ...]) -> list[Any]:
+        """A step's columns, up to the reward."""
+        columns: list[Any] = self.obs.columns(obs, lead) + self.acted(action, extras, lead)
+        is_one_number = type(reward) is float and not lead and not self.reward_shape
+        columns.append(reward if is_one_number else self.rewards(reward, lead))
+        return columns
+
     def rewards(self, reward: Any, lead: tuple[int, ...]) -> np.ndarray:
         if not self.reward_shape:
             return scalars("reward", reward, lead, FLOAT)

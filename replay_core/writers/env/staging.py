@@ -17,7 +17,7 @@ from replay_core.storage.buffers import allocate
 from replay_core.sync import complete
 from replay_core.waiting import Deadline
 from replay_core.writers.env.builder import Builder
-from replay_core.writers.env.entries import END, ENVS, FIRST_FIELD, KINDS, RESET, STEP, Block
+from replay_core.writers.env.entries import END, ENVS, FIRST_FIELD, KINDS, RESET, STEP, Block, add_plain_steps
 from replay_core.writers.env.parts import StepParts
 from replay_core.writers.env.schema import Schema
 from replay_core.writers.jobs import Job
@@ -127,8 +127,7 @@ class StepLog:
             return
         block = self._block
         if block is None or block.staged.count + added > block.capacity:
-            self._collect(keep_block=False)
-            block = self._block = Block([_new_column(field, max(self.block_entries, added)) for field in self._fields])
+            block = self._start_block(added)
         columns = block.columns
         count = block.staged.count
         for envs, kinds, values in runs:
@@ -139,6 +138,29 @@ class StepLog:
                 columns[index][rows] = value
             count = rows.stop
         complete(_commit, block, count, commit, arguments)
+
+    def append_plain(self, values: Sequence[Any]) -> None:
+        """`append` for a step of each env that ends no episode. `values` are its columns, up to the reward."""
+        self.sender.stage(self._append_plain, values)
+
+    def _append_plain(self, values: Sequence[Any]) -> None:
+        if self._finished:
+            raise ClosedError("the writer is being closed")
+        added = self._num_envs
+        block = self._block
+        if block is None or block.staged.count + added > block.capacity:
+            block = self._start_block(added)
+        count = block.staged.count
+        rows = slice(count, count + added)
+        for column, value in zip(block.columns[FIRST_FIELD:], values):
+            column[rows] = value
+        add_plain_steps(block.staged, added)
+
+    def _start_block(self, entries: int) -> Block:
+        """Hand the present block over, and make one with room for at least so many entries."""
+        self._collect(keep_block=False)
+        self._block = Block([_new_column(field, max(self.block_entries, entries)) for field in self._fields])
+        return self._block
 
     def _totals(self) -> tuple[int, int]:
         """The entries that were ever appended, and the steps among them."""

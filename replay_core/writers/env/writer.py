@@ -142,6 +142,15 @@ class EnvWriter:
         sent_to = None
         if env_ids is not None or action_ids is not None or (type(info) is dict and "env_id" in info):
             envs, lead, sent_to = self._route(info, env_ids, action_ids)
+        elif (
+            self._parts is not None
+            and discount is None
+            and continues is None
+            and final_obs is None
+            and self._boundaries.all_go_on(self._states, lead, terminated, truncated, info)
+        ):
+            self._log.append_plain(self._parts.plain_columns(obs, action, extras, reward, lead))
+            return
         results = (reward, terminated, truncated, discount, continues)
         self._write(envs, lead, sent_to, action, extras, obs, results, info, final_obs)
 
