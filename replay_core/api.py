@@ -188,27 +188,30 @@ def local(
     checkpoint_interval: float | None = None,
     keep_checkpoints: int = 3,
     restore: str | os.PathLike[str] | None = None,
+    disk_dir: str | os.PathLike[str] | None = None,
 ) -> Client:
     """A client of tables that live in this process. It opens no socket. `Server` documents the options."""
     from replay_core.checkpoint.checkpointer import Checkpointer
     from replay_core.client.embedded import Embedded
 
-    checkpointer = Checkpointer(tables, checkpoint_dir, checkpoint_interval, keep_checkpoints, restore)
+    checkpointer = Checkpointer(tables, checkpoint_dir, checkpoint_interval, keep_checkpoints, restore, disk_dir)
     backend = Embedded(checkpointer.engine, checkpointer.saver)
     if checkpointer.has_folder:
         weakref.finalize(backend, checkpointer.abandon).atexit = False
     return Client(ClientState(backend, embedded=True))
 
 
-def open_checkpoint(path: str | os.PathLike[str]) -> Client:
+def open_checkpoint(path: str | os.PathLike[str], *, disk_dir: str | os.PathLike[str] | None = None) -> Client:
     """An embedded client over a checkpoint, or over the newest good one of a folder, with the saved table settings.
 
-    The data is read into memory. Nothing is locked or written, so a running server's folder may be opened.
+    The data is read into memory, or into `disk_dir`. The checkpoint's folder is neither locked nor written to, so a
+    running server's may be opened.
     """
     from replay_core.checkpoint.restore import restore
     from replay_core.client.embedded import Embedded
 
-    engine = restore(check_path("path", path), None).engine
+    folder = None if disk_dir is None else check_path("disk_dir", disk_dir)
+    engine = restore(check_path("path", path), None, folder).engine
     return Client(ClientState(Embedded(engine), embedded=True))
 
 

@@ -35,12 +35,14 @@ class Checkpointer:
         interval: float | None,
         keep: int,
         restore: PathLike | None,
+        disk_dir: PathLike | None = None,
     ) -> None:
         self._interval = math.inf if interval is None else check_float("checkpoint_interval", interval, 1e-3)
         keep = check_int("keep_checkpoints", keep)
         if interval is not None and checkpoint_dir is None:
             raise InvalidInputError("checkpoint_interval= needs checkpoint_dir=")
-        self.engine = Engine(tables)
+        self._disk_dir = None if disk_dir is None else check_path("disk_dir", disk_dir)
+        self.engine = Engine(tables, self._disk_dir)
         self.restored = False
         self.started_at = time.time()
         self._key_bound = 0
@@ -65,7 +67,7 @@ class Checkpointer:
     def _restore(self, source: Path | None) -> Restored | None:
         if source is None:
             return None
-        found = restore_from(source, [table.config for table in self.engine.tables.values()])
+        found = restore_from(source, [table.config for table in self.engine.tables.values()], self._disk_dir)
         self.engine = found.engine
         self.restored = True
         recorded = key_bound(found.path.parent) or 0

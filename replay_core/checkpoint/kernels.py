@@ -188,7 +188,7 @@ def finish_store(store: StoreState) -> None:
         if blob.address:
             release(store, blob_id)
         else:
-            link_to(blob, store.free_id)
+            link_to(store, blob_id, store.free_id)
             store.free_id = blob_id
 
 

@@ -28,7 +28,7 @@ class Restored:
     damaged: list[Path] = field(default_factory=list)  # newer checkpoints that were passed over
 
 
-def restore(source: Path, tables: Sequence[Table] | None) -> Restored:
+def restore(source: Path, tables: Sequence[Table] | None, disk_dir: Path | None = None) -> Restored:
     """From a checkpoint, or the newest good one of a folder; with these settings, or else the saved ones."""
     if not source.exists():
         raise CheckpointError(f"there is no checkpoint at {source}")
@@ -39,7 +39,7 @@ def restore(source: Path, tables: Sequence[Table] | None) -> Restored:
     for path in newest_first:
         try:
             with reading(path) as reader, decoding(path.name):
-                restored = _restore(path, reader, tables)
+                restored = _restore(path, reader, tables, disk_dir)
         except Damaged as error:
             faults[path] = str(error)
         except CheckpointError:
@@ -65,9 +65,9 @@ def _listed(faults: dict[Path, str]) -> str:
     return "; ".join(fault if path.name in fault else f"{path.name}: {fault}" for path, fault in faults.items())
 
 
-def _restore(path: Path, reader: Reader, configs: Sequence[Table] | None) -> Restored:
+def _restore(path: Path, reader: Reader, configs: Sequence[Table] | None, disk_dir: Path | None) -> Restored:
     manifest = reader.manifest()
-    engine = Engine(configs or [make_table(entry["settings"]) for entry in manifest["tables"]])
+    engine = Engine(configs or [make_table(entry["settings"]) for entry in manifest["tables"]], disk_dir)
     engine.next_key = check_int("next_key", manifest["next_key"], MIN_KEY, 2**SHARD_SHIFT)
     for index, text in enumerate(manifest["layouts"]):
         if engine.layouts.number(parse_layout(text)) != index:
@@ -105,6 +105,7 @@ def _restore(path: Path, reader: Reader, configs: Sequence[Table] | None) -> Res
         kept = table.state.size + table.state.waiting + table.state.retired
         if kept < each.size:
             notes.append(f"the new settings of table {table.name!r} keep {kept} of its {each.size} items")
+    engine.tidy()
     return Restored(engine, ledger, path, check_float("time", manifest["time"]), notes)
 
 

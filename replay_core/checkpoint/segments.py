@@ -74,7 +74,7 @@ class Ledger:
         """Fill an empty store. Each blob gets one use, which `finish_store` gives up."""
         self.segments = segments_of(entries)
         self.homes = homes
-        store.reserve(min(2 * len(homes) + _BLOCK_BLOBS, MAX_BLOBS - 1), 0)
+        store.reserve_ids(min(2 * len(homes) + _BLOCK_BLOBS, MAX_BLOBS - 1))
         store.state.high = len(homes)
         with contextlib.ExitStack() as stack:  # all at once, because a running server may prune the folder
             readers = [stack.enter_context(reading(folder / segment.file)) for segment in self.segments]

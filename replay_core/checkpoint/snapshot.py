@@ -15,14 +15,12 @@ from replay_core.engine.intake_kernels import Receipt
 from replay_core.engine.table import LiveTable
 from replay_core.spec.settings import describe_table
 from replay_core.spec.signature import Signature
-from replay_core.storage.blobs import free_deferred
 from replay_core.storage.layout import Layout
 
 if TYPE_CHECKING:
     from replay_core.checkpoint.steps import StepsCopy
 
 COUNTERS = ("num_inserted", "num_sampled", "num_unique_sampled", "num_removed", "num_deleted_episodes")
-_FREES_AT_ONCE = 2048
 
 
 @dataclass
@@ -52,13 +50,14 @@ class _Moment:
 
 @contextlib.contextmanager
 def snapshot_of(engine: Engine) -> Iterator[Snapshot]:
-    """Under the engine's lock this only copies the slots. While the store is frozen, no blob changes or is freed."""
+    """Under the engine's lock this only copies the slots. While the store is pinned, no blob changes or is freed."""
     tables = list(engine.tables.values())
     store = engine.store
+    reader = object()
     buffers = [_copy_slots(table, np.empty(0, SavedSlot.dtype)) for table in tables]  # to fault the pages in
 
     def freeze() -> _Moment:
-        store.state.frozen = True
+        store.pin(reader)
         store.state.counts_reuse = True
         return _Moment(
             slots=[_copy_slots(table, buffer)[: table.state.high - 1] for table, buffer in zip(tables, buffers)],
@@ -87,10 +86,8 @@ def snapshot_of(engine: Engine) -> Iterator[Snapshot]:
                 body += steps.body()
         yield Snapshot(_manifest(tables, moment), body, moment.blobs, moment.generations, marks)
     finally:
-        engine.lock.run(setattr, store.state, "frozen", False)
-        while store.state.deferred_frees:
-            engine.lock.run(free_deferred, store.state, _FREES_AT_ONCE)
-            time.sleep(1e-4)  # locks are not fair: without a pause, no waiter would get its turn
+        store.unpin(reader)
+        engine.tidy()
 
 
 def _copy_steps(table: LiveTable) -> "StepsCopy | None":

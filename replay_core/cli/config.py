@@ -30,6 +30,7 @@ SERVER_KEYS: dict[str, type] = {
     "checkpoint_interval": float,
     "keep_checkpoints": int,
     "restore": str,
+    "disk_dir": Path,
 }
 TABLE_KEYS: dict[str, type] = {
     "name": str,

@@ -51,6 +51,7 @@ def add_commands(add: AddCommand) -> None:
     flag("--checkpoint-interval", type=float, metavar="SECONDS", help="also save this often")
     flag("--keep-checkpoints", type=int, metavar="N", help="default: 3")
     flag("--restore", metavar="CHECKPOINT", help="start from this checkpoint instead of the newest")
+    flag("--disk-dir", type=Path, metavar="FOLDER", help="keep the data in files here, and only the indexes in memory")
     parser.set_defaults(run=_serve)
 
 

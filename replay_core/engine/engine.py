@@ -5,6 +5,7 @@ import math
 import secrets
 import time
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -36,9 +37,10 @@ from replay_core.protocol.calls import (
 )
 from replay_core.protocol.sample_info import INFO_LINES
 from replay_core.spec.keys import check_priorities
+from replay_core.spec.selectors import Fifo
 from replay_core.spec.table import Table, TableInfo
 from replay_core.storage.packed import ItemView
-from replay_core.storage.store import BlobStore
+from replay_core.storage.service_store import ServiceStore
 from replay_core.sync import Mutex, Notifier, complete, ensure
 
 Deliver = Callable[[ItemView], Any]  # copies items out while the lock is held: `read` or `pack`
@@ -54,10 +56,11 @@ def key_by_clock() -> int:
 class Engine:
     """Only `wait` blocks, and it changes nothing, so a caller that goes away while waiting loses nothing."""
 
-    def __init__(self, tables: Iterable[Table] | Table) -> None:
+    def __init__(self, tables: Iterable[Table] | Table, disk_dir: Path | None = None) -> None:
         configs = _check_tables(tables)
         self.lock = Mutex()
-        self.store = BlobStore(counts_reuse=False, expected=4 * sum(config.max_size for config in configs))
+        in_order = all(isinstance(config.remover, Fifo) for config in configs)
+        self.store = ServiceStore(4 * sum(config.max_size for config in configs), in_order, disk_dir)
         self.layouts = Layouts()
         self.tables = {config.name: LiveTable(config, self.store, self.layouts.plans) for config in configs}
         self.run_id = secrets.randbits(63) | 1  # versions mean nothing across a restart
@@ -88,6 +91,8 @@ class Engine:
         receipt = self.lock.run(self._write, write, held_blobs, session, serial)
         if receipt.inserted and write.table in self.tables:
             self.memory.check(self.tables[write.table])
+        if self.store.is_untidy:
+            self.tidy(1 + (0 if write.packed is None else len(write.packed.data) >> 16))
         return Written(receipt.first_key, receipt.inserted)
 
     def _write(self, write: Write, held_blobs: HeldBlobs, session: int, serial: int) -> Receipt:
@@ -112,6 +117,11 @@ class Engine:
         if table.waiters.by_need:
             self._wake(table)
         return receipt
+
+    def tidy(self, pieces: float = math.inf) -> None:
+        """Give unused memory back, in pieces between which other calls have the lock."""
+        while self.lock.run(self.store.tidy) and (pieces := pieces - 1) > 0:
+            time.sleep(1e-5)  # locks are not fair: without a pause, no waiter would get its turn
 
     def _keep_receipt(self, session: int, serial: int, receipt: Receipt) -> None:
         self.receipts[session] = serial, receipt
@@ -301,7 +311,10 @@ class Engine:
         return items["key"].copy()
 
     def delete(self, name: str, keys: np.ndarray) -> int:
-        return self.lock.run(self._delete, name, keys)
+        deleted = self.lock.run(self._delete, name, keys)
+        if self.store.is_untidy:
+            self.tidy()
+        return deleted
 
     def _delete(self, name: str, keys: np.ndarray) -> int:
         table = self.table(name)
@@ -311,12 +324,13 @@ class Engine:
 
     def clear(self, name: str) -> None:
         self.lock.run(self._clear, name)
+        self.tidy()
 
     def _clear(self, name: str) -> None:
         table = self.table(name)
         self.handovers.forget_table(table)
         table.clear()
-        self.store.shrink_if_empty()
+        self.store.space.expect_nothing()
         self._wake(table)
 
     def status(self, names: Sequence[str], updates: Sequence[Update]) -> list[TableStatus]:

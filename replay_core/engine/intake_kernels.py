@@ -7,12 +7,12 @@ from replay_core.engine.index.state import SPARE_SLOTS, TableState
 from replay_core.engine.mutation import OUT_OF_MEMORY, default_priority, insert
 from replay_core.jit import Array, Int32, ReadOnly, ReadOnlyBytes, Record, Ref, helper, inlined, kernel
 from replay_core.storage.blobs import (
-    LARGEST_SMALL_BLOB,
     NO_BLOB,
     Blob,
     StoreState,
-    add_blob,
+    adopt_blob,
     data_of,
+    has_room_for,
     release,
     release_all,
     retain,
@@ -38,6 +38,7 @@ class Desk(Record):
     ids: Array[Int32]  # theirs in the store
     heads: Array[Int32]  # numbers
     shared: int
+    is_in_place: bool  # the packed bytes lie in the store's pages already
     next_key: int
 
 
@@ -86,8 +87,7 @@ def room_suffices(table: TableState, items: int, blobs: int, nbytes: int, has_re
     stored = table.size + table.leased + table.waiting + table.retired
     return (
         min(stored + items, table.max_size) + SPARE_SLOTS <= len(table.items)
-        and store.high + blobs <= len(store.blobs)
-        and store.slab_used + min(nbytes + 8 * blobs, LARGEST_SMALL_BLOB * blobs) <= len(store.slab)
+        and has_room_for(store, blobs, nbytes)
         and (len(table.uses) >= len(store.blobs) or not has_refs)
     )
 
@@ -112,7 +112,7 @@ def adopt_shared(
             ids[index + 1] = held[names[index]]
             retain(store, ids[index + 1])
         else:
-            ids[index + 1] = add_blob(store, data_of(desk.blobs[index + 1]))
+            ids[index + 1] = adopt_blob(store, data_of(desk.blobs[index + 1]), desk.is_in_place)
             if ids[index + 1] == NO_BLOB:
                 release_all(store, ids.part(1, index))
                 return False
@@ -152,7 +152,7 @@ def insert_items(
     heads = desk.heads.part(0, count)
     default = default_priority(table, priorities)
     inserted, status = insert(
-        table, desk.blobs, heads, layout_of, layout_ids, desk.ids, priorities, default, desk.next_key
+        table, desk.blobs, desk.is_in_place, heads, layout_of, layout_ids, desk.ids, priorities, default, desk.next_key
     )
     finish_write(table.store, desk, receipt, inserted)
     return status

@@ -1,4 +1,4 @@
-"""Warning, while there is still time, of a table that will not fit in memory."""
+"""Warning, while there is still time, of a table that will not fit in memory or on its disk."""
 
 import contextlib
 import itertools
@@ -70,11 +70,19 @@ class MemoryWatch:
 
     def _project(self, table: LiveTable, item_bytes: float, proviso: str) -> None:
         config = table.config
-        limit = memory_limit()
         items = min(config.max_size, (config.max_bytes or math.inf) / max(item_bytes, 1))
-        if (needed := items * (item_bytes + _ITEM_OVERHEAD)) > limit:
-            self._next_size[table.name] = math.inf
-            warn(
-                f"table {table.name!r} will not fit in memory{proviso}: {items:,.0f} items of {item_bytes:,.0f} bytes "
-                f"take {needed / 1e9:,.1f} GB, and there are {limit / 1e9:,.1f} GB. Lower max_size, or set max_bytes"
-            )
+        disk = table.store.disk
+        needs = [("in memory", "take", item_bytes + _ITEM_OVERHEAD, memory_limit())]
+        if disk is not None:
+            needs = [
+                ("in memory", "have indexes of", _ITEM_OVERHEAD, memory_limit()),
+                ("on the disk of disk_dir", "take", item_bytes, disk.free_bytes() + table.state.nbytes),
+            ]
+        for where, verb, each, limit in needs:
+            if items * each > limit:
+                self._next_size[table.name] = math.inf
+                warn(
+                    f"table {table.name!r} will not fit {where}{proviso}: {items:,.0f} items of {item_bytes:,.0f} "
+                    f"bytes {verb} {items * each / 1e9:,.1f} GB, and there are {limit / 1e9:,.1f} GB. "
+                    "Lower max_size, or set max_bytes"
+                )

@@ -6,20 +6,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from replay_core.engine import mutation, sampling
-from replay_core.engine.sampling import FOUND_LINES, LAYOUT
+from replay_core.engine.sampling import FOUND_LINES, HEAD, LAYOUT
 from replay_core.engine.table import LiveTable
 from replay_core.errors import InvalidInputError, OutOfMemoryError, SignatureError
 from replay_core.protocol.calls import FieldValues, Update
 from replay_core.protocol.sample_info import INFO_LINES
 from replay_core.spec import arrays
 from replay_core.spec.tree import describe
+from replay_core.storage.blobs import measure_blobs
 from replay_core.storage.layout import INLINE, TEXT, Layout
 
 if TYPE_CHECKING:
     from replay_core.engine.steps.store import StepStore
 
 _NO_MASK = np.empty(0, bool)
-_NO_MEMORY = "no memory to write fields while a checkpoint is written; some of the values are in"
+_NO_MEMORY = "no memory to write fields while they are being read; some of the values are in"
 
 
 def plan_rewrite(table: LiveTable, update: Update) -> Callable[[], int]:
@@ -84,7 +85,7 @@ def _plan_for_items(table: LiveTable, update: Update) -> Callable[[], int]:
             count = 0
             for offset, values in fields:
                 if table.store.state.frozen:
-                    table.store.reserve(len(keys), table.store.state.nbytes * len(keys))
+                    table.store.reserve(len(keys), _head_bytes(table, keys))
                 count, had_memory = mutation.overwrite(table.state, keys, layout_id, offset, values)
                 if not had_memory:
                     raise OutOfMemoryError(_NO_MEMORY)
@@ -92,6 +93,12 @@ def _plan_for_items(table: LiveTable, update: Update) -> Callable[[], int]:
         return live
 
     return rewrite
+
+
+def _head_bytes(table: LiveTable, keys: np.ndarray) -> int:
+    found = np.empty((FOUND_LINES, len(keys)), np.int32)
+    live = sampling.look_up(table.state, keys, False, np.empty((INFO_LINES, len(keys)), np.int64), found)
+    return measure_blobs(table.store.blobs, found[HEAD, :live], np.empty(live, np.int64))
 
 
 def _plan_field(layout: Layout, field: FieldValues, count: int) -> tuple[int, np.ndarray]:

@@ -22,7 +22,7 @@ from replay_core.spec.signature import Signature
 from replay_core.spec.table import Table, TableInfo
 from replay_core.spec.views import parse_view
 from replay_core.storage.layout import TEXT, Layout
-from replay_core.storage.store import BlobStore
+from replay_core.storage.service_store import ServiceStore
 from replay_core.sync import complete, ensure
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def _largest_batch(config: Table) -> int:
 class LiveTable:
     """Holds a table's parts together, and knows which layouts its items have."""
 
-    def __init__(self, config: Table, store: BlobStore, plans: np.ndarray) -> None:
+    def __init__(self, config: Table, store: ServiceStore, plans: np.ndarray) -> None:
         """`plans` are those of all layouts in the engine, by id."""
         self.config = config
         self.name = config.name

@@ -75,6 +75,11 @@ def _are_same(first: int, second: int, count: int) -> bool:
     return ctypes.string_at(first, count) == ctypes.string_at(second, count)
 
 
+@intrinsic(lambda builder: builder.fence("release"))
+def fence() -> None:
+    """Let no other thread see a later store without the earlier ones."""
+
+
 @inlined
 def copy_long(target: Bytes, source: ReadOnlyBytes) -> None:
     """Copy `source` to the start of `target`. The two must not overlap."""

@@ -1,5 +1,6 @@
 """System calls for kernels. Their numbers and structures are Linux's."""
 
+import ctypes
 import os
 import select
 import time
@@ -54,3 +55,13 @@ def monotonic_ns() -> int:
 def yield_thread() -> None:
     """Let any other thread that can run go first."""
     os.sched_yield()
+
+
+def _emit_madvise(builder: Any, address: Any, length: Any, advice: Any) -> Any:
+    return call_c(builder, "madvise", INT32, builder.inttoptr(address, POINTER), length, builder.trunc(advice, INT32))
+
+
+@intrinsic(_emit_madvise)
+def advise(address: int, length: int, advice: int) -> None:
+    """`madvise`, whose failure is ignored."""
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(length), advice)

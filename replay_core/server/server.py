@@ -38,6 +38,7 @@ class Server:
         checkpoint_interval: Seconds from the end of one automatic checkpoint to the start of the next.
         keep_checkpoints: Older ones are removed.
         restore: Start from this checkpoint instead: its path, its name in `checkpoint_dir`, or another folder.
+        disk_dir: Keep the data in files there, and only the indexes in memory. The files end with the process.
         metrics_port: Serve Prometheus metrics on this port of `host`. 0 picks one; `metrics_port` tells which.
     """
 
@@ -56,6 +57,7 @@ class Server:
         checkpoint_interval: float | None = None,
         keep_checkpoints: int = 3,
         restore: PathLike | None = None,
+        disk_dir: PathLike | None = None,
         metrics_port: int | None = None,
     ) -> None:
         host = _check_host(host, guarded=token is not None or allow_unauthenticated is True)
@@ -66,7 +68,7 @@ class Server:
             from replay_core.server.metrics import MetricsListener
 
             metrics_port = check_int("metrics_port", metrics_port, 0, 65535)
-        checkpointer = Checkpointer(tables, checkpoint_dir, checkpoint_interval, keep_checkpoints, restore)
+        checkpointer = Checkpointer(tables, checkpoint_dir, checkpoint_interval, keep_checkpoints, restore, disk_dir)
         service = Service(checkpointer.engine, tokens, checkpointer.save, checkpointer.restored)
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as listeners:
             undo.callback(checkpointer.close)

@@ -1,17 +1,19 @@
 """Blobs: immutable, reference-counted byte strings, named by int32 ids.
 
-Small blobs are cut from slabs, with a free list for each multiple of 8 bytes. Larger ones come from malloc.
+They lie in pages (`storage/space_kernels.py`), without alignment. A writer cannot reserve room for frames before it
+has coded them, so in its store the large blobs come from malloc instead.
 The one way to change a blob is `make_writable`.
 """
 
-import numpy as np
-
 from replay_core.jit import Array, Bytes, Int32, ReadOnly, ReadOnlyBytes, Record, helper, inlined, kernel
-from replay_core.jit.memory import bytes_at, copy, free, malloc
+from replay_core.jit.memory import bytes_at, copy, fence, free, malloc
+from replay_core.storage.space_kernels import PAGE_BYTES, SpaceState, give_room_back, is_leaving, occupy, take_room
 
 NO_BLOB = 0
 LARGEST_SMALL_BLOB = 1024
 _CACHE_LINE = 64
+_ID_MASK = 2**31 - 1
+_LARGEST_MOVED = 16 * PAGE_BYTES  # a larger blob fills most of its pages alone
 
 
 class Blob(Record):
@@ -26,13 +28,17 @@ class StoreState(Record):
     free_id: int  # the first of a list of unused ids
     generations: Array[Int32]  # by id: how often it was handed out while `counts_reuse` was set
     counts_reuse: bool
-    slab: Bytes
-    slab_used: int
-    free_cells: Array[int]  # by size in words: the address of a free cell, which holds that of the next, or 0
+    space: SpaceState
+    largest_in_pages: int  # bytes; a larger blob comes from malloc
     live: int
     nbytes: int
-    frozen: bool  # a checkpoint is reading the blobs, so none may be freed
-    deferred_frees: int  # the first of a list of the blobs whose last use ended while the store was frozen
+    frozen: bool  # blobs are being read without the lock, so none may change or be freed
+    # A queue of the blobs whose last use ended while the store was frozen, and how many have entered and left it.
+    first_deferred: int
+    last_deferred: int
+    deferred_count: int
+    freed_count: int
+    unlisted_below: int  # free ids below this one are in no list, until `list_free_ids` comes to them
 
 
 @inlined
@@ -46,50 +52,31 @@ def is_live(blob: Blob) -> bool:
 
 
 @inlined
-def link_to(blob: Blob, next_id: int) -> None:
-    """Put a dead blob in a list. The link takes the place of `uses`, which keeps the record at 16 bytes."""
-    blob.uses = -next_id
+def link_to(store: StoreState, blob_id: int, next_id: int) -> None:
+    """Put a dead blob in a list. The link takes the place of `uses`, which keeps the record at 16 bytes.
+
+    It counts from the following id, so the records of free ids in a row are all zeros, and need no memory.
+    """
+    store.blobs[blob_id].uses = -((next_id - blob_id - 1) & _ID_MASK)
 
 
 @inlined
-def _next_in_list(blob: Blob) -> int:
-    return -blob.uses
+def _next_in_list(store: StoreState, blob_id: int) -> int:
+    return (blob_id + 1 - store.blobs[blob_id].uses) & _ID_MASK
 
 
 @inlined
-def _words(length: int) -> int:
-    return max((length + 7) >> 3, 1)
+def has_room_for(store: StoreState, count: int, nbytes: int) -> bool:
+    """Whether `reserve` has nothing to do."""
+    in_pages = min(nbytes, count * store.largest_in_pages)
+    return store.high + count <= len(store.blobs) and store.space.cursor + in_pages < store.space.limit
 
 
 @inlined
-def _first_word(address: int) -> Array[int]:
-    return bytes_at(address, 8).cast(np.int64)
-
-
-@inlined
-def _take_cell(store: StoreState, length: int) -> int:
-    words = _words(length)
-    address = store.free_cells[words]
-    if address:
-        store.free_cells[words] = _first_word(address)[0]
-        return address
-    cell = store.slab.part(store.slab_used, 8 * words)
-    store.slab_used += len(cell)
-    return cell.address
-
-
-@inlined
-def allocate(store: StoreState, length: int) -> int:
-    """A new blob with one use, or NO_BLOB if memory ran out. The caller has reserved an id and slab space."""
-    if length > LARGEST_SMALL_BLOB:
-        address = malloc(length)
-        if address == 0:
-            return NO_BLOB
-    else:
-        address = _take_cell(store, length)
+def _new_blob(store: StoreState, address: int, length: int) -> int:
     blob_id = store.free_id
     if blob_id:
-        store.free_id = _next_in_list(store.blobs[blob_id])
+        store.free_id = _next_in_list(store, blob_id)
     else:
         blob_id = store.high
         store.high += 1
@@ -104,6 +91,18 @@ def allocate(store: StoreState, length: int) -> int:
     return blob_id
 
 
+@helper
+def allocate(store: StoreState, length: int) -> int:
+    """A new blob with one use, or NO_BLOB if memory ran out. The caller has reserved room."""
+    if length > store.largest_in_pages:
+        address = malloc(length)
+    else:
+        address = take_room(store.space, length)
+    if address == 0:
+        return NO_BLOB
+    return _new_blob(store, address, length)
+
+
 @inlined
 def add_blob(store: StoreState, data: ReadOnlyBytes) -> int:
     """`allocate`, and fill the blob with `data`."""
@@ -111,6 +110,15 @@ def add_blob(store: StoreState, data: ReadOnlyBytes) -> int:
     if blob_id:
         copy(data_of(store.blobs[blob_id]), data)
     return blob_id
+
+
+@helper
+def adopt_blob(store: StoreState, data: ReadOnlyBytes, is_in_place: bool) -> int:
+    """`add_blob`. Bytes that are in place lie under a `Claim`, and become the blob where they are."""
+    if not is_in_place:
+        return add_blob(store, data)
+    occupy(store.space, data.address, len(data))
+    return _new_blob(store, data.address, len(data))
 
 
 @inlined
@@ -126,38 +134,53 @@ def release(store: StoreState, blob_id: int) -> None:
     blob = store.blobs[blob_id]
     blob.uses -= 1
     if blob.uses == 0:
-        store.live -= 1
-        store.nbytes -= blob.length
-        if store.frozen:
-            link_to(blob, store.deferred_frees)
-            store.deferred_frees = blob_id
-        else:
-            _free(store, blob_id)
+        _end_life(store, blob_id)
+
+
+@inlined
+def _free(store: StoreState, blob_id: int) -> None:
+    blob = store.blobs[blob_id]
+    if blob.length > store.largest_in_pages:
+        free(blob.address)
+    else:
+        give_room_back(store.space, blob.address, blob.length)
+    blob.address = 0
+    blob.length = 0
+    if blob_id >= store.unlisted_below:
+        link_to(store, blob_id, store.free_id)
+        store.free_id = blob_id
 
 
 @helper
-def _free(store: StoreState, blob_id: int) -> None:
-    blob = store.blobs[blob_id]
-    if blob.length > LARGEST_SMALL_BLOB:
-        free(blob.address)
+def _end_life(store: StoreState, blob_id: int) -> None:
+    store.live -= 1
+    store.nbytes -= store.blobs[blob_id].length
+    if not store.frozen:
+        _free(store, blob_id)
+        return
+    if store.freed_count < store.deferred_count:
+        link_to(store, store.last_deferred, blob_id)
     else:
-        words = _words(blob.length)
-        _first_word(blob.address)[0] = store.free_cells[words]
-        store.free_cells[words] = blob.address
-    blob.address = 0
-    link_to(blob, store.free_id)
-    store.free_id = blob_id
+        store.first_deferred = blob_id
+    store.last_deferred = blob_id
+    store.deferred_count += 1
+
+
+@inlined
+def note_rewritten(store: StoreState, blob_id: int) -> None:
+    """Let the next checkpoint take the blob for a new one."""
+    if store.counts_reuse:
+        store.generations[blob_id] += 1
 
 
 @helper
 def make_writable(store: StoreState, blob_id: int) -> int:
     """A blob with the same bytes that the caller, its one user, may change. NO_BLOB if memory ran out.
 
-    It is the same blob, which the next checkpoint then takes for a new one, unless a checkpoint is reading it.
+    It is the same blob, unless the store is frozen.
     """
     if not store.frozen:
-        if store.counts_reuse:
-            store.generations[blob_id] += 1
+        note_rewritten(store, blob_id)
         return blob_id
     copy_id = add_blob(store, data_of(store.blobs[blob_id]))
     if copy_id:
@@ -166,25 +189,73 @@ def make_writable(store: StoreState, blob_id: int) -> int:
 
 
 @kernel
-def free_deferred(store: StoreState, most: int) -> None:
-    """Free up to `most` of the blobs whose last use ended while the store was frozen."""
-    while store.deferred_frees and most > 0:
-        blob_id = store.deferred_frees
-        store.deferred_frees = _next_in_list(store.blobs[blob_id])
+def free_deferred(store: StoreState, count: int) -> None:
+    """Free the first `count` of the blobs whose last use ended while the store was frozen."""
+    for _ in range(count):
+        blob_id = store.first_deferred
+        store.first_deferred = _next_in_list(store, blob_id)
+        store.freed_count += 1
         _free(store, blob_id)
-        most -= 1
+
+
+@kernel
+def defer_scratch(store: StoreState, ids: Array[Int32]) -> None:
+    """Give the ascending ids from `high` on, whose bytes lie elsewhere, ids that last while the store is frozen."""
+    for index in range(len(ids)):
+        scratch = store.blobs[ids[index]]
+        ids[index] = _new_blob(store, scratch.address, scratch.length)
+        release(store, ids[index])
+
+
+@kernel
+def evacuate(store: StoreState, first_id: int, end_id: int) -> tuple[int, int]:
+    """Move the blobs among these ids out of the pages that are leaving, up to about a page of them.
+
+    Returns the id to go on from, and the bytes that the run must then have.
+    """
+    moved = 0
+    for blob_id in range(first_id, end_id):
+        blob = store.blobs[blob_id]
+        if not is_live(blob) or blob.length > _LARGEST_MOVED or not is_leaving(store.space, blob.address, blob.length):
+            continue
+        if moved > PAGE_BYTES:
+            return blob_id, blob.length
+        twin_id = add_blob(store, data_of(blob))
+        if twin_id == NO_BLOB:
+            return blob_id, blob.length
+        twin = store.blobs[twin_id]
+        old_address = blob.address
+        fence()  # a reader without the lock may take either address
+        blob.address = twin.address
+        twin.address = old_address
+        release(store, twin_id)
+        moved += blob.length
+    return end_id, 0
+
+
+@helper
+def _list_free_ids(store: StoreState, count: int, starts_anew: bool) -> None:
+    """Have free ids handed out in ascending order again: list those among the next `count`, from the top down."""
+    if starts_anew:
+        store.free_id = NO_BLOB
+        store.unlisted_below = store.high
+    end = max(store.unlisted_below - count, 0)
+    for blob_id in range(store.unlisted_below - 1, max(end, 1) - 1, -1):
+        if store.blobs[blob_id].address == 0:
+            link_to(store, blob_id, store.free_id)
+            store.free_id = blob_id
+    store.unlisted_below = end
+
+
+@kernel
+def list_free_ids(store: StoreState, count: int, starts_anew: bool) -> None:
+    _list_free_ids(store, count, starts_anew)
 
 
 @kernel
 def sort_free_ids(store: StoreState) -> None:
-    """Hand free ids out in ascending order again. Not for a store with deferred frees."""
-    first = NO_BLOB
-    for blob_id in range(store.high - 1, 0, -1):
-        blob = store.blobs[blob_id]
-        if not is_live(blob):
-            link_to(blob, first)
-            first = blob_id
-    store.free_id = first
+    """`list_free_ids` at one go."""
+    _list_free_ids(store, store.high, True)
 
 
 @helper
@@ -225,7 +296,7 @@ def add_blobs(store: StoreState, data: ReadOnlyBytes, lengths: ReadOnly[int], id
 @kernel
 def free_large_blobs(store: StoreState) -> None:
     for blob in store.blobs.part(1, store.high - 1):
-        if blob.address and blob.length > LARGEST_SMALL_BLOB:
+        if blob.address and blob.length > store.largest_in_pages:
             free(blob.address)
             blob.address = 0
 

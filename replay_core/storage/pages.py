@@ -6,22 +6,42 @@ from typing import Any
 
 import numpy as np
 
+_LEAST_MAPPED_BYTES = 2**17
 _SMALL_PAGES_BYTES = 2**22
 
 
-def lazy_zeros(count: int, dtype: Any, all_huge: bool = False) -> np.ndarray:
-    """Huge pages speed up random reads but count 2 MiB at a time, so they begin where an array has proved large."""
-    nbytes = count * np.dtype(dtype).itemsize
-    if nbytes < 2**17 or not hasattr(mmap, "MAP_PRIVATE"):
-        return np.zeros(count, dtype)
+def private_pages(nbytes: int) -> mmap.mmap:
     try:
-        pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+        if hasattr(mmap, "MAP_PRIVATE"):
+            return mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+        return mmap.mmap(-1, nbytes)
     except OSError as error:
         raise MemoryError(f"cannot reserve {nbytes} bytes: {error}") from None
+
+
+def give_back(pages: mmap.mmap, start: int, nbytes: int) -> None:
+    """Let the system have whole pages of `private_pages`. Each then holds what it held, or zeros."""
+    if hasattr(mmap, "MADV_DONTNEED"):
+        with contextlib.suppress(OSError):  # the process may have locked its memory
+            pages.madvise(mmap.MADV_DONTNEED, start, nbytes)
+
+
+def lazy_zeros(count: int, dtype: Any) -> np.ndarray:
+    """Huge pages speed up random reads but count 2 MiB at a time, so they begin where an array has proved large."""
+    nbytes = count * np.dtype(dtype).itemsize
+    if nbytes < _LEAST_MAPPED_BYTES or not hasattr(mmap, "MAP_PRIVATE"):
+        return np.zeros(count, dtype)
+    pages = private_pages(nbytes)
     if nbytes > _SMALL_PAGES_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE, 0 if all_huge else _SMALL_PAGES_BYTES)
-    return np.frombuffer(pages, dtype)
+            pages.madvise(mmap.MADV_HUGEPAGE, _SMALL_PAGES_BYTES)
+    return np.ndarray(count, dtype, pages)
+
+
+def give_back_if_zeros(array: np.ndarray, start: int, count: int) -> None:
+    """For a part of `lazy_zeros` that starts and ends with a page of the system's."""
+    if isinstance(array.base, mmap.mmap) and not array[start : start + count].view(np.int64).any():
+        give_back(array.base, start * array.itemsize, count * array.itemsize)
 
 
 def grown(array: np.ndarray, count: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """A pool of immutable, reference-counted blobs."""
 
 import weakref
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -8,44 +9,44 @@ from replay_core.errors import OutOfMemoryError
 from replay_core.storage import blobs as kernels
 from replay_core.storage.blobs import LARGEST_SMALL_BLOB, Blob, StoreState
 from replay_core.storage.pages import grown, lazy_zeros
+from replay_core.storage.space import Memory, Space
+from replay_core.storage.space_kernels import PAGE_BYTES
 from replay_core.sync import complete
 
 MAX_BLOBS = 2**31 - 1
-_SLAB_BYTES = (2**16, 2**22, 2**26)  # the last repeats
 _FIRST_CAPACITY = 1024
-_NO_SLAB = np.empty(0, np.uint8)
+_GAPS_ALLOWED = 3 * PAGE_BYTES
+_SWEPT_AT_ONCE = 2**15  # ids
 
 
 class BlobStore:
-    """Blobs never move. The store has no lock: its owner serialises all calls.
+    """A writer's store. It has no lock: its owner serialises all calls.
 
-    `blobs` has each id's address and length; `reserve` may replace it. While `state.counts_reuse` is set,
-    `generations` counts each id's reuses, for those who must tell an id's blobs apart.
+    `blobs` has each id's address and length. `reserve` may replace it, and may move blobs. While `state.counts_reuse`
+    is set, `generations` counts each id's reuses, for those who must tell an id's blobs apart.
     """
 
-    def __init__(self, counts_reuse: bool = True, expected: int = 0) -> None:
+    def __init__(self, space: Space | None = None, expected: int = 0) -> None:
         """Once it is in use, `blobs` grows straight to the `expected` number. Ids cost nothing until they are used."""
         self._expected = min(expected, 2**25)
-        self._free_cells = np.zeros(LARGEST_SMALL_BLOB // 8 + 1, np.int64)
-        self._slabs: list[np.ndarray] = []
-        self.state = StoreState(high=1, counts_reuse=counts_reuse, free_cells=self._free_cells)
+        self.space = space or Space(Memory(), refills=True)
+        self.state = StoreState(high=1, counts_reuse=True, space=self.space.state, largest_in_pages=LARGEST_SMALL_BLOB)
         self._switch_arrays(np.zeros(_FIRST_CAPACITY, Blob.dtype), np.zeros(_FIRST_CAPACITY, np.int32))
-        self._switch_slab(_NO_SLAB)
+        self._sweep: _Sweep | None = None
+        self._stubborn_gaps = 0  # bytes that the last sweep could not close
         weakref.finalize(self, kernels.free_large_blobs, self.state).atexit = False
 
-    def reserve(self, count: int, nbytes: int, is_scratch: bool = False) -> None:
-        """Make sure that kernels can allocate `count` blobs of `nbytes` in all. Unused room is never touched.
+    def reserve(self, count: int, nbytes: int) -> None:
+        """Make sure that kernels can allocate `count` blobs of `nbytes` in all. Unused room is never touched."""
+        if self.space.state.vacated >= PAGE_BYTES:
+            while self.tidy():
+                pass
+        self.reserve_ids(count)
+        self.space.reserve(min(nbytes, LARGEST_SMALL_BLOB * count))
 
-        Scratch blobs lie elsewhere, and need only their ids.
-        """
-        state = self.state
-        if state.high + count > len(self.blobs):
-            self._grow(state.high + count)
-        if is_scratch:
-            return
-        needed = min(nbytes + 8 * count, LARGEST_SMALL_BLOB * count)
-        if state.slab_used + needed > len(self._slab):
-            self._add_slab(needed)
+    def reserve_ids(self, count: int) -> None:
+        if self.state.high + count > len(self.blobs):
+            self._grow(self.state.high + count)
 
     def _grow(self, needed: int) -> None:
         if needed > MAX_BLOBS:
@@ -64,17 +65,6 @@ class BlobStore:
         self.blobs = blobs
         self.generations = generations
 
-    def _add_slab(self, needed: int) -> None:
-        nbytes = max(2 * needed, _SLAB_BYTES[min(len(self._slabs), 2)])
-        slab = lazy_zeros(nbytes, np.uint8, all_huge=len(self._slabs) > 1)
-        self._slabs.append(slab)
-        complete(self._switch_slab, slab)
-
-    def _switch_slab(self, slab: np.ndarray) -> None:
-        self.state.slab = slab
-        self.state.slab_used = 0
-        self._slab = slab
-
     def add(self, data: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         """Cut flat uint8 `data` into blobs of the int64 `lengths`. Returns their ids, each with one use."""
         self.reserve(len(lengths), len(data))
@@ -89,13 +79,59 @@ class BlobStore:
     def release(self, ids: np.ndarray) -> None:
         kernels.release_blobs(self.state, ids)
 
-    def shrink_if_empty(self) -> None:
-        """Give the slabs back once no blob is left in them."""
+    def tidy(self) -> bool:
+        """Do a short piece of the work that gives unused memory back. Returns whether more is left."""
+        is_compacting = self._compact()
+        if self.space.release_idle() or is_compacting:
+            return True
+        if self._sweep is None:
+            self.space.state.vacated = 0
+        return False
+
+    def _compact(self) -> bool:
+        """Empty the sparsest pages, once gaps pass a quarter of the data. A sweep through the ids finds their blobs."""
         state = self.state
-        if state.live == 0 and not state.frozen and not state.deferred_frees:
-            self._free_cells[:] = 0
-            complete(self._switch_slab, _NO_SLAB)
-            self._slabs.clear()
+        sweep = self._sweep
+        if sweep is None:
+            if not self._has_many_gaps():
+                return False
+            sweep = self._sweep = _Sweep(self.space.gap_bytes)
+            self.space.mark_sparsest(max(self.space.state.nbytes // 8, PAGE_BYTES))
+        if sweep.next_id < state.high and self.space.has_leaving():
+            self._sweep_on(sweep)
+            return True
+        if state.freed_count < sweep.deferred_count:  # a reader still has the old bytes of blobs that have moved
+            return False
+        has_helped = self.space.gap_bytes < sweep.gaps_before - PAGE_BYTES // 8
+        self._stubborn_gaps = 0 if has_helped else self.space.gap_bytes
+        self.space.unmark()
+        self._sweep = None
+        return self._has_many_gaps()
+
+    def _sweep_on(self, sweep: "_Sweep") -> None:
+        state = self.state
+        try:
+            self.reserve_ids(_SWEPT_AT_ONCE if state.frozen else 1)
+            end = min(sweep.next_id + _SWEPT_AT_ONCE, state.high)
+            sweep.next_id, lacking = kernels.evacuate(state, sweep.next_id, end)
+            if lacking:
+                self.space.reserve(lacking)
+        except MemoryError:  # the blobs are as good where they are
+            sweep.next_id = MAX_BLOBS
+        sweep.deferred_count = state.deferred_count
+
+    def _has_many_gaps(self) -> bool:
+        gaps = self.space.gap_bytes
+        nbytes = self.space.state.nbytes
+        self._stubborn_gaps = min(self._stubborn_gaps, gaps)
+        return gaps > _GAPS_ALLOWED + max(nbytes // 4, self._stubborn_gaps + nbytes // 16)
+
+
+@dataclass
+class _Sweep:
+    gaps_before: int
+    next_id: int = 1
+    deferred_count: int = 0  # the store's, after the last move
 
 
 def join(blobs: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -85,6 +85,7 @@ def serve(
     num_shards: int = 1,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_interval: float | None = None,
+    disk_dir: str | os.PathLike[str] | None = None,
     token: str | None = None,
     loopback: bool | None = None,
     actor_options: dict[str, Any] | None = None,
@@ -96,6 +97,7 @@ def serve(
         tables: Their `max_size`, `max_bytes` and limiters are totals, and are split among the shards.
         checkpoint_dir: Shard i saves to, and restarts from, `shard-i-of-n` in it. Use a folder that all nodes share.
         checkpoint_interval: Seconds between checkpoints.
+        disk_dir: Each shard keeps its data in files there, on its own node. Use a local disk.
         token: By default one is generated, unless the shards listen on loopback.
         loopback: Whether shards run on this node and listen on loopback only. By default, if it is the only node.
         actor_options: For Ray's `options`, such as `num_cpus` (0 by default), `resources` or `scheduling_strategy`.
@@ -127,6 +129,8 @@ def serve(
             server: dict[str, Any] = {"token": token, "checkpoint_dir": folders[index]}
             if checkpoint_interval is not None:
                 server["checkpoint_interval"] = checkpoint_interval
+            if disk_dir is not None:
+                server["disk_dir"] = disk_dir
             placed = actor_class.options(**{**options, "name": name, "namespace": NAMESPACE})
             actors.append(placed.remote(parts[index], loopback, free_port("127.0.0.1"), server))
         addresses = _await_start(actors, timeout)

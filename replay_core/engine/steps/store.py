@@ -80,14 +80,14 @@ class StepStore:
     def end_episodes(self, ends: np.ndarray) -> None:
         self._store.reserve(*self.room_for(len(ends)))
         if not streams.end_episodes(self.state, ends):
-            raise OutOfMemoryError("no memory to end an episode while a checkpoint is written")
+            raise OutOfMemoryError("no memory to end an episode")
 
     def cut(self, view: ReadyView, found: np.ndarray, count: int) -> ItemView:
         """The first `count` steps in `found`, as the view shows them."""
         store = self._store
         nbytes = count * view.state.head_bytes
         check_batch_bytes(nbytes)
-        store.reserve(count, 0, is_scratch=True)
+        store.reserve_ids(count)
         scratch = allocate(nbytes)
         if view.shows_all and count:
             self._describe_stored(

@@ -15,6 +15,7 @@ from replay_core.storage.blobs import (
     add_blob,
     allocate,
     data_of,
+    has_room_for,
     release,
     release_all,
     retain_all,
@@ -283,9 +284,7 @@ def _find_obstacle(state: BuilderState, env: int) -> int:
         return OUTBOX_FULL
     if history.last - history.oldest + 3 > state.ring_size:  # an entry adds up to two positions
         return RING_FULL
-    if store.high + state.blobs_an_entry > len(store.blobs):
-        return STORE_FULL
-    if store.slab_used + state.blobs_an_entry * LARGEST_SMALL_BLOB > len(store.slab):
+    if not has_room_for(store, state.blobs_an_entry, state.blobs_an_entry * LARGEST_SMALL_BLOB):
         return STORE_FULL
     return ALL_TAKEN
 

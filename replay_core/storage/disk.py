@@ -1,0 +1,141 @@
+"""Extents in files, for `disk_dir`, and reading blobs from them without waiting for the disk one page at a time.
+
+The files have no names, so the system frees them when the process ends, however it ends.
+"""
+
+import math
+import mmap
+import os
+import resource
+import shutil
+import tempfile
+import weakref
+from pathlib import Path
+
+import numpy as np
+
+from replay_core.errors import InvalidInputError, OutOfMemoryError
+from replay_core.jit import Int32, ReadOnly, Ref, helper, kernel
+from replay_core.jit.system import advise
+from replay_core.storage.blobs import Blob
+from replay_core.storage.packed import ItemView, plans_of
+from replay_core.storage.plans import Plan, layout_index, refs_of
+from replay_core.storage.space import Mapping
+
+_WILL_NEED = mmap.MADV_WILLNEED
+_REMOVE = mmap.MADV_REMOVE
+_SYSTEM_PAGE = mmap.PAGESIZE
+_ADVISED_AT_ONCE = 2**17  # the system reads no more for one call than the device's read-ahead, which may be this
+_PROBED_ITEMS = 4
+_READS_AFTER_A_MISS = 16
+
+
+@kernel
+def _punch_hole(address: int, nbytes: int) -> None:
+    """A file system that cannot do this keeps the blocks, and they are used again."""
+    advise(address, nbytes, _REMOVE)
+
+
+@helper
+def request_blob(blob: Blob) -> None:
+    """Have the system start reading a blob, if it is not in the page cache."""
+    end = blob.address + blob.length
+    for start in range(blob.address & -_SYSTEM_PAGE, end, _ADVISED_AT_ONCE):
+        advise(start, min(end - start, _ADVISED_AT_ONCE), _WILL_NEED)
+
+
+@kernel
+def request_blobs(blobs: ReadOnly[Blob], ids: ReadOnly[Int32]) -> None:
+    for blob_id in ids:
+        request_blob(blobs[blob_id])
+
+
+@kernel
+def _request_items(
+    blobs: ReadOnly[Blob], heads: ReadOnly[Int32], plans: ReadOnly[Ref[Plan]], layout_of: ReadOnly[Int32]
+) -> None:
+    for head in heads:
+        request_blob(blobs[head])
+    for index in range(len(heads)):
+        last = 0
+        for blob_id in refs_of(plans[layout_index(layout_of, index)], blobs[heads[index]]):
+            if blob_id != last:
+                request_blob(blobs[blob_id])
+            last = blob_id
+
+
+class _FileMapping:
+    def __init__(self, folder: Path, nbytes: int) -> None:
+        self._folder = folder
+        with tempfile.TemporaryFile(dir=folder, prefix="replay-core-") as file:
+            file.truncate(nbytes)
+            self._pages = mmap.mmap(file.fileno(), nbytes)
+            self._descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self.address = np.frombuffer(self._pages, np.uint8).ctypes.data
+
+    def back(self, start: int, nbytes: int) -> None:
+        """A write to a page that has no blocks would end the process with SIGBUS if the disk is full."""
+        try:
+            os.posix_fallocate(self._descriptor, start, nbytes)
+        except OSError as error:
+            raise _no_room(self._folder, error) from None
+
+    def release(self, start: int, nbytes: int) -> None:
+        _punch_hole(self.address + start, nbytes)
+
+
+def _no_room(folder: Path, error: OSError) -> OutOfMemoryError:
+    return OutOfMemoryError(f"the disk of disk_dir={str(folder)!r} takes no more data: {error.strerror}")
+
+
+class Disk:
+    keeps_idle_pages = False  # their old bytes would be written out for nothing, and read in before each write
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._wary_reads = 0  # so many more reads ask for all their blobs first; threads may race for it harmlessly
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            _FileMapping(folder, _SYSTEM_PAGE)
+        except OSError as error:
+            raise InvalidInputError(f"cannot keep data in disk_dir={str(folder)!r}: {error.strerror}") from None
+
+    def map(self, nbytes: int, is_first: bool) -> Mapping:
+        try:
+            return _FileMapping(self.folder, nbytes)
+        except OSError as error:
+            raise _no_room(self.folder, error) from None
+
+    def free_bytes(self) -> float:
+        try:
+            return shutil.disk_usage(self.folder).free
+        except OSError:  # the folder is gone, which the next extent will report
+            return math.inf
+
+    @property
+    def is_cold(self) -> bool:
+        """Whether recent reads have met data that was not in the page cache."""
+        return self._wary_reads > 0
+
+    def start_read(self) -> int:
+        """Returns what `end_read` takes."""
+        usage = resource.getrusage(resource.RUSAGE_THREAD)
+        return usage.ru_inblock + usage.ru_majflt
+
+    def request(self, view: ItemView, started: int) -> None:
+        """Have the disk read all the items at once. That is a call for each blob, so it is left out while none miss."""
+        if not self.is_cold:
+            _request(view.select(slice(_PROBED_ITEMS)))
+        if self.is_cold or self.start_read() != started:
+            _request(view)
+
+    def end_read(self, started: int) -> None:
+        if self.start_read() != started:
+            self._wary_reads = _READS_AFTER_A_MISS
+        else:
+            self._wary_reads = max(self._wary_reads - 1, 0)
+
+
+def _request(view: ItemView) -> None:
+    _request_items(view.blobs, view.heads, plans_of(view.layouts), view.layout_of)

@@ -1,0 +1,92 @@
+"""The store that all tables of a service share. Its blobs can be read without the engine's lock, while pinned."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from replay_core.errors import InvalidInputError
+from replay_core.storage import blobs as kernels
+from replay_core.storage.pages import give_back_if_zeros
+from replay_core.storage.space import Memory, Space
+from replay_core.storage.space_kernels import PAGE_BYTES
+from replay_core.storage.store import BlobStore
+
+if TYPE_CHECKING:
+    from replay_core.storage.disk import Disk
+
+_FREED_AT_ONCE = 2**15
+_LISTED_AT_ONCE = 2**15  # ids; their records are whole pages of the system's
+_LEAST_IDS_RETURNED = 2**17
+
+
+class ServiceStore(BlobStore):
+    """All its blobs lie in pages, and only `tidy` moves them. Every call but `unpin` needs the engine's lock."""
+
+    def __init__(self, expected: int, in_order: bool, disk_dir: Path | None) -> None:
+        """If blobs leave about `in_order`, whole pages empty by themselves, and filling their gaps would stop that."""
+        self.disk = None if disk_dir is None else _disk(disk_dir)
+        super().__init__(Space(self.disk or Memory(), refills=not in_order and self.disk is None), expected)
+        self.state.counts_reuse = False
+        self.state.largest_in_pages = 2**31
+        self._pins: dict[object, int] = {}  # the `deferred_count` when each began
+        self._most_live = 0  # since the free ids were last listed
+        self._space_state = self.space.state
+
+    def reserve(self, count: int, nbytes: int) -> None:
+        self.reserve_ids(count)
+        self.space.reserve(nbytes)
+        self._most_live = max(self._most_live, self.state.live + count)
+
+    def pin(self, reader: object) -> None:
+        """Keep the blobs that are now live, and their records in today's `blobs`, fit to read until `unpin`."""
+        self.state.frozen = True
+        self._pins.setdefault(reader, self.state.deferred_count)
+
+    def unpin(self, reader: object) -> None:
+        """It takes effect at the next `thaw`."""
+        self._pins.pop(reader, None)
+
+    def thaw(self) -> bool:
+        """Free some of the dead blobs that no reader can have any more. Returns whether more are left."""
+        state = self.state
+        marks = self._pins.copy().values()
+        state.frozen = bool(marks)
+        due = min(marks, default=state.deferred_count) - state.freed_count
+        if due:
+            kernels.free_deferred(state, min(due, _FREED_AT_ONCE))
+        return due > _FREED_AT_ONCE
+
+    @property
+    def is_untidy(self) -> bool:
+        """Any thread may ask."""
+        return self._space_state.vacated >= PAGE_BYTES
+
+    def tidy(self) -> bool:
+        if any([self.thaw(), self._return_ids(), super().tidy()]):
+            self._space_state.vacated = PAGE_BYTES
+            return True
+        if not self.state.frozen:
+            self.space.unmap_if_unused()
+        return False
+
+    def _return_ids(self) -> bool:
+        """Once most ids are free, give back the memory of those in a row. Returns whether more are to be looked at."""
+        state = self.state
+        self._most_live = max(self._most_live, state.live)
+        if not state.unlisted_below:
+            if self._most_live < 4 * state.live + _LEAST_IDS_RETURNED or state.freed_count < state.deferred_count:
+                return False
+            self._most_live = state.live
+            kernels.list_free_ids(state, state.high % _LISTED_AT_ONCE, True)
+        else:
+            kernels.list_free_ids(state, _LISTED_AT_ONCE, False)
+            give_back_if_zeros(self.blobs, state.unlisted_below, _LISTED_AT_ONCE)
+        return state.unlisted_below > 0
+
+
+def _disk(folder: Path) -> "Disk":
+    if sys.platform != "linux":
+        raise InvalidInputError("disk_dir= works only on Linux")
+    from replay_core.storage.disk import Disk  # only programs with a disk compile its kernels
+
+    return Disk(folder)
