@@ -1,6 +1,7 @@
 """The sending half of an env writer: staged entries become blobs, blobs become items, and items are sent."""
 
 import secrets
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -92,13 +93,11 @@ class Builder:
         histories = np.zeros(num_envs, History.dtype)
         histories["last"] = -1
         histories["home"] = np.arange(num_envs)
-        self._ring = np.zeros((num_envs, 4, schema.width + 1), np.int32)
+        weakref.finalize(self, step_items.free_rings, histories).atexit = False
         self.state = BuilderState(
             store=self._store.state,
             groups=np.array([record_address(group) for group in self._groups], np.int64),
             outboxes=np.array([record_address(target.outbox) for target in targets], np.int64),
-            ring=self._ring.reshape(-1),
-            ring_size=self._ring.shape[1],
             width=schema.width,
             obs_width=schema.obs_width,
             deepest=schema.deepest,
@@ -151,9 +150,7 @@ class Builder:
             status = step_items.build(state, block.staged)
             if status == step_items.OUT_OF_MEMORY:
                 raise OutOfMemoryError("the writer has no memory for more steps")
-            if status == step_items.RING_FULL:
-                self._grow_ring()
-            elif status == step_items.STORE_FULL:
+            if status == step_items.STORE_FULL:
                 blobs = min(block.staged.count * state.blobs_an_entry, _BLOBS_RESERVED) + state.blobs_an_entry
                 self._store.reserve(blobs, blobs * LARGEST_SMALL_BLOB)
             else:
@@ -177,12 +174,6 @@ class Builder:
                 ids = self._store.add(data, lengths).reshape(len(texts), group.cells)
                 refs[wanted, group.column : group.column + group.cells] = ids
         return refs
-
-    def _grow_ring(self) -> None:
-        # Position p lies at p modulo the size, so two copies side by side have every live position in its place.
-        self._ring = np.concatenate([self._ring, self._ring], axis=1)
-        self.state.ring = self._ring.reshape(-1)
-        self.state.ring_size = self._ring.shape[1]
 
     def send(self) -> None:
         """A job: empty the outboxes, waiting for as long as that takes."""

@@ -7,7 +7,7 @@ references of its observation, then those of the step taken from it, and last it
 import numpy as np
 
 from replay_core.jit import Array, Int32, ReadOnly, Record, Ref, helper, inlined, kernel
-from replay_core.jit.memory import fill_zeros
+from replay_core.jit.memory import bytes_at, copy, fill_zeros, free, malloc
 from replay_core.storage.blobs import (
     LARGEST_SMALL_BLOB,
     NO_BLOB,
@@ -24,14 +24,18 @@ from replay_core.storage.cutting import MOST_AGE, Cut, Cutter, StepHeader, StepS
 from replay_core.storage.packed import EpisodeEnd
 from replay_core.writers.env.entries import END, ENVS, KINDS, STEP, GroupPlan, Staged, add_entry_blobs, cell_of
 
-ALL_TAKEN, OUTBOX_FULL, RING_FULL, STORE_FULL, OUT_OF_MEMORY = range(5)  # why `build` returns
+ALL_TAKEN, OUTBOX_FULL, STORE_FULL, OUT_OF_MEMORY = range(4)  # why `build` returns
 WHOLE_EPISODE = 0
 _BYTES_AT_ONCE = 2**22
+_SPARE_POSITIONS = 3  # an entry adds up to two
+_LARGEST_KEPT_RING = 128
 
 
 class History(Record):
     """One env's positions."""
 
+    ring: int  # the address of `ring_size` records, from malloc
+    ring_size: int  # a power of two, or 0
     oldest: int  # the first that is still held
     last: int
     episode_start: int
@@ -70,8 +74,6 @@ class BuilderState(Record):
     store: StoreState
     groups: ReadOnly[Ref[GroupPlan]]
     outboxes: ReadOnly[Ref[Outbox]]
-    ring: Array[Int32]  # env after env, `ring_size` positions each
-    ring_size: int  # a power of two
     width: int  # the references of a position,
     obs_width: int  # of which these come first and are the observation's
     deepest: int  # of all stacks
@@ -90,14 +92,55 @@ class BuilderState(Record):
 
 @inlined
 def _records(state: BuilderState, env: int) -> Array[Int32]:
-    length = (state.width + 1) * state.ring_size
-    return state.ring.part(env * length, length)
+    history = state.histories[env]
+    return bytes_at(history.ring, 4 * (state.width + 1) * history.ring_size).cast(np.int32)
 
 
 @inlined
 def _record(state: BuilderState, env: int, position: int) -> Array[Int32]:
     length = state.width + 1
-    return _records(state, env).part(length * (position & (state.ring_size - 1)), length)
+    return _records(state, env).part(length * (position & (state.histories[env].ring_size - 1)), length)
+
+
+@inlined
+def _positions_needed(history: History) -> int:
+    return history.last - history.oldest + _SPARE_POSITIONS
+
+
+@helper
+def _resize_ring(state: BuilderState, history: History) -> bool:
+    """Give the env the smallest ring that does for one more entry. Returns False if memory ran out."""
+    size = 4
+    while size < _positions_needed(history):
+        size *= 2
+    nbytes = 4 * (state.width + 1)
+    address = malloc(size * nbytes)
+    if address == 0:
+        return False
+    old = bytes_at(history.ring, history.ring_size * nbytes)
+    new = bytes_at(address, size * nbytes)
+    fill_zeros(new)
+    for position in range(history.oldest, history.last + 1):
+        record = old.part((position & (history.ring_size - 1)) * nbytes, nbytes)
+        copy(new.after((position & (size - 1)) * nbytes), record)
+    free(history.ring)
+    history.ring = address
+    history.ring_size = size
+    return True
+
+
+@inlined
+def _shrink_ring(state: BuilderState, history: History) -> None:
+    if history.ring_size > _LARGEST_KEPT_RING and 8 * _positions_needed(history) < history.ring_size:
+        _resize_ring(state, history)
+
+
+@kernel
+def free_rings(histories: Array[History]) -> None:
+    for history in histories:
+        free(history.ring)
+        history.ring = 0
+        history.ring_size = 0
 
 
 @inlined
@@ -122,7 +165,7 @@ def _make_item(state: BuilderState, outbox: Outbox, env: int, first: int, steps:
     cut.steps = steps
     cut.low = low
     cut.high = history.last
-    cut.ring_mask = state.ring_size - 1
+    cut.ring_mask = history.ring_size - 1
     cut_item(cutter, store.blobs, _records(state, env), cut, head)
     retain_all(store, head.after(cutter.refs_start).cast(np.int32))
     if outbox.is_stream:
@@ -282,8 +325,8 @@ def _find_obstacle(state: BuilderState, env: int) -> int:
     history = state.histories[env]
     if state.unsent >= state.outbox_limit:
         return OUTBOX_FULL
-    if history.last - history.oldest + 3 > state.ring_size:  # an entry adds up to two positions
-        return RING_FULL
+    if _positions_needed(history) > history.ring_size and not _resize_ring(state, history):
+        return OUT_OF_MEMORY
     if not has_room_for(store, state.blobs_an_entry, state.blobs_an_entry * LARGEST_SMALL_BLOB):
         return STORE_FULL
     return ALL_TAKEN
@@ -309,6 +352,7 @@ def build(state: BuilderState, staged: Staged) -> int:
             _take_step(state, env, refs)
         else:
             _take_boundary(state, env, refs, kind == END)
+        _shrink_ring(state, state.histories[env])
         staged.first += 1
         state.entries_taken += 1
     if state.is_out_of_memory:
