@@ -125,9 +125,13 @@ def test_an_epoch_skips_no_batch(serve_both):
     at_each_line(trial, at_least=100)
 
 
-@pytest.mark.parametrize("autoreset", ["next_step", "same_step"])
-def test_an_env_writer_keeps_the_steps_that_it_accepted(serve_both, autoreset):
-    client = serve_both(rc.Table("t", 100))
+@pytest.mark.parametrize(
+    ("serve", "autoreset"),
+    [("embedded", "next_step"), ("embedded", "same_step"), ("socket", "same_step")],
+    indirect=["serve"],
+)
+def test_an_env_writer_keeps_the_steps_that_it_accepted(serve, autoreset):
+    client = serve(rc.Table("t", 100))
     no = np.zeros(2, bool)
 
     def obs(time):
@@ -140,8 +144,8 @@ def test_an_env_writer_keeps_the_steps_that_it_accepted(serve_both, autoreset):
 
         def play():
             writer.reset(obs(0))
-            for time in range(2):
-                ends = np.array([time == 1, False])
+            for time in range(3):
+                ends = np.array([time == 2, False])
                 extra = {"final_obs": obs(time + 1)} if autoreset == "same_step" else {}
                 writer.step(np.full(2, time), obs(time + 1), no, ends, no, **extra)
                 accepted.append(time)

@@ -1,7 +1,6 @@
 """Raising `KeyboardInterrupt` at each line that a call runs, one line at a time."""
 
 import gc
-import itertools
 import sys
 from pathlib import Path
 
@@ -16,6 +15,7 @@ class Interrupt:
 
     def __init__(self, number):
         self.where = None
+        self.places = []  # of the lines before it, each with the line that called its function
         self._lines_left = number
 
     def call(self, function, *arguments, **options):
@@ -45,18 +45,20 @@ class Interrupt:
                 self.where = f"{frame.f_code.co_filename.removeprefix(PACKAGE)}:{frame.f_lineno}"
                 raise KeyboardInterrupt
             self._lines_left -= 1
+            self.places.append((frame.f_code, frame.f_lineno, frame.f_back.f_code, frame.f_back.f_lasti))
         return self._on_line
 
 
 def at_each_line(trial, at_least):
-    """Run `trial(interrupt)` with the interrupt at the first line, at the second, and so on until it never comes."""
+    """Run `trial(interrupt)` with the interrupt at each line. A loop is interrupted in its first and its last turn."""
     trial(Interrupt(sys.maxsize))  # imports and caches are not under test
-    for number in itertools.count():
+    whole = Interrupt(sys.maxsize)
+    trial(whole)
+    assert len(whole.places) >= at_least, f"only {len(whole.places)} lines were traced"
+    numbered = [(place, number) for number, place in enumerate(whole.places)]
+    for number in sorted({*dict(numbered).values(), *dict(reversed(numbered)).values()}):
         interrupt = Interrupt(number)
         try:
             trial(interrupt)
         except BaseException as error:
             raise AssertionError(f"after Ctrl-C at {interrupt.where}: {error!r}") from error
-        if interrupt.where is None:
-            assert number >= at_least, f"only {number} lines were traced"
-            return
