@@ -144,6 +144,12 @@ class Client(TableClient):
         if errors:
             raise errors[-1]
 
+    def _take_over(self, other: "Client") -> None:
+        """Close these embedded tables, and go on with those of `other`. RLlib restores a buffer so."""
+        replaced = Client(self._state)
+        complete(TableClient.__init__, self, other._state)
+        replaced.close()
+
     def __enter__(self) -> "Client":
         return self
 

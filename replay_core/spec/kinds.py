@@ -103,10 +103,14 @@ class Steps(ItemKind):
         horizon: A step can be drawn once this many steps from it on, or its episode's end, have arrived.
             "episode" waits for the end.
         mutable: Paths such as "extras/state", of the fields that `update` may write.
+        default_view: The `Transitions` that a draw gives if it names no view. The table then also takes writers of
+            `Transitions`, and stores their steps, so it can stand in for a table of those.
     """
 
     horizon: int | str = 1
     mutable: Sequence[str] | str = ()
+    _: KW_ONLY
+    default_view: Transitions | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -115,6 +119,9 @@ class Steps(ItemKind):
         if self.horizon != "episode":
             object.__setattr__(self, "horizon", check_int("horizon", self.horizon, 1, MAX_WINDOW_STEPS))
         object.__setattr__(self, "mutable", as_paths("mutable", self.mutable))
+        view = self.default_view
+        if view is not None and not (isinstance(view, Transitions) and view == Transitions(view.n_step, view.gamma)):
+            raise InvalidInputError(f"default_view must be rc.Transitions(n_step, gamma), got {view!r}")
 
 
 def describe_steps(kind: Steps) -> dict[str, Any]:
@@ -124,15 +131,21 @@ def describe_steps(kind: Steps) -> dict[str, Any]:
         frame_stack = {path: int(depth) for path, depth in frame_stack.items()}
     elif frame_stack is not None:
         frame_stack = int(frame_stack)
-    return {
+    described = {
         "horizon": kind.horizon,
         "mutable": list(kind.mutable),
         "frame_stack": frame_stack,
         "stack_padding": kind.stack_padding,
         "stacked": bool(kind.stacked),
     }
+    if kind.default_view is not None:
+        described["default_view"] = [kind.default_view.n_step, kind.default_view.gamma]
+    return described
 
 
 def make_steps(described: Any) -> Steps:
     """The inverse of `describe_steps`. Anything else raises ValueError, TypeError or KeyError."""
-    return Steps(**{name: described[name] for name in describe_steps(Steps())})
+    options = {name: described[name] for name in describe_steps(Steps())}
+    if "default_view" in described:
+        options["default_view"] = Transitions(*described["default_view"])
+    return Steps(**options)

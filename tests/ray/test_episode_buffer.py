@@ -254,6 +254,16 @@ def test_finished_transitions_of_another_gamma_keep_their_discount():
     assert 0.9 ** episode.get_extra_model_outputs("n_step", 0) == pytest.approx(0.25)
 
 
+def test_a_writer_of_transitions_can_feed_the_table_after_rllib():
+    buffer = make_buffer(n_step=2, gamma=0.5)
+    buffer.add(chunk("a", 0, [0.0, 1.0, 2.0], [1.0, 2.0], end="terminated"))
+    with buffer.client.env_writer({"replay": rc.Transitions(2, 0.5)}, autoreset="disabled") as writer:
+        writer.reset(10.0)
+        writer.step(0, 11.0, 4.0, False, False)
+        writer.step(1, 12.0, 8.0, True, False)
+    assert contents(buffer)["reward"].tolist() == [2, 2, 8, 8]
+
+
 def test_bad_calls_are_refused():
     buffer = make_buffer(n_step=2, keep_steps=False)
     buffer.add(chunk("a", 0, [0.0, 1.0], [1.0], end="truncated"))

@@ -132,9 +132,11 @@ def test_items_and_priorities_survive_a_save(build, tmp_path, how):
     algo.train()
     saved = everything(algo.local_replay_buffer.client, view=rc.Transitions(3))
     algo.save(str(tmp_path))
+    held = algo.local_replay_buffer.client
     if how == "restore":
         algo.train()
         algo.restore(str(tmp_path))
+        assert algo.local_replay_buffer.client is held
     else:
         algo = Algorithm.from_checkpoint(str(tmp_path))
     restored = everything(algo.local_replay_buffer.client, view=rc.Transitions(3))

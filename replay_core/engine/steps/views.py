@@ -89,7 +89,7 @@ class Views:
             return self._transitions
         if text in self._others:
             return self._others[text]
-        view = parse_view(text)
+        view = parse_view(text) if text else self._nodes.kind.default_view or Transitions()
         if isinstance(view, Transitions):
             self._transitions_text = None
             self._transitions.set_transitions(view)

@@ -1,5 +1,6 @@
 """The caller's half of an env writer: a log of entries, copied into blocks that the sender's thread takes over."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -78,12 +79,27 @@ class StepLog:
         rules = {table: self._client.rules(table, deadline) for table in self._items}
         return {table: each.signature for table, each in rules.items() if each.signature and not each.info.flexible}
 
+    def _kind_to_write(self, table: str, kind: ItemKind) -> ItemKind:
+        """A table of steps that has a `default_view` stands in for one of transitions, and takes those as steps."""
+        deadline = self._client.begin("the writer's look at its tables", self._timeout)
+        if not isinstance(kind, Transitions) or self._client.rules(table, deadline).info.steps is None:
+            return kind
+        steps = self._client.rules(table, deadline, refresh=True).info.steps  # a clear may have ended them
+        if steps is None or steps.default_view is None:
+            return kind
+        if kind.frame_stack is None and not kind.stacked and steps.stacked:  # the writer's values are the same
+            return dataclasses.replace(steps, priority=kind.priority)
+        return dataclasses.replace(
+            steps, **{each.name: getattr(kind, each.name) for each in dataclasses.fields(ItemKind)}
+        )
+
     def plan(self, parts: StepParts) -> StepParts:
         """Fix the log's fields, and return the parts with the dtypes that the tables already have.
 
         It may be called again until the first entry is appended.
         """
         signatures = self._signatures()
+        self._items = {table: self._kind_to_write(table, kind) for table, kind in self._items.items()}
         dtypes: dict[str, np.dtype] = {}
         for signature in signatures.values():
             dtypes = {**{name: field.dtype for name, field in zip(signature.names, signature.fields)}, **dtypes}

@@ -178,12 +178,6 @@ class EpisodeBuffer(PrioritizedEpisodeReplayBuffer):  # RLlib sends priorities t
         """Join no later chunk to the episodes that are open now."""
         self.flush()
 
-    def _switch_client(self, client: rc.Client) -> None:
-        """To tables of the same names. No episode may be open."""
-        self.client = client
-        for table in self._tables.values():
-            table.client = client
-
     def get_num_timesteps(self, module_id: Any = None) -> int:
         tables = self._tables.values() if module_id is None else [self._table_for(module_id)]
         return sum(table.info().size for table in tables)

@@ -99,8 +99,7 @@ def restore_tables(buffer: EpisodeBuffer, folder: Folder, embedded: list[rc.Tabl
                 for module_id, name in names.items():
                     _restore_export(client, name, _export_path(path, module_id), settings.timeout)
             elif embedded:
-                buffer._switch_client(rc.local(embedded, restore=path))
-                client.close()
+                client._take_over(rc.local(embedded, restore=path))
             else:
                 _serve_checkpoint(client, list(names.values()), path, settings.timeout)
     elif folder.has(_ITEMS_FILE):

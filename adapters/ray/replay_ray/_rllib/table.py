@@ -101,7 +101,8 @@ class ModuleTable:
 
     def item_kind(self, stacks: frames.Stacks, span: int | None = None) -> rc.Steps | rc.Transitions:
         if self.holds_steps():
-            return rc.Steps(horizon=self._spans[-1], **stacks.options)
+            view = rc.Transitions(self._spans[0], self._gamma)  # for programs that take it for a table of those
+            return rc.Steps(horizon=self._spans[-1], default_view=view, **stacks.options)
         return rc.Transitions(span or self._spans[0], self._gamma, **stacks.options)
 
     def write(self, chunk: Chunk, priority: float | None) -> None:
