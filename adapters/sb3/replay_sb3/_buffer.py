@@ -18,6 +18,7 @@ from replay_sb3._recorder import Recorder
 
 Samples: TypeAlias = ReplayBufferSamples | DictReplayBufferSamples
 _FORMAT = 1
+_CPU = torch.device("cpu")
 
 
 class ReplayBuffer(buffers.ReplayBuffer):
@@ -125,18 +126,20 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def add(
         self, obs: Any, next_obs: Any, action: np.ndarray, reward: np.ndarray, done: np.ndarray, infos: Sequence[Any]
     ) -> None:
-        ended = np.asarray(done, bool).reshape(-1)
-        truncated = np.zeros(len(ended), bool)
-        if self.handle_timeout_termination:
-            for index in ended.nonzero()[0].tolist():
-                truncated[index] = infos[index].get("TimeLimit.truncated", False)
-        self._recorder_for(len(ended)).add(
+        terminated = np.asarray(done, bool).reshape(-1)
+        truncated = None
+        if 1 in terminated.tobytes():  # several times quicker than `any`
+            truncated = np.zeros(len(terminated), bool)
+            if self.handle_timeout_termination:
+                for index in terminated.nonzero()[0].tolist():
+                    truncated[index] = infos[index].get("TimeLimit.truncated", False)
+            terminated = terminated ^ truncated
+        self._recorder_for(len(terminated)).add(
             _spaces.map_fields(_spaces.as_rows, obs, self.observation_space),
             np.asarray(action, _spaces.action_dtype(self.action_space)).reshape(-1, *self.action_space.shape),
             np.asarray(reward, np.float32).reshape(-1),
             _spaces.map_fields(_spaces.as_rows, next_obs, self.observation_space),
-            ended ^ truncated,
-            truncated,
+            None if truncated is None else (terminated, truncated),
         )
         self.pos = (self.pos + 1) % self.buffer_size
         if self.pos == 0:
@@ -242,7 +245,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         """A batch is ours to keep, so on the CPU it needs no copy."""
-        return torch.from_numpy(array).to(self.device)
+        tensor = torch.from_numpy(array)
+        return tensor if self.device == _CPU else tensor.to(self.device)
 
     def size(self) -> int:
         """The steps in the table for each env, as the stock buffer counts."""

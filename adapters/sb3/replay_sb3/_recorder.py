@@ -14,20 +14,26 @@ class Recorder:
         self.writer = writer
         self.num_envs = num_envs
         self._expected: list[bytes] | None = None  # each field of the last `next_obs`; None if unknown
-        self._ended = np.zeros(num_envs, bool)
+        self._no_flags = np.zeros(num_envs, bool)
+        self._ended = self._no_flags
 
     def add(
-        self, obs: Any, action: np.ndarray, reward: Any, next_obs: Any, terminated: np.ndarray, truncated: np.ndarray
+        self, obs: Any, action: np.ndarray, reward: Any, next_obs: Any, ends: tuple[np.ndarray, np.ndarray] | None
     ) -> None:
+        """`ends` are the envs' terminated and truncated flags, or None if no episode has ended."""
         expected = self._expected
         self._expected = None  # so that after an error, or Ctrl-C, every env starts anew
         given = _bytes_of(obs)
         if expected is None:
             self.writer.reset(obs)
-        elif given != expected or np.count_nonzero(self._ended):
+        elif given != expected or self._ended is not self._no_flags:
             self.writer.reset(obs, mask=self._ended | self._differing(given, expected))
-        self.writer.step(action, next_obs, reward, terminated, truncated)
-        self._ended = terminated | truncated
+        if ends is None:
+            self.writer.step(action, next_obs, reward, self._no_flags, self._no_flags)
+            self._ended = self._no_flags
+        else:
+            self.writer.step(action, next_obs, reward, *ends)
+            self._ended = ends[0] | ends[1]
         self._expected = _bytes_of(next_obs)
 
     def _differing(self, given: list[bytes], expected: list[bytes]) -> np.ndarray:
@@ -39,5 +45,6 @@ class Recorder:
 
 
 def _bytes_of(obs: Any) -> list[bytes]:
-    fields = obs.values() if isinstance(obs, dict) else [obs]
-    return [field.tobytes() for field in fields]
+    if isinstance(obs, dict):
+        return [field.tobytes() for field in obs.values()]
+    return [obs.tobytes()]
