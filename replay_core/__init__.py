@@ -20,8 +20,10 @@ from replay_core.errors import (
 )
 from replay_core.moved import StandInFinder
 from replay_core.spec.batch import Batch, MixedInfo, SampleInfo
+from replay_core.spec.compression import Jpeg, Zstd
 from replay_core.spec.kinds import Episodes, ItemKind, Sequences, Steps, Transitions
 from replay_core.spec.limiters import Limiter, MinSize, Queue, RateLimiter, SampleToInsertRatio
+from replay_core.spec.ragged import Ragged
 from replay_core.spec.selectors import Fifo, Lifo, MaxHeap, MinHeap, Prioritized, Selector, Uniform
 from replay_core.spec.signature import Field
 from replay_core.spec.table import Table, TableInfo
@@ -57,12 +59,12 @@ _LAZY = {
 
 __all__ = [
     "AuthenticationError", "Batch", "CheckpointError", "Client", "ClosedError", "Dataset", "EnvWriter", "Episodes",
-    "Field", "Fifo", "Hindsight", "InvalidInputError", "ItemKind", "Lifo", "Limiter", "Loader", "MaxHeap", "MinHeap",
-    "MinSize", "MixedInfo", "NotFoundError", "OutOfMemoryError", "Prioritized", "Queue", "RateLimiter",
-    "ReentrantCallError", "ReplayError", "ReplayWarning", "SampleInfo", "SampleToInsertRatio", "Selector", "Sequences",
-    "Server", "SignatureError", "Steps", "Table", "TableInfo", "TrajectoryColumn", "TrajectoryWriter", "Transitions",
-    "UnavailableError", "Uniform", "View", "WaitTimeoutError", "Window", "connect", "export", "load", "local",
-    "open_checkpoint", "open_dataset",
+    "Field", "Fifo", "Hindsight", "InvalidInputError", "ItemKind", "Jpeg", "Lifo", "Limiter", "Loader", "MaxHeap",
+    "MinHeap", "MinSize", "MixedInfo", "NotFoundError", "OutOfMemoryError", "Prioritized", "Queue", "Ragged",
+    "RateLimiter", "ReentrantCallError", "ReplayError", "ReplayWarning", "SampleInfo", "SampleToInsertRatio",
+    "Selector", "Sequences", "Server", "SignatureError", "Steps", "Table", "TableInfo", "TrajectoryColumn",
+    "TrajectoryWriter", "Transitions", "UnavailableError", "Uniform", "View", "WaitTimeoutError", "Window", "Zstd",
+    "connect", "export", "load", "local", "open_checkpoint", "open_dataset",
 ]  # fmt: skip
 
 

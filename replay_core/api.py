@@ -58,6 +58,7 @@ class Client(TableClient):
         seed: int | None = None,
         lease: float | None = None,
         view: View | Callable[[int], View] | None = None,
+        packed: bool = False,
     ) -> Loader:
         """An iterator of fresh batches.
 
@@ -74,11 +75,12 @@ class Client(TableClient):
                 batches are left out.
             lease: As for `sample`. The loader's own `ack` and `nack` ride with its next draw.
             view: For tables of `Steps`: a view, or a function of the batch count that gives one.
+            packed: Give each field whose length may vary as a `Ragged`, in place of padding it.
         """
         return Loader(
             self._state, table, batch_size, beta=beta, normalize=normalize, prefetch=prefetch, max_lag=max_lag,
             num_batches=num_batches, start_step=start_step, timeout=timeout, epochs=epochs, drop_last=drop_last,
-            seed=seed, lease=lease, view=view,
+            seed=seed, lease=lease, view=view, packed=packed,
         )  # fmt: skip
 
     def env_writer(

@@ -16,8 +16,10 @@ import numpy as np
 
 from replay_core.errors import CheckpointError
 
-FORMAT = 2  # the newest; it adds tables of steps
-_FORMAT_WITHOUT_STEPS = 1  # written wherever it will do, so that older releases can read it
+# The oldest format that will do is written, so that older releases can read it.
+FORMAT = 3  # the newest; it adds varying arrays and frames that a library has coded
+_FORMAT_WITH_STEPS = 2
+_FIRST_FORMAT = 1
 CHECKPOINT_NAME = re.compile(r"checkpoint-([0-9]{8,18})\.ckpt")
 SEGMENT_NAME = re.compile(r"rows-([0-9]{8,18})\.seg")
 UNFINISHED = ".unfinished"
@@ -76,12 +78,16 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def checkpoint_parts(manifest: dict[str, Any], body: list[np.ndarray], has_steps: bool = False) -> list[Any]:
+def checkpoint_parts(
+    manifest: dict[str, Any], body: list[np.ndarray], has_steps: bool = False, has_new_codecs: bool = False
+) -> list[Any]:
     checksum = 0
     for part in body:
         checksum = zlib.crc32(part.data, checksum)
     text = json.dumps({**manifest, "body_crc32": checksum}, separators=(",", ":")).encode()
-    version = FORMAT if has_steps else _FORMAT_WITHOUT_STEPS
+    version = _FORMAT_WITH_STEPS if has_steps else _FIRST_FORMAT
+    if has_new_codecs:
+        version = FORMAT
     covered = _HEADER.pack(_MAGIC, 0, version, len(text))[12:] + text
     return [_HEADER.pack(_MAGIC, zlib.crc32(covered), version, len(text)), text, *body]
 
@@ -123,7 +129,7 @@ class Reader:
         text = self.read(length).tobytes()
         if zlib.crc32(header[12:] + text) != checksum:
             raise Damaged(f"{self.name} does not match its checksum")
-        if version not in (_FORMAT_WITHOUT_STEPS, FORMAT):
+        if not _FIRST_FORMAT <= version <= FORMAT:
             raise CheckpointError(
                 f"{self.name} has format {version}, and this replay-core reads up to {FORMAT}: upgrade it"
             )

@@ -132,7 +132,7 @@ class Saver:
             manifest = {**snapshot.manifest, "segments": [segment._asdict() for segment in ledger.segments]}
             body = [*snapshot.body, ledger.homes]
             has_steps = any("steps" in table for table in manifest["tables"])
-            files.write_file(unfinished, files.checkpoint_parts(manifest, body, has_steps))
+            files.write_file(unfinished, files.checkpoint_parts(manifest, body, has_steps, snapshot.has_new_codecs))
             files.sync_folder(folder.path)
             unfinished.replace(path)
             files.sync_folder(folder.path)

@@ -15,7 +15,8 @@ from replay_core.engine.intake_kernels import Receipt
 from replay_core.engine.table import LiveTable
 from replay_core.spec.settings import describe_table
 from replay_core.spec.signature import Signature
-from replay_core.storage.layout import Layout
+from replay_core.storage.layout import TEXT, Layout
+from replay_core.storage.packed import plans_of
 
 if TYPE_CHECKING:
     from replay_core.checkpoint.steps import StepsCopy
@@ -30,6 +31,7 @@ class Snapshot:
     blobs: np.ndarray  # the store's, of which the marked ones stay as they are
     generations: np.ndarray  # by blob id
     marks: np.ndarray  # by blob id: whether an item uses it
+    has_new_codecs: bool  # some that format 2 lacks
 
 
 @dataclass
@@ -44,7 +46,7 @@ class _Moment:
     generations: np.ndarray
     blob_ids: int
     next_key: int
-    layouts: list[Layout]
+    layouts: dict[int, Layout]
     receipts: list[tuple[int, tuple[int, Receipt]]]
 
 
@@ -68,7 +70,7 @@ def snapshot_of(engine: Engine) -> Iterator[Snapshot]:
             generations=store.generations,
             blob_ids=store.state.high,
             next_key=engine.next_key,
-            layouts=list(engine.layouts.all),
+            layouts=dict(sorted(engine.layouts.all.items())),
             receipts=list(engine.receipts.items()),
         )
 
@@ -77,17 +79,26 @@ def snapshot_of(engine: Engine) -> Iterator[Snapshot]:
         buffers.clear()
         marks = np.zeros(moment.blob_ids, np.bool_)
         body = []
+        layouts = list(moment.layouts.values())
         for slots, steps in zip(moment.slots, moment.steps):
             body.append(slots.view(np.uint8))
             if steps is None:
-                kernels.mark_blobs(slots, moment.blobs, engine.layouts.plans, marks)
+                _renumber_layouts(slots, list(moment.layouts))
+                kernels.mark_blobs(slots, moment.blobs, plans_of(layouts), marks)
             else:
                 steps.mark_blobs(moment.blobs, marks)
                 body += steps.body()
-        yield Snapshot(_manifest(tables, moment), body, moment.blobs, moment.generations, marks)
+        has_new_codecs = any(layout.newest_codec > TEXT for layout in layouts)
+        yield Snapshot(_manifest(tables, moment), body, moment.blobs, moment.generations, marks, has_new_codecs)
     finally:
         store.unpin(reader)
         engine.tidy()
+
+
+def _renumber_layouts(slots: np.ndarray, numbers: list[int]) -> None:
+    """The engine's ascending `numbers` may have gaps, and a manifest's have none."""
+    if numbers and numbers[-1] >= len(numbers):
+        slots["layout"] = np.searchsorted(numbers, slots["layout"])
 
 
 def _copy_steps(table: LiveTable) -> "StepsCopy | None":
@@ -116,7 +127,7 @@ def _manifest(tables: list[LiveTable], moment: _Moment) -> dict[str, Any]:
         "time": time.time(),
         "next_key": moment.next_key,
         "row_ids": moment.blob_ids,
-        "layouts": [layout.text for layout in moment.layouts],
+        "layouts": [layout.text for layout in moment.layouts.values()],
         "receipts": [(session, serial, each.first_key, each.inserted) for session, (serial, each) in moment.receipts],
         "tables": [
             {"settings": describe_table(table.config, signature), **state}

@@ -9,7 +9,7 @@ from replay_core.checkpoint.files import Damaged, Reader
 from replay_core.checkpoint.kernels import MALFORMED, OUT_OF_MEMORY, are_blobs
 from replay_core.checkpoint.step_kernels import DELETED, DRAWABLE, PENDING, SavedStream
 from replay_core.engine.index.state import NO_SLOT, RETIRED, SPARE_SLOTS, WAITING, Item
-from replay_core.engine.intake import Layouts
+from replay_core.engine.layouts import Layouts
 from replay_core.engine.steps.nodes import NodeFormat
 from replay_core.engine.steps.store import StepStore
 from replay_core.engine.steps.streams import POSITION_MASK, Position

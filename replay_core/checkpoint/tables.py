@@ -11,7 +11,7 @@ from replay_core.checkpoint.kernels import SavedSlot
 from replay_core.checkpoint.snapshot import COUNTERS
 from replay_core.engine import mutation
 from replay_core.engine.index.state import NO_SLOT, SPARE_SLOTS, Item
-from replay_core.engine.intake import Layouts
+from replay_core.engine.layouts import Layouts
 from replay_core.engine.table import LiveTable
 from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.limits import MAX_TABLE_ITEMS, MIN_KEY, check_int

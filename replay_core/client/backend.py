@@ -132,6 +132,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None: ...
 
+    def stores_arrays(self) -> bool:
+        """Whether the service takes a varying array as one blob, as far as is known without asking it."""
+        return True
+
     def await_turn(self, table: str, sampling: bool, rows: int, reason: str, deadline: Deadline) -> TableStatus:
         """Block until the table would admit the call, or for one slice of the caller's deadline."""
         return self.wait(table, sampling, rows, deadline.next_slice(reason), deadline)

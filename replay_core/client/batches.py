@@ -1,17 +1,23 @@
 """Making the batch that users see out of what a service returned."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from replay_core.client.state import ClientState
 from replay_core.client.views import finish_block
 from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.protocol.calls import NO_PRIORITIES, SampleResult
 from replay_core.protocol.sample_info import KEY, PRIORITY, PROBABILITY, SIZE, TIMES, importance
 from replay_core.spec.batch import Batch, MixedInfo, SampleInfo
+from replay_core.spec.ragged import Ragged, regroup
+from replay_core.spec.signature import Signature
 from replay_core.spec.tree import describe
 from replay_core.spec.views import View
-from replay_core.storage.reading import Block, assemble, split
+from replay_core.storage.columns import shapes_in
+from replay_core.storage.reading import Block, assemble, finish, split
+from replay_core.waiting import Deadline
 
 
 def wants_floor(normalize: str) -> bool:
@@ -38,38 +44,54 @@ def info_of(info: np.ndarray, weights: np.ndarray | None = None) -> SampleInfo:
     return SampleInfo(info[KEY], floats[PROBABILITY], weights, floats[PRIORITY], info[TIMES], info[SIZE])
 
 
-def stack(info: SampleInfo, blocks: Sequence[Block], pad: bool = True, view: View | None = None) -> Batch:
+def declared_by(client: ClientState, tables: Sequence[str], view: View | None, deadline: Deadline) -> list[Signature]:
+    """The signatures that say which fields of a packed batch are `Ragged`. A view has a signature of its own."""
+    if view is not None:
+        return []
+    return [signature for table in tables if (signature := client.rules(table, deadline).signature)]
+
+
+def stack(
+    info: SampleInfo,
+    blocks: Sequence[Block],
+    pad: bool = True,
+    view: View | None = None,
+    declared: Sequence[Signature] | None = None,
+) -> Batch:
+    """With what is `declared`, the batch is packed."""
     block = finish_block(join(info, blocks, pad), view)
+    if declared is not None:
+        block = finish(block, True, declared)
+    elif not block.is_plain:
+        block = finish(block)
     return Batch(info, block.signature.nest(block.arrays))
 
 
 def join(info: SampleInfo | MixedInfo, blocks: Sequence[Block], pad: bool = True) -> Block:
     """The blocks as one. Items that can't be stacked may have been used up, so they go with the error."""
     try:
-        if not pad:
-            _check_unpadded(blocks)
-        return assemble(blocks, len(info.key))
+        block = assemble(blocks, len(info.key))
+        if not (pad or block.is_plain):
+            _check_unpadded(block)
+        return block
     except SignatureError as error:
         error.items = Batch(info, split(blocks, len(info.key)))
         raise
 
 
-def _check_unpadded(blocks: Sequence[Block]) -> None:
-    if len(blocks) == 1 and not blocks[0].lengths:
-        return
-    shapes: dict[str, tuple[int, ...]] = {}
-    for block in filter(len, blocks):
-        for index, (name, array) in enumerate(zip(block.signature.names, block.arrays)):
-            longest = shortest = array.shape[1:]
-            if index in block.lengths:
-                shortest = (int(block.lengths[index].min()), *longest[1:])
-            if (first := shapes.setdefault(name, longest)) != (other := shortest if first == longest else longest):
-                raise SignatureError(
-                    f"items that differ cannot share a batch: {describe(name)} has shapes {first} and {other}"
-                )
+def _check_unpadded(block: Block) -> None:
+    for name, column in zip(block.signature.names, block.arrays):
+        if len(shapes := sorted(shapes_in(column))) > 1:
+            raise SignatureError(
+                f"items that differ cannot share a batch: {describe(name)} has shapes {shapes[0]} and {shapes[-1]}"
+            )
 
 
 def reshape(batch: Batch, block: Block, shape: tuple[int, ...]) -> Batch:
     """The batch with `shape` in place of its axis of rows. `block` holds its data."""
     info = type(batch.info)._make(column.reshape(shape) for column in batch.info)
-    return Batch(info, block.signature.nest([array.reshape(shape + array.shape[1:]) for array in block.arrays]))
+    arrays: list[Any] = [
+        regroup(array, shape) if type(array) is Ragged else array.reshape(shape + array.shape[1:])
+        for array in block.arrays
+    ]
+    return Batch(info, block.signature.nest(arrays))

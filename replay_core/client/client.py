@@ -15,13 +15,13 @@ from replay_core.client.views import as_field_update, finish_block
 from replay_core.errors import InvalidInputError, NotFoundError, ReplayError, SignatureError
 from replay_core.limits import MAX_BATCH_ROWS, check_float, check_int, check_lease, check_path
 from replay_core.protocol.calls import NO_KEYS, NO_PRIORITIES, Action, Admission, SampleRequest, SampleResult, Update
-from replay_core.spec.arrays import is_text
 from replay_core.spec.batch import Batch
+from replay_core.spec.compression import Codecs, check_codecs
 from replay_core.spec.keys import as_keys, as_update
 from replay_core.spec.kinds import Sequences
 from replay_core.spec.table import TableInfo
 from replay_core.spec.views import View, Window, describe_view
-from replay_core.storage.reading import split
+from replay_core.storage.reading import empty_block, split
 from replay_core.waiting import Deadline
 
 
@@ -32,19 +32,39 @@ class TableClient:
         self._state = state
         self._backend = state.backend
 
-    def insert(self, table: str, data: Any, *, priorities: Any = None, timeout: float | None = None) -> np.ndarray:
+    def insert(
+        self,
+        table: str,
+        data: Any,
+        *,
+        priorities: Any = None,
+        compress: Codecs | None = None,
+        timeout: float | None = None,
+    ) -> np.ndarray:
         """Add items, and return their int64 keys. Blocks while the table's limiter holds inserts.
 
-        The leading axis of every array in `data` counts the items. `priorities` defaults to the largest live one.
-        An error that cuts the call short tells in `inserted` how many items went in.
+        The leading axis of every array in `data` counts the items. Where the signature has `None`, a field may also be
+        a list of arrays or a `Ragged`. An error that cuts the call short tells in `inserted` how many items went in.
+
+        Args:
+            priorities: By default the largest live one.
+            compress: Codecs by path, as in `{"obs/camera": rc.Jpeg()}`.
         """
-        return self._insert(table, lambda rules: [rules.prepare(data, priorities)], timeout)
+        codecs = {} if compress is None else check_codecs(compress)
+        return self._insert(table, lambda rules: rules.prepare(data, priorities, codecs), timeout)
 
     def insert_items(
-        self, table: str, items: Sequence[Any], *, priorities: Any = None, timeout: float | None = None
+        self,
+        table: str,
+        items: Sequence[Any],
+        *,
+        priorities: Any = None,
+        compress: Codecs | None = None,
+        timeout: float | None = None,
     ) -> np.ndarray:
         """Like `insert`, for a list of single items. Their lengths may differ where the signature has `None`."""
-        return self._insert(table, lambda rules: rules.prepare_items(items, priorities), timeout)
+        codecs = check_codecs(compress)
+        return self._insert(table, lambda rules: rules.prepare_items(items, priorities, codecs), timeout)
 
     def _insert(self, table: str, prepare: Callable[[TableRules], list[Piece]], timeout: float | None) -> np.ndarray:
         deadline = self._state.begin(f"insert into {table!r}", timeout)
@@ -85,6 +105,7 @@ class TableClient:
         normalize: str = "batch",
         view: View | None = None,
         pad: bool = True,
+        packed: bool = False,
         lease: float | None = None,
         timeout: float | None = None,
     ) -> Batch:
@@ -92,14 +113,14 @@ class TableClient:
 
         `info.weight` is `(table_size * probability) ** -beta` over its largest value in the batch, or, with
         `normalize="table"`, in the table. Items of different lengths are padded with zeros to the longest; without
-        `pad` they raise `SignatureError`.
+        `pad` they raise `SignatureError`. With `packed`, nothing is padded: each field that may vary is a `Ragged`.
 
         A table of `Steps` gives each drawn step as `view` shows it, by default as `Transitions()`.
 
         With `lease`, the items are hidden from other draws, and go back to their place after that many seconds unless
         `ack` is given their keys. The table must give each item once, as a queue does.
         """
-        return hand_over(self._sample, table, batch_size, beta, normalize, view, lease, timeout, pad, False)
+        return hand_over(self._sample, table, batch_size, beta, normalize, view, lease, timeout, pad, False, packed)
 
     def sample_items(
         self,
@@ -127,18 +148,20 @@ class TableClient:
         timeout: float | None,
         pad: bool,
         as_items: bool,
+        packed: bool = False,
     ) -> Batch:
         rows = check_int("batch_size", batch_size, 1, MAX_BATCH_ROWS)
         beta = check_float("beta", beta)
         by_table = batches.wants_floor(normalize)
         request = SampleRequest(table, rows, want_floor=by_table, lease=check_lease(lease), view=describe_view(view))
         deadline = self._begin_reading(f"sample({rows}) from {table!r}", table, timeout)
+        declared = batches.declared_by(self._state, (table,), view, deadline) if packed else None
         (drawn,) = self._backend.sample((request,), deadline, handover)
         floors = batches.floors_of(drawn) if by_table else NO_PRIORITIES
         info = batches.info_of(drawn.info, batches.weights_of(drawn.info, beta, rows, floors))
         if as_items:
             return Batch(info, split([finish_block(block, view) for block in drawn.data], rows))
-        return batches.stack(info, drawn.data, pad, view)
+        return batches.stack(info, drawn.data, pad or packed, view, declared)
 
     def _begin_reading(self, what: str, table: str, timeout: float | None) -> Deadline:
         check_name(table)
@@ -191,14 +214,24 @@ class TableClient:
         update = Update(check_name(table), as_keys(keys), action=Action.NACK)
         return self._backend.update((update,), self._state.begin(f"nack in {table!r}", timeout))
 
-    def get(self, table: str, keys: Any, *, view: View | None = None, timeout: float | None = None) -> Batch:
+    def get(
+        self, table: str, keys: Any, *, view: View | None = None, packed: bool = False, timeout: float | None = None
+    ) -> Batch:
         """The items with these keys, in that order. No counter moves, and all weights are 1."""
         drawn = self._get(table, keys, view, timeout)
-        if drawn.data:
-            return batches.stack(batches.info_of(drawn.info), drawn.data, view=view)
-        if view is not None:  # no step has come yet
+        if not drawn.data and view is None:
+            signature = self._state.rules(table, self._state.begin(f"get from {table!r}", timeout)).signature
+            drawn.data = [empty_block(signature)] if signature else []
+        if not drawn.data:  # nothing has come yet that would tell the fields
             return Batch(batches.info_of(drawn.info), None)
-        return self._empty(table, drawn, timeout)
+        return self._stack(table, drawn, view, packed, timeout)
+
+    def _stack(self, table: str, drawn: SampleResult, view: View | None, packed: bool, timeout: float | None) -> Batch:
+        declared = None
+        if packed:
+            deadline = self._state.begin(f"get from {table!r}", timeout)
+            declared = batches.declared_by(self._state, (table,), view, deadline)
+        return batches.stack(batches.info_of(drawn.info), drawn.data, True, view, declared)
 
     def get_items(self, table: str, keys: Any, *, view: View | None = None, timeout: float | None = None) -> Batch:
         """Like `get`, but `data` is a list of the items, each with its own shapes."""
@@ -217,22 +250,18 @@ class TableClient:
             )
         return drawn
 
-    def _empty(self, table: str, drawn: SampleResult, timeout: float | None) -> Batch:
-        signature = self._state.rules(table, self._state.begin(f"get from {table!r}", timeout)).signature
-        if signature is None:
-            return Batch(batches.info_of(drawn.info), None)
-        arrays = [
-            np.empty((0, *(n or 0 for n in field.shape)), object if is_text(field.dtype) else field.dtype)
-            for field in signature.fields
-        ]
-        return Batch(batches.info_of(drawn.info), signature.nest(arrays))
-
     def keys(self, table: str, *, timeout: float | None = None) -> np.ndarray:
         """All live keys, oldest first."""
         return self._backend.keys(table, self._begin_reading(f"keys of {table!r}", table, timeout))
 
     def scan(
-        self, table: str, *, batch_size: int = 1024, view: View | None = None, timeout: float | None = None
+        self,
+        table: str,
+        *,
+        batch_size: int = 1024,
+        view: View | None = None,
+        packed: bool = False,
+        timeout: float | None = None,
     ) -> Iterator[Batch]:
         """The items that are live now, in batches, oldest first. Items removed meanwhile are left out."""
         size = check_int("batch_size", batch_size, 1, MAX_BATCH_ROWS)
@@ -244,7 +273,7 @@ class TableClient:
                 deadline = self._state.begin(f"scan of {table!r}", timeout)
                 drawn = self._backend.fetch(table, keys[start : start + size], deadline, text)
                 if drawn.info.shape[1]:
-                    yield batches.stack(batches.info_of(drawn.info), drawn.data, view=view)
+                    yield self._stack(table, drawn, view, packed, timeout)
 
         return read()
 

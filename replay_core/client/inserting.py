@@ -1,6 +1,5 @@
 """Checking users' arrays against a table, so that a refused insert changes nothing."""
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
@@ -8,24 +7,34 @@ from typing import Any
 
 import numpy as np
 
+from replay_core.client import given
+from replay_core.client.backend import Backend
 from replay_core.client.pending import PendingColumns
 from replay_core.errors import InvalidInputError, SignatureError, warn
 from replay_core.limits import MAX_ITEM_BYTES
 from replay_core.protocol.calls import NO_PRIORITIES
-from replay_core.spec.arrays import encode_text, to_numpy
+from replay_core.spec import arrays
+from replay_core.spec.compression import Codec, Codecs, Jpeg, check_paths, codec_for
 from replay_core.spec.keys import as_priorities, check_priorities
+from replay_core.spec.paths import covers
+from replay_core.spec.ragged import Ragged, offsets_of
 from replay_core.spec.selectors import priority_limit
 from replay_core.spec.signature import Field, Signature
 from replay_core.spec.table import TableInfo
-from replay_core.spec.tree import Node, builder, flatten, flatten_as, path_name
-from replay_core.storage.layout import TEXT, Layout, flat_layout
+from replay_core.spec.tree import Node, describe, flatten, flatten_as, path_name
+from replay_core.storage import coding
+from replay_core.storage.columns import Rows, packed, with_shape
+from replay_core.storage.flat import flat_layout
+from replay_core.storage.layout import ARRAY, JPEG, Layout, entry_bytes_of
 
 Piece = tuple[PendingColumns, np.ndarray]  # items and their priorities
+_ALL = slice(None)
 
 
 @functools.lru_cache(maxsize=1024)
-def _layout(node: Node, fields: tuple[Field, ...], names: str) -> Layout:
-    return flat_layout(Signature(node, fields))
+def _layout(node: Node, fields: tuple[Field, ...], codecs: tuple[Any, ...], has_arrays: bool, names: str) -> Layout:
+    """`names` is only for the cache: nodes compare without their order and names."""
+    return flat_layout(Signature(node, fields), codecs, has_arrays)
 
 
 def _looks_like_items(data: Any) -> bool:
@@ -35,84 +44,154 @@ def _looks_like_items(data: Any) -> bool:
     return first.kind in ("dict", "namedtuple") and all(flatten(each)[0] == first for each in data[1:])
 
 
-def _form_of(item: tuple[Node, list[np.ndarray]]) -> tuple[Node, list[Any]]:
-    node, leaves = item
-    return node, [(leaf.shape, leaf.dtype) for leaf in leaves]
+def _form_of(item: Any) -> tuple[Node, list[Any]]:
+    """Items of one form differ at most in their lengths."""
+    node, leaves = flatten(item)
+    fields = [given.field_of(Rows([leaf]), path_name(path), False) for leaf, path in zip(leaves, node.paths())]
+    return node, [(len(field.shape), field.dtype) for field in fields]
 
 
 class TableRules:
     """What a client remembers of a table: the things that do not change while it lives."""
 
-    def __init__(self, info: TableInfo) -> None:
+    def __init__(self, info: TableInfo, backend: Backend) -> None:
         self.info = info
+        self.backend = backend
         self.signature = None if info.signature is None else Signature.of_spec(info.signature)
         self.is_final = self.signature is not None or info.flexible
         self.priority_limit = priority_limit(info.sampler, info.remover)
-        self._layout = flat_layout(self.signature) if self.signature and not self.signature.ragged else None
+        self._layout: Layout | None = None  # for all items of the signature, once one has been checked
 
-    def prepare(self, data: Any, priorities: Any) -> tuple[PendingColumns, np.ndarray]:
-        signature = self.signature
-        if signature is None:
-            return self._prepare_first(data, priorities)
-        return self._prepare(signature, data, priorities)
+    def prepare(self, data: Any, priorities: Any, codecs: Codecs, declared: Signature | None = None) -> list[Piece]:
+        """For a batch. If the table has no signature, a dataset may have `declared` which axes vary."""
+        layout = self._layout
+        if layout is not None and not layout.signature.ragged and not codecs:
+            try:
+                columns = layout.signature.columns(data)
+            except SignatureError:
+                pass  # the general way knows more forms of columns, and says what is wrong
+            else:
+                pending = PendingColumns(layout, columns)
+                if layout.tracks:
+                    self._check_whole([pending])
+                return [(pending, self.check_priorities(priorities, len(columns[0])))]
+        signature = self.signature or declared
+        if signature is not None:
+            runs = self._runs(signature.node, flatten_as(signature.node, data), signature, codecs)
+        elif _looks_like_items(data):
+            runs = self._runs_of_like_dicts(data, codecs)
+        else:
+            runs = self._runs(*flatten(data), None, codecs)
+        return self._with_priorities(runs, priorities)
 
-    def prepare_items(self, items: Sequence[Any], priorities: Any) -> list[Piece]:
-        """A piece for each run of items that can be stacked. In a table without a signature, the first sets it."""
+    def prepare_items(self, items: Sequence[Any], priorities: Any, codecs: Codecs) -> list[Piece]:
+        """In a table without a signature, the first item sets it."""
         if not isinstance(items, (list, tuple)) or hasattr(items, "_fields"):
             raise InvalidInputError(f"insert_items takes a list of items, got a {type(items).__name__}")
-        checked = self.check_priorities(priorities, len(items))
-        rules = self
-        pieces: list[Piece] = []
-        done = 0
-        for (node, _), run in itertools.groupby(map(self._leaves_of, items), _form_of):
-            data = builder(node)([np.stack(column) for column in zip(*(leaves for _, leaves in run))])
-            signature = rules.signature or Signature.of_batch(data)
-            pending, _ = rules._prepare(signature, data, None)
-            pieces.append((pending, checked[done : done + len(pending)]))
-            done += len(pending)
-            if not rules.is_final:
-                rules = TableRules(dataclasses.replace(self.info, signature=signature.spec()))
-        return pieces
+        runs = []
+        if self.info.flexible and self.signature is None:
+            for (node, _), alike in itertools.groupby(items, _form_of):
+                runs += self._runs(node, given.transposed(node, list(alike)), None, codecs)
+        elif items:
+            node = self.signature.node if self.signature else flatten(items[0])[0]
+            runs = self._runs(node, given.transposed(node, items), self.signature, codecs)
+        return self._with_priorities(runs, priorities)
 
-    def _leaves_of(self, item: Any) -> tuple[Node, list[np.ndarray]]:
-        if self.signature is None:
-            node, leaves = flatten(item)
-        else:
-            node = self.signature.node
-            leaves = flatten_as(node, item)
-        return node, [to_numpy(leaf, path_name(path)) for leaf, path in zip(leaves, node.paths())]
+    def _with_priorities(self, runs: list[PendingColumns], priorities: Any) -> list[Piece]:
+        ends = list(itertools.accumulate(map(len, runs), initial=0))
+        checked = self.check_priorities(priorities, ends[-1])
+        return [(pending, checked[start:end]) for pending, start, end in zip(runs, ends, ends[1:])]
 
-    def _prepare_first(self, data: Any, priorities: Any) -> tuple[PendingColumns, np.ndarray]:
+    def _runs_of_like_dicts(self, data: Any, codecs: Codecs) -> list[PendingColumns]:
         """For a table without a signature, where nothing else can show that a list of items was meant."""
-        if not _looks_like_items(data):
-            return self._prepare(Signature.of_batch(data), data, priorities)
         advice = (
             f"insert takes a list of {len(data)} like dicts as one nest, whose arrays' first axis counts the items. "
             "If each dict is an item, use insert_items"
         )
         try:
-            pending, checked = self._prepare(Signature.of_batch(data), data, priorities)
+            runs = self._runs(*flatten(data), None, codecs)
         except SignatureError as error:
             raise SignatureError(f"{error}; {advice}") from None
         if not self.info.flexible:
-            warn(f"table {self.info.name!r} gets its signature from {len(pending)} items: {advice}")
-        return pending, checked
+            warn(f"table {self.info.name!r} gets its signature from {sum(map(len, runs))} items: {advice}")
+        return runs
 
-    def _prepare(self, signature: Signature, data: Any, priorities: Any) -> tuple[PendingColumns, np.ndarray]:
-        columns = signature.columns(data)
-        layout = self._layout
-        if layout is None:
-            fields = tuple(Field(column.shape[1:], field.dtype) for column, field in zip(columns, signature.fields))
-            layout = _layout(signature.node, fields, repr(signature.node))  # nodes compare without order and names
-        pending = PendingColumns(layout, columns)
-        if layout.tracks and pending.chunk() < len(pending):  # later chunks must not be refused after the first went in
-            for column, place, name in zip(columns, layout.places, signature.names):
-                for start in range(0, len(column) if place.codec == TEXT else 0, 1024):
-                    encode_text(column[start : start + 1024], name)
-            limit = min(self.info.max_bytes or MAX_ITEM_BYTES, MAX_ITEM_BYTES)
-            if (largest := pending.sizes().max()) > limit:
-                raise InvalidInputError(f"an item takes {largest} bytes, but the limit is {limit}")
-        return pending, self.check_priorities(priorities, len(pending))
+    def _runs(self, node: Node, leaves: list[Any], signature: Signature | None, codecs: Codecs) -> list[PendingColumns]:
+        """Check the items, and put them in their stored form, in runs of one layout."""
+        names = signature.names if signature else [path_name(path) for path in node.paths()]
+        varies = [None in field.shape for field in signature.fields] if signature else [False] * len(names)
+        columns = list(map(given.as_column, leaves, names, varies))
+        files: dict[int, Rows | None] = {}
+        own_codecs: tuple[Codec | None, ...] = ()
+        if codecs:
+            check_paths(codecs, names, covers)
+            own_codecs = tuple(codec_for(codecs, name, covers) for name in names)
+        for index, codec in enumerate(own_codecs):
+            if isinstance(codec, Jpeg):
+                field = signature.fields[index] if signature else None
+                columns[index], files[index] = given.find_jpegs(columns[index], field, names[index])
+        if signature is None:
+            may_differ = itertools.repeat(self.info.flexible)
+            signature = Signature(node, list(map(given.field_of, columns, names, may_differ)))
+        columns = list(map(given.check_column, columns, signature.fields, names))
+        for column, name in zip(columns, names):
+            if len(column) != len(columns[0]):
+                raise SignatureError(
+                    f"{describe(name)} has {len(column)} rows, but {describe(names[0])} has {len(columns[0])}"
+                )
+        runs = []
+        for layout, rows in self._lay_out(signature, columns, own_codecs):
+            stored = [_stored(layout, index, column, rows) for index, column in enumerate(columns)]
+            for index, codec in enumerate(own_codecs):
+                if codec is not None and layout.places[index].codec >= JPEG:
+                    own = files.get(index)
+                    stored[index] = np.stack(own[rows]) if own else _coded(codec, stored[index], layout.cells[index])
+            runs.append(PendingColumns(layout, stored))
+        self._check_whole(runs)
+        return runs
+
+    def _check_whole(self, runs: list[PendingColumns]) -> None:
+        """No later message may be refused after the first went in."""
+        if len(runs) > 1 or (runs and runs[0].chunk() < len(runs[0])):
+            for pending in runs:
+                pending.check(min(self.info.max_bytes or MAX_ITEM_BYTES, MAX_ITEM_BYTES))
+
+    def _lay_out(
+        self, signature: Signature, columns: list[Any], codecs: tuple[Codec | None, ...]
+    ) -> list[tuple[Layout, slice]]:
+        """One layout serves all lengths, but for coded frames, for text's later axes, and on an older service."""
+        has_arrays = not signature.ragged or self.backend.stores_arrays()
+        in_layout = []
+        if signature.ragged:
+            for index, (field, codec) in enumerate(itertools.zip_longest(signature.fields, codecs)):
+                is_data = None not in field.shape[1:] if arrays.is_text(field.dtype) else has_arrays and not codec
+                if None in field.shape and not is_data:
+                    in_layout.append(index)
+        node = signature.node
+        if not in_layout:
+            if signature is not self.signature or codecs:
+                return [(_layout(node, signature.fields, codecs, True, repr(node)), _ALL)]
+            self._layout = self._layout or flat_layout(signature)
+            return [(self._layout, _ALL)]
+        runs = []
+        start = 0
+        shapes = zip(*([row.shape for row in columns[index]] for index in in_layout))
+        if not self.is_final:  # the first layout tells the table which axes vary
+            if any(codecs) or not all(map(_can_lie_on_a_track, signature.fields)):
+                raise SignatureError(
+                    "these items differ in shape, so the table needs flexible=True, or a signature with None for such "
+                    "axes"
+                )
+            runs.append((_layout(node, signature.fields, (), False, repr(node)), slice(1)))
+            start = 1
+        for own, members in itertools.groupby(itertools.islice(shapes, start, None)):
+            fields = list(signature.fields)
+            for index, shape in zip(in_layout, own):
+                fields[index] = Field(shape, fields[index].dtype)
+            stop = start + len(list(members))
+            runs.append((_layout(node, tuple(fields), codecs, True, repr(node)), slice(start, stop)))
+            start = stop
+        return runs
 
     def check_priorities(self, priorities: Any, count: int) -> np.ndarray:
         if priorities is None:
@@ -121,3 +200,28 @@ class TableRules:
         if self.priority_limit < np.inf:
             check_priorities(checked, self.priority_limit)
         return checked
+
+
+def _can_lie_on_a_track(field: Field) -> bool:
+    return None not in field.shape[1:] and 0 not in field.shape
+
+
+def _stored(layout: Layout, index: int, column: Any, rows: slice) -> Any:
+    """Rows of a checked column as `pack_columns` takes them, but for coding."""
+    if rows is not _ALL:
+        column = column[rows]
+    field = layout.signature.fields[index]
+    if None not in field.shape:
+        return column if isinstance(column, np.ndarray) else packed(list(column), field.shape, field.dtype)
+    if layout.places[index].codec == ARRAY and not entry_bytes_of(field):
+        return np.array([with_shape(row, field.shape) for row in column], object)
+    if isinstance(column, np.ndarray):
+        count, length, *entry = column.shape
+        return Ragged(column.reshape(count * length, *entry), offsets_of(np.full(count, length)))
+    return column
+
+
+def _coded(codec: Codec, column: np.ndarray, frame: Field) -> np.ndarray:
+    lead = column.shape[: column.ndim - len(frame.shape)]
+    frames = column.astype(frame.dtype, copy=False).reshape(-1, *column.shape[len(lead) :])
+    return np.array(coding.encode(codec, frames), object).reshape(lead)

@@ -1,46 +1,90 @@
 """The two forms in which items wait to be inserted: users' arrays, and blobs in a writer's store."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from replay_core.storage.layout import TEXT, Layout
-from replay_core.storage.packed import ItemView, PackedItems, pack, pack_columns
+from replay_core.errors import InvalidInputError
+from replay_core.spec.arrays import encode_text
+from replay_core.spec.ragged import Ragged, offsets_of
+from replay_core.storage.columns import packed
+from replay_core.storage.flat import pack_columns
+from replay_core.storage.layout import ARRAY, INLINE, TEXT, Layout
+from replay_core.storage.packed import ItemView, PackedItems, pack
 
 _CHUNK_BYTES = 2**20  # bounds the extra memory of an insert, and how long it holds the service's lock
 _CHUNK_ITEMS = 2**15
+_ITEMS_MEASURED = 4096
+_TEXTS_CHECKED = 1024
 
 
 class PendingColumns:
-    def __init__(self, layout: Layout, columns: Sequence[np.ndarray]) -> None:
+    def __init__(self, layout: Layout, columns: Sequence[Any]) -> None:
+        """As `pack_columns` takes them."""
         self._layout = layout
         self._columns = columns
+        self._count = len(columns[0])
 
     def __len__(self) -> int:
-        return len(self._columns[0])
+        return self._count
 
     def select(self, chosen: slice | np.ndarray) -> "PendingColumns":
-        return PendingColumns(self._layout, [column[chosen] for column in self._columns])
+        return PendingColumns(self._layout, [_select(column, chosen) for column in self._columns])
 
     def chunk(self) -> int:
-        count = max(min(_CHUNK_BYTES // max(self._layout.inline, 1), _CHUNK_ITEMS, len(self)), 1)
-        if not self._layout.tracks:
+        count = max(min(_CHUNK_BYTES // max(self._layout.inline, 1), _CHUNK_ITEMS, self._count), 1)
+        if not self._layout.tracks or count == 1:
             return count
-        return max(int(np.searchsorted(np.cumsum(self.select(slice(min(count, 4096))).sizes()), _CHUNK_BYTES)), 1)
+        is_all_numbers = not any(column.dtype.hasobject for column in self._columns)
+        if is_all_numbers and sum(column.nbytes for column in self._columns) <= _CHUNK_BYTES:
+            return count
+        sizes = self.select(slice(min(count, _ITEMS_MEASURED)))._sizes()
+        return max(int(np.searchsorted(np.cumsum(sizes), _CHUNK_BYTES)), 1)
 
-    def sizes(self) -> np.ndarray:
+    def check(self, most_bytes: int) -> None:
+        """Refuse now what packing a chunk, or the service, would."""
+        layout = self._layout
+        for column, place, name in zip(self._columns, layout.places, layout.signature.names):
+            if place.codec == TEXT:
+                texts = column.values if isinstance(column, Ragged) else column
+                for start in range(0, len(texts), _TEXTS_CHECKED):
+                    encode_text(texts[start : start + _TEXTS_CHECKED], name)
+        largest = self._sizes().max(initial=0) if layout.tracks else layout.inline
+        if largest > most_bytes:
+            raise InvalidInputError(f"an item takes {largest} bytes, but the limit is {most_bytes}")
+
+    def _sizes(self) -> np.ndarray:
         """Each item's stored bytes."""
-        sizes = np.full(len(self), self._layout.inline + 4 * sum(self._layout.tracks))
+        sizes = np.full(self._count, self._layout.refs_start)
         for column, place in zip(self._columns, self._layout.places):
-            if place.codec == TEXT and column.size:
-                lengths = (
-                    len(text.encode(errors="replace") if isinstance(text, str) else text) for text in column.flat
-                )
-                sizes += np.fromiter(lengths, np.int64, column.size).reshape(len(self), -1).sum(1)
+            if place.track == INLINE:
+                continue
+            if not isinstance(column, Ragged):
+                sizes += _blob_sizes(column)
+            elif place.codec == TEXT:
+                sizes += np.diff(offsets_of(_blob_sizes(column.values))[column.offsets])
+            elif place.codec == ARRAY:
+                sizes += column.lengths * place.size + 4
+            else:
+                sizes += column.lengths * (place.size + 4)
         return sizes
 
     def pack(self) -> PackedItems:
         return pack_columns(self._layout, self._columns)
+
+
+def _select(column: Any, chosen: slice | np.ndarray) -> Any:
+    if not isinstance(column, Ragged) or (isinstance(chosen, slice) and chosen.step in (None, 1)):
+        return column[chosen]
+    rows = list(column)
+    return packed([rows[row] for row in np.arange(len(rows))[chosen].tolist()], column.shape[1:], column.dtype)
+
+
+def _blob_sizes(column: np.ndarray) -> np.ndarray:
+    """For each row of texts or bytes, with their references."""
+    lengths = (len(text.encode(errors="replace") if isinstance(text, str) else text) + 4 for text in column.flat)
+    return np.fromiter(lengths, np.int64, column.size).reshape(column.shape).sum(tuple(range(1, column.ndim)))
 
 
 class PendingBlobs:

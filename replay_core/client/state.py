@@ -99,7 +99,7 @@ class ClientState:
     def rules(self, table: str, deadline: Deadline, refresh: bool = False) -> TableRules:
         rules = self._rules.get(check_name(table))
         if rules is None or refresh or not rules.is_final:
-            rules = self._rules[table] = TableRules(self.backend.describe([table], deadline)[0])
+            rules = self._rules[table] = TableRules(self.backend.describe([table], deadline)[0], self.backend)
         return rules
 
     def warn_of_unused_priorities(self, tables: Sequence[str], deadline: Deadline | None) -> bool:

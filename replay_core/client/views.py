@@ -12,6 +12,7 @@ from replay_core.protocol.calls import FieldValues
 from replay_core.spec import arrays, tree
 from replay_core.spec.keys import as_keys
 from replay_core.spec.paths import covers
+from replay_core.spec.ragged import Ragged
 from replay_core.spec.signature import Signature
 from replay_core.spec.views import Hindsight, View
 from replay_core.storage.reading import Block
@@ -23,6 +24,8 @@ def finish_block(block: Block, view: View | None) -> Block:
     """The block as users see it. For `Hindsight` a service sends the transition, a goal, and whether to use it."""
     if not isinstance(view, Hindsight):
         return block
+    if not block.is_plain:
+        block = block.decoded()
     *columns, goals, is_replaced = block.arrays
     signature = _transition_of(block.signature)
     by_name = dict(zip(signature.names, columns))
@@ -35,7 +38,7 @@ def finish_block(block: Block, view: View | None) -> Block:
         by_name["reward"][rows] = _check_rewards(
             view.reward(achieved, goals), (len(rows), *by_name["reward"].shape[1:])
         )
-    return Block(signature, columns, {}, block.rows)
+    return Block(signature, columns, block.is_plain, block.rows)
 
 
 @functools.lru_cache(maxsize=64)
@@ -63,8 +66,8 @@ def as_field_update(keys: Any, values: Any, mask: Any) -> tuple[np.ndarray, tupl
         raise InvalidInputError(f"update needs fields and their values, such as {{'extras/state': h}}, got {values!r}")
     fields = []
     for name, leaf in zip(map(tree.path_name, node.paths()), leaves):
-        array = _rows_of(leaf, name, lead)
-        if arrays.is_text(arrays.dtype_of(array, name)):
+        array = None if isinstance(leaf, Ragged) else _rows_of(leaf, name, lead)
+        if array is None or arrays.is_text(arrays.dtype_of(array, name)):
             raise InvalidInputError(f"{tree.describe(name)} cannot be written, since its size varies")
         own_mask = mask_for(name, mask)
         if own_mask is None and mask is not None:

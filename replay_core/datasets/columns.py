@@ -11,6 +11,7 @@ import numpy as np
 from replay_core.errors import InvalidInputError
 from replay_core.spec import tree
 from replay_core.spec.arrays import dtype_of, to_numpy
+from replay_core.spec.ragged import Ragged
 from replay_core.spec.signature import Field
 
 CHUNK_BYTES = 2**24
@@ -192,9 +193,11 @@ def is_ragged(column: Any) -> bool:
     return isinstance(column.flat[0], np.ndarray)
 
 
-def size_of(array: np.ndarray) -> int:
-    """About the memory that an array takes, with the texts or arrays that it holds."""
-    if array.dtype.kind != "O":
+def size_of(array: Any) -> int:
+    """About the memory that an array or a block's column takes, with the texts or arrays that it holds."""
+    if isinstance(array, Ragged):
+        return size_of(array.values)
+    if not isinstance(array, np.ndarray) or array.dtype.kind != "O":
         return array.nbytes
     return sum(size_of(cell) if isinstance(cell, np.ndarray) else cell.__sizeof__() + 24 for cell in array.flat)
 

@@ -26,7 +26,7 @@ from replay_core.limits import MAX_BATCH_BYTES
 from replay_core.protocol.calls import SampleResult
 from replay_core.spec.kinds import Sequences, Steps
 from replay_core.spec.signature import Field, Signature
-from replay_core.storage.layout import RAW, TEXT
+from replay_core.storage.layout import ARRAY, RAW, TEXT
 from replay_core.storage.packed import PackedItems
 from replay_core.storage.reading import read
 from replay_core.sync import ensure
@@ -169,7 +169,7 @@ def _items_that_fit(drawn: SampleResult) -> int:
     """How many items like these make one chunk."""
     count = drawn.info.shape[1]
     if not isinstance(drawn.data, PackedItems):
-        nbytes = sum(size_of(array) for block in drawn.data for array in block.arrays)
+        nbytes = sum(size_of(column) for block in drawn.data for column in block.arrays)
         return max(CHUNK_BYTES // (nbytes // count + _BYTES_TO_FETCH_AN_ITEM), 1)
     decoded = max(layout.signature.nbytes for layout in drawn.data.layouts)  # the service limits a batch by this
     most = MAX_BATCH_BYTES // 2 // max(decoded, 1)
@@ -183,7 +183,7 @@ def _is_worth_packing(fetcher: _Fetcher, keys: np.ndarray, stored_bytes: int) ->
         for drawn in fetcher.batches(np.array([key]), packed=True):
             view = drawn.data.open()
             layout = view.layouts[view.layout_of[0] if len(view.layout_of) else 0]
-            if any(place.codec not in (RAW, TEXT) for place in layout.places):
+            if any(place.codec not in (RAW, TEXT, ARRAY) for place in layout.places):
                 return True
             sizes.append(sum(array.nbytes for block in read(view) for array in block.arrays))
     return bool(sizes) and sum(sizes) / len(sizes) * len(keys) > _WORTH_PACKING * stored_bytes

@@ -9,11 +9,10 @@ import numpy as np
 from replay_core.client.backend import Inserter, PendingItems
 from replay_core.client.client import TableClient
 from replay_core.client.inserting import TableRules
-from replay_core.datasets import ragged
-from replay_core.datasets.columns import is_ragged, leaves_of
 from replay_core.datasets.interrupts import with_ctrl_c_held
 from replay_core.errors import InvalidInputError, ReplayError, UnavailableError, warn
 from replay_core.protocol.calls import Admission
+from replay_core.spec.compression import Codecs
 from replay_core.spec.signature import Signature
 
 _DELETE_KEYS = 2**18
@@ -30,9 +29,10 @@ class Intake:
         room: How many items the load may add.
     """
 
-    def __init__(self, client: TableClient, table: str, evict: bool, timeout: float | None) -> None:
+    def __init__(self, client: TableClient, table: str, evict: bool, codecs: Codecs, timeout: float | None) -> None:
         self.client = client
         self.table = table
+        self.codecs = codecs
         self.timeout = timeout
         self.info = client.info(table, timeout=timeout)
         self.count = 0
@@ -101,10 +101,7 @@ class Intake:
         """Insert a batch of rows. `declared` is the dataset's own signature, which tells the axes that vary."""
         rules = self.rules()
         try:
-            if any(map(is_ragged, leaves_of(data).values())):
-                pieces = ragged.prepare(rules, data, priorities, declared)
-            else:
-                pieces = [rules.prepare(data, priorities)]
+            pieces = rules.prepare(data, priorities, self.codecs, declared)
         except InvalidInputError as error:
             raise type(error)(f"table {self.table!r}: {error}") from None
         for pending, checked in pieces:

@@ -21,6 +21,7 @@ from replay_core.datasets.stored_steps import load_stored_steps
 from replay_core.datasets.summary import Summary
 from replay_core.errors import InvalidInputError, warn
 from replay_core.spec import arrays, kinds, tree
+from replay_core.spec.compression import Codecs, check_codecs
 from replay_core.spec.kinds import Episodes, ItemKind, Sequences, Transitions
 from replay_core.spec.signature import Field, Signature
 from replay_core.storage.store import BlobStore
@@ -44,6 +45,7 @@ def load(
     alignment: str | None = None,
     transform: Transform = None,
     priorities: Any = None,
+    compress: Codecs | None = None,
     evict: bool = False,
     progress: bool | None = None,
     timeout: float | None = None,
@@ -60,6 +62,7 @@ def load(
             reward, terminated, truncated, next_obs and perhaps extras, and must keep the rows and their flags.
         priorities: A number, an array with one for each item, a function of a batch of items or, without `item`, the
             name of a column. By default an export's own, or else the largest live priority.
+        compress: Codecs by path, as in `{"obs/camera": rc.Jpeg()}`. Frames that an export holds coded stay as they are.
         evict: Let the load push items out. Without it, a dataset that exceeds the table's free room is refused.
         progress: Whether to show it; by default, if standard error is a terminal.
         timeout: For each wait for the service.
@@ -68,6 +71,7 @@ def load(
         raise InvalidInputError(f"item must be a kind such as rc.Transitions(), got {item!r}")
     if transform is not None and not callable(transform):
         raise InvalidInputError(f"transform must be a function of a batch of rows, got {transform!r:.100}")
+    codecs = check_codecs(compress)
     options: dict[str, Any] = {
         "fields": fields,
         "split": split,
@@ -92,7 +96,7 @@ def load(
                 _load_rows(job)
 
     def load_from(dataset: Dataset) -> int:
-        intake = Intake(client, table, evict, timeout)
+        intake = Intake(client, table, evict, codecs, timeout)
         return intake.run(lambda: fill(dataset, intake))
 
     if not isinstance(source, Dataset):
@@ -226,7 +230,7 @@ def _check_rows_fit(job: _Job) -> None:
 
 def _row_bytes(job: _Job) -> int:
     """0 where they differ from row to row, or do not matter."""
-    if job.intake.info.max_bytes is None:
+    if job.intake.info.max_bytes is None or job.intake.codecs:
         return 0
     spec = job.intake.info.signature or job.dataset.fields
     if spec is None:

@@ -1,6 +1,7 @@
 """All tables of a service, over one blob store and under one lock."""
 
 import collections
+import functools
 import math
 import secrets
 import time
@@ -13,8 +14,9 @@ import numpy as np
 from replay_core.engine import batch_checks, mutation, sampling
 from replay_core.engine import lease_kernels as leases
 from replay_core.engine.index.state import LEASED
-from replay_core.engine.intake import HeldBlobs, Intake, Layouts
+from replay_core.engine.intake import HeldBlobs, Intake
 from replay_core.engine.intake_kernels import Receipt, drop_held
+from replay_core.engine.layouts import Layouts
 from replay_core.engine.leases import Handovers, Taken
 from replay_core.engine.memory import MemoryWatch
 from replay_core.engine.rewriting import plan_rewrite
@@ -65,11 +67,12 @@ class Engine:
         self.tables = {config.name: LiveTable(config, self.store, self.layouts.plans) for config in configs}
         self.run_id = secrets.randbits(63) | 1  # versions mean nothing across a restart
         is_seeded = any(config.seed is not None for config in configs)
-        self.intake = Intake(self.store, self.layouts, MIN_KEY if is_seeded else key_by_clock())
+        self.handovers = Handovers()
+        self._review_layouts = functools.partial(self.layouts.review, self.tables.values(), self.handovers)
+        self.intake = Intake(self.store, self.layouts, self._review_layouts, MIN_KEY if is_seeded else key_by_clock())
         self.uses_items_up = any(config.max_times_sampled for config in configs)
         # The last write of each session, as (serial, result), so that a retry inserts nothing twice.
         self.receipts: collections.OrderedDict[int, tuple[int, Receipt]] = collections.OrderedDict()
-        self.handovers = Handovers()
         self.memory = MemoryWatch()
         self.closed = False
         self._changed = Notifier()
@@ -329,8 +332,11 @@ class Engine:
     def _clear(self, name: str) -> None:
         table = self.table(name)
         self.handovers.forget_table(table)
+        had_many_layouts = len(table.layouts) > 1
         table.clear()
         self.store.space.expect_nothing()
+        if had_many_layouts:
+            self._review_layouts()
         self._wake(table)
 
     def status(self, names: Sequence[str], updates: Sequence[Update]) -> list[TableStatus]:

@@ -7,11 +7,10 @@ import numpy as np
 
 from replay_core.engine import intake_kernels as kernels
 from replay_core.engine.intake_kernels import MAX_NAME, Desk, Receipt
+from replay_core.engine.layouts import Layouts
 from replay_core.engine.mutation import OUT_OF_MEMORY, QUEUE_FULL
 from replay_core.engine.table import LiveTable
 from replay_core.errors import InvalidInputError, OutOfMemoryError, RowsLostError
-from replay_core.jit import record_address
-from replay_core.limits import MAX_LAYOUTS
 from replay_core.protocol.calls import Admission, Write
 from replay_core.spec.keys import check_priorities
 from replay_core.storage.blobs import Blob
@@ -19,7 +18,7 @@ from replay_core.storage.layout import Layout
 from replay_core.storage.packed import PackedItems, plans_of
 from replay_core.storage.pages import grown, lazy_zeros
 from replay_core.storage.store import BlobStore
-from replay_core.sync import complete, ensure
+from replay_core.sync import ensure
 
 _DESK_BLOBS = 2**17  # a larger desk is given up after its write
 
@@ -33,27 +32,6 @@ class HeldBlobs:
     def release(self, store: BlobStore) -> None:
         kernels.release_once(store.state, self.ids)
         self.ids = np.zeros(0, np.int32)
-
-
-class Layouts:
-    """The layouts of all items in an engine, numbered."""
-
-    def __init__(self) -> None:
-        self.all: list[Layout] = []
-        self.ids: dict[str, int] = {}
-        self.plans = np.zeros(MAX_LAYOUTS, np.int64)
-
-    def number(self, layout: Layout) -> int:
-        if layout.text not in self.ids:
-            if len(self.all) == MAX_LAYOUTS:
-                raise InvalidInputError(f"one service holds items of at most {MAX_LAYOUTS} different shapes")
-            complete(self._add, layout, len(self.all))
-        return self.ids[layout.text]
-
-    def _add(self, layout: Layout, number: int) -> None:
-        self.plans[number] = record_address(layout.plan)
-        self.all[number:] = [layout]
-        self.ids[layout.text] = number
 
 
 class _Route:
@@ -82,9 +60,10 @@ class _Route:
 class Intake:
     """The engine holds its lock around every call here."""
 
-    def __init__(self, store: BlobStore, layouts: Layouts, first_key: int) -> None:
+    def __init__(self, store: BlobStore, layouts: Layouts, review_layouts: Callable[[], None], first_key: int) -> None:
         self._store = store
         self._layouts = layouts
+        self._review_layouts = review_layouts
         self.desk = Desk(next_key=first_key)
         self._switch_desk(_DESK_BLOBS)
 
@@ -108,6 +87,8 @@ class Intake:
         if table.admission.may_block_inserts:
             count = min(count, table.admission.room(write.admission, by_bytes=False))
         if route is None:
+            if self._layouts.are_due_for_review(len(packed.layouts)):
+                self._review_layouts()
             route = _Route(table, packed.layouts if count else (), self._layouts)
             if key is not None and count:
                 table.routes[key] = route

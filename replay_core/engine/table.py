@@ -149,6 +149,14 @@ class LiveTable:
             self.signature = layout.signature
         self.layouts[layout_id] = layout
 
+    def keep_layouts(self, layout_ids: set[int]) -> None:
+        """Forget the others, which no item has any more."""
+        if len(layout_ids) < len(self.layouts):
+            self.routes = {}
+            kept = {layout_id: self.layouts[layout_id] for layout_id in layout_ids}
+            self.item_bytes = max([1, *(layout.signature.nbytes for layout in kept.values())])
+            self.layouts = kept
+
     def clear(self) -> None:
         complete(self._clear)
 

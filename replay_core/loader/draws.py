@@ -95,9 +95,7 @@ class Draws:
         """Refuse a mix whose batches could never be stacked, and find out whether read-ahead can be used."""
         rules = {table: self._client.rules(table, deadline) for table in self._mix.rows}
         known = [(table, each.signature) for table, each in rules.items() if each.signature]
-        # Only first axes are cut back after a repair, so a replaced candidate could leave its padding on the others.
-        pads_inside = any(None in field.shape[1:] for _, signature in known for field in signature.fields)
-        if pads_inside or any(each.info.flexible for each in rules.values()):
+        if any(each.info.flexible for each in rules.values()):
             self._prefetch = False
         for table, signature in known[1:]:
             if (conflict := known[0][1].conflict(signature)) and signature.conflict(known[0][1]):

@@ -20,6 +20,7 @@ from replay_core.loader.views import ViewSchedule
 from replay_core.protocol.calls import Action
 from replay_core.spec.batch import Batch
 from replay_core.spec.views import View
+from replay_core.storage.reading import finish
 from replay_core.sync import Flag
 from replay_core.waiting import SLICE, Deadline
 
@@ -51,6 +52,7 @@ class Loader:
         seed: int | None,
         lease: float | None = None,
         view: View | Callable[[int], View] | None = None,
+        packed: bool = False,
     ) -> None:
         mix = BatchMix(table, batch_size)
         self.tables: tuple[str, ...] = mix.tables
@@ -62,6 +64,7 @@ class Loader:
         self._max_lag = check_int("max_lag", max_lag, 0)
         self._beta = beta if callable(beta) else check_float("beta", beta)
         self._views = ViewSchedule(view)
+        self._packed = packed
         by_table = batches.wants_floor(normalize)
         if prefetch is not None and not isinstance(prefetch, bool):
             prefetch = check_int("prefetch", prefetch, 0) > 0
@@ -114,6 +117,7 @@ class Loader:
                 raise StopIteration
             beta = check_float("beta", self._beta(self.step)) if callable(self._beta) else self._beta
             view = self._views.at(self.step)
+            declared = batches.declared_by(self._client, self.tables, view.view, deadline) if self._packed else ()
             info, block = self._source.next(self._pending, beta, view.text, deadline, handover)
         except StopIteration:
             self._pending.send(backend, deadline)
@@ -124,6 +128,8 @@ class Loader:
         if view.text:
             block = finish_block(block, view.view)
             self._views.note_batch(view, info.key, block)
+        if self._packed or not block.is_plain:
+            block = finish(block, self._packed, declared)
         handover.on_failure(functools.partial(self._step_back, self.step))
         self.step += 1
         self._rows += len(info.key)

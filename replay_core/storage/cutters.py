@@ -13,7 +13,7 @@ from replay_core.spec import tree
 from replay_core.spec.arrays import is_text
 from replay_core.spec.kinds import Episodes, ItemKind, Sequences, Steps, Transitions
 from replay_core.spec.paths import check_patterns, covers, matches
-from replay_core.spec.signature import Field, Signature, element_count
+from replay_core.spec.signature import Field, element_count
 from replay_core.spec.views import Hindsight, StoredSteps, View, Window
 from replay_core.storage.cutting import (
     AT_FIRST,
@@ -29,7 +29,7 @@ from replay_core.storage.cutting import (
     StepStamp,
     Track,
 )
-from replay_core.storage.layout import INLINE, RAW, VARYING, Layout, Place, StreamOptions
+from replay_core.storage.layout import RAW, VARYING, Layout, LayoutBuilder, StreamOptions, nbytes_of
 
 FLAG = Field((), bool)
 FLOAT = Field((), np.float32)
@@ -109,10 +109,6 @@ class _Inline:
 
     spec: Field
     offset: int
-
-
-def nbytes_of(spec: Field) -> int:
-    return element_count(spec.shape) * spec.dtype.itemsize
 
 
 def plan_cut(step: StepFormat, kind: ItemKind | View | StoredSteps) -> CutPlan:
@@ -229,8 +225,10 @@ class _Planner:
         """The transition, its new goal, and whether to use that. The client puts them together."""
         fields = {name: field for name, field in self._step.fields().items() if field.refs.is_obs}
         for option, name in (("achieved", view.achieved), ("desired", view.desired)):
-            if name not in fields or is_text(fields[name].spec.dtype):
-                raise InvalidInputError(f"{option}={name!r} must name one array of the observation: {list(fields)}")
+            if name not in fields or is_text(fields[name].spec.dtype) or None in fields[name].spec.shape:
+                raise InvalidInputError(
+                    f"{option}={name!r} must name one array of the observation, of a fixed shape: {list(fields)}"
+                )
         achieved = fields[view.achieved]
         desired = fields[view.desired]
         if achieved.spec != desired.spec:
@@ -251,20 +249,22 @@ class _Planner:
         """`steps` are those of one item, or None if they vary."""
         node, uses = tree.flatten(item)
         numbers: dict[tuple[Refs, int, tuple[int, ...]], int] = {}  # of the tracks
-        specs = []
-        places = []
+        tracks = []
+        builder = LayoutBuilder(inline=self._inline_bytes)
         for use in uses:
             if isinstance(use, _Inline):
-                specs.append(use.spec)
-                places.append(Place(INLINE, RAW, use.offset, nbytes_of(use.spec)))
+                builder.add_inline(use.spec, use.offset)
                 continue
             field = use.field
-            number = numbers.setdefault((field.refs, use.span, use.offsets), len(numbers))
-            specs.append(Field((*_time_axis(use, steps), *field.spec.shape), field.spec.dtype))
-            places.append(Place(number, field.codec, field.offset, field.size))
-        tracks = [self._make_track(*key) for key in numbers]
-        lengths = [self._count_refs(track, steps) for track in tracks]
-        layout = Layout(Signature(node, specs), places, lengths, self._inline_bytes, stream=stream)
+            spec = Field((*_time_axis(use, steps), *field.spec.shape), field.spec.dtype)
+            key = (field.refs, use.span, use.offsets)
+            if key in numbers:
+                builder.add_to_track(numbers[key], spec, field.codec, field.offset, field.size)
+            else:
+                tracks.append(self._make_track(*key))
+                refs = self._count_refs(tracks[-1], steps)
+                numbers[key] = builder.add_track(spec, field.codec, field.offset, field.size, refs=refs)
+        layout = builder.build(node, stream)
         cutter = self._cutter
         cutter.tracks = Track.array(tracks)
         cutter.offsets = np.array(self._offsets, np.int64)

@@ -1,8 +1,16 @@
 """How the fields of an item lie in blobs.
 
 An item is one *head* blob: its inline bytes, then an int32 count for each track of varying length, then the int32 blob
-references of each *track* in turn. Reference 0 reads as zeros, or as empty text. A field is either inline, or one
-*cell* from each blob of a track, the cells joined in order. Items of one table may have different layouts.
+references of each *track* in turn. Reference 0 reads as zeros, or as an empty text or array. A field is either inline,
+or one *cell* from each blob of a track, the cells joined in order. Items of one table may have different layouts.
+
+The codec says what a cell is:
+- RAW: `size` bytes at `offset` of a blob.
+- FRAME: a key blob and a delta, which `storage/frames.py` describes, for `size` bytes.
+- TEXT: a blob of any length.
+- ARRAY: a blob with the field's last `offset` axes, some of which vary. If only the first of them does, the blob has
+  just the array's bytes, `size` for each entry. Otherwise an int32 for each varying axis comes first, and `size` is 1.
+- JPEG, ZSTD: a blob, which `storage/coding.py` describes, for the field's last `offset` axes and their `size` bytes.
 """
 
 import functools
@@ -17,22 +25,28 @@ from replay_core.jit import record_address
 from replay_core.limits import MAX_FIELDS, MAX_ITEM_BYTES, MAX_LAYOUT_CHARS, check_int
 from replay_core.spec.arrays import is_text
 from replay_core.spec.kinds import Steps, describe_steps, make_steps
-from replay_core.spec.signature import Signature, element_count
-from replay_core.storage.plans import FRAME, INLINE, RAW, TEXT, FieldPlan, Plan, TrackPlan
+from replay_core.spec.signature import Field, Signature, element_count
+from replay_core.spec.tree import Node
+from replay_core.storage.plans import ARRAY, FRAME, INLINE, JPEG, RAW, TEXT, ZSTD, FieldPlan, Plan, TrackPlan
 
 VARYING = -1
 _REF_BYTES = 4
 _SMALLEST_FRAME = 8
 __all__ = [
+    "ARRAY",
     "FRAME",
     "INLINE",
+    "JPEG",
     "RAW",
     "TEXT",
     "VARYING",
+    "ZSTD",
     "Layout",
+    "LayoutBuilder",
     "Place",
     "StreamOptions",
-    "flat_layout",
+    "entry_bytes_of",
+    "nbytes_of",
     "parse_layout",
 ]
 
@@ -41,9 +55,9 @@ class Place(NamedTuple):
     """Where one field is."""
 
     track: int  # or INLINE
-    codec: int  # RAW: `size` bytes at `offset` of a blob. FRAME: a key blob and a delta. TEXT: a whole blob.
+    codec: int
     offset: int
-    size: int  # of one cell, decoded; 0 for text
+    size: int
 
 
 class StreamOptions(NamedTuple):
@@ -82,8 +96,19 @@ class Layout:
             check_int("a track's references", refs, VARYING, MAX_ITEM_BYTES // 4)
         if episodic and not (self.tracks and self.tracks[0] > 0):
             raise InvalidInputError("an episodic layout needs a first track of fixed length")
+        self.in_own_blobs = [index for index, place in enumerate(self.places) if place.codec >= TEXT]
+        self.newest_codec = max(place.codec for place in self.places)
+        # For each field: what a whole blob holds of it, and what `gather` gives, which for whole blobs is their ids.
+        self.cells, self.gathered = zip(*map(_split_at_blobs, signature.fields, self.places))
         # For each field on a varying track: the references that make one entry of its first axis.
         self.steps = [self._check(index) for index in range(len(self.places))]
+        self.on_varying_tracks = [index for index, step in enumerate(self.steps) if step]
+        # Items of one form can be read into one block.
+        self.form = (
+            signature.paths,
+            signature.fields,
+            tuple((index, self.places[index].codec, self.cells[index]) for index in self.in_own_blobs),
+        )
         self.refs_start = inline + _REF_BYTES * self.tracks.count(VARYING)
         self.plan = self._make_plan()
         self.plans = np.array([record_address(self.plan)], np.int64)  # for kernels that take several
@@ -112,23 +137,18 @@ class Layout:
         field = self.signature.fields[index]
         name = self.signature.names[index]
         check_int("a field's track", place.track, INLINE, len(self.tracks) - 1)
-        check_int("a field's codec", place.codec, RAW, TEXT)
+        check_int("a field's codec", place.codec, RAW, ZSTD)
         check_int("a field's offset", place.offset, 0, MAX_ITEM_BYTES)
         check_int("a field's cell size", place.size, 0, MAX_ITEM_BYTES)
-        if is_text(field.dtype):
-            nbytes = element_count(field.shape) * _REF_BYTES
-            cell_bytes = _REF_BYTES
-        else:
-            nbytes = element_count(field.shape) * field.dtype.itemsize
-            cell_bytes = place.size
-        if nbytes > MAX_ITEM_BYTES:
+        gathered = self.gathered[index]
+        nbytes = nbytes_of(gathered)
+        if max(nbytes, nbytes_of(field)) > MAX_ITEM_BYTES:
             raise InvalidInputError(f"field {name} takes more than {MAX_ITEM_BYTES} bytes")
-        refs = nbytes // cell_bytes if cell_bytes else 1
-        if place.codec == FRAME:
-            refs *= 2
+        cell_bytes = _REF_BYTES if place.codec >= TEXT else place.size
+        refs = _count_refs(gathered, place)
         varies = place.track != INLINE and self.tracks[place.track] == VARYING
-        has_its_codec = is_text(field.dtype) == (place.codec == TEXT)
-        has_its_shape = None not in field.shape[1:] and varies == (field.shape[:1] == (None,))
+        has_its_codec = _can_code(place, self.cells[index], gathered)
+        has_its_shape = None not in gathered.shape[1:] and varies == (gathered.shape[:1] == (None,))
         if not (has_its_codec and has_its_shape and self._has_room(place, nbytes, cell_bytes, refs)):
             raise InvalidInputError(f"field {name}, {field}, cannot lie at {place}")
         return refs if varies else 0
@@ -170,6 +190,85 @@ class Layout:
         )
 
 
+def nbytes_of(field: Field) -> int:
+    """Counting a varying axis as 1, and text as nothing."""
+    return element_count(field.shape) * field.dtype.itemsize
+
+
+def entry_bytes_of(cell: Field) -> int:
+    """Of an array whose length a blob's own tells; 0 if its blob must start with its lengths."""
+    if cell.shape[:1] != (None,) or None in cell.shape[1:]:
+        return 0
+    return nbytes_of(cell)
+
+
+def _split_at_blobs(field: Field, place: Place) -> tuple[Field, Field]:
+    if place.codec < TEXT:
+        return field, field
+    lead = len(field.shape)
+    if place.codec != TEXT:
+        lead -= check_int("the axes of a field's cell", place.offset, 0, lead)
+    return Field(field.shape[lead:], field.dtype), Field(field.shape[:lead], np.int32)
+
+
+def _can_code(place: Place, cell: Field, gathered: Field) -> bool:
+    if is_text(cell.dtype) or place.codec == TEXT:
+        return is_text(cell.dtype) and place.codec == TEXT
+    if place.codec == ARRAY:
+        is_alone = bool(entry_bytes_of(cell)) or not gathered.shape
+        return None in cell.shape and place.size == (entry_bytes_of(cell) or 1) and is_alone
+    if place.codec == JPEG and not (cell.dtype == np.uint8 and cell.shape[2:] in ((), (1,), (3,)) and place.offset > 1):
+        return False
+    return place.codec < TEXT or (None not in cell.shape and 0 < place.size == nbytes_of(cell))
+
+
+def _count_refs(gathered: Field, place: Place) -> int:
+    """A field's references on a track, counting a varying axis as 1."""
+    if place.codec >= TEXT:
+        return element_count(gathered.shape)
+    cells = nbytes_of(gathered) // place.size if place.size else 1
+    return 2 * cells if place.codec == FRAME else cells
+
+
+class LayoutBuilder:
+    """Places an item's fields one after another, in the order of its leaves."""
+
+    def __init__(self, *, inline: int = 0, episodic: bool = False) -> None:
+        """The first `inline` bytes of a head are the caller's to fill."""
+        self._inline = inline
+        self._episodic = episodic
+        self._fields: list[Field] = []
+        self._places: list[Place] = []
+        self._tracks = [1] if episodic else []
+
+    def add_inline(self, field: Field, offset: int | None = None) -> None:
+        """At `offset` among the caller's bytes, or else after all others."""
+        if offset is None:
+            offset = self._inline
+            self._inline += nbytes_of(field)
+        self._fields.append(field)
+        self._places.append(Place(INLINE, RAW, offset, nbytes_of(field)))
+
+    def add_track(self, field: Field, codec: int, offset: int, size: int, *, refs: int | None = None) -> int:
+        """Put a field on a track of its own, and return that. It has `refs` references, or as many as it needs."""
+        self._tracks.append(0)
+        self.add_to_track(len(self._tracks) - 1, field, codec, offset, size)
+        _, gathered = _split_at_blobs(field, self._places[-1])
+        if refs is None:
+            refs = VARYING if None in gathered.shape else _count_refs(gathered, self._places[-1])
+        self._tracks[-1] = refs
+        return len(self._tracks) - 1
+
+    def add_to_track(self, track: int, field: Field, codec: int, offset: int, size: int) -> None:
+        self._fields.append(field)
+        self._places.append(Place(track, codec, offset, size))
+
+    def build(self, node: Node, stream: StreamOptions | None = None) -> Layout:
+        if self._inline > MAX_ITEM_BYTES:
+            raise InvalidInputError(f"an item may take {MAX_ITEM_BYTES} bytes, but this one takes {self._inline}")
+        return Layout(Signature(node, self._fields), self._places, self._tracks, self._inline, self._episodic, stream)
+
+
 @functools.lru_cache(maxsize=1024)
 def parse_layout(text: str) -> Layout:
     """The inverse of `Layout.text`, safe on any input."""
@@ -191,20 +290,3 @@ def parse_layout(text: str) -> Layout:
         raise
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise InvalidInputError(f"the item's description is malformed: {error!r:.200}") from None
-
-
-def flat_layout(signature: Signature) -> Layout:
-    """The layout of an item that shares nothing: numbers inline, and a blob for each text."""
-    places: list[Place] = []
-    tracks: list[int] = []
-    inline = 0
-    for field in signature.fields:
-        if is_text(field.dtype):
-            places.append(Place(len(tracks), TEXT, 0, 0))
-            tracks.append(element_count(field.shape))
-        else:
-            places.append(Place(INLINE, RAW, inline, element_count(field.shape) * field.dtype.itemsize))
-            inline += places[-1].size
-    if inline > MAX_ITEM_BYTES:
-        raise InvalidInputError(f"an item may take {MAX_ITEM_BYTES} bytes, but this one takes {inline}")
-    return Layout(signature, places, tracks, inline)

@@ -8,12 +8,10 @@ import numpy as np
 
 from replay_core.errors import InvalidInputError
 from replay_core.jit import Record, record_address
-from replay_core.limits import MAX_ITEM_BYTES
-from replay_core.spec import arrays
 from replay_core.storage import packed_kernels as kernels
 from replay_core.storage.blobs import Blob, join_blobs, measure_blobs
 from replay_core.storage.buffers import allocate
-from replay_core.storage.layout import TEXT, Layout
+from replay_core.storage.layout import Layout
 from replay_core.storage.plans import count_well_formed
 
 NO_INT32 = np.empty(0, np.int32)
@@ -124,34 +122,3 @@ def _lengths(view: ItemView, ids: np.ndarray) -> np.ndarray:
     lengths = np.empty(len(ids), np.int64)
     measure_blobs(view.blobs, ids, lengths)
     return lengths.astype(np.int32)
-
-
-def pack_columns(layout: Layout, columns: Sequence[np.ndarray]) -> PackedItems:
-    """Pack items that share nothing. `layout` is a `flat_layout`; `columns` passed `Signature.columns`."""
-    count = len(columns[0])
-    head_bytes = layout.inline + 4 * sum(layout.tracks)
-    heads = allocate(count * head_bytes)
-    lengths = []
-    texts = []
-    shared = 0
-    refs_offset = layout.inline
-    for column, place, spec, name in zip(columns, layout.places, layout.signature.fields, layout.signature.names):
-        if place.codec != TEXT:
-            cells = arrays.as_bytes(column.astype(spec.dtype, copy=False))
-            kernels.interleave(cells, count, place.offset, head_bytes, heads)
-            continue
-        text_lengths, text = arrays.encode_text(column, name)
-        if column.size and text_lengths.max() > MAX_ITEM_BYTES:
-            raise InvalidInputError(f"field {name} holds a text of more than {MAX_ITEM_BYTES} bytes")
-        refs = np.arange(shared + 1, shared + column.size + 1, dtype=np.int32)
-        kernels.interleave(refs.view(np.uint8), count, refs_offset, head_bytes, heads)
-        lengths.append(text_lengths.astype(np.int32))
-        texts.append(text)
-        shared += column.size
-        refs_offset += 4 * layout.tracks[place.track]
-    head_lengths = np.full(count, head_bytes, np.int32)
-    if not texts:
-        return PackedItems((layout,), NO_INT32, count, head_lengths, heads, NO_INT32)
-    return PackedItems(
-        (layout,), NO_INT32, count, np.concatenate([*lengths, head_lengths]), np.concatenate([*texts, heads])
-    )

@@ -10,7 +10,7 @@ from replay_core.jit import Array, Int32, ReadOnly, Record, Ref, helper, inlined
 from replay_core.storage.blobs import NO_BLOB, Blob, data_of
 from replay_core.storage.frames import is_delta
 
-RAW, FRAME, TEXT = range(3)  # codecs
+RAW, FRAME, TEXT, ARRAY, JPEG, ZSTD = range(6)  # codecs; from TEXT on, a cell is a whole blob
 INLINE = -1  # the track of a field that lies in the head
 
 
@@ -95,6 +95,8 @@ def _has_its_length(plan: Plan, head: Blob) -> bool:
 
 @inlined
 def _holds_cell(blob: Blob, field: FieldPlan, position: int) -> bool:
+    if field.codec == ARRAY:
+        return blob.length % field.size == 0
     if blob.address == 0:
         return False
     if field.codec == RAW:
@@ -112,7 +114,7 @@ def _is_well_formed(blobs: ReadOnly[Blob], last_id: int, plan: Plan, head: Blob)
         if not 0 <= blob_id <= last_id:
             return False
     for field in plan.fields:
-        if field.track == INLINE or field.codec == TEXT:
+        if field.track == INLINE or field.codec == TEXT or field.codec > ARRAY:  # readers check what libraries decode
             continue
         refs = refs_of_track(plan, plan.tracks[field.track], head)
         for position in range(len(refs)):

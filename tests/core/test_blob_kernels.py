@@ -142,7 +142,7 @@ def test_gather_and_pack_agree_with_the_plain_reader(seed):
     assert (packed.shared, len(packed.data)) == (len(items.shared(chosen)), items.nbytes(chosen))
     for each in (view, packed.open()):
         (block,) = reading.read(each)
-        items.assert_batch(block.arrays, chosen)
+        items.assert_batch(reading.finish(block).arrays, chosen)
         for item, index in zip(reading.split([block], len(chosen)), chosen):
             assert [array.tolist() for array in item.values()] == [array.tolist() for array in items.expected[index]]
 

@@ -67,13 +67,9 @@ def test_any_axis_may_vary(tmp_path, suffix, shape):
         x = np.arange(np.prod(sizes := [each or n for each in shape])).reshape(1, *sizes)
         client.insert("t", {"x": x, "words": np.full((1, n), "é" * n, object), "id": [f"n{n}"]}, priorities=n)
     round_trip(client, path := tmp_path / f"r{suffix}", signature=signature)
-    if shape[1] is None:
-        with pytest.raises(rc.SignatureError, match="flexible=True"):
-            rc.load(local(), "t", path)
-    else:
-        plain = local()
-        assert rc.load(plain, "t", path) == 4
-        assert_same_tables(plain, client)
+    plain = local()
+    assert rc.load(plain, "t", path) == 4
+    assert_same_tables(plain, client)
 
 
 @formats

@@ -140,8 +140,5 @@ def cut(drawn: SampleResult, start: int, stop: int) -> SampleResult:
     for block in drawn.data:
         rows = np.arange(len(block)) if block.rows is None else block.rows
         if (inside := (rows >= start) & (rows < stop)).any():
-            lengths = {index: each[inside] for index, each in block.lengths.items()}
-            blocks.append(
-                Block(block.signature, [array[inside] for array in block.arrays], lengths, rows[inside] - start)
-            )
+            blocks.append(block.select(inside, rows[inside] - start))
     return SampleResult(np.ascontiguousarray(drawn.info[:, start:stop]), blocks, None, 0.0, drawn.floor)

@@ -18,7 +18,7 @@ from replay_core.storage.cutters import CutPlan
 from replay_core.storage.cutting import Cut
 from replay_core.storage.layout import FRAME, TEXT
 from replay_core.storage.packed import EpisodeEnd, ItemView
-from replay_core.storage.reading import read
+from replay_core.storage.reading import finish, read
 from replay_core.storage.stacks import StackWriter
 from replay_core.waiting import Deadline
 from replay_core.writers.env import entries, step_items
@@ -217,5 +217,7 @@ def _priorities(function: Callable[[Any], Any], view: ItemView) -> np.ndarray:
     parts = []
     for start in range(0, len(view.heads), size):
         (block,) = read(view.select(slice(start, start + size)))
+        if not block.is_plain:
+            block = finish(block)
         parts.append(as_priorities(function(block.signature.nest(block.arrays)), len(block)))
     return np.concatenate(parts)

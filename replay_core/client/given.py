@@ -1,0 +1,171 @@
+"""The forms in which users give one field of several items, checked against a signature."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from replay_core.errors import SignatureError
+from replay_core.spec import arrays, tree
+from replay_core.spec.ragged import Ragged, offsets_of
+from replay_core.spec.signature import Field, shape_fits
+from replay_core.spec.tree import Node, describe
+from replay_core.storage import coding
+from replay_core.storage.columns import Rows, packed, shapes_in
+from replay_core.storage.plans import JPEG
+
+_PLAIN = frozenset({np.ndarray, list, tuple, bool, int, float, complex})
+
+
+def transposed(node: Node, items: Sequence[Any]) -> list[Rows]:
+    """For each leaf of `node`, the items' values."""
+    if node.kind == "leaf" and type(items[0]) is not dict and items[0] is not None:
+        return [Rows(items)]
+    if node.kind == "dict" and set(map(type, items)) == {dict} and set(map(len, items)) == {len(node.keys)}:
+        try:
+            parts = [Rows(map(operator.itemgetter(key), items)) for key in node.keys]
+            return [rows for child, part in zip(node.children, parts) for rows in transposed(child, part)]
+        except (KeyError, SignatureError):
+            pass  # the slow way says what is wrong, and where
+    return list(map(Rows, zip(*(tree.flatten_as(node, item) for item in items))))
+
+
+def as_column(value: Any, name: str, may_vary: bool = False) -> Any:
+    """An array, a `Ragged` of NumPy arrays, or `Rows` that are yet to be checked."""
+    if type(value) is Rows:
+        return value
+    if hasattr(value, "row_splits"):  # TensorFlow's
+        value = Ragged(value.values, value.row_splits)
+    if isinstance(value, Ragged):
+        return _checked_ragged(value, name)
+    if getattr(value, "is_nested", False):  # torch's
+        return Rows(value.unbind())
+    if isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1 and len(value):
+        return Rows(value) if isinstance(value[0], (np.ndarray, list)) else value
+    if may_vary and isinstance(value, (list, tuple)) and value and not np.isscalar(value[0]):
+        return Rows(value)
+    array = arrays.to_numpy(value, name)
+    if array.ndim == 0:
+        raise SignatureError(f"{describe(name)} has shape (): it lacks the axis that counts items")
+    return array
+
+
+def _checked_ragged(given: Ragged, name: str) -> Ragged:
+    offsets = arrays.to_numpy(given.offsets, name)
+    values = given.values
+    if isinstance(values, Ragged) or hasattr(values, "row_splits"):
+        values = as_column(values, name)
+    else:
+        values = arrays.to_numpy(values, name)
+    is_sound = offsets.dtype.kind in "iu" and offsets.ndim > 0 and offsets.shape[-1] > 0 and len(values.shape) > 0
+    if is_sound:
+        ragged = Ragged(values, offsets.astype(np.int64))
+        lengths = ragged.lengths
+        is_sound = lengths.min(initial=0) >= 0 and lengths.sum() == len(values)
+    if not (is_sound and np.array_equal(offsets_of(lengths), offsets)):
+        raise SignatureError(f"{describe(name)} is a Ragged whose offsets do not rise from 0 to its number of values")
+    return ragged
+
+
+def field_of(column: Any, name: str, lets_rows_differ: bool) -> Field:
+    """What a table without a signature takes a column for. Unless rows may differ, the first one settles it."""
+    if isinstance(column, Ragged):
+        values = column
+        while isinstance(values, Ragged):
+            values = values.values
+        return Field(column.shape[1:], arrays.dtype_of(values, name))
+    if not isinstance(column, Rows):
+        return Field(column.shape[1:], arrays.dtype_of(column, name))
+    first = _as_array(column[0], name)
+    shape: Any = first.shape
+    if lets_rows_differ:
+        shapes = {_as_array(row, name).shape for row in column}
+        shape = [lengths[0] if len(set(lengths)) == 1 else None for lengths in zip(*shapes)]
+    return Field(shape, arrays.dtype_of(first, name))
+
+
+def _as_array(row: Any, name: str) -> np.ndarray:
+    if isinstance(row, Ragged):
+        if len(shapes_in(row)) > 1:
+            raise SignatureError(
+                f"{describe(name)} has parts of different lengths within one item, which only a writer's steps may"
+            )
+        return row.padded()
+    if row is None or isinstance(row, dict):
+        raise SignatureError(f"{describe(name)} is of type {type(row).__name__}, expected an array")
+    return arrays.to_numpy(row, name)
+
+
+def check_column(column: Any, field: Field, name: str) -> Any:
+    """An array if the field's shape is fixed. Otherwise also a `Ragged`, if only its first axis varies, or `Rows`."""
+    varies_first = field.shape[:1] == (None,) and None not in field.shape[1:]
+    if isinstance(column, np.ndarray):
+        if not shape_fits(column.shape[1:], field.shape):
+            expected = (len(column) if column.ndim > len(field.shape) else "n", *field.shape)
+            raise SignatureError(f"{describe(name)} has shape {column.shape}, expected {expected}".replace("'", ""))
+        if arrays.is_text(field.dtype) or None in field.shape:
+            return arrays.cast(column, field.dtype, name)
+        arrays.check_cast(column, field.dtype, name)
+        return column
+    if isinstance(column, Ragged) and varies_first and column.shape[1:] == field.shape:
+        return Ragged(arrays.cast(column.values, field.dtype, name), column.offsets)
+    is_joined = varies_first or None not in field.shape
+    if is_joined and isinstance(column, Rows) and (joined := _joined_at_once(column, field)) is not None:
+        return joined
+    rows = Rows(_as_array(row, name) for row in column)
+    for index, row in enumerate(rows):
+        if row.shape == (0,) and varies_first:  # an empty list does not tell its other axes
+            row = row.reshape(0, *field.shape[1:])
+        if not shape_fits(row.shape, field.shape):
+            fault = f"{describe(name)} has shape {row.shape} in item {index}, expected {field.shape}"
+            raise SignatureError(fault + (". In a signature, None marks an axis whose length varies" if index else ""))
+        rows[index] = arrays.cast(row, field.dtype, name)
+    return packed(rows, field.shape, field.dtype) if is_joined else rows
+
+
+def _joined_at_once(rows: Rows, field: Field) -> np.ndarray | Ragged | None:
+    """The usual rows, without Python code for each. None if they need a closer look."""
+    if arrays.is_text(field.dtype) or not (type(rows[0]) in _PLAIN or isinstance(rows[0], np.number)):
+        return None
+    try:
+        values = np.concatenate(rows) if None in field.shape else np.array(rows)
+        if values.dtype.kind == "O" or values.shape[1:] != (field.shape[1:] if None in field.shape else field.shape):
+            return None
+        values = arrays.cast(values, field.dtype)
+    except (ValueError, TypeError, RuntimeError):
+        return None
+    if None not in field.shape:
+        return values
+    return Ragged(values, offsets_of(np.fromiter(map(len, rows), np.int64, len(rows))))
+
+
+def find_jpegs(column: Any, field: Field | None, name: str) -> tuple[Any, Rows | None]:
+    """If the column holds JPEG files: arrays of their images' shapes that take no memory, and each row's files."""
+    if isinstance(column, Ragged) or not len(column) or not _starts_with_bytes(column[0]):
+        return column, None
+    files = Rows(arrays.cast(_as_array(row, name), arrays.BYTES, name) for row in column)
+    by_shape: dict[tuple[int, ...], list[bytes]] = {}
+    shapes = []
+    for row in files:
+        like = None if field is None else field.shape[row.ndim :]
+        own = {coding.shape_of_jpeg(blob, like, name) for blob in row.flat}
+        if len(own) != 1:
+            raise SignatureError(f"{describe(name)} needs images of one shape in each item, got {sorted(own)}")
+        (shape,) = own
+        by_shape.setdefault(shape, []).extend(row.flat)
+        shapes.append(row.shape + shape)
+    for shape, blobs in by_shape.items():
+        coding.check_coded(JPEG, blobs, shape, int(np.prod(shape)), name)
+    if len(set(shapes)) == 1:
+        return np.broadcast_to(np.uint8(0), (len(shapes), *shapes[0])), files
+    return Rows(map(np.broadcast_to, itertools.repeat(np.uint8(0)), shapes)), files
+
+
+def _starts_with_bytes(value: Any) -> bool:
+    while isinstance(value, (list, tuple)) and value:
+        value = value[0]
+    if isinstance(value, np.ndarray) and value.size and value.dtype.kind in "OS":
+        value = value.flat[0]
+    return isinstance(value, bytes)

@@ -1,0 +1,72 @@
+"""The layouts of an engine's items. The engine holds its lock around every call here."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from replay_core.engine.leases import Handovers
+from replay_core.engine.table import LiveTable
+from replay_core.errors import InvalidInputError
+from replay_core.jit import record_address
+from replay_core.limits import MAX_LAYOUTS
+from replay_core.storage.layout import Layout
+from replay_core.sync import complete
+
+_FEWEST_TO_REVIEW = 256
+_SLOTS_A_LAYOUT = 1024  # a review reads the slots, so it waits for a new layout for each so many
+
+
+class Layouts:
+    """Numbers them. Those that no item has any more are forgotten, and their numbers are used again."""
+
+    def __init__(self) -> None:
+        self.all: dict[int, Layout] = {}
+        self.plans = np.zeros(MAX_LAYOUTS, np.int64)
+        self._ids: dict[str, int] = {}
+        self._free: list[int] = []  # the unused numbers below the highest, descending
+        self._review_at = _FEWEST_TO_REVIEW
+
+    def number(self, layout: Layout) -> int:
+        if layout.text not in self._ids:
+            if len(self.all) == MAX_LAYOUTS:
+                raise InvalidInputError(
+                    f"one service holds items of at most {MAX_LAYOUTS} different shapes at a time. "
+                    "Lengths that a signature declares with None count as one shape"
+                )
+            complete(self._add, layout, self._free[-1] if self._free else len(self.all))
+        return self._ids[layout.text]
+
+    def _add(self, layout: Layout, number: int) -> None:
+        self.plans[number] = record_address(layout.plan)
+        self.all[number] = layout
+        self._ids[layout.text] = number
+        if self._free and self._free[-1] == number:
+            self._free.pop()
+
+    def are_due_for_review(self, coming: int) -> bool:
+        return len(self.all) + coming > self._review_at
+
+    def review(self, tables: Iterable[LiveTable], handovers: Handovers) -> None:
+        """Forget the unused ones."""
+        used = {table: _used_by(table) for table in tables}
+        for handover in handovers.open.values():
+            for taken in handover.parts:
+                used[taken.table].update(taken.records["layout"][taken.records["head"] != 0].tolist())
+        kept = {number: self.all[number] for number in sorted(set().union(*used.values()))}
+        complete(self._keep, kept, used)
+
+    def _keep(self, kept: dict[int, Layout], used: dict[LiveTable, set[int]]) -> None:
+        for table, numbers in used.items():
+            table.keep_layouts(numbers)
+        self._ids = {layout.text: number for number, layout in kept.items()}
+        self._free = [number for number in range(max(kept, default=0), -1, -1) if number not in kept]
+        self.all = kept
+        slots = sum(table.state.high for table in used)
+        self._review_at = min(2 * len(kept) + _FEWEST_TO_REVIEW + slots // _SLOTS_A_LAYOUT, MAX_LAYOUTS)
+
+
+def _used_by(table: LiveTable) -> set[int]:
+    if len(table.layouts) <= 1:  # as in every table of steps, whose slots hold something else there
+        return set(table.layouts)
+    items = table.slots.items[1 : table.state.high]
+    return set(np.flatnonzero(np.bincount(items["layout"][items["key"] != 0])).tolist())

@@ -1,0 +1,214 @@
+"""Frames that a library codes. Each is one blob: writers make it, readers decode it, and a service only keeps it.
+
+A JPEG blob is a JPEG file. A ZSTD blob is a uint32 *stride* and then a Zstandard frame. Unless the stride is 0, each
+byte in that frame is the difference from the byte so far before it, which for a photo is the pixel above or beside.
+"""
+
+import math
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from replay_core.errors import ReplayError, SignatureError
+from replay_core.jit import Bytes, ReadOnlyBytes, kernel
+from replay_core.spec import arrays
+from replay_core.spec.compression import Codec, Jpeg, Zstd, library_of
+from replay_core.spec.signature import Field
+from replay_core.spec.tree import describe
+from replay_core.storage.plans import JPEG, ZSTD
+from replay_core.sync import check_may_wait
+from replay_core.threads import Workers
+
+_MOST_THREADS = 8
+_BYTES_A_THREAD = 2**18  # less is not worth waking one
+_WAIT_SECONDS = 0.1
+_LONGEST_JPEG_SIDE = 65_500
+_FEWEST_COLUMNS = 5  # a shorter last axis is taken for channels
+_TRIAL_BYTES = 2**14
+_STRIDE_BYTES = 4
+_workers = Workers("frames")
+_own = threading.local()  # a Zstandard context serves one thread
+
+
+def _replace_workers() -> None:
+    global _workers
+    _workers = Workers("frames")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_replace_workers)
+
+
+def count_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MOST_THREADS)
+
+
+def for_each(work: Callable[[int], object], count: int, bytes_each: int) -> None:
+    """Call `work` with each number below `count`, on this thread and on others. The libraries release the GIL."""
+    numbers = iter(range(count))
+
+    def take_turns() -> None:
+        for number in numbers:
+            work(number)
+
+    threads = min(count, count * bytes_each // _BYTES_A_THREAD)
+    tasks = [_workers.submit(take_turns) for _ in range(min(threads, count_threads()) - 1)] if threads > 1 else []
+    take_turns()
+    for task in tasks:
+        while not task.done.wait(_WAIT_SECONDS):
+            check_may_wait()
+        task.result()
+
+
+def number_of(codec: Codec) -> int:
+    """As a layout has it."""
+    return JPEG if isinstance(codec, Jpeg) else ZSTD
+
+
+def frame_axes(codec: Codec, field: Field, name: str) -> int:
+    """How many of a field's last axes make one frame. Refuses a field that the codec cannot take."""
+    shape: Any = field.shape
+    if isinstance(codec, Zstd):
+        if arrays.is_text(field.dtype):
+            raise SignatureError(f"rc.Zstd takes numbers, but {describe(name)} is {field}")
+        return len(shape)
+    axes = 3 if len(shape) >= 3 and shape[-1] in (1, 3) else 2
+    has_other_channels = len(shape) >= 3 and axes == 2 and shape[-1] < _FEWEST_COLUMNS
+    if field.dtype != np.uint8 or len(shape) < 2 or has_other_channels or max(shape[-axes:]) > _LONGEST_JPEG_SIDE:
+        raise SignatureError(
+            f"rc.Jpeg takes uint8 images, gray or with 1 or 3 channels last, but {describe(name)} is {field}. "
+            "rc.Zstd takes any array"
+        )
+    return axes
+
+
+def encode(codec: Codec, frames: Sequence[np.ndarray] | np.ndarray) -> list[bytes]:
+    """For frames of one shape and dtype."""
+    library = library_of(type(codec))
+    blobs = [b""] * len(frames)
+
+    def encode_one(index: int) -> None:
+        frame = np.ascontiguousarray(frames[index])
+        if isinstance(codec, Zstd):
+            blobs[index] = _encode_zstd(library, frame, codec.level)
+        elif frame.shape[2:] == (3,):
+            blobs[index] = library.encode_jpeg(frame, codec.quality, "RGB", "420")
+        else:
+            blobs[index] = library.encode_jpeg(frame.reshape(*frame.shape[:2], 1), codec.quality, "GRAY", "Gray")
+
+    for_each(encode_one, len(frames), frames[0].nbytes if len(frames) else 0)
+    return blobs
+
+
+def _encode_zstd(library: Any, frame: np.ndarray, level: int) -> bytes:
+    """Differences help photos, and harm rendered scenes, so a part from the frame's middle is tried each way."""
+    if getattr(_own, "level", None) != level:
+        _own.compress = library.ZstdCompressor(level).compress
+        _own.level = level
+    compress = _own.compress
+    data = arrays.as_bytes(frame)
+    strides = [0, *sorted({stride for stride in frame.strides[-3:] if stride < len(data)})]
+    length = max(_TRIAL_BYTES, 4 * strides[-1])
+    part = data[max(len(data) - length, 0) // 2 :][:length]
+    trials = [compress(_differences(part, stride)) for stride in strides]
+    stride, coded = min(zip(strides, trials), key=lambda trial: len(trial[1]))
+    if len(part) < len(data):
+        coded = compress(_differences(data, stride))
+    return stride.to_bytes(_STRIDE_BYTES, "little") + coded
+
+
+def _differences(data: np.ndarray, stride: int) -> np.ndarray:
+    if not stride:
+        return data
+    out = data.copy()
+    out[stride:] -= data[:-stride]
+    return out
+
+
+@kernel
+def add_up(differences: ReadOnlyBytes, stride: int, out: Bytes) -> None:
+    """The inverse of `_differences`, for a positive stride and arrays of one length."""
+    for index in range(min(stride, len(out))):
+        out[index] = differences[index]
+    for start in range(stride, len(out), stride):
+        line = out.part(start, min(stride, len(out) - start))
+        before = out.after(start - stride)
+        own = differences.after(start)
+        for index in range(len(line)):
+            line[index] = (before[index] + own[index]) & 255
+
+
+def decoder(codec: int, shape: tuple[int, ...]) -> Callable[[Any, np.ndarray], None]:
+    """A function that decodes a blob into the flat bytes of one frame. It raises ValueError if the blob is not one."""
+    library = library_of(Jpeg if codec == JPEG else Zstd)
+    colors = "RGB" if shape[2:] == (3,) else "GRAY"
+
+    def decode_jpeg(blob: Any, out: np.ndarray) -> None:
+        size = library.decode_jpeg(blob, colors, buffer=out).shape[:2]
+        if size != shape[:2]:
+            raise ValueError(f"it has {size} pixels, expected {shape[:2]}")
+
+    def decode_zstd(blob: Any, out: np.ndarray) -> None:
+        if not hasattr(_own, "decompress"):
+            _own.decompress = library.ZstdDecompressor().decompress
+        stride = int.from_bytes(blob[:_STRIDE_BYTES], "little")
+        coded = blob[_STRIDE_BYTES:]
+        try:
+            if library.frame_content_size(coded) != len(out):
+                raise ValueError(f"it does not hold {len(out)} bytes")
+            data = np.frombuffer(_own.decompress(coded), np.uint8, len(out))
+        except library.ZstdError as error:
+            raise ValueError(str(error)) from None
+        if stride:
+            add_up(data, stride, out)
+        else:
+            out[:] = data
+
+    return decode_jpeg if codec == JPEG else decode_zstd
+
+
+def decode_into(out: np.ndarray, codec: int, blobs: Sequence[Any], places: np.ndarray, name: str) -> None:
+    """Fill `out`, an array of frames, with the blobs that `places` gives them. An empty blob is a frame of zeros."""
+    decode = decoder(codec, out.shape[1:])
+    frames = out.reshape(len(out), math.prod(out.shape[1:])).view(np.uint8)
+    uses: list[list[int]] = [[] for _ in blobs]
+    for row, place in enumerate(places.tolist()):
+        uses[place].append(row)
+
+    def decode_one(index: int) -> None:
+        first, *others = uses[index]
+        if len(blobs[index]):
+            decode(blobs[index], frames[first])
+        else:
+            frames[first] = 0
+        for row in others:
+            frames[row] = frames[first]
+
+    try:
+        for_each(decode_one, len(blobs), frames.shape[1])
+    except ValueError as error:
+        raise ReplayError(f"{describe(name)} holds a frame that cannot be decoded: {error}") from None
+
+
+def shape_of_jpeg(blob: Any, like: Sequence[int | None] | None, name: str) -> tuple[int, ...]:
+    """The shape of the image in a JPEG file. A signature's shape for it, `like`, says which channels to give it."""
+    try:
+        height, width, colors, _ = library_of(Jpeg).decode_jpeg_header(blob)
+    except (ValueError, TypeError, LookupError) as error:
+        raise SignatureError(f"{describe(name)} holds a value that is no JPEG file: {error}") from None
+    if like is not None and len(like) == 3 and like[2] in (1, 3):
+        return height, width, like[2]
+    return (height, width) if colors == "Gray" else (height, width, 3)
+
+
+def check_coded(codec: int, blobs: Sequence[bytes], shape: tuple[int, ...], nbytes: int, name: str) -> None:
+    """Refuse frames that came coded unless they decode, since one that does not would spoil every batch it is in."""
+    decode = decoder(codec, shape)
+    try:
+        for_each(lambda index: decode(blobs[index], np.empty(nbytes, np.uint8)), len(blobs), nbytes)
+    except (ValueError, TypeError) as error:
+        raise SignatureError(f"{describe(name)} holds a frame that does not decode to shape {shape}: {error}") from None

@@ -1,0 +1,197 @@
+"""One field of some items, on its way from blobs to a batch. It is padded, packed or decoded only at the end.
+
+A column is an array, a `Ragged`, `Rows`, or `Coded`. Each has `nbytes`, and all but the last iterate over their rows.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from replay_core.errors import InvalidInputError, ReplayError
+from replay_core.limits import MAX_BATCH_BYTES
+from replay_core.spec.arrays import STR, as_bytes, is_text
+from replay_core.spec.ragged import Ragged, offsets_of, pad
+from replay_core.spec.signature import Field
+from replay_core.spec.tree import describe
+from replay_core.storage import coding
+from replay_core.storage.blobs import join_blobs, measure_blobs
+from replay_core.storage.buffers import allocate
+from replay_core.storage.store import join
+
+Shape = tuple[int | None, ...]
+
+
+class Rows(list[Any]):
+    """An array or a `Ragged` for each row; None for a row that is yet to be read."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(row.nbytes for row in self if row is not None)
+
+
+@dataclass
+class Coded:
+    """Frames that are yet to be decoded, which must not happen under a service's lock."""
+
+    name: str
+    codec: int
+    frame: Field
+    blobs: list[memoryview]  # each distinct one once
+    places: np.ndarray  # of each frame among them, with the axes that lead to the frames
+    offsets: np.ndarray | None = None  # of the rows, if their lengths vary
+
+    @property
+    def nbytes(self) -> int:
+        shape: Any = self.frame.shape
+        return self.places.size * math.prod(shape) * self.frame.dtype.itemsize
+
+    def decode(self) -> np.ndarray | Ragged:
+        frames = new_array((self.places.size, *self.frame.shape), self.frame.dtype)
+        coding.decode_into(frames, self.codec, self.blobs, self.places.reshape(-1), self.name)
+        frames = frames.reshape(self.places.shape + frames.shape[1:])
+        return frames if self.offsets is None else Ragged(frames, self.offsets)
+
+
+def check_batch_bytes(nbytes: int) -> None:
+    if nbytes > MAX_BATCH_BYTES:
+        raise InvalidInputError(f"a batch may take {MAX_BATCH_BYTES} bytes, but this one would take {nbytes} or more")
+
+
+def new_array(shape: Any, dtype: np.dtype) -> np.ndarray:
+    """Uninitialised. Text is an array of objects."""
+    if dtype.kind in "USO":
+        check_batch_bytes(math.prod(shape) * np.dtype(object).itemsize)
+        return np.empty(shape, object)
+    nbytes = math.prod(shape) * dtype.itemsize
+    check_batch_bytes(nbytes)
+    return np.ndarray(shape, dtype, allocate(nbytes))
+
+
+def _distinct_blobs(blobs: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, list[slice], np.ndarray]:
+    """Their joined bytes, each one's part of those, and each id's place among them."""
+    distinct, places = np.unique(ids.reshape(-1), return_inverse=True)
+    lengths, data = join(blobs, distinct)
+    ends = np.cumsum(lengths).tolist()
+    return data, list(map(slice, [0, *ends], ends)), places.reshape(ids.shape)
+
+
+def read_texts(blobs: np.ndarray, ids: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    data, parts, places = _distinct_blobs(blobs, ids)
+    cells: list[Any] = list(map(data.tobytes().__getitem__, parts))
+    if dtype == STR:
+        cells = [cell.decode(errors="replace") for cell in cells]
+    texts = np.empty(len(cells), object)
+    texts[:] = cells
+    return texts[places]
+
+
+def read_coded(blobs: np.ndarray, ids: np.ndarray, codec: int, frame: Field, name: str) -> Coded:
+    data, parts, places = _distinct_blobs(blobs, ids)
+    return Coded(name, codec, frame, list(map(data.data.__getitem__, parts)), places)
+
+
+def _join_arrays(blobs: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    lengths = np.empty(ids.shape, np.int64)
+    nbytes = measure_blobs(blobs, ids.reshape(-1), lengths.reshape(-1))
+    check_batch_bytes(nbytes)
+    data = allocate(nbytes)
+    join_blobs(blobs, ids.reshape(-1), data)
+    return lengths, data
+
+
+def read_arrays(blobs: np.ndarray, ids: np.ndarray, cell: Field, entry_bytes: int) -> Ragged:
+    """Of blobs that hold only their arrays' bytes."""
+    lengths, data = _join_arrays(blobs, ids)
+    shape: Any = (len(data) // entry_bytes, *cell.shape[1:])
+    return Ragged(np.ndarray(shape, cell.dtype, data), offsets_of(lengths // entry_bytes))
+
+
+def with_shape(array: np.ndarray, shape: Shape) -> bytes:
+    """The blob that `read_shaped_arrays` reads."""
+    lengths = [length for length, wanted in zip(array.shape, shape) if wanted is None]
+    return b"".join([np.array(lengths, np.int32).data, as_bytes(array).data])
+
+
+def read_shaped_arrays(blobs: np.ndarray, ids: np.ndarray, field: Field, name: str) -> Rows:
+    """Of blobs that start with the int32 lengths of the axes that vary."""
+    sizes, data = _join_arrays(blobs, ids)
+    header = 4 * field.shape.count(None)
+    ends = np.cumsum(sizes).tolist()
+    rows = Rows()
+    try:
+        for start, end in zip([0, *ends], ends):
+            lengths = iter(data[start : start + header].view(np.uint32).tolist())
+            shape = [next(lengths, 0) if length is None else length for length in field.shape]
+            rows.append(data[start + header : end].copy().view(field.dtype).reshape(shape))
+    except ValueError as error:
+        raise ReplayError(f"{describe(name)} holds a malformed array: {error}") from None
+    return rows
+
+
+def padded(column: Any, field: Field) -> np.ndarray:
+    """One array, with zeros or empty text up to the largest length on each axis."""
+    blank = field.dtype.type().item() if is_text(field.dtype) else 0
+    if isinstance(column, np.ndarray):
+        return column
+    if isinstance(column, Ragged):
+        return pad(column, None, blank, new_array)
+    rows = [padded(row, field) for row in column]
+    shapes = {row.shape for row in rows}
+    out = new_array((len(rows), *(max(axis) for axis in zip(*shapes))), field.dtype)
+    if len(shapes) > 1:
+        out[...] = blank
+    for index, row in enumerate(rows):
+        window: Any = (index, *map(slice, row.shape))
+        out[window] = row
+    return out
+
+
+def packed(column: Any, shape: Shape, dtype: np.dtype) -> np.ndarray | Ragged:
+    """With a level of `Ragged` for each None in `shape`, which is one row's."""
+    if not isinstance(column, list) and column.shape[1:] == shape:
+        return column
+    rows = list(column)
+    if None not in shape:
+        return _filled(np.stack, rows, (len(rows), *shape), dtype)
+    axis = shape.index(None)
+    lead: Any = (len(rows), *shape[:axis])
+    entry = shape[axis + 1 :]
+    for _ in range(axis):
+        rows = list(itertools.chain.from_iterable(rows))
+    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+    if None in entry:
+        values = packed(list(itertools.chain.from_iterable(rows)), entry, dtype)
+    else:
+        values = _filled(np.concatenate, rows, (int(lengths.sum()), *entry), dtype)
+    return Ragged(values, offsets_of(lengths.reshape(lead)))
+
+
+def _filled(combine: Any, rows: Sequence[np.ndarray], shape: Shape, dtype: np.dtype) -> np.ndarray:
+    out = new_array(shape, dtype)
+    if out.size:
+        combine(rows, out=out)
+    return out
+
+
+def rows_of(column: Any) -> list[Any]:
+    """A row of one number or one text is an array too."""
+    if isinstance(column, np.ndarray) and column.ndim == 1:
+        return [column[index, ...] for index in range(len(column))]
+    return list(column)
+
+
+def shapes_in(column: Any) -> set[tuple[int, ...]]:
+    """Of its rows. One that is ragged itself counts with the shapes of its parts."""
+    if isinstance(column, np.ndarray):
+        return {column.shape[1:]}
+    shapes = set()
+    for row in column:
+        if isinstance(row, Ragged):
+            shapes |= {(len(row), *shape) for shape in shapes_in(row)}
+        else:
+            shapes.add(row.shape)
+    return shapes

@@ -1,0 +1,162 @@
+"""Items that share nothing, as `insert` makes them: their layout, and packing them from columns."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replay_core.errors import InvalidInputError
+from replay_core.limits import MAX_ITEM_BYTES
+from replay_core.spec import arrays, tree
+from replay_core.spec.compression import Codec
+from replay_core.spec.ragged import Ragged
+from replay_core.spec.signature import Field, Signature
+from replay_core.storage import coding, columns
+from replay_core.storage.buffers import allocate
+from replay_core.storage.layout import ARRAY, INLINE, RAW, TEXT, Layout, LayoutBuilder, Place, entry_bytes_of, nbytes_of
+from replay_core.storage.packed import NO_INT32, ItemView, PackedItems, pack
+from replay_core.storage.packed_kernels import interleave
+from replay_core.storage.reading import read
+
+
+def flat_layout(signature: Signature, codecs: Sequence[Codec | None] = (), has_arrays: bool = True) -> Layout:
+    """Plain numbers lie inline. Each text, coded frame and varying array is a blob.
+
+    Without `has_arrays`, for an older service, each entry of a varying array is a blob instead.
+    """
+    builder = LayoutBuilder()
+    for field, name, codec in itertools.zip_longest(signature.fields, signature.names, codecs):
+        axes = 0 if codec is None else coding.frame_axes(codec, field, name)
+        if codec is not None and nbytes_of(field):
+            frame = Field(field.shape[len(field.shape) - axes :], field.dtype)
+            builder.add_track(field, coding.number_of(codec), axes, nbytes_of(frame))
+        elif arrays.is_text(field.dtype):
+            builder.add_track(field, TEXT, 0, 0)
+        elif None not in field.shape:
+            builder.add_inline(field)
+        elif has_arrays:
+            builder.add_track(field, ARRAY, len(field.shape), entry_bytes_of(field) or 1)
+        else:
+            builder.add_track(field, RAW, 0, nbytes_of(field))
+    return builder.build(signature.node)
+
+
+class _Pieces(NamedTuple):
+    """Packed items, before their shared blobs are joined with the heads."""
+
+    lengths: list[np.ndarray]
+    data: list[np.ndarray]
+    head_lengths: np.ndarray
+    heads: np.ndarray
+
+
+def pack_columns(layout: Layout, fields: Sequence[Any]) -> PackedItems:
+    """`layout` is a `flat_layout`.
+
+    A field that is stored as whole blobs comes as an array of texts or of `bytes`. It comes as a `Ragged` if it lies
+    on a varying track, or its blobs hold just the arrays' bytes.
+    """
+    count = len(fields[0])
+    if layout.tracks:
+        return _joined((layout,), NO_INT32, [_pack_pieces(layout, fields, 1)])
+    heads = allocate(count * layout.inline)
+    for column, place, spec in zip(fields, layout.places, layout.signature.fields):
+        interleave(arrays.as_bytes(column.astype(spec.dtype, copy=False)), count, place.offset, layout.inline, heads)
+    return PackedItems((layout,), NO_INT32, count, np.full(count, layout.inline, np.int32), heads, NO_INT32)
+
+
+def _pack_pieces(layout: Layout, fields: Sequence[Any], first_ref: int) -> _Pieces:
+    count = len(fields[0])
+    head_bytes = layout.refs_start + 4 * sum(refs for refs in layout.tracks if refs > 0)
+    heads = allocate(count * head_bytes)
+    all_lengths = []
+    all_data = []
+    refs_of_tracks = []
+    for column, place, spec, name in zip(fields, layout.places, layout.signature.fields, layout.signature.names):
+        if place.track == INLINE:
+            interleave(arrays.as_bytes(column.astype(spec.dtype, copy=False)), count, place.offset, head_bytes, heads)
+            continue
+        lengths, data = _blobs_of(column, place, name)
+        if len(data) > MAX_ITEM_BYTES and lengths.max() > MAX_ITEM_BYTES:
+            raise InvalidInputError(f"{tree.describe(name)} holds a value of more than {MAX_ITEM_BYTES} bytes")
+        all_lengths.append(lengths)
+        all_data.append(data)
+        refs_of_tracks.append(np.arange(first_ref, first_ref + len(lengths), dtype=np.int32))
+        first_ref += len(lengths)
+    if layout.on_varying_tracks:
+        inline = heads.reshape(count, head_bytes)[:, : layout.inline]
+        return _Pieces(all_lengths, all_data, *_varying_heads(layout, fields, inline, refs_of_tracks))
+    offset = layout.refs_start
+    for refs, width in zip(refs_of_tracks, layout.tracks):
+        interleave(refs.view(np.uint8), count, offset, head_bytes, heads)
+        offset += 4 * width
+    return _Pieces(all_lengths, all_data, np.full(count, head_bytes, np.int32), heads)
+
+
+def _blobs_of(column: Any, place: Place, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """Their lengths and their joined bytes."""
+    if not isinstance(column, Ragged):
+        return arrays.encode_text(column, name)
+    if place.codec == TEXT:
+        return arrays.encode_text(column.values, name)
+    if place.codec == ARRAY:
+        return column.lengths * place.size, arrays.as_bytes(column.values)
+    return np.full(len(column.values), place.size), arrays.as_bytes(column.values)
+
+
+def _varying_heads(
+    layout: Layout, fields: Sequence[Any], inline: np.ndarray, refs_of_tracks: list[np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The lengths and the joined bytes of the heads."""
+    count = len(inline)
+    counts = [np.full(count, refs) for refs in layout.tracks]
+    varying = []
+    for index in layout.on_varying_tracks:
+        varying.append(fields[index].lengths * layout.steps[index])
+        counts[layout.places[index].track] = varying[-1]
+    items = np.arange(count)
+    owners = np.concatenate([*[items] * len(varying), *(np.repeat(items, each) for each in counts)])
+    words = np.concatenate([*varying, *refs_of_tracks], dtype=np.int32)[np.argsort(owners, kind="stable")]
+    parts = np.stack([np.full(count, layout.inline), 4 * np.bincount(owners, minlength=count)], axis=1)
+    is_word = np.repeat(np.tile([False, True], count), parts.reshape(-1))
+    heads = np.empty(len(is_word), np.uint8)
+    heads[is_word] = words.view(np.uint8)
+    heads[~is_word] = inline.reshape(-1)
+    return parts.sum(1), heads
+
+
+def _joined(layouts: Sequence[Layout], layout_of: np.ndarray, runs: Sequence[_Pieces]) -> PackedItems:
+    head_lengths = [run.head_lengths for run in runs]
+    lengths = np.concatenate([*(each for run in runs for each in run.lengths), *head_lengths], dtype=np.int32)
+    parts = [*(each for run in runs for each in run.data), *(run.heads for run in runs)]
+    data = np.concatenate(parts, out=allocate(sum(map(len, parts))))
+    return PackedItems(layouts, layout_of, sum(map(len, head_lengths)), lengths, data)
+
+
+def pack_for_older(view: ItemView) -> PackedItems:
+    """`pack`, for a client that knows no codec after TEXT. Such items go decoded, with a layout for each shape."""
+    if all(layout.newest_codec <= TEXT for layout in view.layouts):
+        return pack(view)
+    count = len(view.heads)
+    layouts: dict[Any, tuple[int, Layout]] = {}
+    items: list[Any] = [None] * count
+    for block in read(view):
+        signature = block.signature
+        rows = range(count) if block.rows is None else block.rows.tolist()
+        for row, *leaves in zip(rows, *map(columns.rows_of, block.decoded().arrays)):
+            leaves = [columns.padded(leaf, field)[None] for leaf, field in zip(leaves, signature.fields)]
+            key = (signature, *(leaf.shape for leaf in leaves))
+            if key not in layouts:
+                fields = [Field(leaf.shape[1:], field.dtype) for leaf, field in zip(leaves, signature.fields)]
+                layouts[key] = len(layouts), flat_layout(Signature(signature.node, fields))
+            items[row] = (*layouts[key], leaves)
+    if not items:
+        return PackedItems((), NO_INT32, 0, NO_INT32, np.empty(0, np.uint8))
+    runs = []
+    first_ref = 1
+    for _, layout, leaves in items:
+        runs.append(_pack_pieces(layout, leaves, first_ref))
+        first_ref += sum(layout.tracks)
+    layout_of = np.array([number for number, _, _ in items], np.int32)
+    return _joined([layout for _, layout in layouts.values()], layout_of, runs)
