@@ -228,6 +228,7 @@ def connect(
     *,
     token: str | None = None,
     tls: bool | str | os.PathLike[str] = False,
+    transport: str = "auto",
     same_host: bool = True,
     connect_timeout: float | None = 60.0,
     on_shard_down: str = "warn",
@@ -237,7 +238,9 @@ def connect(
     Args:
         address: "host:port", or a function that returns it and is asked again at each reconnection.
         tls: True to trust the system's authorities, or the path of a PEM file of those to trust.
-        same_host: Use the server's Unix socket if it is on this host. False keeps to gRPC.
+        transport: "auto" takes the fastest way that works: the server's Unix socket if it is on this host, else a
+            direct TCP connection, else gRPC. "tcp" and "grpc" force one.
+        same_host: False is the same as `transport="grpc"`.
         connect_timeout: How long a call without a timeout of its own waits for a server that is away.
         on_shard_down: "warn" goes on over the other shards; "raise" makes the call wait for it and then fail.
     """
@@ -245,6 +248,8 @@ def connect(
     from replay_core.client.remote.sessions import Access, Endpoint
 
     options: dict[str, Any] = {"token": token, "tls": tls, "same_host": same_host, "connect_timeout": connect_timeout}
+    if transport != "auto":  # left out otherwise, so that an earlier release can unpickle the client
+        options["transport"] = transport
     access = Access(**options)
     if on_shard_down not in ("warn", "raise"):
         raise InvalidInputError(f"on_shard_down must be 'warn' or 'raise', got {on_shard_down!r}")

@@ -15,6 +15,27 @@ LEAK_CHECKED = {"core", "writers", "jit", "cli", "steps", "ops", "shards"}
 LEAKS_FAIL = pytest.mark.filterwarnings(
     "error::ResourceWarning", r"error:(?s).*ResourceWarning:pytest.PytestUnraisableExceptionWarning"
 )
+# Direct TCP shares its framing with the same-host socket, so in these files it runs in the socket's place.
+OVER_TCP = {"test_leases.py", "test_limiters.py", "test_containers.py", "test_step_tables.py", "test_trajectory.py"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--tcp", action="store_true", help="serve over direct TCP, as if no client were on the same host")
+
+
+def pytest_generate_tests(metafunc):
+    quick = "tcp" if metafunc.definition.path.name in OVER_TCP else "socket"
+    for fixture, kinds in (("serve", ["embedded", "grpc", quick]), ("serve_both", ["embedded", "grpc"])):
+        if fixture in metafunc.fixturenames:
+            metafunc.parametrize(fixture, ["tcp"] if metafunc.config.getoption("tcp") else kinds, indirect=True)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def without_the_same_host_socket(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("tcp"):
+            patch.setattr("replay_core.client.remote.sessions.HAS_SAME_HOST", False)
+        yield
 
 
 def pytest_sessionstart():
@@ -82,16 +103,17 @@ class Services:
         return client if client.address is None else self._connect(client.address)
 
     def _connect(self, address):
-        return self._stack.enter_context(rc.connect(address, same_host=self.kind == "socket", connect_timeout=20))
+        transport = "auto" if self.kind == "socket" else self.kind
+        return self._stack.enter_context(rc.connect(address, transport=transport, connect_timeout=20))
 
 
-@pytest.fixture(params=["embedded", "grpc", "socket"])
+@pytest.fixture
 def serve(request):
     with contextlib.ExitStack() as stack:
         yield Services(request.param, stack)
 
 
-@pytest.fixture(params=["embedded", "grpc"])
+@pytest.fixture
 def serve_both(request):
     """For slow tests of code that lies above the transport."""
     with contextlib.ExitStack() as stack:

@@ -21,6 +21,8 @@ _MAX_BYTES = 2**22
 SERVER_KEYS: dict[str, type] = {
     "host": str,
     "port": int,
+    "tcp": bool,
+    "tcp_port": int,
     "metrics_port": int,
     "token_file": Path,
     "allow_unauthenticated": bool,

@@ -40,6 +40,8 @@ def add_commands(add: AddCommand) -> None:
     flag = parser.add_argument_group("the server; these overrule CONFIG").add_argument
     flag("--host", help="where to listen (default: 127.0.0.1); beyond loopback it needs a token")
     flag("--port", type=int, help="default: a free one")
+    flag("--tcp-port", type=int, metavar="PORT", help="for clients' faster direct connections (default: a free one)")
+    flag("--no-tcp", dest="tcp", action="store_false", default=None, help="offer no direct connections")
     flag("--metrics-port", type=int, metavar="PORT", help="serve Prometheus metrics on this port")
     flag("--token-file", type=Path, metavar="FILE", help=TOKEN_HELP)
     flag("--allow-unauthenticated", action="store_true", default=None, help="listen beyond loopback with no token")

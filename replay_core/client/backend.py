@@ -100,6 +100,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def fetch(self, table: str, keys: np.ndarray, deadline: Deadline, view: str = "") -> SampleResult: ...
 
+    def fetch_data(self, table: str, keys: np.ndarray, deadline: Deadline, view: str = "") -> SampleResult:
+        """`fetch`, for a caller that has no use for probabilities and sizes."""
+        return self.fetch(table, keys, deadline, view)
+
     @abc.abstractmethod
     def keys(self, table: str, deadline: Deadline, view: str = "") -> np.ndarray: ...
 

@@ -78,6 +78,12 @@ class Report(NamedTuple):
     failed: list[int]
 
 
+class OpenDraw(NamedTuple):
+    number: int
+    handover: Handover
+    undo: Callable[[], object]
+
+
 class HandoverLog:
     """The draws from one engine whose outcome it has yet to hear. Every change is one step, so it needs no lock."""
 
@@ -90,24 +96,37 @@ class HandoverLog:
         self, handover: Handover, draw: Callable[[int], list[SampleResult] | Blocked], send_report: Callable[[], object]
     ) -> list[SampleResult] | Blocked:
         """Call `draw` with a new number. If the hand-over fails, `send_report` is to tell the engine at once."""
+        begun = self.begin(handover, send_report)
+        try:
+            result = draw(begun.number)
+        except UnavailableError:
+            self.note_unreachable(begun)
+            raise
+        self.note_result(begun, result)
+        return result
+
+    def begin(self, handover: Handover, send_report: Callable[[], object]) -> OpenDraw:
+        """`draw` in parts, for a caller that does other things while the request is out."""
         number = next(self._numbers)
         undo = functools.partial(self._fail, number, send_report)
         handover.on_failure(undo)
         if handover.failed:  # a thread that calls a shard can outlive its caller
             raise ClosedError("the draw was given up")
-        try:
-            result = draw(number)
-        except UnavailableError:  # no use in trying now: the report rides with a later call
-            self._failed[number] = None
-            handover.withdraw(undo)
-            raise
+        return OpenDraw(number, handover, undo)
+
+    def note_unreachable(self, draw: OpenDraw) -> None:
+        """No use in trying now: the report rides with a later call."""
+        self._failed[draw.number] = None
+        draw.handover.withdraw(draw.undo)
+
+    def note_result(self, draw: OpenDraw, result: list[SampleResult] | Blocked) -> None:
+        number, handover, undo = draw
         if isinstance(result, Blocked) or not any(part.can_undo for part in result):
             handover.withdraw(undo)
         else:
             self._drawn[number] = handover
             if handover.failed:
                 self._drawn.pop(number, None)
-        return result
 
     def _fail(self, number: int, send_report: Callable[[], object]) -> None:
         self._failed[number] = None

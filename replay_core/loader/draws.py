@@ -139,7 +139,7 @@ def _fetch(
     held = {}
     timeout = min(client.backend.connect_timeout or _FETCH_SECONDS, _FETCH_SECONDS)
     for table, (keys, stamp) in candidates.items():
-        drawn = client.backend.fetch(table, keys, client.begin("read-ahead", timeout, cancelled), view)
+        drawn = client.backend.fetch_data(table, keys, client.begin("read-ahead", timeout, cancelled), view)
         rows = mix.rows[table]
         if drawn.places is not None:  # also those of a shard that is down: it must not pass for held when it is back
             found = np.zeros_like(keys)

@@ -52,7 +52,7 @@ class FieldValues(NamedTuple):
     values: np.ndarray
     mask: np.ndarray | None = None  # of a window's places as they were drawn: bool [keys, places]
 
-    def select(self, rows: np.ndarray) -> "FieldValues":
+    def select(self, rows: slice | np.ndarray) -> "FieldValues":
         return FieldValues(self.name, self.values[rows], None if self.mask is None else self.mask[rows])
 
 
@@ -66,9 +66,9 @@ class Update(NamedTuple):
     fields: tuple[FieldValues, ...] = ()  # to write
     view: str = ""  # that gives the fields their shape
 
-    def select(self, rows: np.ndarray) -> "Update":
+    def select(self, rows: slice | np.ndarray) -> "Update":
         priorities = self.priorities[rows] if len(self.priorities) else self.priorities
-        fields = tuple(field.select(rows) for field in self.fields)
+        fields = tuple(field.select(rows) for field in self.fields) if self.fields else ()
         return Update(self.table, self.keys[rows], priorities, self.action, fields, self.view)
 
 

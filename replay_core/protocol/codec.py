@@ -8,13 +8,25 @@ import numpy as np
 from replay_core import errors
 from replay_core.errors import InvalidInputError, ReplayError
 from replay_core.limits import MAX_BATCH_ROWS, MAX_LAYOUTS, check_float
-from replay_core.protocol.calls import Action, Candidates, FieldValues, SampleRequest, SampleResult, Update
+from replay_core.protocol.calls import (
+    NO_ENDS,
+    NO_PRIORITIES,
+    Action,
+    Admission,
+    Candidates,
+    FieldValues,
+    SampleRequest,
+    SampleResult,
+    Update,
+    Write,
+)
 from replay_core.spec.arrays import as_bytes, dtype_from_name, dtype_name, is_text
 from replay_core.spec.keys import check_priorities
 from replay_core.storage.layout import parse_layout
-from replay_core.storage.packed import NO_INT32, PackedItems
+from replay_core.storage.packed import NO_INT32, EpisodeEnd, PackedItems
 
 Message = Any
+_ADMISSIONS = tuple(Admission)
 _MAX_ENTRIES = 2**16  # tables or updates in one request
 
 
@@ -63,6 +75,39 @@ def get_packed(message: Message, payload: np.ndarray) -> PackedItems:
         get_array(message.lengths, np.int32),
         payload[: message.data_size],
         get_array(names, np.int32) if names else NO_INT32,
+    )
+
+
+def put_write(message: Message, write: Write) -> list[np.ndarray]:
+    """Returns the payload."""
+    message.table = write.table
+    if write.admission:
+        message.admission = write.admission
+    if len(write.priorities):
+        message.priorities = write.priorities.tobytes()
+    if len(write.drop):
+        message.drop = write.drop.tobytes()
+    if len(write.ends):
+        message.ends = write.ends.tobytes()
+    if write.packed is None:
+        return []
+    put_packed(message.parcel, write.packed)
+    return [write.packed.data]
+
+
+def get_write(message: Message, payload: np.ndarray) -> Write:
+    if message.admission >= len(_ADMISSIONS):
+        raise InvalidInputError(f"unknown admission {message.admission}")
+    priorities = message.priorities
+    drop = message.drop
+    ends = message.ends
+    return Write(
+        message.table,
+        get_packed(message.parcel, payload) if message.HasField("parcel") else None,
+        get_array(priorities, np.float64) if priorities else NO_PRIORITIES,
+        _ADMISSIONS[message.admission],
+        get_array(drop, np.int32) if drop else NO_INT32,
+        get_array(ends, EpisodeEnd.dtype) if ends else NO_ENDS,
     )
 
 

@@ -45,11 +45,29 @@ def channel_credentials(tls: bool | PathLike) -> Any:
     """What a client trusts, for the `tls` option of `connect`. None means no TLS."""
     if tls is False:
         return None
-    if tls is True:
-        paths = ssl.get_default_verify_paths()
-        roots = _system_roots(paths.cafile, paths.capath, os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"))
-        return grpc.ssl_channel_credentials(roots or None)
-    return grpc.ssl_channel_credentials(read_pem("tls", tls))
+    return grpc.ssl_channel_credentials(_roots(tls) or None)
+
+
+def client_context(tls: bool | PathLike) -> ssl.SSLContext:
+    """The same trust, for direct TCP."""
+    return _context_of(_roots(tls))
+
+
+@functools.lru_cache(maxsize=4)
+def _context_of(roots: bytes) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    for match in CERTIFICATE.finditer(roots):
+        with contextlib.suppress(ssl.SSLError, ValueError):  # gRPC too passes over one that it cannot read
+            context.load_verify_locations(cadata=match[0].decode())
+    return context
+
+
+def _roots(tls: bool | PathLike) -> bytes:
+    if not isinstance(tls, bool):
+        return read_pem("tls", tls)
+    paths = ssl.get_default_verify_paths()
+    return _system_roots(paths.cafile, paths.capath, os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"))
 
 
 @functools.lru_cache(maxsize=1)

@@ -12,45 +12,30 @@ import os
 import socket
 import struct
 import sys
-import time
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from replay_core.errors import InvalidInputError
-from replay_core.protocol.framing import Payload, new_buffer
+from replay_core.protocol.channel import NO_PAYLOAD, SIZES, Channel, Watch
+from replay_core.protocol.framing import Payload
 from replay_core.protocol.shared_memory import create_memory_file, is_safe_to_map
 
-Idle = Callable[[bool], None]  # called, with whether bytes moved, whenever the socket's timeout passes; may raise
 HAS_SAME_HOST = sys.platform == "linux"
 SHARED_FROM = 2**17
 SHARED_BYTES = 2**26
-_SIZES = struct.Struct("<QQ")
 _IS_SHARED = 1 << 63  # in the payload's size
-_FIRST_READ = 2**16
 _BUFFER_BYTES = 2**22
-_UNMAPPED = np.empty(0, np.uint8)
-# Waking a sleeping process costs more than most requests do. So an end whose peer has been quick polls instead.
-_POLL_NS = 1_000_000
 
 
-class Channel:
-    """Peers take turns, so a read never runs into the next message."""
-
-    _polling_until = 0  # one thread of a process polls at a time; unlike a lock, a time runs out after an interrupt
+class SameHostChannel(Channel):
+    """On the client, a payload lasts only until the next message is sent."""
 
     def __init__(self, connection: socket.socket) -> None:
-        from replay_core.protocol.polling import poll_until
-
-        self.socket = connection
-        self._poll_until = poll_until
+        super().__init__(connection)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
         self._file: Any = None  # the memory file: the client's until it is sent, and then the server's
-        self._is_offering = False
         self._shared: np.ndarray | None = None  # the client's view of it
-        self._outbox = _UNMAPPED  # the server's, as large as its replies have needed
-        self._was_quick = False
+        self._outbox = NO_PAYLOAD  # the server's, as large as its replies have needed
 
     def offer_memory(self) -> None:
         """For the client, before its first message. Where that is not allowed, everything goes over the socket."""
@@ -58,7 +43,6 @@ class Channel:
             file = create_memory_file(SHARED_BYTES)
             self._shared = np.frombuffer(mmap.mmap(file.fileno(), SHARED_BYTES, prot=mmap.PROT_READ), np.uint8)
             self._file = file
-            self._is_offering = True
 
     def accept_memory(self) -> None:
         """For the server, before it reads the first message."""
@@ -70,95 +54,46 @@ class Channel:
                 else:
                     os.close(descriptor)
 
-    def _share(self, payload: Payload, size: int) -> None:
+    def send(self, message: bytes, payload: Payload, watch: Watch) -> None:
+        if self._file is not None:
+            size = sum(map(len, payload))
+            if self._shared is not None:
+                self._send_with_file(b"".join([SIZES.pack(len(message), size), message, *payload]), watch)  # type: ignore[list-item]
+                return
+            if SHARED_FROM <= size <= SHARED_BYTES and self._share(payload, size):
+                self._write(SIZES.pack(len(message), size | _IS_SHARED) + message, watch)
+                return
+        super().send(message, payload, watch)
+
+    def _send_with_file(self, data: bytes, watch: Watch) -> None:
+        """The socket is new, so it has room for some bytes."""
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", self._file.fileno()))
+        sent = self.socket.sendmsg([data], [rights], socket.MSG_NOSIGNAL)
+        self.close_file()
+        self._write(data[sent:], watch)
+
+    def _share(self, payload: Payload, size: int) -> bool:
         if size > len(self._outbox):
             room = min(size + size // 4, SHARED_BYTES)
-            os.posix_fallocate(self._file.fileno(), 0, room)  # a lack of memory is then an error, not a SIGBUS
-            self._outbox = np.frombuffer(mmap.mmap(self._file.fileno(), room), np.uint8)
+            try:
+                os.posix_fallocate(self._file.fileno(), 0, room)  # a lack of memory is then an error, not a SIGBUS
+                self._outbox = np.frombuffer(mmap.mmap(self._file.fileno(), room), np.uint8)
+            except OSError:
+                return False
         np.concatenate(payload, out=self._outbox[:size])
+        return True
 
-    def send(self, message: bytes, payload: Payload, idle: Idle) -> None:
-        size = sum(map(len, payload))
-        ancillary = []
-        if self._is_offering:
-            ancillary.append((socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", self._file.fileno())))
-        elif self._file is not None and SHARED_FROM <= size <= SHARED_BYTES:
-            with contextlib.suppress(OSError):
-                self._share(payload, size)
-                size |= _IS_SHARED
-                payload = ()
-        parts: list[Any] = [_SIZES.pack(len(message), size), message, *payload]
-        left = sum(map(len, parts))
-        while True:
-            try:
-                sent = self.socket.sendmsg(parts, ancillary, socket.MSG_NOSIGNAL)
-            except BlockingIOError:
-                sent = 0
-            if sent and ancillary:
-                self.close_file()
-                ancillary = []
-            left -= sent
-            if not left:
-                return
-            idle(sent > 0)
-            while sent >= len(parts[0]):
-                sent -= len(parts.pop(0))
-            parts[0] = memoryview(parts[0])[sent:]
-
-    def receive(self, limit: int, idle: Idle) -> tuple[bytes, np.ndarray]:
-        """A message and its payload. On the client, the payload lasts only until the next message is sent."""
-        now = time.monotonic_ns()
-        deadline = now + _POLL_NS
-        if self._was_quick and now >= Channel._polling_until:
-            Channel._polling_until = deadline
-            self._poll_until(self.socket.fileno(), deadline)
-            Channel._polling_until = 0
-        start = b""
-        while len(start) < _SIZES.size:
-            start += self._read(idle, self.socket.recv, _FIRST_READ)
-        self._was_quick = time.monotonic_ns() < deadline
-        size, payload_size = _SIZES.unpack_from(start)
-        shared = None
-        if self._shared is not None and _IS_SHARED <= payload_size <= _IS_SHARED + SHARED_BYTES:
-            shared = self._shared[: payload_size - _IS_SHARED]
-            payload_size = 0
-        filled = len(start) - _SIZES.size
-        if filled == size + payload_size <= limit:
-            end = _SIZES.size + size
-            return start[_SIZES.size : end], np.frombuffer(start, np.uint8)[end:] if shared is None else shared
-        buffer = new_buffer(size, payload_size, limit)
-        if filled > len(buffer):
-            raise InvalidInputError("malformed message: more bytes came than it announced")
-        view = buffer.data
-        view[:filled] = start[_SIZES.size :]
-        while filled < len(buffer):
-            filled += self._read(idle, self.socket.recv_into, view[filled:], 0, socket.MSG_WAITALL)
-            if filled < len(buffer):
-                idle(True)
-        return buffer[:size].tobytes(), buffer[size:] if shared is None else shared
-
-    @staticmethod
-    def _read(idle: Idle, read: Callable[..., Any], *arguments: Any) -> Any:
-        while True:
-            try:
-                result = read(*arguments)
-            except BlockingIOError:
-                idle(False)
-                continue
-            if not result:
-                raise ConnectionResetError("the peer closed the connection")
-            return result
+    def _receive_rest(
+        self, start: bytes, size: int, payload_size: int, limit: int, watch: Watch
+    ) -> tuple[bytes, np.ndarray]:
+        if self._shared is None or not _IS_SHARED <= payload_size <= _IS_SHARED + SHARED_BYTES:
+            return super()._receive_rest(start, size, payload_size, limit, watch)
+        message, _ = super()._receive_rest(start, size, 0, limit, watch)
+        return message, self._shared[: payload_size - _IS_SHARED]
 
     def close_file(self) -> None:
         file = self._file
-        self._is_offering = False
         self._file = None
-        self._outbox = _UNMAPPED
+        self._outbox = NO_PAYLOAD
         if file is not None:
             file.close()
-
-
-def shut(connection: socket.socket) -> None:
-    """End a connection even if a forked child has a copy of it, and wake whoever reads from it."""
-    with contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)

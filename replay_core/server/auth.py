@@ -33,11 +33,21 @@ class TokenChecker:
     def accepts(self, token: str, peer: str) -> bool:
         if self._digest is None or hmac.compare_digest(_digest(token), self._digest):
             return True
+        self._note_refusal(peer)
+        return False
+
+    def accepts_proof(self, given: str, expected: str, peer: str) -> bool:
+        """For direct TCP, where a proof stands for the token."""
+        if hmac.compare_digest(_digest(given), _digest(expected)):
+            return True
+        self._note_refusal(peer)
+        return False
+
+    def _note_refusal(self, peer: str) -> None:
         self.refusals += 1
         if time.monotonic() - self._noticed >= _SECONDS_BETWEEN_NOTICES:
             self._noticed = time.monotonic()
             log.warning("refused %s for a wrong or missing token (%d refusals so far)", peer, self.refusals)
-        return False
 
     def accepts_header(self, authorization: str, peer: str) -> bool:
         scheme, _, token = authorization.partition(" ")

@@ -6,13 +6,15 @@ Left to itself, gRPC is content with any one of a name's addresses, so two serve
 
 import contextlib
 import errno
+import functools
 import ipaddress
 import socket
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from replay_core.errors import InvalidInputError
 
+Bound = TypeVar("Bound")
 _ATTEMPTS = 10  # at a port that is free on every address
 
 
@@ -22,13 +24,22 @@ def join(host: str, port: int) -> str:
 
 def listen(new_server: Callable[[], Any], host: str, port: int, credentials: Any) -> tuple[Any, int]:
     """A gRPC server that is bound but not started, and its port. Without `credentials`, it speaks no TLS."""
+    return _on_all_addresses(functools.partial(_bind_grpc, new_server, credentials), host, port)
+
+
+def bind_tcp(host: str, port: int, grpc_port: int) -> list[socket.socket]:
+    """A socket for each of the host's addresses, all on one port, which is not the one that gRPC is about to take."""
+    return _on_all_addresses(functools.partial(_bind_sockets, grpc_port), host, port)
+
+
+def _on_all_addresses(bind: Callable[[list[str], int], Bound], host: str, port: int) -> Bound:
     try:
         addresses = _own_addresses(host)
         if port == 0:
             for _ in range(_ATTEMPTS - 1):
                 with contextlib.suppress(OSError):
-                    return _bind(new_server, addresses, 0, credentials)
-        return _bind(new_server, addresses, port, credentials)
+                    return bind(addresses, 0)
+        return bind(addresses, port)
     except (OSError, UnicodeError) as error:
         raise InvalidInputError(f"cannot listen on {join(host, port)}: {_explain(error)}") from None
 
@@ -65,15 +76,31 @@ def _is_own(address: str) -> bool:
 
 def _probe(address: str, port: int) -> int:
     """Raise the reason, which gRPC would not give, if the port cannot be had. For 0, return one that can."""
+    with _open(address, port) as probe:
+        return int(probe.getsockname()[1])
+
+
+def _open(address: str, port: int) -> socket.socket:
     has_ipv6 = socket.has_dualstack_ipv6()
     if address == "::" and not has_ipv6:
         address = "0.0.0.0"
     family, _, _, _, place = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
-    with socket.create_server(place, family=family, dualstack_ipv6=has_ipv6 and family == socket.AF_INET6) as probe:
-        return int(probe.getsockname()[1])
+    return socket.create_server(place, family=family, dualstack_ipv6=has_ipv6 and family == socket.AF_INET6)
 
 
-def _bind(new_server: Callable[[], Any], addresses: list[str], port: int, credentials: Any) -> tuple[Any, int]:
+def _bind_sockets(grpc_port: int, addresses: list[str], port: int) -> list[socket.socket]:
+    sockets = []
+    with contextlib.ExitStack() as undo:
+        for address in addresses:
+            sockets.append(undo.enter_context(_open(address, port)))
+            port = sockets[0].getsockname()[1]
+        if port == grpc_port:
+            raise OSError("tcp_port must differ from port")
+        undo.pop_all()
+    return sockets
+
+
+def _bind_grpc(new_server: Callable[[], Any], credentials: Any, addresses: list[str], port: int) -> tuple[Any, int]:
     for address in addresses:
         port = _probe(address, port)
     server = new_server()

@@ -4,6 +4,7 @@ import _thread
 import contextlib
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent import futures
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from replay_core.errors import log
 from replay_core.sync import Flag
 
+MAX_CONNECTIONS = 4096  # of each kind
 RETRY_SECONDS = 0.25
 _ATTEMPTS_BETWEEN_NOTICES = 40
 
@@ -50,6 +52,20 @@ def start_connection(work: Callable[[], object], stopped: Flag) -> bool:
     except IndexError:
         return True
     return False
+
+
+def keep_running(step: Callable[[], None], stopped: Flag) -> None:
+    """Repeat a listener's step. A lack of memory, threads or descriptors may pass, so none of them ends it."""
+    while not stopped.is_set():
+        try:
+            step()
+        except Exception as error:
+            try:
+                time.sleep(2 * RETRY_SECONDS)
+                if not stopped.is_set():
+                    log.warning("cannot take connections for now: %r", error)
+            except MemoryError:
+                continue
 
 
 class CallQueue(futures.Executor):

@@ -1,16 +1,13 @@
-"""The two ways into a service: gRPC, and a socket for clients on the same host.
+"""The way into a service that every client takes first: gRPC.
 
 Each connection has a thread of its own, so blocked callers never starve the others.
 """
 
 import contextlib
 import functools
-import secrets
-import socket
 import threading
-import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from replay_core.errors import ClosedError, InvalidInputError, log
@@ -18,19 +15,15 @@ from replay_core.limits import MAX_MESSAGE_BYTES
 from replay_core.protocol import framing
 from replay_core.protocol.credentials import REFUSED_TOKEN
 from replay_core.protocol.runtime import OPTIONS, claim_grpc, grpc
-from replay_core.protocol.same_host import Channel, shut
 from replay_core.protocol.schema import SERVICE
 from replay_core.server import binding
 from replay_core.server.auth import Identity, TokenChecker
-from replay_core.server.connection_threads import RETRY_SECONDS, CallQueue, start_connection
+from replay_core.server.connection_threads import MAX_CONNECTIONS, RETRY_SECONDS, CallQueue, keep_running
 from replay_core.server.health import health_handler
 from replay_core.server.service import Connection, Service, refusal
 from replay_core.sync import Flag
 from replay_core.threads import NoThreadError, start_thread
 
-MAX_CONNECTIONS = 4096
-_MAX_HELLO_BYTES = 2**14
-_HELLO_SECONDS = 10.0
 _GOODBYE_SECONDS = 1.0  # for clients to confirm that they have seen a stop
 _STOP_SECONDS = 5.0
 
@@ -62,7 +55,7 @@ class GrpcListener:
         service.welcome["port"] = self.port
         try:
             self._start(server)
-            start_thread("gRPC listener", _keep_running, self._tend, self._stopped)
+            start_thread("gRPC listener", keep_running, self._tend, self._stopped)
         except BaseException:
             self.stop()
             raise
@@ -154,98 +147,6 @@ def _resume_loop(server: Any) -> None:
         start_thread("gRPC loop", grpc._server._serve, server._state)
 
 
-def _keep_running(step: Callable[[], None], stopped: Flag) -> None:
-    """Repeat a listener's step. A lack of memory, threads or descriptors may pass, so none of them ends it."""
-    while not stopped.is_set():
-        try:
-            step()
-        except Exception as error:
-            try:
-                time.sleep(2 * RETRY_SECONDS)
-                if not stopped.is_set():
-                    log.warning("cannot take connections for now: %r", error)
-            except MemoryError:
-                continue
-
-
 def _authorize(tokens: TokenChecker, context: Any) -> None:
     if not tokens.accepts_header(dict(context.invocation_metadata()).get("authorization", ""), context.peer()):
         context.abort(grpc.StatusCode.UNAUTHENTICATED, REFUSED_TOKEN)
-
-
-class SocketListener:
-    """An abstract Unix socket, which has no file and so leaves nothing behind. Linux only."""
-
-    def __init__(self, service: Service) -> None:
-        name = f"replay-core-{secrets.token_hex(16)}"
-        self._service = service
-        self._peers: set[socket.socket] = set()
-        self._stopped = Flag()
-        self._socket = socket.socket(socket.AF_UNIX)
-        try:
-            self._socket.settimeout(None)
-            self._socket.bind("\0" + name)
-            self._socket.listen(1024)
-            start_thread("listener", self._listen)
-        except BaseException:
-            self._socket.close()
-            raise
-        service.welcome["socket"] = name
-
-    def _listen(self) -> None:
-        with self._socket:
-            _keep_running(self._accept, self._stopped)
-
-    def _accept(self) -> None:
-        try:
-            peer = self._socket.accept()[0]
-        except OSError:
-            if self._stopped.is_set():
-                return
-            raise
-        is_served = False
-        try:
-            if len(self._peers) < MAX_CONNECTIONS:
-                self._peers.add(peer)
-                is_served = start_connection(functools.partial(self._serve, peer), self._stopped)
-        finally:
-            if not is_served:
-                self._hang_up(peer)
-
-    def _serve(self, peer: socket.socket) -> None:
-        try:
-            with contextlib.closing(Connection(self._service, authenticated=False)) as connection:
-                self._converse(connection, Channel(peer))
-        except (OSError, ClosedError, MemoryError):
-            pass  # the client went away, or the server does, or the client must try again
-        finally:
-            self._hang_up(peer)
-
-    def _converse(self, connection: Connection, channel: Channel) -> None:
-        try:
-            channel.socket.settimeout(_HELLO_SECONDS)
-            channel.accept_memory()
-            channel.send(*connection.answer(*channel.receive(_MAX_HELLO_BYTES, _stay)), _stay)
-            channel.socket.settimeout(None)
-            while connection.authenticated and not self._stopped.is_set():
-                connection.answering = False
-                channel.send(*connection.answer(*channel.receive(MAX_MESSAGE_BYTES, _stay)), _stay)
-        except (InvalidInputError, MemoryError) as error:
-            if not connection.answering:  # or else a part of the answer may be out, and the client must ask again
-                channel.send(*refusal(error), _stay)
-        finally:
-            channel.close_file()
-
-    def _hang_up(self, peer: socket.socket) -> None:
-        self._peers.discard(peer)
-        shut(peer)
-        peer.close()
-
-    def stop(self) -> None:
-        self._stopped.set()
-        for each in [self._socket, *self._peers]:
-            shut(each)
-
-
-def _stay(progressed: bool) -> None:
-    """A server waits for a client for as long as it stays connected."""

@@ -17,8 +17,9 @@ from replay_core.protocol.credentials import PathLike, is_loopback
 from replay_core.protocol.same_host import HAS_SAME_HOST
 from replay_core.server import binding
 from replay_core.server.auth import Identity, TokenChecker
-from replay_core.server.listeners import GrpcListener, SocketListener
+from replay_core.server.listeners import GrpcListener
 from replay_core.server.service import Service
+from replay_core.server.sockets import SameHostListener, TcpListener
 from replay_core.spec.table import Table
 from replay_core.sync import Flag, Turn, on_main_thread
 from replay_core.threads import Workers
@@ -33,7 +34,9 @@ class Server:
         host: Where to listen. Beyond loopback this needs a `token`, or `allow_unauthenticated=True`.
         token: Every call must bring it.
         tls_cert, tls_key: PEM files. With them the server speaks only TLS.
-        same_host: Offer clients on this host a Unix socket, which is faster than gRPC.
+        same_host: Offer clients on this host a Unix socket, which is faster than gRPC. False serves gRPC alone.
+        tcp: Offer other clients a direct TCP connection, which is too. It has the same `host`, access and TLS.
+        tcp_port: For that connection. 0 picks one; `tcp_port` tells which.
         checkpoint_dir: Where checkpoints go. The server starts from the newest good one that is there.
         checkpoint_interval: Seconds from the end of one automatic checkpoint to the start of the next.
         keep_checkpoints: Older ones are removed.
@@ -53,6 +56,8 @@ class Server:
         tls_cert: PathLike | None = None,
         tls_key: PathLike | None = None,
         same_host: bool = True,
+        tcp: bool = True,
+        tcp_port: int = 0,
         checkpoint_dir: PathLike | None = None,
         checkpoint_interval: float | None = None,
         keep_checkpoints: int = 3,
@@ -62,6 +67,9 @@ class Server:
     ) -> None:
         host = _check_host(host, guarded=token is not None or allow_unauthenticated is True)
         port = check_int("port", port, 0, 65535)
+        tcp_port = check_int("tcp_port", tcp_port, 0, 65535)
+        if tcp_port and not (tcp and same_host):
+            raise InvalidInputError("tcp_port= is for direct TCP, which tcp=False or same_host=False turns off")
         tokens = TokenChecker(token)
         identity = None if tls_cert is None and tls_key is None else Identity(tls_cert, tls_key)
         if metrics_port is not None:
@@ -79,7 +87,12 @@ class Server:
                 listeners.callback(metrics.stop)
                 self.metrics_port = metrics.port
             if same_host and HAS_SAME_HOST:
-                listeners.callback(SocketListener(service).stop)
+                listeners.callback(SameHostListener(service).stop)
+            self.tcp_port: int | None = None
+            if same_host and tcp:
+                direct = TcpListener(service, host, tcp_port, port, identity)
+                listeners.callback(direct.stop)
+                self.tcp_port = direct.port
             listener = GrpcListener(service, host, port, identity)
             listeners.callback(listener.stop)
             self._listeners = listeners.pop_all()

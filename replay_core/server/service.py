@@ -19,12 +19,12 @@ from replay_core.engine.engine import Engine
 from replay_core.engine.intake import HeldBlobs
 from replay_core.errors import AuthenticationError, ClosedError, InvalidInputError, OutOfMemoryError, ReplayError, log
 from replay_core.protocol import codec, table_info
-from replay_core.protocol.calls import Admission, Blocked, Write
+from replay_core.protocol.calls import Blocked
 from replay_core.protocol.credentials import REFUSED_TOKEN
 from replay_core.protocol.framing import Payload
 from replay_core.protocol.schema import FEATURES, PROTOCOL, Reply, Request
 from replay_core.server.auth import TokenChecker
-from replay_core.storage.packed import EpisodeEnd, pack
+from replay_core.storage.packed import pack
 
 Answer = tuple[bytes, Payload]
 _REMEMBERED = frozenset({"draw", "update", "delete", "clear"})  # writes have receipts in the engine
@@ -114,8 +114,11 @@ class Service:
 class Connection:
     """One client connection. The blobs held for it go when it does."""
 
-    def __init__(self, service: Service, authenticated: bool) -> None:
+    def __init__(self, service: Service, authenticated: bool, accepts: Callable[[str], bool] | None = None) -> None:
+        """Unless it is `authenticated` already, `accepts` judges the token of its greeting."""
         self._service = service
+        self._accepts = accepts
+        self.last_call: str | None = None
         self._engine = service.engine
         self.authenticated = authenticated
         self.answering = False  # the listener resets it once the answer is sent
@@ -137,7 +140,7 @@ class Connection:
         started = time.perf_counter()
         try:
             request = Request.FromString(message)
-            call = request.WhichOneof("call")
+            call = self.last_call = request.WhichOneof("call")
             if call is None:
                 raise InvalidInputError("the request names no call that this server knows")
             if self._session is None and call != "hello":
@@ -187,7 +190,7 @@ class Connection:
             return answer
 
     def _on_hello(self, request: Any, reply: Any, payload: np.ndarray) -> None:
-        if not (self.authenticated or self._service.tokens.accepts(request.hello.token, "a client on this host")):
+        if not (self.authenticated or (self._accepts is not None and self._accepts(request.hello.token))):
             raise AuthenticationError(REFUSED_TOKEN)
         if request.hello.protocol != PROTOCOL:
             raise InvalidInputError(f"this server speaks protocol {PROTOCOL}, the client {request.hello.protocol}")
@@ -199,16 +202,7 @@ class Connection:
         reply.welcome.features.extend(FEATURES)
 
     def _on_write(self, request: Any, reply: Any, payload: np.ndarray) -> None:
-        message = request.write
-        try:
-            admission = Admission(message.admission)
-        except ValueError:
-            raise InvalidInputError(f"unknown admission {message.admission}") from None
-        packed = codec.get_packed(message.parcel, payload) if message.HasField("parcel") else None
-        priorities = codec.get_array(message.priorities, np.float64)
-        drop = codec.get_array(message.drop, np.int32)
-        ends = codec.get_array(message.ends, EpisodeEnd.dtype)
-        write = Write(message.table, packed, priorities, admission, drop, ends)
+        write = codec.get_write(request.write, payload)
         reply.first_key, reply.count = self._engine.write(write, self._held_blobs, request.lane, request.serial)
 
     def _on_draw(self, request: Any, reply: Any, payload: np.ndarray) -> Payload:

@@ -112,3 +112,10 @@ def test_the_manuals_example_is_valid(tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "cli.md").read_text(encoding="utf-8")
     (tmp_path / "a.toml").write_text(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
     assert [table.name for table in read_config(tmp_path / "a.toml")[0]] == ["replay", "rollouts"]
+
+
+def test_direct_tcp_is_set_in_the_file_and_by_flags(run, tmp_path):
+    (tmp_path / "a.toml").write_text("[server]\ntcp = true\ntcp_port = 7172\n[tables.t]\nmax_size = 1\n")
+    assert "tcp = True\ntcp_port = 7172" in run("serve", "a.toml", "--check")
+    assert "tcp = False\ntcp_port = 0" in run("serve", "a.toml", "--check", "--no-tcp", "--tcp-port", 0)
+    assert "turns off" in run("serve", "a.toml", "--no-tcp", code=2)

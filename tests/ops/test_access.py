@@ -22,8 +22,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
 import replay_core as rc
-from replay_core.client.remote.links import SocketLink
 from replay_core.client.remote.sessions import Session
+from replay_core.client.remote.sockets import SameHostLink
 from replay_core.engine import memory
 from replay_core.protocol.schema import Reply, Request
 from tests.ops.tools import eventually, python
@@ -63,16 +63,16 @@ def channel_to(server):
     return grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)])
 
 
-@pytest.mark.parametrize("same_host", [True, False])
-def test_only_the_right_token_gets_in_and_none_is_shown(same_host, caplog):
+@pytest.mark.parametrize("transport", ["auto", "tcp", "grpc"])
+def test_only_the_right_token_gets_in_and_none_is_shown(transport, caplog):
     caplog.set_level(logging.DEBUG)
     with rc.Server([TABLE], token=TOKEN) as server:
         for wrong in (None, "other", TOKEN[:-1], TOKEN + "x"):
-            with rc.connect(server.address, token=wrong, same_host=same_host) as client:
+            with rc.connect(server.address, token=wrong, transport=transport) as client:
                 with pytest.raises(rc.AuthenticationError, match="token=") as error:
                     client.insert("t", np.arange(3))
                 assert "s3cret" not in repr(error.value)
-        with rc.connect(server.address, token=TOKEN, same_host=same_host) as client:
+        with rc.connect(server.address, token=TOKEN, transport=transport) as client:
             assert client.info("t").size == pickle.loads(pickle.dumps(client)).info("t").size == 0
             assert "s3cret" not in f"{client!r} {server!r} {client._backend.endpoint.access!r}"
     assert "refused" in caplog.text
@@ -84,7 +84,7 @@ def test_only_the_right_token_gets_in_and_none_is_shown(same_host, caplog):
 def test_the_same_host_socket_needs_the_token_too(first, request):
     with rc.Server([TABLE], token=TOKEN) as server, rc.connect(server.address, token=TOKEN) as client:
         client.info()
-        link = SocketLink(client._backend.endpoint.shortcut[1])
+        link = SameHostLink(client._backend.endpoint.shortcut[1])
         request.addfinalizer(link.close)
         reply = Reply.FromString(link.exchange(Request(**first).SerializeToString(), (), bool)[0])
         assert reply.error.kind and not reply.tables
@@ -109,8 +109,8 @@ def test_listening_beyond_loopback_needs_a_token_or_an_opt_out(host, monkeypatch
 def test_by_default_a_server_listens_on_loopback_only():
     with rc.Server([TABLE], metrics_port=0) as server:
         listening = {each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"}
-        hosts = [ip.removeprefix("::ffff:") for ip, port in listening if port in (server.port, server.metrics_port)]
-        assert hosts == ["127.0.0.1"] * 2
+        ports = server.port, server.tcp_port, server.metrics_port
+        assert [ip.removeprefix("::ffff:") for ip, port in listening if port in ports] == ["127.0.0.1"] * 3
 
 
 def test_tls(tmp_path):
@@ -134,7 +134,7 @@ def test_tls_true_trusts_what_the_system_trusts(tmp_path, monkeypatch, variable)
     identity = make_identity(tmp_path)
     (tmp_path / "0123abcd.0").symlink_to(identity["tls_cert"])
     monkeypatch.setenv(variable, str(tmp_path if variable == "SSL_CERT_DIR" else identity["tls_cert"]))
-    with rc.Server([TABLE], **identity) as server, rc.connect(server.address, tls=True) as client:
+    with rc.Server([TABLE], **identity) as server, rc.connect(server.address, tls=True, transport="tcp") as client:
         assert client.info("t", timeout=20).size == 0
 
 
@@ -180,7 +180,7 @@ def test_a_malformed_address_is_refused(address):
         rc.connect(address)
 
 
-@pytest.mark.parametrize("option", ["port", "metrics_port"])
+@pytest.mark.parametrize("option", ["port", "tcp_port", "metrics_port"])
 def test_a_port_in_use_is_refused_and_the_folder_let_go(tmp_path, option):
     with rc.Server([TABLE]) as server:
         with pytest.raises(rc.InvalidInputError, match=str(server.port)):
@@ -249,11 +249,11 @@ def test_metrics_tell_what_happened(tmp_path):
     assert min(age, seen["replay_checkpoint_age_seconds",], seen["replay_checkpoint_seconds",]) > 0
 
 
-@pytest.mark.parametrize("same_host", [True, False])
-def test_a_stopped_server_frees_its_tables(tmp_path, same_host):
+@pytest.mark.parametrize("transport", ["auto", "tcp", "grpc"])
+def test_a_stopped_server_frees_its_tables(tmp_path, transport):
     server = rc.Server([TABLE], checkpoint_dir=tmp_path, metrics_port=0)
     store = weakref.ref(server._checkpointer.engine.store)
-    with rc.connect(server.address, same_host=same_host) as client:
+    with rc.connect(server.address, transport=transport) as client:
         client.insert("t", np.arange(3))
         client.checkpoint()
         gc.disable()
@@ -265,8 +265,10 @@ def test_a_stopped_server_frees_its_tables(tmp_path, same_host):
     assert server.wait(0)
 
 
-def test_later_connections_of_a_client_go_straight_to_the_socket(monkeypatch):
-    with rc.Server([TABLE]) as server, rc.connect(server.address) as client:
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_later_connections_of_a_client_go_straight_to_the_socket(monkeypatch, transport):
+    monkeypatch.setattr("replay_core.client.remote.direct._SILENT_SECONDS_IN_A_CALL", 60)
+    with rc.Server([TABLE]) as server, rc.connect(server.address, transport=transport) as client:
         client.info()
         monkeypatch.setattr("replay_core.client.remote.sessions.GrpcLink", None)
         client._backend._idle[:] = [Session(client._backend.endpoint)]

@@ -13,10 +13,11 @@ import pytest
 import replay_core as rc
 from replay_core.client.remote.backend import Remote
 from replay_core.protocol import runtime
-from tests.ops.tools import Proxy, eventually, free_port, kill, play, python, server_process
+from tests.ops.tools import Proxy, eventually, free_port, kill, play, proxy_of, python, server_process
 
 TABLE = rc.Table("t", 100_000)
-both_links = pytest.mark.parametrize("same_host", [True, False], ids=["socket", "grpc"])
+every_link = pytest.mark.parametrize("transport", ["auto", "tcp", "grpc"], ids=["socket", "tcp", "grpc"])
+remote_links = pytest.mark.parametrize("transport", ["tcp", "grpc"])
 
 
 def steps_in(client):
@@ -53,8 +54,8 @@ def test_a_call_without_a_timeout_gives_a_missing_server_up():
         rc.connect(f"127.0.0.1:{free_port()}", connect_timeout=0.2).sample("t", 1)
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_cut_connections_double_and_lose_nothing(seed):
+@pytest.mark.parametrize(("transport", "seed"), [("grpc", 0), ("tcp", 1)])
+def test_cut_connections_double_and_lose_nothing(transport, seed):
     writers, each, width = 3, 400, 40
 
     def write(first):
@@ -69,8 +70,8 @@ def test_cut_connections_double_and_lose_nothing(seed):
 
     with (
         rc.Server([rc.Table.queue("q", 70)]) as server,
-        Proxy(server.port, cut_after=25_000, seed=seed) as proxy,
-        rc.connect(proxy.address) as client,
+        proxy_of(server, transport, cut_after=25_000, seed=seed) as proxy,
+        rc.connect(proxy.address, transport=transport) as client,
         threads(5) as pool,
     ):
         written, got = pool.map(write, range(0, writers * each, each)), pool.map(read, [False, True])
@@ -83,10 +84,11 @@ def test_cut_connections_double_and_lose_nothing(seed):
         assert proxy.cuts > 20
 
 
-def test_a_writers_shared_rows_survive_cut_connections():
+@remote_links
+def test_a_writers_shared_rows_survive_cut_connections(transport):
     items = {"t": rc.Transitions(frame_stack={"pixels": 3})}
-    with rc.Server([TABLE]) as server, rc.local([TABLE]) as model, Proxy(server.port, cut_after=6000) as proxy:
-        for client in (rc.connect(proxy.address), model):
+    with rc.Server([TABLE]) as server, rc.local([TABLE]) as model, proxy_of(server, transport, cut_after=6000) as proxy:
+        for client in (rc.connect(proxy.address, transport=transport), model):
             with client.env_writer(items, autoreset="disabled") as writer:
                 for step in range(0, 600, 5):
                     play(writer, 5, step, resume=step > 0)
@@ -98,11 +100,12 @@ def test_a_writers_shared_rows_survive_cut_connections():
         assert proxy.cuts > 5
 
 
-def test_queue_items_whose_reply_never_came_go_to_the_next_call():
+@remote_links
+def test_queue_items_whose_reply_never_came_go_to_the_next_call(transport):
     with (
         rc.Server([rc.Table.queue("q", 50)]) as server,
-        Proxy(server.port) as proxy,
-        rc.connect(proxy.address) as client,
+        proxy_of(server, transport) as proxy,
+        rc.connect(proxy.address, transport=transport) as client,
     ):
         client.insert("q", np.arange(20))
         proxy.swallow_replies = True
@@ -133,9 +136,14 @@ def test_a_loader_gets_the_batch_that_it_gave_up_while_its_read_ahead_was_late(m
         assert [value for _ in range(3) for value in next(loader).data] == list(range(5, 20))
 
 
-def test_an_insert_that_is_retried_across_a_restart_goes_in_once(tmp_path):
-    with rc.Server([TABLE], checkpoint_dir=tmp_path) as server, Proxy(server.port) as proxy, threads(1) as pool:
-        client = rc.connect(proxy.address)
+@remote_links
+def test_an_insert_that_is_retried_across_a_restart_goes_in_once(tmp_path, transport):
+    with (
+        rc.Server([TABLE], checkpoint_dir=tmp_path) as server,
+        proxy_of(server, transport) as proxy,
+        threads(1) as pool,
+    ):
+        client = rc.connect(proxy.address, transport=transport)
         client.insert("t", np.arange(2))
         client.insert("t", np.arange(2, 4))
         proxy.swallow_replies = True
@@ -143,7 +151,8 @@ def test_an_insert_that_is_retried_across_a_restart_goes_in_once(tmp_path):
         with rc.connect(server.address) as direct:
             eventually(lambda: direct.info("t").size == 6)
         server.stop(checkpoint=True)
-        with pytest.warns(rc.ReplayWarning, match="restarted"), rc.Server([TABLE], port=server.port, restore=tmp_path):
+        ports = {"port": server.port, "tcp_port": server.tcp_port}
+        with pytest.warns(rc.ReplayWarning, match="restarted"), rc.Server([TABLE], restore=tmp_path, **ports):
             proxy.swallow_replies = False
             proxy.cut()
             assert client.get("t", inserted.result(30)).data.tolist() == [4, 5]
@@ -151,8 +160,8 @@ def test_an_insert_that_is_retried_across_a_restart_goes_in_once(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::replay_core.ReplayWarning")
-@both_links
-def test_orderly_restarts_under_load_lose_nothing(tmp_path, same_host):
+@every_link
+def test_orderly_restarts_under_load_lose_nothing(tmp_path, transport):
     port, done = free_port(), threading.Event()
 
     def write():
@@ -169,7 +178,7 @@ def test_orderly_restarts_under_load_lose_nothing(tmp_path, same_host):
             seen += batch
         return seen
 
-    with rc.connect(f"127.0.0.1:{port}", same_host=same_host) as client, threads(2) as pool:
+    with rc.connect(f"127.0.0.1:{port}", transport=transport) as client, threads(2) as pool:
         written, seen = pool.submit(write), pool.submit(read)
         for restart in range(8, -1, -1):
             with rc.Server([rc.Table.queue("q", 40)], port=port, checkpoint_dir=tmp_path) as server:
@@ -182,11 +191,11 @@ def test_orderly_restarts_under_load_lose_nothing(tmp_path, same_host):
                     assert seen.result(60) == list(range(written.result(60)))
 
 
-@both_links
-def test_loaders_and_writers_go_on_after_a_kill_and_warn(tmp_path, same_host):
+@every_link
+def test_loaders_and_writers_go_on_after_a_kill_and_warn(tmp_path, transport):
     arguments = f"[rc.Table('t', 999, sampler=rc.Prioritized())], port={free_port()}, checkpoint_dir={str(tmp_path)!r}"
     with server_process(arguments) as server:
-        client = rc.connect(server.address, same_host=same_host)
+        client = rc.connect(server.address, transport=transport)
         writer = client.env_writer({"t": rc.Transitions()}, autoreset="disabled")
         loader = client.loader("t", 64, prefetch=True)
         play(writer, 10)
@@ -214,10 +223,10 @@ def test_a_restart_without_a_checkpoint_is_reported():
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-@both_links
-def test_a_writer_names_the_server_that_went_and_what_is_unconfirmed(same_host, how):
+@every_link
+def test_a_writer_names_the_server_that_went_and_what_is_unconfirmed(transport, how):
     with server_process("[rc.Table('t', 999)]") as server:
-        client = rc.connect(server.address, same_host=same_host)
+        client = rc.connect(server.address, transport=transport)
         writer = client.env_writer({"t": rc.Transitions()}, autoreset="disabled")
         play(writer, 3)
         writer.flush()
@@ -233,11 +242,11 @@ def test_a_writer_names_the_server_that_went_and_what_is_unconfirmed(same_host, 
 WRITER = """
 import os, sys, replay_core as rc
 from tests.ops.tools import play
-client = rc.connect(sys.argv[1], same_host=sys.argv[2] == "True")
+client = rc.connect(sys.argv[1], transport=sys.argv[2])
 writer = client.env_writer({"t": rc.Transitions(frame_stack={"pixels": 3})}, autoreset="disabled")
 play(writer, 5)
 writer.flush()
-if sys.argv[2] == "True" and os.fork() == 0:  # a worker that outlives its parent
+if sys.argv[2] != "grpc" and os.fork() == 0:  # a worker that outlives its parent
     sys.stdin.read()
     os._exit(0)
 print("written", flush=True)
@@ -245,13 +254,13 @@ client.sample("t", 1)
 """
 
 
-@both_links
-def test_a_killed_client_leaves_nothing_pinned(same_host):
+@every_link
+def test_a_killed_client_leaves_nothing_pinned(transport):
     table = rc.Table("t", 99, limiter=rc.MinSize(99))
     with (
         rc.Server([table]) as server,
         rc.connect(server.address) as client,
-        python(WRITER, server.address, same_host) as process,
+        python(WRITER, server.address, transport) as process,
     ):
         assert process.stdout.readline() == "written\n"
         client.clear("t")

@@ -13,8 +13,9 @@ from google.protobuf import descriptor_pb2
 from google.protobuf.message import DecodeError
 
 import replay_core as rc
-from replay_core.client.remote import backend as remote
-from replay_core.client.remote.links import GrpcLink, SocketLink
+from replay_core.client.remote import calls
+from replay_core.client.remote.links import GrpcLink
+from replay_core.client.remote.sockets import SameHostLink
 from replay_core.engine.engine import Engine
 from replay_core.limits import MAX_MESSAGE_BYTES
 from replay_core.protocol import framing, schema, table_info
@@ -131,7 +132,7 @@ def test_mangled_requests_are_refused_or_carried_out_safely(traffic, seed, caplo
             reply, parts = connection.answer(*sent)
             refused.append(Reply.FromString(reply).HasField("error"))
             with contextlib.suppress(rc.InvalidInputError):  # text that is no UTF-8
-                remote._unpack(Reply.FromString(reply), np.concatenate([NO_PAYLOAD, *parts]))
+                calls.unpack(Reply.FromString(reply), np.concatenate([NO_PAYLOAD, *parts]))
         connection.close()
         for table in TABLES:
             engine.clear(table.name)
@@ -147,7 +148,7 @@ def test_mangled_replies_are_refused_or_read_safely(traffic):
         message, payload = mangle(Reply, *rng.choice(replies), rng)
         try:
             reply = Reply.FromString(message)
-            remote._unpack(reply, payload)
+            calls.unpack(reply, payload)
             list(map(table_info.get_info, reply.tables))
         except (rc.InvalidInputError, DecodeError):
             refused += 1
@@ -172,10 +173,10 @@ def test_frames_carry_any_size_and_mangled_ones_are_refused(monkeypatch):
 def test_a_message_past_the_limit_is_refused_on_its_first_bytes(same_host, monkeypatch):
     with rc.Server(TABLES) as server, rc.connect(server.address) as client:
         client.info()
-        link = SocketLink(client._backend.endpoint.shortcut[1]) if same_host else GrpcLink(server.address, None, None)
+        link = SameHostLink(client._backend.endpoint.shortcut[1]) if same_host else GrpcLink(server.address, None, None)
         link.exchange(Request(lane=1, hello={"protocol": 1}).SerializeToString(), (), bool)
         if same_host:
-            link._socket.sendall(np.array([1, MAX_MESSAGE_BYTES], "<u8").tobytes())
+            link._channel.socket.sendall(np.array([1, MAX_MESSAGE_BYTES], "<u8").tobytes())
             reply = link._channel.receive(2**20, bool)[0]
         else:
             frame = Frame(message_size=1, payload_size=MAX_MESSAGE_BYTES, piece=b"x")

@@ -10,7 +10,7 @@ from grpc import _server as grpc_server
 
 import replay_core as rc
 from replay_core.protocol import framing
-from replay_core.server import listeners
+from replay_core.server import sockets
 from tests.core.support import LONG, eventually, in_thread
 from tests.ops.tools import python
 
@@ -96,7 +96,7 @@ def test_grpc_serves_again_after_its_loop_ran_out_of_memory(monkeypatch, place):
 
 
 def test_a_same_host_connection_that_cannot_be_set_up_is_dropped(monkeypatch):
-    failures = fail_once(monkeypatch, listeners, "Channel")
+    failures = fail_once(monkeypatch, sockets, "SameHostChannel")
     with rc.Server([rc.Table("t", 9)]) as server, rc.connect(server.address) as client:
         assert client.info("t", timeout=LONG).size == 0
         assert failures

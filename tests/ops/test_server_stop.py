@@ -13,6 +13,7 @@ from replay_core.checkpoint.checkpointer import Checkpointer
 from tests.core.support import LONG, in_thread, run_python
 
 TABLE = rc.Table("t", 9)
+TRACED = ("server.py", "listeners.py", "sockets.py", "sync.py", "threads.py")
 
 
 def interrupted_at(line, call):
@@ -20,7 +21,7 @@ def interrupted_at(line, call):
     lines = itertools.count()
 
     def trace(frame, event, argument):
-        if os.path.basename(frame.f_code.co_filename) not in ("server.py", "listeners.py", "sync.py", "threads.py"):
+        if os.path.basename(frame.f_code.co_filename) not in TRACED:
             return None
         if event == "line" and next(lines) == line:
             raise KeyboardInterrupt

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 ROOT = Path(__file__).parents[2]
+MAPPED = "127.0.0.2"  # also loopback, where a test can map a server's ports to the same numbers
 _SERVER = """
 import signal, sys
 import replay_core as rc
@@ -85,10 +86,10 @@ def contents(client):
 class Proxy:
     """Forwards loopback connections. It resets each after a random number of bytes, on average `cut_after`."""
 
-    def __init__(self, port, cut_after=None, seed=0):
+    def __init__(self, port, cut_after=None, seed=0, listen=("127.0.0.1", 0)):
         self._target, self._cut_after, self._random = ("127.0.0.1", port), cut_after, random.Random(seed)
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._listener = socket.create_server(listen)
+        self.address = f"{listen[0]}:{self._listener.getsockname()[1]}"
         self.cuts, self.swallow_requests, self.swallow_replies = 0, False, False
         self._sockets = []
         threading.Thread(target=self._accept, daemon=True).start()
@@ -131,6 +132,21 @@ class Proxy:
         for each in [self._listener, *self._sockets]:
             _reset(each)
             each.close()
+
+
+@contextlib.contextmanager
+def proxy_of(server, transport, **options):
+    """A `Proxy` of the connections that carry the transport's calls, with the `address` to connect to."""
+    if transport == "grpc":
+        with Proxy(server.port, **options) as proxy:
+            yield proxy
+        return
+    with (
+        Proxy(server.port, listen=(MAPPED, server.port)) as way_in,
+        Proxy(server.tcp_port, listen=(MAPPED, server.tcp_port), **options) as proxy,
+    ):
+        proxy.address = way_in.address
+        yield proxy
 
 
 def _reset(connection):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import replay_core as rc
-from replay_core.client.remote.backend import Remote
+from replay_core.client.remote.backend import Flight
 from tests.ops.tools import eventually
 
 
@@ -80,15 +80,16 @@ def test_racing_consumers_get_every_item_once(shards, share_a_client):
 @contextlib.contextmanager
 def before_draw_from(address, action):
     """Runs `action` once, between the two rounds of a draw."""
-    plain, once = Remote.draw, threading.Lock()
+    plain, once = Flight.try_send, threading.Lock()
 
-    def draw(self, *given):
-        if self.endpoint.address == address and once.acquire(blocking=False):
+    def try_send(self):
+        is_draw = self._call.request.HasField("draw")
+        if is_draw and self._remote.endpoint.address == address and once.acquire(blocking=False):
             action()
-        return plain(self, *given)
+        return plain(self)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Remote, "draw", draw)
+        patch.setattr(Flight, "try_send", try_send)
         yield
 
 
@@ -102,10 +103,10 @@ def test_rows_taken_before_a_call_fails_go_into_the_next_batch(shards, error):
     service.client.insert("t", np.arange(100))
 
     def once_the_other_has_given():
-        eventually(lambda: service.sizes()[1] < 50)
+        eventually(lambda: service.sizes()[0] < 50)
         fail(error)
 
-    with before_draw_from(service.addresses[0], once_the_other_has_given), pytest.raises(type(error)):
+    with before_draw_from(service.addresses[1], once_the_other_has_given), pytest.raises(type(error)):
         service.client.sample("t", 40)
     eventually(lambda: service.client.can_sample("t", 100))
     data = np.concatenate([service.client.sample("t", 10, timeout=20).data for _ in range(10)])

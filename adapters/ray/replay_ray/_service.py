@@ -88,6 +88,8 @@ def serve(
     disk_dir: str | os.PathLike[str] | None = None,
     token: str | None = None,
     loopback: bool | None = None,
+    tcp: bool = True,
+    tcp_port: int = 0,
     actor_options: dict[str, Any] | None = None,
     timeout: float | None = 300.0,
 ) -> Service:
@@ -100,6 +102,7 @@ def serve(
         disk_dir: Each shard keeps its data in files there, on its own node. Use a local disk.
         token: By default one is generated, unless the shards listen on loopback.
         loopback: Whether shards run on this node and listen on loopback only. By default, if it is the only node.
+        tcp, tcp_port: As for `rc.Server`. Unless `tcp_port` is 0, shard i takes `tcp_port + i`.
         actor_options: For Ray's `options`, such as `num_cpus` (0 by default), `resources` or `scheduling_strategy`.
         timeout: For all shards to start.
     """
@@ -108,6 +111,8 @@ def serve(
         raise rc.InvalidInputError(f"tables must be a list of one or more Table objects, got {tables!r}")
     if isinstance(num_shards, bool) or not isinstance(num_shards, int) or not 1 <= num_shards <= MAX_SHARDS:
         raise rc.InvalidInputError(f"num_shards must be a whole number from 1 to {MAX_SHARDS}, got {num_shards!r}")
+    if isinstance(tcp_port, bool) or not isinstance(tcp_port, int) or not 0 <= tcp_port <= 2**16 - num_shards:
+        raise rc.InvalidInputError(f"tcp_port must be a whole number from 0 to {2**16 - num_shards}, got {tcp_port!r}")
     parts = [[part_of(table, index, num_shards) for table in configs] for index in range(num_shards)]
     folders = _folders(checkpoint_dir, num_shards)
     if not ray.is_initialized():
@@ -126,7 +131,9 @@ def serve(
         for index, name in enumerate(names):
             placement = NodeAffinitySchedulingStrategy(nodes[index % len(nodes)], soft=not loopback)
             options = {**_ACTOR_DEFAULTS, "scheduling_strategy": placement, **(actor_options or {})}
-            server: dict[str, Any] = {"token": token, "checkpoint_dir": folders[index]}
+            server: dict[str, Any] = {"token": token, "checkpoint_dir": folders[index], "tcp": tcp}
+            if tcp_port:
+                server["tcp_port"] = tcp_port + index
             if checkpoint_interval is not None:
                 server["checkpoint_interval"] = checkpoint_interval
             if disk_dir is not None:

@@ -1,27 +1,24 @@
 """A service on one server."""
 
 import contextlib
-import math
-import time
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from replay_core.client.backend import Backend
-from replay_core.client.handover import Handover, HandoverLog
-from replay_core.client.inserter import DirectInserter
+from replay_core.client.handover import Handover, HandoverLog, OpenDraw
+from replay_core.client.remote import calls
+from replay_core.client.remote.calls import Call
+from replay_core.client.remote.exchange import Answer, Exchange
+from replay_core.client.remote.inserter import RemoteInserter
 from replay_core.client.remote.sessions import Endpoint, Session
-from replay_core.errors import InvalidInputError, ReplayError
-from replay_core.protocol import codec, table_info
-from replay_core.protocol.calls import Action, Blocked, SampleRequest, SampleResult, TableStatus, Update, Write, Written
+from replay_core.errors import InvalidInputError, ReplayError, UnavailableError
+from replay_core.protocol.calls import Blocked, SampleRequest, SampleResult, TableStatus, Update
 from replay_core.protocol.credentials import is_loopback
-from replay_core.protocol.framing import Payload
-from replay_core.protocol.schema import LEASES, STEPS, Request
 from replay_core.spec.table import TableInfo
-from replay_core.storage.reading import read
-from replay_core.threads import NoThreadError
 from replay_core.waiting import Deadline
 
 _IDLE_SESSIONS = 64
@@ -35,8 +32,8 @@ class Remote(Backend):
         self.connect_timeout = endpoint.access.connect_timeout
         if not is_loopback(endpoint.address.rpartition(":")[0].strip("[]")):
             self.read_ahead_bytes = 2**18  # a network makes the transfer worth hiding sooner
+        self.handovers = HandoverLog()
         self._idle: list[Session] = []
-        self._handovers = HandoverLog()
         self._closed = False
 
     def take_session(self) -> Session:
@@ -46,108 +43,55 @@ class Remote(Backend):
             return Session(self.endpoint)
 
     def give_back(self, session: Session) -> None:
-        if self._closed or len(self._idle) >= _IDLE_SESSIONS:
+        if len(self._idle) >= _IDLE_SESSIONS:
             session.close()
-        else:
-            self._idle.append(session)
+            return
+        self._idle.append(session)
+        if self._closed:  # asked only now, since another thread's `close` may have just passed
+            self._close_idle()
 
-    def _call(
-        self,
-        request: Any,
-        deadline: Deadline,
-        payload: Payload = (),
-        *,
-        expect: float = 0.0,
-        needs: str = "",
-        take: Callable[[Any, np.ndarray], Any] = lambda reply, payload: reply,
-    ) -> Any:
-        """`take` makes the result. A reply's payload lasts only until its session is used again."""
-        report = self._handovers.due()
-        if report is not None:
-            request.delivered.extend(report.delivered)
-            request.undelivered.extend(report.failed)
-        session = self.take_session()
-        try:
-            reply, reply_payload = session.call(request, payload, deadline, expect=expect, needs=needs)
-            if report is not None:
-                self._handovers.confirm(report)
-            return take(reply, reply_payload)
-        finally:
-            self.give_back(session)
+    def run(self, call: Call, deadline: Deadline) -> Any:
+        return Flight(self, call, deadline).run()
 
-    def _send_report(self) -> None:
-        """One try: the caller is on its way out, perhaps for Ctrl-C."""
-        if self._handovers.due() is not None:
+    def send_report(self, deadline: Deadline | None = None) -> None:
+        """One try, unless the `deadline` has met an absent server: the caller is on its way out, perhaps for Ctrl-C."""
+        if (deadline is None or deadline.unreachable_since is None) and self.handovers.due() is not None:
             self.status([], (), Deadline("the report of a hand-over", 0.0))
 
-    def inserter(self, store: Any = None) -> DirectInserter:
-        if store is None:
-            return DirectInserter(self, self._write, None, None)
-        session = _WriterSession(self)
-        return DirectInserter(self, session.write, session.release, store)
-
-    def _write(self, write: Write, deadline: Deadline) -> Written:
-        request, payload = _write_request(write)
-        reply = self._call(request, deadline, payload, needs=_feature_of_write(write))
-        return Written(reply.first_key, reply.count)
+    def inserter(self, store: Any = None) -> RemoteInserter:
+        return RemoteInserter(self, store)
 
     def draw(
         self, requests: Sequence[SampleRequest], updates: Sequence[Update], deadline: Deadline, handover: Handover
     ) -> list[SampleResult] | Blocked:
-        def draw(number: int) -> list[SampleResult] | Blocked:
-            request = Request()
-            request.draw.handover = number
-            codec.put_requests(request.draw.asks, requests)
-            codec.put_updates(request.draw.updates, updates)
-            needs = _feature_for(updates, requests)
-            result: list[SampleResult] | Blocked = self._call(request, deadline, needs=needs, take=_unpack_draw)
-            if isinstance(result, Blocked):
-                return result
-            if [part.info.shape[1] for part in result] != [request.rows for request in requests]:
-                raise InvalidInputError("malformed reply: it does not hold the rows that were asked for")
-            return result
-
-        def send_report() -> None:
-            if deadline.unreachable_since is None:
-                self._send_report()
-
-        return self._handovers.draw(handover, draw, send_report)
+        return self.run(calls.draw(requests, updates, handover), deadline)
 
     def update(self, updates: Sequence[Update], deadline: Deadline) -> int:
-        request = Request(update={})
-        codec.put_updates(request.update.updates, updates)
-        return int(self._call(request, deadline, needs=_feature_for(updates)).count)
+        return self.run(calls.update(updates), deadline)
 
     def fetch(self, table: str, keys: np.ndarray, deadline: Deadline, view: str = "") -> SampleResult:
-        request = Request(fetch={"table": table, "keys": keys.tobytes(), "view": view})
-        return self._call(request, deadline, needs=STEPS if view else "", take=_unpack)[0]
+        return self.run(calls.fetch(table, keys, view), deadline)
 
     def keys(self, table: str, deadline: Deadline, view: str = "") -> np.ndarray:
-        return self._call(Request(list_keys={"table": table, "view": view}), deadline, take=_copy_keys)
+        return self.run(calls.keys(table, view), deadline)
 
     def delete(self, table: str, keys: np.ndarray, deadline: Deadline) -> int:
-        return int(self._call(Request(delete={"table": table, "keys": keys.tobytes()}), deadline).count)
+        return self.run(calls.delete(table, keys), deadline)
 
     def fetch_packed(self, table: str, keys: np.ndarray, deadline: Deadline) -> list[SampleResult]:
-        return self._call(Request(fetch={"table": table, "keys": keys.tobytes()}), deadline, take=_copy_packed)
+        return self.run(calls.fetch_packed(table, keys), deadline)
 
     def clear(self, table: str, deadline: Deadline) -> None:
-        self._call(Request(clear={"table": table}), deadline)
+        self.run(calls.clear(table), deadline)
 
     def status(self, tables: Sequence[str], updates: Sequence[Update], deadline: Deadline) -> list[TableStatus]:
-        request = Request(survey={"tables": tables})
-        codec.put_updates(request.survey.updates, updates)
-        return _statuses(self._call(request, deadline, needs=_feature_for(updates)))
+        return self.run(calls.status(tables, updates), deadline)
 
     def wait(self, table: str, sampling: bool, rows: int, seconds: float, deadline: Deadline) -> TableStatus:
-        waited = time.monotonic() - deadline.started
-        request = Request(
-            wait={"table": table, "sampling": sampling, "rows": rows, "seconds": seconds, "waited": waited}
-        )
-        return _statuses(self._call(request, deadline, expect=seconds))[0]
+        return self.run(calls.wait(table, sampling, rows, seconds, deadline), deadline)
 
     def describe(self, tables: Sequence[str], deadline: Deadline) -> list[TableInfo]:
-        return list(map(table_info.get_info, self._call(Request(describe={"tables": tables}), deadline).tables))
+        return self.run(calls.describe(tables), deadline)
 
     def check_can_save(self, path: Path | None) -> None:
         if path is not None:
@@ -158,109 +102,90 @@ class Remote(Backend):
 
     def checkpoint(self, path: Path | None, deadline: Deadline) -> str:
         self.check_can_save(path)
-        expect = math.inf if deadline.end == math.inf else 0.0  # saving takes as long as it takes
-        return str(self._call(Request(checkpoint={}), deadline, expect=expect).path)
+        return self.run(calls.checkpoint(deadline), deadline)
 
     def close(self) -> None:
-        if any(session.is_connected for session in self._idle.copy()):
+        if any(session.link is not None for session in self._idle.copy()):
             with contextlib.suppress(ReplayError):
-                self._send_report()
+                self.send_report()
         self._closed = True
-        for session in self._idle.copy():
-            session.close()
+        self._close_idle()
+
+    def _close_idle(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._idle.pop().close()
 
 
-class _WriterSession:
-    """A writer keeps to one session, since the server holds a writer's blobs for its connection."""
+class Flight:
+    """One call under way, with the session that it has borrowed and the news of hand-overs that ride with it.
 
-    def __init__(self, remote: Remote) -> None:
+    Either `run` it, or `try_send` and later `try_receive`, and `run` it only if one of those fails. Call `end` on one
+    that is left between the two.
+    """
+
+    __slots__ = ("_borrowed", "_call", "_draw", "_exchange", "_remote", "_report", "result")
+
+    def __init__(self, remote: Remote, call: Call, deadline: Deadline) -> None:
         self._remote = remote
-        self._session: Session | None = None
+        self._call = call
+        self._draw: OpenDraw | None = None
+        request = call.request
+        if call.handover is not None:
+            self._draw = remote.handovers.begin(call.handover, functools.partial(remote.send_report, deadline))
+            request.draw.handover = self._draw.number
+        self._report = remote.handovers.due()
+        if self._report is not None:
+            request.delivered.extend(self._report.delivered)
+            request.undelivered.extend(self._report.failed)
+        session = call.session or remote.take_session()
+        self._borrowed = [] if call.session else [session]  # popped, so that it is never given back twice
+        self._exchange = Exchange(session, call, deadline)
+        self.result: Any = None
 
-    def write(self, write: Write, deadline: Deadline) -> Written:
-        if self._session is None:
-            self._session = self._remote.take_session()
+    def run(self) -> Any:
         try:
-            reply, _ = self._session.call(
-                *_write_request(write), deadline, needs=_feature_of_write(write), receipt=write.receipt
-            )
-        except NoThreadError:  # it could not connect; by the next try, a connected session may be idle
-            self._session = None
+            return self._finish(self._exchange.run())
+        except BaseException as error:
+            self._fail(error)
             raise
-        return Written(reply.first_key, reply.count)
 
-    def release(self, held: np.ndarray) -> None:
-        """Have the server drop the `held` blobs, so that the next writer or call can use the connection."""
-        session = self._session
-        self._session = None
-        if session is None or not session.is_connected:
-            return
+    def try_send(self) -> bool:
         try:
-            if len(held):
-                session.call(*_write_request(Write("", None, drop=held)), Deadline("a writer's close", 0.0))
-        except ReplayError:
-            session.close()
-        else:
-            self._remote.give_back(session)
+            return self._exchange.try_send()
+        except BaseException as error:
+            self._fail(error)
+            raise
 
+    def try_receive(self) -> bool:
+        """Returns whether `result` is set."""
+        try:
+            answer = self._exchange.try_receive()
+            if answer is not None:
+                self.result = self._finish(answer)
+            return answer is not None
+        except BaseException as error:
+            self._fail(error)
+            raise
 
-def _write_request(write: Write) -> tuple[Any, Payload]:
-    request = Request()
-    message = request.write
-    message.table = write.table
-    message.admission = write.admission
-    message.priorities = write.priorities.tobytes()
-    message.drop = write.drop.tobytes()
-    if len(write.ends):
-        message.ends = write.ends.tobytes()
-    if write.packed is None:
-        return request, ()
-    codec.put_packed(message.parcel, write.packed)
-    return request, [write.packed.data]
+    def _finish(self, answer: Answer) -> Any:
+        call = self._call
+        handovers = self._remote.handovers
+        if self._report is not None:
+            handovers.confirm(self._report)
+        result = call.take(*answer)
+        if self._borrowed:
+            self._remote.give_back(self._borrowed.pop())
+        if self._draw is not None:
+            handovers.note_result(self._draw, result)
+        return result if call.then is None else call.then(result)
 
+    def _fail(self, error: BaseException) -> None:
+        if self._draw is not None and isinstance(error, UnavailableError):
+            self._remote.handovers.note_unreachable(self._draw)
+        self.end()
 
-def _feature_of_write(write: Write) -> str:
-    if len(write.ends) or (write.packed is not None and any(layout.stream for layout in write.packed.layouts)):
-        return STEPS
-    return ""
-
-
-def _feature_for(updates: Sequence[Update], requests: Sequence[SampleRequest] = ()) -> str:
-    """The newest feature that a server needs to obey these; empty if every server does."""
-    feature = ""
-    for update in updates:
-        if update.action == Action.WRITE:
-            return STEPS
-        if update.action != Action.PRIORITIZE:
-            feature = LEASES
-    for request in requests:
-        if request.view:
-            return STEPS
-        if request.lease:
-            feature = LEASES
-    return feature
-
-
-def _unpack_draw(reply: Any, payload: np.ndarray) -> list[SampleResult] | Blocked:
-    if reply.HasField("blocked"):
-        return Blocked(reply.blocked.table, reply.blocked.rows, reply.blocked.reason)
-    return _unpack(reply, payload)
-
-
-def _unpack(reply: Any, payload: np.ndarray) -> list[SampleResult]:
-    parts = codec.get_results(reply.drawn, payload)
-    for part in parts:
-        part.data = read(part.data.open())
-    return parts
-
-
-def _copy_packed(reply: Any, payload: np.ndarray) -> list[SampleResult]:
-    return codec.get_results(reply.drawn, payload.copy())
-
-
-def _copy_keys(reply: Any, payload: np.ndarray) -> np.ndarray:
-    return codec.get_array(payload.tobytes(), np.int64).copy()
-
-
-def _statuses(reply: Any) -> list[TableStatus]:
-    return [TableStatus(*(getattr(each, name) for name in TableStatus._fields)) for each in reply.standings]
+    def end(self) -> None:
+        self._exchange.abandon()
+        if self._borrowed:
+            self._remote.give_back(self._borrowed.pop())

@@ -1,21 +1,20 @@
-"""One connection from a client to a server, over gRPC or over the same-host socket.
+"""One connection from a client to a server, and the kind that every server has: gRPC.
 
-`exchange` raises `LinkDown` if the connection fails. While the server is silent it calls `watch(since)` a few times
-a second, and whatever that raises ends the exchange. After any error a link is of no further use.
+`send` and `receive` raise `LinkDown` if the connection fails. While the server is silent they call `watch(since)` a few
+times a second, and whatever that raises ends the exchange. After any error a link is of no further use.
 """
 
 import _thread
+import abc
 import contextlib
 import functools
 import itertools
 import os
 import queue
 import re
-import socket
-import struct
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -23,77 +22,54 @@ import numpy as np
 from replay_core.errors import AuthenticationError, InvalidInputError
 from replay_core.limits import MAX_BATCH_BYTES
 from replay_core.protocol import framing
+from replay_core.protocol.channel import TICK, Watch
 from replay_core.protocol.credentials import REFUSED_TOKEN
 from replay_core.protocol.runtime import OPTIONS, claim_grpc, grpc, spare_at_exit
-from replay_core.protocol.same_host import Channel, shut
 from replay_core.protocol.schema import SERVICE
 from replay_core.sync import Flag
 from replay_core.threads import start_thread
 
-Watch = Callable[[float], None]
-_TICK = 0.1
 _HANG_UP_SECONDS = 0.5
-_MAX_REPLY_BYTES = 2 * MAX_BATCH_BYTES
+MAX_REPLY_BYTES = 2 * MAX_BATCH_BYTES
 
 
 class LinkDown(Exception):
     """The connection failed; a new one may work."""
 
 
-class SocketLink:
-    def __init__(self, name: str) -> None:
-        self._socket = socket.socket(socket.AF_UNIX)
-        self._closer = weakref.finalize(self, self._socket.close)
-        self._closer.atexit = False  # writers still flush at exit
-        try:
-            self._socket.settimeout(None)
-            for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):  # unlike settimeout, these cost no extra poll
-                self._socket.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, int(_TICK * 1e6)))
-            self._channel = Channel(self._socket)
-            self._socket.connect("\0" + name)
-            self.peer = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)  # its process and user
-        except (OSError, ValueError) as error:
-            self._closer()
-            raise LinkDown(str(error)) from None
-        self._channel.offer_memory()
-        _sockets.add(self._socket)
+class Link(abc.ABC):
+    @abc.abstractmethod
+    def send(self, message: bytes, payload: framing.Payload, watch: Watch) -> None: ...
+
+    @abc.abstractmethod
+    def receive(self, watch: Watch) -> tuple[bytes, np.ndarray]:
+        """The reply's payload lasts only until the next `send`."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
 
     def exchange(self, message: bytes, payload: framing.Payload, watch: Watch) -> tuple[bytes, np.ndarray]:
-        since: list[float] = []
-
-        def idle(progressed: bool) -> None:
-            if progressed or not since:
-                since[:] = [time.monotonic() - (0 if progressed else _TICK)]
-            watch(since[0])
-
-        try:
-            self._channel.send(message, payload, idle)
-            return self._channel.receive(_MAX_REPLY_BYTES, idle)
-        except (ConnectionResetError, BrokenPipeError, ConnectionAbortedError) as error:
-            raise LinkDown(str(error)) from None
-
-    def close(self) -> None:
-        shut(self._socket)
-        self._channel.close_file()
-        self._closer()
+        self.send(message, payload, watch)
+        return self.receive(watch)
 
 
-class GrpcLink:
+class GrpcLink(Link):
     """gRPC's Python code is not safe against Ctrl-C, and can't time out one read. So another thread makes its calls."""
 
     def __init__(self, address: str, token: str | None, credentials: Any) -> None:
         claim_grpc()
         self._stream = _Stream()
-        self._hang_up = weakref.finalize(self, self._stream.hang_up)
-        self._hang_up.atexit = False  # writers still flush at exit
+        weakref.finalize(self, self._stream.hang_up).atexit = False  # writers still flush at exit
         start_thread("gRPC connection", self._stream.run, address, token, credentials)
 
-    def exchange(self, message: bytes, payload: framing.Payload, watch: Watch) -> tuple[bytes, np.ndarray]:
+    def send(self, message: bytes, payload: framing.Payload, watch: Watch) -> None:
+        self._stream.send(framing.to_frames(message, payload))
+
+    def receive(self, watch: Watch) -> tuple[bytes, np.ndarray]:
         stream = self._stream
-        stream.send(framing.to_frames(message, payload))
         while True:
             try:
-                reply = stream.replies.get(timeout=_TICK)
+                reply = stream.replies.get(timeout=TICK)
             except queue.Empty:
                 watch(stream.last_progress)
                 continue
@@ -103,8 +79,12 @@ class GrpcLink:
                 _keep_freed_pages()
             return reply
 
-    def close(self) -> None:
+    def hang_up(self) -> None:
+        """`close`, without the wait."""
         self._stream.hang_up()
+
+    def close(self) -> None:
+        self.hang_up()
         self._stream.ended.wait(_HANG_UP_SECONDS)
 
 
@@ -147,7 +127,7 @@ class _Stream:
         call = self._call = channel.stream_stream(f"/{SERVICE}/Exchange")(frames, metadata=metadata)
         spare_at_exit(channel, call)
         while not self._is_hung_up and self.replies.qsize() < 2:  # a server that answers unasked must not fill memory
-            self.replies.put(framing.from_frames(lambda: self._note_progress(next(call)), _MAX_REPLY_BYTES))
+            self.replies.put(framing.from_frames(lambda: self._note_progress(next(call)), MAX_REPLY_BYTES))
         raise LinkDown("the connection was closed")
 
     def hang_up(self) -> None:
@@ -198,16 +178,3 @@ def _translate(error: Any) -> Exception:
     if re.search("CERTIFICATE_VERIFY_FAILED|not in peer certificate|Hostname Verification", error.details() or ""):
         return AuthenticationError(f"the server's certificate is not trusted for this address: {error.details()}")
     return LinkDown(error.details())
-
-
-_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
-
-
-def _let_go_in_child() -> None:
-    """Or the server would hold a killed parent's blobs for as long as its forked children live."""
-    for each in list(_sockets):
-        each.close()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_let_go_in_child)

@@ -1,6 +1,5 @@
 """Several servers as one service. A key's top bits are its shard's position in the list of addresses."""
 
-import functools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,7 +7,9 @@ import numpy as np
 
 from replay_core.client.backend import Backend
 from replay_core.client.handover import Handover
+from replay_core.client.remote import calls
 from replay_core.client.remote.backend import Remote
+from replay_core.client.remote.calls import Call
 from replay_core.client.sharded.draws import make_global, shares_of
 from replay_core.client.sharded.inserter import ShardedInserter
 from replay_core.client.sharded.pool import ShardPool, by_shard, tag, untag
@@ -46,30 +47,41 @@ class Sharded(Backend):
         """Keys of a shard that is down count as dead, unless all shards are."""
         for update in updates:
             self._catalog.table(update.table, deadline)
-        calls = {s: functools.partial(self._shards[s].update, own) for s, own in self._pool.route(updates).items()}
+        routed = self._pool.route(updates)
         while True:
             self._pool.up(deadline)
-            results = self._pool.each(calls, deadline)
+            results = self._pool.each({shard: calls.update(own) for shard, own in routed.items()}, deadline)
             if results or len(self._pool.down) < len(self._shards):
                 return sum(results.values())
 
     def fetch(self, table: str, keys: np.ndarray, deadline: Deadline, view: str = "") -> SampleResult:
+        return self._fetch(table, keys, deadline, view, ask_all=True)
+
+    def fetch_data(self, table: str, keys: np.ndarray, deadline: Deadline, view: str = "") -> SampleResult:
+        return self._fetch(table, keys, deadline, view, ask_all=False)
+
+    def _fetch(self, table: str, keys: np.ndarray, deadline: Deadline, view: str, ask_all: bool) -> SampleResult:
+        """Probabilities and sizes are right only with `ask_all`, since they depend on shards that hold no key."""
         if not len(keys):
             return self._fetch_nothing(table, keys, deadline, view)
         rows = by_shard(keys, len(self._shards))
 
-        def call(shard: int, own: Deadline) -> tuple[TableStatus, SampleResult | None]:
-            drawn = self._shards[shard].fetch(table, untag(keys[rows[shard]]), own, view) if shard in rows else None
-            if drawn is not None and drawn.info.shape[1]:
-                return TableStatus(int(drawn.info[SIZE, 0]), drawn.mass, 0.0, 0, 0), drawn
-            return self._shards[shard].status([table], (), own)[0], None
+        def call(shard: int) -> Call:
+            return calls.fetch(table, untag(keys[rows[shard]]), view) if shard in rows else calls.status([table])
 
-        results = self._pool.ask_all(call, deadline)
+        if ask_all:
+            results = self._pool.ask_all(call, deadline)
+        else:
+            results = self._pool.each({shard: call(shard) for shard in rows}, deadline)
         for shard in rows.keys() - results.keys():
             address = self._shards[shard].endpoint.address
             raise UnavailableError(f"{deadline.what} needs shard {shard} at {address}, which is down")
-        statuses = {shard: status for shard, (status, _) in results.items()}
-        parts = {shard: part for shard, (_, part) in results.items() if part is not None}
+        parts = {shard: results[shard] for shard in rows if results[shard].info.shape[1]}
+        if ask_all:
+            results.update(self._pool.each({s: calls.status([table]) for s in rows if s not in parts}, deadline))
+        statuses = {shard: result[0] for shard, result in results.items() if isinstance(result, list)}
+        for shard, part in parts.items():
+            statuses[shard] = TableStatus(int(part.info[SIZE, 0]), part.mass, 0.0, 0, 0)
         shares = shares_of(statuses)
         size = combine(statuses).size
         found = {s: rows[s] if part.places is None else rows[s][part.places] for s, part in parts.items()}
@@ -85,32 +97,30 @@ class Sharded(Backend):
 
     def _fetch_nothing(self, table: str, keys: np.ndarray, deadline: Deadline, view: str) -> SampleResult:
         """An empty batch with the right fields, from a shard that knows them."""
-        results = self._pool.ask_all(lambda shard, own: self._shards[shard].fetch(table, keys, own, view), deadline)
+        results = self._pool.ask_all(lambda shard: calls.fetch(table, keys, view), deadline)
         return max(results.values(), key=lambda result: len(result.data))
 
     def keys(self, table: str, deadline: Deadline, view: str = "") -> np.ndarray:
         """Shard by shard, and oldest first within each."""
-        results = self._pool.ask_all(
-            lambda s, own: tag(self._shards[s].keys(table, own, view), s), deadline, needed=True
-        )
-        return np.concatenate(list(results.values()))
+        results = self._pool.ask_all(lambda shard: calls.keys(table, view), deadline, needed=True)
+        return np.concatenate([tag(keys, shard) for shard, keys in results.items()])
 
     def delete(self, table: str, keys: np.ndarray, deadline: Deadline) -> int:
         self._catalog.table(table, deadline)
         rows = by_shard(keys, len(self._shards))
-        calls = {s: functools.partial(self._shards[s].delete, table, untag(keys[own])) for s, own in rows.items()}
-        return sum(self._pool.each(calls, deadline, needed=True).values())
+        deletes = {shard: calls.delete(table, untag(keys[own])) for shard, own in rows.items()}
+        return sum(self._pool.each(deletes, deadline, needed=True).values())
 
     def fetch_packed(self, table: str, keys: np.ndarray, deadline: Deadline) -> list[SampleResult]:
         rows = by_shard(keys, len(self._shards))
-        calls = {s: functools.partial(self._shards[s].fetch_packed, table, untag(keys[own])) for s, own in rows.items()}
-        results = self._pool.each(calls, deadline, needed=True)
+        fetches = {shard: calls.fetch_packed(table, untag(keys[own])) for shard, own in rows.items()}
+        results = self._pool.each(fetches, deadline, needed=True)
         return [result for shard in sorted(results) for result in results[shard]]
 
     def clear(self, table: str, deadline: Deadline) -> None:
         # If a shard is away, the call fails before any other is cleared.
-        self._pool.ask_all(lambda shard, own: self._shards[shard].status([table], (), own), deadline, needed=True)
-        self._pool.ask_all(lambda shard, own: self._shards[shard].clear(table, own), deadline, needed=True)
+        self._pool.ask_all(lambda shard: calls.status([table]), deadline, needed=True)
+        self._pool.ask_all(lambda shard: calls.clear(table), deadline, needed=True)
         self._sampler.leftovers.forget(table)
 
     def status(self, tables: Sequence[str], updates: Sequence[Update], deadline: Deadline) -> list[TableStatus]:
@@ -124,9 +134,9 @@ class Sharded(Backend):
         if whole.drawable >= rows if sampling else whole.room:
             return whole
 
-        def call(shard: int, own: Deadline) -> TableStatus:
+        def call(shard: int) -> Call:
             more = statuses[shard].drawable + 1 if sampling and shard in statuses else rows
-            return self._shards[shard].wait(table, sampling, more, min(seconds, _WAIT_SECONDS), own)
+            return calls.wait(table, sampling, more, min(seconds, _WAIT_SECONDS), deadline)
 
         whole = combine(self._pool.ask_all(call, deadline))
         # Each shard was asked for one more row, not for the batch, so the draw's own reason is the better one.
@@ -139,7 +149,8 @@ class Sharded(Backend):
         self._shards[0].check_can_save(path)
 
     def checkpoint(self, path: Path | None, deadline: Deadline) -> list[str]:
-        paths = self._pool.ask_all(lambda s, own: self._shards[s].checkpoint(path, own), deadline, needed=True)
+        self.check_can_save(path)
+        paths = self._pool.ask_all(lambda shard: calls.checkpoint(deadline), deadline, needed=True)
         return list(paths.values())
 
     def close(self) -> None:

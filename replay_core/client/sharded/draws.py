@@ -4,7 +4,6 @@ Rows are first split among the shards by their current mass. Only then does each
 to its candidate's shard would keep the old split.
 """
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -12,10 +11,11 @@ import numpy as np
 from replay_core.client.sharded.pool import tag, untag
 from replay_core.limits import SHARD_SHIFT
 from replay_core.protocol.calls import Candidates, SampleRequest, SampleResult, TableStatus
-from replay_core.protocol.sample_info import INFO_LINES, KEY, PROBABILITY, SIZE
+from replay_core.protocol.sample_info import KEY, PROBABILITY, SIZE
 from replay_core.storage.reading import Block
 
 _NO_ROWS = np.empty(0, np.int64)
+_INTERLEAVE_BYTES = 2**18
 
 
 def shares_of(statuses: Mapping[int, TableStatus]) -> dict[int, float]:
@@ -26,7 +26,7 @@ def shares_of(statuses: Mapping[int, TableStatus]) -> dict[int, float]:
     return {shard: weight / total for shard, weight in weights.items() if weight > 0}
 
 
-def make_global(info: np.ndarray, shard: int, share: float, size: int) -> None:
+def make_global(info: np.ndarray, shard: int | np.ndarray, share: float | np.ndarray, size: int) -> None:
     info[KEY] = tag(info[KEY], shard)
     info[SIZE] = size
     info[PROBABILITY].view(np.float64)[:] *= share
@@ -71,49 +71,74 @@ class Split:
             order = self._random.permutation(np.setdiff1d(order, np.concatenate(list(kept.values())), True))
         rows = {}
         requests = {}
+        start = 0
         for shard, count in counts.items():
-            missing = count - len(kept[shard])
-            rows[shard] = np.concatenate([kept[shard], order[:missing]])
-            order = order[missing:]
-            own = Candidates(untag(held.keys[kept[shard]]), held.stamp[shard]) if held and len(kept[shard]) else None
-            if count or self._ahead.get(shard):
+            end = start + count - len(kept[shard])
+            rows[shard] = order[start:end]
+            start = end
+            own = None
+            if held is not None and len(kept[shard]):
+                rows[shard] = np.concatenate([kept[shard], rows[shard]])
+                own = Candidates(untag(held.keys[kept[shard]]), held.stamp[shard])
+            ahead = self._ahead.get(shard, 0)
+            if count or ahead:
                 requests[shard] = SampleRequest(
-                    request.table,
-                    count,
-                    own,
-                    self._ahead.get(shard, 0),
-                    admitted=True,
-                    lease=request.lease,
-                    view=request.view,
+                    request.table, count, own, ahead, admitted=True, lease=request.lease, view=request.view
                 )
         return rows, requests
 
-    def piece(self, shard: int, drawn: SampleResult) -> SampleResult:
-        """One shard's reply, with global keys, probabilities and sizes."""
-        share = 1.0 if self._ordered else self._shares.get(shard, drawn.info.shape[1] / self._request.rows)
-        make_global(drawn.info, shard, share, self._size)
-        return dataclasses.replace(drawn, floor=self._floor)
+    def _share_of(self, shard: int) -> float:
+        return 1.0 if self._ordered else self._shares.get(shard, len(self._rows[shard]) / self._request.rows)
+
+    def make_piece(self, shard: int, drawn: SampleResult) -> None:
+        """Give one shard's reply global keys, probabilities and sizes, so that it can stand alone."""
+        make_global(drawn.info, shard, self._share_of(shard), self._size)
+        drawn.floor = self._floor
 
     def join(self, parts: Mapping[int, SampleResult]) -> SampleResult:
-        """The batch, out of the `piece` of every shard that was asked."""
-        info = np.empty((INFO_LINES, self._request.rows), np.int64)
-        read = {}
-        for shard, drawn in parts.items():
-            info[:, self._rows[shard]] = drawn.info
-            read[shard] = self._rows[shard] if drawn.places is None else self._rows[shard][drawn.places]
-        places = np.sort(np.concatenate(list(read.values())))
+        """The batch, out of the reply of every shard that was asked."""
+        rows = [self._rows[shard] for shard in parts]
+        sources = np.empty(self._request.rows, np.int64)  # for each row, its place among the replies laid end to end
+        sources[np.concatenate(rows)] = np.arange(self._request.rows)
+        part_of_row = np.arange(len(parts)).repeat(list(map(len, rows)))[sources]
+        info = np.concatenate([drawn.info for drawn in parts.values()], axis=1).take(sources, axis=1)
+        shards = np.array(list(parts))[part_of_row]
+        shares = np.array(list(map(self._share_of, parts)))[part_of_row]
+        make_global(info, shards, shares, self._size)
+        ahead = self._join_guesses(parts) if self._request.ahead else None
+        if all(drawn.places is None for drawn in parts.values()):
+            whole = _interleave([block for drawn in parts.values() for block in drawn.data], sources)
+            if whole is not None:
+                return SampleResult(info, [whole], None, 0.0, self._floor, ahead)
+        read = [own if drawn.places is None else own[drawn.places] for own, drawn in zip(rows, parts.values())]
+        places = np.sort(np.concatenate(read))
         blocks = [
-            block.moved(np.searchsorted(places, read[shard]))
-            for shard, drawn in parts.items()
+            block.moved(np.searchsorted(places, own))
+            for own, drawn in zip(read, parts.values())
             for block in filter(len, drawn.data)
         ]
+        is_whole = len(places) == self._request.rows
+        return SampleResult(info, blocks, None if is_whole else places, 0.0, self._floor, ahead)
+
+    def _join_guesses(self, parts: Mapping[int, SampleResult]) -> Candidates | None:
         guesses = {shard: drawn.ahead for shard, drawn in parts.items() if drawn.ahead is not None}
         keys = np.concatenate([_NO_ROWS, *(tag(guess.keys, shard) for shard, guess in guesses.items())])
-        stamps = {shard: guess.stamp for shard, guess in guesses.items()}
-        ahead = Candidates(self._random.permutation(keys), stamps) if 0 < len(keys) == self._request.ahead else None
-        return SampleResult(
-            info, blocks, None if len(places) == self._request.rows else places, 0.0, self._floor, ahead
-        )
+        if len(keys) != self._request.ahead:
+            return None
+        return Candidates(self._random.permutation(keys), {shard: guess.stamp for shard, guess in guesses.items()})
+
+
+def _interleave(blocks: Sequence[Block], sources: np.ndarray) -> Block | None:
+    """Small blocks of one fixed shape as one. It copies twice, which for them costs less than placing each."""
+    if not blocks:
+        return None
+    signature = blocks[0].signature
+    if signature.ragged or signature.nbytes * len(sources) > _INTERLEAVE_BYTES:
+        return None
+    if not all(block.signature is signature and block.is_plain and block.rows is None for block in blocks):
+        return None
+    fields = zip(*(block.arrays for block in blocks))
+    return Block(signature, [np.concatenate(field).take(sources, axis=0) for field in fields])
 
 
 def concatenate(pieces: Sequence[SampleResult]) -> SampleResult:

@@ -1,6 +1,7 @@
 """Spreading inserts over shards."""
 
 import collections
+import contextlib
 import functools
 import itertools
 import os
@@ -10,9 +11,11 @@ import numpy as np
 
 from replay_core.client.backend import Backend, PendingItems
 from replay_core.client.pending import PendingBlobs
+from replay_core.client.remote import calls
 from replay_core.client.sharded.pool import ShardPool, tag
 from replay_core.client.sharded.tables import Catalog, ShardedTable
-from replay_core.protocol.calls import Admission, TableStatus
+from replay_core.errors import RowsLostError
+from replay_core.protocol.calls import Admission, TableStatus, Write, Written
 from replay_core.spec.limiters import UNLIMITED
 from replay_core.storage.packed import ItemView
 from replay_core.waiting import Deadline
@@ -50,19 +53,6 @@ class ShardedInserter:
         admission: Admission = Admission.ASK,
         streams: np.ndarray | None = None,
     ) -> None:
-        def send(shard: int, rows: np.ndarray, values: np.ndarray, mode: Admission, own: Deadline) -> None:
-            rest = pending.select(rows if self._is_writer else _as_slice(rows))
-            while len(rows):
-                count = min(rest.chunk(), len(rows))
-                part = rest.select(slice(count))
-                first, inserted = self._inserters[shard].offer(table, part, values[rows[:count]], own, mode)
-                keys[rows[:inserted]] = tag(np.arange(first, first + inserted), shard)
-                if inserted < count:
-                    return
-                rest = rest.select(slice(count, None))
-                rows = rows[count:]
-                mode = max(mode, Admission.CONTINUE)
-
         known = self._catalog.table(table, deadline)
         left = np.arange(len(keys))
         are_steps = isinstance(pending, PendingBlobs) and any(layout.stream for layout in pending.view.layouts)
@@ -89,19 +79,50 @@ class ShardedInserter:
             plan = _at_home(now, shards, rooms) if are_steps else _fit(now, shards, rooms)
             if not plan:
                 self._await_shard(int(shards[0]), table, len(left), deadline)
-            self._pool.each(
-                {s: functools.partial(send, s, rows, values, admission) for s, rows in plan.items()}, deadline
-            )
+            with contextlib.suppress(RowsLostError):  # a connection is a new one, so its shard's rows are sent anew
+                self._send(table, pending, values, keys, plan, admission, deadline)
             if len(left := np.flatnonzero(keys == 0)) < len(keys):
                 admission = max(admission, Admission.CONTINUE)
+
+    def _send(
+        self,
+        table: str,
+        pending: PendingItems,
+        priorities: np.ndarray,
+        keys: np.ndarray,
+        plan: dict[int, np.ndarray],
+        admission: Admission,
+        deadline: Deadline,
+    ) -> None:
+        """Each shard gets its rows of the `plan`, a message a round, until it takes only a part of one."""
+
+        def note_keys(shard: int, rows: np.ndarray, written: Written) -> bool:
+            first, inserted = written
+            keys[rows[:inserted]] = tag(np.arange(first, first + inserted), shard)
+            return inserted == len(rows)
+
+        rests = {s: (rows, pending.select(rows if self._is_writer else _as_slice(rows))) for s, rows in plan.items()}
+        while rests:
+            offers = {}
+            later = {}
+            for shard, (rows, rest) in rests.items():
+                count = min(rest.chunk(), len(rows))
+                part = rest.select(slice(count))
+                offers[shard] = self._inserters[shard].offer_call(table, part, priorities[rows[:count]], admission)
+                offers[shard].then = functools.partial(note_keys, shard, rows[:count])
+                if count < len(rows):
+                    later[shard] = rows[count:], rest.select(slice(count, None))
+            took_all = self._pool.each(offers, deadline)
+            rests = {shard: rest for shard, rest in later.items() if took_all.get(shard)}
+            admission = max(admission, Admission.CONTINUE)
 
     def _await_shard(self, shard: int, table: str, count: int, deadline: Deadline) -> None:
         """Block until the shard admits an insert, or for one slice of the deadline."""
         self._awaited_shard = shard
-        wait = functools.partial(self._pool.shards[shard].wait, table, False, count)
-        for status in self._pool.each({shard: functools.partial(wait, 0.0)}, deadline).values():
+        wait = functools.partial(calls.wait, table, False, count)
+        for status in self._pool.each({shard: wait(0.0, deadline)}, deadline).values():
             seconds = deadline.next_slice(f"shard {shard}: {status.reason}")
-            self._pool.each({shard: functools.partial(wait, seconds)}, deadline)
+            self._pool.each({shard: wait(seconds, deadline)}, deadline)
 
     def _homes(self, table: ShardedTable, count: int, streams: np.ndarray | None) -> np.ndarray:
         """A number for each item whose remainder by the number of shards is its shard."""
@@ -130,11 +151,12 @@ class ShardedInserter:
 
     def end_episodes(self, table: str, ends: np.ndarray, deadline: Deadline) -> None:
         """Each shard picks out its own. One that is down ends an episode when that stream's next step comes."""
-        calls = {shard: functools.partial(each.end_episodes, table, ends) for shard, each in enumerate(self._inserters)}
-        self._pool.each(calls, deadline)
+        write = Write(table, None, ends=ends)
+        self._pool.each({shard: each.call_of(write) for shard, each in enumerate(self._inserters)}, deadline)
 
     def tidy(self, deadline: Deadline) -> None:
-        self._pool.each({shard: inserter.tidy for shard, inserter in enumerate(self._inserters)}, deadline)
+        tidies = {shard: call for shard, each in enumerate(self._inserters) if (call := each.tidy_call()) is not None}
+        self._pool.each(tidies, deadline)
 
     def close(self) -> None:
         for inserter in self._inserters:

@@ -1,14 +1,16 @@
-"""Calling several servers at once, and keeping track of which are down."""
+"""Calling several servers at once from one thread, and keeping track of which are down."""
 
-import functools
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
-from replay_core.client.remote.backend import Remote
+from replay_core.client.remote import calls
+from replay_core.client.remote.backend import Flight, Remote
+from replay_core.client.remote.calls import Call
 from replay_core.errors import InvalidInputError, ReplayError, ReplayWarning, UnavailableError, log, warn
 from replay_core.limits import MAX_SHARDS, SHARD_SHIFT
 from replay_core.protocol.calls import TableStatus, Update
@@ -16,14 +18,13 @@ from replay_core.sync import complete
 from replay_core.threads import NoThreadError, Task, Workers, start_thread
 from replay_core.waiting import SLICE, Deadline
 
-Result = TypeVar("Result")
 # After these a shard counts as down.
 _UNREACHABLE_SECONDS = 1.0
 _SILENT_SECONDS = 10.0
 _PROBE_SECONDS = 0.25
 
 
-def tag(keys: np.ndarray, shard: int) -> np.ndarray:
+def tag(keys: np.ndarray, shard: int | np.ndarray) -> np.ndarray:
     return keys | (shard << SHARD_SHIFT)
 
 
@@ -33,8 +34,16 @@ def untag(keys: np.ndarray) -> np.ndarray:
 
 def by_shard(keys: np.ndarray, count: int) -> dict[int, np.ndarray]:
     """The positions of each shard's keys."""
-    shards = keys >> SHARD_SHIFT
-    return {shard: rows for shard in range(count) if len(rows := np.flatnonzero(shards == shard))}
+    order, spans = _sort_by_shard(keys, count)
+    return {shard: order[span] for shard, span in spans.items()}
+
+
+def _sort_by_shard(keys: np.ndarray, count: int) -> tuple[np.ndarray, dict[int, slice]]:
+    """The keys' positions, shard by shard and otherwise in order, and each shard's part of those."""
+    shards = (keys >> SHARD_SHIFT).astype(np.int8)
+    order = shards.argsort(kind="stable")
+    bounds = shards[order].searchsorted(np.arange(count + 1)).tolist()
+    return order, {shard: slice(start, end) for shard, (start, end) in enumerate(pairwise(bounds)) if start < end}
 
 
 class _ForShard(Deadline):
@@ -42,8 +51,8 @@ class _ForShard(Deadline):
 
     __slots__ = ("_optional", "_whole")
 
-    def __init__(self, whole: Deadline, optional: bool, abandoned: list[bool]) -> None:
-        super().__init__(whole.what, None, lambda: abandoned or whole.cancelled())
+    def __init__(self, whole: Deadline, optional: bool, cancelled: Callable[[], object]) -> None:
+        super().__init__(whole.what, None, cancelled)
         self.started = whole.started
         self.end = whole.end
         self._whole = whole
@@ -56,6 +65,58 @@ class _ForShard(Deadline):
         super().check_server(reason, since, limit, silent=silent)
         if time.monotonic() - since >= (_SILENT_SECONDS if silent else _UNREACHABLE_SECONDS):
             raise UnavailableError(reason)
+
+
+class _Round:
+    """Calls to several shards. Only one that must first connect gets a thread, so that it holds up no other."""
+
+    def __init__(self, workers: Workers, deadline: Deadline, optional: bool) -> None:
+        self.results: dict[int, Any] = {}
+        self.errors: dict[int, BaseException] = {}
+        self._workers = workers
+        self._deadline = deadline
+        self._optional = optional
+        self._sent: dict[int, Flight] = {}  # those that are this thread's to end
+        self._tasks: dict[int, Task[Any]] = {}
+        self._is_over: list[bool] = []  # filled when the caller leaves, so that no call outlives a Ctrl-C for long
+
+    def run(self, calls: Sequence[tuple[int, Remote, Call]]) -> None:
+        deadline = self._deadline
+        is_over = self._is_over
+
+        def cancelled() -> object:
+            return is_over or deadline.cancelled()
+
+        for shard, remote, call in calls:
+            flight = Flight(remote, call, _ForShard(deadline, self._optional, cancelled))
+            try:
+                if flight.try_send():
+                    self._sent[shard] = flight
+                else:
+                    self._tasks[shard] = self._workers.submit(flight.run)
+            except ReplayError as error:
+                self.errors[shard] = error
+        for shard in list(self._sent):
+            flight = self._sent.pop(shard)
+            try:
+                if flight.try_receive():
+                    self.results[shard] = flight.result
+                else:
+                    self._tasks[shard] = self._workers.submit(flight.run)
+            except (ReplayError, MemoryError) as error:
+                self.errors[shard] = error
+        for shard, task in self._tasks.items():
+            while not task.done.wait(SLICE):  # each call keeps to the caller's deadline by itself
+                pass
+            if task.error is None:
+                self.results[shard] = task.result()
+            else:
+                self.errors[shard] = task.error
+
+    def end(self) -> None:
+        self._is_over.append(True)
+        for flight in self._sent.values():
+            flight.end()
 
 
 class ShardPool:
@@ -79,21 +140,20 @@ class ShardPool:
         deadline.unreachable_since = None
         return up
 
-    def ask_all(
-        self, call: Callable[[int, Deadline], Result], deadline: Deadline, *, needed: bool = False
-    ) -> dict[int, Result]:
+    def ask_all(self, call: Callable[[int], Call], deadline: Deadline, *, needed: bool = False) -> dict[int, Any]:
         """Results by shard, from at least one."""
         while True:
             shards = range(len(self.shards)) if needed else self.up(deadline)
-            if results := self.each({s: functools.partial(call, s) for s in shards}, deadline, needed=needed):
+            if results := self.each({shard: call(shard) for shard in shards}, deadline, needed=needed):
                 return results
 
     def route(self, updates: Sequence[Update]) -> dict[int, list[Update]]:
         routed: dict[int, list[Update]] = {}
         for update in updates:
-            for shard, rows in by_shard(update.keys, len(self.shards)).items():
-                own = update.select(rows)
-                routed.setdefault(shard, []).append(own._replace(keys=untag(own.keys)))
+            order, spans = _sort_by_shard(update.keys, len(self.shards))
+            ordered = update._replace(keys=untag(update.keys)).select(order)
+            for shard, span in spans.items():
+                routed.setdefault(shard, []).append(ordered.select(span))
         return routed
 
     def status(
@@ -101,38 +161,24 @@ class ShardPool:
     ) -> list[dict[int, TableStatus]]:
         """Apply the updates. Then, for each table, the status of every shard that is up."""
         routed = self.route(updates)
-        results = self.ask_all(lambda s, own: self.shards[s].status(tables, routed.get(s, ()), own), deadline)
+        results = self.ask_all(lambda shard: calls.status(tables, routed.get(shard, ())), deadline)
         return [{shard: result[index] for shard, result in results.items()} for index in range(len(tables))]
 
-    def each(
-        self, calls: Mapping[int, Callable[[Deadline], Result]], deadline: Deadline, *, needed: bool = False
-    ) -> dict[int, Result]:
-        """Make the calls in parallel. Shards that are down are left out of the result, unless they are `needed`."""
+    def each(self, calls: Mapping[int, Call], deadline: Deadline, *, needed: bool = False) -> dict[int, Any]:
+        """Send every call, and then read every reply. Shards that are down are left out, unless they are `needed`."""
         optional = self.tolerant and not needed
-        abandoned: list[bool] = []  # filled when the caller leaves, so that no call outlives a Ctrl-C for long
-        shards = sorted(shard for shard in calls if not (optional and shard in self.down))
-        works = {shard: functools.partial(calls[shard], _ForShard(deadline, optional, abandoned)) for shard in shards}
-        tasks: dict[int, Task[Result]] = {}
+        shards = sorted(calls.keys() - self.down.keys() if optional and self.down else calls)
+        turn = _Round(self._workers, deadline, optional)
         try:
-            for shard in shards[1:]:
-                tasks[shard] = self._workers.submit(works[shard])
-            for shard in shards[:1]:
-                tasks[shard] = Task(works[shard])
-                tasks[shard].run_here()
-            for task in tasks.values():
-                while not task.done.wait(SLICE):  # each call keeps to the caller's deadline by itself
-                    pass
+            turn.run([(shard, self.shards[shard], calls[shard]) for shard in shards])
         finally:
-            abandoned.append(True)
-        results = {}
-        for shard in shards:
-            error = tasks[shard].error
-            if optional and isinstance(error, UnavailableError):
-                self._mark_down(shard, str(error))
-            else:
-                results[shard] = tasks[shard].result()
+            turn.end()
+        for shard, error in sorted(turn.errors.items()):
+            if not optional or not isinstance(error, UnavailableError):
+                raise error
+            self._mark_down(shard, str(error))
         deadline.unreachable_since = None
-        return results
+        return {shard: turn.results[shard] for shard in shards if shard in turn.results}
 
     def _mark_down(self, shard: int, reason: str) -> None:
         if shard not in self.down:

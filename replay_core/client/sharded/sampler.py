@@ -1,9 +1,10 @@
 """A draw over shards takes two rounds: ask what each can give, then take it. Much can happen between the two."""
 
-import functools
 from collections.abc import Mapping, Sequence
 
 from replay_core.client.handover import Handover
+from replay_core.client.remote import calls
+from replay_core.client.remote.calls import Call
 from replay_core.client.sharded.draws import Split, concatenate, shuffle
 from replay_core.client.sharded.leftovers import Leftovers
 from replay_core.client.sharded.pool import ShardPool
@@ -53,35 +54,37 @@ class Sampler:
     ) -> Replies | None:
         """Every shard's rows, or None if one did not give them."""
         shards = sorted({shard for split in splits.values() for shard in split.requests})
-        calls = {shard: functools.partial(self._take, shard, splits, tables, handover) for shard in shards}
         # Clients that go for a queue's last batch meet at its first shard. Otherwise each could take a part, for ever.
         in_turn = any(split.is_scarce and tables[name].info.max_times_sampled for name, split in splits.items())
         replies = {}
         for group in (shards[:1], shards[1:]) if in_turn else (shards,):
-            results = self._pool.each({shard: calls[shard] for shard in group}, deadline)
+            draws = {shard: self._draw_call(shard, splits, tables, handover) for shard in group}
+            results = self._pool.each(draws, deadline)
             replies.update({shard: result for shard, result in results.items() if result is not None})
             if not replies.keys() >= set(group):
                 return None
         return replies
 
-    def _take(
-        self,
-        shard: int,
-        splits: Mapping[str, Split],
-        tables: Mapping[str, ShardedTable],
-        handover: Handover,
-        deadline: Deadline,
-    ) -> dict[str, SampleResult] | None:
+    def _draw_call(
+        self, shard: int, splits: Mapping[str, Split], tables: Mapping[str, ShardedTable], handover: Handover
+    ) -> Call:
         requests = [split.requests[shard] for split in splits.values() if shard in split.requests]
-        result = self._pool.shards[shard].draw(requests, (), deadline, handover)
-        if isinstance(result, Blocked):
-            return None
-        parts = {}
-        for request, drawn in zip(requests, result):
-            parts[request.table] = splits[request.table].piece(shard, drawn)
-            if tables[request.table].info.max_times_sampled and not drawn.can_undo:
-                self.leftovers.keep_on_failure(request.table, parts[request.table], handover)
-        return parts
+
+        def name_parts(result: list[SampleResult] | Blocked) -> dict[str, SampleResult] | None:
+            if isinstance(result, Blocked):
+                return None
+            parts = {}
+            for request, drawn in zip(requests, result):
+                parts[request.table] = drawn
+                if tables[request.table].info.max_times_sampled:
+                    splits[request.table].make_piece(shard, drawn)
+                    if not drawn.can_undo:
+                        self.leftovers.keep_on_failure(request.table, drawn, handover)
+            return parts
+
+        call = calls.draw(requests, (), handover)
+        call.then = name_parts
+        return call
 
     def _blocked(
         self,
@@ -99,7 +102,7 @@ class Sampler:
         is_full = table.info.limiter.keeps_all_items and not whole.room and not whole.leased
         if len(statuses) == len(shards) and is_full:
             raise InvalidInputError(f"{refusal}: every shard's queue is full, and they can give {whole.drawable} rows")
-        why = combine(self._pool.ask_all(lambda s, own: shards[s].wait(request.table, True, rows, 0.0, own), deadline))
+        why = combine(self._pool.ask_all(lambda shard: calls.wait(request.table, True, rows, 0.0, deadline), deadline))
         down = f"; shards {sorted(self._pool.down.copy())} are down" if self._pool.down else ""
         return Blocked(request.table, rows, f"the shards can give {whole.drawable} of {rows} rows ({why.reason}){down}")
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from replay_core.client.remote import calls
 from replay_core.client.sharded.pool import ShardPool
 from replay_core.errors import InvalidInputError
 from replay_core.protocol.calls import TableStatus
@@ -43,7 +44,7 @@ class Catalog:
     def describe(self, names: Sequence[str], deadline: Deadline) -> dict[str, dict[int, TableInfo]]:
         """Each table's parts on the shards that are up, after checking that they can act as one."""
         shards = self._pool.shards
-        results = self._pool.ask_all(lambda shard, own: shards[shard].describe(names, own), deadline)
+        results = self._pool.ask_all(lambda shard: calls.describe(names), deadline)
         by_server: dict[int, int] = {}
         by_name: dict[str, dict[int, TableInfo]] = {}
         for shard, infos in results.items():

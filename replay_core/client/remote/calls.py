@@ -1,0 +1,166 @@
+"""The engine's calls as requests, each with the way to read its reply. A `Call` is made once."""
+
+import functools
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from replay_core.client.handover import Handover
+from replay_core.client.remote.sessions import Session
+from replay_core.errors import InvalidInputError
+from replay_core.protocol import codec, table_info
+from replay_core.protocol.calls import Action, Blocked, SampleRequest, SampleResult, TableStatus, Update, Write, Written
+from replay_core.protocol.framing import Payload
+from replay_core.protocol.schema import LEASES, STEPS, Request
+from replay_core.spec.table import TableInfo
+from replay_core.storage.reading import read
+from replay_core.waiting import Deadline
+
+
+@dataclass(slots=True)
+class Call:
+    request: Any
+    take: Callable[[Any, np.ndarray], Any]  # makes the result of a reply and its payload, which does not last
+    needs: str = ""  # a feature of the server
+    payload: Payload = ()
+    expect: float = 0.0  # seconds for which the server is expected to be silent
+    receipt: tuple[int, int] | None = None  # a write's, in place of the session's name and serial
+    handover: Handover | None = None  # a draw's
+    session: Session | None = None  # a writer's own; any other call borrows one
+    then: Callable[[Any], Any] | None = None  # makes the caller's result of that, even if the caller has left
+
+
+def write(write: Write, session: Session | None = None) -> Call:
+    request = Request()
+    payload = codec.put_write(request.write, write)
+    return Call(request, _written, _feature_of_write(write), payload, receipt=write.receipt, session=session)
+
+
+def draw(requests: Sequence[SampleRequest], updates: Sequence[Update], handover: Handover) -> Call:
+    request = Request()
+    message = request.draw
+    codec.put_requests(message.asks, requests)
+    if updates:
+        codec.put_updates(message.updates, updates)
+    take = functools.partial(_drawn, requests)
+    return Call(request, take, _feature_for(updates, requests), handover=handover)
+
+
+def update(updates: Sequence[Update]) -> Call:
+    request = Request(update={})
+    codec.put_updates(request.update.updates, updates)
+    return Call(request, _count, _feature_for(updates))
+
+
+def fetch(table: str, keys: np.ndarray, view: str) -> Call:
+    request = Request(fetch={"table": table, "keys": keys.tobytes(), "view": view})
+    return Call(request, lambda reply, payload: unpack(reply, payload)[0], STEPS if view else "")
+
+
+def fetch_packed(table: str, keys: np.ndarray) -> Call:
+    request = Request(fetch={"table": table, "keys": keys.tobytes()})
+    return Call(request, lambda reply, payload: codec.get_results(reply.drawn, payload.copy()))
+
+
+def keys(table: str, view: str) -> Call:
+    request = Request(list_keys={"table": table, "view": view})
+    return Call(request, lambda reply, payload: codec.get_array(payload.copy(), np.int64))
+
+
+def delete(table: str, keys: np.ndarray) -> Call:
+    return Call(Request(delete={"table": table, "keys": keys.tobytes()}), _count)
+
+
+def clear(table: str) -> Call:
+    return Call(Request(clear={"table": table}), _count)
+
+
+def status(tables: Sequence[str], updates: Sequence[Update] = ()) -> Call:
+    request = Request()
+    message = request.survey
+    message.SetInParent()
+    message.tables.extend(tables)
+    if not updates:
+        return Call(request, _statuses)
+    codec.put_updates(message.updates, updates)
+    return Call(request, _statuses, _feature_for(updates))
+
+
+def wait(table: str, sampling: bool, rows: int, seconds: float, deadline: Deadline) -> Call:
+    waited = time.monotonic() - deadline.started
+    request = Request(wait={"table": table, "sampling": sampling, "rows": rows, "seconds": seconds, "waited": waited})
+    return Call(request, lambda reply, payload: _statuses(reply, payload)[0], expect=seconds)
+
+
+def describe(tables: Sequence[str]) -> Call:
+    return Call(Request(describe={"tables": tables}), _infos)
+
+
+def checkpoint(deadline: Deadline) -> Call:
+    expect = math.inf if deadline.end == math.inf else 0.0  # saving takes as long as it takes
+    return Call(Request(checkpoint={}), lambda reply, payload: str(reply.path), expect=expect)
+
+
+def _feature_of_write(write: Write) -> str:
+    if len(write.ends):
+        return STEPS
+    if write.packed is not None:
+        for layout in write.packed.layouts:
+            if layout.stream:
+                return STEPS
+    return ""
+
+
+def _feature_for(updates: Sequence[Update], requests: Sequence[SampleRequest] = ()) -> str:
+    """The newest feature that a server needs to obey these; empty if every server does."""
+    feature = ""
+    for update in updates:
+        if update.action == Action.WRITE:
+            return STEPS
+        if update.action != Action.PRIORITIZE:
+            feature = LEASES
+    for request in requests:
+        if request.view:
+            return STEPS
+        if request.lease:
+            feature = LEASES
+    return feature
+
+
+def _written(reply: Any, payload: np.ndarray) -> Written:
+    return Written(reply.first_key, reply.count)
+
+
+def _count(reply: Any, payload: np.ndarray) -> int:
+    return int(reply.count)
+
+
+def _drawn(requests: Sequence[SampleRequest], reply: Any, payload: np.ndarray) -> list[SampleResult] | Blocked:
+    if reply.HasField("blocked"):
+        return Blocked(reply.blocked.table, reply.blocked.rows, reply.blocked.reason)
+    parts = unpack(reply, payload)
+    if [part.info.shape[1] for part in parts] != [request.rows for request in requests]:
+        raise InvalidInputError("malformed reply: it does not hold the rows that were asked for")
+    return parts
+
+
+def unpack(reply: Any, payload: np.ndarray) -> list[SampleResult]:
+    parts = codec.get_results(reply.drawn, payload)
+    for part in parts:
+        part.data = read(part.data.open())
+    return parts
+
+
+def _statuses(reply: Any, payload: np.ndarray) -> list[TableStatus]:
+    return [
+        TableStatus(each.size, each.mass, each.least, each.drawable, each.room, each.reason, each.largest, each.leased)
+        for each in reply.standings[:]
+    ]
+
+
+def _infos(reply: Any, payload: np.ndarray) -> list[TableInfo]:
+    return list(map(table_info.get_info, reply.tables))

@@ -1,0 +1,95 @@
+"""Inserting into one server."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from replay_core.client.backend import PendingItems
+from replay_core.client.inserter import DirectInserter
+from replay_core.client.pending import PendingBlobs
+from replay_core.client.remote import calls
+from replay_core.client.remote.calls import Call
+from replay_core.client.remote.sessions import Session
+from replay_core.errors import ReplayError
+from replay_core.protocol.calls import Admission, Write, Written
+from replay_core.storage.packed import NO_INT32, ItemView
+from replay_core.storage.sent_blobs import SentBlobs
+from replay_core.storage.store import BlobStore
+from replay_core.waiting import Deadline
+
+if TYPE_CHECKING:
+    from replay_core.client.remote.backend import Remote
+
+
+class RemoteInserter(DirectInserter):
+    """It also gives its messages as `Call`s, for those who send to several servers before they read a reply."""
+
+    def __init__(self, remote: "Remote", store: BlobStore | None) -> None:
+        self._route = _Route(remote, is_writer=store is not None)
+        super().__init__(remote, self._route.write, self._route.release, store)
+
+    def call_of(self, write: Write) -> Call:
+        return self._route.call_of(write)
+
+    def offer_call(self, table: str, pending: PendingItems, priorities: np.ndarray, admission: Admission) -> Call:
+        """One try of `offer`. After a `RowsLostError`, the next one sends everything anew."""
+        sent = self._sent
+        if sent is None or not isinstance(pending, PendingBlobs):
+            return self.call_of(Write(table, pending.pack(), priorities, admission))
+        packed, drop = sent.pack(pending.view)
+        return _noting_answer(self.call_of(Write(table, packed, priorities, admission, drop)), sent)
+
+    def tidy_call(self) -> Call | None:
+        """What `tidy` would send, if anything."""
+        sent = self._sent
+        if sent is None:
+            return None
+        _, drop = sent.pack(ItemView(NO_INT32, NO_INT32, ()))
+        if len(drop):
+            return _noting_answer(self.call_of(Write("", None, drop=drop)), sent)
+        sent.ledger.is_answered = True
+        return None
+
+
+def _noting_answer(call: Call, sent: SentBlobs) -> Call:
+    take = call.take
+
+    def take_and_note(reply: object, payload: np.ndarray) -> object:
+        sent.ledger.is_answered = True
+        return take(reply, payload)
+
+    call.take = take_and_note
+    return call
+
+
+class _Route:
+    """A writer keeps to one session, since the server holds a writer's blobs for its connection."""
+
+    def __init__(self, remote: "Remote", is_writer: bool) -> None:
+        self._remote = remote
+        self._is_writer = is_writer
+        self._session: Session | None = None
+
+    def call_of(self, write: Write) -> Call:
+        # If it could not connect for lack of a thread, a connected session may be idle by now.
+        if self._is_writer and (self._session is None or self._session.lacks_thread):
+            self._session = self._remote.take_session()
+        return calls.write(write, self._session)
+
+    def write(self, write: Write, deadline: Deadline) -> Written:
+        written: Written = self._remote.run(self.call_of(write), deadline)
+        return written
+
+    def release(self, held: np.ndarray) -> None:
+        """Have the server drop the `held` blobs, so that the next writer or call can use the connection."""
+        session = self._session
+        self._session = None
+        if session is None or session.link is None:
+            return
+        try:
+            if len(held):
+                self._remote.run(calls.write(Write("", None, drop=held), session), Deadline("a writer's close", 0.0))
+        except ReplayError:
+            session.close()
+        else:
+            self._remote.give_back(session)
