@@ -14,6 +14,7 @@ from replay_core.client.state import ClientState
 from replay_core.errors import InvalidInputError, ReplayError
 from replay_core.limits import check_path
 from replay_core.loader.loader import Loader
+from replay_core.spec.compression import Codecs
 from replay_core.spec.table import Table
 from replay_core.spec.views import View
 from replay_core.sync import complete
@@ -91,7 +92,7 @@ class Client(TableClient):
         num_envs: int | None = None,
         autoreset: Any = None,
         priority: Callable[[Any], Any] | None = None,
-        compress: bool | Sequence[str] | None = True,
+        compress: bool | Sequence[str] | Codecs | None = True,
         max_buffer_bytes: int = 2**25,
         timeout: float | None = None,
     ) -> "EnvWriter":
@@ -104,12 +105,20 @@ class Client(TableClient):
         )  # fmt: skip
 
     def trajectory_writer(
-        self, keep: int, *, bulk: bool = False, max_buffer_bytes: int = 2**28, timeout: float | None = None
+        self,
+        keep: int,
+        *,
+        bulk: bool = False,
+        compress: Codecs | None = None,
+        max_buffer_bytes: int = 2**28,
+        timeout: float | None = None,
     ) -> "TrajectoryWriter":
         """A writer whose items may take any steps of any columns. `TrajectoryWriter` documents the options."""
         from replay_core.writers.trajectory.writer import TrajectoryWriter
 
-        return TrajectoryWriter(self._state, keep, bulk=bulk, max_buffer_bytes=max_buffer_bytes, timeout=timeout)
+        return TrajectoryWriter(
+            self._state, keep, bulk=bulk, compress=compress, max_buffer_bytes=max_buffer_bytes, timeout=timeout
+        )
 
     def checkpoint_on_signal(self, *signals: int, path: str | os.PathLike[str] | None = None) -> None:
         """Save a checkpoint when one of these signals arrives, SIGTERM by default, and then let the signal take effect.

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from replay_core.datasets.coded_steps import describe_coded, make_coded
 from replay_core.datasets.columns import CHUNK_BYTES, size_of
 from replay_core.datasets.faults import decoding
 from replay_core.datasets.source import Part, Source
@@ -21,11 +22,13 @@ from replay_core.limits import check_int
 from replay_core.spec import tree
 from replay_core.spec.arrays import STR, is_text
 from replay_core.spec.kinds import describe_steps, make_steps
+from replay_core.spec.ragged import Ragged
 from replay_core.spec.signature import Field, Signature
 from replay_core.storage.reading import Block, assemble, split
 
 VERSION = 1
 VERSION_WITH_STEPS = 3
+VERSION_WITH_CODED_STEPS = 5
 MANIFEST = "replay_core"
 _MAX_BATCH = 2**16
 
@@ -69,7 +72,12 @@ def columns_of_blocks(signature: Signature, blocks: Sequence[Block], count: int)
         return tree.flatten_as(signature.node, block.signature.nest(block.arrays))
     items = [tree.flatten_as(signature.node, item) for item in split(blocks, count)]
     columns = []
-    for values, field in zip(zip(*items), signature.fields):
+    for values, field, name in zip(zip(*items), signature.fields, signature.names):
+        if any(isinstance(value, Ragged) for value in values):
+            raise InvalidInputError(
+                f"the steps of {tree.describe(name)} differ in length within one item, so it has no plain rows: only "
+                "a packed export holds it, and only a load without fields= and transform= reads that"
+            )
         cells = [np.asarray(value, object if isinstance(value, (str, bytes)) else None) for value in values]
         columns.append(_array_of(cells) if None in field.shape else np.stack(cells))
     return columns
@@ -135,7 +143,8 @@ class Archive:
             "columns": [stream.name for stream in self._values],
         }
         if steps is not None:
-            described.update(version=VERSION_WITH_STEPS, steps={**steps._asdict(), "kind": describe_steps(steps.kind)})
+            own = {**steps._asdict(), "kind": describe_steps(steps.kind), "coded": describe_coded(steps.coded)}
+            described.update(version=VERSION_WITH_CODED_STEPS if steps.coded else VERSION_WITH_STEPS, steps=own)
         return json.dumps(described)
 
     @classmethod
@@ -152,7 +161,8 @@ class Archive:
         if set(names) - {"extras"} != STORED_FIELDS:
             raise InvalidInputError(f"the export is damaged: its steps have the fields {list(names)}")
         streams = check_int("the number of streams", described["streams"], 0, self.items)
-        return ExportedSteps(make_steps(described["kind"]), max(streams, 1), described["shows_discount"] is True)
+        coded = make_coded(described.get("coded", {}))
+        return ExportedSteps(make_steps(described["kind"]), max(streams, 1), described["shows_discount"] is True, coded)
 
     def source(self, open_stream: Callable[[Stream], Take]) -> Source:
         fields = self.signature and self.signature.spec()

@@ -13,8 +13,8 @@ def source_of(manifest: str | bytes, open_stream: Callable[[archive.Stream], arc
     with decoding("the export's manifest"):
         described = json.loads(manifest)
         version = described["version"]
-        if version in (archive.VERSION, archive.VERSION_WITH_STEPS):
+        if version in (archive.VERSION, archive.VERSION_WITH_STEPS, archive.VERSION_WITH_CODED_STEPS):
             return archive.Archive.from_manifest(described).source(open_stream)
-        if version == packed_archive.VERSION:
+        if version in (packed_archive.VERSION, packed_archive.VERSION_WITH_NEW_CODECS):
             return packed_archive.PackedReader(described, open_stream).source()
-    raise InvalidInputError(f"the export has format version {version!r}, and this replay-core reads versions 1 to 3")
+    raise InvalidInputError(f"the export has format version {version!r}, and this replay-core reads versions 1 to 5")

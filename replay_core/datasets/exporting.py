@@ -12,6 +12,7 @@ from replay_core.checkpoint.files import sync_file, sync_folder
 from replay_core.client import batches
 from replay_core.client.client import TableClient
 from replay_core.datasets.archive import Archive, Sink, columns_of_blocks
+from replay_core.datasets.coded_steps import RecentFrames, coded_fields, with_blobs
 from replay_core.datasets.columns import CHUNK_BYTES, leaves_of, size_of
 from replay_core.datasets.faults import MissingFileError
 from replay_core.datasets.formats.hdf5 import Hdf5Sink
@@ -84,7 +85,7 @@ def export(
     else:
         signature = None if info.signature is None else Signature.of_spec(info.signature)
     if packed is None:
-        packed = not info.flexible and _is_worth_packing(fetcher, keys, info.bytes)
+        packed = _is_worth_packing(fetcher, keys, info.bytes)
     archive = Archive(signature)
     packer = PackedWriter(signature) if packed and signature and len(keys) else None
 
@@ -119,7 +120,10 @@ def _export_steps(
     """Steps that wait for their horizon, or were deleted, go too: the views of others need them."""
     deadline = client._state.begin(f"export of {table!r}", timeout)
     keys = client._backend.keys(table, deadline, STORED_VIEW)
-    signature = client._backend.fetch(table, keys[:0], deadline, STORED_VIEW).data[0].signature
+    no_steps = client._backend.fetch(table, keys[:0], deadline, STORED_VIEW).data[0]
+    coded = coded_fields(no_steps)
+    signature = with_blobs(no_steps).signature
+    recent = RecentFrames()
     archive = Archive(signature)
     shows_discount = "discount" in client.get(table, [], view=Sequences(1), timeout=timeout).data
     streams = StreamNumbers()
@@ -129,11 +133,12 @@ def _export_steps(
         with Progress(f"exporting {table!r}", "steps", len(keys), progress) as shown:
             for drawn in _Fetcher(client, table, timeout, STORED_VIEW).batches(keys):
                 priorities = batches.info_of(drawn.info).priority
-                columns = columns_of_blocks(signature, drawn.data, len(priorities))
+                columns = columns_of_blocks(signature, list(map(with_blobs, drawn.data)), len(priorities))
+                recent.shorten([column for name, column in zip(signature.names, columns) if name in coded])
                 streams.replace_names(columns[signature.names.index("stream")])
                 archive.write(sink, columns, priorities)
                 shown.advance(len(priorities))
-        sink.finish(archive.manifest(table, ExportedSteps(kind, len(streams), shows_discount)))
+        sink.finish(archive.manifest(table, ExportedSteps(kind, len(streams), shows_discount, coded)))
 
     _write_atomically(target, write)
     return archive.items
@@ -183,8 +188,10 @@ def _is_worth_packing(fetcher: _Fetcher, keys: np.ndarray, stored_bytes: int) ->
         for drawn in fetcher.batches(np.array([key]), packed=True):
             view = drawn.data.open()
             layout = view.layouts[view.layout_of[0] if len(view.layout_of) else 0]
-            if any(place.codec not in (RAW, TEXT, ARRAY) for place in layout.places):
-                return True
+            for place, gathered in zip(layout.places, layout.gathered):
+                has_ragged_steps = place.codec == ARRAY and gathered.shape
+                if has_ragged_steps or place.codec not in (RAW, TEXT, ARRAY):
+                    return True
             sizes.append(sum(array.nbytes for block in read(view) for array in block.arrays))
     return bool(sizes) and sum(sizes) / len(sizes) * len(keys) > _WORTH_PACKING * stored_bytes
 

@@ -21,8 +21,9 @@ from replay_core.datasets.stored_steps import load_stored_steps
 from replay_core.datasets.summary import Summary
 from replay_core.errors import InvalidInputError, warn
 from replay_core.spec import arrays, kinds, tree
-from replay_core.spec.compression import Codecs, check_codecs
+from replay_core.spec.compression import Codecs, check_codecs, check_paths, codec_for
 from replay_core.spec.kinds import Episodes, ItemKind, Sequences, Transitions
+from replay_core.spec.paths import covers
 from replay_core.spec.signature import Field, Signature
 from replay_core.storage.store import BlobStore
 from replay_core.sync import ensure
@@ -142,7 +143,7 @@ def _load_exported_steps(
     priorities.check_count(rows)
     priority = priorities if priorities.given is not None else item and item.priority
     shown = Progress(f"loading {intake.table!r}", "steps", rows, progress)
-    load_stored_steps(intake, exported, dataset._reader.rows(None), priority, shown)
+    load_stored_steps(intake, exported, dataset.fields, dataset._reader.rows(None), priority, shown)
 
 
 @dataclasses.dataclass
@@ -161,6 +162,13 @@ def _can_stay_packed(job: _Job) -> bool:
         return False
     if job.priorities.column is not None or callable(job.priorities.given):
         return False
+    coded = reader.source.packed.coded_names()
+    to_code = [name for name in reader.source.packed.signature.names if codec_for(job.intake.codecs, name, covers)]
+    if not coded.issuperset(to_code):
+        if coded:
+            raise InvalidInputError(f"compress= can add no fields to an export that holds {sorted(coded)} coded")
+        return False
+    check_paths(job.intake.codecs, reader.source.packed.signature.names, covers)
     return job.intake.info.flexible or reader.source.packed.fits(job.intake.rules().signature)
 
 
@@ -261,7 +269,11 @@ def _load_steps(job: _Job, kind: ItemKind) -> None:
     counts_as_it_goes = job.rows is None and intake.room < math.inf
     counter = ItemCounter(kind if counts_as_it_goes else Transitions())
     writer = FlatWriter(
-        intake.client._state, {intake.table: kind}, on_keys=lambda _, keys: intake.note(keys), timeout=intake.timeout
+        intake.client._state,
+        {intake.table: kind},
+        on_keys=lambda _, keys: intake.note(keys),
+        timeout=intake.timeout,
+        codecs=intake.codecs,
     )
 
     def write() -> None:
@@ -341,9 +353,11 @@ def _conformed(steps: Steps, signature: Any, kind: ItemKind, keeps_action_axis: 
 
 
 def _cast(key: str, nest: Any, fields: Mapping[str, Field]) -> Any:
-    """Fields that the table lacks are left for it to refuse."""
+    """Fields that the table lacks are left for it to refuse, and those of objects for the writer to check."""
     columns = [
-        arrays.cast(array, fields[name].dtype, f"{key}/{name}".rstrip("/")) if name in fields else array
+        arrays.cast(array, fields[name].dtype, f"{key}/{name}".rstrip("/"))
+        if name in fields and array.dtype != object
+        else array
         for name, array in leaves_of(nest).items()
     ]
     return tree.builder(tree.flatten(nest)[0])(columns)

@@ -21,12 +21,13 @@ from replay_core.errors import InvalidInputError
 from replay_core.limits import check_int
 from replay_core.spec.arrays import BYTES
 from replay_core.spec.signature import Signature
-from replay_core.storage.layout import parse_layout
+from replay_core.storage.layout import JPEG, TEXT, parse_layout
 from replay_core.storage.packed import NO_INT32, ItemView, PackedItems
 from replay_core.storage.reading import read
 from replay_core.storage.store import BlobStore
 
 VERSION = 2
+VERSION_WITH_NEW_CODECS = 4  # the same, where a layout has a codec after TEXT
 _REMEMBERED_BYTES = 2**26
 _BYTES_TO_REMEMBER_A_BLOB = 120  # a bytes object and a dict's entry
 _NEW = -1
@@ -96,8 +97,9 @@ class PackedWriter:
                     del self._numbers[blob]
 
     def manifest(self, table: str) -> str:
+        has_new_codecs = any(parse_layout(text).newest_codec > TEXT for text in self._layouts)
         described = {
-            "version": VERSION,
+            "version": VERSION_WITH_NEW_CODECS if has_new_codecs else VERSION,
             "table": table,
             "items": self.items,
             "chunks": self._chunks,
@@ -123,6 +125,11 @@ class PackedReader:
         if signature is not None:
             return signature.conflict(self.signature) is None
         return all(layout.signature.fields == self.signature.fields for layout in self._layouts)
+
+    def coded_names(self) -> set[str]:
+        """The fields whose frames a library has coded."""
+        places = (pair for layout in self._layouts for pair in zip(layout.signature.names, layout.places))
+        return {name for name, place in places if place.codec >= JPEG}
 
     def source(self) -> Source:
         return Source("export", self._parts, rows=self.items, fields=self.signature.spec(), packed=self)

@@ -2,18 +2,22 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay_core.datasets.columns import count_rows
+from replay_core.datasets.coded_steps import RecentFrames
+from replay_core.datasets.columns import count_rows, leaves_of
 from replay_core.datasets.intake import Intake
 from replay_core.datasets.progress import Progress
 from replay_core.errors import InvalidInputError
+from replay_core.spec.compression import Codec, Jpeg, Zstd
 from replay_core.spec.kinds import ItemKind, Steps
 from replay_core.spec.views import StoredSteps, describe_view
+from replay_core.storage.layout import JPEG
 from replay_core.sync import ensure
+from replay_core.writers.env.blob_parts import CodedFrames
 from replay_core.writers.env.offline import FlatWriter
 
 STORED_VIEW = describe_view(StoredSteps())
@@ -27,6 +31,7 @@ class ExportedSteps(NamedTuple):
     kind: Steps
     streams: int
     shows_discount: bool
+    coded: Mapping[str, CodedFrames]  # by name
 
 
 class StreamNumbers:
@@ -66,9 +71,14 @@ class _Queue:
 
 
 def load_stored_steps(
-    intake: Intake, exported: ExportedSteps, batches: Iterable[tuple[Any, Any]], priority: Any, progress: Progress
+    intake: Intake,
+    exported: ExportedSteps,
+    fields: Any,
+    batches: Iterable[tuple[Any, Any]],
+    priority: Any,
+    progress: Progress,
 ) -> None:
-    """`batches` are of rows and their priorities. A `priority` function takes the place of those."""
+    """`batches` are of rows with these `fields`, and their priorities, unless a `priority` function gives those."""
     priorities = _Queue()
     deleted = _Queue()
     keys_to_delete = []
@@ -84,13 +94,22 @@ def load_stored_steps(
         priority=priority or (lambda batch: priorities.take(count_rows(batch))),
     )
     state = intake.client._state
-    writer = FlatWriter(state, {intake.table: kind}, streams=exported.streams, on_keys=note, timeout=intake.timeout)
+    codecs: dict[str, Codec] = dict(intake.codecs)
+    for name, frames in exported.coded.items():
+        if not name.startswith("next_obs"):
+            codecs[name] = Jpeg() if frames.codec == JPEG else Zstd()
+    writer = FlatWriter(
+        state, {intake.table: kind}, streams=exported.streams, on_keys=note, timeout=intake.timeout, codecs=codecs,
+        exported={**leaves_of(fields), **exported.coded},
+    )  # fmt: skip
+    recent = RecentFrames()
     last_positions = np.full(exported.streams, -2)
 
     def write() -> None:
         for rows, own_priorities in batches:
             if priority is None:
                 priorities.put(own_priorities)
+            recent.restore([column for name, column in leaves_of(rows).items() if name in exported.coded])
             deleted.put(rows["deleted"])
             writer.write_streams(
                 rows["stream"],

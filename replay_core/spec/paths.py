@@ -15,6 +15,13 @@ def matches(pattern: str, name: str) -> bool:
     return covers(pattern, name) or covers(pattern, name.partition("/")[2])
 
 
+def names_step_field(pattern: str, name: str) -> bool:
+    """Like `matches`, but a pattern that starts with a part of a step stays within that part."""
+    if pattern.partition("/")[0] in ("obs", "action", "extras"):
+        return covers(pattern, name)
+    return matches(pattern, name)
+
+
 def check_patterns(option: str, patterns: Sequence[str], names: Sequence[str]) -> None:
     for pattern in patterns:
         if not isinstance(pattern, str) or not any(matches(pattern, name) for name in names):

@@ -9,6 +9,7 @@ import pytest
 import replay_core as rc
 from replay_core.engine import layouts
 from replay_core.protocol.calls import SampleRequest
+from tests.storage.support import as_lists
 
 SIGNATURE = {
     "tokens": rc.Field((None,), "int32"),
@@ -35,12 +36,6 @@ def make_items(count, signature=SIGNATURE, seed=0, first_id=0):
         {**{name: make(field) for name, field in signature.items()}, "id": np.int64(number)}
         for number in range(first_id, first_id + count)
     ]
-
-
-def as_lists(value):
-    if isinstance(value, rc.Ragged):
-        return [as_lists(row) for row in value]
-    return np.asarray(value).tolist()
 
 
 def plain_padded(rows):

@@ -13,7 +13,9 @@ from replay_core.protocol.calls import NO_PRIORITIES
 from replay_core.spec import arrays
 from replay_core.spec.keys import as_priorities
 from replay_core.spec.kinds import Episodes, ItemKind, Sequences, Steps, Transitions
+from replay_core.spec.signature import Field
 from replay_core.storage.blobs import LARGEST_SMALL_BLOB, sort_free_ids
+from replay_core.storage.coded_stacks import CodedStacks
 from replay_core.storage.cutters import CutPlan
 from replay_core.storage.cutting import Cut
 from replay_core.storage.layout import FRAME, TEXT
@@ -22,7 +24,7 @@ from replay_core.storage.reading import finish, read
 from replay_core.storage.stacks import StackWriter
 from replay_core.waiting import Deadline
 from replay_core.writers.env import entries, step_items
-from replay_core.writers.env.entries import END, FIRST_FIELD, KINDS, RESET, STEP, Block, GroupPlan, StagedField
+from replay_core.writers.env.entries import END, ENVS, FIRST_FIELD, KINDS, RESET, STEP, Block, GroupPlan, StagedField
 from replay_core.writers.env.schema import Group, Schema
 from replay_core.writers.env.step_items import BuilderState, Cursor, History, Outbox
 from replay_core.writers.worker import Worker
@@ -82,6 +84,7 @@ class Builder:
         self._store = worker.store
         self._schema = schema
         self._stacks: list[StackWriter] = []
+        self._coders: dict[int, CodedStacks] = {}  # by their groups' columns
         self._groups = [self._plan_group(group, num_envs) for group in schema.groups]
         self._targets = targets = [
             _Target(table, kind, plan, priority) for (table, kind), plan in zip(items.items(), schema.plans)
@@ -109,8 +112,8 @@ class Builder:
             outbox_limit=limit,
             blobs_an_entry=schema.width + 1 + sum(target.items_an_entry for target in targets),
         )
-        # Texts and users' functions take Python code that an interrupt could cut short.
-        self.can_work_here = not schema.has_text and not any(target.priority for target in targets)
+        # Whole blobs and users' functions take Python code that an interrupt could cut short.
+        self.can_work_here = not schema.has_whole_blobs and not any(target.priority for target in targets)
 
     def _plan_group(self, group: Group, num_envs: int) -> GroupPlan:
         fields = StagedField.array(
@@ -118,7 +121,11 @@ class Builder:
             for source in group.members
         )
         plan = GroupPlan(is_obs=group.is_obs, column=group.column, width=group.width, size=group.size, fields=fields)
-        if group.codec == TEXT:
+        if group.coder is not None:
+            (source,) = group.members
+            frame = Field(source.spec.shape[len(source.spec.shape) - source.offset :], source.spec.dtype)
+            self._coders[group.column] = CodedStacks(self._store, group.coder, frame, group.cells)
+        if group.codec >= TEXT:
             plan.form = entries.TEXTS
         elif group.cells:
             self._stacks.append(
@@ -144,8 +151,8 @@ class Builder:
         self.send()
         state = self.state
         is_last = block.columns[KINDS][-1] == END
-        if self._schema.has_text:
-            block.staged.texts = self._add_texts(block).reshape(-1)
+        if self._schema.has_whole_blobs:
+            block.staged.texts = self._add_whole_blobs(block).reshape(-1)
         while block.staged.count:
             status = step_items.build(state, block.staged)
             if status == step_items.OUT_OF_MEMORY:
@@ -158,21 +165,29 @@ class Builder:
         if is_last:
             for stacks in self._stacks:
                 stacks.forget()
+            for coder in self._coders.values():
+                coder.forget()
         # Reuse scatters ids, and then every blob is a cache miss. This comes last so that a job starts with its longest
         # kernel, during which a writer that had to wait for room can go on.
         if self._store.state.high <= 8 * block.capacity * state.width:
             sort_free_ids(self._store.state)
 
-    def _add_texts(self, block: Block) -> np.ndarray:
+    def _add_whole_blobs(self, block: Block) -> np.ndarray:
+        """Store texts, varying arrays and coded frames, and return a line of references for each entry."""
         refs = np.zeros((block.capacity, self._schema.width), np.int32)
         for group in self._schema.groups:
-            if group.codec == TEXT:
-                (source,) = group.members
-                wanted = np.isin(block.columns[KINDS], (STEP, RESET) if group.is_obs else STEP)
-                texts = block.columns[FIRST_FIELD + source.index][wanted]
-                lengths, data = arrays.encode_text(texts, source.name)
-                ids = self._store.add(data, lengths).reshape(len(texts), group.cells)
-                refs[wanted, group.column : group.column + group.cells] = ids
+            if group.codec < TEXT:
+                continue
+            (source,) = group.members
+            column = block.columns[FIRST_FIELD + source.index]
+            wanted = np.flatnonzero(np.isin(block.columns[KINDS], (STEP, RESET) if group.is_obs else STEP))
+            if group.coder is None:
+                lengths, data = arrays.encode_text(column[wanted], source.name)
+                ids = self._store.add(data, lengths).reshape(len(wanted), group.cells)
+            else:
+                envs = block.columns[ENVS][wanted].tolist()
+                ids = self._coders[group.column].add(envs, [column[entry, ...] for entry in wanted.tolist()])
+            refs[wanted, group.column : group.column + group.cells] = ids
         return refs
 
     def send(self) -> None:

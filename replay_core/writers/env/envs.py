@@ -10,6 +10,7 @@ from replay_core.errors import InvalidInputError
 from replay_core.limits import check_int
 from replay_core.spec.signature import Field
 from replay_core.writers.env.parts import Part, scalars
+from replay_core.writers.env.spaces import space_of
 
 NEXT_STEP = "next_step"
 SAME_STEP = "same_step"
@@ -82,7 +83,7 @@ def shows_play(ale: Any, stacks: np.ndarray) -> bool:
 def as_in_space(action: Part, env: Any) -> Part:
     """The action with its space's dtypes, so that a policy's float64 or first integer does not set the table's."""
     dtypes = {}
-    for name, field, space in _spaces_of(action, env, "action_space"):
+    for name, field, space in _spaces_of(action, env):
         if field.dtype.kind in {"f": "fiu", "i": "iu", "u": "iu"}.get(space.dtype.kind, ""):
             dtypes[name] = space.dtype
     return action.with_dtypes(dtypes)
@@ -94,24 +95,22 @@ def floats_as_in_space(obs: Part, env: Any) -> Part:
     Any other dtype stays: the user may have converted the env's observation on purpose, as to uint8.
     """
     dtypes = {}
-    for name, field, space in _spaces_of(obs, env, "observation_space"):
+    for name, field, space in _spaces_of(obs, env):
         if field.dtype in (np.int32, np.int64) and space.dtype.kind == "f":
             dtypes[name] = space.dtype
     return obs.with_dtypes(dtypes)
 
 
-def _spaces_of(part: Part, env: Any, attribute: str) -> Iterator[tuple[str, Field, Any]]:
+def _spaces_of(part: Part, env: Any) -> Iterator[tuple[str, Field, Any]]:
     """The fields for which the env has a space with a dtype, each with its name and that space."""
-    if hasattr(env, f"single_{attribute}"):
-        attribute = f"single_{attribute}"
     for name, path, field in zip(part.names, part.signature.paths, part.signature.fields):
-        space: Any = getattr(env, attribute, None)
+        space = space_of(env, part.name)
         try:
             for key in path:
                 space = space[key]
         except (KeyError, IndexError, TypeError):
             continue
-        if isinstance(getattr(space, "dtype", None), np.dtype):
+        if isinstance(getattr(space, "dtype", None), np.dtype) and name not in part.frame_axes:
             yield name, field, space
 
 

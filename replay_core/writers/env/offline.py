@@ -10,7 +10,10 @@ from replay_core.client.state import ClientState
 from replay_core.errors import InvalidInputError
 from replay_core.protocol.calls import Admission
 from replay_core.spec.arrays import to_numpy
+from replay_core.spec.compression import Codecs
 from replay_core.spec.kinds import ItemKind
+from replay_core.spec.signature import Field
+from replay_core.writers.env.blob_parts import CodedFrames
 from replay_core.writers.env.parts import FLAG, NO_DISCOUNT, Part, StepParts, discounts, reward_shape_of, scalars
 from replay_core.writers.env.staging import StepLog, with_resets
 
@@ -31,10 +34,14 @@ class FlatWriter:
         priority: Callable[[Any], Any] | None = None,
         on_keys: Callable[[str, np.ndarray], None] | None = None,
         timeout: float | None = None,
+        codecs: Codecs | None = None,
+        exported: Mapping[str, Field | CodedFrames] | None = None,
     ) -> None:
+        """`exported` has, by name, an export's fields whose length varies, and those that come coded."""
+        self._exported = exported
         self._log = StepLog(
             client, items, streams,
-            priority=priority, compress=True, max_buffer_bytes=2**25, timeout=timeout, admission=Admission.BULK,
+            priority=priority, compress=codecs, max_buffer_bytes=2**25, timeout=timeout, admission=Admission.BULK,
         )  # fmt: skip
         self._sender = self._log.sender
         self._parts: StepParts | None = None
@@ -79,9 +86,9 @@ class FlatWriter:
         ended = terminated | truncated
         parts = self._parts or log.plan(
             StepParts(
-                obs=Part.like("obs", obs, lead),
-                action=Part.like("action", action, lead),
-                extras=None if extras is None else Part.like("extras", extras, lead),
+                obs=self._part_like("obs", obs, lead),
+                action=self._part_like("action", action, lead),
+                extras=None if extras is None else self._part_like("extras", extras, lead),
                 reward_shape=reward_shape_of(reward, lead),
                 has_discount=shows_discount,
             )
@@ -97,6 +104,9 @@ class FlatWriter:
             firsts = [column[piece][before] for column in observed]
             entries = with_resets(envs, [column[piece] for column in columns], before, envs[before], firsts)
             log.append([entries], self._commit, parts, not ended[piece][-1])
+
+    def _part_like(self, name: str, value: Any, lead: tuple[int, ...]) -> Part:
+        return self._log.part_maker().like(name, value, lead, exported=self._exported)
 
     def _commit(self, parts: StepParts, running: bool) -> None:
         self._parts = parts

@@ -27,6 +27,7 @@ class Part:
         self.name = name
         self.signature = signature
         self.names = names_of(name, signature)
+        self.frame_axes: Mapping[str, int] = {}  # of the fields that come coded
         self._shape: Any = signature.fields[0].shape
         is_one_array = signature.node.kind == "leaf" and not arrays.is_text(signature.fields[0].dtype)
         self._dtype = signature.fields[0].dtype if is_one_array else np.dtype("V0")
@@ -60,15 +61,28 @@ class Part:
         except SignatureError as error:
             raise SignatureError(f"{self.name}: {error}") from None
         for index, (field, name) in enumerate(zip(self.signature.fields, self.names)):
-            array = arrays.to_numpy(leaves[index], name)
-            shape = field.shape
-            if array.shape != lead + shape:
-                raise SignatureError(f"field {name} has shape {array.shape}, expected {lead + shape}")
-            array = arrays.cast(array, field.dtype, name)
-            if array.dtype == object:
-                arrays.encode_text(array, name)  # refuses now what could not be stored later
-            leaves[index] = array if len(lead) == 1 else array.reshape(math.prod(lead), *array.shape[len(lead) :])
+            array = leaves[index]
+            is_ready = type(array) is np.ndarray and array.dtype == field.dtype and len(lead) == 1
+            if not (is_ready and array.shape == lead + field.shape):
+                leaves[index] = self.column(array, field, name, lead)
         return leaves
+
+    @staticmethod
+    def column(value: Any, field: Field, name: str, lead: tuple[int, ...]) -> np.ndarray:
+        array = value if type(value) is np.ndarray else arrays.to_numpy(value, name)
+        if array.shape != lead + field.shape:
+            fault = f"field {name} has shape {array.shape}, expected {lead + field.shape}"
+            if array.ndim == len(lead) + len(field.shape) and array.shape[: len(lead)] == lead:
+                fault += ". If its length varies, pass env= or give the table a signature with None for that axis"
+            raise SignatureError(fault)
+        array = arrays.cast(array, field.dtype, name)
+        if array.dtype == object:
+            arrays.encode_text(array, name)  # refuses now what could not be stored later
+        return array if len(lead) == 1 else array.reshape(math.prod(lead), *array.shape[len(lead) :])
+
+    def adopt(self, earlier: "Part", columns: list[np.ndarray]) -> list[np.ndarray]:
+        """Columns that an `earlier` guess at this part has made, as this one makes them."""
+        return list(map(arrays.cast, columns, [field.dtype for field in self.signature.fields], self.names))
 
 
 class StepParts(NamedTuple):
@@ -130,7 +144,7 @@ def discounts(discount: Any, lead: tuple[int, ...]) -> np.ndarray:
 
 def _is_texts(value: Any) -> bool:
     """Gymnasium batches a text space as a tuple."""
-    return type(value) is tuple and len(value) > 0 and all(isinstance(each, str) for each in value)
+    return type(value) is tuple and len(value) > 0 and all(isinstance(each, (str, bytes)) for each in value)
 
 
 def _as_array(name: str, value: Any) -> np.ndarray:

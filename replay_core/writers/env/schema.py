@@ -9,13 +9,15 @@ import numpy as np
 
 from replay_core.errors import InvalidInputError
 from replay_core.spec.arrays import is_text
+from replay_core.spec.compression import Codec, Codecs, Zstd, check_paths, codec_for
 from replay_core.spec.kinds import MAX_STACK, ItemKind, Sequences, Steps
-from replay_core.spec.paths import check_patterns, covers, matches
-from replay_core.spec.signature import Field, Signature
+from replay_core.spec.paths import check_patterns, covers, matches, names_step_field
+from replay_core.spec.signature import Field
+from replay_core.storage import coding
 from replay_core.storage.cutters import HEADER_FIELDS, Refs, StepField, StepFormat, nbytes_of, plan_cut
 from replay_core.storage.cutting import REWARD_START, StepHeader
-from replay_core.storage.layout import FRAME, RAW, TEXT
-from replay_core.writers.env.parts import names_of
+from replay_core.storage.layout import ARRAY, FRAME, RAW, TEXT, entry_bytes_of
+from replay_core.writers.env.parts import Part
 
 _MOST_CHANNELS = 24
 _SMALLEST_IMAGE = 1600  # below this, a coded frame's second reference can cost a stack more than 2%
@@ -23,12 +25,13 @@ _SMALLEST_IMAGE = 1600  # below this, a coded frame's second reference can cost 
 
 @dataclass
 class Group:
-    """Fields that are stored together: one packed blob, or one field's frames or texts."""
+    """Fields that are stored together: one packed blob, or one field's frames, texts or varying array."""
 
     codec: int
     is_obs: bool
     size: int = 0  # of the packed blob, or of one frame
     cells: int = 0  # frames or texts in one entry; 0 for a packed blob
+    coder: Codec | None = None  # of JPEG and ZSTD
     members: list["Source"] = field(default_factory=list)
     column: int = 0  # of its first reference
 
@@ -53,7 +56,8 @@ class Source:
     spec: Field
     index: int  # among the staged fields
     group: Group
-    offset: int = 0
+    offset: int  # as in a `Place`
+    staged: Field  # `bytes`, for a varying array and for frames that came coded
 
     @property
     def nbytes(self) -> int:
@@ -83,27 +87,28 @@ def _check_stack(name: str, shape: Any, depth: int | None) -> int:
 
 
 class Schema:
-    """`parts` has the signatures of "obs", "action" and perhaps "extras".
+    """`parts` are "obs", "action" and perhaps "extras".
 
     Their fields are staged in that order, followed by the reward, the two end flags and the discount.
     """
 
     def __init__(
         self,
-        parts: Mapping[str, Signature],
+        parts: Sequence[Part],
         reward: Field,
         shows_discount: bool,
         kinds: Sequence[ItemKind],
         compress: bool | Sequence[str],
+        codecs: Codecs,
     ) -> None:
-        self._parts = parts
+        self._parts = {part.name: part.signature for part in parts}
+        self._codecs = codecs
+        self._frame_axes = {name: axes for part in parts for name, axes in part.frame_axes.items()}
         self._kinds = kinds
         self._compress = compress
         self._first_only = [path for kind in kinds if isinstance(kind, Sequences) for path in kind.first_only]
         self._mutable = [path for kind in kinds if isinstance(kind, Steps) for path in kind.mutable]
-        specs = {}
-        for part, signature in parts.items():
-            specs[part] = list(zip(names_of(part, signature), signature.fields))
+        specs = {part.name: list(zip(part.names, part.signature.fields)) for part in parts}
         self._check_options(specs)
 
         step = Group(RAW, False, REWARD_START + nbytes_of(reward))
@@ -116,7 +121,7 @@ class Schema:
         self._add_source("reward", reward, step, REWARD_START)
         for name in ("terminated", "truncated", "discount"):
             self._add_source(name, HEADER_FIELDS[name], step, StepHeader.offset_of(name))
-        self.has_text = any(group.codec == TEXT for group in self.groups)
+        self.has_whole_blobs = any(group.codec >= TEXT for group in self.groups)  # which Python code makes
 
         # The step's own blob comes first after the observation's, where the kernels look for it.
         self.groups = sorted((group for group in self.groups if group.members), key=lambda group: not group.is_obs)
@@ -133,6 +138,7 @@ class Schema:
 
     def _check_options(self, specs: Mapping[str, list[tuple[str, Field]]]) -> None:
         names = [name for named in specs.values() for name, _ in named]
+        check_paths(self._codecs, names, names_step_field)
         if not isinstance(self._compress, bool):
             check_patterns("compress", self._compress, names)
         for kind in self._kinds:
@@ -140,22 +146,31 @@ class Schema:
                 check_patterns("frame_stack", list(kind.frame_stack), [name for name, _ in specs["obs"]])
         writable = ["reward"]
         for part in specs.keys() - {"obs"}:
-            writable += [name for name, spec in specs[part] if not is_text(spec.dtype)]
+            writable += [name for name, spec in specs[part] if not is_text(spec.dtype) and None not in spec.shape]
         for path in self._mutable:
             if not any(covers(path, name) for name in writable):
                 raise InvalidInputError(
                     f"mutable names {path!r}, but the fields that can be written are {sorted(writable)}"
                 )
 
-    def _add_source(self, name: str, spec: Field, group: Group, offset: int) -> Source:
-        source = Source(name, spec, len(self.sources), group, offset)
+    def _add_source(self, name: str, spec: Field, group: Group, offset: int, staged: Field | None = None) -> Source:
+        source = Source(name, spec, len(self.sources), group, offset, staged or spec)
         self.sources.append(source)
         group.members.append(source)
         return source
 
     def _place(self, name: str, spec: Field, is_obs: bool) -> Source:
         shape: Any = spec.shape
+        codec = codec_for(self._codecs, name, names_step_field)
+        if None in shape:
+            return self._place_varying(name, spec, is_obs, codec)
         frames = self._frames_in(name, spec) if is_obs else 0
+        if codec is not None:
+            axes = self._frame_axes.get(name, coding.frame_axes(codec, spec, name))
+            if isinstance(codec, Zstd) and frames and name not in self._frame_axes:
+                axes -= 1
+            if nbytes_of(spec):
+                return self._place_coded(name, spec, is_obs, codec, axes)
         size = nbytes_of(spec) // (frames or 1)
         if is_text(spec.dtype):
             group = Group(TEXT, is_obs, 0, math.prod(shape))
@@ -169,6 +184,27 @@ class Schema:
             return self._add_source(name, spec, group, group.size - nbytes_of(spec))
         self.groups.append(group)
         return self._add_source(name, spec, group, 0)
+
+    def _place_varying(self, name: str, spec: Field, is_obs: bool, codec: Codec | None) -> Source:
+        is_stacked = any(_depth(kind, name) or (kind.stacked and kind.frame_stack is None) for kind in self._kinds)
+        if is_obs and is_stacked:
+            raise InvalidInputError(
+                f"field {name} varies in length, so it cannot be stacked: frame_stack={{field: depth}} names others"
+            )
+        if codec is not None:
+            raise InvalidInputError(f"field {name} varies in length, so a writer cannot compress it")
+        self.groups.append(Group(ARRAY, is_obs, entry_bytes_of(spec), 1))
+        return self._add_source(name, spec, self.groups[-1], len(spec.shape), Field((), bytes))
+
+    def _place_coded(self, name: str, spec: Field, is_obs: bool, codec: Codec, axes: int) -> Source:
+        if any(covers(path, name) for path in self._mutable):
+            raise InvalidInputError(f"field {name} is mutable, so it cannot be compressed")
+        stack: Any = spec.shape[: len(spec.shape) - axes]
+        cells = math.prod(stack)
+        self.groups.append(Group(coding.number_of(codec), is_obs, nbytes_of(spec) // cells, cells, codec))
+        return self._add_source(
+            name, spec, self.groups[-1], axes, Field(stack, bytes) if name in self._frame_axes else None
+        )
 
     def _is_coded(self, name: str, spec: Field, frames: int, frame_bytes: int) -> bool:
         if any(covers(path, name) for path in self._mutable):

@@ -12,11 +12,13 @@ from replay_core.client.state import ClientState, check_name
 from replay_core.errors import ClosedError, InvalidInputError, SignatureError
 from replay_core.protocol.calls import Admission
 from replay_core.spec import arrays
+from replay_core.spec.compression import Codecs, check_codecs
 from replay_core.spec.kinds import Episodes, ItemKind, Sequences, Steps, Transitions
 from replay_core.spec.signature import Field, Signature
 from replay_core.storage.buffers import allocate
 from replay_core.sync import complete
 from replay_core.waiting import Deadline
+from replay_core.writers.env.blob_parts import PartMaker
 from replay_core.writers.env.builder import Builder
 from replay_core.writers.env.entries import END, ENVS, FIRST_FIELD, KINDS, RESET, STEP, Block, add_plain_steps
 from replay_core.writers.env.parts import StepParts
@@ -41,7 +43,7 @@ class StepLog:
         num_envs: int,
         *,
         priority: Callable[[Any], Any] | None,
-        compress: bool | Sequence[str] | None,
+        compress: bool | Sequence[str] | Codecs | None,
         max_buffer_bytes: int,
         timeout: float | None,
         admission: Admission = Admission.ASK,
@@ -56,7 +58,8 @@ class StepLog:
         self._timeout = timeout
         self._num_envs = num_envs
         self._priority = priority
-        self._compress = _as_compress(compress)
+        self._codecs = check_codecs(compress) if isinstance(compress, Mapping) else {}
+        self._compress = True if isinstance(compress, Mapping) else _as_compress(compress)
         self._signatures()  # refuses an unknown table
         self._fields: list[Field] = []  # of a block's columns
         self._block: Block | None = None
@@ -78,6 +81,15 @@ class StepLog:
         deadline = self._client.begin("the writer's look at its tables", self._timeout)
         rules = {table: self._client.rules(table, deadline) for table in self._items}
         return {table: each.signature for table, each in rules.items() if each.signature and not each.info.flexible}
+
+    def part_maker(self) -> PartMaker:
+        tables = [(self._items[table], signature) for table, signature in self._signatures().items()]
+        return PartMaker(tables, self._codecs, self._client.backend.stores_arrays())
+
+    def is_flexible(self) -> bool:
+        """Whether all the tables are."""
+        deadline = self._client.begin("the writer's look at its tables", self._timeout)
+        return all(self._client.rules(table, deadline).info.flexible for table in self._items)
 
     def _kind_to_write(self, table: str, kind: ItemKind) -> ItemKind:
         """A table of steps that has a `default_view` stands in for one of transitions, and takes those as steps."""
@@ -104,9 +116,10 @@ class StepLog:
         for signature in signatures.values():
             dtypes = {**{name: field.dtype for name, field in zip(signature.names, signature.fields)}, **dtypes}
         parts = parts.with_dtypes(dtypes)
-        nests = {part.name: part.signature for part in parts.nests()}
         reward = Field(parts.reward_shape, np.float32)
-        schema = Schema(nests, reward, parts.has_discount, list(self._items.values()), self._compress)
+        schema = Schema(
+            parts.nests(), reward, parts.has_discount, list(self._items.values()), self._compress, self._codecs
+        )
         for index, table in enumerate(self._items):
             if table in signatures:
                 layout = schema.plans[index].layout.nested_as(signatures[table])
@@ -119,9 +132,9 @@ class StepLog:
     def _set_fields(self, schema: Schema) -> None:
         self._block = None
         self._builder = Builder(self.sender.worker, self._items, schema, self._num_envs, self._priority)
-        self._fields = [Field((), np.int32), Field((), np.int8), *(source.spec for source in schema.sources)]
+        self._fields = [Field((), np.int32), Field((), np.int8), *(source.staged for source in schema.sources)]
         self._entry_bytes = sum(_cell_bytes(field) for field in self._fields)
-        most = _TEXT_BLOCK_ENTRIES if schema.has_text else _BLOCK_ENTRIES
+        most = _TEXT_BLOCK_ENTRIES if schema.has_whole_blobs else _BLOCK_ENTRIES
         block_bytes = min(_BLOCK_BYTES, self.sender.max_buffer_bytes // 4)
         self.block_entries = max(min(block_bytes // self._entry_bytes, most), 1)
 
@@ -267,7 +280,9 @@ def _as_compress(compress: Any) -> bool | Sequence[str]:
     if isinstance(compress, str):
         return [compress]
     if not isinstance(compress, (bool, Sequence)):
-        raise InvalidInputError(f"compress must be True, False or a list of paths, got {compress!r}")
+        raise InvalidInputError(
+            f"compress must be True, False or a list of paths, or a dict of codecs by path, got {compress!r}"
+        )
     return compress
 
 

@@ -9,8 +9,11 @@ import numpy as np
 from replay_core.client.state import ClientState
 from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.spec import arrays
+from replay_core.spec.compression import Codecs
 from replay_core.spec.kinds import Episodes, ItemKind, Sequences
+from replay_core.sync import complete
 from replay_core.writers.env import envs as conventions
+from replay_core.writers.env.blob_parts import loosened
 from replay_core.writers.env.boundaries import Boundaries, EnvStates
 from replay_core.writers.env.entries import RESET, STEP
 from replay_core.writers.env.envs import SAME_STEP, SentActions
@@ -32,6 +35,7 @@ class EnvWriter:
         autoreset: Without `env`: "next_step", "same_step" or "disabled".
         priority: A function from a batch of new items to their priorities, for kinds that have none of their own.
         compress: Whether to compress images (uint8 with two or more axes), or the paths of the fields to compress.
+            Or codecs by path, as in `{"obs/camera": rc.Jpeg()}`, with other images compressed as by default.
         max_buffer_bytes: Calls block while this much is waiting to be sent.
         timeout: For each wait: on a full buffer, in `flush` and in `close`, and for a server that is away.
     """
@@ -45,7 +49,7 @@ class EnvWriter:
         num_envs: int | None = None,
         autoreset: Any = None,
         priority: Callable[[Any], Any] | None = None,
-        compress: bool | Sequence[str] | None = True,
+        compress: bool | Sequence[str] | Codecs | None = True,
         max_buffer_bytes: int = 2**25,
         timeout: float | None = None,
     ) -> None:
@@ -98,7 +102,9 @@ class EnvWriter:
             self._log.append([], self._commit_reset, part, states, early)
 
     def _obs_part(self, obs: Any, lead: tuple[int, ...]) -> Part:
-        return self._obs or conventions.floats_as_in_space(Part.like("obs", obs, lead), self._env)
+        if self._obs is not None:
+            return self._obs
+        return conventions.floats_as_in_space(self._log.part_maker().like("obs", obs, lead, self._env), self._env)
 
     def _commit_reset(self, obs: Part, states: EnvStates, early: list[Entries]) -> None:
         self._obs = obs
@@ -266,17 +272,19 @@ class EnvWriter:
         action_lead: tuple[int, ...],
     ) -> StepParts:  # fmt: skip
         """From the first step, the parts of all steps. If that step is then refused, the next one plans anew."""
+        maker = self._log.part_maker()
+        first_obs = self._obs_part(obs, lead)
         parts = StepParts(
-            obs=self._obs_part(obs, lead),
-            action=conventions.as_in_space(Part.like("action", action, action_lead), self._env),
-            extras=None if extras is None else Part.like("extras", extras, action_lead),
+            obs=loosened(first_obs, obs, lead) if self._log.is_flexible() else first_obs,
+            action=conventions.as_in_space(maker.like("action", action, action_lead, self._env), self._env),
+            extras=None if extras is None else maker.like("extras", extras, action_lead),
             reward_shape=reward_shape_of(reward, lead),
             has_discount=discount is not None,
         )
         parts = self._log.plan(parts)
-        for _, _, columns in self._early:
-            for column, field, name in zip(columns, parts.obs.signature.fields, parts.obs.names):
-                arrays.cast(column, field.dtype, name)
+        if self._early:
+            early = [(envs, kind, parts.obs.adopt(first_obs, list(columns))) for envs, kind, columns in self._early]
+            complete(self._commit_reset, parts.obs, self._states, early)
         return parts
 
     @staticmethod

@@ -5,6 +5,10 @@ import math
 import numpy as np
 
 from replay_core.errors import OutOfMemoryError
+from replay_core.spec.compression import Zstd
+from replay_core.spec.signature import Field
+from replay_core.storage import coding
+from replay_core.storage.coded_stacks import CodedStacks
 from replay_core.storage.stacks import StackWriter
 from replay_core.storage.store import BlobStore
 from replay_core.writers.trajectory.history import Cell, Kind
@@ -23,6 +27,37 @@ def count_frames(kind: Kind) -> int:
         return 0
     is_stack = len(shape) > 2 and shape[0] <= _DEEPEST_STACK and math.prod(shape[1:]) >= _SMALLEST_IMAGE
     return shape[0] if is_stack else 1
+
+
+def coded_frame(kind: Kind, name: str = "") -> Field:
+    """What one blob holds of a value that has a codec."""
+    assert kind.codec is not None
+    axes = coding.frame_axes(kind.codec, Field(kind.shape, kind.dtype), name)
+    if isinstance(kind.codec, Zstd) and count_frames(kind) > 1:
+        axes -= 1
+    return Field(kind.shape[len(kind.shape) - axes :], kind.dtype)
+
+
+class LibraryCoder:
+    """`FrameCoder` for a kind that has a codec."""
+
+    def __init__(self, store: BlobStore, kind: Kind) -> None:
+        assert kind.codec is not None
+        self.kind = kind
+        frame = coded_frame(kind)
+        self._stacks = CodedStacks(
+            store, kind.codec, frame, math.prod(kind.shape[: len(kind.shape) - len(frame.shape)])
+        )
+
+    def add(self, cells: list[Cell]) -> None:
+        stacks = [
+            np.frombuffer(cell.data, self.kind.dtype) if type(cell.data) is bytes else cell.data for cell in cells
+        ]
+        for cell, refs in zip(cells, self._stacks.add([0] * len(cells), stacks)):
+            cell.refs = refs.tobytes()
+
+    def forget(self) -> None:
+        self._stacks.forget()
 
 
 class FrameCoder:

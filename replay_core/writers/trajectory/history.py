@@ -7,9 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from replay_core.client.given import find_jpegs
 from replay_core.errors import InvalidInputError, ReplayError
 from replay_core.spec import arrays
+from replay_core.spec.compression import Codec, Jpeg
+from replay_core.spec.signature import Field
 from replay_core.spec.tree import describe, path_name
+from replay_core.storage import coding
+from replay_core.storage.plans import JPEG
+
+_NO_BLOB = bytes(4)
 
 
 class ExpiredStepError(ReplayError, RuntimeError):
@@ -21,6 +28,7 @@ class Kind(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: np.dtype
+    codec: Codec | None = None
 
 
 class Cell:
@@ -30,12 +38,12 @@ class Cell:
 
     def __init__(self, kind: Kind, data: Any, owner: object, column: object = None) -> None:
         self.kind = kind
-        self.data = data  # bytes in C order; for text, an array of objects
+        self.data = data  # bytes in C order; for text and for JPEG files, an array of objects
         self.owner = owner  # the writer's packer, and None once the cell has expired
         self.column = column  # the same object for all the cells of a column
         self.used = False  # whether an item refers to it
         self.refs: bytes | None = None  # its blobs' int32 ids, once the sender's thread has stored it
-        self.casts: dict[np.dtype, Cell] | None = None
+        self.casts: dict[Any, Cell] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -53,6 +61,10 @@ class Cell:
         """A copy of the value."""
         if arrays.is_text(self.kind.dtype):
             return self.data.copy()
+        if type(self.data) is not bytes:
+            frames = np.empty((self.data.size, *self.kind.shape[self.data.ndim :]), np.uint8)
+            coding.decode_into(frames, JPEG, list(self.data.flat), np.arange(self.data.size), "")
+            return frames.reshape(self.kind.shape)
         return np.ndarray(self.kind.shape, self.kind.dtype, bytearray(self.data))
 
     def cast(self, dtype: np.dtype, name: str) -> "Cell":
@@ -61,18 +73,36 @@ class Cell:
             return self
         self.casts = self.casts or {}
         if dtype not in self.casts:
-            kind, data = snapshot(arrays.cast(self.numpy(), dtype, name), name)
-            self.casts[dtype] = Cell(Kind(kind.shape, dtype), data, self.owner, self.column)
+            kind, data = snapshot(arrays.cast(self.numpy(), dtype, name), name, self.kind.codec)
+            self.casts[dtype] = Cell(kind._replace(dtype=dtype), data, self.owner, self.column)
         return self.casts[dtype]
+
+    def as_one_blob(self, dtype: np.dtype, name: str) -> "Cell":
+        """`cast`, for a value that would otherwise be stored as frames or, being empty, not at all."""
+        self.casts = self.casts or {}
+        key = (dtype, "one blob")
+        if key not in self.casts:
+            data = self.cast(dtype, name).data
+            cell = Cell(Kind((len(data),), np.dtype(np.uint8)), data, self.owner, self.column)
+            if not data:
+                cell.refs = _NO_BLOB
+            self.casts[key] = cell
+        return self.casts[key]
 
 
 Retired = dict[Cell, None]  # cells whose blobs can go, in order and each once
 
 
-def snapshot(value: Any, name: str) -> tuple[Kind, Any]:
+def snapshot(value: Any, name: str, codec: Codec | None = None) -> tuple[Kind, Any]:
     """The kind and the data of a cell that holds a copy of `value`."""
     array = arrays.to_numpy(value, name)
-    kind = Kind(array.shape, arrays.dtype_of(array, name))
+    kind = Kind(array.shape, arrays.dtype_of(array, name), codec)
+    if isinstance(codec, Jpeg):
+        images, files = find_jpegs(array[None], None, name)
+        if files is not None:
+            return Kind(images.shape[1:], images.dtype, codec), files[0].copy()
+    if codec is not None:
+        coding.frame_axes(codec, Field(kind.shape, kind.dtype), name)  # refuses now what the sender could not code
     if not arrays.is_text(kind.dtype):
         return kind, array.astype(kind.dtype, copy=False).tobytes()
     texts = arrays.cast(array, kind.dtype, name).copy()

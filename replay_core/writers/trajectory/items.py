@@ -10,10 +10,21 @@ from replay_core.client.inserting import TableRules
 from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.limits import MAX_ITEM_BYTES
 from replay_core.spec import arrays, tree
-from replay_core.spec.signature import Field, Signature, shape_fits
+from replay_core.spec.signature import Field, shape_fits
 from replay_core.spec.tree import Node, describe, path_name
-from replay_core.storage.layout import FRAME, RAW, TEXT, VARYING, Layout, Place
-from replay_core.writers.trajectory.frames import count_frames
+from replay_core.storage import coding
+from replay_core.storage.layout import (
+    ARRAY,
+    FRAME,
+    RAW,
+    TEXT,
+    VARYING,
+    Layout,
+    LayoutBuilder,
+    entry_bytes_of,
+    nbytes_of,
+)
+from replay_core.writers.trajectory.frames import coded_frame, count_frames
 from replay_core.writers.trajectory.history import Cell, Kind, TrajectoryColumn
 
 _SQUEEZED = -1
@@ -25,39 +36,49 @@ class Plan:
 
     def __init__(self, target: "Target", node: Node, forms: Sequence[tuple[Kind, int]]) -> None:
         self.target = target
-        fields = [
-            Field(kind.shape if steps == _SQUEEZED else (steps, *kind.shape), kind.dtype) for kind, steps in forms
-        ]
-        signature = Signature(node, fields)
-        self.nbytes = signature.nbytes
+        self.nbytes = 0  # stays 0 if that varies, and `measure` tells it
+        builder = LayoutBuilder(episodic=True)
+        counts = []
+        for index, ((kind, steps), name) in enumerate(zip(forms, map(path_name, node.paths()))):
+            field = Field(kind.shape if steps == _SQUEEZED else (steps, *kind.shape), kind.dtype)
+            self.nbytes += nbytes_of(field)
+            wanted = target.signature.fields[index] if target.signature else None
+            if wanted and not shape_fits(field.shape, wanted.shape):
+                raise SignatureError(f"{describe(name)} has shape {field.shape}, expected {wanted.shape}")
+            *place, refs_a_step = _storage_of(kind, name)
+            refs = refs_a_step * abs(steps)
+            if wanted and refs and steps != _SQUEEZED and wanted.shape[0] is None:  # one layout for all lengths
+                counts.append(refs)
+                refs = VARYING
+                field = Field((None, *kind.shape), kind.dtype)
+            builder.add_track(field, *place, refs=refs)
         if self.nbytes > MAX_ITEM_BYTES:
             raise InvalidInputError(f"an item may take {MAX_ITEM_BYTES} bytes, but this one takes {self.nbytes}")
-        places = []
-        tracks = [1]  # the first holds the episode's blob
-        counts = []
-        for index, (kind, steps) in enumerate(forms):
-            elements = math.prod(kind.shape)
-            wanted = target.signature.fields[index] if target.signature else None
-            if wanted and not shape_fits(fields[index].shape, wanted.shape):
-                name = describe(signature.names[index])
-                raise SignatureError(f"{name} has shape {fields[index].shape}, expected {wanted.shape}")
-            if arrays.is_text(kind.dtype):
-                place = Place(len(tracks), TEXT, 0, 0)
-                refs = elements
-            elif frames := count_frames(kind):
-                place = Place(len(tracks), FRAME, 0, elements // frames)
-                refs = 2 * frames
-            else:
-                place = Place(len(tracks), RAW, 0, elements * kind.dtype.itemsize)
-                refs = min(elements, 1)
-            places.append(place)
-            tracks.append(refs * abs(steps))
-            if wanted and refs and steps != _SQUEEZED and wanted.shape[0] is None:  # one layout for all lengths
-                counts.append(tracks[-1])
-                tracks[-1] = VARYING
-                fields[index] = Field((None, *kind.shape), kind.dtype)
+        if any(None in kind.shape for kind, _ in forms):
+            self.nbytes = 0
         self.counts = np.array(counts, np.int32).tobytes()  # what a head holds before its references
-        self.layout = target.intern(Layout(Signature(node, fields), places, tracks, episodic=True))
+        self.layout = target.intern(builder.build(node))
+
+
+def _storage_of(kind: Kind, name: str) -> tuple[int, int, int, int]:
+    """The codec, offset and size of a value's `Place`, and its references."""
+    value = Field(kind.shape, kind.dtype)
+    if None in value.shape:
+        return ARRAY, len(value.shape), entry_bytes_of(value), 1
+    elements = math.prod(kind.shape)
+    if arrays.is_text(kind.dtype):
+        return TEXT, 0, 0, elements
+    if kind.codec is not None and elements:
+        frame = coded_frame(kind, name)
+        return coding.number_of(kind.codec), len(frame.shape), nbytes_of(frame), nbytes_of(value) // nbytes_of(frame)
+    if frames := count_frames(kind):
+        return FRAME, 0, elements // frames, 2 * frames
+    return RAW, 0, nbytes_of(value), min(elements, 1)
+
+
+def measure(cells: Sequence[Cell]) -> int:
+    """The bytes of an item's numbers."""
+    return sum(len(cell.data) for cell in cells[1:] if type(cell.data) is bytes)
 
 
 class Target:
@@ -68,6 +89,7 @@ class Target:
         self.rules = rules
         self.signature = rules.signature
         self._owner = owner
+        self._may_vary = bool(self.signature and self.signature.ragged and rules.backend.stores_arrays())
         self.may_block = rules.info.limiter.may_block_inserts
         self._plans: dict[Any, Plan] = {}
         self._layouts: dict[str, Layout] = {}
@@ -99,6 +121,11 @@ class Target:
                     raise _not_kept(self._name(item, index), cell)
                 if cell.kind is not kind and cell.kind != kind:
                     even = False
+            if self._may_vary and fields and (shape := _varying_shape(column, fields[index], even)):
+                name = self._name(item, index)
+                cells += [_as_array(cell, shape, fields[index].dtype, name) for cell in own]
+                forms.append((Kind(shape, fields[index].dtype), _SQUEEZED if column.is_squeezed else len(own)))
+                continue
             if not even:
                 own = _cast(own, fields[index].dtype if fields else None, self._name(item, index))
             cells += own
@@ -128,6 +155,26 @@ class Target:
         return path_name(list(self._node(item).paths())[index])
 
 
+def _varying_shape(column: TrajectoryColumn, field: Field, is_even: bool) -> Any:
+    """One step's shape, if the column's steps are to be stored as arrays whose length varies."""
+    shape = field.shape if column.is_squeezed else field.shape[1:]
+    if shape[:1] != (None,) or not entry_bytes_of(Field(shape, field.dtype)):
+        return None
+    kind = column._cells[0].kind
+    if kind.codec is not None or (is_even and count_frames(kind)):  # these stay compressed
+        return None
+    return shape
+
+
+def _as_array(cell: Cell, shape: Any, dtype: np.dtype, name: str) -> Cell:
+    if not shape_fits(cell.shape, shape) and cell.shape != (0,):
+        raise SignatureError(f"{describe(name)} has a step of shape {cell.shape}, expected {shape}")
+    cast = cell.cast(dtype, name)
+    if cast.data and cast.kind.codec is None and not count_frames(cast.kind):
+        return cast
+    return cell.as_one_blob(dtype, name)
+
+
 def _not_steps(name: str, column: Any) -> InvalidInputError:
     if isinstance(column, TrajectoryColumn):
         return InvalidInputError(f"{describe(name)} has no steps")
@@ -146,6 +193,8 @@ def _cast(cells: Sequence[Cell], dtype: np.dtype | None, name: str) -> tuple[Cel
     """The cells as `dtype` or, without one, as the dtype that holds them all."""
     kinds = list(dict.fromkeys(cell.kind for cell in cells))
     for kind in kinds:
+        if kind.codec != kinds[0].codec:
+            raise SignatureError(f"{describe(name)} joins steps of codecs {kinds[0].codec} and {kind.codec}")
         if kind.shape != kinds[0].shape:
             raise SignatureError(f"{describe(name)} joins steps of shapes {kinds[0].shape} and {kind.shape}")
     if dtype is None:

@@ -14,9 +14,9 @@ from replay_core.storage.packed import NO_INT32, ItemView
 from replay_core.sync import complete
 from replay_core.writers.jobs import Job
 from replay_core.writers.sender import Sender
-from replay_core.writers.trajectory.frames import FrameCoder, count_frames
+from replay_core.writers.trajectory.frames import FrameCoder, LibraryCoder, count_frames
 from replay_core.writers.trajectory.history import Cell, Kind, Retired
-from replay_core.writers.trajectory.items import Plan
+from replay_core.writers.trajectory.items import Plan, measure
 
 Item = tuple[Plan, list[Cell], float | None]  # the last is the priority
 
@@ -40,7 +40,7 @@ class Packer:
         self.appended = 0  # bytes of steps since items were last handed over
         self._item_bytes = 0
         self._overhead = 0
-        self._coders: dict[object, FrameCoder] = {}  # by column
+        self._coders: dict[object, FrameCoder | LibraryCoder] = {}  # by column
         self.sender = Sender(
             client, self._collect, self._unsent, max_buffer_bytes=max_buffer_bytes, timeout=timeout, admission=admission
         )
@@ -53,7 +53,7 @@ class Packer:
         plan, cells, _ = item
         for cell in cells:
             cell.used = True
-        self._item_bytes += plan.nbytes
+        self._item_bytes += plan.nbytes or measure(cells)
         self._overhead += _ITEM_BYTES + _CELL_BYTES * len(cells)
         complete(self._add, item)
         if len(self.items) >= _BATCH_ITEMS or self.appended + self._overhead >= self._batch_bytes:
@@ -99,7 +99,9 @@ class Packer:
         plain: list[Cell] = []
         images: dict[tuple[object, Kind], list[Cell]] = {}
         for cell in cells:
-            if type(cell.data) is not bytes:
+            if cell.kind[2] is not None and 0 not in cell.kind[0]:
+                images.setdefault((cell.column, cell.kind), []).append(cell)
+            elif type(cell.data) is not bytes:
                 lengths, text = arrays.encode_text(cell.data)
                 cell.refs = self._worker.store.add(text, lengths).tobytes()
             elif not cell.data:
@@ -114,12 +116,13 @@ class Packer:
         for (column, kind), frames in images.items():
             self._coder(column, kind).add(frames)
 
-    def _coder(self, column: object, kind: Kind) -> FrameCoder:
+    def _coder(self, column: object, kind: Kind) -> FrameCoder | LibraryCoder:
         coder = self._coders.get(column)
         if coder is None or coder.kind != kind:
             if coder is not None:
                 coder.forget()
-            coder = self._coders[column] = FrameCoder(self._worker.store, kind)
+            make_coder = FrameCoder if kind.codec is None else LibraryCoder
+            coder = self._coders[column] = make_coder(self._worker.store, kind)
         return coder
 
     def _add_blobs(self, blobs: list[bytes]) -> np.ndarray:

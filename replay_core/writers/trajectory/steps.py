@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from replay_core.errors import InvalidInputError, SignatureError
+from replay_core.errors import InvalidInputError, SignatureError, warn
 from replay_core.limits import MAX_FIELDS
 from replay_core.spec import arrays, tree
+from replay_core.spec.compression import Codecs, codec_for
+from replay_core.spec.paths import covers
 from replay_core.spec.tree import Node, describe, path_name
 from replay_core.sync import complete
 from replay_core.writers.trajectory.history import Cell, Clock, ColumnHistory, Retired, snapshot
@@ -18,7 +20,8 @@ Path = tuple[Any, ...]
 class Steps:
     """The columns of a writer. `owner` goes into each cell, to tell it from another writer's."""
 
-    def __init__(self, keep: int, owner: object) -> None:
+    def __init__(self, keep: int, owner: object, codecs: Codecs) -> None:
+        self._codecs = codecs
         self.clock = Clock()
         self.is_open = False  # whether the next values join the newest step
         self.completed = 0  # steps of this episode
@@ -35,6 +38,13 @@ class Steps:
             raise InvalidInputError("the writer has no history before its first append")
         return self._nest(self._flat)
 
+    def warn_of_unused_codecs(self) -> None:
+        """A column may yet appear, so this is no error."""
+        names = [column.name for column in self._flat]
+        for path in self._codecs:
+            if not any(covers(path, name) for name in names):
+                warn(f"compress names {path!r}, but the steps so far have the fields {names}")
+
     def column(self, path: Path) -> ColumnHistory:
         if path not in self._columns:
             self._columns[path] = ColumnHistory(path, self.clock, self._keep)
@@ -46,7 +56,10 @@ class Steps:
         if cells is None:
             node, leaves = tree.flatten(step)
             paths = list(node.paths())
-            values = [snapshot(leaf, path_name(path)) for leaf, path in zip(leaves, paths)]
+            values = [
+                snapshot(leaf, name, codec_for(self._codecs, name, covers))
+                for leaf, name in zip(leaves, map(path_name, paths))
+            ]
             self._refuse_repeats([self._seen[path] for path in paths if path in self._seen])
             if not all(path in self._seen for path in paths):
                 self._grow(node)

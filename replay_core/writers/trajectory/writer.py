@@ -10,9 +10,10 @@ from replay_core.client.state import ClientState, check_name
 from replay_core.errors import InvalidInputError
 from replay_core.limits import check_int, check_timeout
 from replay_core.protocol.calls import Admission
+from replay_core.spec.compression import Codecs, check_codecs
 from replay_core.sync import complete
 from replay_core.writers.trajectory.history import Cell, ColumnHistory, Kind
-from replay_core.writers.trajectory.items import Target
+from replay_core.writers.trajectory.items import Target, measure
 from replay_core.writers.trajectory.packer import Packer
 from replay_core.writers.trajectory.steps import Steps
 
@@ -26,6 +27,7 @@ class TrajectoryWriter:
     Args:
         keep: How many of its newest values each column keeps for items to use.
         bulk: The steps are recorded data: a ratio limiter neither holds their items nor asks for samples of them.
+        compress: Codecs by the paths of a step's fields, as in `{"obs/camera": rc.Jpeg()}`.
         max_buffer_bytes: `append` and `create_item` block while this much is waiting to be sent.
         timeout: For each call that waits. Nothing is lost when it runs out.
     """
@@ -36,14 +38,16 @@ class TrajectoryWriter:
         keep: int,
         *,
         bulk: bool = False,
+        compress: Codecs | None = None,
         max_buffer_bytes: int = 2**28,
         timeout: float | None = None,
     ) -> None:
         keep = check_int("keep", keep)
+        codecs = check_codecs(compress)
         self._client = client
         self._packer = Packer(client, Admission.BULK if bulk else Admission.ASK, max_buffer_bytes, timeout)
         self._sender = self._packer.sender
-        self._steps = Steps(keep, self._packer)
+        self._steps = Steps(keep, self._packer, codecs)
         self._targets: dict[str, Target] = {}
         self._episode = _new_episode()
         weakref.finalize(self, self._sender.close_in_background).atexit = False
@@ -81,14 +85,17 @@ class TrajectoryWriter:
             if priority is not None and not (type(priority) is float and 0 <= priority < target.rules.priority_limit):
                 priority = float(target.rules.check_priorities(priority, 1)[0])
             plan, cells = target.prepare(item, self._episode)
-            if plan.nbytes > (limit := target.rules.info.max_bytes or math.inf):
-                raise InvalidInputError(f"the item takes {plan.nbytes} bytes, but max_bytes is {limit}")
+            nbytes = plan.nbytes or measure(cells)
+            if nbytes > (limit := target.rules.info.max_bytes or math.inf):
+                raise InvalidInputError(f"the item takes {nbytes} bytes, but max_bytes is {limit}")
         except InvalidInputError as error:
             raise type(error)(f"table {table!r}: {error}") from None
         self._sender.stage(self._packer.stage, (plan, cells, priority))
 
     def _find(self, table: str) -> Target:
         rules = self._client.rules(table, self._client.begin(f"create_item in {table!r}", self._sender.timeout))
+        if not self._targets:
+            self._steps.warn_of_unused_codecs()
         self._targets[table] = Target(rules, self._packer)
         return self._targets[table]
 

@@ -1,0 +1,223 @@
+"""Parts of a step with fields that are staged as `bytes`: arrays whose length varies, and frames that came coded."""
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replay_core.client.given import as_column
+from replay_core.errors import SignatureError
+from replay_core.spec import arrays, tree
+from replay_core.spec.compression import Codecs, Jpeg, codec_for
+from replay_core.spec.containers import unwrap
+from replay_core.spec.kinds import Episodes, ItemKind, Sequences
+from replay_core.spec.paths import matches, names_step_field
+from replay_core.spec.signature import Field, Signature
+from replay_core.storage import coding
+from replay_core.storage.layout import JPEG, entry_bytes_of, nbytes_of
+from replay_core.writers.env.parts import Part
+from replay_core.writers.env.spaces import Path, Varying, space_of, varying_in
+
+
+class CodedFrames(NamedTuple):
+    """How a field's `bytes` decode."""
+
+    codec: int
+    frame: Field
+    may_be_empty: bool = False  # for a frame of zeros, as in an export
+
+
+class BlobPart(Part):
+    def __init__(
+        self, name: str, signature: Signature, varying: Mapping[Path, Varying], coded: Mapping[str, CodedFrames]
+    ) -> None:
+        """The signature is that of the values as they are read."""
+        super().__init__(name, signature)
+        self._varying = varying
+        self._coded = coded
+        self.frame_axes = {name: len(each.frame.shape) for name, each in coded.items()}
+
+    def with_dtypes(self, dtypes: dict[str, np.dtype]) -> "BlobPart":
+        signature = super().with_dtypes({name: dtypes[name] for name in dtypes.keys() - self._coded}).signature
+        return BlobPart(self.name, signature, self._varying, self._coded)
+
+    def columns(self, value: Any, lead: tuple[int, ...]) -> list[np.ndarray]:
+        try:
+            for path, piece in self._varying.items():
+                value = _replaced(value, path, functools.partial(_split, piece, lead))
+            leaves = tree.flatten_as(self.signature.node, value)
+        except SignatureError as error:
+            raise SignatureError(f"{self.name}: {error}") from None
+        columns = []
+        for leaf, field, name in zip(leaves, self.signature.fields, self.names):
+            if None in field.shape:
+                columns.append(np.array([_as_blob(cell, field, name) for cell in leaf], object))
+            elif name in self._coded:
+                columns.append(_checked_frames(leaf, field, self._coded[name], name, lead))
+            else:
+                columns.append(self.column(leaf, field, name, lead))
+        return columns
+
+    def adopt(self, earlier: Part, columns: list[np.ndarray]) -> list[np.ndarray]:
+        adopted = []
+        column: Any
+        for column, before, field, name in zip(columns, earlier.signature.fields, self.signature.fields, self.names):
+            if None in before.shape:
+                entry: Any = before.shape[1:]
+                column = [np.frombuffer(cell, before.dtype).reshape(-1, *entry) for cell in column]
+            if None in field.shape:
+                column = np.array([_as_blob(cell, field, name) for cell in column], object)
+            elif name not in self._coded:
+                column = arrays.cast(column, field.dtype, name)
+            adopted.append(column)
+        return adopted
+
+
+def _replaced(nest: Any, path: Path, change: Callable[[Any], Any]) -> Any:
+    """A copy of the nest, with `change` applied at the path. A nest without that path stays as it is."""
+    if not path:
+        return change(nest)
+    key = path[0]
+    nest = unwrap(nest)
+    if key in getattr(nest, "_fields", ()):
+        return nest._replace(**{key: _replaced(getattr(nest, key), path[1:], change)})
+    if isinstance(nest, Mapping) and key in nest:
+        return {**nest, key: _replaced(nest[key], path[1:], change)}
+    if type(nest) in (tuple, list) and isinstance(key, int) and key < len(nest):
+        return type(nest)([*nest[:key], _replaced(nest[key], path[1:], change), *nest[key + 1 :]])
+    return nest
+
+
+def _split(piece: Varying, lead: tuple[int, ...], value: Any) -> Any:
+    """The piece's nest, with a tuple of each env's array for each field."""
+    try:
+        values = [value]
+        for count in lead:
+            if hasattr(values[0], "row_splits") or hasattr(values[0], "is_nested"):
+                values = [as_column(each, "") for each in values]
+            if any(len(each) != count for each in values):
+                raise SignatureError(f"values whose length varies need an entry for each of {lead}")
+            values = list(itertools.chain.from_iterable(values))
+        leaves = list(zip(*map(piece.leaves_of, values))) or [()] * len(piece.signature.fields)
+    except (TypeError, AttributeError) as error:
+        raise SignatureError(f"its values are not of the form {piece.signature.spec()}: {error}") from None
+    return piece.signature.nest(leaves)
+
+
+def _as_blob(value: Any, field: Field, name: str) -> bytes:
+    if value is None:
+        return b""
+    array = arrays.to_numpy(value, name)
+    if array.shape != (0,) and (not array.ndim or array.shape[1:] != field.shape[1:]):
+        raise SignatureError(f"field {name} has shape {array.shape}, expected {field.shape}")
+    return arrays.cast(array, field.dtype, name).tobytes()
+
+
+def _checked_frames(value: Any, field: Field, coded: CodedFrames, name: str, lead: tuple[int, ...]) -> np.ndarray:
+    stack = field.shape[: len(field.shape) - len(coded.frame.shape)]
+    column = Part.column(value, Field(stack, bytes), name, lead)
+    blobs = set(column.flat)
+    if coded.may_be_empty:
+        blobs.discard(b"")
+    shape: Any = coded.frame.shape
+    coding.check_coded(coded.codec, list(blobs), shape, nbytes_of(coded.frame), name)
+    return column
+
+
+class PartMaker:
+    """Makes a writer's parts from their first values."""
+
+    def __init__(self, tables: list[tuple[ItemKind, Signature]], codecs: Codecs, stores_arrays: bool) -> None:
+        """`tables` are the kinds and signatures of those that have one."""
+        self._tables = tables
+        self._codecs = codecs
+        self._stores_arrays = stores_arrays
+
+    def like(
+        self,
+        name: str,
+        value: Any,
+        lead: tuple[int, ...],
+        env: Any = None,
+        exported: Mapping[str, Field | CodedFrames] | None = None,
+    ) -> Part:
+        """Lengths vary where the env's space or a table's signature says so. An export says it of its own fields."""
+        varying = self._find_varying(name, value, lead, env, exported or {})
+        first = value
+        for path, piece in varying.items():
+            first = _replaced(first, path, functools.partial(piece.empty, lead))
+        part = Part.like(name, first, lead)
+        fields = list(part.signature.fields)
+        coded = {}
+        for index, (path, full_name, field) in enumerate(zip(part.signature.paths, part.names, fields)):
+            frames = (exported or {}).get(full_name)
+            if any(path[: len(each)] == each for each in varying):
+                fields[index] = Field((None, *field.shape[1:]), field.dtype)
+            elif frames is None and field.dtype == arrays.BYTES and self._is_jpeg(full_name):
+                blobs = arrays.to_numpy(tree.flatten_as(part.signature.node, first)[index], full_name)
+                frames = self._frames_like(blobs, full_name, len(field.shape))
+            if isinstance(frames, CodedFrames):
+                coded[full_name] = frames
+                fields[index] = Field((*field.shape, *frames.frame.shape), frames.frame.dtype)
+        if not varying and not coded:
+            return part
+        return BlobPart(name, Signature(part.signature.node, fields), varying, coded)
+
+    def _is_jpeg(self, name: str) -> bool:
+        return isinstance(codec_for(self._codecs, name, names_step_field), Jpeg)
+
+    def _frames_like(self, blobs: np.ndarray, name: str, stack_axes: int) -> CodedFrames:
+        like = next((field.shape[stack_axes:] for _, each, field in self._declared() if each == name), None)
+        shape = coding.shape_of_jpeg(blobs.flat[0] if blobs.size else b"", like, name)
+        return CodedFrames(JPEG, Field(shape, np.uint8))
+
+    def _declared(self) -> list[tuple[Path, str, Field]]:
+        """One step's fields as the tables have them, where no stack is in the way."""
+        found = []
+        for kind, signature in self._tables:
+            first_only = getattr(kind, "first_only", ())
+            for path, name, field in zip(signature.paths, signature.names, signature.fields):
+                if path[:1] == ("obs",) and (kind.stacked or kind.frame_stack is not None):
+                    continue
+                has_time = isinstance(kind, (Sequences, Episodes)) and not any(matches(p, name) for p in first_only)
+                found.append((path, name, Field(field.shape[1:], field.dtype) if has_time else field))
+        return found
+
+    def _find_varying(
+        self, name: str, value: Any, lead: tuple[int, ...], env: Any, exported: Mapping[str, Any]
+    ) -> dict[Path, Varying]:
+        candidates = varying_in(space_of(env, name), name)
+        declared: list[tuple[Path, str, Any]] = self._declared() if self._stores_arrays else []
+        if exported:
+            paths = tree.flatten({name: value})[0].paths()
+            declared = [(path, "", exported.get(tree.path_name(path))) for path in paths]
+        for path, full_name, field in declared:
+            is_array = isinstance(field, Field) and entry_bytes_of(field) and path[:1] == (name,)
+            is_taken = any(path[1 : len(each) + 1] == each for each in candidates)
+            if is_array and not is_taken and not codec_for(self._codecs, full_name, names_step_field):
+                candidates[path[1:]] = Varying(field)
+        found = {}
+        for path, piece in candidates.items():
+            values: list[Any] = []
+            _replaced(value, path, values.append)
+            if values and piece.has_this_form(values[0], lead):
+                found[path] = piece
+        return found
+
+
+def loosened(part: Part, value: Any, lead: tuple[int, ...]) -> Part:
+    """The part, with a varying length for each field in which a second value has another."""
+    if isinstance(part, BlobPart):
+        return part
+    varying = {}
+    fields = list(part.signature.fields)
+    other = Part.like(part.name, value, lead).signature
+    for index, (path, field, second) in enumerate(zip(part.signature.paths, fields, other.fields)):
+        loose = Field((None, *field.shape[1:]), field.dtype)
+        differs = field.shape[:1] != second.shape[:1] and len(field.shape) == len(second.shape)
+        if differs and entry_bytes_of(loose):
+            varying[path] = Varying(loose)
+            fields[index] = loose
+    return BlobPart(part.name, Signature(part.signature.node, fields), varying, {}) if varying else part

@@ -1,0 +1,119 @@
+"""Gymnasium's spaces whose values vary in length, read without importing Gymnasium."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from replay_core.client.given import transposed
+from replay_core.errors import SignatureError
+from replay_core.spec import tree
+from replay_core.spec.signature import Field, Signature
+
+Path = tuple[Any, ...]
+
+
+class Varying:
+    """A piece of a step that is stored as arrays whose first axes vary. This class stands for one plain array."""
+
+    def __init__(self, spec: Any) -> None:
+        self.signature = Signature.of_spec(spec)
+
+    def empty(self, lead: tuple[int, ...], value: Any) -> Any:
+        """What stands in for a value whose nesting and dtypes are wanted."""
+        fields: Any = self.signature.fields
+        return self.signature.nest([np.zeros((*lead, 0, *field.shape[1:]), field.dtype) for field in fields])
+
+    def has_this_form(self, value: Any, lead: tuple[int, ...]) -> bool:
+        """False if the user has made something else of the env's values."""
+        return True
+
+    def leaves_of(self, value: Any) -> list[Any]:
+        """Of one env's value. None stands for an empty array."""
+        return tree.flatten_as(self.signature.node, value)
+
+
+class _Sequence(Varying):
+    def __init__(self, space: Any, name: str) -> None:
+        super().__init__(_spec_of(space.feature_space, name))
+        self._is_stacked = getattr(space, "stack", False)
+
+    def has_this_form(self, value: Any, lead: tuple[int, ...]) -> bool:
+        shape = getattr(value, "shape", None)
+        if shape is None or value.dtype == object or None in shape:
+            return True
+        is_one_array = self.signature.node.kind == "leaf" and len(shape) > len(lead)
+        return is_one_array and tuple(shape[len(lead) + 1 :]) == self.signature.fields[0].shape[1:]
+
+    def leaves_of(self, value: Any) -> list[Any]:
+        if self._is_stacked or self.signature.node.kind == "leaf":
+            return super().leaves_of(value)
+        if not len(value):
+            return [None] * len(self.signature.fields)
+        return list(map(list, transposed(self.signature.node, value)))
+
+
+class _Graph(Varying):
+    def __init__(self, space: Any, name: str) -> None:
+        base = next(kind for kind in type(space).__mro__ if hasattr(sys.modules[kind.__module__], "GraphInstance"))
+        nodes = _spec_of(space.node_space, name)
+        edges = links = None
+        if space.edge_space is not None:
+            edges = _spec_of(space.edge_space, name)
+            links = Field((None, 2), np.int32)
+        super().__init__(sys.modules[base.__module__].GraphInstance(nodes, edges, links))
+
+    def has_this_form(self, value: Any, lead: tuple[int, ...]) -> bool:
+        for _ in lead:
+            if not isinstance(value, (tuple, list)) or not value:
+                return False
+            value = value[0]
+        return hasattr(value, "edge_links")
+
+    def leaves_of(self, value: Any) -> list[Any]:
+        leaves: list[Any] = []
+        node = self.signature.node
+        for key, child in zip(node.keys, node.children):
+            part = getattr(value, key)
+            leaves += [None for _ in child.paths()] if part is None else tree.flatten_as(child, part)
+        return leaves
+
+
+def _children(space: Any) -> Iterator[tuple[Any, Any]] | None:
+    """Of a `Dict` or a `Tuple`."""
+    spaces = getattr(space, "spaces", None)
+    if isinstance(spaces, Mapping):
+        return iter(spaces.items())
+    if isinstance(spaces, (tuple, list)) and type(space).__name__ != "OneOf":
+        return enumerate(spaces)
+    return None
+
+
+def _spec_of(space: Any, name: str) -> Any:
+    """A nest of `Field`s for any number of the space's values."""
+    if (children := _children(space)) is not None:
+        specs = {key: _spec_of(child, name) for key, child in children}
+        return specs if isinstance(space.spaces, Mapping) else tuple(specs.values())
+    if getattr(space, "shape", None) is None or 0 in space.shape:
+        raise SignatureError(f"{name} holds {space}, but a Sequence or a Graph must hold numbers of a fixed shape")
+    return Field((None, *space.shape), space.dtype)
+
+
+def space_of(env: Any, part: str) -> Any:
+    """One env's space for "obs" or "action", or None."""
+    attribute = {"obs": "observation_space", "action": "action_space"}.get(part)
+    if attribute is None:
+        return None
+    return getattr(env, f"single_{attribute}" if hasattr(env, f"single_{attribute}") else attribute, None)
+
+
+def varying_in(space: Any, name: str, path: Path = ()) -> dict[Path, Varying]:
+    if hasattr(space, "feature_space"):
+        return {path: _Sequence(space, name)}
+    if hasattr(space, "node_space"):
+        return {path: _Graph(space, name)}
+    found: dict[Path, Varying] = {}
+    for key, child in _children(space) or ():
+        found.update(varying_in(child, f"{name}/{key}", (*path, key)))
+    return found
