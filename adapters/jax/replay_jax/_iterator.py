@@ -20,6 +20,7 @@ class ReplayIterator:
         batch_size: Rows, or a shape such as `(20, 256)` for 20 updates in one `scan`.
         sharding: A device, or a sharding of the batch's axes. By default arrays go to the default device.
         transform: A function from a `Batch` of NumPy arrays to another, which runs before the transfer.
+        packed: Give each field whose length may vary as a `Ragged`, which is a pytree, in place of padding it.
 
     The other options are those of `Client.loader`.
     """
@@ -44,6 +45,7 @@ class ReplayIterator:
         seed: int | None = None,
         lease: float | None = None,
         view: rc.View | Callable[[int], rc.View] | None = None,
+        packed: bool = False,
     ) -> None:
         if transform is not None and not callable(transform):
             raise rc.InvalidInputError(f"transform must be a function of a batch, got {transform!r}")
@@ -51,10 +53,10 @@ class ReplayIterator:
         self._loader = connected.loader(
             table, batch_size, beta=beta, normalize=normalize, prefetch=prefetch, max_lag=max_lag,
             num_batches=num_batches, start_step=start_step, timeout=timeout, epochs=epochs, drop_last=drop_last,
-            seed=seed, lease=lease, view=view,
+            seed=seed, lease=lease, view=view, packed=packed,
         )  # fmt: skip
         self._owned: rc.Client | rc.Loader = self._loader if connected is client else connected
-        self._transfer = Transfer(sharding, self._loader.batch_shape)
+        self._transfer = Transfer(sharding, self._loader.batch_shape, packed)
         self._transform = transform
 
     @property

@@ -34,6 +34,7 @@ def replay_dataset(
     seed: int | None = None,
     lease: float | None = None,
     view: rc.View | Callable[[int], rc.View] | None = None,
+    packed: bool = False,
 ) -> tf.data.Dataset:
     """A dataset of `Batch(info, data)`, each drawn when the iterator is asked for it.
 
@@ -45,6 +46,7 @@ def replay_dataset(
         num_batches: The length of each pass over the dataset. By default a pass has no end.
         lease: Seconds within which a batch's keys must go to `replay_tf.ack`, or its items return to their queue.
         view: The views of a schedule must all give the same shapes.
+        packed: Give each field whose length may vary as a `tf.RaggedTensor`, in place of padding it.
     """
     service = as_client(client)
     open_loader = functools.partial(
@@ -61,6 +63,7 @@ def replay_dataset(
         drop_last=drop_last,
         lease=lease,
         view=view,
+        packed=packed,
     )
     with open_loader(num_batches=num_batches, seed=seed) as checked:
         tables = checked.tables
@@ -68,7 +71,8 @@ def replay_dataset(
     if epochs is not None and len(rows) == 1 and not drop_last:
         rows = (None,)  # an epoch's last batch may be short
     first_view = view(start_step) if callable(view) else view
-    spec = BatchSpec(find_signature(service, tables, signature, first_view, timeout), rows, isinstance(table, Mapping))
+    signature = find_signature(service, tables, signature, first_view, timeout)
+    spec = BatchSpec(signature, rows, isinstance(table, Mapping), packed)
     interrupts.arm()
     if epochs is None:
         dataset = _sampled(Reads(open_loader(), spec), spec, num_batches)

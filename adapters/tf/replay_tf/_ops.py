@@ -30,12 +30,13 @@ def sample(
     signature: Any = None,
     lease: float | None = None,
     view: rc.View | None = None,
+    packed: bool = False,
 ) -> rc.Batch:
     """Draw a `Batch` of tensors, eagerly or in a graph. Blocks until the limiter admits it.
 
     `table` and `batch_size` are as in `Client.loader`, and `beta` may be a tensor or a variable. A graph that is
     traced before the table has a signature needs `signature`. With `lease`, the items go back to their queue after that
-    many seconds unless `ack` is given their keys.
+    many seconds unless `ack` is given their keys. With `packed`, a field whose length may vary is a `tf.RaggedTensor`.
     """
     if callable(beta):
         raise rc.InvalidInputError("an op has no batch count: give beta as a number, a tensor or a variable")
@@ -43,7 +44,15 @@ def sample(
         raise rc.InvalidInputError("an op has no batch count: give one view, or use replay_dataset for a schedule")
     service = as_client(client)
     open_loader = functools.partial(
-        service.loader, table, batch_size, normalize=normalize, prefetch=False, timeout=timeout, lease=lease, view=view
+        service.loader,
+        table,
+        batch_size,
+        normalize=normalize,
+        prefetch=False,
+        timeout=timeout,
+        lease=lease,
+        view=view,
+        packed=packed,
     )
     if tf.executing_eagerly():
         if tf.is_tensor(beta):
@@ -57,7 +66,7 @@ def sample(
     else:
         loader = open_loader(beta=beta)
     signature = find_signature(service, loader.tables, signature, view, timeout)
-    spec = BatchSpec(signature, loader.batch_shape, isinstance(table, Mapping))
+    spec = BatchSpec(signature, loader.batch_shape, isinstance(table, Mapping), packed)
     reads = Reads(loader, spec)
     interrupts.arm()
 

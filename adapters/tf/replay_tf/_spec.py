@@ -1,5 +1,6 @@
 """The shapes and dtypes that a graph is promised, and batches checked against them."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 import replay_core as rc
+from replay_tf._ragged import component_specs, components, from_components
 
 _INFO = rc.MixedInfo(tf.int64, tf.float64, tf.float32, tf.float64, tf.int64, tf.int64, tf.int32)
 
@@ -38,11 +40,17 @@ def _named_leaves(nest: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple
         yield from _named_leaves(part, (*path, key))
 
 
+def _name_of(path: tuple[Any, ...]) -> str:
+    return "/".join(map(str, ("data", *path)))
+
+
 def _dtype(dtype: np.dtype) -> tf.DType:
     return tf.string if dtype.kind in "USO" else tf.as_dtype(dtype)
 
 
-def to_tensor(array: np.ndarray) -> tf.Tensor:
+def to_tensor(array: np.ndarray | rc.Ragged) -> Any:
+    if isinstance(array, rc.Ragged):
+        return from_components(map(to_tensor, components(array, array.shape, "")), array.shape)
     return tf.convert_to_tensor(array, _dtype(array.dtype))
 
 
@@ -65,11 +73,11 @@ def find_signature(
 def _signature_of(client: rc.Client, table: str, view: rc.View | None, timeout: float | None) -> Any:
     if view is None:
         return client.info(table, timeout=timeout).signature
-    no_rows = client.get(table, [], view=view, timeout=timeout).data
+    no_rows = client.get(table, [], view=view, packed=True, timeout=timeout).data
     return no_rows and map_leaves(_field_of, no_rows)
 
 
-def _field_of(array: np.ndarray) -> rc.Field:
+def _field_of(array: np.ndarray | rc.Ragged) -> rc.Field:
     return rc.Field(array.shape[1:], str if array.dtype == object else array.dtype)
 
 
@@ -80,13 +88,18 @@ def _count_varying_axes(signature: Any) -> int:
 class BatchSpec:
     """A batch as a graph sees it: a flat list of tensors, and the `Batch` that they make."""
 
-    def __init__(self, signature: Any, rows: Sequence[int | None], mixed: bool) -> None:
+    def __init__(self, signature: Any, rows: Sequence[int | None], mixed: bool, packed: bool) -> None:
         info_type = rc.MixedInfo if mixed else rc.SampleInfo
         info = info_type._make(tf.TensorSpec(rows, getattr(_INFO, name)) for name in info_type._fields)
         data = map_leaves(lambda field: tf.TensorSpec((*rows, *field.shape), _dtype(field.dtype)), signature)
         self._nest = rc.Batch(info, data)
         self._data = dict(_named_leaves(self._nest.data))
-        self.flat = (*self._nest.info, *self._data.values())
+        self._packed = packed
+        self._shapes = {path: tuple(spec.shape) for path, spec in self._data.items()}
+        parts = list(self._data.values())
+        if packed:
+            parts = [each for spec in parts for each in component_specs(tuple(spec.shape), spec.dtype)]
+        self.flat = (*self._nest.info, *parts)
         self.dtypes = [spec.dtype for spec in self.flat]
         self._checked: Any = None
 
@@ -97,11 +110,14 @@ class BatchSpec:
         if form != self._checked:
             self._check(arrays)
             self._checked = form
-        return (*batch.info, *map(arrays.__getitem__, self._data))
+        if not self._packed:
+            return (*batch.info, *map(arrays.__getitem__, self._data))
+        parts = [components(arrays[path], shape, _name_of(path)) for path, shape in self._shapes.items()]
+        return (*batch.info, *itertools.chain.from_iterable(parts))
 
     def _check(self, arrays: dict[tuple[Any, ...], np.ndarray]) -> None:
         for path in {**self._data, **arrays}:
-            name = "/".join(map(str, ("data", *path)))
+            name = _name_of(path)
             if path not in self._data:
                 raise rc.SignatureError(f"{name} is missing from the signature")
             if path not in arrays:
@@ -118,4 +134,6 @@ class BatchSpec:
         for tensor, spec in zip(tensors, self.flat):
             tensor.set_shape(spec.shape)
         remaining = iter(tensors)
+        if self._packed:
+            return map_leaves(lambda spec: from_components(remaining, tuple(spec.shape)), self._nest)
         return map_leaves(lambda _: next(remaining), self._nest)

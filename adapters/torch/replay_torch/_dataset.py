@@ -40,6 +40,7 @@ class ReplayDataset(IterableDataset):
         device: Where the tensors go.
         transform: A function of the `Batch`, on `device`, whose result takes its place. It runs at the first read.
         num_batches: The length of each pass over the dataset. By default a pass has no end.
+        packed: Give each field whose length may vary as a jagged tensor, in place of padding it.
 
     The other options are those of `Client.loader`.
     """
@@ -64,6 +65,7 @@ class ReplayDataset(IterableDataset):
         seed: int | None = None,
         lease: float | None = None,
         view: rc.View | Callable[[int], rc.View] | None = None,
+        packed: bool = False,
     ) -> None:
         if transform is not None and not callable(transform):
             raise rc.InvalidInputError(f"transform must be a function of a batch, got {transform!r}")
@@ -74,6 +76,7 @@ class ReplayDataset(IterableDataset):
         options = {
             "beta": beta, "normalize": normalize, "prefetch": prefetch, "max_lag": max_lag, "start_step": start_step,
             "timeout": timeout, "epochs": epochs, "drop_last": drop_last, "seed": seed, "lease": lease, "view": view,
+            "packed": packed,
         }  # fmt: skip
         source = Source(client, table, batch_size, device, transform, options)
         source.open_loader(num_batches=num_batches).close()  # lets the core check that option too

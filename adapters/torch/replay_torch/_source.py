@@ -84,7 +84,7 @@ class Source:
 
     def convert(self, batch: rc.Batch) -> Any:
         info = type(batch.info)(*map(torch.from_numpy, batch.info))
-        batch = rc.Batch(info, _tensors.map_leaves(_tensors.from_numpy, batch.data))
+        batch = rc.Batch(info, _tensors.map_leaves(_tensors.from_numpy, batch.data, keeps_groups=True))
         if self.device is not None and self.device.type != "cpu":
             batch = _devices.move(batch, self.device)
         if self.transform is None:
