@@ -20,6 +20,9 @@ MAX_BATCH_BYTES = 2**34
 MAX_BATCH_ROWS = 2**24  # also the keys in one update, get or delete
 MAX_TABLE_ITEMS = 2**31 - 2
 MAX_WINDOW_STEPS = 2**20  # a length, a burn-in, a horizon or an offset
+MAX_VARIABLES = 4096  # names that are published in one service
+MAX_VERSION = 2**62
+_MAX_NAME_CHARS = 1024
 
 MIN_KEY = 2**32
 SHARD_SHIFT = 56  # a key's bits from here up name its shard
@@ -59,6 +62,12 @@ def check_timeout(value: Any, name: str = "timeout") -> float | None:
 def check_lease(value: Any) -> float:
     """Return seconds, or 0 for no lease."""
     return 0.0 if value is None else check_float("lease", value, 1e-3)
+
+
+def check_variable_name(name: Any) -> str:
+    if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME_CHARS or not name.isprintable():
+        raise InvalidInputError(f"a variable's name is 1 to {_MAX_NAME_CHARS} printable characters, got {name!r:.200}")
+    return name
 
 
 def check_path(name: str, value: Any) -> Path:

@@ -17,7 +17,8 @@ import numpy as np
 from replay_core.errors import CheckpointError
 
 # The oldest format that will do is written, so that older releases can read it.
-FORMAT = 3  # the newest; it adds varying arrays and frames that a library has coded
+FORMAT = 4  # the newest; it adds variables
+_FORMAT_WITH_CODECS = 3  # varying arrays, and frames that a library has coded
 _FORMAT_WITH_STEPS = 2
 _FIRST_FORMAT = 1
 CHECKPOINT_NAME = re.compile(r"checkpoint-([0-9]{8,18})\.ckpt")
@@ -87,6 +88,8 @@ def checkpoint_parts(
     text = json.dumps({**manifest, "body_crc32": checksum}, separators=(",", ":")).encode()
     version = _FORMAT_WITH_STEPS if has_steps else _FIRST_FORMAT
     if has_new_codecs:
+        version = _FORMAT_WITH_CODECS
+    if "variables" in manifest:
         version = FORMAT
     covered = _HEADER.pack(_MAGIC, 0, version, len(text))[12:] + text
     return [_HEADER.pack(_MAGIC, zlib.crc32(covered), version, len(text)), text, *body]

@@ -9,6 +9,7 @@ from replay_core.checkpoint.files import CHECKPOINT_NAME, Damaged, Reader, decod
 from replay_core.checkpoint.kernels import finish_store
 from replay_core.checkpoint.segments import Ledger
 from replay_core.checkpoint.tables import SavedTable
+from replay_core.checkpoint.variables import read_variables
 from replay_core.engine.engine import Engine
 from replay_core.engine.intake_kernels import Receipt
 from replay_core.errors import CheckpointError, log, warn
@@ -78,6 +79,7 @@ def _restore(path: Path, reader: Reader, configs: Sequence[Table] | None, disk_d
     # The slots come first, so that the memory for sorting them is free again when the blobs need it.
     saved = [SavedTable(entry, reader, engine.layouts, engine.next_key) for entry in manifest["tables"]]
     homes = reader.read(check_int("row_ids", manifest["row_ids"], 1, 2**31 - 1))
+    read_variables(manifest.get("variables", ()), reader, engine.variables)
     reader.finish(manifest["body_crc32"])
     if len({each.config.name for each in saved}) != len(saved):
         raise ValueError("a table comes twice")

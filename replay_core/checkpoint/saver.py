@@ -11,6 +11,7 @@ from replay_core.checkpoint import files
 from replay_core.checkpoint.folder import Folder, key_bound
 from replay_core.checkpoint.segments import Ledger
 from replay_core.checkpoint.snapshot import snapshot_of
+from replay_core.checkpoint.variables import describe_variables
 from replay_core.engine.engine import Engine
 from replay_core.errors import CheckpointError, ClosedError, ReentrantCallError, WaitTimeoutError, log
 from replay_core.sync import Flag, Turn, ensure, refuse_reentry
@@ -130,7 +131,10 @@ class Saver:
             with snapshot_of(self._engine) as snapshot:
                 ledger.save(snapshot, segment_path, proceed)
             manifest = {**snapshot.manifest, "segments": [segment._asdict() for segment in ledger.segments]}
-            body = [*snapshot.body, ledger.homes]
+            variables, of_variables = describe_variables(self._engine.variables)
+            if variables:
+                manifest["variables"] = variables
+            body = [*snapshot.body, ledger.homes, *of_variables]
             has_steps = any("steps" in table for table in manifest["tables"])
             files.write_file(unfinished, files.checkpoint_parts(manifest, body, has_steps, snapshot.has_new_codecs))
             files.sync_folder(folder.path)

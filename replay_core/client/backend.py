@@ -9,7 +9,16 @@ from typing import Protocol
 import numpy as np
 
 from replay_core.client.handover import Handover
-from replay_core.protocol.calls import Admission, Blocked, SampleRequest, SampleResult, TableStatus, Update
+from replay_core.protocol.calls import (
+    Admission,
+    Blocked,
+    SampleRequest,
+    SampleResult,
+    TableStatus,
+    Update,
+    Variable,
+    VariableRequest,
+)
 from replay_core.spec.table import TableInfo
 from replay_core.storage.packed import ItemView, PackedItems
 from replay_core.waiting import Deadline
@@ -125,6 +134,12 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def describe(self, tables: Sequence[str], deadline: Deadline) -> list[TableInfo]: ...
+
+    @abc.abstractmethod
+    def publish(self, name: str, variable: Variable, deadline: Deadline) -> int: ...
+
+    @abc.abstractmethod
+    def latest(self, request: VariableRequest, seconds: float, deadline: Deadline) -> Variable: ...
 
     @abc.abstractmethod
     def checkpoint(self, path: Path | None, deadline: Deadline) -> str | list[str]: ...

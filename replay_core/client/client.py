@@ -13,7 +13,15 @@ from replay_core.client.state import ClientState, check_name
 from replay_core.client.summary import TableSummary, summarize
 from replay_core.client.views import as_field_update, finish_block
 from replay_core.errors import InvalidInputError, NotFoundError, ReplayError, SignatureError
-from replay_core.limits import MAX_BATCH_ROWS, check_float, check_int, check_lease, check_path
+from replay_core.limits import (
+    MAX_BATCH_ROWS,
+    MAX_VERSION,
+    check_float,
+    check_int,
+    check_lease,
+    check_path,
+    check_variable_name,
+)
 from replay_core.protocol.calls import NO_KEYS, NO_PRIORITIES, Action, Admission, SampleRequest, SampleResult, Update
 from replay_core.spec.batch import Batch
 from replay_core.spec.compression import Codecs, check_codecs
@@ -315,6 +323,23 @@ class TableClient:
         """The table's fields, fill and bytes, with histograms of priority and age. A notebook shows it as HTML."""
         deadline = self._begin_reading(f"summary of {table!r}", table, timeout)
         return summarize(self._state, self._backend.describe([table], deadline)[0], deadline)
+
+    def publish(self, name: str, nest: Any, *, timeout: float | None = None) -> int:
+        """Make a copy of a nest of arrays, such as a learner's weights, the newest under this name. It needs no table.
+
+        Returns its version: 1, 2, and so on.
+        """
+        deadline = self._state.begin(f"publish of {check_variable_name(name)!r}", timeout)
+        return self._state.variables.publish(name, nest, deadline)
+
+    def latest(self, name: str, *, newer_than: int = 0, timeout: float | None = None) -> tuple[int, Any]:
+        """The newest version under this name, and a copy of its nest. Blocks until there is one after `newer_than`.
+
+        It is never older than one that this client has had. One that it has had is not fetched again.
+        """
+        newer_than = check_int("newer_than", newer_than, 0, MAX_VERSION)
+        deadline = self._state.begin(f"latest({check_variable_name(name)!r}, newer_than={newer_than})", timeout)
+        return self._state.variables.latest(name, newer_than, deadline)
 
     def checkpoint(self, path: str | os.PathLike[str] | None = None, *, timeout: float | None = None) -> Any:
         """Save all tables, and return the checkpoint's path on the server; over shards, a list of paths.

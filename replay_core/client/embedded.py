@@ -16,7 +16,15 @@ from replay_core.client.inserter import DirectInserter
 from replay_core.engine.engine import Engine
 from replay_core.engine.intake import HeldBlobs
 from replay_core.errors import ClosedError
-from replay_core.protocol.calls import Blocked, SampleRequest, SampleResult, TableStatus, Update
+from replay_core.protocol.calls import (
+    Blocked,
+    SampleRequest,
+    SampleResult,
+    TableStatus,
+    Update,
+    Variable,
+    VariableRequest,
+)
 from replay_core.spec.table import TableInfo
 from replay_core.storage.packed import pack
 from replay_core.storage.reading import read
@@ -87,6 +95,12 @@ class Embedded(Backend):
     def describe(self, tables: Sequence[str], deadline: Deadline) -> list[TableInfo]:
         self._report()
         return self._engine.describe(tables)
+
+    def publish(self, name: str, variable: Variable, deadline: Deadline) -> int:
+        return self._engine.variables.publish(name, variable)
+
+    def latest(self, request: VariableRequest, seconds: float, deadline: Deadline) -> Variable:
+        return self._engine.variables.latest(request, seconds)
 
     def check_can_save(self, path: Path | None) -> None:
         self._saver.folder_for(path)

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from replay_core.client.backend import Backend
 from replay_core.client.inserting import TableRules
+from replay_core.client.variables import HeldVariables
 from replay_core.errors import ClosedError, InvalidInputError, warn
 from replay_core.waiting import Deadline
 
@@ -37,6 +38,7 @@ class Writer(Closable, Protocol):
 class ClientState:
     def __init__(self, backend: Backend, embedded: bool) -> None:
         self.backend = backend
+        self.variables = HeldVariables(backend)
         self.closed = False
         self._embedded = embedded
         # These two are changed and copied in single steps, so they need no lock.
@@ -95,6 +97,7 @@ class ClientState:
         """It may run twice."""
         self.closed = True
         self.backend.close()
+        self.variables.forget()
 
     def rules(self, table: str, deadline: Deadline, refresh: bool = False) -> TableRules:
         rules = self._rules.get(check_name(table))

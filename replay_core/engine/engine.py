@@ -22,6 +22,7 @@ from replay_core.engine.memory import MemoryWatch
 from replay_core.engine.rewriting import plan_rewrite
 from replay_core.engine.sampling import FOUND_LINES, HEAD, LAYOUT, ROW
 from replay_core.engine.table import LiveTable
+from replay_core.engine.variables import Variables
 from replay_core.engine.waiters import Need, Waiter
 from replay_core.errors import ClosedError, InvalidInputError, NotFoundError
 from replay_core.limits import MIN_KEY
@@ -73,6 +74,7 @@ class Engine:
         self.uses_items_up = any(config.max_times_sampled for config in configs)
         # The last write of each session, as (serial, result), so that a retry inserts nothing twice.
         self.receipts: collections.OrderedDict[int, tuple[int, Receipt]] = collections.OrderedDict()
+        self.variables = Variables()
         self.memory = MemoryWatch()
         self.closed = False
         self._changed = Notifier()
@@ -386,6 +388,7 @@ class Engine:
     def close(self) -> None:
         """Refuse all further calls, and end every wait."""
         self.lock.run(setattr, self, "closed", True)
+        self.variables.close()
         self._changed.notify()
 
 

@@ -124,3 +124,26 @@ class TableStatus(NamedTuple):
     reason: str = ""  # why the call that was asked about must wait; empty if it need not
     largest: float = 0.0  # the priority that an insert gets by default
     leased: int = 0  # `size` leaves these items out
+
+
+class Variable(NamedTuple):
+    """One version of a published nest."""
+
+    version: int
+    stamp: int  # random; it tells apart what two runs of a server have given the same version
+    packed: PackedItems | None  # one item; None where the caller has it, or has not asked for it
+
+
+NO_VARIABLE = Variable(0, 0, None)
+
+
+class VariableRequest(NamedTuple):
+    name: str
+    newer_than: int = 0
+    held_version: int = 0  # these two are of the newest that the caller has
+    held_stamp: int = 0
+    without_data: bool = False
+
+    def is_news(self, variable: Variable) -> bool:
+        is_wanted = variable.version > self.newer_than
+        return is_wanted and variable.version >= self.held_version and variable.stamp != self.held_stamp

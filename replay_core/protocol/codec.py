@@ -18,6 +18,7 @@ from replay_core.protocol.calls import (
     SampleRequest,
     SampleResult,
     Update,
+    Variable,
     Write,
 )
 from replay_core.spec.arrays import as_bytes, dtype_from_name, dtype_name, is_text
@@ -223,6 +224,23 @@ def get_results(field: Message, payload: np.ndarray) -> list[SampleResult]:
         ahead = _get_candidates(message, "ahead")
         parts.append(SampleResult(info, packed, places, message.mass, message.floor, ahead, message.can_undo))
     return parts
+
+
+def put_variable(message: Message, variable: Variable) -> list[np.ndarray]:
+    """Returns the payload."""
+    message.version = variable.version
+    message.stamp = variable.stamp
+    if variable.packed is None:
+        return []
+    put_packed(message.parcel, variable.packed)
+    return [variable.packed.data]
+
+
+def get_variable(message: Message, payload: np.ndarray) -> Variable:
+    packed = get_packed(message.parcel, payload) if message.HasField("parcel") else None
+    if packed is not None and packed.count != 1:
+        raise InvalidInputError("malformed variable: it must be one item")
+    return Variable(message.version, message.stamp, packed)
 
 
 def put_error(message: Message, error: ReplayError) -> None:

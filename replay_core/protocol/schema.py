@@ -12,8 +12,9 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 PROTOCOL = 1
 LEASES = "leases"
 STEPS = "steps"
+VARIABLES = "variables"
 # What this release's server lists in its greeting, and the options that a client refuses without each.
-FEATURES = {LEASES: "lease=, ack and nack", STEPS: "rc.Steps, view= and update"}
+FEATURES = {VARIABLES: "publish and latest", LEASES: "lease=, ack and nack", STEPS: "rc.Steps, view= and update"}
 SERVICE = "replay_core.v1.Replay"
 
 _pool = descriptor_pool.DescriptorPool()

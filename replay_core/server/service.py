@@ -19,7 +19,7 @@ from replay_core.engine.engine import Engine
 from replay_core.engine.intake import HeldBlobs
 from replay_core.errors import AuthenticationError, ClosedError, InvalidInputError, OutOfMemoryError, ReplayError, log
 from replay_core.protocol import codec, table_info
-from replay_core.protocol.calls import Blocked
+from replay_core.protocol.calls import Blocked, VariableRequest
 from replay_core.protocol.credentials import REFUSED_TOKEN
 from replay_core.protocol.framing import Payload
 from replay_core.protocol.schema import FEATURES, PROTOCOL, Reply, Request
@@ -27,13 +27,14 @@ from replay_core.server.auth import TokenChecker
 from replay_core.storage.packed import pack
 
 Answer = tuple[bytes, Payload]
-_REMEMBERED = frozenset({"draw", "update", "delete", "clear"})  # writes have receipts in the engine
+_REMEMBERED = frozenset({"draw", "update", "delete", "clear", "publish"})  # writes have receipts in the engine
 # How long, how many and how much of the answers to sessions that are not connected.
 _KEEP_SECONDS = 3600.0
 _KEEP_SESSIONS = 4096
 _KEEP_BYTES = 2**28
 _LARGEST_REPEATABLE = 2**20  # bytes; a larger draw is made again
 _DRAIN_SECONDS = 5.0
+_LONGEST_WAIT = 5.0  # seconds, in one request
 
 
 @dataclass
@@ -242,12 +243,23 @@ class Connection:
         wait = request.wait
         if not (wait.seconds >= 0 and 0 <= wait.waited < math.inf):
             raise InvalidInputError("a wait's times must be numbers of at least 0")
-        status = self._engine.wait(wait.table, wait.sampling, wait.rows, min(wait.seconds, 5.0), wait.waited)
+        status = self._engine.wait(wait.table, wait.sampling, wait.rows, min(wait.seconds, _LONGEST_WAIT), wait.waited)
         reply.standings.add(**status._asdict())
 
     def _on_describe(self, request: Any, reply: Any, payload: np.ndarray) -> None:
         for info in self._engine.describe(list(dict.fromkeys(codec.get_list(request.describe.tables)))):
             table_info.put_info(reply.tables, info)
+
+    def _on_publish(self, request: Any, reply: Any, payload: np.ndarray) -> None:
+        message = request.publish
+        variable = codec.get_variable(message.variable, payload)
+        reply.count = self._engine.variables.publish(message.name, variable, message.is_copy)
+
+    def _on_latest(self, request: Any, reply: Any, payload: np.ndarray) -> Payload:
+        message = request.latest
+        wanted = VariableRequest(*(getattr(message, name) for name in VariableRequest._fields))
+        found = self._engine.variables.latest(wanted, min(message.seconds, _LONGEST_WAIT))
+        return codec.put_variable(reply.variable, found)
 
     def _on_checkpoint(self, request: Any, reply: Any, payload: np.ndarray) -> None:
         if self._engine.closed:

@@ -59,3 +59,12 @@ def test_rows_that_old_shards_gave_to_a_failed_batch_go_into_the_next(other, mon
     fail_a_batch(4)
     with pytest.warns(rc.ReplayWarning, match="4 items were taken"):
         client.close()
+
+
+def test_variables_and_forced_tcp_are_refused_by_name(other):
+    client = other.serve(rc.Table("t", 10))
+    for call in (lambda: client.publish("weights", np.zeros(2)), lambda: client.latest("weights")):
+        with pytest.raises(rc.InvalidInputError, match="too old for publish and latest"):
+            call()
+    with rc.connect(client.address, transport="tcp") as forced, pytest.raises(rc.InvalidInputError, match="too old"):
+        forced.info()

@@ -72,6 +72,9 @@ def traffic():
             client.can_sample(name)
             client.delete(name, client.get(name, client.keys(name)[:2]).info.key[:1])
             client.sample(name, 2)
+        client.publish("weights", {"w": np.arange(6), "note": "text"})
+        client._state.variables.forget()
+        client.latest("weights")
         client.clear("text")
         with pytest.raises(TimeoutError):
             client.sample("text", 1, timeout=0.05)

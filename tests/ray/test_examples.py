@@ -23,6 +23,12 @@ def test_two_ddp_ranks_share_a_table():
     assert rows == 2 * 100 * 64 and updated > 1900
 
 
+def test_actors_shards_and_a_learner_cross_the_lake():
+    inserted, score = re.search(r"inserted (\d+), .* return (\S+)", run("actors_and_learner.py", "--ray")).groups()
+    assert int(inserted) > 20_000
+    assert score == "1"
+
+
 def test_dqn_learns_cartpole():
     returns = [int(score) for score in re.findall(r"mean return (\d+)", run("rllib_dqn.py", "--target", "100"))]
     assert returns[0] < 40 and returns[-1] >= 100

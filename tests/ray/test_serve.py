@@ -211,3 +211,12 @@ def test_bad_arguments_are_refused_before_anything_starts():
     for tables, count, cause in ([TABLE], 0, "num_shards"), ([], 1, "tables"), ([rc.Table("t", 2)], 3, "max_size=2"):
         with pytest.raises(ValueError, match=cause):
             replay_ray.serve(tables, num_shards=count)
+
+
+def test_each_shard_takes_its_own_port_for_direct_tcp(ray):
+    with replay_ray.serve([TABLE], loopback=True, tcp=False) as service, pytest.raises(ValueError, match="offers no"):
+        service.connect(transport="tcp").info()
+    first = 20_000 + os.getpid() % 10_000  # below the ports that the system hands out, and above Ray's workers'
+    with replay_ray.serve([TABLE], num_shards=2, loopback=True, tcp_port=first) as service:
+        ports = [ray.get(actor.__ray_call__.remote(lambda shard: shard._server.tcp_port)) for actor in service.actors]
+        assert ports == [first, first + 1]

@@ -16,7 +16,15 @@ from replay_core.client.remote.exchange import Answer, Exchange
 from replay_core.client.remote.inserter import RemoteInserter
 from replay_core.client.remote.sessions import Endpoint, Session
 from replay_core.errors import InvalidInputError, ReplayError, UnavailableError
-from replay_core.protocol.calls import Blocked, SampleRequest, SampleResult, TableStatus, Update
+from replay_core.protocol.calls import (
+    Blocked,
+    SampleRequest,
+    SampleResult,
+    TableStatus,
+    Update,
+    Variable,
+    VariableRequest,
+)
 from replay_core.protocol.credentials import is_loopback
 from replay_core.spec.table import TableInfo
 from replay_core.waiting import Deadline
@@ -92,6 +100,12 @@ class Remote(Backend):
 
     def describe(self, tables: Sequence[str], deadline: Deadline) -> list[TableInfo]:
         return self.run(calls.describe(tables), deadline)
+
+    def publish(self, name: str, variable: Variable, deadline: Deadline) -> int:
+        return self.run(calls.publish(name, variable), deadline)
+
+    def latest(self, request: VariableRequest, seconds: float, deadline: Deadline) -> Variable:
+        return self.run(calls.latest(request, seconds), deadline)
 
     def check_can_save(self, path: Path | None) -> None:
         if path is not None:

@@ -13,9 +13,20 @@ from replay_core.client.handover import Handover
 from replay_core.client.remote.sessions import Session
 from replay_core.errors import InvalidInputError
 from replay_core.protocol import codec, table_info
-from replay_core.protocol.calls import Action, Blocked, SampleRequest, SampleResult, TableStatus, Update, Write, Written
+from replay_core.protocol.calls import (
+    Action,
+    Blocked,
+    SampleRequest,
+    SampleResult,
+    TableStatus,
+    Update,
+    Variable,
+    VariableRequest,
+    Write,
+    Written,
+)
 from replay_core.protocol.framing import Payload
-from replay_core.protocol.schema import LEASES, STEPS, Request
+from replay_core.protocol.schema import LEASES, STEPS, VARIABLES, Request
 from replay_core.spec.table import TableInfo
 from replay_core.storage.reading import read
 from replay_core.waiting import Deadline
@@ -105,6 +116,16 @@ def checkpoint(deadline: Deadline) -> Call:
     return Call(Request(checkpoint={}), lambda reply, payload: str(reply.path), expect=expect)
 
 
+def publish(name: str, variable: Variable, is_copy: bool = False) -> Call:
+    request = Request(publish={"name": name, "is_copy": is_copy})
+    return Call(request, _count, VARIABLES, codec.put_variable(request.publish.variable, variable))
+
+
+def latest(wanted: VariableRequest, seconds: float) -> Call:
+    request = Request(latest={**wanted._asdict(), "seconds": seconds})
+    return Call(request, _variable, VARIABLES, expect=seconds)
+
+
 def _feature_of_write(write: Write) -> str:
     if len(write.ends):
         return STEPS
@@ -160,6 +181,10 @@ def _statuses(reply: Any, payload: np.ndarray) -> list[TableStatus]:
         TableStatus(each.size, each.mass, each.least, each.drawable, each.room, each.reason, each.largest, each.leased)
         for each in reply.standings[:]
     ]
+
+
+def _variable(reply: Any, payload: np.ndarray) -> Variable:
+    return codec.get_variable(reply.variable, payload.copy())
 
 
 def _infos(reply: Any, payload: np.ndarray) -> list[TableInfo]:

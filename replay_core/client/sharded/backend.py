@@ -10,13 +10,22 @@ from replay_core.client.handover import Handover
 from replay_core.client.remote import calls
 from replay_core.client.remote.backend import Remote
 from replay_core.client.remote.calls import Call
+from replay_core.client.sharded import variables
 from replay_core.client.sharded.draws import make_global, shares_of
 from replay_core.client.sharded.inserter import ShardedInserter
 from replay_core.client.sharded.pool import ShardPool, by_shard, tag, untag
 from replay_core.client.sharded.sampler import Sampler
 from replay_core.client.sharded.tables import Catalog, combine, merge
 from replay_core.errors import UnavailableError
-from replay_core.protocol.calls import Blocked, SampleRequest, SampleResult, TableStatus, Update
+from replay_core.protocol.calls import (
+    Blocked,
+    SampleRequest,
+    SampleResult,
+    TableStatus,
+    Update,
+    Variable,
+    VariableRequest,
+)
 from replay_core.protocol.sample_info import INFO_LINES, SIZE
 from replay_core.spec.table import TableInfo
 from replay_core.waiting import Deadline
@@ -144,6 +153,12 @@ class Sharded(Backend):
 
     def describe(self, tables: Sequence[str], deadline: Deadline) -> list[TableInfo]:
         return [merge(parts) for parts in self._catalog.describe(tables, deadline).values()]
+
+    def publish(self, name: str, variable: Variable, deadline: Deadline) -> int:
+        return variables.publish(self._pool, name, variable, deadline)
+
+    def latest(self, request: VariableRequest, seconds: float, deadline: Deadline) -> Variable:
+        return variables.latest(self._pool, request, seconds, deadline)
 
     def check_can_save(self, path: Path | None) -> None:
         self._shards[0].check_can_save(path)

@@ -1,0 +1,71 @@
+"""`publish` and `latest`. A nest is packed once, as one item, and travels and is stored as those bytes."""
+
+import secrets
+from typing import Any
+
+from replay_core.client.backend import Backend
+from replay_core.errors import InvalidInputError
+from replay_core.limits import MAX_ITEM_BYTES
+from replay_core.protocol.calls import NO_VARIABLE, Variable, VariableRequest
+from replay_core.spec import arrays, tree
+from replay_core.spec.signature import Signature
+from replay_core.storage.flat import flat_layout, pack_columns
+from replay_core.storage.layout import parse_layout
+from replay_core.storage.packed import PackedItems
+from replay_core.storage.reading import read, split
+from replay_core.sync import Mutex
+from replay_core.waiting import Deadline
+
+
+class HeldVariables:
+    """The newest version of each that this client has met.
+
+    So it is never fetched twice, and the client does not go backwards when a server restarts or a shard is down.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._held: dict[str, Variable] = {}
+        self._lock = Mutex()
+
+    def publish(self, name: str, nest: Any, deadline: Deadline) -> int:
+        try:
+            packed = _pack(nest)
+        except InvalidInputError as error:
+            raise type(error)(f"variable {name!r}: {error}") from None
+        variable = Variable(self._held.get(name, NO_VARIABLE).version + 1, secrets.randbits(63) | 1, packed)
+        version = self._backend.publish(name, variable, deadline)
+        self._lock.run(self._keep, name, variable._replace(version=version))
+        return version
+
+    def latest(self, name: str, newer_than: int, deadline: Deadline) -> tuple[int, Any]:
+        seconds = 0.0
+        while True:
+            held = self._held.get(name, NO_VARIABLE)
+            found = self._backend.latest(VariableRequest(name, newer_than, held.version, held.stamp), seconds, deadline)
+            if found.packed is not None:
+                found.packed.open()
+                self._lock.run(self._keep, name, found)
+            held = self._held.get(name, NO_VARIABLE)
+            if held.packed is not None and held.version > newer_than:
+                return held.version, split(read(held.packed.open()), 1)[0]
+            reason = f"the newest version is {found.version}" if found.version else "nothing has been published"
+            seconds = deadline.next_slice(reason)
+
+    def _keep(self, name: str, variable: Variable) -> None:
+        if variable.version >= self._held.get(name, NO_VARIABLE).version:
+            self._held[name] = variable
+
+    def forget(self) -> None:
+        self._held = {}
+
+
+def _pack(nest: Any) -> PackedItems:
+    node, leaves = tree.flatten(nest)
+    names = map(tree.path_name, node.paths())
+    batch = tree.builder(node)([arrays.to_numpy(leaf, name)[None] for leaf, name in zip(leaves, names)])
+    signature = Signature.of_batch(batch)
+    if signature.nbytes > MAX_ITEM_BYTES:
+        raise InvalidInputError(f"it takes {signature.nbytes} bytes, but the limit is {MAX_ITEM_BYTES}: publish parts")
+    layout = parse_layout(flat_layout(signature).text)  # the same object each time, for the caches of `read`
+    return pack_columns(layout, signature.columns(batch))
