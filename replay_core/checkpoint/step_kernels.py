@@ -2,20 +2,20 @@
 
 from replay_core.checkpoint.kernels import MALFORMED, OUT_OF_MEMORY, PLACED
 from replay_core.engine.index.slots import charge
-from replay_core.engine.index.state import NO_SLOT, RETIRED, WAITING
+from replay_core.engine.index.state import RETIRED, WAITING
 from replay_core.engine.steps.streams import (
+    NO_VERSION,
     Position,
     StepsState,
     append_position,
     evict_steps,
     free_stream,
-    make_wait,
     name_stream,
-    note_arrival,
+    node_version,
     positions_of,
     reserve_positions,
 )
-from replay_core.jit import Array, Int8, Int32, ReadOnly, Record, kernel
+from replay_core.jit import Array, Int8, ReadOnly, Record, kernel
 from replay_core.storage.blobs import NO_BLOB, Blob, retain
 from replay_core.storage.plans import Plan, refs_of
 
@@ -87,25 +87,13 @@ def fill_streams(steps: StepsState, streams: ReadOnly[SavedStream], positions: R
             for blob_id in refs_of(table.plans[steps.node_layout], store.blobs[position.node]):
                 if blob_id and store.blobs[blob_id].address == 0:
                     return MALFORMED
+            if steps.version_offset != NO_VERSION:  # the saved one is of another run
+                node_version(steps, position.node)[0] = 0
             retain(store, position.node)
             charge(table, position.node, steps.node_layout)
             append_position(stream, position.node, position.age)
         positions = positions.after(saved.count)
     return PLACED
-
-
-@kernel
-def link_steps(steps: StepsState, order: ReadOnly[Int32]) -> None:
-    """Note the order in which the steps of these slots arrived, and which of them wait."""
-    table = steps.table
-    steps.oldest_slot = NO_SLOT
-    table.waiting = 0
-    for stream in steps.streams.part(0, steps.stream_high):
-        stream.first_waiting = NO_SLOT
-    for slot in order:
-        note_arrival(steps, slot)
-        if table.items[slot].older == WAITING:
-            make_wait(table, steps.streams[table.items[slot].layout], slot)
 
 
 @kernel

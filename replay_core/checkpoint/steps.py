@@ -8,11 +8,11 @@ from replay_core.checkpoint import step_kernels as kernels
 from replay_core.checkpoint.files import Damaged, Reader
 from replay_core.checkpoint.kernels import MALFORMED, OUT_OF_MEMORY, are_blobs
 from replay_core.checkpoint.step_kernels import DELETED, DRAWABLE, PENDING, SavedStream
-from replay_core.engine.index.state import NO_SLOT, RETIRED, SPARE_SLOTS, WAITING, Item
+from replay_core.engine.index.state import RETIRED, WAITING
 from replay_core.engine.layouts import Layouts
 from replay_core.engine.steps.nodes import NodeFormat
 from replay_core.engine.steps.store import StepStore
-from replay_core.engine.steps.streams import POSITION_MASK, Position
+from replay_core.engine.steps.streams import POSITION_MASK, Position, link_steps
 from replay_core.engine.table import LiveTable
 from replay_core.errors import OutOfMemoryError
 from replay_core.limits import MAX_TABLE_ITEMS, check_int
@@ -110,23 +110,9 @@ class SavedSteps:
             raise OutOfMemoryError(f"no memory for the steps of table {table.name!r}")
         if status == MALFORMED:
             raise Damaged(f"a step of table {table.name!r} refers to a blob that is not there")
-        kernels.link_steps(steps.state, order)
+        link_steps(steps.state, order)
 
     @staticmethod
-    def fit(table: LiveTable, steps: StepStore) -> None:
+    def fit(steps: StepStore) -> None:
         """Bring a restored table within bounds that may be tighter than the saved ones."""
-        state = table.state
         kernels.evict(steps.state)
-        capacity = state.max_size + SPARE_SLOTS
-        if state.high <= capacity:
-            return
-        # Uniform draws guess slots, so most must be in use.
-        old = table.slots.items[: state.high]
-        stored = old[old["key"] != 0]
-        items = np.zeros(capacity, Item.dtype)
-        items[1 : len(stored) + 1] = stored[np.argsort(stored["key"])]
-        order = np.arange(1, len(stored) + 1, dtype=np.int32)
-        state.high = len(stored) + 1
-        state.free_slot = NO_SLOT
-        table.slots.adopt(items, order[items["older"][order] >= 0])
-        kernels.link_steps(steps.state, order)

@@ -10,7 +10,7 @@ from replay_core.checkpoint.files import Damaged, Reader
 from replay_core.checkpoint.kernels import SavedSlot
 from replay_core.checkpoint.snapshot import COUNTERS
 from replay_core.engine import mutation
-from replay_core.engine.index.state import NO_SLOT, SPARE_SLOTS, Item
+from replay_core.engine.index.state import SPARE_SLOTS, Item
 from replay_core.engine.layouts import Layouts
 from replay_core.engine.table import LiveTable
 from replay_core.errors import InvalidInputError, SignatureError
@@ -142,16 +142,10 @@ class SavedTable:
             items = self._items[: self._high]
             mutation.delete(state, items["key"][items["times"] >= state.max_times])
         kernels.evict(state)
-        capacity = max(state.max_size, state.size) + SPARE_SLOTS
         if self._steps is not None and table.steps is not None:
-            self._steps.fit(table, table.steps)
-        elif state.high > capacity:  # uniform draws guess slots, so most must be live
-            order = table.slots.oldest_first()
-            items = np.zeros(capacity, Item.dtype)
-            items[1 : len(order) + 1] = table.slots.items[order]
-            state.high = len(order) + 1
-            state.free_slot = NO_SLOT
-            table.slots.adopt(items, np.arange(1, state.high, dtype=np.int32))
+            self._steps.fit(table.steps)
+        if state.high > max(state.max_size, state.size) + SPARE_SLOTS:
+            table.condense()
         if describe_rule(limiter) == describe_rule(self.config.limiter):
             table.admission.set_counts(self._counts["limiter_inserts"], self._counts["limiter_samples"])
         else:  # with the saved counts, it could start days in debt

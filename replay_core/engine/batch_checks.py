@@ -15,16 +15,24 @@ def check_rows(table: LiveTable, rows: int) -> None:
         )
 
 
-def check_bytes(table: LiveTable, rows: int, view: str) -> None:
-    """Where items differ in size, only reading them tells what they take, so their mean stands in here."""
-    item_bytes = table.item_bytes
+def check_bytes(table: LiveTable, rows: int, view: str) -> int:
+    """Returns about how many bytes a row takes.
+
+    Where items differ in size, only reading them tells, so the mean of those that the table now holds stands in.
+    """
+    row_bytes = table.item_bytes
     if table.steps is not None:
-        item_bytes = table.steps.views.get(view).item_bytes
+        row_bytes = table.steps.views.get(view).item_bytes
     elif view:
         table.check_view(view)
-    is_mean_too_large = table.sizes_vary and rows * table.state.nbytes > MAX_BATCH_BYTES * table.size
-    if is_mean_too_large or rows * item_bytes > MAX_BATCH_BYTES:
+    elif len(table.layouts) > 1:
+        row_bytes = min(row_bytes, table.state.nbytes // max(table.size, 1))
+    if table.sizes_vary:
+        state = table.state
+        row_bytes = max(row_bytes, state.nbytes // max(table.size + state.waiting + state.retired, 1))
+    if rows * row_bytes > MAX_BATCH_BYTES:
         raise InvalidInputError(f"a batch of {rows} would take more than the limit of {MAX_BATCH_BYTES} bytes")
+    return row_bytes
 
 
 def check_leasable(table: LiveTable) -> None:

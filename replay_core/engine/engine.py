@@ -7,18 +7,29 @@ import secrets
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from replay_core.engine import batch_checks, mutation, sampling
+from replay_core.engine import batch_checks, fetching, mutation, sampling
 from replay_core.engine import lease_kernels as leases
 from replay_core.engine.index.state import LEASED
 from replay_core.engine.intake import HeldBlobs, Intake
-from replay_core.engine.intake_kernels import Receipt, drop_held
+from replay_core.engine.intake_kernels import Desk, Receipt, drop_held
+from replay_core.engine.large_writes import write_large
 from replay_core.engine.layouts import Layouts
 from replay_core.engine.leases import Handovers, Taken
 from replay_core.engine.memory import MemoryWatch
+from replay_core.engine.pieces import (
+    PIECE_ROWS,
+    Deliver,
+    LargeDraw,
+    finish_reads,
+    has_many_keys,
+    let_others_in,
+    slices,
+    unpin,
+)
+from replay_core.engine.remains import Remains
 from replay_core.engine.rewriting import plan_rewrite
 from replay_core.engine.sampling import FOUND_LINES, HEAD, LAYOUT, ROW
 from replay_core.engine.table import LiveTable
@@ -46,7 +57,11 @@ from replay_core.storage.packed import ItemView
 from replay_core.storage.service_store import ServiceStore
 from replay_core.sync import Mutex, Notifier, complete, ensure
 
-Deliver = Callable[[ItemView], Any]  # copies items out while the lock is held: `read` or `pack`
+# From so many bytes on, data is copied without the lock. That costs some microseconds, and a server has more callers.
+LARGE_IF_SERVED = 2**18
+_LARGE_IF_EMBEDDED = 2**22
+_LEAST_LARGE_WRITE = 2**16
+_LEAST_ROW_BYTES = _LARGE_IF_EMBEDDED // PIECE_ROWS  # choosing a row takes as long as copying these
 _MAX_RECEIPTS = 2**14
 _KEY_CLOCK_START = 1_767_225_600  # 2026-01-01
 
@@ -77,6 +92,8 @@ class Engine:
         self.variables = Variables()
         self.memory = MemoryWatch()
         self.closed = False
+        self.large_bytes = _LARGE_IF_EMBEDDED if disk_dir is None else 0
+        self._remains: dict[Remains, None] = {}
         self._changed = Notifier()
         self._scratch = np.empty(256, np.int32)
 
@@ -93,14 +110,20 @@ class Engine:
         return table
 
     def write(self, write: Write, held_blobs: HeldBlobs, session: int = 0, serial: int = 0) -> Written:
-        receipt = self.lock.run(self._write, write, held_blobs, session, serial)
+        packed = write.packed
+        if packed is not None and len(packed.data) >= _LEAST_LARGE_WRITE and len(packed.data) >= self.large_bytes:
+            receipt = write_large(self, write, packed, held_blobs, session, serial)
+        else:
+            receipt = self.lock.run(self.write_locked, write, held_blobs, session, serial, None)
         if receipt.inserted and write.table in self.tables:
             self.memory.check(self.tables[write.table])
-        if self.store.is_untidy:
-            self.tidy(1 + (0 if write.packed is None else len(write.packed.data) >> 16))
+        self.keep_tidy()
         return Written(receipt.first_key, receipt.inserted)
 
-    def _write(self, write: Write, held_blobs: HeldBlobs, session: int, serial: int) -> Receipt:
+    def write_locked(
+        self, write: Write, held_blobs: HeldBlobs, session: int, serial: int, desk: Desk | None
+    ) -> Receipt:
+        """With the lock held. If the items lie on a `desk`, they have been checked."""
         table = self.table(write.table) if write.packed or len(write.ends) else None
         receipt = Receipt()
         if session:
@@ -116,17 +139,31 @@ class Engine:
             table.steps.end_episodes(write.ends)
         if write.packed is not None:
             try:
-                self.intake.insert(table, write, write.packed, held_blobs, receipt)
+                self.intake.insert(table, write, write.packed, held_blobs, receipt, desk)
             except InvalidInputError as error:
-                raise _naming(table, error) from None
+                raise table.naming(error) from None
+            if table.config.max_bytes:  # larger items may have taken the place of many
+                table.adapt_slots()
         if table.waiters.by_need:
             self._wake(table)
         return receipt
 
     def tidy(self, pieces: float = math.inf) -> None:
         """Give unused memory back, in pieces between which other calls have the lock."""
-        while self.lock.run(self.store.tidy) and (pieces := pieces - 1) > 0:
-            time.sleep(1e-5)  # locks are not fair: without a pause, no waiter would get its turn
+        while self.lock.run(self._tidy) and (pieces := pieces - 1) > 0:
+            let_others_in()
+
+    def _tidy(self) -> bool:
+        for remains in self._remains:
+            if not remains.release_some():
+                del self._remains[remains]
+            self.store.tidy()
+            return True
+        return self.store.tidy()
+
+    def keep_tidy(self) -> None:
+        if (pieces := self.store.pieces_owed()) or self._remains:
+            self.tidy(pieces)
 
     def _keep_receipt(self, session: int, serial: int, receipt: Receipt) -> None:
         self.receipts[session] = serial, receipt
@@ -136,21 +173,29 @@ class Engine:
 
     @property
     def next_key(self) -> int:
-        return self.intake.desk.next_key
+        return self.intake.keys.next
 
     @next_key.setter
     def next_key(self, key: int) -> None:
-        self.intake.desk.next_key = key
+        self.intake.keys.next = key
 
     def release(self, held_blobs: HeldBlobs) -> None:
         self.lock.run(held_blobs.release, self.store)
+        self.keep_tidy()
 
     def update(self, updates: Sequence[Update]) -> int:
         """Returns how many keys were live or, for the end of a lease, leased."""
-        return self.lock.run(self._update, updates)
+        if has_many_keys(updates):
+            self.lock.run(self._plan_updates, updates)
+            pieces = (update.select(rows) for update in updates for rows in slices(len(update.keys)))
+            count = sum(self.lock.run(self._update, [piece]) for piece in pieces)
+        else:
+            count = self.lock.run(self._update, updates)
+        self.keep_tidy()
+        return count
 
-    def _update(self, updates: Sequence[Update]) -> int:
-        """Priorities were checked for NaN and sign where they came in."""
+    def _plan_updates(self, updates: Sequence[Update]) -> dict[int, Callable[[], int]]:
+        """Check them all, and return what writes each one's fields. NaN and sign were checked where they came in."""
         rewrites = {}
         for index, update in enumerate(updates):
             table = self.table(update.table)
@@ -160,7 +205,11 @@ class Engine:
                 try:
                     rewrites[index] = plan_rewrite(table, update)
                 except InvalidInputError as error:
-                    raise _naming(table, error) from None
+                    raise table.naming(error) from None
+        return rewrites
+
+    def _update(self, updates: Sequence[Update]) -> int:
+        rewrites = self._plan_updates(updates)
         count = 0
         for index, update in enumerate(updates):
             table = self.tables[update.table]
@@ -184,33 +233,67 @@ class Engine:
         A draw that uses items up can be undone until `settle` is given its `handover` number. A second draw with the
         same number takes the place of the first.
         """
-        return self.lock.run(self._draw_all, requests, updates, deliver, handover)
+        if updates and has_many_keys(updates):
+            self.update(updates)
+            updates = ()
+        while True:
+            reads: list[LargeDraw] = []
+            try:
+                result = self.lock.run(self._draw_all, requests, updates, deliver, handover, reads)
+                if not reads or finish_reads(self, reads, LargeDraw.go_on, deliver):
+                    return result
+                self.lock.run(self._give_up, reads, handover)
+            except BaseException:
+                if reads:
+                    complete(self.lock.run, self._give_up, reads, handover)
+                raise
+            updates = ()
+
+    def _give_up(self, reads: list[LargeDraw], handover: int) -> None:
+        unpin(self, reads)
+        self.handovers.undo(handover)
 
     def _draw_all(
-        self, requests: Sequence[SampleRequest], updates: Sequence[Update], deliver: Deliver, handover: int
+        self,
+        requests: Sequence[SampleRequest],
+        updates: Sequence[Update],
+        deliver: Deliver,
+        handover: int,
+        reads: list[LargeDraw],
     ) -> list[SampleResult] | Blocked:
+        """The results of large parts are whole only once their `reads` have been finished."""
         if handover and self.handovers.has_failed(handover):
             raise InvalidInputError("the draw was given up before it arrived")
         if handover in self.handovers.open:
             self._settle((), (), [handover])
         if updates:
             self._update(updates)
+        admitted = []
         for request in requests:
             table = self.table(request.table)
             try:
                 batch_checks.check_rows(table, request.rows)
                 if request.view and table.shows_all_steps(request.view):
                     raise InvalidInputError("stored steps can be listed and fetched, but not drawn")
-                batch_checks.check_bytes(table, request.rows, request.view)
+                row_bytes = batch_checks.check_bytes(table, request.rows, request.view)
                 if request.lease:
                     batch_checks.check_leasable(table)
                 if table.admission.drawable(request.admitted) < request.rows:
                     batch_checks.check_worth_waiting(table, request.rows)
                     return Blocked(request.table, request.rows, table.admission.explain(True, request.rows))
             except InvalidInputError as error:
-                raise _naming(table, error) from None
+                raise table.naming(error) from None
+            admitted.append((table, request, self.is_large(request.rows, row_bytes)))
+        parts = []
         try:
-            parts = [self._draw(self.tables[request.table], request, deliver, handover) for request in requests]
+            for table, request, is_large in admitted:
+                if is_large:
+                    reads.append(LargeDraw(table, request, functools.partial(self._draw, table, handover=handover)))
+                    drawn = reads[-1].begin()
+                else:
+                    drawn = self._draw(table, request, handover)
+                    drawn.data = deliver(drawn.data)
+                parts.append(drawn)
         except BaseException:
             self.handovers.undo(handover)
             raise
@@ -218,8 +301,14 @@ class Engine:
             self.handovers.make_final(handover)
         return parts
 
-    def _draw(self, table: LiveTable, request: SampleRequest, deliver: Deliver, handover: int) -> SampleResult:
+    def is_large(self, rows: int, row_bytes: int) -> bool:
+        return rows * (row_bytes + _LEAST_ROW_BYTES) >= self.large_bytes
+
+    def _draw(self, table: LiveTable, request: SampleRequest, handover: int) -> SampleResult:
+        """The result's data is an `ItemView`."""
         state = table.state
+        if state.high > 4 * state.size or state.uses_census:
+            table.adapt_slots()
         held = NO_KEYS
         version = 0
         # Only an independent draw tells which steps it kept, so that their views can be looked at.
@@ -247,7 +336,7 @@ class Engine:
             missing = sampling.draw(state, held, version, info, found)
         if table.steps is not None and missing < request.rows:
             missing = table.steps.list_changed(request.view, version, found, missing)
-        drawn.data = deliver(self._items(table, request.view, found, missing))
+        drawn.data = self.items_found(table, request.view, found, missing)
         if missing < request.rows:
             drawn.places = found[ROW, :missing]
         if request.ahead and may_keep:
@@ -261,6 +350,7 @@ class Engine:
     def settle(self, delivered: Sequence[int], failed: Sequence[int]) -> None:
         """Hear how hand-overs ended. Hearing it twice does no harm."""
         self.lock.run(self._settle, delivered, failed, ())
+        self.keep_tidy()
 
     def _settle(self, delivered: Sequence[int], failed: Sequence[int], repeated: Sequence[int]) -> None:
         for number in delivered:
@@ -272,7 +362,7 @@ class Engine:
         if failed or repeated:
             self._changed.notify()
 
-    def _items(self, table: LiveTable, view: str, found: np.ndarray, count: int) -> ItemView:
+    def items_found(self, table: LiveTable, view: str, found: np.ndarray, count: int) -> ItemView:
         if table.steps is not None:
             return table.steps.cut(table.steps.views.get(view), found, count)
         heads = found[HEAD, :count]
@@ -286,21 +376,7 @@ class Engine:
 
     def fetch(self, name: str, keys: np.ndarray, view: str, deliver: Deliver) -> SampleResult:
         """The live items among `keys`. No counter moves."""
-        return self.lock.run(self._fetch, name, keys, view, deliver)
-
-    def _fetch(self, name: str, keys: np.ndarray, view: str, deliver: Deliver) -> SampleResult:
-        table = self.table(name)
-        try:
-            batch_checks.check_bytes(table, len(keys), view)
-        except InvalidInputError as error:
-            raise _naming(table, error) from None
-        info = np.empty((INFO_LINES, len(keys)), np.int64)
-        found = np.empty((FOUND_LINES, len(keys)), np.int32)
-        live = sampling.look_up(table.state, keys, table.shows_all_steps(view), info, found)
-        mass, _ = sampling.measure(table.state, False)
-        data = deliver(self._items(table, view, found, live))
-        places = None if live == len(keys) else found[ROW, :live]
-        return SampleResult(np.ascontiguousarray(info[:, :live]), data, places, mass)
+        return fetching.fetch(self, name, keys, view, deliver)
 
     def keys(self, name: str, view: str = "") -> np.ndarray:
         """All live keys, oldest first."""
@@ -316,8 +392,9 @@ class Engine:
         return items["key"].copy()
 
     def delete(self, name: str, keys: np.ndarray) -> int:
-        deleted = self.lock.run(self._delete, name, keys)
-        if self.store.is_untidy:
+        deleted = sum(self.lock.run(self._delete, name, keys[rows]) for rows in slices(len(keys)))
+        self.lock.run(self.tables[name].adapt_slots)
+        if len(keys) > PIECE_ROWS or self.store.pieces_owed():
             self.tidy()
         return deleted
 
@@ -328,20 +405,25 @@ class Engine:
         return deleted
 
     def clear(self, name: str) -> None:
-        self.lock.run(self._clear, name)
+        remains = self.lock.run(self._clear, name)
         self.tidy()
+        remains.clear()  # their arrays are unmapped here, without the lock
 
-    def _clear(self, name: str) -> None:
+    def _clear(self, name: str) -> list[Remains]:
         table = self.table(name)
         self.handovers.forget_table(table)
         had_many_layouts = len(table.layouts) > 1
-        table.clear()
+        table.clear(self._remains)
         self.store.space.expect_nothing()
         if had_many_layouts:
             self._review_layouts()
         self._wake(table)
+        return list(self._remains)
 
     def status(self, names: Sequence[str], updates: Sequence[Update]) -> list[TableStatus]:
+        if has_many_keys(updates):
+            self.update(updates)
+            updates = ()
         return self.lock.run(self._status, names, updates)
 
     def _status(self, names: Sequence[str], updates: Sequence[Update]) -> list[TableStatus]:
@@ -390,10 +472,6 @@ class Engine:
         self.lock.run(setattr, self, "closed", True)
         self.variables.close()
         self._changed.notify()
-
-
-def _naming(table: LiveTable, error: InvalidInputError) -> InvalidInputError:
-    return type(error)(f"table {table.name!r}: {error}")
 
 
 def _check_tables(tables: Iterable[Table] | Table) -> list[Table]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from replay_core.engine import intake_kernels as kernels
-from replay_core.engine.intake_kernels import MAX_NAME, Desk, Receipt
+from replay_core.engine.intake_kernels import MAX_NAME, Desk, KeyCount, Receipt
 from replay_core.engine.layouts import Layouts
 from replay_core.engine.mutation import OUT_OF_MEMORY, QUEUE_FULL
 from replay_core.engine.table import LiveTable
@@ -21,6 +21,7 @@ from replay_core.storage.store import BlobStore
 from replay_core.sync import ensure
 
 _DESK_BLOBS = 2**17  # a larger desk is given up after its write
+_MOST_SPARE_DESKS = 8
 
 
 class HeldBlobs:
@@ -64,25 +65,45 @@ class Intake:
         self._store = store
         self._layouts = layouts
         self._review_layouts = review_layouts
-        self.desk = Desk(next_key=first_key)
-        self._switch_desk(_DESK_BLOBS)
+        self.keys = KeyCount(next=first_key)
+        self._desk = self._new_desk(_DESK_BLOBS, is_in_place=False)
+        self._spare_desks: list[Desk] = []
 
-    def _switch_desk(self, capacity: int) -> None:
-        self._capacity = 0
-        self.desk.blobs = lazy_zeros(capacity, Blob.dtype)
-        self.desk.ids = lazy_zeros(capacity, np.int32)
-        self.desk.heads = lazy_zeros(capacity, np.int32)
-        self._capacity = capacity
+    def _new_desk(self, capacity: int, is_in_place: bool) -> Desk:
+        return Desk(
+            blobs=lazy_zeros(capacity, Blob.dtype),
+            ids=lazy_zeros(capacity, np.int32),
+            heads=lazy_zeros(capacity, np.int32),
+            is_in_place=is_in_place,
+            is_kept=capacity == _DESK_BLOBS,
+            keys=self.keys,
+        )
 
-    def insert(self, table: LiveTable, write: Write, packed: PackedItems, held: HeldBlobs, receipt: Receipt) -> None:
-        """Insert as many of the items as the table admits."""
-        if len(packed.lengths) >= self._capacity or self._capacity > _DESK_BLOBS:
-            self._switch_desk(max(len(packed.lengths) + 1, _DESK_BLOBS))
+    def borrow_desk(self, blobs: int) -> Desk:
+        """For a write whose bytes will lie in place."""
+        if blobs < _DESK_BLOBS and self._spare_desks:
+            return self._spare_desks.pop()
+        return self._new_desk(max(blobs + 1, _DESK_BLOBS), is_in_place=True)
+
+    def return_desk(self, desk: Desk) -> None:
+        if desk.is_kept and len(self._spare_desks) < _MOST_SPARE_DESKS:
+            self._spare_desks.append(desk)
+
+    def insert(
+        self, table: LiveTable, write: Write, packed: PackedItems, held: HeldBlobs, receipt: Receipt, desk: Desk | None
+    ) -> None:
+        """Insert as many of the items as the table admits. If they lie on a `desk`, they are checked and in place."""
         key = packed.layouts[0].text if len(packed.layouts) == 1 else None
         route = table.routes.get(key)
         if route is None:
             table.check_layouts(packed.layouts)
-        self._check(table, write, packed, held)
+        nbytes = 0
+        if desk is None:
+            desk = self._desk
+            if len(packed.lengths) >= _DESK_BLOBS:
+                desk = self._new_desk(len(packed.lengths) + 1, is_in_place=False)
+            check_write(table, write, packed, held, self._store.blobs, desk)
+            nbytes = len(packed.data)
         count = packed.count
         if table.admission.may_block_inserts:
             count = min(count, table.admission.room(write.admission, by_bytes=False))
@@ -93,11 +114,11 @@ class Intake:
             if key is not None and count:
                 table.routes[key] = route
         blobs = len(packed.lengths) - packed.count + count * route.blobs_an_item
-        nbytes = len(packed.data) + count * route.bytes_an_item
+        nbytes += count * route.bytes_an_item
         if not route.has_room(count, blobs, nbytes, route.has_refs):
             self._reserve(table, route, count, blobs, nbytes)
         arguments = (
-            self.desk,
+            desk,
             count,
             packed.lengths,
             packed.names,
@@ -128,29 +149,32 @@ class Intake:
         if route.steps is not None:
             route.steps.reserve(count)
 
-    def _check(self, table: LiveTable, write: Write, packed: PackedItems, held: HeldBlobs) -> None:
-        """Also lays the items out on the desk."""
-        if len(write.priorities):
-            if len(write.priorities) != packed.count:
-                raise InvalidInputError(f"got {len(write.priorities)} priorities for {packed.count} items")
-            check_priorities(write.priorities, table.priority_limit)
-        packed.check_counts()
-        plans = plans_of(packed.layouts)
-        while True:
-            finding, number = kernels.open_items(
-                self._store.state, self.desk, packed.count, packed.lengths, packed.data, packed.names, held.ids, plans,
-                packed.layout_of,
-            )  # fmt: skip
-            if finding == kernels.SOUND:
-                break
-            if finding != kernels.NEW_NAME:
-                raise _error_of(finding, number, packed)
-            held.ids = grown(held.ids, min(2 * number + 2, MAX_NAME))
-        max_bytes = table.config.max_bytes
-        if max_bytes is not None:
-            largest = kernels.largest_item_bytes(self.desk, packed.count, plans, packed.layout_of)
-            if largest > max_bytes:
-                raise InvalidInputError(f"an item takes {largest} bytes, but max_bytes is {max_bytes}")
+
+def check_write(
+    table: LiveTable, write: Write, packed: PackedItems, held: HeldBlobs, stored: np.ndarray, desk: Desk
+) -> None:
+    """Also lays the items out on the desk. It needs no lock, if the `stored` blobs are pinned."""
+    if len(write.priorities):
+        if len(write.priorities) != packed.count:
+            raise InvalidInputError(f"got {len(write.priorities)} priorities for {packed.count} items")
+        check_priorities(write.priorities, table.priority_limit)
+    packed.check_counts()
+    plans = plans_of(packed.layouts)
+    while True:
+        finding, number = kernels.open_items(
+            stored, desk, packed.count, packed.lengths, packed.data, packed.names, held.ids, plans,
+            packed.layout_of,
+        )  # fmt: skip
+        if finding == kernels.SOUND:
+            break
+        if finding != kernels.NEW_NAME:
+            raise _error_of(finding, number, packed)
+        held.ids = grown(held.ids, min(2 * number + 2, MAX_NAME))
+    max_bytes = table.config.max_bytes
+    if max_bytes is not None:
+        largest = kernels.largest_item_bytes(desk, packed.count, plans, packed.layout_of)
+        if largest > max_bytes:
+            raise InvalidInputError(f"an item takes {largest} bytes, but max_bytes is {max_bytes}")
 
 
 def _error_of(finding: int, number: int, packed: PackedItems) -> Exception:

@@ -31,20 +31,25 @@ class Receipt(Record):
     inserted: int
 
 
+class KeyCount(Record):
+    next: int
+
+
 class Desk(Record):
-    """An engine's room for the write under way, and its count of keys."""
+    """Room for a write that is under way."""
 
     blobs: Array[Blob]  # the packed ones, by their numbers
     ids: Array[Int32]  # theirs in the store
     heads: Array[Int32]  # numbers
     shared: int
     is_in_place: bool  # the packed bytes lie in the store's pages already
-    next_key: int
+    is_kept: bool  # for later writes
+    keys: KeyCount  # the engine's
 
 
 @kernel
 def open_items(
-    store: StoreState,
+    stored_blobs: ReadOnly[Blob],
     desk: Desk,
     count: int,
     lengths: ReadOnly[Int32],
@@ -68,7 +73,7 @@ def open_items(
         if lengths[index] == OMITTED:
             if held[names[index]] == NO_BLOB:
                 return LOST_BLOB, names[index]
-            stored = store.blobs[held[names[index]]]
+            stored = stored_blobs[held[names[index]]]
             desk.blobs[index + 1].address = stored.address
             desk.blobs[index + 1].length = stored.length
     desk.shared = len(lengths) - count
@@ -128,9 +133,9 @@ def adopt_shared(
 @inlined
 def finish_write(store: StoreState, desk: Desk, receipt: Receipt, inserted: int) -> None:
     release_all(store, desk.ids.part(1, desk.shared))
-    receipt.first_key = desk.next_key
+    receipt.first_key = desk.keys.next
     receipt.inserted = inserted
-    desk.next_key += inserted
+    desk.keys.next += inserted
 
 
 @kernel
@@ -152,7 +157,7 @@ def insert_items(
     heads = desk.heads.part(0, count)
     default = default_priority(table, priorities)
     inserted, status = insert(
-        table, desk.blobs, desk.is_in_place, heads, layout_of, layout_ids, desk.ids, priorities, default, desk.next_key
+        table, desk.blobs, desk.is_in_place, heads, layout_of, layout_ids, desk.ids, priorities, default, desk.keys.next
     )
     finish_write(table.store, desk, receipt, inserted)
     return status

@@ -10,6 +10,7 @@ from replay_core.engine.index.slots import (
     find_all,
     hash_key,
     link,
+    note_in_census,
     remove_item,
     take_slot,
 )
@@ -159,15 +160,26 @@ def delete(table: TableState, keys: ReadOnly[int]) -> int:
 
 
 @kernel
-def delete_all(table: TableState) -> None:
-    while table.size:
-        remove_item(table, table.items[RING].newer)
-    if table.leased:
-        for slot in range(1, table.high):
-            if table.items[slot].key:
-                remove_item(table, slot)
-    table.high = 1
-    table.free_slot = NO_SLOT
+def forget_all(table: TableState) -> None:
+    """Count all items as removed. Their blobs, slots and indexes are the caller's concern."""
+    table.num_removed += table.size + table.leased + table.waiting
+    table.version += 1
+    table.size = 0
+    table.leased = 0
+    table.waiting = 0
+    table.retired = 0
+    table.nbytes = 0
+    table.num_episodes = 0
+
+
+@kernel
+def take_census(table: TableState) -> None:
+    """Fill in the table's empty `census`."""
+    table.keeps_census = True
+    slot = table.items[RING].newer
+    while slot != RING:
+        note_in_census(table, slot, 1.0)
+        slot = table.items[slot].newer
 
 
 @helper
@@ -213,6 +225,8 @@ def relink(table: TableState, slots: ReadOnly[Int32], indexes_number: int) -> No
                 hash_key(table, slot)
     table.size = 0
     table.draws_used = 0
+    table.keeps_census = False
+    table.uses_census = False
     table.items[RING].older = RING
     table.items[RING].newer = RING
     for slot in slots:

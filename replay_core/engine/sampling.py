@@ -10,7 +10,7 @@ from replay_core.engine.index.extremes import lowest_positive_priority
 from replay_core.engine.index.selectors import first_in_order, mass_of, probability_of, select_uniform
 from replay_core.engine.index.slots import find, find_all, prefetch_item
 from replay_core.engine.index.state import NO_SLOT, RING, Item, TableState, is_hidden, is_leased, random_unit
-from replay_core.engine.index.sum_tree import descend, weight_of
+from replay_core.engine.index.sum_tree import SumTree, descend, total_weight, weight_of
 from replay_core.jit import Array, Int32, Matrix, ReadOnly, helper, inlined, kernel
 from replay_core.protocol.sample_info import KEY, PRIORITY, PROBABILITY, SIZE, TIMES
 
@@ -51,12 +51,19 @@ def is_held(table: TableState, held: ReadOnly[int], version: int, row: int, slot
 
 
 @helper
+def _draw_from(table: TableState, tree: SumTree, mass: float, slots: Array[Int32], scratch: Array[float]) -> None:
+    for index in range(len(slots)):
+        scratch[index] = random_unit(table) * mass
+    descend(tree, scratch, slots)
+
+
+@helper
 def _draw_independently(table: TableState, slots: Array[Int32], scratch: Array[float]) -> None:
     mass = mass_of(table.sampler)
     if mass > 0.0:
-        for index in range(len(slots)):
-            scratch[index] = random_unit(table) * mass
-        descend(table.sampler.tree, scratch, slots)
+        _draw_from(table, table.sampler.tree, mass, slots, scratch)
+    elif table.uses_census:
+        _draw_from(table, table.census, total_weight(table.census), slots, scratch)
     else:
         for index in range(len(slots)):
             slots[index] = select_uniform(table)

@@ -1,5 +1,6 @@
 """A live table. The engine holds its lock around every call here."""
 
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ from replay_core.engine.admission import AdmissionControl
 from replay_core.engine.index.arrays import Slots
 from replay_core.engine.index.state import TableState
 from replay_core.engine.leases import Leases
+from replay_core.engine.remains import Remains
 from replay_core.engine.sampling import measure
 from replay_core.engine.waiters import Waiter, Waiters
 from replay_core.errors import InvalidInputError, SignatureError
@@ -69,11 +71,15 @@ class LiveTable:
         self.sizes_vary = False
         self.routes: dict[str | None, Any] = {}  # the intake's, by the text of a layout that the table has accepted
         self.steps: StepStore | None = None  # from the first of `Steps`, until the table is cleared
+        self.clears = 0  # it changes with each
 
     @property
     def size(self) -> int:
         """Leased items included. `state.size` counts only those that can be drawn."""
         return self.state.size + self.state.leased
+
+    def naming(self, error: InvalidInputError) -> InvalidInputError:
+        return type(error)(f"table {self.name!r}: {error}")
 
     def check_layouts(self, layouts: Sequence[Layout]) -> None:
         for layout in layouts:
@@ -141,6 +147,31 @@ class LiveTable:
         if self.steps is not None and not self.size and not self.state.waiting:
             self.steps.clear()
 
+    def adapt_slots(self) -> None:
+        """Keep the slots that gone or hidden items have left from costing memory, or slowing random choices.
+
+        What it does follows from the table's state alone, so that a restored table makes the same draws.
+        """
+        state = self.state
+        if state.high <= self.slots.sparse_from + 4 * state.size:
+            state.uses_census = False
+            return
+        with contextlib.suppress(MemoryError):  # the table works as it is
+            stored = state.size + state.leased + state.waiting + state.retired
+            if state.high > self.slots.sparse_from + 4 * stored:
+                self.condense()
+            is_sparse = state.high > self.slots.sparse_from + 4 * state.size and not self.config.sampler.is_ordered
+            if is_sparse and not state.keeps_census:
+                self.slots.start_census()
+            state.uses_census = is_sparse
+
+    def condense(self) -> None:
+        plan = self.slots.plan_condensing()
+        if self.steps is None:
+            complete(plan.carry_out)
+        else:
+            self.steps.condense(plan)
+
     def accept_layout(self, layout_id: int, layout: Layout) -> None:
         self.item_bytes = max(self.item_bytes, layout.signature.nbytes)
         if layout.signature.ragged or any(place.codec == TEXT for place in layout.places):
@@ -157,18 +188,20 @@ class LiveTable:
             self.item_bytes = max([1, *(layout.signature.nbytes for layout in kept.values())])
             self.layouts = kept
 
-    def clear(self) -> None:
-        complete(self._clear)
+    def clear(self, remains: dict[Remains, None]) -> None:
+        """What it held is added to `remains`."""
+        complete(self._clear, self.slots.plan_emptying(), remains, Remains(self))
 
-    def _clear(self) -> None:
+    def _clear(self, empty_slots: Callable[[], None], remains: dict[Remains, None], own: Remains) -> None:
+        remains[own] = None
+        self.clears += 1
         self.routes = {}
-        if self.steps is not None:
-            self.steps.clear()
         self.steps = None
         self.state.holds_steps = False
-        mutation.delete_all(self.state)
+        empty_slots()
         self.layouts = {}
         self.item_bytes = 1
+        self.sizes_vary = False
         self.state.num_unique_sampled = 0
         self.state.num_deleted_episodes = 0
         self.admission.set_counts(inserts=0, samples=0)

@@ -21,6 +21,7 @@ from replay_core.storage.blobs import Blob
 from replay_core.storage.packed import ItemView, plans_of
 from replay_core.storage.plans import Plan, layout_index, refs_of
 from replay_core.storage.space import Mapping
+from replay_core.storage.store import join
 
 _WILL_NEED = mmap.MADV_WILLNEED
 _REMOVE = mmap.MADV_REMOVE
@@ -37,7 +38,7 @@ def _punch_hole(address: int, nbytes: int) -> None:
 
 
 @helper
-def request_blob(blob: Blob) -> None:
+def _request_blob(blob: Blob) -> None:
     """Have the system start reading a blob, if it is not in the page cache."""
     end = blob.address + blob.length
     for start in range(blob.address & -_SYSTEM_PAGE, end, _ADVISED_AT_ONCE):
@@ -45,9 +46,9 @@ def request_blob(blob: Blob) -> None:
 
 
 @kernel
-def request_blobs(blobs: ReadOnly[Blob], ids: ReadOnly[Int32]) -> None:
+def _request_blobs(blobs: ReadOnly[Blob], ids: ReadOnly[Int32]) -> None:
     for blob_id in ids:
-        request_blob(blobs[blob_id])
+        _request_blob(blobs[blob_id])
 
 
 @kernel
@@ -55,12 +56,12 @@ def _request_items(
     blobs: ReadOnly[Blob], heads: ReadOnly[Int32], plans: ReadOnly[Ref[Plan]], layout_of: ReadOnly[Int32]
 ) -> None:
     for head in heads:
-        request_blob(blobs[head])
+        _request_blob(blobs[head])
     for index in range(len(heads)):
         last = 0
         for blob_id in refs_of(plans[layout_index(layout_of, index)], blobs[heads[index]]):
             if blob_id != last:
-                request_blob(blobs[blob_id])
+                _request_blob(blobs[blob_id])
             last = blob_id
 
 
@@ -72,7 +73,8 @@ class _FileMapping:
             self._pages = mmap.mmap(file.fileno(), nbytes)
             self._descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self._descriptor).atexit = False
-        self.address = np.frombuffer(self._pages, np.uint8).ctypes.data
+        self.data = np.frombuffer(self._pages, np.uint8)
+        self.address = self.data.ctypes.data
 
     def back(self, start: int, nbytes: int) -> None:
         """A write to a page that has no blocks would end the process with SIGBUS if the disk is full."""
@@ -129,6 +131,14 @@ class Disk:
             _request(view.select(slice(_PROBED_ITEMS)))
         if self.is_cold or self.start_read() != started:
             _request(view)
+
+    def request_blobs(self, blobs: np.ndarray, ids: np.ndarray) -> None:
+        _request_blobs(blobs, ids)
+
+    def load_blobs(self, blobs: np.ndarray, ids: np.ndarray) -> None:
+        """Wait until small blobs are in the page cache."""
+        _request_blobs(blobs, ids)
+        join(blobs, ids)
 
     def end_read(self, started: int) -> None:
         if self.start_read() != started:

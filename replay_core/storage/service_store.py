@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _FREED_AT_ONCE = 2**15
 _LISTED_AT_ONCE = 2**15  # ids; their records are whole pages of the system's
 _LEAST_IDS_RETURNED = 2**17
+_VACATED_A_PIECE = 2**15  # bytes
 
 
 class ServiceStore(BlobStore):
@@ -56,18 +57,20 @@ class ServiceStore(BlobStore):
             kernels.free_deferred(state, min(due, _FREED_AT_ONCE))
         return due > _FREED_AT_ONCE
 
-    @property
-    def is_untidy(self) -> bool:
-        """Any thread may ask."""
-        return self._space_state.vacated >= PAGE_BYTES
+    def pieces_owed(self) -> int:
+        """How often to call `tidy`, so that it keeps pace with the bytes that are freed. Any thread may ask."""
+        vacated = self._space_state.vacated
+        if vacated < PAGE_BYTES:
+            return 0
+        return 1 + (vacated - PAGE_BYTES) // _VACATED_A_PIECE
 
     def tidy(self) -> bool:
-        if any([self.thaw(), self._return_ids(), super().tidy()]):
+        has_more = any([self.thaw(), self._return_ids(), super().tidy()])
+        if has_more or self._space_state.vacated:
             self._space_state.vacated = PAGE_BYTES
-            return True
-        if not self.state.frozen:
+        elif not self.state.frozen:
             self.space.unmap_if_unused()
-        return False
+        return has_more
 
     def _return_ids(self) -> bool:
         """Once most ids are free, give back the memory of those in a row. Returns whether more are to be looked at."""

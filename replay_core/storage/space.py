@@ -24,6 +24,7 @@ class Mapping(Protocol):
     """The addresses of an extent. They cost nothing until they are used."""
 
     address: int
+    data: np.ndarray
 
     def back(self, start: int, nbytes: int) -> None:
         """Make sure that these bytes can be written."""
@@ -43,9 +44,10 @@ class Medium(Protocol):
 class _MemoryMapping:
     def __init__(self, nbytes: int, is_first: bool) -> None:
         self._pages = private_pages(nbytes + PAGE_BYTES)
-        address = np.frombuffer(self._pages, np.uint8).ctypes.data
-        self._offset = -address % PAGE_BYTES  # so that a page of ours is one huge page of the system's
-        self.address = address + self._offset
+        data = np.frombuffer(self._pages, np.uint8)
+        self._offset = -data.ctypes.data % PAGE_BYTES  # so that a page of ours is one huge page of the system's
+        self.data = data[self._offset :]
+        self.address = self.data.ctypes.data
         if hasattr(mmap, "MADV_HUGEPAGE"):
             with contextlib.suppress(OSError):
                 self._pages.madvise(mmap.MADV_HUGEPAGE, self._offset + (_SMALL_PAGES_BYTES if is_first else 0))
@@ -145,6 +147,10 @@ class Space:
             for mapping, place in zip(self._mappings, places)
             if place <= page << PAGE_BITS
         )
+
+    def bytes_at(self, address: int, nbytes: int) -> np.ndarray:
+        mapping = next(each for each, (start, end, _) in zip(self._mappings, self._extents) if start <= address < end)
+        return mapping.data[address - mapping.address :][:nbytes]
 
     def _back(self, first: int, end: int) -> None:
         mapping, offset = self._locate(first)

@@ -1,11 +1,14 @@
 """The arrays behind a table's kernels: its slots, and the indexes that find and choose among them."""
 
+import functools
 import itertools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from replay_core.engine import mutation
-from replay_core.engine.index.state import SPARE_SLOTS, Item, SelectorState, TableState
+from replay_core.engine.index.state import NO_SLOT, SPARE_SLOTS, Item, SelectorState, TableState
 from replay_core.engine.index.sum_tree import SumTree
 from replay_core.spec.selectors import Selector
 from replay_core.spec.table import Table
@@ -15,7 +18,22 @@ from replay_core.sync import complete
 
 _FIRST_CAPACITY = 512
 _SECOND_CAPACITY = 2**23  # slots cost nothing until they are filled, and growing means rebuilding the indexes
+_LEAP_FROM = (
+    2**15
+)  # slots; up to here a rebuild takes no time, and the second capacity's indexes would outweigh the items
+_LEAP_FROM_IF_HELD_BACK = 2**21  # for a table that may never come near its `max_size`
+_SPARSE_FROM = 2**10  # slots; fewer are quick to guess among
+_SPARSE_FROM_IF_ORDERED = 2**17  # fewer take little memory
 _MOST_TOUCHED = 1024  # blocks of leaves that a sum tree notes before it recomputes their ancestors
+_NO_USES = np.zeros(0, np.int32)
+
+
+class Condensing(NamedTuple):
+    """A table's items in the fewest slots, ready to take the place of its own."""
+
+    items: np.ndarray
+    high: int
+    carry_out: Callable[[], None]  # it cannot fail, and may run twice
 
 
 class Slots:
@@ -25,8 +43,11 @@ class Slots:
         self._config = config
         self._state = state
         self._store = store
+        self.sparse_from = _SPARSE_FROM
+        if config.sampler.is_ordered and config.remover.is_ordered:
+            self.sparse_from = _SPARSE_FROM_IF_ORDERED
         self.items = np.zeros(1, Item.dtype)
-        self._switch_uses(np.zeros(0, np.int32))
+        self._switch_uses(_NO_USES)
         self.reserve(1)
 
     def oldest_first(self) -> np.ndarray:
@@ -45,12 +66,60 @@ class Slots:
         needed = min(needed, full)
         if needed <= len(self.items):
             return
-        capacity = _FIRST_CAPACITY
-        if needed > capacity:
-            capacity = max(4 * needed, _SECOND_CAPACITY)
+        self.adopt(grown(self.items[: state.high], self._capacity_for(needed, full)), self.oldest_first())
+
+    def _capacity_for(self, needed: int, full: int) -> int:
+        config = self._config
+        capacity = max(4 * needed, _FIRST_CAPACITY)
+        if (config.max_bytes or config.max_times_sampled) and needed < _LEAP_FROM_IF_HELD_BACK:
+            capacity = max(2 * needed, _FIRST_CAPACITY)
+        elif needed >= _LEAP_FROM:
+            capacity = max(capacity, _SECOND_CAPACITY)
         if 2 * capacity >= full:
-            capacity = full
-        self.adopt(grown(self.items[: state.high], capacity), self.oldest_first())
+            return full
+        return capacity
+
+    def plan_condensing(self) -> Condensing:
+        state = self._state
+        drawable = self.oldest_first()
+        kept = drawable
+        if state.leased or state.waiting or state.retired:
+            used = self.items[: state.high]
+            kept = np.concatenate([drawable, np.flatnonzero((used["key"] != 0) & (used["older"] < 0))])
+        return self._plan_keeping(kept, len(drawable))
+
+    def plan_emptying(self) -> Callable[[], None]:
+        """Returns what gives the table new, empty arrays. That cannot fail, and may run twice."""
+        keep_none = self._plan_keeping(np.zeros(0, np.int32), 0)
+
+        def empty() -> None:
+            mutation.forget_all(self._state)
+            keep_none.carry_out()
+            self._switch_uses(_NO_USES)
+
+        return empty
+
+    def _plan_keeping(self, kept: np.ndarray, drawable: int) -> Condensing:
+        needed = len(kept) + SPARE_SLOTS
+        capacity = max(min(2 * needed + _FIRST_CAPACITY, self._config.max_size + SPARE_SLOTS), needed)
+        items = lazy_zeros(capacity, Item.dtype)
+        whole = f"V{Item.dtype.itemsize}"  # NumPy would copy field by field
+        items.view(whole)[1 : len(kept) + 1] = self.items.view(whole)[kept]
+        order = np.arange(1, drawable + 1, dtype=np.int32)
+        switch = functools.partial(
+            self._switch_items, items, _Indexes(self._config, capacity), order, self._state.indexes_number + 1
+        )
+
+        def keep() -> None:
+            self._state.high = len(kept) + 1
+            self._state.free_slot = NO_SLOT
+            switch()
+
+        return Condensing(items, len(kept) + 1, keep)
+
+    def start_census(self) -> None:
+        self._state.census = _sum_tree(len(self.items), 1.0)
+        mutation.take_census(self._state)
 
     def adopt(self, items: np.ndarray, oldest_first: np.ndarray) -> None:
         """Take `items` as the slots, and index the live ones."""
@@ -72,12 +141,12 @@ class Slots:
     def reserve_uses(self) -> None:
         """Make room to count this table's references to every blob id."""
         store = self._store
-        if len(self._uses) < len(store.blobs):
-            complete(self._switch_uses, grown(self._uses[: store.state.high], len(store.blobs)))
+        if len(self.uses) < len(store.blobs):
+            complete(self._switch_uses, grown(self.uses[: store.state.high], len(store.blobs)))
 
     def _switch_uses(self, uses: np.ndarray) -> None:
         self._state.uses = uses
-        self._uses = uses
+        self.uses = uses
 
 
 class _Indexes:

@@ -60,6 +60,8 @@ def probability_of(table: TableState, selector: SelectorState, slot: int, mass: 
 
 @helper
 def select_uniform(table: TableState) -> int:
+    if table.uses_census:
+        return descend_one(table.census, random_unit(table) * total_weight(table.census))
     if table.size * table.size < table.high:  # so few items are left that walking them beats guessing slots
         slot = RING
         for _ in range(int(random_unit(table) * table.size) + 1):

@@ -5,6 +5,7 @@ import numpy as np
 from replay_core.engine.index import selectors
 from replay_core.engine.index.extremes import note_priority
 from replay_core.engine.index.state import LEASED, RETIRED, RING, WAITING, Item, TableState
+from replay_core.engine.index.sum_tree import set_weight
 from replay_core.jit import Array, Int32, ReadOnly, helper, inlined
 from replay_core.storage.blobs import NO_BLOB, release, retain
 from replay_core.storage.plans import episode_blob, refs_of
@@ -82,6 +83,14 @@ def _unhash_key(table: TableState, slot: int) -> None:
     before.chain = item.chain
 
 
+@helper
+def note_in_census(table: TableState, slot: int, weight: float) -> None:
+    set_weight(table.census, slot, weight)
+    if 2 * table.size > table.high:
+        table.keeps_census = False
+        table.uses_census = False
+
+
 @inlined
 def show(table: TableState, slot: int, older: int, sampler_weight: float, remover_weight: float) -> None:
     """Let the selectors choose the item, which comes right after the slot `older` in insertion order."""
@@ -95,6 +104,8 @@ def show(table: TableState, slot: int, older: int, sampler_weight: float, remove
     table.draws_used += item.times
     selectors.add(table, table.sampler, slot, sampler_weight)
     selectors.add(table, table.remover, slot, remover_weight)
+    if table.keeps_census:
+        note_in_census(table, slot, 1.0)
 
 
 @inlined
@@ -108,6 +119,8 @@ def hide(table: TableState, slot: int) -> None:
     table.draws_used -= item.times
     selectors.remove(table, table.sampler, slot)
     selectors.remove(table, table.remover, slot)
+    if table.keeps_census:
+        note_in_census(table, slot, 0.0)
 
 
 @inlined

@@ -64,6 +64,10 @@ class TableState(Record):
     bound_levels: ReadOnly[int]
     sampler: SelectorState
     remover: SelectorState
+    # Where few slots hold a drawable item, guessing one is slow. A tree that weighs each as 1 then finds them.
+    census: SumTree
+    keeps_census: bool
+    uses_census: bool
 
     max_size: int
     max_bytes: int

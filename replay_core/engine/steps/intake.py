@@ -197,7 +197,7 @@ def insert_steps(
         if len(priorities):
             priority = priorities[index]
         head = desk.blobs[desk.heads[index]]
-        if not _add_step(steps, plan, desk.blobs, head, desk.ids, desk.next_key + index, priority):
+        if not _add_step(steps, plan, desk.blobs, head, desk.ids, desk.keys.next + index, priority):
             finish_write(store, desk, receipt, index)
             return OUT_OF_MEMORY
         evict_steps(steps)

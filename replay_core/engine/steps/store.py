@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from replay_core.engine.index.arrays import Slots
+from replay_core.engine.index.arrays import Condensing, Slots
 from replay_core.engine.index.state import RETIRED, TableState
 from replay_core.engine.sampling import HEAD, SLOT
 from replay_core.engine.steps import streams, view_kernels
@@ -22,15 +22,16 @@ from replay_core.storage.layout import Layout
 from replay_core.storage.packed import ItemView
 from replay_core.storage.pages import grown, lazy_zeros
 from replay_core.storage.reading import check_batch_bytes
-from replay_core.storage.store import BlobStore
+from replay_core.storage.service_store import ServiceStore
 from replay_core.sync import complete
 
 _BUCKETS = 2**16
+_MOST_NODES_LISTED = 2**15
 _NODES_A_STEP = 3  # its own, its episode's first, and a copy of the last episode's last
 
 
 class StepStore:
-    def __init__(self, nodes: NodeFormat, layout_id: int, table: TableState, slots: Slots, store: BlobStore) -> None:
+    def __init__(self, nodes: NodeFormat, layout_id: int, table: TableState, slots: Slots, store: ServiceStore) -> None:
         """`layout_id` is the engine's for the nodes."""
         self.nodes = nodes
         self.views = Views(nodes)
@@ -93,8 +94,21 @@ class StepStore:
             self._describe_stored(
                 found[SLOT, :count], np.ndarray(count, STORED_PREFIX, scratch, 0, view.state.head_bytes)
             )
-        view_kernels.cut_found(self.state, view.state, found, count, scratch)
+        disk = store.disk
+        if disk is None:
+            view_kernels.cut_found(self.state, view.state, found, count, scratch)
+        else:
+            started = disk.start_read()
+            if disk.is_cold:
+                disk.request_blobs(store.blobs, self.nodes_around(view, found, count))
+            view_kernels.cut_found(self.state, view.state, found, count, scratch)
+            disk.end_read(started)
         return ItemView(store.blobs, found[HEAD, :count], view.layouts, owner=scratch)
+
+    def nodes_around(self, view: ReadyView, found: np.ndarray, count: int) -> np.ndarray:
+        """The ids of the nodes that `cut` would read, or of many of them."""
+        ids = np.empty(_MOST_NODES_LISTED, np.int32)
+        return ids[: view_kernels.list_nodes(self.state, view.state, found, count, ids)]
 
     def list_changed(self, view: str, version: int, found: np.ndarray, listed: int) -> int:
         return view_kernels.list_changed(self.state, self.views.get(view).state, version, found, listed)
@@ -108,6 +122,20 @@ class StepStore:
         out["stream"] = own["name"]
         out["position"] = own["oldest"] + ((items["head"] - own["oldest"]) & POSITION_MASK)
         out["deleted"] = items["older"] == RETIRED
+
+    def condense(self, plan: Condensing) -> None:
+        later = lazy_zeros(len(plan.items), np.int32)
+        by_arrival = np.argsort(plan.items["key"][1 : plan.high], kind="stable").astype(np.int32) + 1
+
+        def carry_out() -> None:
+            plan.carry_out()
+            self._switch_later(later)
+            streams.link_steps(self.state, by_arrival)
+
+        complete(carry_out)
+
+    def release_nodes(self, remains: TableState, most_blobs: int) -> bool:
+        return streams.release_nodes(self.state, remains, most_blobs)
 
     def clear(self) -> None:
         streams.evict_all(self.state)

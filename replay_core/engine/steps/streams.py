@@ -13,6 +13,7 @@ from replay_core.engine.index.extremes import note_priority
 from replay_core.engine.index.selectors import weigh
 from replay_core.engine.index.slots import discharge, free_item, retire, show
 from replay_core.engine.index.state import NO_SLOT, RETIRED, RING, WAITING, TableState
+from replay_core.engine.remains import release_item
 from replay_core.jit import Array, Int32, ReadOnly, Record, helper, inlined, kernel
 from replay_core.jit.memory import bytes_at, copy_long, free, malloc
 from replay_core.storage.blobs import NO_BLOB, data_of, make_writable
@@ -311,6 +312,38 @@ def evict_all(steps: StepsState) -> None:
         _evict_oldest(steps)
     table.high = 1
     table.free_slot = NO_SLOT
+    table.keeps_census = False
+    table.uses_census = False
+
+
+@kernel
+def link_steps(steps: StepsState, order: ReadOnly[Int32]) -> None:
+    """Note the order in which the steps of these slots arrived, and which of them wait."""
+    table = steps.table
+    steps.oldest_slot = NO_SLOT
+    table.waiting = 0
+    for stream in steps.streams.part(0, steps.stream_high):
+        stream.first_waiting = NO_SLOT
+    for slot in order:
+        note_arrival(steps, slot)
+        if table.items[slot].older == WAITING:
+            make_wait(table, steps.streams[table.items[slot].layout], slot)
+
+
+@kernel
+def release_nodes(steps: StepsState, remains: TableState, most_blobs: int) -> bool:
+    """Take apart the streams of a table that was cleared. Returns whether any are left."""
+    while steps.stream_high > 1 and most_blobs > 0:
+        stream = steps.streams[steps.stream_high - 1]
+        most_blobs -= 1
+        if stream.count:
+            most_blobs -= release_item(remains, positions_of(stream)[stream.count - 1].node, steps.node_layout)
+            stream.count -= 1
+        else:
+            free(stream.address)
+            stream.address = 0
+            steps.stream_high -= 1
+    return steps.stream_high > 1
 
 
 @kernel

@@ -129,6 +129,24 @@ def cut_found(steps: StepsState, view: ViewState, found: Matrix[Array[Int32]], c
         found[HEAD][row] = store.high + row
 
 
+@kernel
+def list_nodes(steps: StepsState, view: ViewState, found: Matrix[Array[Int32]], count: int, out: Array[Int32]) -> int:
+    """List the nodes around the steps in `found` that cutting reads, as far as `out` has room. Returns how many."""
+    listed = 0
+    for row in range(count):
+        stream = steps.streams[found[LAYOUT][row]]
+        index = index_of(stream, found[HEAD][row])
+        last = index + view.after
+        if view.has_goal:
+            last = index + 1
+        for position in range(max(index - view.before, 0), min(last + 1, stream.count)):
+            if listed == len(out):
+                return listed
+            out[listed] = positions_of(stream)[position].node
+            listed += 1
+    return listed
+
+
 @helper
 def _may_have_changed(steps: StepsState, view: ViewState, stream: Stream, index: int, version: int) -> bool:
     """Whether the view of a step may differ from what it was at `version`."""
