@@ -38,6 +38,7 @@ class StoreState(Record):
     last_deferred: int
     deferred_count: int
     freed_count: int
+    freed_bytes: int  # of all blobs that have left the pages
     unlisted_below: int  # free ids below this one are in no list, until `list_free_ids` comes to them
 
 
@@ -144,6 +145,7 @@ def _free(store: StoreState, blob_id: int) -> None:
         free(blob.address)
     else:
         give_room_back(store.space, blob.address, blob.length)
+        store.freed_bytes += blob.length
     blob.address = 0
     blob.length = 0
     if blob_id >= store.unlisted_below:
@@ -208,10 +210,10 @@ def defer_scratch(store: StoreState, ids: Array[Int32]) -> None:
 
 
 @kernel
-def evacuate(store: StoreState, first_id: int, end_id: int) -> tuple[int, int]:
+def evacuate(store: StoreState, first_id: int, end_id: int) -> tuple[int, int, int]:
     """Move the blobs among these ids out of the pages that are leaving, up to about a page of them.
 
-    Returns the id to go on from, and the bytes that the run must then have.
+    Returns the bytes moved, the id to go on from, and the bytes that the run must then have.
     """
     moved = 0
     for blob_id in range(first_id, end_id):
@@ -219,10 +221,10 @@ def evacuate(store: StoreState, first_id: int, end_id: int) -> tuple[int, int]:
         if not is_live(blob) or blob.length > _LARGEST_MOVED or not is_leaving(store.space, blob.address, blob.length):
             continue
         if moved > PAGE_BYTES:
-            return blob_id, blob.length
+            return moved, blob_id, blob.length
         twin_id = add_blob(store, data_of(blob))
         if twin_id == NO_BLOB:
-            return blob_id, blob.length
+            return moved, blob_id, blob.length
         twin = store.blobs[twin_id]
         old_address = blob.address
         fence()  # a reader without the lock may take either address
@@ -230,7 +232,7 @@ def evacuate(store: StoreState, first_id: int, end_id: int) -> tuple[int, int]:
         twin.address = old_address
         release(store, twin_id)
         moved += blob.length
-    return end_id, 0
+    return moved, end_id, 0
 
 
 @helper

@@ -95,14 +95,15 @@ class BlobStore:
         if sweep is None:
             if not self._has_many_gaps():
                 return False
-            sweep = self._sweep = _Sweep(self.space.gap_bytes)
+            sweep = self._sweep = _Sweep(self.space.gap_bytes, state.freed_bytes)
             self.space.mark_sparsest(max(self.space.state.nbytes // 8, PAGE_BYTES))
         if sweep.next_id < state.high and self.space.has_leaving():
             self._sweep_on(sweep)
             return True
         if state.freed_count < sweep.deferred_count:  # a reader still has the old bytes of blobs that have moved
             return False
-        has_helped = self.space.gap_bytes < sweep.gaps_before - PAGE_BYTES // 8
+        freed_by_others = state.freed_bytes - sweep.freed_before - sweep.moved  # all of which may be new gaps
+        has_helped = self.space.gap_bytes - freed_by_others < sweep.gaps_before - PAGE_BYTES // 8
         self._stubborn_gaps = 0 if has_helped else self.space.gap_bytes
         self.space.unmark()
         self._sweep = None
@@ -113,7 +114,8 @@ class BlobStore:
         try:
             self.reserve_ids(_SWEPT_AT_ONCE if state.frozen else 1)
             end = min(sweep.next_id + _SWEPT_AT_ONCE, state.high)
-            sweep.next_id, lacking = kernels.evacuate(state, sweep.next_id, end)
+            moved, sweep.next_id, lacking = kernels.evacuate(state, sweep.next_id, end)
+            sweep.moved += moved
             if lacking:
                 self.space.reserve(lacking)
         except MemoryError:  # the blobs are as good where they are
@@ -130,6 +132,8 @@ class BlobStore:
 @dataclass
 class _Sweep:
     gaps_before: int
+    freed_before: int
+    moved: int = 0
     next_id: int = 1
     deferred_count: int = 0  # the store's, after the last move
 

@@ -1,0 +1,101 @@
+"""The service's store against a plain twin: blobs keep their bytes while pages are compacted, pinned and given back."""
+
+import numpy as np
+import pytest
+
+from replay_core.storage.service_store import ServiceStore
+from replay_core.storage.space_kernels import PAGE_BYTES
+from replay_core.storage.store import BlobStore, join
+
+NOISE = np.random.default_rng(0).integers(0, 256, 2**24, np.uint8)
+
+
+class Twin:
+    """Each blob is a part of NOISE."""
+
+    def __init__(self, store, seed):
+        self.store = store
+        self.rng = np.random.default_rng(seed)
+        self.parts = {}
+
+    def add(self, lengths):
+        starts = int(self.rng.integers(2**22)) + np.cumsum(lengths) - lengths
+        ids = self.store.add(NOISE[starts[0] : starts[-1] + lengths[-1]], lengths).tolist()
+        assert not self.parts.keys() & set(ids)
+        self.parts.update(zip(ids, zip(starts.tolist(), lengths.tolist())))
+
+    def keep(self, share):
+        dead = [each for each, luck in zip(self.parts, self.rng.random(len(self.parts))) if luck > share]
+        self.store.release(np.array(dead, np.int32))
+        for each in dead:
+            del self.parts[each]
+
+    def tidy(self):
+        while self.store.tidy():
+            pass
+
+
+def assert_holds(blobs, parts):
+    expected = np.concatenate([NOISE[:0], *(NOISE[start : start + length] for start, length in parts.values())])
+    assert np.array_equal(join(blobs, np.array(list(parts), np.int32))[1], expected)
+
+
+@pytest.mark.parametrize("place", ["in order", "refilled", "disk"])
+@pytest.mark.parametrize("largest", [1000, 50_000, 3 * PAGE_BYTES // 2])
+def test_blobs_of_any_size_survive_compaction_and_a_pinned_reader_sees_its_own(place, largest, tmp_path):
+    store = ServiceStore(0, place != "refilled", tmp_path if place == "disk" else None)
+    twin = Twin(store, largest)
+    readers = []
+    for turn in range(24):
+        twin.add(twin.rng.integers(0, largest, 2**23 // largest))
+        if turn % 5 == 0:
+            store.pin(turn)
+            readers.append((turn, store.blobs, dict(twin.parts)))
+        twin.keep(0.8)
+        twin.tidy()
+        if turn % 7 == 6:
+            reader, blobs, parts = readers.pop(twin.rng.integers(len(readers)))
+            assert_holds(blobs, parts)
+            store.unpin(reader)
+    for reader, blobs, parts in readers:
+        assert_holds(blobs, parts)
+        store.unpin(reader)
+    twin.tidy()
+    assert_holds(store.blobs, twin.parts)
+    nbytes = sum(length for _, length in twin.parts.values())
+    assert (store.state.live, store.state.nbytes) == (len(twin.parts), nbytes)
+    assert store.space.state.used_pages * PAGE_BYTES <= 1.4 * nbytes + 5 * PAGE_BYTES
+
+    twin.keep(0.0)
+    store.space.expect_nothing()
+    twin.tidy()
+    assert (store.space.state.nbytes, len(store.space.state.extents)) == (0, 0)
+
+
+def test_a_writers_store_is_not_held_by_a_few_blobs_that_stay():
+    twin = Twin(BlobStore(), 0)
+    lasting = {}
+    for length in range(500, 540):
+        twin.add(np.full(4000, length))
+        lasting.update([twin.parts.popitem()])
+        twin.keep(0.0)
+    assert_holds(twin.store.blobs, lasting)
+    assert twin.store.space.state.used_pages <= 8
+
+
+def test_ids_whose_memory_went_back_are_each_given_once():
+    store = ServiceStore(0, True, None)
+    count = 2**18
+    ids = store.add(NOISE[:count], np.ones(count, np.int64))
+    kept = np.array([0, 70_000, count - 1])
+    store.tidy()
+    store.release(np.random.default_rng(0).permutation(np.delete(ids, kept)))
+    store.tidy()
+    store.tidy()
+    store.release(ids[kept[1:2]])  # while the ids are being listed
+    while store.tidy():
+        pass
+    assert not store.blobs[2**15 : 2**16].view(np.int64).any()
+    again = store.add(NOISE[:count], np.ones(count, np.int64))
+    assert again[:-2].tolist() == ids[1:-1].tolist()
+    assert_holds(store.blobs, {ids[0]: (0, 1), ids[-1]: (count - 1, 1), again[5]: (5, 1)})
