@@ -1,6 +1,8 @@
 """What replay-core costs in settings that the peers don't share: `python -m benchmarks.details [SECTION ...]`."""
 
 import contextlib
+import http.client
+import socket
 import statistics
 import sys
 import time
@@ -50,7 +52,7 @@ def rollout():
 def hidden():
     """The wait in `next` for an Atari batch of 512, when the learner idles 100 ms a step, beside a direct sample's."""
     priorities = w.priorities(512)
-    for way in ("socket", "grpc"):
+    for way in ("socket", "tcp", "grpc"):
         with services.service(way) as (client, _), client.loader("t", 512) as loader:
             services.write_frames(client, w.frames())
             calls = {
@@ -139,17 +141,15 @@ def scale():
 
 
 def shards():
-    """CPU microseconds a vector loop, in the client and in each shard, over gRPC."""
+    """CPU microseconds a vector loop, in the client and in each shard, over direct TCP."""
     rows, priorities = w.vector_rows(w.ITEMS), w.priorities(w.BATCH)
     for count in (1, 2, 4, 8):
-        with contextlib.ExitStack() as stack:
-            addresses, processes = zip(*(stack.enter_context(services.server(w.ITEMS // count)) for _ in range(count)))
-            client = stack.enter_context(rc.connect(addresses, same_host=False))
+        with services.shards("tcp", count) as (client, processes):
             rc.load(client, "t", rows)
             loader, figures = client.loader("t", w.BATCH), []
 
             def clocks(processes=processes):
-                in_shards = sum(sum(process.cpu_times()[:2]) for process in processes)
+                in_shards = sum(map(w.cpu_seconds, processes))
                 return np.array([time.process_time(), in_shards / len(processes), time.perf_counter()])
 
             for _ in range(ROUNDS):
@@ -164,8 +164,41 @@ def shards():
             )
 
 
+def ceiling():
+    """An ESTIMATE of one server's calls a second for many remote clients and cores, from one client's requests.
+
+    It counts all the time of an answer as serial, under the GIL or the engine's lock, and the socket's as parallel.
+    """
+    from prometheus_client.parser import text_string_to_metric_families
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+
+    def seconds_and_count(call):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as scraper:
+            scraper.request("GET", "/metrics")
+            families = text_string_to_metric_families(scraper.getresponse().read().decode())
+        own = {each.name: each.value for family in families for each in family.samples if each.labels == {"call": call}}
+        return np.array([own.get(f"replay_request_seconds_{name}", 0) for name in ("sum", "count")])
+
+    with services.server(metrics_port=port) as (address, _), services.connect("tcp", address) as client:
+        rc.load(client, "t", w.vector_rows(w.ITEMS))
+        item = w.vector_rows(1)
+        for name, call, run in [
+            ("vector loop", "draw", lambda: services.loop_rate(client, w.BATCH, 2.0)),
+            ("small insert", "write", lambda: w.rate(lambda: client.insert("t", item), 2.0)),
+        ]:
+            before = seconds_and_count(call)
+            rate = run()
+            seconds, count = seconds_and_count(call) - before
+            serial = seconds / count
+            print(
+                f"{name}: one client {rate:,.0f}/s; serial {serial * 1e6:.0f} µs; estimated ceiling {1 / serial:,.0f}/s"
+            )
+
+
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (rollout, hidden, scale, shards, adapters)}
+    sections = {section.__name__: section for section in (rollout, hidden, scale, shards, ceiling, adapters)}
     for name in sys.argv[1:] or sections:
         print(f"\n{sections[name].__doc__}", flush=True)
         sections[name]()

@@ -1,6 +1,6 @@
 """Runs every workload on replay-core and on its peers, interleaved, and prints medians, spread and ratios.
 
-python -m benchmarks.run [--rounds 5] [--subjects NAME ...] [--workloads NAME ...] [--chart FILE]
+python -m benchmarks.run [--rounds 5] [--subjects NAME ...] [--workloads NAME ...] [--delay MS] [--chart FILE]
 
 Reverb's servers listen on every interface while they run.
 """
@@ -8,11 +8,12 @@ Reverb's servers listen on every interface while they run.
 import argparse
 import contextlib
 import json
+import os
 import statistics
 import subprocess
 import sys
 
-from benchmarks import peers, release, workloads
+from benchmarks import peers, relay, release, workloads
 
 WORKLOADS = {
     "step_loop": "Step, prioritized batch and update, loops/s",
@@ -20,6 +21,9 @@ WORKLOADS = {
     "vector_loop": "Vector loop, batches/s",
     "atari_32": "Atari loop, batch 32, batches/s",
     "atari_512": "Atari loop, batch 512, batches/s",
+    "shards_8": "Vector loop over 8 shards, batches/s",
+    "small_inserts": "Inserts of 168 B, a second of the server's CPU",
+    "large_inserts": "Inserts of 400 kB, a second of the server's CPU",
     "envs": "64 envs, steps/s",
     "windows": "16 windows of 64, batches/s",
     "written_windows": "Step and 16 windows of 64, loops/s",
@@ -34,7 +38,13 @@ WORKLOADS = {
     "socket_trips": "Empty round trips/s, Unix socket",
     "grpc_trips": "Empty round trips/s, gRPC stream",
 }
-OURS = {"embedded": "embedded", "socket": "served, same host", "grpc": "served, gRPC only"}
+OURS = {
+    "embedded": "embedded",
+    "socket": "served, same host",
+    "tcp": "served, direct TCP",
+    "tls": "served, TCP + TLS",
+    "grpc": "served, gRPC only",
+}
 OUR_STEPS = {"steps": "embedded, Steps", "steps_socket": "same host, Steps"}
 LABELS = {**OURS, **OUR_STEPS}
 PEERS = [*peers.REQUIREMENTS, *peers.IN_DEV]
@@ -105,7 +115,9 @@ def main():
     parser.add_argument("--subjects", nargs="+", choices=SUBJECTS, default=SUBJECTS)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--chart", help="draw the results to this file")
+    parser.add_argument("--delay", type=float, default=0, help="ms that a relay on loopback adds to each round trip")
     options = parser.parse_args()
+    os.environ[relay.DELAY_VARIABLE] = str(options.delay)
     workloads.frames()
     results = {}
     with contextlib.ExitStack() as stack:

@@ -1,42 +1,86 @@
 """replay-core in this process, or with its server in another."""
 
+import atexit
 import contextlib
+import datetime
 import functools
+import inspect
 import multiprocessing
 import os
+import shutil
+import tempfile
+from ipaddress import ip_address
+from pathlib import Path
 
 import numpy as np
 import psutil
 
 import replay_core as rc
+from benchmarks import relay
 from benchmarks import workloads as w
 
-WAYS = ("embedded", "socket", "grpc")
+WAYS = ("embedded", "socket", "tcp", "grpc")  # and "tls", which is direct TCP too
+HAS_TCP = "transport" in inspect.signature(rc.connect).parameters
 
 
 def table(max_size=w.ITEMS):
     return rc.Table("t", max_size, sampler=rc.Prioritized(w.EXPONENT))
 
 
-def _serve(max_size, pipe):
-    with rc.Server([table(max_size)]) as server, contextlib.suppress(EOFError):
-        pipe.send(server.address)
+@functools.cache
+def identity():
+    """The options of a server with a new self-signed certificate for loopback."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name.from_rfc4514_string("CN=replay")
+    now = datetime.datetime.now(datetime.timezone.utc)
+    hosts = x509.SubjectAlternativeName([x509.IPAddress(ip_address(host)) for host in ("127.0.0.1", relay.HOST)])
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now, now + datetime.timedelta(days=1))
+    pem = serialization.Encoding.PEM
+    folder = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder)
+    (folder / "cert").write_bytes(builder.add_extension(hosts, False).sign(key, hashes.SHA256()).public_bytes(pem))
+    (folder / "key").write_bytes(
+        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    )
+    return {"tls_cert": folder / "cert", "tls_key": folder / "key"}
+
+
+def _serve(max_size, options, pipe):
+    with rc.Server([table(max_size)], **options) as server, contextlib.suppress(EOFError):
+        pipe.send([server.port, server.tcp_port] if HAS_TCP else [server.port])
         pipe.recv()
 
 
 @contextlib.contextmanager
-def server(max_size=w.ITEMS):
+def server(max_size=w.ITEMS, **options):
     """The address and the process of a new server."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(max_size, theirs), daemon=True)
+    process = context.Process(target=_serve, args=(max_size, options, theirs), daemon=True)
     process.start()
     theirs.close()
     try:
-        yield ours.recv(), psutil.Process(process.pid)
+        with relay.delayed(*ours.recv()) as address:
+            yield address, psutil.Process(process.pid)
     finally:
         ours.close()
         process.join()
+
+
+def server_for(way, max_size=w.ITEMS):
+    return server(max_size, **(identity() if way == "tls" else {}))
+
+
+def connect(way, address):
+    """A remote client of release 0.1.0 has only gRPC."""
+    options = {"tls": identity()["tls_cert"]} if way == "tls" else {}
+    if way in ("tcp", "tls") and HAS_TCP:
+        return rc.connect(address, transport="tcp", **options)
+    return rc.connect(address, same_host=way == "socket", **options)
 
 
 @contextlib.contextmanager
@@ -46,9 +90,17 @@ def service(way, max_size=w.ITEMS):
         with rc.local([table(max_size)]) as client:
             yield client, psutil.Process(os.getpid())
     else:
-        with server(max_size) as (address, process), rc.connect(address, same_host=way == "socket") as client:
+        with server_for(way, max_size) as (address, process), connect(way, address) as client:
             client.info()
             yield client, process
+
+
+@contextlib.contextmanager
+def shards(way, count):
+    """A client of a new table "t" over so many servers, and their processes."""
+    with contextlib.ExitStack() as stack:
+        addresses, processes = zip(*(stack.enter_context(server_for(way, w.ITEMS // count)) for _ in range(count)))
+        yield stack.enter_context(connect(way, addresses)), processes
 
 
 def write_frames(client, frames):

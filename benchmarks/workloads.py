@@ -8,6 +8,7 @@ import numpy as np
 CACHE = Path(__file__).parent / ".cache"
 VECTOR = {"obs": (17,), "action": (6,), "reward": (), "discount": (), "next_obs": (17,)}  # float32: 168 bytes
 ITEMS, BATCH, ENVS, FRAMES = 1_000_000, 256, 64, 30_000
+INSERTED_ITEMS = 200
 EXPONENT, BETA = 0.6, 0.4
 WINDOWS, WINDOW_STEPS, EPISODE_STEPS = 16, 64, 1000
 GOAL_STEPS, GOAL_EPISODE_STEPS = 200_000, 50
@@ -68,6 +69,27 @@ def rate(call, seconds=1.0, finish=None):
         if finish:
             finish()
     return count / (time.perf_counter() - start)
+
+
+def cpu_seconds(process):
+    return sum(process.cpu_times()[:2])
+
+
+def cpu_rate(process, call, seconds=1.5):
+    """Calls for each second of CPU time in another process, once its table of `INSERTED_ITEMS` has turned over."""
+    for _ in range(2 * INSERTED_ITEMS):
+        call()
+    before = cpu_seconds(process)
+    count = 0
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        call()
+        count += 1
+    return count / (cpu_seconds(process) - before)
+
+
+def large_item():
+    return {"x": np.random.default_rng(0).random(100_000, np.float32)}  # 400 kB
 
 
 def warm_memory(nbytes=2**30):

@@ -68,6 +68,27 @@ class Subject:
     def atari_512(self):
         return services.loop_rate(self.atari, 512)
 
+    @functools.cached_property
+    def sharded(self):
+        client, _ = self.stack.enter_context(services.shards(self.way, 8))
+        rc.load(client, "t", self.rows)
+        return client
+
+    def shards_8(self):
+        return None if self.way == "embedded" else services.loop_rate(self.sharded, w.BATCH)
+
+    def insert_rate(self, rows):
+        if self.way == "embedded":
+            return None
+        with services.service(self.way, w.INSERTED_ITEMS) as (client, process):
+            return w.cpu_rate(process, lambda: client.insert("t", rows))
+
+    def small_inserts(self):
+        return self.insert_rate(w.vector_rows(1))
+
+    def large_inserts(self):
+        return self.insert_rate({name: value[None] for name, value in w.large_item().items()})
+
     def envs(self):
         obs, action, reward = (self.rows[name][: w.ENVS] for name in ("obs", "action", "reward"))
         running = np.zeros(w.ENVS, bool)

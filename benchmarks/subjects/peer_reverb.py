@@ -12,6 +12,7 @@ import psutil
 import reverb
 import tensorflow as tf
 
+from benchmarks import relay
 from benchmarks import workloads as w
 
 LOOP_ITEMS, BULK_ITEMS = 100_000, 20_000  # a million would take minutes to write
@@ -25,33 +26,37 @@ ATARI = {
 }
 
 
-def new_table(signature):
+def new_table(signature, max_size):
     selectors = reverb.selectors.Prioritized(w.EXPONENT), reverb.selectors.Fifo()
-    return reverb.Table("t", *selectors, w.ITEMS, reverb.rate_limiters.MinSize(1), signature=signature)
+    return reverb.Table("t", *selectors, max_size, reverb.rate_limiters.MinSize(1), signature=signature)
 
 
-def new_server(signature, folder):
-    return reverb.Server([new_table(signature)], checkpointer=reverb.checkpointers.DefaultCheckpointer(folder))
+def new_server(signature, max_size, folder):
+    return reverb.Server(
+        [new_table(signature, max_size)], checkpointer=reverb.checkpointers.DefaultCheckpointer(folder)
+    )
 
 
-def serve(signature, pipe):
+def serve(signature, max_size, pipe):
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(EOFError):
-        server = new_server(signature, folder)
+        server = new_server(signature, max_size, folder)
         pipe.send(server.port)
         while pipe.recv():  # a request to time a restore, which is a new server on the same folder
             start = time.perf_counter()
-            restored = new_server(signature, folder)
+            restored = new_server(signature, max_size, folder)
             pipe.send(time.perf_counter() - start)
             restored.stop()
 
 
 class Service:
-    def __init__(self, signature):
+    def __init__(self, signature, max_size=w.ITEMS):
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
-        process = context.Process(target=serve, args=(signature, theirs), daemon=True)
+        process = context.Process(target=serve, args=(signature, max_size, theirs), daemon=True)
         process.start()
-        self.address, self.process = f"localhost:{self.pipe.recv()}", psutil.Process(process.pid)
+        self.stack = contextlib.ExitStack()
+        self.address = self.stack.enter_context(relay.delayed(self.pipe.recv()))
+        self.process = psutil.Process(process.pid)
         self.client = reverb.Client(self.address)
 
     def grown_by(self, write):
@@ -126,6 +131,28 @@ class Subject:
 
     def atari_512(self):
         return self.atari.loop(512, 2.0)
+
+    @functools.cached_property
+    def small(self):
+        return Service(None, w.INSERTED_ITEMS)
+
+    def insert_rate(self, item):
+        """Each insert is confirmed, as ours is, through a writer that stays open."""
+        service = self.small
+        with service.client.trajectory_writer(1) as writer:
+
+            def insert():
+                writer.append(item)
+                writer.create_item("t", 1.0, {name: column[-1] for name, column in writer.history.items()})
+                writer.flush()
+
+            return w.cpu_rate(service.process, insert)
+
+    def small_inserts(self):
+        return self.insert_rate({name: column[0] for name, column in self.rows.items()})
+
+    def large_inserts(self):
+        return self.insert_rate(w.large_item())
 
     def envs(self):
         writers = [self.written.client.trajectory_writer(2) for _ in range(w.ENVS)]
