@@ -13,7 +13,7 @@ from replay_core.spec.ragged import Ragged, offsets_of
 from replay_core.spec.signature import Field, shape_fits
 from replay_core.spec.tree import Node, describe
 from replay_core.storage import coding
-from replay_core.storage.columns import Rows, packed, shapes_in
+from replay_core.storage.columns import Rows, new_array, packed, shapes_in
 from replay_core.storage.plans import JPEG
 
 _PLAIN = frozenset({np.ndarray, list, tuple, bool, int, float, complex})
@@ -59,14 +59,20 @@ def _checked_ragged(given: Ragged, name: str) -> Ragged:
         values = as_column(values, name)
     else:
         values = arrays.to_numpy(values, name)
-    is_sound = offsets.dtype.kind in "iu" and offsets.ndim > 0 and offsets.shape[-1] > 0 and len(values.shape) > 0
-    if is_sound:
-        ragged = Ragged(values, offsets.astype(np.int64))
-        lengths = ragged.lengths
-        is_sound = lengths.min(initial=0) >= 0 and lengths.sum() == len(values)
-    if not (is_sound and np.array_equal(offsets_of(lengths), offsets)):
+    has_axes = offsets.ndim > 0 and offsets.shape[-1] > 0 and len(values.shape) > 0
+    if not (has_axes and offsets.dtype.kind in "iu" and _rise_to(offsets, len(values))):
         raise SignatureError(f"{describe(name)} is a Ragged whose offsets do not rise from 0 to its number of values")
-    return ragged
+    return Ragged(values, offsets.astype(np.int64, copy=False))
+
+
+def _rise_to(offsets: np.ndarray, count: int) -> bool:
+    """With several axes, each line must also start where the last one ended."""
+    flat = offsets.reshape(-1)
+    if not len(flat):
+        return count == 0
+    length = offsets.shape[-1]
+    has_gaps = offsets.ndim > 1 and (flat[length::length] != flat[length - 1 : -1 : length]).any()
+    return flat[0] == 0 and flat[-1] == count and not has_gaps and not np.count_nonzero(flat[1:] < flat[:-1])
 
 
 def field_of(column: Any, name: str, lets_rows_differ: bool) -> Field:
@@ -130,15 +136,21 @@ def _joined_at_once(rows: Rows, field: Field) -> np.ndarray | Ragged | None:
     if arrays.is_text(field.dtype) or not (type(rows[0]) in _PLAIN or isinstance(rows[0], np.number)):
         return None
     try:
-        values = np.concatenate(rows) if None in field.shape else np.array(rows)
-        if values.dtype.kind == "O" or values.shape[1:] != (field.shape[1:] if None in field.shape else field.shape):
-            return None
-        values = arrays.cast(values, field.dtype)
+        if None in field.shape:
+            return _concatenated(rows, field)
+        values = np.array(rows)
+        return arrays.cast(values, field.dtype) if values.shape[1:] == field.shape else None
     except (ValueError, TypeError, RuntimeError):
         return None
-    if None not in field.shape:
-        return values
-    return Ragged(values, offsets_of(np.fromiter(map(len, rows), np.int64, len(rows))))
+
+
+def _concatenated(rows: Rows, field: Field) -> Ragged | None:
+    offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
+    shape = (int(offsets[-1]), *field.shape[1:])
+    if type(rows[0]) is np.ndarray and rows[0].dtype == field.dtype:
+        return Ragged(np.concatenate(rows, out=new_array(shape, field.dtype), casting="no"), offsets)
+    values = np.concatenate(rows)
+    return Ragged(arrays.cast(values, field.dtype), offsets) if values.shape == shape else None
 
 
 def find_jpegs(column: Any, field: Field | None, name: str) -> tuple[Any, Rows | None]:

@@ -98,6 +98,8 @@ class TableRules:
         return self._with_priorities(runs, priorities)
 
     def _with_priorities(self, runs: list[PendingColumns], priorities: Any) -> list[Piece]:
+        if len(runs) == 1:
+            return [(runs[0], self.check_priorities(priorities, len(runs[0])))]
         ends = list(itertools.accumulate(map(len, runs), initial=0))
         checked = self.check_priorities(priorities, ends[-1])
         return [(pending, checked[start:end]) for pending, start, end in zip(runs, ends, ends[1:])]

@@ -25,6 +25,7 @@ class PendingColumns:
         self._layout = layout
         self._columns = columns
         self._count = len(columns[0])
+        self._chunk = 0  # once it has been measured
 
     def __len__(self) -> int:
         return self._count
@@ -36,6 +37,10 @@ class PendingColumns:
         count = max(min(_CHUNK_BYTES // max(self._layout.inline, 1), _CHUNK_ITEMS, self._count), 1)
         if not self._layout.tracks or count == 1:
             return count
+        self._chunk = self._chunk or self._measure_chunk(count)
+        return self._chunk
+
+    def _measure_chunk(self, count: int) -> int:
         is_all_numbers = not any(column.dtype.hasobject for column in self._columns)
         if is_all_numbers and sum(column.nbytes for column in self._columns) <= _CHUNK_BYTES:
             return count

@@ -1,7 +1,7 @@
 """Frames that a library codes. Each is one blob: writers make it, readers decode it, and a service only keeps it.
 
-A JPEG blob is a JPEG file. A ZSTD blob is a uint32 *stride* and then a Zstandard frame. Unless the stride is 0, each
-byte in that frame is the difference from the byte so far before it, which for a photo is the pixel above or beside.
+A JPEG blob is a JPEG file. A ZSTD blob is an int32 and then a Zstandard frame. The number says how `predicting.py` has
+changed the bytes in that frame: 0 not at all, -1 as a photo, and any other by that stride.
 """
 
 import math
@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from replay_core.errors import ReplayError, SignatureError
-from replay_core.jit import Bytes, ReadOnlyBytes, kernel
 from replay_core.spec import arrays
 from replay_core.spec.compression import Codec, Jpeg, Zstd, library_of
 from replay_core.spec.signature import Field
 from replay_core.spec.tree import describe
+from replay_core.storage import predicting
 from replay_core.storage.plans import JPEG, ZSTD
 from replay_core.sync import check_may_wait
 from replay_core.threads import Workers
@@ -27,8 +27,10 @@ _BYTES_A_THREAD = 2**18  # less is not worth waking one
 _WAIT_SECONDS = 0.1
 _LONGEST_JPEG_SIDE = 65_500
 _FEWEST_COLUMNS = 5  # a shorter last axis is taken for channels
-_TRIAL_BYTES = 2**14
-_STRIDE_BYTES = 4
+_TRIAL_BYTES = 2**13
+_FEWEST_TRIAL_ROWS = 8
+_WAY_BYTES = 4
+_AS_PHOTO = -1
 _workers = Workers("frames")
 _own = threading.local()  # a Zstandard context serves one thread
 
@@ -105,41 +107,38 @@ def encode(codec: Codec, frames: Sequence[np.ndarray] | np.ndarray) -> list[byte
 
 
 def _encode_zstd(library: Any, frame: np.ndarray, level: int) -> bytes:
-    """Differences help photos, and harm rendered scenes, so a part from the frame's middle is tried each way."""
+    """Guesses help photos, and harm rendered scenes, so some rows from the frame's middle are tried each way."""
     if getattr(_own, "level", None) != level:
-        _own.compress = library.ZstdCompressor(level).compress
+        _own.compressor = library.ZstdCompressor(level)
         _own.level = level
-    compress = _own.compress
+
+    def compress(data: np.ndarray, way: int) -> bytes:
+        parts = [data]
+        if way == _AS_PHOTO:
+            planes = np.empty_like(data)
+            predicting.split_photo(data, frame.shape[-2], planes)
+            parts = list(planes.reshape(3, -1))
+        elif way:
+            parts = [predicting.differences(data, way)]
+        stream = _own.compressor.compressobj(len(data))
+        # A block of its own gives each plane its own code.
+        blocks = [stream.compress(part) + stream.flush(library.COMPRESSOBJ_FLUSH_BLOCK) for part in parts]
+        return b"".join([way.to_bytes(_WAY_BYTES, "little", signed=True), *blocks, stream.flush()])
+
     data = arrays.as_bytes(frame)
-    strides = [0, *sorted({stride for stride in frame.strides[-3:] if stride < len(data)})]
-    length = max(_TRIAL_BYTES, 4 * strides[-1])
-    part = data[max(len(data) - length, 0) // 2 :][:length]
-    trials = [compress(_differences(part, stride)) for stride in strides]
-    stride, coded = min(zip(strides, trials), key=lambda trial: len(trial[1]))
-    if len(part) < len(data):
-        coded = compress(_differences(data, stride))
-    return stride.to_bytes(_STRIDE_BYTES, "little") + coded
+    strides = [frame.itemsize * math.prod(frame.shape[axis:]) for axis in range(1, frame.ndim + 1)][-3:]
+    ways = [0, *dict.fromkeys(strides)]
+    if _is_photo(frame.shape, frame.itemsize):
+        ways[-1] = _AS_PHOTO  # in place of the stride from one color to the next
+    rows = data.reshape(-1, max(strides, default=len(data)))
+    count = max(_TRIAL_BYTES // rows.shape[1], _FEWEST_TRIAL_ROWS)
+    part = rows[max(len(rows) - count, 0) // 2 :][:count].reshape(-1)
+    way, coded = min(((way, compress(part, way)) for way in ways), key=lambda trial: len(trial[1]))
+    return coded if len(part) == len(data) else compress(data, way)
 
 
-def _differences(data: np.ndarray, stride: int) -> np.ndarray:
-    if not stride:
-        return data
-    out = data.copy()
-    out[stride:] -= data[:-stride]
-    return out
-
-
-@kernel
-def add_up(differences: ReadOnlyBytes, stride: int, out: Bytes) -> None:
-    """The inverse of `_differences`, for a positive stride and arrays of one length."""
-    for index in range(min(stride, len(out))):
-        out[index] = differences[index]
-    for start in range(stride, len(out), stride):
-        line = out.part(start, min(stride, len(out) - start))
-        before = out.after(start - stride)
-        own = differences.after(start)
-        for index in range(len(line)):
-            line[index] = (before[index] + own[index]) & 255
+def _is_photo(shape: tuple[int, ...], itemsize: int) -> bool:
+    return len(shape) >= 3 and shape[-1] == 3 and itemsize == 1
 
 
 def decoder(codec: int, shape: tuple[int, ...]) -> Callable[[Any, np.ndarray], None]:
@@ -155,18 +154,22 @@ def decoder(codec: int, shape: tuple[int, ...]) -> Callable[[Any, np.ndarray], N
     def decode_zstd(blob: Any, out: np.ndarray) -> None:
         if not hasattr(_own, "decompress"):
             _own.decompress = library.ZstdDecompressor().decompress
-        stride = int.from_bytes(blob[:_STRIDE_BYTES], "little")
-        coded = blob[_STRIDE_BYTES:]
+        way = int.from_bytes(blob[:_WAY_BYTES], "little", signed=True)
+        coded = blob[_WAY_BYTES:]
         try:
             if library.frame_content_size(coded) != len(out):
                 raise ValueError(f"it does not hold {len(out)} bytes")
             data = np.frombuffer(_own.decompress(coded), np.uint8, len(out))
         except library.ZstdError as error:
             raise ValueError(str(error)) from None
-        if stride:
-            add_up(data, stride, out)
-        else:
+        if way == 0:
             out[:] = data
+        elif way > 0:
+            predicting.add_up(data, way, out)
+        elif way == _AS_PHOTO and _is_photo(shape, len(out) // math.prod(shape)):
+            predicting.join_photo(data, shape[-2], out)
+        else:
+            raise ValueError(f"it starts with {way}")
 
     return decode_jpeg if codec == JPEG else decode_zstd
 

@@ -127,9 +127,9 @@ def _varying_heads(
 
 
 def _joined(layouts: Sequence[Layout], layout_of: np.ndarray, runs: Sequence[_Pieces]) -> PackedItems:
-    head_lengths = [run.head_lengths for run in runs]
-    lengths = np.concatenate([*(each for run in runs for each in run.lengths), *head_lengths], dtype=np.int32)
-    parts = [*(each for run in runs for each in run.data), *(run.heads for run in runs)]
+    shared_lengths, shared, head_lengths, heads = zip(*runs)
+    lengths = np.concatenate([*itertools.chain(*shared_lengths), *head_lengths], dtype=np.int32)
+    parts = [*itertools.chain(*shared), *heads]
     data = np.concatenate(parts, out=allocate(sum(map(len, parts))))
     return PackedItems(layouts, layout_of, sum(map(len, head_lengths)), lengths, data)
 

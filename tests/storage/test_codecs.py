@@ -8,7 +8,7 @@ import pytest
 import simplejpeg
 
 import replay_core as rc
-from replay_core.storage import coding
+from replay_core.storage import coding, predicting
 from tests.storage.support import everything, photos, reloaded
 
 CODECS = {"obs/camera": rc.Jpeg(90), "obs/depth": rc.Zstd()}
@@ -82,6 +82,27 @@ def test_zstd_is_exact(shape, dtype):
     with rc.local([rc.Table("t", 9)]) as client:
         client.insert("t", {"x": walks}, compress={"x": rc.Zstd(3)})
         assert everything(client)["x"].tobytes() == walks.tobytes()
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 5), (5, 1), (2, 2), (9, 7)])
+def test_a_photos_planes_are_what_the_plain_rule_gives(shape):
+    photo = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
+    red, green, blue = np.moveaxis(photo.astype(int), -1, 0)
+    colors = np.stack([green, red - green, blue - (red + green) // 2])
+    guesses = np.zeros_like(colors)
+    for row, column in list(np.ndindex(shape))[1:]:
+        if column == 0:
+            guesses[:, row, column] = colors[:, row - 1, column]
+        elif row == 0 or column == shape[1] - 1:
+            guesses[:, row, column] = colors[:, row, column - 1]
+        else:
+            around = np.column_stack([colors[:, row, column - 1], colors[:, row - 1, column - 1 : column + 2]])
+            guesses[:, row, column] = ((around * [[5, -2, 4, 1], [3, 0, 3, 2], [3, 0, 3, 2]]).sum(1) + 4) // 8
+    planes, again = np.empty((2, photo.size), np.uint8)
+    predicting.split_photo(photo.reshape(-1), shape[1], planes)
+    predicting.join_photo(planes, shape[1], again)
+    assert planes.tolist() == ((colors - guesses) % 256).reshape(-1).tolist()
+    assert again.tobytes() == photo.tobytes()
 
 
 @pytest.mark.parametrize("shape", [(48, 48), (48, 48, 1), (3, 48, 48), (2, 48, 48, 3)])
