@@ -94,6 +94,7 @@ class Client(TableClient):
         priority: Callable[[Any], Any] | None = None,
         compress: bool | Sequence[str] | Codecs | None = True,
         max_buffer_bytes: int = 2**25,
+        flush_interval: float = 0.05,
         timeout: float | None = None,
     ) -> "EnvWriter":
         """A writer that turns the steps of a vector environment into items. `EnvWriter` documents the options."""
@@ -101,7 +102,7 @@ class Client(TableClient):
 
         return EnvWriter(
             self._state, items, env=env, num_envs=num_envs, autoreset=autoreset, priority=priority, compress=compress,
-            max_buffer_bytes=max_buffer_bytes, timeout=timeout,
+            max_buffer_bytes=max_buffer_bytes, flush_interval=flush_interval, timeout=timeout,
         )  # fmt: skip
 
     def trajectory_writer(
@@ -111,14 +112,16 @@ class Client(TableClient):
         bulk: bool = False,
         compress: Codecs | None = None,
         max_buffer_bytes: int = 2**28,
+        flush_interval: float = 0.05,
         timeout: float | None = None,
     ) -> "TrajectoryWriter":
         """A writer whose items may take any steps of any columns. `TrajectoryWriter` documents the options."""
         from replay_core.writers.trajectory.writer import TrajectoryWriter
 
         return TrajectoryWriter(
-            self._state, keep, bulk=bulk, compress=compress, max_buffer_bytes=max_buffer_bytes, timeout=timeout
-        )
+            self._state, keep, bulk=bulk, compress=compress, max_buffer_bytes=max_buffer_bytes,
+            flush_interval=flush_interval, timeout=timeout,
+        )  # fmt: skip
 
     def checkpoint_on_signal(self, *signals: int, path: str | os.PathLike[str] | None = None) -> None:
         """Save a checkpoint when one of these signals arrives, SIGTERM by default, and then let the signal take effect.

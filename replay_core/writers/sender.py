@@ -20,7 +20,7 @@ from replay_core.errors import (
     log,
     warn,
 )
-from replay_core.limits import check_int, check_timeout
+from replay_core.limits import check_float, check_int, check_timeout
 from replay_core.protocol.calls import Admission
 from replay_core.sync import complete
 from replay_core.threads import start_thread
@@ -66,6 +66,7 @@ class Sender:
         unsent: Callable[[], int] = int,
         *,
         max_buffer_bytes: int,
+        flush_interval: float,
         timeout: float | None,
         admission: Admission = Admission.ASK,
         finish: Callable[[], None] = lambda: None,
@@ -76,7 +77,9 @@ class Sender:
         self.client = client
         self.timeout = check_timeout(timeout)
         self.max_buffer_bytes = check_int("max_buffer_bytes", max_buffer_bytes)
-        self.worker = Worker(client, collect, admission)
+        if flush_interval != math.inf:
+            flush_interval = check_float("flush_interval", flush_interval)
+        self.worker = Worker(client, collect, admission, flush_interval)
         self.lock = self.worker.lock
         self._collect = collect
         self._unsent = unsent

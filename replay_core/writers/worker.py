@@ -16,7 +16,7 @@ from replay_core.sync import Flag, Mutex, Notifier, Turn
 from replay_core.waiting import SLICE, Deadline
 from replay_core.writers.jobs import Job, JobQueue
 
-FLUSH_SECONDS = 0.05
+FLUSH_SECONDS = 0.05  # the default `flush_interval`
 ABSENT_SECONDS = 5.0  # until a silent server is no longer taken for a slow one
 _IDLE_SECONDS = 5.0
 _MEMORY_PAUSE_SECONDS = 0.2
@@ -42,10 +42,12 @@ class _JobDeadline(Deadline):
 class Worker:
     """It never gives up on a limiter, a server or a lack of memory there. Any other error in a job is final.
 
-    `collect` is called with `lock` held, once nothing has been submitted for `FLUSH_SECONDS`.
+    `collect` is called with `lock` held, once nothing has been submitted for `flush_interval` seconds.
     """
 
-    def __init__(self, client: ClientState, collect: Callable[[], None], admission: Admission) -> None:
+    def __init__(
+        self, client: ClientState, collect: Callable[[], None], admission: Admission, flush_interval: float
+    ) -> None:
         self.lock = Mutex()  # guards `jobs`, the counts of items, and whatever the writer stages
         self.jobs = JobQueue()
         self.turn = Turn()  # held during each job, and by a reader that does a job's work itself
@@ -73,6 +75,7 @@ class Worker:
         self._client = client
         self._collect = collect
         self._admission = admission
+        self._flush_interval = flush_interval
         self._work = Notifier()
         self.is_idle = False  # nothing is staged, so the timer is off
         self._is_on_credit = False
@@ -120,9 +123,17 @@ class Worker:
         while not self.jobs and not self.closed:
             if self.is_idle:
                 self._work.wait(lambda: self._has_work() or not self.is_idle, _IDLE_SECONDS)
-            elif not self._work.wait(self._has_work, FLUSH_SECONDS):
+            elif not self._await_work():
                 self.lock.run(self._collect_or_rest)
         return None if self.closed else self.jobs.oldest()
+
+    def _await_work(self) -> bool:
+        """For one flush interval. A long one goes in slices, in case an interrupt has cut a wake-up short."""
+        end = time.monotonic() + self._flush_interval
+        while not self._work.wait(self._has_work, min(end - time.monotonic(), _IDLE_SECONDS)):
+            if time.monotonic() >= end:
+                return False
+        return True
 
     def _has_work(self) -> bool:
         return bool(self.jobs) or self.closed

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import math
 import re
 import subprocess
 import sys
@@ -37,6 +38,31 @@ def test_steps_arrive_without_a_flush_even_after_a_pause(serve):
         eventually(lambda: writer._sender.worker.is_idle)
         advance(writer, 1, start=3)
         eventually(lambda: client.info("t").size == 4)
+
+
+@pytest.mark.parametrize("kind", ["env", "trajectory"])
+def test_the_flush_interval_is_each_writers_own(kind):
+    def write(client, **options):
+        if kind == "env":
+            writer = client.env_writer({"t": rc.Transitions()}, autoreset="disabled", **options)
+            writer.reset(0)
+            writer.step(0, 1, 1, False, False)
+        else:
+            writer = client.trajectory_writer(1, **options)
+            writer.append({"x": 0})
+            writer.create_item("t", {"x": writer.history["x"][-1]})
+        return writer
+
+    with rc.local([table()]) as client:
+        writers = [write(client, flush_interval=seconds) for seconds in (math.inf, 3600, 0, 0.2)]
+        eventually(lambda: client.info("t").size >= 2)
+        assert client.info("t").size == 2
+        writers[0].flush()
+        assert client.info("t").size == 3
+        assert len(client.keys("t")) == 4
+        for bad in (-1, math.nan, None):
+            with pytest.raises(rc.InvalidInputError, match="flush_interval"):
+                write(client, flush_interval=bad)
 
 
 def test_a_client_samples_its_own_last_step(serve):

@@ -25,6 +25,7 @@ from replay_core.writers.env.parts import StepParts
 from replay_core.writers.env.schema import Schema
 from replay_core.writers.jobs import Job
 from replay_core.writers.sender import Sender
+from replay_core.writers.worker import FLUSH_SECONDS
 
 # The env of each entry; their kinds, or one for all; and their columns, which for resets are just the observation's.
 Entries = tuple[np.ndarray, Any, Sequence[Any]]
@@ -46,6 +47,7 @@ class StepLog:
         compress: bool | Sequence[str] | Codecs | None,
         max_buffer_bytes: int,
         timeout: float | None,
+        flush_interval: float = FLUSH_SECONDS,
         admission: Admission = Admission.ASK,
     ) -> None:
         kinds = items.values() if isinstance(items, Mapping) else ()
@@ -72,7 +74,7 @@ class StepLog:
         self._finished = False  # `close` has ended the episodes, even if its flush then timed out
         self.sender = Sender(
             client, self._collect, max_buffer_bytes=max_buffer_bytes, timeout=timeout, admission=admission,
-            finish=self._finish, tally=self._tally, send_here=self._send_here,
+            flush_interval=flush_interval, finish=self._finish, tally=self._tally, send_here=self._send_here,
         )  # fmt: skip
         self.sender.start()
 

@@ -19,6 +19,7 @@ from replay_core.writers.env.entries import RESET, STEP
 from replay_core.writers.env.envs import SAME_STEP, SentActions
 from replay_core.writers.env.parts import FLAG, NO_DISCOUNT, Part, StepParts, discounts, reward_shape_of, scalars
 from replay_core.writers.env.staging import Entries, StepLog, with_resets
+from replay_core.writers.worker import FLUSH_SECONDS
 
 
 class EnvWriter:
@@ -37,6 +38,7 @@ class EnvWriter:
         compress: Whether to compress images (uint8 with two or more axes), or the paths of the fields to compress.
             Or codecs by path, as in `{"obs/camera": rc.Jpeg()}`, with other images compressed as by default.
         max_buffer_bytes: Calls block while this much is waiting to be sent.
+        flush_interval: Seconds after which what has gathered is sent; `math.inf` for no timer.
         timeout: For each wait: on a full buffer, in `flush` and in `close`, and for a server that is away.
     """
 
@@ -51,6 +53,7 @@ class EnvWriter:
         priority: Callable[[Any], Any] | None = None,
         compress: bool | Sequence[str] | Codecs | None = True,
         max_buffer_bytes: int = 2**25,
+        flush_interval: float = FLUSH_SECONDS,
         timeout: float | None = None,
     ) -> None:
         self.num_envs, self.autoreset = conventions.read_env(env, num_envs, autoreset)
@@ -72,6 +75,7 @@ class EnvWriter:
             priority=priority,
             compress=compress,
             max_buffer_bytes=max_buffer_bytes,
+            flush_interval=flush_interval,
             timeout=timeout,
         )
         self._sender = self._log.sender

@@ -34,7 +34,14 @@ class Packer:
     travel with the items staged before them, so no item outlives its blobs and no cell is stored twice.
     """
 
-    def __init__(self, client: ClientState, admission: Admission, max_buffer_bytes: int, timeout: float | None) -> None:
+    def __init__(
+        self,
+        client: ClientState,
+        admission: Admission,
+        max_buffer_bytes: int,
+        flush_interval: float,
+        timeout: float | None,
+    ) -> None:
         self.items: list[Item] = []
         self.retired: Retired = {}
         self.appended = 0  # bytes of steps since items were last handed over
@@ -42,7 +49,13 @@ class Packer:
         self._overhead = 0
         self._coders: dict[object, FrameCoder | LibraryCoder] = {}  # by column
         self.sender = Sender(
-            client, self._collect, self._unsent, max_buffer_bytes=max_buffer_bytes, timeout=timeout, admission=admission
+            client,
+            self._collect,
+            self._unsent,
+            max_buffer_bytes=max_buffer_bytes,
+            flush_interval=flush_interval,
+            timeout=timeout,
+            admission=admission,
         )
         self._batch_bytes = min(_BATCH_BYTES, self.sender.max_buffer_bytes // 4)
         self._worker = self.sender.worker

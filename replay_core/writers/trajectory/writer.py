@@ -16,19 +16,21 @@ from replay_core.writers.trajectory.history import Cell, ColumnHistory, Kind
 from replay_core.writers.trajectory.items import Target, measure
 from replay_core.writers.trajectory.packer import Packer
 from replay_core.writers.trajectory.steps import Steps
+from replay_core.writers.worker import FLUSH_SECONDS
 
 
 class TrajectoryWriter:
     """Keeps the latest steps as columns, and makes items that refer to them. A step is sent and stored once.
 
     Get one from `Client.trajectory_writer`, and use it from one thread at a time. Items are sent in the background: by
-    size, on a short timer, and before the same client samples. A writer that is dropped still sends what it has.
+    size, on a timer, and before the same client samples. A writer that is dropped still sends what it has.
 
     Args:
         keep: How many of its newest values each column keeps for items to use.
         bulk: The steps are recorded data: a ratio limiter neither holds their items nor asks for samples of them.
         compress: Codecs by the paths of a step's fields, as in `{"obs/camera": rc.Jpeg()}`.
         max_buffer_bytes: `append` and `create_item` block while this much is waiting to be sent.
+        flush_interval: Seconds after which what has gathered is sent; `math.inf` for no timer.
         timeout: For each call that waits. Nothing is lost when it runs out.
     """
 
@@ -40,12 +42,15 @@ class TrajectoryWriter:
         bulk: bool = False,
         compress: Codecs | None = None,
         max_buffer_bytes: int = 2**28,
+        flush_interval: float = FLUSH_SECONDS,
         timeout: float | None = None,
     ) -> None:
         keep = check_int("keep", keep)
         codecs = check_codecs(compress)
         self._client = client
-        self._packer = Packer(client, Admission.BULK if bulk else Admission.ASK, max_buffer_bytes, timeout)
+        self._packer = Packer(
+            client, Admission.BULK if bulk else Admission.ASK, max_buffer_bytes, flush_interval, timeout
+        )
         self._sender = self._packer.sender
         self._steps = Steps(keep, self._packer, codecs)
         self._targets: dict[str, Target] = {}
