@@ -6,7 +6,7 @@ RELEASED_TREE := build/released-$(RELEASE)
 
 compat: $(VENV)/dev-installed $(RELEASED_TREE)
 	SERVER_TREE=$(RELEASED_TREE) $(BIN)/python -m pytest -q tests/compat/two_versions.py tests/compat/older_server.py
-	SERVER_TREE=. $(BIN)/python -m pytest -q --confcutdir=tests/compat -o pythonpath="$(RELEASED_TREE) ." tests/compat/two_versions.py
+	SERVER_TREE=. $(BIN)/python -m pytest -q --confcutdir=tests/compat -o pythonpath="$(RELEASED_TREE) ." tests/compat/two_versions.py tests/compat/older_client.py
 
 $(RELEASED_TREE):
 	mkdir -p $@.partial

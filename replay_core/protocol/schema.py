@@ -13,8 +13,14 @@ PROTOCOL = 1
 LEASES = "leases"
 STEPS = "steps"
 VARIABLES = "variables"
+CODECS = "codecs"
 # What this release's server lists in its greeting, and the options that a client refuses without each.
-FEATURES = {VARIABLES: "publish and latest", LEASES: "lease=, ack and nack", STEPS: "rc.Steps, view= and update"}
+FEATURES = {
+    VARIABLES: "publish and latest",
+    LEASES: "lease=, ack and nack",
+    STEPS: "rc.Steps, view= and update",
+    CODECS: "rc.Jpeg, rc.Zstd and steps whose length varies",
+}
 SERVICE = "replay_core.v1.Replay"
 
 _pool = descriptor_pool.DescriptorPool()

@@ -24,6 +24,7 @@ from replay_core.protocol.credentials import REFUSED_TOKEN
 from replay_core.protocol.framing import Payload
 from replay_core.protocol.schema import FEATURES, PROTOCOL, Reply, Request
 from replay_core.server.auth import TokenChecker
+from replay_core.storage.flat import pack_for_older
 from replay_core.storage.packed import pack
 
 Answer = tuple[bytes, Payload]
@@ -124,6 +125,7 @@ class Connection:
         self.authenticated = authenticated
         self.answering = False  # the listener resets it once the answer is sent
         self._held_blobs = HeldBlobs()
+        self._pack = pack
         self._session: _Session | None = None
         service.connections.add(self)
 
@@ -196,6 +198,7 @@ class Connection:
         if request.hello.protocol != PROTOCOL:
             raise InvalidInputError(f"this server speaks protocol {PROTOCOL}, the client {request.hello.protocol}")
         self.authenticated = True
+        self._pack = pack if request.hello.reads_codecs else pack_for_older
         if self._session is None:
             self._session = self._service.join(request.lane)
         for name, value in self._service.welcome.items():
@@ -209,7 +212,7 @@ class Connection:
     def _on_draw(self, request: Any, reply: Any, payload: np.ndarray) -> Payload:
         requests = codec.get_requests(request.draw.asks)
         handover = request.draw.handover or _unnamed_handover(request.lane, request.serial)
-        result = self._engine.draw(requests, codec.get_updates(request.draw.updates), pack, handover)
+        result = self._engine.draw(requests, codec.get_updates(request.draw.updates), self._pack, handover)
         if isinstance(result, Blocked):
             reply.blocked.table, reply.blocked.rows, reply.blocked.reason = result
             return ()
@@ -221,7 +224,9 @@ class Connection:
         reply.count = self._engine.update(codec.get_updates(request.update.updates))
 
     def _on_fetch(self, request: Any, reply: Any, payload: np.ndarray) -> Payload:
-        result = self._engine.fetch(request.fetch.table, codec.get_keys(request.fetch.keys), request.fetch.view, pack)
+        result = self._engine.fetch(
+            request.fetch.table, codec.get_keys(request.fetch.keys), request.fetch.view, self._pack
+        )
         return codec.put_results(reply.drawn, [result])
 
     def _on_list_keys(self, request: Any, reply: Any, payload: np.ndarray) -> Payload:

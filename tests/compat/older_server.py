@@ -68,3 +68,25 @@ def test_variables_and_forced_tcp_are_refused_by_name(other):
             call()
     with rc.connect(client.address, transport="tcp") as forced, pytest.raises(rc.InvalidInputError, match="too old"):
         forced.info()
+
+
+def test_ragged_items_go_in_a_form_that_it_knows(other, tmp_path):
+    signature = {"tokens": rc.Field((None,), "int32"), "words": rc.Field((None,), str)}
+    client = other.serve(rc.Table("t", 10, signature=signature), rc.Table("plain", 10))
+    rows = [[1, 2], [3], [4], []]
+    client.insert_items("t", [{"tokens": row, "words": list(map(str, row))} for row in rows])
+    rc.export(client, "t", tmp_path / "t.npz")
+    rc.load(client, "plain", tmp_path / "t.npz")
+    for table in ("t", "plain"):
+        assert [row.tolist() for row in client.get(table, client.keys(table), packed=True).data["tokens"]] == rows
+    with client.trajectory_writer(1) as writer:
+        writer.append({"tokens": [5, 6, 7], "words": ["a"]})
+        writer.create_item("t", {name: column[-1] for name, column in writer.history.items()})
+    assert client.get("t", client.keys("t")[-1:], packed=True).data["tokens"].lengths.tolist() == [3]
+
+
+def test_codecs_are_refused_by_name(other):
+    client = other.serve(rc.Table("t", 10))
+    with pytest.raises(rc.InvalidInputError, match=r"too old for rc\.Jpeg"):
+        client.insert("t", {"x": np.ones((2, 8))}, compress={"x": rc.Zstd()})
+    assert client.info("t").size == 0

@@ -44,6 +44,9 @@ class Remote(Backend):
         self._idle: list[Session] = []
         self._closed = False
 
+    def stores_arrays(self) -> bool:
+        return self.endpoint.has_codecs
+
     def take_session(self) -> Session:
         try:
             return self._idle.pop()

@@ -26,8 +26,9 @@ from replay_core.protocol.calls import (
     Written,
 )
 from replay_core.protocol.framing import Payload
-from replay_core.protocol.schema import LEASES, STEPS, VARIABLES, Request
+from replay_core.protocol.schema import CODECS, LEASES, STEPS, VARIABLES, Request
 from replay_core.spec.table import TableInfo
+from replay_core.storage.layout import TEXT
 from replay_core.storage.reading import read
 from replay_core.waiting import Deadline
 
@@ -127,13 +128,14 @@ def latest(wanted: VariableRequest, seconds: float) -> Call:
 
 
 def _feature_of_write(write: Write) -> str:
-    if len(write.ends):
-        return STEPS
+    feature = STEPS if len(write.ends) else ""
     if write.packed is not None:
         for layout in write.packed.layouts:
+            if layout.newest_codec > TEXT:
+                return CODECS
             if layout.stream:
-                return STEPS
-    return ""
+                feature = STEPS
+    return feature
 
 
 def _feature_for(updates: Sequence[Update], requests: Sequence[SampleRequest] = ()) -> str:

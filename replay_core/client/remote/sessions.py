@@ -19,7 +19,7 @@ from replay_core.protocol import codec
 from replay_core.protocol.channel import Watch
 from replay_core.protocol.credentials import PathLike, channel_credentials, check_token, read_pem
 from replay_core.protocol.same_host import HAS_SAME_HOST
-from replay_core.protocol.schema import PROTOCOL, Reply, Request
+from replay_core.protocol.schema import CODECS, PROTOCOL, Reply, Request
 from replay_core.sync import Mutex
 from replay_core.threads import NoThreadError
 
@@ -67,6 +67,7 @@ class Endpoint:
         self.access = access
         self.address = address if isinstance(address, str) else "an address yet to be looked up"
         self.run_id = 0
+        self.has_codecs = True  # as of the last greeting
         self.shortcut: tuple[str, str, bytes] | None = None  # an address, its Unix socket, and who answered there
         self.tcp: TcpRoute | None = None
         self._lock = Mutex()
@@ -199,6 +200,7 @@ class Session:
     def _greet(self, link: Link, token: str, watch: Watch) -> Any:
         welcome = _greet(self.endpoint, self.name, link, token, watch)
         self.features = tuple(welcome.features)
+        self.endpoint.has_codecs = CODECS in self.features
         return welcome
 
     def close(self) -> None:
@@ -214,7 +216,7 @@ class Session:
 
 def _greet(endpoint: Endpoint, session: int, link: Link, token: str, watch: Watch) -> Any:
     """Returns the welcome, or closes the link."""
-    hello = Request(lane=session, hello={"protocol": PROTOCOL, "token": token})
+    hello = Request(lane=session, hello={"protocol": PROTOCOL, "token": token, "reads_codecs": True})
     try:
         reply = parse_reply(link.exchange(hello.SerializeToString(), (), watch)[0], endpoint)
         if reply.HasField("error"):

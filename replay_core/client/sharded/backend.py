@@ -44,6 +44,9 @@ class Sharded(Backend):
         self.connect_timeout = shards[0].connect_timeout
         self.read_ahead_bytes = min(shard.read_ahead_bytes for shard in shards)
 
+    def stores_arrays(self) -> bool:
+        return all(shard.stores_arrays() for shard in self._shards)
+
     def inserter(self, store: object = None) -> ShardedInserter:
         return ShardedInserter(self, self._pool, self._catalog, store)
 
