@@ -25,6 +25,8 @@ def pytest_addoption(parser):
 
 def pytest_generate_tests(metafunc):
     quick = "tcp" if metafunc.definition.path.name in OVER_TCP else "socket"
+    if any(mark.kwargs.get("indirect") for mark in metafunc.definition.iter_markers("parametrize")):
+        return  # the test names its own ways
     for fixture, kinds in (("serve", ["embedded", "grpc", quick]), ("serve_both", ["embedded", "grpc"])):
         if fixture in metafunc.fixturenames:
             metafunc.parametrize(fixture, ["tcp"] if metafunc.config.getoption("tcp") else kinds, indirect=True)

@@ -2,7 +2,8 @@
 
 import abc
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
@@ -48,6 +49,16 @@ class PendingItems(Protocol):
     def pack(self) -> PackedItems: ...
 
 
+@dataclass(slots=True)
+class Rider:
+    """A draw that may travel with a writer's last items, which saves a round trip."""
+
+    requests: Sequence[SampleRequest]
+    updates: Sequence[Update]
+    handover: Handover
+    result: list[SampleResult] | Blocked | None = None  # None unless it was made, after all those items went in
+
+
 class Inserter(Protocol):
     """A way in for items. One thread uses it at a time."""
 
@@ -69,7 +80,9 @@ class Inserter(Protocol):
     def has_room(self, table: str, deadline: Deadline) -> bool:
         """Whether a `put` that waits for the table's limiter could go on now. Any thread may ask."""
 
-    def offer_once(self, table: str, view: ItemView, ticket: object, deadline: Deadline) -> int:
+    def offer_once(
+        self, table: str, view: ItemView, ticket: object, deadline: Deadline, rider: Rider | None = None
+    ) -> int:
         """Send one message of a writer's items, and return how many the table took. Needs `can_offer_once`."""
 
     def recall(self, ticket: object, deadline: Deadline) -> int:
@@ -92,6 +105,7 @@ class Backend(abc.ABC):
     connect_timeout: float | None = None
     known_tables: Sequence[str] = ()  # without asking a server
     can_offer_once = True  # its inserters have `offer_once`
+    takes_riders = False  # which can carry a `Rider`
 
     @abc.abstractmethod
     def inserter(self, store: object = None) -> Inserter:
@@ -165,17 +179,20 @@ class Backend(abc.ABC):
         deadline: Deadline,
         handover: Handover,
         updates: UpdateSource | None = None,
+        first_draw: Callable[..., list[SampleResult] | Blocked] | None = None,
     ) -> list[SampleResult]:
         """`draw`, waiting until it is admitted. Each try carries the updates that are due by then."""
+        draw = first_draw or self.draw
         while True:
             if updates is None:
-                result = self.draw(requests, (), deadline, handover)
+                result = draw(requests, (), deadline, handover)
             else:
-                result = self.draw(requests, updates.due(), deadline, handover)
+                result = draw(requests, updates.due(), deadline, handover)
                 updates.confirm()
             if not isinstance(result, Blocked):
                 return result
             self._await_rows(*result, deadline)
+            draw = self.draw
 
     def _await_rows(self, table: str, rows: int, reason: str, deadline: Deadline) -> None:
         """Block until a draw is worth trying. Waits grow longer, so that idle samplers cost a server little."""

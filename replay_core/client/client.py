@@ -162,9 +162,16 @@ class TableClient:
         beta = check_float("beta", beta)
         by_table = batches.wants_floor(normalize)
         request = SampleRequest(table, rows, want_floor=by_table, lease=check_lease(lease), view=describe_view(view))
-        deadline = self._begin_reading(f"sample({rows}) from {table!r}", table, timeout)
+        what = f"sample({rows}) from {table!r}"
+        first_draw = None
+        if self._state.writers and self._backend.takes_riders and not packed:  # `packed` first looks at the table
+            check_name(table)
+            deadline = self._state.begin(what, timeout)
+            first_draw = self._state.flush_and_draw
+        else:
+            deadline = self._begin_reading(what, table, timeout)
         declared = batches.declared_by(self._state, (table,), view, deadline) if packed else None
-        (drawn,) = self._backend.sample((request,), deadline, handover)
+        (drawn,) = self._backend.sample((request,), deadline, handover, None, first_draw)
         floors = batches.floors_of(drawn) if by_table else NO_PRIORITIES
         info = batches.info_of(drawn.info, batches.weights_of(drawn.info, beta, rows, floors))
         if as_items:

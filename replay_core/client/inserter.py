@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from replay_core.client.backend import Backend, PendingItems
+from replay_core.client.backend import Backend, PendingItems, Rider
 from replay_core.client.pending import PendingBlobs
 from replay_core.errors import RowsLostError
 from replay_core.protocol.calls import NO_ENDS, NO_PRIORITIES, Admission, Write, Written
@@ -81,7 +81,9 @@ class DirectInserter:
             sent.ledger.is_answered = True
             return written
 
-    def offer_once(self, table: str, view: ItemView, ticket: object, deadline: Deadline) -> int:
+    def offer_once(
+        self, table: str, view: ItemView, ticket: object, deadline: Deadline, rider: Rider | None = None
+    ) -> int:
         sent = self._sent
         assert sent is not None
         self._session = self._session or secrets.randbits(63) | 1
@@ -89,9 +91,12 @@ class DirectInserter:
         serial = self._last_offer[1] + 1
         self._last_offer = ticket, serial
         write = Write(table, packed, NO_PRIORITIES, Admission.ASK, drop, NO_ENDS, (self._session, serial))
-        written = self._write(write, deadline)
+        written = self._write(write, deadline) if rider is None else self._write_with(rider, write, deadline)
         sent.ledger.is_answered = True
         return written.inserted
+
+    def _write_with(self, rider: Rider, write: Write, deadline: Deadline) -> Written:
+        return self._write(write, deadline)
 
     def recall(self, ticket: object, deadline: Deadline) -> int:
         """An empty write under the same serial gets the first one's result, or keeps it from arriving later."""

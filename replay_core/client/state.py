@@ -6,10 +6,12 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from replay_core.client.backend import Backend
+from replay_core.client.backend import Backend, Rider
+from replay_core.client.handover import Handover
 from replay_core.client.inserting import TableRules
 from replay_core.client.variables import HeldVariables
 from replay_core.errors import ClosedError, InvalidInputError, warn
+from replay_core.protocol.calls import Blocked, SampleRequest, SampleResult, Update
 from replay_core.waiting import Deadline
 
 _process = os.getpid()
@@ -31,7 +33,7 @@ class Closable(Protocol):
 
 
 class Writer(Closable, Protocol):
-    def flush_before_read(self, deadline: Deadline) -> None:
+    def flush_before_read(self, deadline: Deadline, rider: Rider | None = None) -> None:
         """Send what has been written, unless a limiter holds it."""
 
 
@@ -77,6 +79,16 @@ class ClientState:
         for reference in tuple(self.writers.values()):
             if (writer := reference()) is not None:
                 writer.flush_before_read(deadline)
+
+    def flush_and_draw(
+        self, requests: Sequence[SampleRequest], updates: Sequence[Update], deadline: Deadline, handover: Handover
+    ) -> list[SampleResult] | Blocked:
+        """`flush_before_read` and the backend's `draw`, which rides with the last writer's items if it can."""
+        rider = Rider(requests, updates, handover)
+        writers = self.live_writers()
+        for writer in writers:
+            writer.flush_before_read(deadline, rider if writer is writers[-1] else None)
+        return rider.result or self.backend.draw(requests, updates, deadline, handover)
 
     def add_writer(self, writer: Writer) -> None:
         self.writers[id(writer)] = weakref.ref(writer, functools.partial(self.writers.pop, id(writer)))

@@ -65,6 +65,7 @@ class Epochs:
     """An epoch covers the items that are live when it starts. Each batch is read when it is handed over."""
 
     rows_kept = 0
+    flushes_writers = False
 
     def __init__(
         self, client: ClientState, mix: BatchMix, epochs: float, drop_last: bool, seed: int | None, start_step: int

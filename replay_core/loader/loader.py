@@ -104,7 +104,7 @@ class Loader:
 
     def _next(self, handover: Handover) -> Batch:
         deadline = self._begin(self._what, self._timeout)
-        if self._client.writers:
+        if self._client.writers and not self._source.flushes_writers:
             self._client.flush_before_read(deadline)
         if self._owes_priority_check:
             self._check_priorities_count(deadline)

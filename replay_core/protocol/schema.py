@@ -13,9 +13,11 @@ PROTOCOL = 1
 LEASES = "leases"
 STEPS = "steps"
 VARIABLES = "variables"
+RIDERS = "riders"
 CODECS = "codecs"
 # What this release's server lists in its greeting, and the options that a client refuses without each.
 FEATURES = {
+    RIDERS: "a draw that rides with a write",
     VARIABLES: "publish and latest",
     LEASES: "lease=, ack and nack",
     STEPS: "rc.Steps, view= and update",

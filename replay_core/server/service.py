@@ -210,9 +210,16 @@ class Connection:
         reply.first_key, reply.count = self._engine.write(write, self._held_blobs, request.lane, request.serial)
 
     def _on_draw(self, request: Any, reply: Any, payload: np.ndarray) -> Payload:
-        requests = codec.get_requests(request.draw.asks)
-        handover = request.draw.handover or _unnamed_handover(request.lane, request.serial)
-        result = self._engine.draw(requests, codec.get_updates(request.draw.updates), self._pack, handover)
+        message = request.draw
+        if message.write_lane:
+            write = codec.get_write(message.write, payload)
+            written = self._engine.write(write, self._held_blobs, message.write_lane, message.write_serial)
+            reply.first_key, reply.count = written
+            if write.packed is None or written.inserted < write.packed.count:
+                return ()
+        requests = codec.get_requests(message.asks)
+        handover = message.handover or _unnamed_handover(request.lane, request.serial)
+        result = self._engine.draw(requests, codec.get_updates(message.updates), self._pack, handover)
         if isinstance(result, Blocked):
             reply.blocked.table, reply.blocked.rows, reply.blocked.reason = result
             return ()

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from replay_core.client.backend import Rider
 from replay_core.client.state import ClientState
 from replay_core.errors import (
     ClosedError,
@@ -71,7 +72,7 @@ class Sender:
         admission: Admission = Admission.ASK,
         finish: Callable[[], None] = lambda: None,
         tally: Callable[[], str] | None = None,
-        send_here: Callable[[Deadline], bool] | None = None,
+        send_here: Callable[[Deadline, Rider | None], bool] | None = None,
     ) -> None:
         client.check_usable()
         self.client = client
@@ -168,7 +169,7 @@ class Sender:
             worker.wake()  # in case an interrupt cut an earlier wake-up short
         return worker.jobs.submitted
 
-    def flush_before_read(self, deadline: Deadline) -> None:
+    def flush_before_read(self, deadline: Deadline, rider: Rider | None = None) -> None:
         """Send what is staged, so that this client's next read sees it.
 
         Returns early if a rate limiter blocks the insert: the limiter may be waiting for that read.
@@ -178,7 +179,7 @@ class Sender:
         if reader == worker.ident or worker.closed or (worker.error and self._warn_of_error()):
             return
         self._reader = reader
-        if self._send_here is not None and not worker.jobs and self._try_here(self._send_here, deadline):
+        if self._send_here is not None and not worker.jobs and self._try_here(self._send_here, deadline, rider):
             return
         goal = self.lock.run(self._submit_all, False)
 
@@ -202,9 +203,9 @@ class Sender:
             warn(f"a writer of this client has failed, so this read may wait for items that never come: {error}")
         return error is not None
 
-    def _try_here(self, send: Callable[[Deadline], bool], deadline: Deadline) -> bool:
+    def _try_here(self, send: Callable[..., bool], deadline: Deadline, rider: Rider | None) -> bool:
         try:
-            return self.worker.turn.run(_give_way, send, deadline)
+            return self.worker.turn.run(_give_way, send, deadline, rider)
         except (UnavailableError, ClosedError, ReentrantCallError):  # the read would meet these too
             raise
         except (_TurnTaken, ReplayError, MemoryError):  # the thread waits these out, or keeps them for the writer

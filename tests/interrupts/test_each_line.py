@@ -186,6 +186,23 @@ def test_a_read_that_sends_the_pending_step_stores_it_once(serve_both, kind):
     at_each_line(trial, at_least=100)
 
 
+def test_a_draw_that_rides_with_the_pending_step_loses_and_doubles_nothing():
+    with rc.Server([rc.Table.queue("q", 100)]) as server, rc.connect(server.address) as client:
+        writer = client.env_writer({"q": rc.Transitions()}, autoreset="disabled", flush_interval=np.inf)
+        writer.reset(0)
+        times = itertools.count()
+
+        def trial(interrupt):
+            for call in (lambda work, *arguments: work(*arguments), interrupt.call):  # the first mends the connection
+                time = next(times)
+                writer.step(time, time + 1, 0.0, False, False)
+                batch = call(client.sample, "q", 1) or client.sample("q", 1, timeout=LONG)
+                assert batch.data["obs"].tolist() == [time]
+            assert client.info("q").num_inserted == time + 1
+
+        at_each_line(trial, at_least=100)
+
+
 def test_an_update_writes_all_its_fields_or_none(serve_both):
     client = serve_both(rc.Table("t", 4))
     keys = client.insert("t", {"x": np.zeros(2), "y": np.zeros(2)})

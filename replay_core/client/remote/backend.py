@@ -35,6 +35,8 @@ _IDLE_SESSIONS = 64
 class Remote(Backend):
     """Each concurrent call has a session of its own, so one that waits holds up no other."""
 
+    takes_riders = True
+
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.connect_timeout = endpoint.access.connect_timeout
@@ -198,9 +200,14 @@ class Flight:
         return result if call.then is None else call.then(result)
 
     def _fail(self, error: BaseException) -> None:
-        if self._draw is not None and isinstance(error, UnavailableError):
-            self._remote.handovers.note_unreachable(self._draw)
+        draw = self._draw
+        if draw is not None and isinstance(error, UnavailableError):
+            self._remote.handovers.note_unreachable(draw)
+            draw = None
         self.end()
+        if draw is not None and self._call.session is not None:  # a rider's caller goes on, and draws again
+            draw.undo()
+            draw.handover.withdraw(draw.undo)
 
     def end(self) -> None:
         self._exchange.abandon()

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from replay_core.client.backend import Rider
 from replay_core.client.handover import Handover
 from replay_core.client.remote.sessions import Session
 from replay_core.errors import InvalidInputError
@@ -26,7 +27,7 @@ from replay_core.protocol.calls import (
     Written,
 )
 from replay_core.protocol.framing import Payload
-from replay_core.protocol.schema import CODECS, LEASES, STEPS, VARIABLES, Request
+from replay_core.protocol.schema import CODECS, LEASES, RIDERS, STEPS, VARIABLES, Request
 from replay_core.spec.table import TableInfo
 from replay_core.storage.layout import TEXT
 from replay_core.storage.reading import read
@@ -60,6 +61,25 @@ def draw(requests: Sequence[SampleRequest], updates: Sequence[Update], handover:
         codec.put_updates(message.updates, updates)
     take = functools.partial(_drawn, requests)
     return Call(request, take, _feature_for(updates, requests), handover=handover)
+
+
+def write_and_draw(write: Write, rider: Rider, session: Session, note_written: Callable[[Written], None]) -> Call:
+    """Its result is the draw's, and empty if there was none since the table did not take all items."""
+
+    def take(reply: Any, payload: np.ndarray) -> list[SampleResult] | Blocked:
+        assert write.packed is not None
+        note_written(Written(reply.first_key, reply.count))
+        return _drawn(rider.requests, reply, payload) if reply.count == write.packed.count else []
+
+    call = draw(rider.requests, rider.updates, rider.handover)
+    message = call.request.draw
+    assert write.receipt is not None
+    message.write_lane, message.write_serial = write.receipt
+    call.payload = codec.put_write(message.write, write)
+    call.take = take
+    call.needs = RIDERS
+    call.session = session
+    return call
 
 
 def update(updates: Sequence[Update]) -> Call:

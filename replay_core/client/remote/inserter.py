@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from replay_core.client.backend import PendingItems
+from replay_core.client.backend import PendingItems, Rider
 from replay_core.client.inserter import DirectInserter
 from replay_core.client.pending import PendingBlobs
 from replay_core.client.remote import calls
@@ -12,6 +12,7 @@ from replay_core.client.remote.calls import Call
 from replay_core.client.remote.sessions import Session
 from replay_core.errors import ReplayError
 from replay_core.protocol.calls import Admission, Write, Written
+from replay_core.protocol.schema import RIDERS
 from replay_core.storage.packed import NO_INT32, ItemView
 from replay_core.storage.sent_blobs import SentBlobs
 from replay_core.storage.store import BlobStore
@@ -30,6 +31,9 @@ class RemoteInserter(DirectInserter):
 
     def call_of(self, write: Write) -> Call:
         return self._route.call_of(write)
+
+    def _write_with(self, rider: Rider, write: Write, deadline: Deadline) -> Written:
+        return self._route.write_with(rider, write, deadline)
 
     def offer_call(self, table: str, pending: PendingItems, priorities: np.ndarray, admission: Admission) -> Call:
         """One try of `offer`. After a `RowsLostError`, the next one sends everything anew."""
@@ -79,6 +83,14 @@ class _Route:
     def write(self, write: Write, deadline: Deadline) -> Written:
         written: Written = self._remote.run(self.call_of(write), deadline)
         return written
+
+    def write_with(self, rider: Rider, write: Write, deadline: Deadline) -> Written:
+        session = self._session
+        if session is None or session.link is None or RIDERS not in session.features:
+            return self.write(write, deadline)
+        written: list[Written] = []
+        rider.result = self._remote.run(calls.write_and_draw(write, rider, session, written.append), deadline) or None
+        return written[0]
 
     def release(self, held: np.ndarray) -> None:
         """Have the server drop the `held` blobs, so that the next writer or call can use the connection."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from replay_core.client.backend import Backend, PendingItems
+from replay_core.client.backend import Backend, PendingItems, Rider
 from replay_core.client.pending import PendingBlobs
 from replay_core.client.remote import calls
 from replay_core.client.sharded.pool import ShardPool, tag
@@ -143,7 +143,9 @@ class ShardedInserter:
         awaited = self._awaited_shard
         return any(status.room for shard, status in statuses.items() if awaited in (None, shard))
 
-    def offer_once(self, table: str, view: ItemView, ticket: object, deadline: Deadline) -> int:
+    def offer_once(
+        self, table: str, view: ItemView, ticket: object, deadline: Deadline, rider: Rider | None = None
+    ) -> int:
         raise NotImplementedError("a write to shards takes several messages")
 
     def recall(self, ticket: object, deadline: Deadline) -> int:

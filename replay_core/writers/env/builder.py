@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from replay_core.client.backend import Rider
 from replay_core.errors import OutOfMemoryError
 from replay_core.jit import record_address
 from replay_core.protocol.calls import NO_PRIORITIES
@@ -211,14 +212,16 @@ class Builder:
         """Build what can be built without a wait or an allocation. Returns whether that was the whole block."""
         return not self.state.unsent and step_items.build(self.state, block.staged) == step_items.ALL_TAKEN
 
-    def send_here(self, deadline: Deadline) -> bool:
+    def send_here(self, deadline: Deadline, rider: Rider | None) -> bool:
         """Offer each table its items once. Returns whether nothing is left; `send` takes care of what is."""
         for target in self._targets:
             outbox = target.outbox
             count = outbox.count
             if count:
                 view = ItemView(self._store.blobs, target.heads[:count], target.layouts)
-                inserted = self._worker.inserter.offer_once(target.table, view, (target.table, outbox.ticket), deadline)
+                own = rider if rider is not None and count == self.state.unsent else None  # only with the very last
+                ticket = target.table, outbox.ticket
+                inserted = self._worker.inserter.offer_once(target.table, view, ticket, deadline, own)
                 step_items.confirm(self.state, outbox, inserted)
         return not self.state.unsent
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from replay_core.client.backend import Rider
 from replay_core.client.state import ClientState, check_name
 from replay_core.errors import ClosedError, InvalidInputError, SignatureError
 from replay_core.protocol.calls import Admission
@@ -221,12 +222,12 @@ class StepLog:
                 is_exact = False
         return str(total) if is_exact else f"up to {total}"
 
-    def _send_here(self, deadline: Deadline) -> bool:
+    def _send_here(self, deadline: Deadline, rider: Rider | None) -> bool:
         """Build and send on the calling thread, which has the worker's turn. Returns whether nothing is left."""
         builder = self._builder
         if builder is None or not builder.can_work_here:
             return False
-        return self.sender.lock.run(self._build_here, builder) and builder.send_here(deadline)
+        return self.sender.lock.run(self._build_here, builder) and builder.send_here(deadline, rider)
 
     def _build_here(self, builder: Builder) -> bool:
         if self._block is None or self._finished or self.sender.worker.jobs:
