@@ -1,10 +1,10 @@
 """Behaviour cloning from a LeRobot dataset: from the last two observations, predict a chunk of actions.
 
-    pip install "replay-core[video,torch]"
-    python examples/lerobot_chunks.py ROOT [--chunk 50] [--shrink 4] [--split 0:100]
+    pip install "replay-core[video,compress,torch]"
+    python examples/lerobot_chunks.py ROOT [--chunk 50] [--shrink 4] [--split 0:100] [--disk-dir DIR]
 
-Each video frame is decoded once, at the load, and stored once however many windows hold it. The table is in memory, so
-for a large dataset shrink the images or take some of its episodes.
+Each video frame is read once, at the load, and stored once as a JPEG however many windows hold it. With --disk-dir the
+steps lie in files there, and only their indexes in memory, so the dataset may be larger than memory.
 """
 
 import argparse
@@ -64,6 +64,8 @@ def main():
     parser.add_argument("--chunk", type=int, default=50, help="actions to predict")
     parser.add_argument("--shrink", type=int, default=4, help="keep every n-th pixel")
     parser.add_argument("--split", help="a split's name, or a range of episodes")
+    parser.add_argument("--disk-dir", help="a folder on a fast disk, for the table's data")
+    parser.add_argument("--quality", type=int, default=90, help="of the JPEGs")
     parser.add_argument("--updates", type=int, default=1000)
     parser.add_argument("--batch-size", type=int, default=64)
     options = parser.parse_args()
@@ -71,8 +73,16 @@ def main():
 
     with rc.open_dataset(options.root, split=options.split) as dataset:
         print(dataset)
-        client = rc.local([rc.Table("demos", dataset.num_rows, seed=0)])
-        rc.load(client, "demos", dataset, item=rc.Steps(), transform=lambda steps: shrink_images(steps, options.shrink))
+        client = rc.local([rc.Table("demos", dataset.num_rows, seed=0)], disk_dir=options.disk_dir)
+        has_cameras = any(name.startswith("observation.image") for name in dataset.fields)
+        rc.load(
+            client,
+            "demos",
+            dataset,
+            item=rc.Steps(),
+            transform=lambda steps: shrink_images(steps, options.shrink),
+            compress={"obs/images": rc.Jpeg(options.quality)} if has_cameras else None,
+        )
     info = client.info("demos")
     print(f"{info.size:,} steps in {info.bytes / 1e6:.1f} MB")
 

@@ -10,10 +10,11 @@ def test_the_offline_to_online_example_learns():
     assert "loaded 2000 recorded steps" in done.stdout
 
 
-def test_the_lerobot_example_learns():
+def test_the_lerobot_example_learns(tmp_path):
     example = Path(__file__).parents[2] / "examples" / "lerobot_chunks.py"
     root = Path(__file__).parent / "recorded" / "lerobot-v3"
     command = [sys.executable, example, root, "--chunk", "3", "--updates", "60", "--batch-size", "8"]
+    command += ["--shrink", "1", "--disk-dir", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     first, last = (float(line.split()[-1]) for line in done.stdout.splitlines() if "loss" in line)

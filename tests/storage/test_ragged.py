@@ -266,3 +266,12 @@ def test_ragged_pads_cuts_slices_and_pickles():
     assert as_lists(pickle.loads(pickle.dumps(ragged))) == as_lists(ragged)
     long = rc.Ragged(np.ones(1000), np.array([0, 300, 1000]))
     assert long.padded().sum(1).tolist() == [300, 700]
+
+
+def test_a_leased_item_can_be_read_and_given_its_reward():
+    with rc.local([rc.Table.queue("t", 10, signature=TOKENS)]) as client:
+        keys = client.insert_items("t", [{"tokens": [1, 2], "id": 0}])
+        client.sample("t", 1, packed=True, lease=1000)
+        assert client.get_items("t", keys).data[0]["tokens"].tolist() == [1, 2]
+        assert client.update("t", keys, {"id": [5]}) == client.nack("t", keys) == 1
+        assert client.sample("t", 1).data["id"].tolist() == [5]
