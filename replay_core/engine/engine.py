@@ -20,7 +20,7 @@ from replay_core.engine.layouts import Layouts
 from replay_core.engine.leases import Handovers, Taken
 from replay_core.engine.memory import MemoryWatch
 from replay_core.engine.pieces import (
-    PIECE_ROWS,
+    MOST_ROWS_AT_ONCE,
     Deliver,
     LargeDraw,
     finish_reads,
@@ -61,7 +61,7 @@ from replay_core.sync import Mutex, Notifier, complete, ensure
 LARGE_IF_SERVED = 2**18
 _LARGE_IF_EMBEDDED = 2**22
 _LEAST_LARGE_WRITE = 2**16
-_LEAST_ROW_BYTES = _LARGE_IF_EMBEDDED // PIECE_ROWS  # choosing a row takes as long as copying these
+_LEAST_ROW_BYTES = _LARGE_IF_EMBEDDED // MOST_ROWS_AT_ONCE  # choosing a row takes as long as copying these
 _MAX_RECEIPTS = 2**14
 _KEY_CLOCK_START = 1_767_225_600  # 2026-01-01
 
@@ -156,6 +156,7 @@ class Engine:
     def _tidy(self) -> bool:
         for remains in self._remains:
             if not remains.release_some():
+                self.store.space.expect_nothing()
                 del self._remains[remains]
             self.store.tidy()
             return True
@@ -394,7 +395,7 @@ class Engine:
     def delete(self, name: str, keys: np.ndarray) -> int:
         deleted = sum(self.lock.run(self._delete, name, keys[rows]) for rows in slices(len(keys)))
         self.lock.run(self.tables[name].adapt_slots)
-        if len(keys) > PIECE_ROWS or self.store.pieces_owed():
+        if len(keys) > MOST_ROWS_AT_ONCE or self.store.pieces_owed():
             self.tidy()
         return deleted
 
@@ -414,7 +415,6 @@ class Engine:
         self.handovers.forget_table(table)
         had_many_layouts = len(table.layouts) > 1
         table.clear(self._remains)
-        self.store.space.expect_nothing()
         if had_many_layouts:
             self._review_layouts()
         self._wake(table)

@@ -15,6 +15,7 @@ from replay_core.storage.blobs import (
     has_room_for,
     release,
     release_all,
+    release_passing,
     retain,
 )
 from replay_core.storage.packed_kernels import OMITTED, find_blobs
@@ -124,7 +125,7 @@ def adopt_shared(
     # Only now may a name pass to a new blob, or an omitted blob could become another than the one that was checked.
     for index in range(len(names)):
         if lengths[index] != OMITTED:
-            release(store, held[names[index]])
+            release_passing(store, held[names[index]])
             held[names[index]] = ids[index + 1]
             retain(store, ids[index + 1])
     return True
@@ -132,7 +133,8 @@ def adopt_shared(
 
 @inlined
 def finish_write(store: StoreState, desk: Desk, receipt: Receipt, inserted: int) -> None:
-    release_all(store, desk.ids.part(1, desk.shared))
+    for blob_id in desk.ids.part(1, desk.shared):
+        release_passing(store, blob_id)
     receipt.first_key = desk.keys.next
     receipt.inserted = inserted
     desk.keys.next += inserted
@@ -167,7 +169,7 @@ def insert_items(
 def drop_held(store: StoreState, names: ReadOnly[Int32], held: Array[Int32]) -> None:
     for name in names:
         if 0 <= name < len(held):
-            release(store, held[name])
+            release_passing(store, held[name])
             held[name] = NO_BLOB
 
 

@@ -59,7 +59,7 @@ def write_large(
 
 def _is_worth_it(table: LiveTable, write: Write, packed: PackedItems) -> bool:
     """With the lock held. Bytes that lie in place but don't stay leave gaps, and fill none."""
-    if table.store.space.state.refills:
+    if table.store.state.refills:
         return False
     has_steps = any(layout.stream for layout in packed.layouts)
     if has_steps and len(packed.data) < _LEAST_MEAN_FOR_STEPS * len(packed.lengths):

@@ -17,8 +17,9 @@ if TYPE_CHECKING:
 
 Read = TypeVar("Read", bound="LargeRead")
 Deliver = Callable[[ItemView], Any]  # copies items out of the store: `read` or `pack`
-PIECE_ROWS = 2**15
-_PIECE_HEAD_BYTES = 2**23
+MOST_ROWS_AT_ONCE = 2**15  # a call with more goes in pieces
+PIECE_ROWS = 2**13
+_PIECE_HEAD_BYTES = 2**24  # of the views of steps
 
 
 def let_others_in() -> None:
@@ -28,6 +29,9 @@ def let_others_in() -> None:
 
 def slices(count: int) -> Iterator[slice]:
     """At least one, with a pause between two."""
+    if count <= MOST_ROWS_AT_ONCE:
+        yield slice(None)
+        return
     yield slice(PIECE_ROWS)
     for start in range(PIECE_ROWS, count, PIECE_ROWS):
         let_others_in()
@@ -36,7 +40,7 @@ def slices(count: int) -> Iterator[slice]:
 
 def has_many_keys(updates: Sequence[Update]) -> bool:
     for update in updates:  # `any` would slow every draw
-        if len(update.keys) > PIECE_ROWS:
+        if len(update.keys) > MOST_ROWS_AT_ONCE:
             return True
     return False
 
@@ -59,10 +63,10 @@ class LargeRead:
         self.table = table
         self.rows = rows
         self.rows_done = 0
-        self.piece_rows = PIECE_ROWS
+        self.piece_rows = PIECE_ROWS if rows > MOST_ROWS_AT_ONCE else MOST_ROWS_AT_ONCE
         if table.steps is not None:
             head_bytes = table.steps.views.get(view).state.head_bytes
-            self.piece_rows = min(max(_PIECE_HEAD_BYTES // max(head_bytes, 1), 1), PIECE_ROWS)
+            self.piece_rows = min(max(_PIECE_HEAD_BYTES // max(head_bytes, 1), 1), self.piece_rows)
         self._choose = choose
         self._pieces: list[SampleResult] = []
 

@@ -7,7 +7,16 @@ The one way to change a blob is `make_writable`.
 
 from replay_core.jit import Array, Bytes, Int32, ReadOnly, ReadOnlyBytes, Record, helper, inlined, kernel
 from replay_core.jit.memory import bytes_at, copy, fence, free, malloc
-from replay_core.storage.space_kernels import PAGE_BYTES, SpaceState, give_room_back, is_leaving, occupy, take_room
+from replay_core.storage.space_kernels import (
+    NOWHERE,
+    PAGE_BYTES,
+    SpaceState,
+    give_room_back,
+    is_leaving,
+    occupy,
+    place_of,
+    take_room,
+)
 
 NO_BLOB = 0
 LARGEST_SMALL_BLOB = 1024
@@ -30,6 +39,7 @@ class StoreState(Record):
     counts_reuse: bool
     space: SpaceState
     largest_in_pages: int  # bytes; a larger blob comes from malloc
+    refills: bool  # blobs leave out of order, so each leaves a hole
     live: int
     nbytes: int
     frozen: bool  # blobs are being read without the lock, so none may change or be freed
@@ -38,7 +48,6 @@ class StoreState(Record):
     last_deferred: int
     deferred_count: int
     freed_count: int
-    freed_bytes: int  # of all blobs that have left the pages
     unlisted_below: int  # free ids below this one are in no list, until `list_free_ids` comes to them
 
 
@@ -92,7 +101,7 @@ def _new_blob(store: StoreState, address: int, length: int) -> int:
     return blob_id
 
 
-@helper
+@inlined
 def allocate(store: StoreState, length: int) -> int:
     """A new blob with one use, or NO_BLOB if memory ran out. The caller has reserved room."""
     if length > store.largest_in_pages:
@@ -114,12 +123,17 @@ def add_blob(store: StoreState, data: ReadOnlyBytes) -> int:
 
 
 @helper
+def _claim_as_blob(store: StoreState, address: int, length: int) -> int:
+    occupy(store.space, address, length)
+    return _new_blob(store, address, length)
+
+
+@inlined
 def adopt_blob(store: StoreState, data: ReadOnlyBytes, is_in_place: bool) -> int:
     """`add_blob`. Bytes that are in place lie under a `Claim`, and become the blob where they are."""
-    if not is_in_place:
-        return add_blob(store, data)
-    occupy(store.space, data.address, len(data))
-    return _new_blob(store, data.address, len(data))
+    if is_in_place:
+        return _claim_as_blob(store, data.address, len(data))
+    return add_blob(store, data)
 
 
 @inlined
@@ -135,17 +149,27 @@ def release(store: StoreState, blob_id: int) -> None:
     blob = store.blobs[blob_id]
     blob.uses -= 1
     if blob.uses == 0:
-        _end_life(store, blob_id)
+        _end_life(store, blob_id, store.refills)
 
 
 @inlined
-def _free(store: StoreState, blob_id: int) -> None:
+def release_passing(store: StoreState, blob_id: int) -> None:
+    """`release`, by one who held the blob for a write. If no item took it, the next write brings another like it."""
+    if blob_id == NO_BLOB:
+        return
+    blob = store.blobs[blob_id]
+    blob.uses -= 1
+    if blob.uses == 0:
+        _end_life(store, blob_id, blob.length <= LARGEST_SMALL_BLOB)
+
+
+@inlined
+def _free(store: StoreState, blob_id: int, as_hole: bool) -> None:
     blob = store.blobs[blob_id]
     if blob.length > store.largest_in_pages:
         free(blob.address)
     else:
-        give_room_back(store.space, blob.address, blob.length)
-        store.freed_bytes += blob.length
+        give_room_back(store.space, blob.address, blob.length, as_hole)
     blob.address = 0
     blob.length = 0
     if blob_id >= store.unlisted_below:
@@ -154,11 +178,11 @@ def _free(store: StoreState, blob_id: int) -> None:
 
 
 @helper
-def _end_life(store: StoreState, blob_id: int) -> None:
+def _end_life(store: StoreState, blob_id: int, as_hole: bool) -> None:
     store.live -= 1
     store.nbytes -= store.blobs[blob_id].length
     if not store.frozen:
-        _free(store, blob_id)
+        _free(store, blob_id, as_hole)
         return
     if store.freed_count < store.deferred_count:
         link_to(store, store.last_deferred, blob_id)
@@ -197,7 +221,7 @@ def free_deferred(store: StoreState, count: int) -> None:
         blob_id = store.first_deferred
         store.first_deferred = _next_in_list(store, blob_id)
         store.freed_count += 1
-        _free(store, blob_id)
+        _free(store, blob_id, store.refills and place_of(store.space, store.blobs[blob_id].address) != NOWHERE)
 
 
 @kernel

@@ -8,7 +8,6 @@ from replay_core.errors import InvalidInputError
 from replay_core.storage import blobs as kernels
 from replay_core.storage.pages import give_back_if_zeros
 from replay_core.storage.space import Memory, Space
-from replay_core.storage.space_kernels import PAGE_BYTES
 from replay_core.storage.store import BlobStore
 
 if TYPE_CHECKING:
@@ -26,7 +25,8 @@ class ServiceStore(BlobStore):
     def __init__(self, expected: int, in_order: bool, disk_dir: Path | None) -> None:
         """If blobs leave about `in_order`, whole pages empty by themselves, and filling their gaps would stop that."""
         self.disk = None if disk_dir is None else _disk(disk_dir)
-        super().__init__(Space(self.disk or Memory(), refills=not in_order and self.disk is None), expected)
+        super().__init__(Space(self.disk or Memory()), expected)
+        self.state.refills = not in_order and self.disk is None
         self.state.counts_reuse = False
         self.state.largest_in_pages = 2**31
         self._pins: dict[object, int] = {}  # the `deferred_count` when each began
@@ -59,15 +59,15 @@ class ServiceStore(BlobStore):
 
     def pieces_owed(self) -> int:
         """How often to call `tidy`, so that it keeps pace with the bytes that are freed. Any thread may ask."""
-        vacated = self._space_state.vacated
-        if vacated < PAGE_BYTES:
+        overdue = self._space_state.vacated - self.tidy_at
+        if overdue < 0:
             return 0
-        return 1 + (vacated - PAGE_BYTES) // _VACATED_A_PIECE
+        return 1 + overdue // _VACATED_A_PIECE
 
     def tidy(self) -> bool:
         has_more = any([self.thaw(), self._return_ids(), super().tidy()])
-        if has_more or self._space_state.vacated:
-            self._space_state.vacated = PAGE_BYTES
+        if has_more:
+            self.tidy_at = self._space_state.vacated
         elif not self.state.frozen:
             self.space.unmap_if_unused()
         return has_more

@@ -8,7 +8,17 @@ import numpy as np
 
 from replay_core.errors import OutOfMemoryError
 from replay_core.storage.pages import give_back, private_pages
-from replay_core.storage.space_kernels import HOLE_LISTS, PAGE_BITS, PAGE_BYTES, Extent, Holes, SpaceState, move_run
+from replay_core.storage.space_kernels import (
+    HOLE_BYTES,
+    HOLE_LISTS,
+    PAGE_BITS,
+    PAGE_BYTES,
+    Extent,
+    Holes,
+    SpaceState,
+    move_run,
+    vacate_holes,
+)
 from replay_core.sync import complete
 
 _FIRST_EXTENT_PAGES = 8
@@ -75,10 +85,9 @@ class Space:
     Pages are numbered through all extents. One that is always full ends each extent, so that no run spans two.
     """
 
-    def __init__(self, medium: Medium, refills: bool) -> None:
+    def __init__(self, medium: Medium) -> None:
         self._medium = medium
-        self._holes = np.zeros(HOLE_LISTS, Holes.dtype)
-        self.state = SpaceState(refills=refills, holes=self._holes)
+        self.state = SpaceState(holes=np.zeros(HOLE_LISTS, Holes.dtype), hole_room=HOLE_BYTES)
         self._idle_allowed = 0
         self._unmap_all()
 
@@ -97,9 +106,19 @@ class Space:
         self._mappings = mappings
 
     @property
+    def nbytes(self) -> int:
+        """Of blobs, holes, claims and the run."""
+        return self.state.occupied - self.state.vacated
+
+    @property
+    def freed_bytes(self) -> int:
+        """Of all blobs that have left the pages."""
+        return self.state.vacated - self.state.unneeded
+
+    @property
     def gap_bytes(self) -> int:
         """The unused bytes of the pages that are in use."""
-        return self.state.used_pages * PAGE_BYTES - self.state.nbytes
+        return self.state.used_pages * PAGE_BYTES - self.nbytes
 
     def reserve(self, nbytes: int) -> None:
         """Make the run longer than `nbytes`."""
@@ -115,6 +134,9 @@ class Space:
         place = self._find_place(nbytes + 1, wanted)
         first = place >> PAGE_BITS
         end = _pages_for(place + nbytes + 1)
+        if self._medium.keeps_idle_pages:  # a longer run saves calls like this one
+            while end < first + wanted and self._filled[end] == 0 and self._backed[end] == self._backed[end - 1]:
+                end += 1
         mapping, offset = self._locate(first)
         if not self._backed[first:end].all():
             self._back(first, end)
@@ -172,6 +194,11 @@ class Space:
         extents = np.array([extent, *self._extents], Extent.dtype)
         complete(self._switch, [mapping, *self._mappings], extents, filled, leaving, backed)
 
+    @property
+    def turnover_bytes(self) -> int:
+        """So many may be freed without a look for idle pages, since the next run is likely to take them."""
+        return max(self._idle_allowed // 2, 1) * PAGE_BYTES
+
     def release_idle(self) -> bool:
         """Give back some idle pages, but for those that the next runs may want. Returns whether more are left."""
         excess = int(np.count_nonzero(self._backed)) - self.state.used_pages - self._idle_allowed
@@ -190,20 +217,21 @@ class Space:
     def expect_nothing(self) -> None:
         """Keep no room for blobs to come."""
         move_run(self.state, self.state.cursor, self.state.cursor)
+        vacate_holes(self.state, HOLE_BYTES)
         self._idle_allowed = 0
 
     def unmap_if_unused(self) -> None:
-        if self.state.nbytes == 0 and not self._backed.any():
+        if self.nbytes == 0 and not self._backed.any():
             complete(self._unmap_all)
 
     def mark_sparsest(self, most_bytes: int) -> None:
         """Mark as leaving the pages with the fewest bytes in use, as many as hold `most_bytes` together."""
+        vacate_holes(self.state, 0)  # or new blobs would come into those pages
         is_sparse = (self._filled > 0) & (self._filled < _SPARSE_BYTES)
         if (cursor := self._place_of(self.state.cursor)) is not None:  # the run may go on from there
             is_sparse[cursor >> PAGE_BITS] = False
         pages = np.flatnonzero(is_sparse)
         pages = pages[np.argsort(self._filled[pages], kind="stable")]
-        self._holes[:] = 0
         self._leaving[pages[np.cumsum(self._filled[pages], dtype=np.int64) <= most_bytes]] = True
 
     def has_leaving(self) -> bool:
@@ -211,6 +239,7 @@ class Space:
 
     def unmark(self) -> None:
         self._leaving[:] = False
+        vacate_holes(self.state, HOLE_BYTES)
 
 
 def _pages_for(nbytes: int) -> int:

@@ -2,16 +2,20 @@
 
 New blobs are cut from the *run*, a row of free pages, so one may span several. A page is free again once all its blobs
 have gone. The whole run counts as in use, so that cutting a blob from it counts nothing.
+
+Where blobs leave out of order, or soon after they came, their places are kept as *holes* for the next blobs of the same
+lengths. Holes count as in use too.
 """
 
 import numpy as np
 
 from replay_core.jit import Array, Int32, ReadOnly, Record, helper, inlined, kernel
-from replay_core.jit.memory import bytes_at, fill_zeros
+from replay_core.jit.memory import bytes_at
 
 PAGE_BITS = 21
 PAGE_BYTES = 2**PAGE_BITS
 HOLE_LISTS = 1024
+HOLE_BYTES = 2 * PAGE_BYTES
 NOWHERE = -1
 _LINK_BYTES = 8
 
@@ -25,7 +29,7 @@ class Extent(Record):
 
 
 class Holes(Record):
-    """A list of gaps that blobs of one length have left. Each gap holds the address of the next."""
+    """A list of the holes of one length. Each holds the address of the next."""
 
     length: int
     first: int
@@ -35,13 +39,14 @@ class SpaceState(Record):
     extents: ReadOnly[Extent]  # newest first
     filled: Array[Int32]  # by page: its bytes in use
     leaving: Array[bool]  # by page: whether its blobs are being moved out
-    nbytes: int  # the sum of `filled`
     used_pages: int
+    occupied: int  # bytes, ever; less `vacated`, it is the sum of `filled`
+    vacated: int
+    unneeded: int  # the part of `vacated` that was no blob's
     cursor: int  # the addresses at which what is left of the run starts and ends
     limit: int
-    vacated: int  # bytes, since the store was last tidy
-    refills: bool  # a gap is given to the next blob of its length
     holes: Array[Holes]
+    hole_room: int  # while it is positive, more bytes may become holes
 
 
 @inlined
@@ -62,7 +67,7 @@ def _bytes_in_page(place: int, length: int) -> int:
 def occupy(space: SpaceState, address: int, length: int) -> None:
     """Count bytes of the pages as in use."""
     place = place_of(space, address)
-    space.nbytes += length
+    space.occupied += length
     while length:
         part = _bytes_in_page(place, length)
         if space.filled[place >> PAGE_BITS] == 0:
@@ -73,25 +78,22 @@ def occupy(space: SpaceState, address: int, length: int) -> None:
 
 
 @inlined
-def _vacate(space: SpaceState, place: int, length: int) -> bool:
-    """Undo `occupy`. Returns whether all the pages concerned are to stay in use."""
-    space.nbytes -= length
+def _vacate(space: SpaceState, address: int, length: int) -> None:
+    """Undo `occupy`. For an address outside the pages it does nothing."""
+    place = place_of(space, address)
+    if place == NOWHERE:
+        return
     space.vacated += length
-    is_staying = True
     while length:
         page = place >> PAGE_BITS
         part = _bytes_in_page(place, length)
-        space.filled[page] -= part
-        if space.filled[page] == 0:
+        left = space.filled[page] - part
+        space.filled[page] = left
+        if left == 0:
             space.used_pages -= 1
             space.leaving[page] = False
-            fill_zeros(space.holes.cast(np.uint8))  # any list may lead through this page
-            is_staying = False
-        elif space.leaving[page]:
-            is_staying = False
         place += part
         length -= part
-    return is_staying
 
 
 @inlined
@@ -107,13 +109,12 @@ def _link_in(address: int) -> Array[int]:
 @inlined
 def take_room(space: SpaceState, length: int) -> int:
     """The address for a new blob, or 0 if the run is too short."""
-    if space.refills:
-        holes = _holes_for(space, length)
-        address = holes.first
-        if address and holes.length == length:
-            holes.first = _link_in(address)[0]
-            occupy(space, address, length)
-            return address
+    holes = _holes_for(space, length)
+    address = holes.first
+    if address and holes.length == length:
+        holes.first = _link_in(address)[0]
+        space.hole_room += length
+        return address
     address = space.cursor
     if address + length > space.limit:
         return 0
@@ -122,15 +123,26 @@ def take_room(space: SpaceState, length: int) -> int:
 
 
 @inlined
-def give_room_back(space: SpaceState, address: int, length: int) -> None:
-    place = place_of(space, address)
-    if place != NOWHERE and _vacate(space, place, length) and space.refills and length >= _LINK_BYTES:
+def give_room_back(space: SpaceState, address: int, length: int, as_hole: bool) -> None:
+    if as_hole and space.hole_room > 0 and length >= _LINK_BYTES:
         holes = _holes_for(space, length)
-        if holes.length != length:
+        if holes.length == length or holes.first == 0:
+            _link_in(address)[0] = holes.first
+            holes.first = address
             holes.length = length
-            holes.first = 0
-        _link_in(address)[0] = holes.first
-        holes.first = address
+            space.hole_room -= length
+            return
+    _vacate(space, address, length)
+
+
+@kernel
+def vacate_holes(space: SpaceState, hole_room: int) -> None:
+    for holes in space.holes:
+        while holes.first:
+            address = holes.first
+            holes.first = _link_in(address)[0]
+            _vacate(space, address, holes.length)
+    space.hole_room = hole_room
 
 
 @inlined
@@ -158,7 +170,8 @@ def claim_room(space: SpaceState, claim: Claim, length: int) -> None:
 
 @helper
 def _give_up(space: SpaceState, address: int, length: int) -> None:
-    _vacate(space, place_of(space, address), length)
+    _vacate(space, address, length)
+    space.unneeded += length
 
 
 @kernel

@@ -29,16 +29,19 @@ class BlobStore:
     def __init__(self, space: Space | None = None, expected: int = 0) -> None:
         """Once it is in use, `blobs` grows straight to the `expected` number. Ids cost nothing until they are used."""
         self._expected = min(expected, 2**25)
-        self.space = space or Space(Memory(), refills=True)
-        self.state = StoreState(high=1, counts_reuse=True, space=self.space.state, largest_in_pages=LARGEST_SMALL_BLOB)
+        self.space = space or Space(Memory())
+        self.state = StoreState(
+            high=1, counts_reuse=True, refills=True, space=self.space.state, largest_in_pages=LARGEST_SMALL_BLOB
+        )
         self._switch_arrays(np.zeros(_FIRST_CAPACITY, Blob.dtype), np.zeros(_FIRST_CAPACITY, np.int32))
+        self.tidy_at = PAGE_BYTES  # the count of vacated bytes from which `tidy` may have work
         self._sweep: _Sweep | None = None
         self._stubborn_gaps = 0  # bytes that the last sweep could not close
         weakref.finalize(self, kernels.free_large_blobs, self.state).atexit = False
 
     def reserve(self, count: int, nbytes: int) -> None:
         """Make sure that kernels can allocate `count` blobs of `nbytes` in all. Unused room is never touched."""
-        if self.space.state.vacated >= PAGE_BYTES:
+        if self.space.state.vacated >= self.tidy_at:
             while self.tidy():
                 pass
         self.reserve_ids(count)
@@ -82,11 +85,11 @@ class BlobStore:
     def tidy(self) -> bool:
         """Do a short piece of the work that gives unused memory back. Returns whether more is left."""
         is_compacting = self._compact()
-        if self.space.release_idle() or is_compacting:
-            return True
-        if self._sweep is None:
-            self.space.state.vacated = 0
-        return False
+        has_more = self.space.release_idle() or is_compacting
+        self.tidy_at = self.space.state.vacated
+        if not has_more and self._sweep is None:
+            self.tidy_at += self.space.turnover_bytes
+        return has_more
 
     def _compact(self) -> bool:
         """Empty the sparsest pages, once gaps pass a quarter of the data. A sweep through the ids finds their blobs."""
@@ -95,14 +98,14 @@ class BlobStore:
         if sweep is None:
             if not self._has_many_gaps():
                 return False
-            sweep = self._sweep = _Sweep(self.space.gap_bytes, state.freed_bytes)
-            self.space.mark_sparsest(max(self.space.state.nbytes // 8, PAGE_BYTES))
+            sweep = self._sweep = _Sweep(self.space.gap_bytes, self.space.freed_bytes)
+            self.space.mark_sparsest(max(self.space.nbytes // 8, PAGE_BYTES))
         if sweep.next_id < state.high and self.space.has_leaving():
             self._sweep_on(sweep)
             return True
         if state.freed_count < sweep.deferred_count:  # a reader still has the old bytes of blobs that have moved
             return False
-        freed_by_others = state.freed_bytes - sweep.freed_before - sweep.moved  # all of which may be new gaps
+        freed_by_others = self.space.freed_bytes - sweep.freed_before - sweep.moved  # all of which may be new gaps
         has_helped = self.space.gap_bytes - freed_by_others < sweep.gaps_before - PAGE_BYTES // 8
         self._stubborn_gaps = 0 if has_helped else self.space.gap_bytes
         self.space.unmark()
@@ -124,7 +127,7 @@ class BlobStore:
 
     def _has_many_gaps(self) -> bool:
         gaps = self.space.gap_bytes
-        nbytes = self.space.state.nbytes
+        nbytes = self.space.nbytes
         self._stubborn_gaps = min(self._stubborn_gaps, gaps)
         return gaps > _GAPS_ALLOWED + max(nbytes // 4, self._stubborn_gaps + nbytes // 16)
 

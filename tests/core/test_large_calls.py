@@ -5,7 +5,7 @@ import pytest
 
 import replay_core as rc
 from replay_core.engine import pieces
-from replay_core.engine.pieces import PIECE_ROWS
+from replay_core.engine.pieces import MOST_ROWS_AT_ONCE, PIECE_ROWS
 from replay_core.protocol.calls import SampleRequest
 from replay_core.spec.views import describe_view
 from replay_core.storage.reading import read
@@ -13,7 +13,7 @@ from tests.core.support import LONG, contents, in_thread, numbers
 from tests.interrupts.tracing import at_each_line
 from tests.steps.support import Counting
 
-MANY = 2 * PIECE_ROWS + 5
+MANY = MOST_ROWS_AT_ONCE + 5
 
 
 def wide(start, stop, width=2**13):
@@ -132,8 +132,13 @@ def test_a_huge_draw_counts_all_its_rows_at_once_and_joins_pieces_of_other_layou
 
         monkeypatch.setattr(pieces, "let_others_in", replace_item)
         items = client.sample_items("t", MANY).data
-        assert [items[row].tolist() for row in (0, PIECE_ROWS - 1, PIECE_ROWS, -1)] == [[1], [1], [2, 2], [3, 3, 3]]
-        assert counts == [MANY, MANY]
+        assert [items[row].tolist() for row in (0, PIECE_ROWS - 1, PIECE_ROWS, 2 * PIECE_ROWS)] == [
+            [1],
+            [1],
+            [2, 2],
+            [3, 3, 3],
+        ]
+        assert counts == [MANY] * (MANY // PIECE_ROWS)
 
 
 @pytest.mark.parametrize("kind", [rc.Sequences(2, stride=1), rc.Steps()], ids=["sequences", "steps"])
@@ -166,6 +171,6 @@ def test_ctrl_c_in_a_large_call_or_a_clear_leaves_no_pin_and_no_claim():
             assert contents(client) in ([], [0, 1, 2], [2])
             assert all((batch.data["wide"] == batch.data["x"][:, None]).all() for batch in client.scan("t"))
             client.clear("t")
-            assert (engine.store.state.frozen, engine.store.state.live, engine.store.space.state.nbytes) == (0, 0, 0)
+            assert (engine.store.state.frozen, engine.store.state.live, engine.store.space.nbytes) == (0, 0, 0)
 
         at_each_line(trial, at_least=400)

@@ -69,7 +69,7 @@ def test_blobs_of_any_size_survive_compaction_and_a_pinned_reader_sees_its_own(p
     twin.keep(0.0)
     store.space.expect_nothing()
     twin.tidy()
-    assert (store.space.state.nbytes, len(store.space.state.extents)) == (0, 0)
+    assert (store.space.nbytes, len(store.space.state.extents)) == (0, 0)
 
 
 def test_a_writers_store_is_not_held_by_a_few_blobs_that_stay():

@@ -73,7 +73,7 @@ class Slots:
         capacity = max(4 * needed, _FIRST_CAPACITY)
         if (config.max_bytes or config.max_times_sampled) and needed < _LEAP_FROM_IF_HELD_BACK:
             capacity = max(2 * needed, _FIRST_CAPACITY)
-        elif needed >= _LEAP_FROM:
+        elif capacity >= _LEAP_FROM:
             capacity = max(capacity, _SECOND_CAPACITY)
         if 2 * capacity >= full:
             return full
