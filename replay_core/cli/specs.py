@@ -1,4 +1,4 @@
-"""Selectors, limiters and item kinds as text, such as `prioritized(0.6)`. It is parsed, and never run."""
+"""Selectors, limiters, item kinds and codecs as text, such as `prioritized(0.6)`. It is parsed, and never run."""
 
 import ast
 import difflib
@@ -25,6 +25,7 @@ LIMITERS: Choices = {
     "rate_limiter": rc.RateLimiter,
 }
 ITEMS: Choices = {"steps": rc.Steps, "transitions": rc.Transitions, "sequences": rc.Sequences, "episodes": rc.Episodes}
+CODECS: Choices = {"jpeg": rc.Jpeg, "zstd": rc.Zstd}
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 

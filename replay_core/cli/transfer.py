@@ -38,6 +38,7 @@ def add_commands(add: AddCommand) -> None:
         help="steps, 'transitions(n_step=3)', 'sequences(64)' or episodes (default: rows as they are)",
     )
     flag("--priorities", metavar="NUMBER|COLUMN", help="default: an export's own, or else the largest in the table")
+    flag("--compress", action="append", metavar="PATH=CODEC", help="'jpeg(90)' or zstd for a field; may be repeated")
     flag("--evict", action="store_true", help="push older items out if the table lacks room")
     flag("--quiet", action="store_true", help="show neither progress nor how the data was read")
     parser.set_defaults(run=_load)
@@ -111,6 +112,13 @@ def _inspect(arguments: argparse.Namespace) -> None:
         print(in_flags(dataset.describe()))
 
 
+def _codec(pair: str) -> tuple[str, Any]:
+    path, equals, codec = pair.partition("=")
+    if not equals:
+        raise rc.InvalidInputError(f"--compress takes PATH=CODEC, as in obs/camera=jpeg, got {pair!r}")
+    return path, specs.build("codec", codec, specs.CODECS)
+
+
 def _load(arguments: argparse.Namespace) -> None:
     item = None if arguments.item is None else specs.build("item", arguments.item, specs.ITEMS)
     with open_service(arguments) as client, _dataset_of(arguments, rc.Dataset) as dataset:
@@ -120,6 +128,7 @@ def _load(arguments: argparse.Namespace) -> None:
             dataset,
             item=item,
             priorities=_priorities(arguments.priorities),
+            compress=dict(map(_codec, arguments.compress or ())),
             evict=arguments.evict,
             progress=False if arguments.quiet else None,
             timeout=arguments.timeout,

@@ -48,7 +48,8 @@ def declared_by(client: ClientState, tables: Sequence[str], view: View | None, d
     """The signatures that say which fields of a packed batch are `Ragged`. A view has a signature of its own."""
     if view is not None:
         return []
-    return [signature for table in tables if (signature := client.rules(table, deadline).signature)]
+    signatures = [client.rules(table, deadline).signature for table in tables]
+    return [signature for signature in signatures if signature and signature.ragged]
 
 
 def stack(

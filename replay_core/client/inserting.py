@@ -23,8 +23,8 @@ from replay_core.spec.signature import Field, Signature
 from replay_core.spec.table import TableInfo
 from replay_core.spec.tree import Node, describe, flatten, flatten_as, path_name
 from replay_core.storage import coding
-from replay_core.storage.columns import Rows, packed, with_shape
-from replay_core.storage.flat import flat_layout
+from replay_core.storage.columns import Rows, lengths_of, packed
+from replay_core.storage.flat import flat_layout, takes_any_length
 from replay_core.storage.layout import ARRAY, JPEG, Layout, entry_bytes_of
 
 Piece = tuple[PendingColumns, np.ndarray]  # items and their priorities
@@ -98,6 +98,7 @@ class TableRules:
         return self._with_priorities(runs, priorities)
 
     def _with_priorities(self, runs: list[PendingColumns], priorities: Any) -> list[Piece]:
+        self._check_whole(runs)
         if len(runs) == 1:
             return [(runs[0], self.check_priorities(priorities, len(runs[0])))]
         ends = list(itertools.accumulate(map(len, runs), initial=0))
@@ -143,13 +144,16 @@ class TableRules:
                 )
         runs = []
         for layout, rows in self._lay_out(signature, columns, own_codecs):
-            stored = [_stored(layout, index, column, rows) for index, column in enumerate(columns)]
-            for index, codec in enumerate(own_codecs):
-                if codec is not None and layout.places[index].codec >= JPEG:
+            stored = []
+            for index, (column, codec) in enumerate(itertools.zip_longest(columns, own_codecs)):
+                if rows is not _ALL:
+                    column = column[rows]
+                if codec is None or layout.places[index].codec < JPEG:
+                    stored.append(_stored(layout, index, column))
+                else:
                     own = files.get(index)
-                    stored[index] = np.stack(own[rows]) if own else _coded(codec, stored[index], layout.cells[index])
+                    stored.append(_coded(layout, index, column, codec, own and own[rows]))
             runs.append(PendingColumns(layout, stored))
-        self._check_whole(runs)
         return runs
 
     def _check_whole(self, runs: list[PendingColumns]) -> None:
@@ -161,13 +165,13 @@ class TableRules:
     def _lay_out(
         self, signature: Signature, columns: list[Any], codecs: tuple[Codec | None, ...]
     ) -> list[tuple[Layout, slice]]:
-        """One layout serves all lengths, but for coded frames, for text's later axes, and on an older service."""
+        """One layout serves all lengths, but for later axes of text and of coded stacks, and on an older service."""
         has_arrays = not signature.ragged or self.backend.stores_arrays()
         in_layout = []
         if signature.ragged:
             for index, (field, codec) in enumerate(itertools.zip_longest(signature.fields, codecs)):
-                is_data = None not in field.shape[1:] if arrays.is_text(field.dtype) else has_arrays and not codec
-                if None in field.shape and not is_data:
+                is_known = has_arrays or arrays.is_text(field.dtype)
+                if None in field.shape and not (is_known and takes_any_length(field, codec, signature.names[index])):
                     in_layout.append(index)
         node = signature.node
         if not in_layout:
@@ -208,22 +212,31 @@ def _can_lie_on_a_track(field: Field) -> bool:
     return None not in field.shape[1:] and 0 not in field.shape
 
 
-def _stored(layout: Layout, index: int, column: Any, rows: slice) -> Any:
-    """Rows of a checked column as `pack_columns` takes them, but for coding."""
-    if rows is not _ALL:
-        column = column[rows]
+def _stored(layout: Layout, index: int, column: Any) -> Any:
+    """A checked column as `pack_columns` takes it."""
     field = layout.signature.fields[index]
     if None not in field.shape:
         return column if isinstance(column, np.ndarray) else packed(list(column), field.shape, field.dtype)
     if layout.places[index].codec == ARRAY and not entry_bytes_of(field):
-        return np.array([with_shape(row, field.shape) for row in column], object)
+        return np.array([lengths_of(row, field.shape) + row.tobytes() for row in column], object)
     if isinstance(column, np.ndarray):
         count, length, *entry = column.shape
         return Ragged(column.reshape(count * length, *entry), offsets_of(np.full(count, length)))
     return column
 
 
-def _coded(codec: Codec, column: np.ndarray, frame: Field) -> np.ndarray:
-    lead = column.shape[: column.ndim - len(frame.shape)]
-    frames = column.astype(frame.dtype, copy=False).reshape(-1, *column.shape[len(lead) :])
-    return np.array(coding.encode(codec, frames), object).reshape(lead)
+def _coded(layout: Layout, index: int, column: Any, codec: Codec, files: list[np.ndarray] | None) -> Any:
+    """`_stored`, with each frame as its blob. `files` are each row's, if they came coded."""
+    frame = layout.cells[index]
+    if None in frame.shape:
+        rows = list(column)
+        blobs = [each.item() for each in files] if files else coding.encode(codec, rows)
+        return np.array([lengths_of(row, frame.shape) + blob for row, blob in zip(rows, blobs)], object)
+    if files:
+        return packed(files, layout.gathered[index].shape, arrays.BYTES)
+    column = _stored(layout, index, column)
+    values = column.values if isinstance(column, Ragged) else column
+    lead = values.shape[: values.ndim - len(frame.shape)]
+    frames = values.astype(frame.dtype, copy=False).reshape(-1, *frame.shape)
+    coded = np.array(coding.encode(codec, frames), object).reshape(lead)
+    return Ragged(coded, column.offsets) if isinstance(column, Ragged) else coded

@@ -67,7 +67,7 @@ class PendingColumns:
                 continue
             if not isinstance(column, Ragged):
                 sizes += _blob_sizes(column)
-            elif place.codec == TEXT:
+            elif column.dtype.hasobject:
                 sizes += np.diff(offsets_of(_blob_sizes(column.values))[column.offsets])
             elif place.codec == ARRAY:
                 sizes += column.lengths * place.size + 4

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from replay_core.errors import ReplayError, SignatureError
+from replay_core.errors import InvalidInputError, ReplayError, SignatureError
 from replay_core.spec import arrays
 from replay_core.spec.compression import Codec, Jpeg, Zstd, library_of
 from replay_core.spec.signature import Field
@@ -73,7 +73,7 @@ def number_of(codec: Codec) -> int:
 
 def frame_axes(codec: Codec, field: Field, name: str) -> int:
     """How many of a field's last axes make one frame. Refuses a field that the codec cannot take."""
-    shape: Any = field.shape
+    shape = [_FEWEST_COLUMNS if length is None else length for length in field.shape]
     if isinstance(codec, Zstd):
         if arrays.is_text(field.dtype):
             raise SignatureError(f"rc.Zstd takes numbers, but {describe(name)} is {field}")
@@ -89,12 +89,14 @@ def frame_axes(codec: Codec, field: Field, name: str) -> int:
 
 
 def encode(codec: Codec, frames: Sequence[np.ndarray] | np.ndarray) -> list[bytes]:
-    """For frames of one shape and dtype."""
+    """An empty frame gives an empty blob."""
     library = library_of(type(codec))
     blobs = [b""] * len(frames)
 
     def encode_one(index: int) -> None:
         frame = np.ascontiguousarray(frames[index])
+        if not frame.size:
+            return
         if isinstance(codec, Zstd):
             blobs[index] = _encode_zstd(library, frame, codec.level)
         elif frame.shape[2:] == (3,):
@@ -191,16 +193,33 @@ def decode_into(out: np.ndarray, codec: int, blobs: Sequence[Any], places: np.nd
         for row in others:
             frames[row] = frames[first]
 
+    _decode_all(decode_one, len(blobs), frames.shape[1], name)
+
+
+def decode_each(outs: Sequence[np.ndarray], codec: int, blobs: Sequence[Any], name: str) -> None:
+    """Fill arrays of any shapes, each from its own blob."""
+
+    def decode_one(index: int) -> None:
+        if outs[index].size:
+            decoder(codec, outs[index].shape)(blobs[index], arrays.as_bytes(outs[index]))
+
+    _decode_all(decode_one, len(outs), sum(out.nbytes for out in outs) // max(len(outs), 1), name)
+
+
+def _decode_all(decode_one: Callable[[int], None], count: int, bytes_each: int, name: str) -> None:
     try:
-        for_each(decode_one, len(blobs), frames.shape[1])
+        for_each(decode_one, count, bytes_each)
+    except InvalidInputError:  # the library is missing
+        raise
     except ValueError as error:
         raise ReplayError(f"{describe(name)} holds a frame that cannot be decoded: {error}") from None
 
 
 def shape_of_jpeg(blob: Any, like: Sequence[int | None] | None, name: str) -> tuple[int, ...]:
     """The shape of the image in a JPEG file. A signature's shape for it, `like`, says which channels to give it."""
+    library = library_of(Jpeg)
     try:
-        height, width, colors, _ = library_of(Jpeg).decode_jpeg_header(blob)
+        height, width, colors, _ = library.decode_jpeg_header(blob)
     except (ValueError, TypeError, LookupError) as error:
         raise SignatureError(f"{describe(name)} holds a value that is no JPEG file: {error}") from None
     if like is not None and len(like) == 3 and like[2] in (1, 3):

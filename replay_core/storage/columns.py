@@ -13,7 +13,7 @@ import numpy as np
 
 from replay_core.errors import InvalidInputError, ReplayError
 from replay_core.limits import MAX_BATCH_BYTES
-from replay_core.spec.arrays import STR, as_bytes, is_text
+from replay_core.spec.arrays import STR, is_text
 from replay_core.spec.ragged import Ragged, offsets_of, pad
 from replay_core.spec.signature import Field
 from replay_core.spec.tree import describe
@@ -22,6 +22,7 @@ from replay_core.storage.blobs import join_blobs, measure_blobs
 from replay_core.storage.buffers import allocate
 from replay_core.storage.store import join
 
+_LENGTH_BYTES = 4
 Shape = tuple[int | None, ...]
 
 
@@ -47,9 +48,20 @@ class Coded:
     @property
     def nbytes(self) -> int:
         shape: Any = self.frame.shape
+        if None in shape:
+            return sum(map(math.prod, self._shapes_of_rows())) * self.frame.dtype.itemsize
         return self.places.size * math.prod(shape) * self.frame.dtype.itemsize
 
-    def decode(self) -> np.ndarray | Ragged:
+    def _shapes_of_rows(self) -> list[list[int]]:
+        return [_shape_in(self.blobs[place], self.frame.shape) for place in self.places.tolist()]
+
+    def decode(self) -> np.ndarray | Ragged | Rows:
+        if None in self.frame.shape:
+            check_batch_bytes(self.nbytes)
+            rows = Rows(np.empty(shape, self.frame.dtype) for shape in self._shapes_of_rows())
+            start = _LENGTH_BYTES * self.frame.shape.count(None)
+            coding.decode_each(rows, self.codec, [self.blobs[place][start:] for place in self.places], self.name)
+            return rows
         frames = new_array((self.places.size, *self.frame.shape), self.frame.dtype)
         coding.decode_into(frames, self.codec, self.blobs, self.places.reshape(-1), self.name)
         frames = frames.reshape(self.places.shape + frames.shape[1:])
@@ -110,22 +122,30 @@ def read_arrays(blobs: np.ndarray, ids: np.ndarray, cell: Field, entry_bytes: in
     return Ragged(np.ndarray(shape, cell.dtype, data), offsets_of(lengths // entry_bytes))
 
 
-def with_shape(array: np.ndarray, shape: Shape) -> bytes:
-    """The blob that `read_shaped_arrays` reads."""
-    lengths = [length for length, wanted in zip(array.shape, shape) if wanted is None]
-    return b"".join([np.array(lengths, np.int32).data, as_bytes(array).data])
+def lengths_of(array: np.ndarray, shape: Shape) -> bytes:
+    """What the array's blob starts with, if its size does not tell its shape."""
+    return np.array([length for length, wanted in zip(array.shape, shape) if wanted is None], np.int32).tobytes()
+
+
+def _shape_in(blob: Any, shape: Shape) -> list[int]:
+    """The inverse of `lengths_of`. An empty blob is an empty array."""
+    starts = itertools.count(0, _LENGTH_BYTES)
+    return [_read_length(blob, next(starts)) if length is None else length for length in shape]
+
+
+def _read_length(blob: Any, start: int) -> int:
+    return int.from_bytes(blob[start : start + _LENGTH_BYTES], "little")
 
 
 def read_shaped_arrays(blobs: np.ndarray, ids: np.ndarray, field: Field, name: str) -> Rows:
     """Of blobs that start with the int32 lengths of the axes that vary."""
     sizes, data = _join_arrays(blobs, ids)
-    header = 4 * field.shape.count(None)
+    header = _LENGTH_BYTES * field.shape.count(None)
     ends = np.cumsum(sizes).tolist()
     rows = Rows()
     try:
         for start, end in zip([0, *ends], ends):
-            lengths = iter(data[start : start + header].view(np.uint32).tolist())
-            shape = [next(lengths, 0) if length is None else length for length in field.shape]
+            shape = _shape_in(data.data[start:end], field.shape)
             rows.append(data[start + header : end].copy().view(field.dtype).reshape(shape))
     except ValueError as error:
         raise ReplayError(f"{describe(name)} holds a malformed array: {error}") from None

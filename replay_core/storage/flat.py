@@ -30,7 +30,7 @@ def flat_layout(signature: Signature, codecs: Sequence[Codec | None] = (), has_a
         axes = 0 if codec is None else coding.frame_axes(codec, field, name)
         if codec is not None and nbytes_of(field):
             frame = Field(field.shape[len(field.shape) - axes :], field.dtype)
-            builder.add_track(field, coding.number_of(codec), axes, nbytes_of(frame))
+            builder.add_track(field, coding.number_of(codec), axes, 1 if None in frame.shape else nbytes_of(frame))
         elif arrays.is_text(field.dtype):
             builder.add_track(field, TEXT, 0, 0)
         elif None not in field.shape:
@@ -40,6 +40,14 @@ def flat_layout(signature: Signature, codecs: Sequence[Codec | None] = (), has_a
         else:
             builder.add_track(field, RAW, 0, nbytes_of(field))
     return builder.build(signature.node)
+
+
+def takes_any_length(field: Field, codec: Codec | None, name: str) -> bool:
+    """Whether one `flat_layout` can hold all the shapes that the field allows."""
+    if codec is None and not arrays.is_text(field.dtype):
+        return True
+    axes = 0 if codec is None else coding.frame_axes(codec, field, name)
+    return axes == len(field.shape) or None not in field.shape[1:]
 
 
 class _Pieces(NamedTuple):
@@ -98,7 +106,7 @@ def _blobs_of(column: Any, place: Place, name: str) -> tuple[np.ndarray, np.ndar
     """Their lengths and their joined bytes."""
     if not isinstance(column, Ragged):
         return arrays.encode_text(column, name)
-    if place.codec == TEXT:
+    if column.dtype.hasobject:
         return arrays.encode_text(column.values, name)
     if place.codec == ARRAY:
         return column.lengths * place.size, arrays.as_bytes(column.values)

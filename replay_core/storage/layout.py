@@ -11,6 +11,7 @@ The codec says what a cell is:
 - ARRAY: a blob with the field's last `offset` axes, some of which vary. If only the first of them does, the blob has
   just the array's bytes, `size` for each entry. Otherwise an int32 for each varying axis comes first, and `size` is 1.
 - JPEG, ZSTD: a blob, which `storage/coding.py` describes, for the field's last `offset` axes and their `size` bytes.
+  If some of those vary, they are all of the field's, an int32 for each that varies comes first, and `size` is 1.
 """
 
 import functools
@@ -219,7 +220,9 @@ def _can_code(place: Place, cell: Field, gathered: Field) -> bool:
         return None in cell.shape and place.size == (entry_bytes_of(cell) or 1) and is_alone
     if place.codec == JPEG and not (cell.dtype == np.uint8 and cell.shape[2:] in ((), (1,), (3,)) and place.offset > 1):
         return False
-    return place.codec < TEXT or (None not in cell.shape and 0 < place.size == nbytes_of(cell))
+    if place.codec > TEXT and None in cell.shape:
+        return place.size == 1 and not gathered.shape
+    return place.codec < TEXT or 0 < place.size == nbytes_of(cell)
 
 
 def _count_refs(gathered: Field, place: Place) -> int:

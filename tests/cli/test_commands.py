@@ -89,6 +89,13 @@ def test_load_and_export(run, client):
     assert contents(client).info.priority.tolist() == [1] * 9 + [3] * 11
 
 
+def test_load_compresses(run, client):
+    np.savez("a.npz", image=np.ones((4, 64, 64), np.uint8), depth=np.ones((4, 1000)))
+    assert "PATH=CODEC" in run("load", client.address, "t", "a.npz", "--compress", "jpeg", code=2)
+    run("load", client.address, "t", "a.npz", "--compress", "image=jpeg(quality=80)", "--compress", "depth=zstd")
+    assert client.info("t").bytes < 4000 and contents(client).data["depth"].all()
+
+
 def test_load_takes_a_time_limit(run, client):
     save(Path("a.npz"), without(flat(make_episodes([3, 3], [False, False])), "timeouts", "next_observations"))
     load = ["load", client.address, "t", "a.npz", "--item", "episodes"]

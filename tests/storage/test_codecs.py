@@ -114,13 +114,43 @@ def test_jpeg_takes_gray_images_and_stacks(shape):
         assert 0 < np.abs(everything(client)["x"] - images.astype(int)).mean() < 3
 
 
-def test_images_of_different_sizes_are_coded_too():
-    images = [photos(1, side)[0] for side in (16, 24, 16)]
-    with rc.local([rc.Table("t", 9, signature={"x": rc.Field((None, None, 3), "uint8")})]) as client:
-        client.insert("t", {"x": images}, compress={"x": rc.Jpeg()})
-        client.insert("t", {"x": as_jpegs(images)}, compress={"x": rc.Jpeg()})
-        for item, image in zip(client.get_items("t", client.keys("t")).data, 2 * images, strict=True):
-            np.testing.assert_array_equal(item["x"], through_jpeg([image])[0])
+def test_fields_that_vary_are_coded_too_and_share_a_layout(tmp_path):
+    signature = {
+        "image": rc.Field((None, None, 3), "uint8"),
+        "clip": rc.Field((None, 16, 16, 3), "uint8"),
+        "tokens": rc.Field((None,), "int32"),
+    }
+    codecs = {"image": rc.Jpeg(), "clip": rc.Jpeg(), "tokens": rc.Zstd()}
+    items = [{"image": photos(1, 8 + n)[0], "clip": photos(n + 1, 16), "tokens": np.arange(99 * n)} for n in range(4)]
+    files = [{**item, "image": as_jpegs([item["image"]])[0], "clip": as_jpegs(item["clip"])} for item in items]
+    with rc.local([rc.Table("t", 9, signature=signature)]) as client:
+        for given in (items, files):
+            client.insert_items("t", given, compress=codecs)
+        assert len(client._backend._engine.layouts.all) == 1
+        with reloaded(client, tmp_path / "t.npz") as loaded:
+            assert loaded.info("t").bytes <= client.info("t").bytes
+            for stored, item in zip(loaded.get_items("t", loaded.keys("t")).data, 2 * items, strict=True):
+                np.testing.assert_array_equal(stored["image"], through_jpeg([item["image"]])[0])
+                np.testing.assert_array_equal(stored["clip"], through_jpeg(item["clip"]))
+                np.testing.assert_array_equal(stored["tokens"], item["tokens"])
+        data = everything(client, packed=True)
+        assert (data["clip"].lengths.tolist(), data["tokens"].lengths.tolist()) == (
+            2 * [1, 2, 3, 4],
+            2 * [0, 99, 198, 297],
+        )
+        assert everything(client)["image"].shape == (8, 11, 11, 3)
+
+
+def test_a_damaged_frame_is_an_error_that_names_its_field():
+    for codec in (rc.Jpeg(), rc.Zstd()):
+        (blob,) = coding.encode(codec, photos(1))
+        (smaller,) = coding.encode(codec, photos(1, 40))
+        (larger,) = coding.encode(codec, photos(1, 56))
+        for bad in (blob[:-200], b"\xfe" + blob[1:], smaller, larger, b"x"):
+            with pytest.raises(rc.ReplayError, match="field x holds a frame that cannot be decoded"):
+                coding.decode_into(
+                    np.empty((1, 48, 48, 3), np.uint8), coding.number_of(codec), [bad], np.zeros(1, int), "x"
+                )
 
 
 def test_large_batches_are_decoded_on_several_threads(monkeypatch):

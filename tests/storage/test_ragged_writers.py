@@ -127,6 +127,35 @@ def test_a_signature_lets_observations_and_actions_vary_without_an_env():
         assert rows == [[[1, 2], [3]], [[7], []], [[4], [5]]]
 
 
+def test_a_field_stays_fixed_where_one_of_the_tables_has_it_so():
+    def table(name, length):
+        scalars = {"reward": "float32", "discount": "float32", "terminated": bool, "truncated": bool, "action": int}
+        signature = {name: rc.Field((), dtype) for name, dtype in scalars.items()}
+        return rc.Table(name, 9, signature={**signature, **dict.fromkeys(["obs", "next_obs"], ((length,), "int64"))})
+
+    with rc.local([table("t", None), table("fixed", 2)]) as client:
+        with client.env_writer({"t": rc.Transitions(), "fixed": rc.Transitions()}, autoreset="disabled") as writer:
+            writer.reset([1, 2])
+            writer.step(0, [3, 4], 0.0, True, False)
+        assert (
+            as_lists(everything(client, packed=True)["obs"]) == everything(client, "fixed")["obs"].tolist() == [[1, 2]]
+        )
+
+
+def test_several_steps_at_once_and_their_final_observations():
+    env = gym.vector.SyncVectorEnv([Swarm, lambda: Swarm(1000)], autoreset_mode="SameStep")
+    with rc.local([rc.Table("t", 99)]) as client:
+        with client.env_writer({"t": rc.Transitions()}, env=env) as writer:
+            writer.reset(env.reset()[0])
+            obs, *results, infos = zip(*(env.step([0, 0]) for _ in range(4)))
+            together = {name: [each[name] for each in obs] for name in obs[0]}
+            finals = np.array([info.get("final_obs", [None, None]) for info in infos], object)
+            writer.steps(np.zeros((4, 2), int), together, *map(np.array, results), final_obs=finals)
+        data = everything(client, packed=True)
+        assert data["next_obs"]["number"].tolist() == [2, 1002, 3, 1003, 4, 1004, 6, 1006]
+        assert_observations(data["next_obs"])
+
+
 def test_a_flexible_table_takes_a_first_step_of_another_length_and_others_say_how():
     with rc.local([rc.Table("t", 9, flexible=True), rc.Table("fixed", 9)]) as client:
         with client.env_writer({"t": rc.Transitions()}, autoreset="disabled") as writer:

@@ -13,7 +13,7 @@ from replay_core.spec import arrays, tree
 from replay_core.spec.compression import Codecs, Jpeg, codec_for
 from replay_core.spec.containers import unwrap
 from replay_core.spec.kinds import Episodes, ItemKind, Sequences
-from replay_core.spec.paths import matches, names_step_field
+from replay_core.spec.paths import covers, matches, names_step_field
 from replay_core.spec.signature import Field, Signature
 from replay_core.storage import coding
 from replay_core.storage.layout import JPEG, entry_bytes_of, nbytes_of
@@ -185,11 +185,18 @@ class PartMaker:
                 found.append((path, name, Field(field.shape[1:], field.dtype) if has_time else field))
         return found
 
+    def _declared_by_all(self) -> list[tuple[Path, str, Field]]:
+        """Without the fields that another table, or `mutable`, keeps to one shape."""
+        declared = self._declared()
+        fixed = [name for _, name, field in declared if not entry_bytes_of(field)]
+        fixed += [path for kind, _ in self._tables for path in getattr(kind, "mutable", ())]
+        return [(path, name, field) for path, name, field in declared if not any(covers(p, name) for p in fixed)]
+
     def _find_varying(
         self, name: str, value: Any, lead: tuple[int, ...], env: Any, exported: Mapping[str, Any]
     ) -> dict[Path, Varying]:
         candidates = varying_in(space_of(env, name), name)
-        declared: list[tuple[Path, str, Any]] = self._declared() if self._stores_arrays else []
+        declared: list[tuple[Path, str, Any]] = self._declared_by_all() if self._stores_arrays else []
         if exported:
             paths = tree.flatten({name: value})[0].paths()
             declared = [(path, "", exported.get(tree.path_name(path))) for path in paths]
