@@ -29,6 +29,7 @@ from replay_core.storage.packed import NO_INT32, EpisodeEnd, PackedItems
 Message = Any
 _ADMISSIONS = tuple(Admission)
 _MAX_ENTRIES = 2**16  # tables or updates in one request
+_MOST_ROWS_IN_MESSAGE = 2**15  # protobuf copies a field several times, under the GIL
 
 
 def get_list(field: Message) -> list[Any]:
@@ -171,6 +172,8 @@ def put_requests(field: Message, requests: Sequence[SampleRequest]) -> None:
         message = field.add(table=request.table, rows=request.rows, ahead=request.ahead, want_floor=request.want_floor)
         if request.admitted:
             message.admitted = True
+        if request.rows > _MOST_ROWS_IN_MESSAGE:
+            message.info_apart = True
         if request.lease:
             message.lease = request.lease
         if request.view:
@@ -198,25 +201,36 @@ def get_requests(field: Message) -> list[SampleRequest]:
     return requests
 
 
-def put_results(field: Message, parts: Sequence[SampleResult]) -> list[np.ndarray]:
-    """Returns the payload."""
-    for drawn in parts:
-        message = field.add(info=drawn.info.tobytes(), mass=drawn.mass, floor=drawn.floor, can_undo=drawn.can_undo)
+def put_results(field: Message, parts: Sequence[SampleResult], asks: Message = ()) -> list[np.ndarray]:
+    """Returns the payload. `asks` are the request's, for a draw."""
+    payload = []
+    for index, drawn in enumerate(parts):
+        message = field.add(mass=drawn.mass, floor=drawn.floor, can_undo=drawn.can_undo)
+        payload.append(drawn.data.data)
+        if drawn.info.shape[1] > _MOST_ROWS_IN_MESSAGE and asks and asks[index].info_apart:
+            message.info_size = drawn.info.nbytes
+            payload.append(as_bytes(drawn.info))
+        else:
+            message.info = drawn.info.tobytes()
         put_packed(message.parcel, drawn.data)
         if drawn.places is not None:
             message.partial = True
             message.places = drawn.places.tobytes()
         if drawn.ahead is not None:
             _put_candidates(message.ahead, drawn.ahead)
-    return [drawn.data.data for drawn in parts]
+    return payload
 
 
 def get_results(field: Message, payload: np.ndarray) -> list[SampleResult]:
     parts = []
     for message in field[:]:
         packed = get_packed(message.parcel, payload)
-        info = get_array(message.info, np.int64)
         payload = payload[len(packed.data) :]
+        if info_size := message.info_size:
+            info = get_array(payload[:info_size], np.int64)
+            payload = payload[info_size:]
+        else:
+            info = get_array(message.info, np.int64)
         places = get_array(message.places, np.int32) if message.partial else None
         if len(info) % 5 or packed.count != (len(info) // 5 if places is None else len(places)):
             raise InvalidInputError("malformed reply: its items and their description disagree")

@@ -225,7 +225,7 @@ class Connection:
             return ()
         if (metrics := self._service.metrics) is not None:
             metrics.note_draw(requests, result)
-        return codec.put_results(reply.drawn, result)
+        return codec.put_results(reply.drawn, result, message.asks)
 
     def _on_update(self, request: Any, reply: Any, payload: np.ndarray) -> None:
         reply.count = self._engine.update(codec.get_updates(request.update.updates))

@@ -92,7 +92,9 @@ class Space:
         self._unmap_all()
 
     def _unmap_all(self) -> None:
-        self.state.cursor = self.state.limit = 0
+        self.state.cursor = 0
+        self.state.limit = 0
+        self.state.last_start = -2 * PAGE_BYTES
         self._switch([], np.zeros(0, Extent.dtype), np.zeros(0, np.int32), np.zeros(0, bool), np.zeros(0, bool))
 
     def _switch(

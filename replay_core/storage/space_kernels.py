@@ -18,6 +18,7 @@ HOLE_LISTS = 1024
 HOLE_BYTES = 2 * PAGE_BYTES
 NOWHERE = -1
 _LINK_BYTES = 8
+_PREFETCHED_AHEAD = 1024
 
 
 class Extent(Record):
@@ -45,6 +46,8 @@ class SpaceState(Record):
     unneeded: int  # the part of `vacated` that was no blob's
     cursor: int  # the addresses at which what is left of the run starts and ends
     limit: int
+    last_page: int  # where the last blob left, and that page's address; the next is likely to lie there too
+    last_start: int
     holes: Array[Holes]
     hole_room: int  # while it is positive, more bytes may become holes
 
@@ -77,12 +80,13 @@ def occupy(space: SpaceState, address: int, length: int) -> None:
         length -= part
 
 
-@inlined
-def _vacate(space: SpaceState, address: int, length: int) -> None:
-    """Undo `occupy`. For an address outside the pages it does nothing."""
+@helper
+def _vacate_anywhere(space: SpaceState, address: int, length: int) -> None:
     place = place_of(space, address)
     if place == NOWHERE:
         return
+    space.last_start = address - (place & (PAGE_BYTES - 1))
+    space.last_page = place >> PAGE_BITS
     space.vacated += length
     while length:
         page = place >> PAGE_BITS
@@ -94,6 +98,17 @@ def _vacate(space: SpaceState, address: int, length: int) -> None:
             space.leaving[page] = False
         place += part
         length -= part
+
+
+@inlined
+def _vacate(space: SpaceState, address: int, length: int) -> None:
+    """Undo `occupy`. For an address outside the pages it does nothing."""
+    offset = address - space.last_start
+    if 0 <= offset <= PAGE_BYTES - length and space.filled[space.last_page] > length:
+        space.filled[space.last_page] -= length
+        space.vacated += length
+    else:
+        _vacate_anywhere(space, address, length)
 
 
 @inlined
@@ -119,6 +134,7 @@ def take_room(space: SpaceState, length: int) -> int:
     if address + length > space.limit:
         return 0
     space.cursor = address + length
+    bytes_at(address, length).prefetch(length + _PREFETCHED_AHEAD)
     return address
 
 
