@@ -1,11 +1,12 @@
 """One field of some items, on its way from blobs to a batch. It is padded, packed or decoded only at the end.
 
-A column is an array, a `Ragged`, `Rows`, or `Coded`. Each has `nbytes`, and all but the last iterate over their rows.
+A column is an array, a `Ragged`, `Padded`, `Rows`, or `Coded`. Each has `nbytes`, and all but the last iterate by row.
 """
 
 import itertools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,24 @@ class Rows(list[Any]):
     @property
     def nbytes(self) -> int:
         return sum(row.nbytes for row in self if row is not None)
+
+
+@dataclass(slots=True)
+class Padded:
+    """Rows that were read with their padding, since it was little and most readers want it."""
+
+    array: np.ndarray
+    lengths: np.ndarray
+
+    @property
+    def nbytes(self) -> int:
+        return self.array.nbytes
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return map(operator.getitem, self.array, map(slice, self.lengths.tolist()))
 
 
 @dataclass
@@ -154,9 +173,11 @@ def read_shaped_arrays(blobs: np.ndarray, ids: np.ndarray, field: Field, name: s
 
 def padded(column: Any, field: Field) -> np.ndarray:
     """One array, with zeros or empty text up to the largest length on each axis."""
-    blank = field.dtype.type().item() if is_text(field.dtype) else 0
     if isinstance(column, np.ndarray):
         return column
+    if isinstance(column, Padded):
+        return column.array
+    blank = field.dtype.type().item() if is_text(field.dtype) else 0
     if isinstance(column, Ragged):
         return pad(column, None, blank, new_array)
     rows = [padded(row, field) for row in column]
@@ -172,7 +193,7 @@ def padded(column: Any, field: Field) -> np.ndarray:
 
 def packed(column: Any, shape: Shape, dtype: np.dtype) -> np.ndarray | Ragged:
     """With a level of `Ragged` for each None in `shape`, which is one row's."""
-    if not isinstance(column, list) and column.shape[1:] == shape:
+    if isinstance(column, (np.ndarray, Ragged)) and column.shape[1:] == shape:
         return column
     rows = list(column)
     if None not in shape:

@@ -23,24 +23,24 @@ class Column(Record):
     own_address: int  # or else, unless this is 0, of a buffer of its own
     nbytes: int
     row_bytes: int  # or, with offsets, the bytes of one entry of a row
-    offsets_address: int  # on a varying track: of each row's first entry as an int64, and the end; otherwise 0
+    offsets_address: int  # if it is packed: of each row's first entry as an int64, and the end; otherwise 0
 
 
 @inlined
-def _from_row(common: Bytes, column: Column, row: int) -> Bytes:
-    """The array's bytes from that row on."""
+def _row_of(common: Bytes, column: Column, row: int) -> Bytes:
     if column.own_address:
         array = bytes_at(column.own_address, column.nbytes)
     else:
         array = common.part(column.offset, column.nbytes)
     if column.offsets_address:
-        row = bytes_at(column.offsets_address + 8 * row, 8).cast(np.int64)[0]
-    return array.after(row * column.row_bytes)
+        offsets = bytes_at(column.offsets_address + 8 * row, 16).cast(np.int64)
+        return array.part(offsets[0] * column.row_bytes, (offsets[1] - offsets[0]) * column.row_bytes)
+    return array.part(row * column.row_bytes, column.row_bytes)
 
 
 @inlined
 def _read_cells(blobs: ReadOnly[Blob], field: FieldPlan, refs: ReadOnly[Int32], out: Bytes) -> None:
-    """Write one item's cells of one field. A cell that is a whole blob is written as its id."""
+    """Write one item's cells of one field, and pad with zeros. A cell that is a whole blob is written as its id."""
     size = field.size
     if field.codec == RAW:
         offset = field.offset
@@ -51,17 +51,22 @@ def _read_cells(blobs: ReadOnly[Blob], field: FieldPlan, refs: ReadOnly[Int32], 
                 copy(out, data_of(blobs[blob_id]).part(offset, size))
             out = out.after(size)
     else:
-        _read_frames_or_ids(blobs, field, refs, out)
+        out = _read_frames_or_ids(blobs, field, refs, out)
+    if len(out):
+        fill_zeros(out)
 
 
 @helper
-def _read_frames_or_ids(blobs: ReadOnly[Blob], field: FieldPlan, refs: ReadOnly[Int32], out: Bytes) -> None:
+def _read_frames_or_ids(blobs: ReadOnly[Blob], field: FieldPlan, refs: ReadOnly[Int32], out: Bytes) -> Bytes:
+    """Returns the rest of `out`."""
     if field.codec == FRAME:
         for index in range(0, len(refs), 2):
             decode(out.part(0, field.size), data_of(blobs[refs[index]]), data_of(blobs[refs[index + 1]]))
             out = out.after(field.size)
-    else:
-        copy(out, refs.cast(np.uint8))
+        return out
+    ids = refs.cast(np.uint8)
+    copy(out, ids)
+    return out.after(len(ids))
 
 
 @inlined
@@ -109,7 +114,7 @@ def gather(
             row = rows[index]
         for number in range(len(fields)):
             field = fields[number]
-            out = _from_row(common, columns[number], row)
+            out = _row_of(common, columns[number], row)
             if field.track == INLINE:
                 copy(out, inline.part(field.offset, field.size))
             else:

@@ -13,13 +13,16 @@ from replay_core.spec.ragged import Ragged, offsets_of
 from replay_core.spec.signature import Field, Signature
 from replay_core.storage import columns
 from replay_core.storage.buffers import address_of, allocate
-from replay_core.storage.columns import Coded, Rows, check_batch_bytes
+from replay_core.storage.columns import Coded, Padded, Rows, check_batch_bytes
 from replay_core.storage.gather import Column, gather
 from replay_core.storage.layout import ARRAY, TEXT, Layout, entry_bytes_of
 from replay_core.storage.packed import ItemView
 from replay_core.storage.plans import count_track_refs
 
 _IN_ORDER = np.empty(0, np.int64)
+# Items are read with their padding if that is at most so many times their size, and at most so many bytes.
+_MOST_PADDING = 4
+_MOST_PADDED_BYTES = 2**30
 _SHARE_BELOW = 2**17  # larger fields get their own memory, so that keeping one small field does not keep them
 
 
@@ -45,8 +48,10 @@ class Block:
         return Block(self.signature, self.arrays, self.is_plain, rows)
 
     def decoded(self) -> "Block":
+        if Coded not in map(type, self.arrays):
+            return self
         arrays = [column.decode() if isinstance(column, Coded) else column for column in self.arrays]
-        return Block(self.signature, arrays, all(type(column) is np.ndarray for column in arrays), self.rows)
+        return Block(self.signature, arrays, set(map(type, arrays)) == {np.ndarray}, self.rows)
 
     def select(self, chosen: np.ndarray, rows: np.ndarray) -> "Block":
         """The items that a mask has `chosen`, as these rows of a batch."""
@@ -61,8 +66,11 @@ class Block:
 class _Arrangement:
     """Where the arrays that `gather` fills lie: small ones side by side in one buffer, at multiples of 64 bytes."""
 
-    def __init__(self, layout: Layout, count: int, offsets: dict[int, np.ndarray] | None = None) -> None:
-        """`offsets` are the rows' in each field on a varying track."""
+    def __init__(
+        self, layout: Layout, count: int, longest: tuple[int, ...] = (), offsets: dict[int, np.ndarray] | None = None
+    ) -> None:
+        """The fields on varying tracks are padded to their `longest`, or else packed at their rows' `offsets`."""
+        padded_to = dict(zip(layout.on_varying_tracks, longest))
         self.fields: list[tuple[tuple[Any, ...], np.dtype, int]] = []  # shape, dtype, offset
         self.large: list[tuple[int, int]] = []  # field, bytes
         described = []
@@ -71,7 +79,9 @@ class _Arrangement:
         for index, field in enumerate(layout.gathered):
             shape: Any = (count, *field.shape)
             column = Column(offset=self.nbytes)
-            if offsets and index in offsets:
+            if index in padded_to:
+                shape = (count, padded_to[index], *field.shape[1:])
+            elif offsets and index in offsets:
                 shape = (int(offsets[index][-1]), *field.shape[1:])
                 column.offsets_address = address_of(offsets[index].view(np.uint8))
             row_bytes = math.prod(shape[1:]) * field.dtype.itemsize
@@ -140,35 +150,48 @@ def read(view: ItemView) -> list[Block]:
 
 def _read_block(blobs: np.ndarray, count: int, parts: Sequence[_Part]) -> Block:
     first = parts[0][0]
+    lengths: dict[int, np.ndarray] = {}
     offsets = {}
-    if first.on_varying_tracks:
-        offsets = {index: offsets_of(_measure(blobs, count, parts, index)) for index in first.on_varying_tracks}
-        arrangement = _Arrangement(first, count, offsets)
-    else:
+    if not first.on_varying_tracks:
         arrangement = _arrangement(first, count)
+    else:
+        lengths, longest = _measure(blobs, count, parts)
+        if longest:
+            arrangement = _arrangement(first, count, longest)
+        else:
+            offsets = {index: offsets_of(each) for index, each in lengths.items()}
+            arrangement = _Arrangement(first, count, (), offsets)
     common, described, arrays = arrangement.allocate()
     for layout, heads, rows in parts:
         gather(blobs, heads, layout.plan, common, described, rows)
-    if not (first.in_own_blobs or offsets):
+    if not (first.in_own_blobs or lengths):
         return Block(first.signature, arrays)
     for index in first.in_own_blobs:
         arrays[index] = _read_own_blobs(blobs, arrays[index], first, index)
-    for index, own in offsets.items():
-        if isinstance(arrays[index], Coded):
-            arrays[index].offsets = own
+    for index, own in lengths.items():
+        if not offsets:
+            arrays[index] = Padded(arrays[index], own)
+        elif isinstance(arrays[index], Coded):
+            arrays[index].offsets = offsets[index]
         else:
-            arrays[index] = Ragged(arrays[index], own)
-    return Block(first.signature, arrays, all(type(column) is np.ndarray for column in arrays))
+            arrays[index] = Ragged(arrays[index], offsets[index])
+    return Block(first.signature, arrays, set(map(type, arrays)) == {np.ndarray})
 
 
-def _measure(blobs: np.ndarray, count: int, parts: Sequence[_Part], index: int) -> np.ndarray:
-    """Each item's length in a field on a varying track."""
-    lengths = np.empty(count, np.int64)
+def _measure(blobs: np.ndarray, count: int, parts: Sequence[_Part]) -> tuple[dict[int, np.ndarray], tuple[int, ...]]:
+    """The items' lengths in each field on a varying track and, if they are to be read with padding, the longest."""
+    first = parts[0][0]
+    lengths = np.empty((len(first.on_varying_tracks), count), np.int64)
     for layout, heads, rows in parts:
-        refs = np.empty(len(heads), np.int64)
-        count_track_refs(blobs, heads, layout.plan, layout.places[index].track, refs)
-        lengths[rows if len(rows) else slice(None)] = refs // layout.steps[index]
-    return lengths
+        refs = np.empty((len(lengths), len(heads)), np.int64)
+        for index, line in zip(first.on_varying_tracks, refs):
+            count_track_refs(blobs, heads, layout.plan, layout.places[index].track, line)
+        lengths[:, rows if len(rows) else slice(None)] = refs // [[step] for step in layout.steps if step]
+    longest = lengths.max(1, initial=0).tolist()
+    is_little = count * sum(longest) <= _MOST_PADDING * lengths.sum()
+    is_small = count * max(longest) * first.signature.nbytes <= _MOST_PADDED_BYTES
+    is_padded = is_little and is_small and set(first.in_own_blobs).isdisjoint(first.on_varying_tracks)
+    return dict(zip(first.on_varying_tracks, lengths)), tuple(longest) if is_padded else ()
 
 
 def _read_own_blobs(blobs: np.ndarray, ids: np.ndarray, layout: Layout, index: int) -> Any:

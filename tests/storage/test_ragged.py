@@ -1,6 +1,7 @@
 """Items whose lengths vary: every way in and out, against plain lists."""
 
 import contextlib
+import itertools
 import pickle
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import replay_core as rc
 from replay_core.engine import layouts
 from replay_core.protocol.calls import SampleRequest
+from tests.interrupts.tracing import at_each_line
 from tests.storage.support import as_lists
 
 SIGNATURE = {
@@ -187,17 +189,18 @@ def test_shards_take_and_give_ragged_items():
             assert_packed(data, items)
 
 
-def test_episodes_are_packed_without_padding():
+@pytest.mark.parametrize("lengths", [(3, 1, 2), (1, 1, 90, 2, 1, 1, 1)])
+def test_episodes_of_like_and_unlike_lengths_are_packed_or_padded(lengths):
     with rc.local([rc.Table("t", 10)]) as client:
         with client.env_writer({"t": rc.Episodes()}, autoreset="disabled") as writer:
-            for length in (3, 1, 2):
+            for length in lengths:
                 writer.reset(np.zeros(2))
                 for step in range(length):
                     writer.step(step, np.full(2, step + 1.0), 1.0, step == length - 1, False)
         data = client.get("t", client.keys("t"), packed=True).data
-        assert as_lists(data["action"]) == [[0, 1, 2], [0], [0, 1]]
-        assert data["obs"].lengths.tolist() == [4, 2, 3]
-        np.testing.assert_array_equal(data["obs"].padded(), client.get("t", client.keys("t")).data["obs"])
+        assert as_lists(data["action"]) == [list(range(length)) for length in lengths]
+        assert data["obs"].lengths.tolist() == [length + 1 for length in lengths]
+        np.testing.assert_array_equal(client.get("t", client.keys("t")).data["obs"], plain_padded(list(data["obs"])))
 
 
 def test_a_fixed_field_is_written_later_and_a_varying_one_is_not():
@@ -275,3 +278,21 @@ def test_a_leased_item_can_be_read_and_given_its_reward():
         assert client.get_items("t", keys).data[0]["tokens"].tolist() == [1, 2]
         assert client.update("t", keys, {"id": [5]}) == client.nack("t", keys) == 1
         assert client.sample("t", 1).data["id"].tolist() == [5]
+
+
+def test_ctrl_c_in_a_review_of_layouts_or_in_a_packed_read_loses_nothing(monkeypatch):
+    monkeypatch.setattr(layouts.Layouts, "are_due_for_review", lambda self, coming: True)
+    with rc.local([rc.Table.queue("t", 9, flexible=True)]) as client:
+        lengths = itertools.count(1)
+
+        def trial(interrupt):
+            rows = [[next(lengths)] * length for length in (next(lengths) % 7 + 1, next(lengths) % 5 + 1)]
+            client.insert("t", {"x": [rows[0]]}, compress={"x": rc.Zstd()})
+            keys = interrupt.call(client.insert, "t", {"x": [rows[1]]})
+            count = client.info("t").size
+            assert count == 2 or keys is None
+            batch = interrupt.call(client.sample, "t", count, packed=True) or client.sample("t", count, packed=True)
+            assert as_lists(batch.data["x"]) == rows[:count]
+            assert client.info("t").size == 0
+
+        at_each_line(trial, at_least=100)
