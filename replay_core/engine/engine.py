@@ -420,14 +420,16 @@ class Engine:
         self._wake(table)
         return list(self._remains)
 
-    def status(self, names: Sequence[str], updates: Sequence[Update]) -> list[TableStatus]:
+    def status(self, names: Sequence[str], updates: Sequence[Update], is_brief: bool = False) -> list[TableStatus]:
         if has_many_keys(updates):
             self.update(updates)
             updates = ()
-        return self.lock.run(self._status, names, updates)
+        return self.lock.run(self._status, names, updates, is_brief)
 
-    def _status(self, names: Sequence[str], updates: Sequence[Update]) -> list[TableStatus]:
+    def _status(self, names: Sequence[str], updates: Sequence[Update], is_brief: bool) -> list[TableStatus]:
         self._update(updates)
+        if is_brief:
+            return [self.table(name).brief_status() for name in names]
         return [self.table(name).status() for name in names]
 
     def wait(self, name: str, sampling_: bool, rows: int, seconds: float, waited: float) -> TableStatus:

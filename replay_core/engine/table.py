@@ -206,6 +206,11 @@ class LiveTable:
         self.state.num_deleted_episodes = 0
         self.admission.set_counts(inserts=0, samples=0)
 
+    def brief_status(self) -> TableStatus:
+        """Just what it takes to divide a batch among shards."""
+        mass, _ = measure(self.state, False)
+        return TableStatus(self.state.size, mass, 0.0, self.admission.drawable(), 0)
+
     def status(self, sampling: bool = True, rows: int = 0) -> TableStatus:
         state = self.state
         admission = self.admission

@@ -1,5 +1,6 @@
 """The engine's calls as protobuf messages and back. Every `get_` function is safe on any input."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from replay_core import errors
 from replay_core.errors import InvalidInputError, ReplayError
+from replay_core.jit import ReadOnly, kernel
 from replay_core.limits import MAX_BATCH_ROWS, MAX_LAYOUTS, check_float
 from replay_core.protocol.calls import (
     NO_ENDS,
@@ -17,6 +19,7 @@ from replay_core.protocol.calls import (
     FieldValues,
     SampleRequest,
     SampleResult,
+    TableStatus,
     Update,
     Variable,
     Write,
@@ -115,7 +118,13 @@ def get_write(message: Message, payload: np.ndarray) -> Write:
 
 def put_updates(field: Message, updates: Sequence[Update]) -> None:
     for table, keys, priorities, action, fields, view in updates:
-        message = field.add(table=table, keys=keys.tobytes(), priorities=priorities.tobytes(), action=action, view=view)
+        message = field.add()
+        message.table = table
+        message.keys = keys.tobytes()
+        message.priorities = priorities.tobytes()
+        if action:
+            message.action = action
+            message.view = view
         for name, values, mask in fields:
             each = message.fields.add(name=name, dtype=dtype_name(values.dtype), shape=values.shape)
             each.values = as_bytes(values).tobytes()
@@ -139,20 +148,29 @@ def get_updates(field: Message) -> list[Update]:
     return [_get_update(each) for each in get_list(field)]
 
 
+@kernel
+def _are_priorities(values: ReadOnly[float]) -> bool:
+    faults = 0
+    for value in values:
+        faults += int(not 0.0 <= value < math.inf)
+    return faults == 0
+
+
 def _get_update(message: Message) -> Update:
     keys = get_keys(message.keys)
+    if not message.action:
+        priorities = get_array(message.priorities, np.float64)
+        if len(keys) != len(priorities):
+            raise InvalidInputError(f"got {len(priorities)} priorities for {len(keys)} items")
+        if not _are_priorities(priorities):
+            check_priorities(priorities)
+        return Update(message.table, keys, priorities)
     if message.action in (Action.ACK, Action.NACK):
         return Update(message.table, keys, action=Action(message.action))
     if message.action == Action.WRITE:
         fields = tuple(_get_field_values(each, len(keys)) for each in get_list(message.fields))
         return Update(message.table, keys, action=Action.WRITE, fields=fields, view=message.view)
-    if message.action:
-        raise InvalidInputError(f"unknown action {message.action}")
-    priorities = get_array(message.priorities, np.float64)
-    if len(keys) != len(priorities):
-        raise InvalidInputError(f"got {len(priorities)} priorities for {len(keys)} items")
-    check_priorities(priorities)
-    return Update(message.table, keys, priorities)
+    raise InvalidInputError(f"unknown action {message.action}")
 
 
 def _put_candidates(message: Message, candidates: Candidates) -> None:
@@ -160,16 +178,19 @@ def _put_candidates(message: Message, candidates: Candidates) -> None:
     message.epoch, message.version = candidates.stamp
 
 
-def _get_candidates(parent: Message, name: str) -> Candidates | None:
-    if not parent.HasField(name):
-        return None
-    message = getattr(parent, name)
+def _get_candidates(message: Message) -> Candidates:
     return Candidates(get_keys(message.keys), (message.epoch, message.version))
 
 
 def put_requests(field: Message, requests: Sequence[SampleRequest]) -> None:
     for request in requests:
-        message = field.add(table=request.table, rows=request.rows, ahead=request.ahead, want_floor=request.want_floor)
+        message = field.add()
+        message.table = request.table
+        message.rows = request.rows
+        if request.ahead:
+            message.ahead = request.ahead
+        if request.want_floor:
+            message.want_floor = True
         if request.admitted:
             message.admitted = True
         if request.rows > _MOST_ROWS_IN_MESSAGE:
@@ -183,29 +204,28 @@ def put_requests(field: Message, requests: Sequence[SampleRequest]) -> None:
 
 
 def get_requests(field: Message) -> list[SampleRequest]:
-    requests = [
-        SampleRequest(
-            each.table,
-            each.rows,
-            _get_candidates(each, "held"),
-            each.ahead,
-            each.want_floor,
-            each.admitted,
-            check_float("lease", each.lease),
-            each.view,
-        )
-        for each in get_list(field)
-    ]
-    if len({request.table for request in requests if request.ahead <= MAX_BATCH_ROWS}) != len(requests):
-        raise InvalidInputError(f"a draw names each table once, and reads ahead at most {MAX_BATCH_ROWS} rows")
-    return requests
+    requests = {}
+    for each in get_list(field):
+        table = each.table
+        ahead = each.ahead
+        if table in requests or ahead > MAX_BATCH_ROWS:
+            raise InvalidInputError(f"a draw names each table once, and reads ahead at most {MAX_BATCH_ROWS} rows")
+        held = _get_candidates(each.held) if each.HasField("held") else None
+        lease = each.lease and check_float("lease", each.lease)
+        requests[table] = SampleRequest(table, each.rows, held, ahead, each.want_floor, each.admitted, lease, each.view)
+    return list(requests.values())
 
 
 def put_results(field: Message, parts: Sequence[SampleResult], asks: Message = ()) -> list[np.ndarray]:
     """Returns the payload. `asks` are the request's, for a draw."""
     payload = []
     for index, drawn in enumerate(parts):
-        message = field.add(mass=drawn.mass, floor=drawn.floor, can_undo=drawn.can_undo)
+        message = field.add()
+        message.mass = drawn.mass
+        if drawn.floor:
+            message.floor = drawn.floor
+        if drawn.can_undo:
+            message.can_undo = True
         payload.append(drawn.data.data)
         if drawn.info.shape[1] > _MOST_ROWS_IN_MESSAGE and asks and asks[index].info_apart:
             message.info_size = drawn.info.nbytes
@@ -235,9 +255,15 @@ def get_results(field: Message, payload: np.ndarray) -> list[SampleResult]:
         if len(info) % 5 or packed.count != (len(info) // 5 if places is None else len(places)):
             raise InvalidInputError("malformed reply: its items and their description disagree")
         info = info.reshape(5, len(info) // 5).copy()
-        ahead = _get_candidates(message, "ahead")
+        ahead = _get_candidates(message.ahead) if message.HasField("ahead") else None
         parts.append(SampleResult(info, packed, places, message.mass, message.floor, ahead, message.can_undo))
     return parts
+
+
+def put_status(field: Message, status: TableStatus) -> None:
+    message = field.add()
+    message.size, message.mass, message.least, message.drawable, message.room = status[:5]
+    message.reason, message.largest, message.leased = status[5:]
 
 
 def put_variable(message: Message, variable: Variable) -> list[np.ndarray]:

@@ -140,18 +140,19 @@ class Connection:
         """Raises `ClosedError` if the server is stopping: hang up then, and the client asks the next one."""
         self.answering = True
         metrics = self._service.metrics
-        started = time.perf_counter()
+        started = 0.0 if metrics is None else time.perf_counter()
         try:
             request = Request.FromString(message)
             call = self.last_call = request.WhichOneof("call")
             if call is None:
                 raise InvalidInputError("the request names no call that this server knows")
-            if self._session is None and call != "hello":
+            session = self._session
+            if session is None and call != "hello":
                 raise InvalidInputError("a connection must begin with a hello")
-            if self._session is not None:
+            if session is not None and (self._engine.handovers.open or request.undelivered):
                 self._settle(request)
-            if self._session is not None and call in _REMEMBERED:
-                answer = self._answer_once(self._session, call, request, payload)
+            if session is not None and call in _REMEMBERED:
+                answer = self._answer_once(session, call, request, payload)
             else:
                 answer = self._answer(call, request, payload)
             if metrics is not None:
@@ -246,17 +247,17 @@ class Connection:
         self._engine.clear(request.clear.table)
 
     def _on_survey(self, request: Any, reply: Any, payload: np.ndarray) -> None:
-        names = codec.get_list(request.survey.tables)
-        updates = codec.get_updates(request.survey.updates)
-        for status in self._engine.status(names, updates):
-            reply.standings.add(**status._asdict())
+        message = request.survey
+        names = codec.get_list(message.tables)
+        for status in self._engine.status(names, codec.get_updates(message.updates), message.is_brief):
+            codec.put_status(reply.standings, status)
 
     def _on_wait(self, request: Any, reply: Any, payload: np.ndarray) -> None:
         wait = request.wait
         if not (wait.seconds >= 0 and 0 <= wait.waited < math.inf):
             raise InvalidInputError("a wait's times must be numbers of at least 0")
         status = self._engine.wait(wait.table, wait.sampling, wait.rows, min(wait.seconds, _LONGEST_WAIT), wait.waited)
-        reply.standings.add(**status._asdict())
+        codec.put_status(reply.standings, status)
 
     def _on_describe(self, request: Any, reply: Any, payload: np.ndarray) -> None:
         for info in self._engine.describe(list(dict.fromkeys(codec.get_list(request.describe.tables)))):

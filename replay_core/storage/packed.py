@@ -95,8 +95,14 @@ def plans_of(layouts: Sequence[Layout]) -> np.ndarray:
 
 def pack(view: ItemView) -> PackedItems:
     """Copy items, with all their blobs."""
-    heads, shared = _pack_heads(view)
     count = len(view.heads)
+    if len(view.layouts) == 1 and not view.layouts[0].tracks:  # the heads are all there is, and of one size
+        size = view.layouts[0].inline
+        data = allocate(count * size)
+        join_blobs(view.blobs, view.heads, data)
+        lengths = np.frombuffer(size.to_bytes(4, "little") * count, np.int32)
+        return PackedItems(view.layouts, view.layout_of, count, lengths, data, NO_INT32)
+    heads, shared = _pack_heads(view)
     if not len(shared):
         return PackedItems(view.layouts, view.layout_of, count, _lengths(view, view.heads), heads, NO_INT32)
     lengths = _lengths(view, np.concatenate([shared, view.heads]))

@@ -27,6 +27,7 @@ from replay_core.protocol.calls import (
     Written,
 )
 from replay_core.protocol.framing import Payload
+from replay_core.protocol.same_host import SHARED_FROM
 from replay_core.protocol.schema import CODECS, LEASES, RIDERS, STEPS, VARIABLES, Request
 from replay_core.spec.table import TableInfo
 from replay_core.storage.layout import TEXT
@@ -53,13 +54,16 @@ def write(write: Write, session: Session | None = None) -> Call:
     return Call(request, _written, _feature_of_write(write), payload, receipt=write.receipt, session=session)
 
 
-def draw(requests: Sequence[SampleRequest], updates: Sequence[Update], handover: Handover) -> Call:
+def draw(
+    requests: Sequence[SampleRequest], updates: Sequence[Update], handover: Handover, is_part: bool = False
+) -> Call:
+    """In a shard's part of a batch, a few items that share nothing stay `PackedItems`, to be read with the others."""
     request = Request()
     message = request.draw
     codec.put_requests(message.asks, requests)
     if updates:
         codec.put_updates(message.updates, updates)
-    take = functools.partial(_drawn, requests)
+    take = functools.partial(_drawn, requests, _unpack_most if is_part else unpack)
     return Call(request, take, _feature_for(updates, requests), handover=handover)
 
 
@@ -69,7 +73,7 @@ def write_and_draw(write: Write, rider: Rider, session: Session, note_written: C
     def take(reply: Any, payload: np.ndarray) -> list[SampleResult] | Blocked:
         assert write.packed is not None
         note_written(Written(reply.first_key, reply.count))
-        return _drawn(rider.requests, reply, payload) if reply.count == write.packed.count else []
+        return _drawn(rider.requests, unpack, reply, payload) if reply.count == write.packed.count else []
 
     call = draw(rider.requests, rider.updates, rider.handover)
     message = call.request.draw
@@ -111,10 +115,10 @@ def clear(table: str) -> Call:
     return Call(Request(clear={"table": table}), _count)
 
 
-def status(tables: Sequence[str], updates: Sequence[Update] = ()) -> Call:
+def status(tables: Sequence[str], updates: Sequence[Update] = (), is_brief: bool = False) -> Call:
     request = Request()
     message = request.survey
-    message.SetInParent()
+    message.is_brief = is_brief
     message.tables.extend(tables)
     if not updates:
         return Call(request, _statuses)
@@ -182,10 +186,12 @@ def _count(reply: Any, payload: np.ndarray) -> int:
     return int(reply.count)
 
 
-def _drawn(requests: Sequence[SampleRequest], reply: Any, payload: np.ndarray) -> list[SampleResult] | Blocked:
+def _drawn(
+    requests: Sequence[SampleRequest], get_parts: Callable[..., list[SampleResult]], reply: Any, payload: np.ndarray
+) -> list[SampleResult] | Blocked:
     if reply.HasField("blocked"):
         return Blocked(reply.blocked.table, reply.blocked.rows, reply.blocked.reason)
-    parts = unpack(reply, payload)
+    parts = get_parts(reply, payload)
     if [part.info.shape[1] for part in parts] != [request.rows for request in requests]:
         raise InvalidInputError("malformed reply: it does not hold the rows that were asked for")
     return parts
@@ -195,6 +201,17 @@ def unpack(reply: Any, payload: np.ndarray) -> list[SampleResult]:
     parts = codec.get_results(reply.drawn, payload)
     for part in parts:
         part.data = read(part.data.open())
+    return parts
+
+
+def _unpack_most(reply: Any, payload: np.ndarray) -> list[SampleResult]:
+    if len(payload) >= SHARED_FROM:  # it may lie in shared memory, which the next reply overwrites
+        return unpack(reply, payload)
+    parts = codec.get_results(reply.drawn, payload)
+    for part in parts:
+        packed = part.data
+        if len(packed.layouts) != 1 or packed.layouts[0].tracks or packed.count != len(packed.lengths):
+            part.data = read(packed.open())
     return parts
 
 

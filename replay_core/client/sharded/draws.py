@@ -12,7 +12,8 @@ from replay_core.client.sharded.pool import tag, untag
 from replay_core.limits import SHARD_SHIFT
 from replay_core.protocol.calls import Candidates, SampleRequest, SampleResult, TableStatus
 from replay_core.protocol.sample_info import KEY, PROBABILITY, SIZE
-from replay_core.storage.reading import Block
+from replay_core.storage.packed import NO_INT32, PackedItems
+from replay_core.storage.reading import Block, read
 
 _NO_ROWS = np.empty(0, np.int64)
 _INTERLEAVE_BYTES = 2**18
@@ -94,6 +95,7 @@ class Split:
         """Give one shard's reply global keys, probabilities and sizes, so that it can stand alone."""
         make_global(drawn.info, shard, self._share_of(shard), self._size)
         drawn.floor = self._floor
+        _unpack(drawn)
 
     def join(self, parts: Mapping[int, SampleResult]) -> SampleResult:
         """The batch, out of the reply of every shard that was asked."""
@@ -106,15 +108,15 @@ class Split:
         shares = np.array(list(map(self._share_of, parts)))[part_of_row]
         make_global(info, shards, shares, self._size)
         ahead = self._join_guesses(parts) if self._request.ahead else None
-        if all(drawn.places is None for drawn in parts.values()):
-            whole = _interleave([block for drawn in parts.values() for block in drawn.data], sources)
-            if whole is not None:
-                return SampleResult(info, [whole], None, 0.0, self._floor, ahead)
-        read = [own if drawn.places is None else own[drawn.places] for own, drawn in zip(rows, parts.values())]
-        places = np.sort(np.concatenate(read))
+        if all(drawn.places is None for drawn in parts.values()) and (whole := _read_as_one(parts, sources)):
+            return SampleResult(info, whole, None, 0.0, self._floor, ahead)
+        for drawn in parts.values():
+            _unpack(drawn)
+        filled = [own if drawn.places is None else own[drawn.places] for own, drawn in zip(rows, parts.values())]
+        places = np.sort(np.concatenate(filled))
         blocks = [
             block.moved(np.searchsorted(places, own))
-            for own, drawn in zip(read, parts.values())
+            for own, drawn in zip(filled, parts.values())
             for block in filter(len, drawn.data)
         ]
         is_whole = len(places) == self._request.rows
@@ -126,6 +128,24 @@ class Split:
         if len(keys) != self._request.ahead:
             return None
         return Candidates(self._random.permutation(keys), {shard: guess.stamp for shard, guess in guesses.items()})
+
+
+def _unpack(drawn: SampleResult) -> None:
+    if isinstance(drawn.data, PackedItems):
+        drawn.data = read(drawn.data.open())
+
+
+def _read_as_one(parts: Mapping[int, SampleResult], sources: np.ndarray) -> list[Block] | None:
+    """The whole batch in its order, where that is quicker than placing each shard's rows."""
+    packs = [drawn.data for drawn in parts.values()]
+    if all(isinstance(each, PackedItems) and each.layouts == packs[0].layouts for each in packs):
+        lengths = np.concatenate([each.lengths for each in packs])
+        data = np.concatenate([each.data for each in packs])
+        return read(PackedItems(packs[0].layouts, NO_INT32, len(lengths), lengths, data).open().select(sources))
+    for drawn in parts.values():
+        _unpack(drawn)
+    whole = _interleave([block for drawn in parts.values() for block in drawn.data], sources)
+    return None if whole is None else [whole]
 
 
 def _interleave(blocks: Sequence[Block], sources: np.ndarray) -> Block | None:

@@ -157,11 +157,11 @@ class ShardPool:
         return routed
 
     def status(
-        self, tables: Sequence[str], updates: Sequence[Update], deadline: Deadline
+        self, tables: Sequence[str], updates: Sequence[Update], deadline: Deadline, is_brief: bool = False
     ) -> list[dict[int, TableStatus]]:
         """Apply the updates. Then, for each table, the status of every shard that is up."""
         routed = self.route(updates)
-        results = self.ask_all(lambda shard: calls.status(tables, routed.get(shard, ())), deadline)
+        results = self.ask_all(lambda shard: calls.status(tables, routed.get(shard, ()), is_brief), deadline)
         return [{shard: result[index] for shard, result in results.items()} for index in range(len(tables))]
 
     def each(self, calls: Mapping[int, Call], deadline: Deadline, *, needed: bool = False) -> dict[int, Any]:

@@ -10,7 +10,7 @@ from replay_core.client.sharded.leftovers import Leftovers
 from replay_core.client.sharded.pool import ShardPool
 from replay_core.client.sharded.tables import Catalog, ShardedTable, combine
 from replay_core.errors import InvalidInputError
-from replay_core.protocol.calls import Blocked, SampleRequest, SampleResult, TableStatus, Update
+from replay_core.protocol.calls import Blocked, SampleRequest, SampleResult, Update
 from replay_core.waiting import Deadline
 
 Replies = dict[int, dict[str, SampleResult]]  # by shard and table
@@ -28,10 +28,11 @@ class Sampler:
         self, requests: Sequence[SampleRequest], updates: Sequence[Update], deadline: Deadline, handover: Handover
     ) -> list[SampleResult] | Blocked:
         tables = {request.table: self._catalog.table(request.table, deadline) for request in requests}
+        is_brief = not any(request.want_floor for request in requests)
         while True:
             splits = {}
             spares = {}
-            for request, statuses in zip(requests, self._pool.status(list(tables), updates, deadline)):
+            for request, statuses in zip(requests, self._pool.status(list(tables), updates, deadline, is_brief)):
                 table = tables[request.table]
                 wanted = request
                 if table.info.max_times_sampled:
@@ -40,7 +41,7 @@ class Sampler:
                     wanted = SampleRequest(request.table, missing, lease=request.lease, view=request.view)
                 if sum(status.drawable for status in statuses.values()) < wanted.rows:
                     handover.take_back()
-                    return self._blocked(request, wanted.rows, table, statuses, deadline)
+                    return self._blocked(request, wanted.rows, table, deadline)
                 if wanted.rows > 0:
                     splits[request.table] = Split(wanted, statuses, table.ordered, table.random)
             updates = ()
@@ -82,29 +83,24 @@ class Sampler:
                         self.leftovers.keep_on_failure(request.table, drawn, handover)
             return parts
 
-        call = calls.draw(requests, (), handover)
+        call = calls.draw(requests, (), handover, is_part=True)
         call.then = name_parts
         return call
 
-    def _blocked(
-        self,
-        request: SampleRequest,
-        rows: int,
-        table: ShardedTable,
-        statuses: Mapping[int, TableStatus],
-        deadline: Deadline,
-    ) -> Blocked:
+    def _blocked(self, request: SampleRequest, rows: int, table: ShardedTable, deadline: Deadline) -> Blocked:
         shards = self._pool.shards
+        statuses = self._pool.ask_all(lambda shard: calls.wait(request.table, True, rows, 0.0, deadline), deadline)
         whole = combine(statuses)
         refusal = f"table {request.table!r}: a batch of {request.rows} can never be served"
         if len(table.parts) == len(shards) and request.rows > table.largest_batch():
             raise InvalidInputError(f"{refusal}: the most that the shards can give is {table.largest_batch()}")
-        is_full = table.info.limiter.keeps_all_items and not whole.room and not whole.leased
+        is_full = table.info.limiter.keeps_all_items and not whole.room and not whole.leased and whole.drawable < rows
         if len(statuses) == len(shards) and is_full:
             raise InvalidInputError(f"{refusal}: every shard's queue is full, and they can give {whole.drawable} rows")
-        why = combine(self._pool.ask_all(lambda shard: calls.wait(request.table, True, rows, 0.0, deadline), deadline))
         down = f"; shards {sorted(self._pool.down.copy())} are down" if self._pool.down else ""
-        return Blocked(request.table, rows, f"the shards can give {whole.drawable} of {rows} rows ({why.reason}){down}")
+        return Blocked(
+            request.table, rows, f"the shards can give {whole.drawable} of {rows} rows ({whole.reason}){down}"
+        )
 
 
 def _join(
