@@ -56,6 +56,12 @@ for name in ("t.h5", "t.parquet"):
 root = {str(ROOT / "tests" / "datasets" / "recorded" / "lerobot-v3")!r}
 assert rc.load(rc.local([rc.Table("t", 20)]), "t", root, item=rc.Transitions()) == 12
 """,
+    "compress": """
+import numpy as np
+coded = rc.local([rc.Table("t", 10)])
+coded.insert("t", dict.fromkeys("ab", np.ones((1, 8, 8), np.uint8)), compress={"a": rc.Jpeg(), "b": rc.Zstd()})
+assert all(frames.all() for frames in coded.sample("t", 1).data.values())
+""",
     "metrics": "rc.Server([rc.Table('t', 10)], metrics_port=0).stop()",
 }
 
