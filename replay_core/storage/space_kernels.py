@@ -18,7 +18,6 @@ HOLE_LISTS = 1024
 HOLE_BYTES = 2 * PAGE_BYTES
 NOWHERE = -1
 _LINK_BYTES = 8
-_PREFETCHED_AHEAD = 1024
 
 
 class Extent(Record):
@@ -134,7 +133,6 @@ def take_room(space: SpaceState, length: int) -> int:
     if address + length > space.limit:
         return 0
     space.cursor = address + length
-    bytes_at(address, length).prefetch(length + _PREFETCHED_AHEAD)
     return address
 
 
