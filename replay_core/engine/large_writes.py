@@ -58,8 +58,10 @@ def write_large(
 
 
 def _is_worth_it(table: LiveTable, write: Write, packed: PackedItems) -> bool:
-    """With the lock held. Bytes that lie in place but don't stay leave gaps, and fill none."""
-    if table.store.state.refills:
+    """With the lock held. Bytes that lie in place fill no holes, and those that don't stay leave gaps."""
+    state = table.state
+    evicts = table.size + packed.count > state.max_size or state.nbytes + len(packed.data) > state.max_bytes
+    if table.store.state.refills and (evicts or state.max_times):
         return False
     has_steps = any(layout.stream for layout in packed.layouts)
     if has_steps and len(packed.data) < _LEAST_MEAN_FOR_STEPS * len(packed.lengths):

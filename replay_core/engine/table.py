@@ -23,6 +23,7 @@ from replay_core.spec.selectors import Fifo, priority_limit
 from replay_core.spec.signature import Signature
 from replay_core.spec.table import Table, TableInfo
 from replay_core.spec.views import parse_view
+from replay_core.storage.blobs import LARGEST_SMALL_BLOB
 from replay_core.storage.layout import TEXT, Layout
 from replay_core.storage.service_store import ServiceStore
 from replay_core.sync import complete, ensure
@@ -176,6 +177,8 @@ class LiveTable:
         self.item_bytes = max(self.item_bytes, layout.signature.nbytes)
         if layout.signature.ragged or any(place.codec == TEXT for place in layout.places):
             self.sizes_vary = True
+        if layout.tracks or layout.inline > LARGEST_SMALL_BLOB or self.config.flexible:
+            self.store.expect_mixed_blobs()
         if self.signature is None and not self.config.flexible:
             self.signature = layout.signature
         self.layouts[layout_id] = layout

@@ -39,7 +39,7 @@ class StoreState(Record):
     counts_reuse: bool
     space: SpaceState
     largest_in_pages: int  # bytes; a larger blob comes from malloc
-    refills: bool  # blobs leave out of order, so each leaves a hole
+    refills: bool  # each blob leaves a hole
     live: int
     nbytes: int
     frozen: bool  # blobs are being read without the lock, so none may change or be freed

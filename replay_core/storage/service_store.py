@@ -23,10 +23,11 @@ class ServiceStore(BlobStore):
     """All its blobs lie in pages, and only `tidy` moves them. Every call but `unpin` needs the engine's lock."""
 
     def __init__(self, expected: int, in_order: bool, disk_dir: Path | None) -> None:
-        """If blobs leave about `in_order`, whole pages empty by themselves, and filling their gaps would stop that."""
+        """`in_order` says that blobs leave about as they came."""
         self.disk = None if disk_dir is None else _disk(disk_dir)
         super().__init__(Space(self.disk or Memory()), expected)
-        self.state.refills = not in_order and self.disk is None
+        self.state.refills = self.disk is None
+        self._in_order = in_order
         self.state.counts_reuse = False
         self.state.largest_in_pages = 2**31
         self._pins: dict[object, int] = {}  # the `deferred_count` when each began
@@ -37,6 +38,11 @@ class ServiceStore(BlobStore):
         self.reserve_ids(count)
         self.space.reserve(nbytes)
         self._most_live = max(self._most_live, self.state.live + count)
+
+    def expect_mixed_blobs(self) -> None:
+        """If those leave in order, whole pages empty by themselves, and refilling some holes would stop that."""
+        if self._in_order:
+            self.state.refills = False
 
     def pin(self, reader: object) -> None:
         """Keep the blobs that are now live, and their records in today's `blobs`, fit to read until `unpin`."""

@@ -3,8 +3,8 @@
 New blobs are cut from the *run*, a row of free pages, so one may span several. A page is free again once all its blobs
 have gone. The whole run counts as in use, so that cutting a blob from it counts nothing.
 
-Where blobs leave out of order, or soon after they came, their places are kept as *holes* for the next blobs of the same
-lengths. Holes count as in use too.
+Where blobs are alike, or leave out of order or soon after they came, their places are kept as *holes* for later blobs
+of the same lengths. Holes count as in use too.
 """
 
 import numpy as np

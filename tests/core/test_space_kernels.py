@@ -44,6 +44,7 @@ def assert_holds(blobs, parts):
 @pytest.mark.parametrize("largest", [1000, 50_000, 3 * PAGE_BYTES // 2])
 def test_blobs_of_any_size_survive_compaction_and_a_pinned_reader_sees_its_own(place, largest, tmp_path):
     store = ServiceStore(0, place != "refilled", tmp_path if place == "disk" else None)
+    store.expect_mixed_blobs()
     twin = Twin(store, largest)
     readers = []
     for turn in range(24):
