@@ -46,7 +46,6 @@ def _find_buffer(nbytes: int) -> np.ndarray:
             return buffer
     buffer = np.empty(nbytes + nbytes // 8, np.uint8)
     if nbytes <= _LARGEST:
-        _buffers[:] = [each for each in _buffers if not 0.8 * nbytes <= len(each) < nbytes + 64]  # just outgrown
         _buffers.append(buffer)
         while len(_buffers) > _KEPT_BUFFERS or sum(map(len, _buffers)) > _KEPT_BYTES:
             del _buffers[0]

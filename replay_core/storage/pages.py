@@ -26,15 +26,20 @@ def give_back(pages: mmap.mmap, start: int, nbytes: int) -> None:
             pages.madvise(mmap.MADV_DONTNEED, start, nbytes)
 
 
-def lazy_zeros(count: int, dtype: Any) -> np.ndarray:
-    """Huge pages speed up random reads but count 2 MiB at a time, so they begin where an array has proved large."""
+def lazy_zeros(count: int, dtype: Any, tail: int = 0) -> np.ndarray:
+    """Huge pages speed up random reads but count 2 MiB at a time, so they begin where an array has proved large.
+
+    The last `tail` entries are written from the start, however few of the others are, and count as an array apart.
+    """
     nbytes = count * np.dtype(dtype).itemsize
     if nbytes < _LEAST_MAPPED_BYTES or not hasattr(mmap, "MAP_PRIVATE"):
         return np.zeros(count, dtype)
     pages = private_pages(nbytes)
-    if nbytes > _SMALL_PAGES_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+    tail_bytes = tail * np.dtype(dtype).itemsize
+    huge_bytes = nbytes - _SMALL_PAGES_BYTES - (tail_bytes if tail_bytes <= _SMALL_PAGES_BYTES else 0)
+    if huge_bytes > 0 and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE, _SMALL_PAGES_BYTES)
+            pages.madvise(mmap.MADV_HUGEPAGE, _SMALL_PAGES_BYTES, huge_bytes)
     return np.ndarray(count, dtype, pages)
 
 

@@ -187,7 +187,7 @@ def _sum_tree(capacity: int, exponent: float) -> SumTree:
         sizes.append(8 * _blocks(sizes[-1], 64))
     starts = _starts(sizes)
     return SumTree(
-        nodes=_aligned_zeros(starts[-1]),
+        nodes=_aligned_zeros(starts[-1], tail=sum(sizes[1:])),
         level_starts=starts,
         depth=len(sizes),
         touched=np.empty(_MOST_TOUCHED, np.int32),
@@ -204,8 +204,8 @@ def _starts(sizes: list[int]) -> np.ndarray:
     return np.array([*itertools.accumulate(sizes, initial=0)], np.int64)
 
 
-def _aligned_zeros(count: int) -> np.ndarray:
+def _aligned_zeros(count: int, tail: int = 0) -> np.ndarray:
     """float64s that start a cache line, so that a block of children takes no more lines than it must."""
-    array = lazy_zeros(int(count) + 8, np.float64)
+    array = lazy_zeros(int(count) + 8, np.float64, tail)
     start = -array.ctypes.data % 64 // 8
     return array[start : start + count]
