@@ -22,6 +22,7 @@ SIZES = struct.Struct("<QQ")
 NO_PAYLOAD = np.empty(0, np.uint8)
 _FIRST_READ = 2**16
 _JOIN_BELOW = 2**16
+_WAIT_FOR_ALL = getattr(socket, "MSG_WAITALL", 0)
 _NOT_YET = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 # Waking a sleeping process costs more than most requests do. So an end whose peer has been quick polls instead.
 _POLL_SECONDS = 0.001
@@ -98,7 +99,7 @@ class Channel:
             raise InvalidInputError("malformed message: more bytes came than it announced")
         view = buffer.data
         view[:filled] = memoryview(start)[SIZES.size :]
-        flags = socket.MSG_WAITALL if self.socket.gettimeout() is None and not self._is_tls else 0
+        flags = _WAIT_FOR_ALL if self.socket.gettimeout() is None and not self._is_tls else 0
         watched_at = self._moved_at
         while filled < len(view):
             if self._moved_at - watched_at > TICK:

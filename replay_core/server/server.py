@@ -28,7 +28,7 @@ from replay_core.waiting import SLICE, Deadline
 
 
 class Server:
-    """Serves tables over gRPC, from the moment it is made until `stop`.
+    """Serves tables, from the moment it is made until `stop`.
 
     Args:
         port: 0 picks a free one; `address` tells which.

@@ -2,9 +2,12 @@
 
 import contextlib
 import logging
+import os
 import pickle
+import select
 import socket
 import ssl
+import types
 
 import numpy as np
 import pytest
@@ -13,7 +16,7 @@ import replay_core as rc
 from replay_core.client.remote import direct, sessions
 from replay_core.client.remote.links import GrpcLink, LinkDown
 from replay_core.client.remote.sockets import TcpLink
-from replay_core.protocol import tcp
+from replay_core.protocol import channel, tcp
 from replay_core.protocol.channel import Channel
 from replay_core.protocol.schema import Reply, Request
 from tests.core.support import LONG, eventually, in_thread
@@ -78,7 +81,7 @@ def test_a_writer_that_moves_between_two_writes_sends_its_frames_again():
                     session = writer._sender.worker.inserter._route._session
                     eventually(lambda session=session: session.attempt is None or session.attempt.is_over)
                 play(writer, 3, 3, resume=True)
-        assert isinstance(session.link, TcpLink)
+        eventually(lambda: isinstance(session.link, TcpLink))
         ours, theirs = (each.get("t", each.keys("t")).data["next_obs"]["pixels"] for each in (client, model))
     np.testing.assert_array_equal(ours, theirs)
 
@@ -186,6 +189,22 @@ def test_a_route_that_falls_silent_is_given_up_for_grpc(monkeypatch):
         client.insert("t", np.arange(3), timeout=LONG)
         assert settled_link(client) is GrpcLink
         assert client.info("t").size == 3
+
+
+def test_it_needs_nothing_that_only_linux_has(monkeypatch):
+    """As on Windows, which also has no `poll` and no `sendmsg`."""
+    monkeypatch.setattr(channel, "sys", types.SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(channel, "select", types.SimpleNamespace(select=select.select))
+    monkeypatch.setattr(channel, "_WAIT_FOR_ALL", 0)
+    monkeypatch.setattr(socket.socket, "sendmsg", None)
+    for name in ("MSG_NOSIGNAL", "TCP_KEEPIDLE", "TCP_USER_TIMEOUT"):
+        monkeypatch.delattr(socket, name)
+    data = np.arange(2**21)[None]
+    with rc.Server([TABLE]) as server, rc.connect(server.address) as client:
+        if max(map(int, os.listdir("/proc/self/fd"))) > 900:
+            pytest.skip("here, unlike on Windows, select takes only low descriptors")
+        assert settled_link(client) is TcpLink
+        np.testing.assert_array_equal(client.get("t", client.insert("t", data)).data, data)
 
 
 def test_a_client_moves_again_after_a_restart_on_another_port():

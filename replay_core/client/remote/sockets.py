@@ -113,7 +113,10 @@ class TcpLink(_SocketLink):
 
     def _start_tls(self, context: ssl.SSLContext, name: str, watch: Watch) -> None:
         context.sslsocket_class = _TlsSocket
-        connection = context.wrap_socket(self._channel.socket, server_hostname=name, do_handshake_on_connect=False)
+        try:
+            connection = context.wrap_socket(self._channel.socket, server_hostname=name, do_handshake_on_connect=False)
+        except ValueError as error:  # a name that gRPC takes, and `ssl` does not
+            raise LinkDown(str(error)) from None
         self._channel = Channel(connection)
         _open.add(connection)
         while True:
