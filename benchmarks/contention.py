@@ -2,7 +2,7 @@
 
 python -m benchmarks.contention [shares] [samples] [clear] [--items 10000000]
 
-shares   the parts of a 7 MB draw's time on the server that pass under the engine's lock, and under the GIL
+shares   the parts of a 7 MB draw's CPU time on the server that pass under the engine's lock, and under the GIL
 samples  the waits of a small sampler beside samples of 500k rows, and updates of as many
 clear    the same beside the clear of a table of --items items
 """
@@ -11,7 +11,6 @@ import argparse
 import collections
 import contextlib
 import multiprocessing
-import statistics
 import time
 
 import numpy as np
@@ -33,40 +32,50 @@ def serve(tables, is_timed, pipe):
 
 
 def time_the_draws():
-    """Whatever is not a kernel counts as under the GIL. Sending the answer, which needs neither lock, is left out."""
+    """Only kernels and NumPy's copy into shared memory count as free of the GIL. The clocks themselves hold it."""
     from replay_core.jit import loading
     from replay_core.sync import Mutex
 
     seconds = collections.Counter()
-    shares = []
+    draws = []
 
     def timed(name, function):
-        def call(*arguments):
-            start = time.perf_counter()
+        def call(*arguments, **options):
+            start = time.thread_time()
             try:
-                return function(*arguments)
+                return function(*arguments, **options)
             finally:
-                seconds[name] += time.perf_counter() - start
+                seconds[name] += time.thread_time() - start
 
         return call
 
     link = loading.link
-    loading.link = lambda *arguments: timed("kernels", link(*arguments))
+    loading.link = lambda *arguments: timed("free", link(*arguments))
+    np.concatenate = timed("free", np.concatenate)
     run = Mutex.run
-    Mutex.run = lambda mutex, work, *arguments: run(mutex, timed("locks", work), *arguments)
+    Mutex.run = lambda mutex, work, *arguments: run(mutex, timed("locked", work), *arguments)
+    from replay_core.protocol.same_host import SameHostChannel
     from replay_core.server.service import Connection
 
     answer = timed("all", Connection.answer)
+    send = timed("all", SameHostChannel.send)
 
-    def answer_and_note(*arguments):
+    def shares():
+        return seconds["all"], seconds["locked"] / seconds["all"], 1 - seconds["free"] / seconds["all"]
+
+    def answer_anew(*arguments):
         seconds.clear()
-        reply = answer(*arguments)
-        if sum(map(len, reply[1])) > 7e6:
-            shares.append((seconds["all"], seconds["locks"] / seconds["all"], 1 - seconds["kernels"] / seconds["all"]))
-        return reply
+        return answer(*arguments)
 
-    Connection.answer = answer_and_note
-    return shares
+    def send_and_note(channel, message, payload, watch):
+        before_sending = shares()
+        send(channel, message, payload, watch)
+        if sum(map(len, payload)) > 7e6:
+            draws.append((*shares(), *before_sending))
+
+    Connection.answer = answer_anew
+    SameHostChannel.send = send_and_note
+    return draws
 
 
 @contextlib.contextmanager
@@ -91,8 +100,9 @@ def shares(items):
             for _ in range(500):
                 client.sample("t", 256)
         server.send(None)
-        seconds, locked, gil = map(statistics.median, zip(*server.recv()))
-    print(f"a 7 MB draw takes the server {seconds * 1e6:.0f} µs: {locked:.0%} under the lock, {gil:.0%} under the GIL")
+        medians = np.median(server.recv(), axis=0).reshape(2, 3)
+    for what, (seconds, locked, gil) in zip(("a 7 MB draw on the server", "the same, but for sending"), medians):
+        print(f"{what}: {seconds * 1e6:.0f} µs, {locked:.0%} under the lock, {gil:.0%} under the GIL")
 
 
 def sample_small(address, pipe):

@@ -53,6 +53,7 @@ from replay_core.protocol.sample_info import INFO_LINES
 from replay_core.spec.keys import check_priorities
 from replay_core.spec.selectors import Fifo
 from replay_core.spec.table import Table, TableInfo
+from replay_core.storage.buffers import forget_buffers
 from replay_core.storage.packed import ItemView
 from replay_core.storage.service_store import ServiceStore
 from replay_core.sync import Mutex, Notifier, complete, ensure
@@ -409,6 +410,7 @@ class Engine:
         remains = self.lock.run(self._clear, name)
         self.tidy()
         remains.clear()  # their arrays are unmapped here, without the lock
+        forget_buffers()
 
     def _clear(self, name: str) -> list[Remains]:
         table = self.table(name)

@@ -38,6 +38,11 @@ def allocate(nbytes: int) -> np.ndarray:
     return buffer[start : start + nbytes]
 
 
+def forget_buffers() -> None:
+    """Let each go as soon as nothing refers to it."""
+    _lock.run(_buffers.clear)
+
+
 def _find_buffer(nbytes: int) -> np.ndarray:
     for index in range(len(_buffers) - 1, -1, -1):
         if nbytes + 64 <= len(_buffers[index]) <= 1.3 * nbytes and _references(_buffers, index) == _UNUSED:

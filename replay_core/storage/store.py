@@ -16,6 +16,7 @@ from replay_core.sync import complete
 MAX_BLOBS = 2**31 - 1
 _FIRST_CAPACITY = 1024
 _GAPS_ALLOWED = 3 * PAGE_BYTES
+_MOST_VAIN_SWEEPS = 3  # one may only seem so, because a run was given up meanwhile
 _SWEPT_AT_ONCE = 2**15  # ids
 
 
@@ -36,7 +37,8 @@ class BlobStore:
         self._switch_arrays(np.zeros(_FIRST_CAPACITY, Blob.dtype), np.zeros(_FIRST_CAPACITY, np.int32))
         self.tidy_at = PAGE_BYTES  # the count of vacated bytes from which `tidy` may have work
         self._sweep: _Sweep | None = None
-        self._stubborn_gaps = 0  # bytes that the last sweep could not close
+        self._vain_sweeps = 0  # since the gaps became many
+        self._stubborn_gaps = 0  # bytes that sweeps could not close
         weakref.finalize(self, kernels.free_large_blobs, self.state).atexit = False
 
     def reserve(self, count: int, nbytes: int) -> None:
@@ -106,8 +108,9 @@ class BlobStore:
         if state.freed_count < sweep.deferred_count:  # a reader still has the old bytes of blobs that have moved
             return False
         freed_by_others = self.space.freed_bytes - sweep.freed_before - sweep.moved  # all of which may be new gaps
-        has_helped = self.space.gap_bytes - freed_by_others < sweep.gaps_before - PAGE_BYTES // 8
-        self._stubborn_gaps = 0 if has_helped else self.space.gap_bytes
+        if self.space.gap_bytes - freed_by_others >= sweep.gaps_before - PAGE_BYTES // 8:
+            self._vain_sweeps += 1
+        self._stubborn_gaps = self.space.gap_bytes if self._vain_sweeps >= _MOST_VAIN_SWEEPS else 0
         self.space.unmark()
         self._sweep = None
         return self._has_many_gaps()
@@ -129,7 +132,10 @@ class BlobStore:
         gaps = self.space.gap_bytes
         nbytes = self.space.nbytes
         self._stubborn_gaps = min(self._stubborn_gaps, gaps)
-        return gaps > _GAPS_ALLOWED + max(nbytes // 4, self._stubborn_gaps + nbytes // 16)
+        if gaps > _GAPS_ALLOWED + max(nbytes // 4, self._stubborn_gaps + nbytes // 16):
+            return True
+        self._vain_sweeps = 0
+        return False
 
 
 @dataclass

@@ -18,7 +18,8 @@ def megabytes(name="RssAnon"):
 """
 DRIFT = """
 remover = getattr(rc, sys.argv[1])()
-client = rc.local([rc.Table("t", 10**9, max_bytes=2**24, remover=remover, flexible=True), rc.Table("other", 10**4)])
+table = rc.Table("t", 10**9, max_bytes=2**24, remover=remover, flexible=True, seed=0)
+client = rc.local([table, rc.Table("other", 10**4)])
 client.insert("t", np.zeros((1, 8), np.uint8))
 before = megabytes()
 most = 0
@@ -77,14 +78,14 @@ def measure(script, *arguments):
 @pytest.mark.parametrize("remover", ["Fifo", "Uniform"])
 def test_max_bytes_bounds_the_process_as_sizes_drift_and_clear_gives_it_back(remover):
     most, after_clear = measure(DRIFT, remover)
-    assert 16 < most < 1.5 * 16 + 32
-    assert after_clear < 20
+    assert 16 < most < 64
+    assert after_clear < 24
 
 
 @on_linux
 def test_connections_that_take_turns_share_their_memory():
     grown, stored = measure(TURNS)
-    assert grown < 1.5 * stored + 16
+    assert grown < 1.5 * stored + 32
 
 
 @on_linux

@@ -73,6 +73,23 @@ def test_blobs_of_any_size_survive_compaction_and_a_pinned_reader_sees_its_own(p
     assert (store.space.nbytes, len(store.space.state.extents)) == (0, 0)
 
 
+def test_a_sweep_that_a_clear_overtakes_is_followed_by_others():
+    store = ServiceStore(0, True, None)
+    store.expect_mixed_blobs()
+    twin = Twin(store, 0)
+    for _ in range(8):
+        twin.add(np.full(4150, 1000))
+    twin.keep(0.62)
+    assert store.tidy()
+    while store.space.has_leaving():
+        store.tidy()
+    twin.keep(0.01)
+    store.space.expect_nothing()
+    twin.tidy()
+    assert_holds(store.blobs, twin.parts)
+    assert store.space.state.used_pages <= 4
+
+
 def test_a_writers_store_is_not_held_by_a_few_blobs_that_stay():
     twin = Twin(BlobStore(), 0)
     lasting = {}

@@ -79,7 +79,8 @@ class StepStore:
         return _NODES_A_STEP * count, _NODES_A_STEP * count * self.nodes.intake.node_bytes
 
     def end_episodes(self, ends: np.ndarray) -> None:
-        self._store.reserve(*self.room_for(len(ends)))
+        if self._store.state.frozen:
+            self._store.reserve(*self.room_for(len(ends)))
         if not streams.end_episodes(self.state, ends):
             raise OutOfMemoryError("no memory to end an episode")
 
