@@ -9,7 +9,7 @@ from replay_core.engine.pieces import MOST_ROWS_AT_ONCE, PIECE_ROWS
 from replay_core.protocol.calls import SampleRequest
 from replay_core.spec.views import describe_view
 from replay_core.storage.reading import read
-from tests.core.support import LONG, contents, in_thread, numbers
+from tests.core.support import LONG, contents, eventually, in_thread, numbers
 from tests.interrupts.tracing import at_each_line
 from tests.steps.support import Counting
 
@@ -153,7 +153,7 @@ def test_large_writes_of_a_writer_share_blobs_that_were_sent_before(serve_both, 
         first = data["action"].reshape(5, -1)[:, 0] - 1
         assert (data["obs"].reshape(5, -1, 2**17)[:, 0] == first[:, None]).all() and len(set(first)) == 5
     client.clear("t")
-    assert client.info("t").service_rows == 0
+    eventually(lambda: client.info("t").service_rows == 0)  # once the writer's connection has closed
 
 
 def test_ctrl_c_in_a_large_call_or_a_clear_leaves_no_pin_and_no_claim():

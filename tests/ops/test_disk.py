@@ -1,5 +1,6 @@
 """Tables whose data lies in `disk_dir`."""
 
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -53,8 +54,9 @@ def bytes_on_disk(folder):
     """Of this process's unnamed files there."""
     blocks = {}
     for link in list(Path("/proc/self/fd").iterdir()):
-        if link.exists() and os.readlink(link).startswith(str(folder)):
-            blocks[link.stat().st_ino] = link.stat().st_blocks
+        with contextlib.suppress(FileNotFoundError):  # some other descriptor has been closed
+            if os.readlink(link).startswith(str(folder)):
+                blocks[link.stat().st_ino] = link.stat().st_blocks
     return 512 * sum(blocks.values())
 
 
