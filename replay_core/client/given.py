@@ -1,5 +1,6 @@
 """The forms in which users give one field of several items, checked against a signature."""
 
+import contextlib
 import itertools
 import operator
 from collections.abc import Sequence
@@ -30,6 +31,26 @@ def transposed(node: Node, items: Sequence[Any]) -> list[Rows]:
         except (KeyError, SignatureError):
             pass  # the slow way says what is wrong, and where
     return list(map(Rows, zip(*(tree.flatten_as(node, item) for item in items))))
+
+
+def with_empty_arrays(items: Sequence[Any]) -> Sequence[Any]:
+    """Without a signature, an empty list is an empty nest. Where another item has an array, it is taken for one."""
+    flat = list(map(tree.flatten, items))
+    node, fullest = max(flat, key=lambda each: len(each[1]))
+    result = list(items)
+    for index, (_, leaves) in enumerate(flat):
+        if len(leaves) < len(fullest):
+            with contextlib.suppress(SignatureError):  # it has other fields
+                result[index] = tree.builder(node)(list(map(_or_empty, tree.flatten_as(node, items[index]), fullest)))
+    return result
+
+
+def _or_empty(leaf: Any, like: Any) -> Any:
+    if isinstance(leaf, (list, tuple)) and not leaf and (array := as_array(like, "")).ndim:
+        return array[:0].astype(arrays.dtype_of(array))
+    if tree.flatten(leaf)[0].kind != "leaf":
+        raise SignatureError("a nest stands where another item has an array")
+    return leaf
 
 
 def as_column(value: Any, name: str, may_vary: bool = False) -> Any:
@@ -84,15 +105,15 @@ def field_of(column: Any, name: str, lets_rows_differ: bool) -> Field:
         return Field(column.shape[1:], arrays.dtype_of(values, name))
     if not isinstance(column, Rows):
         return Field(column.shape[1:], arrays.dtype_of(column, name))
-    first = _as_array(column[0], name)
+    first = as_array(column[0], name)
     shape: Any = first.shape
     if lets_rows_differ:
-        shapes = {_as_array(row, name).shape for row in column}
+        shapes = {as_array(row, name).shape for row in column}
         shape = [lengths[0] if len(set(lengths)) == 1 else None for lengths in zip(*shapes)]
     return Field(shape, arrays.dtype_of(first, name))
 
 
-def _as_array(row: Any, name: str) -> np.ndarray:
+def as_array(row: Any, name: str) -> np.ndarray:
     if isinstance(row, Ragged):
         if len(shapes_in(row)) > 1:
             raise SignatureError(
@@ -108,6 +129,8 @@ def check_column(column: Any, field: Field, name: str) -> Any:
     """An array if the field's shape is fixed. Otherwise also a `Ragged`, if only its first axis varies, or `Rows`."""
     varies_first = field.shape[:1] == (None,) and None not in field.shape[1:]
     if isinstance(column, np.ndarray):
+        if column.shape == (0,) and None in field.shape:  # a list of no rows
+            return packed([], field.shape, field.dtype)
         if not shape_fits(column.shape[1:], field.shape):
             expected = (len(column) if column.ndim > len(field.shape) else "n", *field.shape)
             raise SignatureError(f"{describe(name)} has shape {column.shape}, expected {expected}".replace("'", ""))
@@ -120,7 +143,7 @@ def check_column(column: Any, field: Field, name: str) -> Any:
     is_joined = varies_first or None not in field.shape
     if is_joined and isinstance(column, Rows) and (joined := _joined_at_once(column, field)) is not None:
         return joined
-    rows = Rows(_as_array(row, name) for row in column)
+    rows = Rows(as_array(row, name) for row in column)
     for index, row in enumerate(rows):
         if row.shape == (0,) and varies_first:  # an empty list does not tell its other axes
             row = row.reshape(0, *field.shape[1:])
@@ -155,24 +178,36 @@ def _concatenated(rows: Rows, field: Field) -> Ragged | None:
 
 def find_jpegs(column: Any, field: Field | None, name: str) -> tuple[Any, Rows | None]:
     """If the column holds JPEG files: arrays of their images' shapes that take no memory, and each row's files."""
-    if isinstance(column, Ragged) or not len(column) or not _starts_with_bytes(column[0]):
+    if isinstance(column, Ragged) or (isinstance(column, np.ndarray) and column.dtype.kind not in "OS"):
         return column, None
-    files = Rows(arrays.cast(_as_array(row, name), arrays.BYTES, name) for row in column)
+    if not any(map(_starts_with_bytes, column)):
+        return column, None
+    files = Rows(_as_files(row, name) for row in column)
     by_shape: dict[tuple[int, ...], list[bytes]] = {}
     shapes = []
     for row in files:
         like = None if field is None else field.shape[row.ndim :]
         own = {coding.shape_of_jpeg(blob, like, name) for blob in row.flat}
+        if like and not own:  # a clip of no frames
+            own = {tuple(length or 0 for length in like)}
         if len(own) != 1:
             raise SignatureError(f"{describe(name)} needs images of one shape in each item, got {sorted(own)}")
         (shape,) = own
-        by_shape.setdefault(shape, []).extend(row.flat)
+        if row.size:
+            by_shape.setdefault(shape, []).extend(row.flat)
         shapes.append(row.shape + shape)
     for shape, blobs in by_shape.items():
         coding.check_coded(JPEG, blobs, shape, int(np.prod(shape)), name)
     if len(set(shapes)) == 1:
         return np.broadcast_to(np.uint8(0), (len(shapes), *shapes[0])), files
     return Rows(map(np.broadcast_to, itertools.repeat(np.uint8(0)), shapes)), files
+
+
+def _as_files(row: Any, name: str) -> np.ndarray:
+    files = as_array(row, name)
+    if files.size and not _starts_with_bytes(files):
+        raise SignatureError(f"{describe(name)} holds JPEG files in some items, so it must in all of this insert")
+    return arrays.cast(files, arrays.BYTES, name)
 
 
 def _starts_with_bytes(value: Any) -> bool:

@@ -77,6 +77,9 @@ class TableRules:
                 return [(pending, self.check_priorities(priorities, len(columns[0])))]
         signature = self.signature or declared
         if signature is not None:
+            if signature.node.kind == "dict" and type(data) is list:
+                keys = list(signature.node.keys)
+                raise SignatureError(f"the data is of type list, expected a dict of {keys}. insert_items takes a list")
             runs = self._runs(signature.node, flatten_as(signature.node, data), signature, codecs)
         elif _looks_like_items(data):
             runs = self._runs_of_like_dicts(data, codecs)
@@ -89,8 +92,8 @@ class TableRules:
         if not isinstance(items, (list, tuple)) or hasattr(items, "_fields"):
             raise InvalidInputError(f"insert_items takes a list of items, got a {type(items).__name__}")
         runs = []
-        if self.info.flexible and self.signature is None:
-            for (node, _), alike in itertools.groupby(items, _form_of):
+        if items and self.info.flexible and self.signature is None:
+            for (node, _), alike in itertools.groupby(given.with_empty_arrays(items), _form_of):
                 runs += self._runs(node, given.transposed(node, list(alike)), None, codecs)
         elif items:
             node = self.signature.node if self.signature else flatten(items[0])[0]

@@ -201,7 +201,8 @@ def _load_rows(job: _Job) -> None:
     with job.progress:
         for data, own_priorities in dataset._reader.rows(priorities.column):
             count = count_rows(data)
-            declared = declared or _declared_signature(dataset, data)
+            if declared is None or job.intake.info.flexible:
+                declared = _declared_signature(dataset, data) or declared
             data = _transformed(data, job.transform, copy=dataset.format in ("arrays", "batches"))
             kept = count_rows(data)
             if kept:
@@ -221,7 +222,15 @@ def _declared_signature(dataset: Dataset, data: Any) -> Signature | None:
         return None
     if dataset.format == "export":
         return Signature.of_spec(dataset.fields)
-    return Signature.of_spec(fields_of(data))
+    return Signature.of_spec(map_leaves(_loosened, data, fields_of(data)))
+
+
+def _loosened(column: np.ndarray, field: Field) -> Field:
+    """With None also for each later axis on which the column's rows differ."""
+    if not is_ragged(column) or column.ndim > 1 or len(field.shape) < 2:
+        return field
+    axes = zip(field.shape, *{np.shape(row) for row in column if np.ndim(row) == len(field.shape)})
+    return Field([lengths[0] if len(set(lengths)) == 1 else None for lengths in axes], field.dtype)
 
 
 def _check_rows_fit(job: _Job) -> None:

@@ -111,6 +111,8 @@ def _plan_field(layout: Layout, field: FieldValues, count: int) -> tuple[int, np
     spec = signature.fields[index]
     if place.codec == TEXT or None in spec.shape:
         raise InvalidInputError(f"{describe(field.name)} cannot be written, since its size varies")
+    if place.codec > TEXT:
+        raise InvalidInputError(f"{describe(field.name)} cannot be written, since it is compressed")
     if place.track != INLINE:
         raise InvalidInputError(
             f"{describe(field.name)} cannot be written, since a writer's items share it. "

@@ -83,7 +83,7 @@ def frame_axes(codec: Codec, field: Field, name: str) -> int:
     if field.dtype != np.uint8 or len(shape) < 2 or has_other_channels or max(shape[-axes:]) > _LONGEST_JPEG_SIDE:
         raise SignatureError(
             f"rc.Jpeg takes uint8 images, gray or with 1 or 3 channels last, but {describe(name)} is {field}. "
-            "rc.Zstd takes any array"
+            "A JPEG file must come as `bytes`, and rc.Zstd takes any array"
         )
     return axes
 

@@ -14,13 +14,14 @@ import numpy as np
 
 from replay_core.errors import InvalidInputError, ReplayError
 from replay_core.limits import MAX_BATCH_BYTES
-from replay_core.spec.arrays import STR, is_text
+from replay_core.spec.arrays import STR, as_bytes, is_text
 from replay_core.spec.ragged import Ragged, offsets_of, pad
 from replay_core.spec.signature import Field
 from replay_core.spec.tree import describe
 from replay_core.storage import coding
 from replay_core.storage.blobs import join_blobs, measure_blobs
 from replay_core.storage.buffers import allocate
+from replay_core.storage.padding import pack_rows, pad_rows
 from replay_core.storage.store import join
 
 _LENGTH_BYTES = 4
@@ -51,6 +52,14 @@ class Padded:
 
     def __iter__(self) -> Iterator[np.ndarray]:
         return map(operator.getitem, self.array, map(slice, self.lengths.tolist()))
+
+    def packed(self) -> Ragged:
+        offsets = offsets_of(self.lengths)
+        _, longest, *entry = self.array.shape
+        values = new_array((int(offsets[-1]), *entry), self.array.dtype)
+        entry_bytes = math.prod(entry) * values.itemsize
+        pack_rows(as_bytes(self.array), self.lengths, entry_bytes, longest * entry_bytes, as_bytes(values))
+        return Ragged(values, offsets)
 
 
 @dataclass
@@ -179,9 +188,10 @@ def padded(column: Any, field: Field) -> np.ndarray:
         return column.array
     blank = field.dtype.type().item() if is_text(field.dtype) else 0
     if isinstance(column, Ragged):
-        return pad(column, None, blank, new_array)
+        holds_numbers = isinstance(column.values, np.ndarray) and not column.dtype.hasobject
+        return _padded_numbers(column) if holds_numbers else pad(column, None, blank, new_array)
     rows = [padded(row, field) for row in column]
-    shapes = {row.shape for row in rows}
+    shapes = {row.shape for row in rows} or {tuple(length or 0 for length in field.shape)}
     out = new_array((len(rows), *(max(axis) for axis in zip(*shapes))), field.dtype)
     if len(shapes) > 1:
         out[...] = blank
@@ -191,10 +201,23 @@ def padded(column: Any, field: Field) -> np.ndarray:
     return out
 
 
+def _padded_numbers(column: Ragged) -> np.ndarray:
+    """The rows lie side by side from the values' start, as in every column."""
+    lengths = column.lengths
+    longest = int(lengths.max(initial=0))
+    entry = column.values.shape[1:]
+    out = new_array((*lengths.shape, longest, *entry), column.dtype)
+    entry_bytes = math.prod(entry) * out.itemsize
+    pad_rows(as_bytes(column.values), lengths.reshape(-1), entry_bytes, longest * entry_bytes, as_bytes(out))
+    return out
+
+
 def packed(column: Any, shape: Shape, dtype: np.dtype) -> np.ndarray | Ragged:
     """With a level of `Ragged` for each None in `shape`, which is one row's."""
     if isinstance(column, (np.ndarray, Ragged)) and column.shape[1:] == shape:
         return column
+    if isinstance(column, Padded) and column.array.shape[2:] == shape[1:]:
+        return column.packed()
     rows = list(column)
     if None not in shape:
         return _filled(np.stack, rows, (len(rows), *shape), dtype)
@@ -219,10 +242,15 @@ def _filled(combine: Any, rows: Sequence[np.ndarray], shape: Shape, dtype: np.dt
 
 
 def rows_of(column: Any) -> list[Any]:
-    """A row of one number or one text is an array too."""
+    """A row of one number or one text is an array too. So is one whose steps may differ in length, but do not."""
     if isinstance(column, np.ndarray) and column.ndim == 1:
         return [column[index, ...] for index in range(len(column))]
-    return list(column)
+    return [row.padded() if type(row) is Ragged and _is_even(row) else row for row in column]
+
+
+def _is_even(row: Ragged) -> bool:
+    lengths = row.lengths.reshape(-1)
+    return not np.count_nonzero(lengths != lengths[:1]) and (type(row.values) is not Ragged or _is_even(row.values))
 
 
 def shapes_in(column: Any) -> set[tuple[int, ...]]:

@@ -20,7 +20,8 @@ from replay_core.storage.packed import ItemView
 from replay_core.storage.plans import count_track_refs
 
 _IN_ORDER = np.empty(0, np.int64)
-# Items are read with their padding if that is at most so many times their size, and at most so many bytes.
+# Items are read with their padding if that makes a small batch, or else a few times their size up to a limit.
+_SMALL_PADDED_BYTES = 2**21
 _MOST_PADDING = 4
 _MOST_PADDED_BYTES = 2**30
 _SHARE_BELOW = 2**17  # larger fields get their own memory, so that keeping one small field does not keep them
@@ -188,9 +189,11 @@ def _measure(blobs: np.ndarray, count: int, parts: Sequence[_Part]) -> tuple[dic
             count_track_refs(blobs, heads, layout.plan, layout.places[index].track, line)
         lengths[:, rows if len(rows) else slice(None)] = refs // [[step] for step in layout.steps if step]
     longest = lengths.max(1, initial=0).tolist()
-    is_little = count * sum(longest) <= _MOST_PADDING * lengths.sum()
-    is_small = count * max(longest) * first.signature.nbytes <= _MOST_PADDED_BYTES
-    is_padded = is_little and is_small and set(first.in_own_blobs).isdisjoint(first.on_varying_tracks)
+    nbytes = count * max(longest) * first.signature.nbytes
+    is_cheap = nbytes <= _SMALL_PADDED_BYTES or (
+        nbytes <= _MOST_PADDED_BYTES and count * sum(longest) <= _MOST_PADDING * lengths.sum()
+    )
+    is_padded = is_cheap and set(first.in_own_blobs).isdisjoint(first.on_varying_tracks)
     return dict(zip(first.on_varying_tracks, lengths)), tuple(longest) if is_padded else ()
 
 

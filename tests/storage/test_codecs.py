@@ -261,3 +261,23 @@ def test_a_reader_without_the_library_is_told_of_the_extra_and_loses_nothing(mon
         with pytest.raises(rc.InvalidInputError, match=r"replay-core\[compress\]"):
             client.sample("t", 2)
         assert client.info("t").size == 2
+
+
+def test_a_clip_of_jpeg_files_may_have_none():
+    images = photos(2)
+    signature = {"clip": rc.Field((None, *images.shape[1:]), "uint8")}
+    with rc.local([rc.Table("t", 9, signature=signature)]) as client:
+        keys = client.insert("t", {"clip": [[], as_jpegs(images), []]}, compress={"clip": rc.Jpeg()})
+        clips = client.get("t", keys, packed=True).data["clip"]
+    assert clips.lengths.tolist() == [0, 2, 0]
+    np.testing.assert_array_equal(clips.values, through_jpeg(images))
+
+
+def test_errors_name_files_beside_arrays_and_an_update_of_a_coded_field():
+    images = photos(2)
+    with rc.local([rc.Table("t", 9)]) as client:
+        with pytest.raises(rc.SignatureError, match="JPEG files in some items"):
+            client.insert_items("t", [{"x": images[0]}, {"x": as_jpegs(images)[1]}], compress={"x": rc.Jpeg()})
+        keys = client.insert("t", {"x": images}, compress={"x": rc.Zstd()})
+        with pytest.raises(rc.InvalidInputError, match="since it is compressed"):
+            client.update("t", keys, {"x": images})

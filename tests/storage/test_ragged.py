@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -189,9 +190,9 @@ def test_shards_take_and_give_ragged_items():
             assert_packed(data, items)
 
 
-@pytest.mark.parametrize("lengths", [(3, 1, 2), (1, 1, 90, 2, 1, 1, 1)])
+@pytest.mark.parametrize("lengths", [(3, 1, 2), (1, 1, 90, 2, 1, 1, 1), (1,) * 60 + (1500, 2)])
 def test_episodes_of_like_and_unlike_lengths_are_packed_or_padded(lengths):
-    with rc.local([rc.Table("t", 10)]) as client:
+    with rc.local([rc.Table("t", 99)]) as client:
         with client.env_writer({"t": rc.Episodes()}, autoreset="disabled") as writer:
             for length in lengths:
                 writer.reset(np.zeros(2))
@@ -296,3 +297,51 @@ def test_ctrl_c_in_a_review_of_layouts_or_in_a_packed_read_loses_nothing(monkeyp
             assert client.info("t").size == 0
 
         at_each_line(trial, at_least=100)
+
+
+def test_no_rows_go_in_and_come_out_with_their_axes():
+    with rc.local([rc.Table("t", 9, signature=SIGNATURE)]) as client:
+        assert not len(client.insert("t", {name: [] for name in SIGNATURE}))
+        client.insert_items("t", make_items(2))
+        for name, array in client.get("t", []).data.items():
+            assert array.shape == (0, *(length or 0 for length in SIGNATURE[name].shape))
+        with pytest.raises(rc.SignatureError, match="insert_items takes a list"):
+            client.insert("t", make_items(2))
+
+
+def test_an_empty_list_is_an_array_among_a_flexible_tables_items():
+    items = [{"x": [], "id": 0}, {"x": [1, 2], "id": 1}, {"x": [], "id": 2}]
+    with rc.local([rc.Table("t", 9, flexible=True)]) as client:
+        keys = client.insert_items("t", [*items, {"other": 1}])
+        assert as_lists(client.get("t", keys[:3], packed=True).data["x"]) == [[], [1, 2], []]
+        assert client.get("t", keys[3:]).data.keys() == {"other"}
+
+
+@pytest.mark.parametrize("options", [{"signature": SIGNATURE}, {"flexible": True}, {}])
+def test_a_packed_scan_is_loaded_with_its_lengths(options):
+    items = make_items(20)
+    with rc.local([rc.Table("t", 99, signature=SIGNATURE), rc.Table("copy", 99, **options)]) as client:
+        client.insert_items("t", items)
+        assert rc.load(client, "copy", client.scan("t", batch_size=7, packed=True)) == 20
+        for item, given in zip(client.get_items("copy", client.keys("copy")).data, items, strict=True):
+            assert all(as_lists(item[name]) == as_lists(given[name]) for name in SIGNATURE)
+
+
+def test_an_item_whose_steps_have_one_length_is_an_array():
+    with rc.local([rc.Table("t", 9, signature=rc.Field((None, None), "int64"))]) as client:
+        with client.trajectory_writer(2) as writer:
+            for step in ([1, 2], [3, 4], [5]):
+                writer.append(np.array(step))
+                writer.create_item("t", writer.history[-min(writer.episode_steps, 2) :])
+        items = client.get_items("t", client.keys("t")).data
+    assert list(map(type, items)) == [np.ndarray, np.ndarray, rc.Ragged]
+    assert list(map(as_lists, items)) == [[[1, 2]], [[1, 2], [3, 4]], [[3, 4], [5]]]
+
+
+def test_a_clear_lets_go_of_the_buffers_of_past_batches():
+    with rc.local([rc.Table("t", 9, signature=TOKENS)]) as client:
+        client.insert_items("t", [{"tokens": np.ones(2**16, np.int32), "id": 0}])
+        buffer = weakref.ref(client.sample("t", 4).data["tokens"].base)
+        assert buffer() is not None
+        client.clear("t")
+        assert buffer() is None

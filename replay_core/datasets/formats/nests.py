@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from replay_core.datasets.columns import map_leaves
+from replay_core.client import given
+from replay_core.datasets.columns import map_leaves, map_named
 from replay_core.datasets.formats import minari
 from replay_core.datasets.source import Part
 from replay_core.errors import InvalidInputError
 from replay_core.spec.arrays import to_numpy
 from replay_core.spec.batch import Batch
 from replay_core.spec.containers import unwrap
+from replay_core.spec.ragged import Ragged
 
 
 def is_batch(value: Any) -> bool:
@@ -32,7 +34,14 @@ def columns_of(data: Any) -> Any:
         data = {name: data[name].to_numpy() for name in data.columns}
     if isinstance(data, Mapping) and "steps" in data.keys():  # noqa: SIM118
         data = {**data, "steps": _stacked_steps(data["steps"])}
-    return map_leaves(lambda leaf: leaf if hasattr(leaf, "shape") else to_numpy(leaf), data)
+    return map_named(_as_column, data)
+
+
+def _as_column(name: str, leaf: Any) -> Any:
+    """Packed rows become an array of arrays, as a file's column of varying length is."""
+    if isinstance(leaf, Ragged) or hasattr(leaf, "row_splits") or getattr(leaf, "is_nested", False):
+        return np.fromiter((given.as_array(row, name) for row in given.as_column(leaf, name)), object)
+    return leaf if hasattr(leaf, "shape") else to_numpy(leaf)
 
 
 def _stacked_steps(steps: Any) -> Any:
