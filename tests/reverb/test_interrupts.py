@@ -74,7 +74,7 @@ def test_a_dataset_hands_over_each_item_of_a_queue_once(timesteps):
 def test_a_native_dataset_hands_over_each_item_of_a_queue_once():
     with rc.local([rc.Table.queue("q", 1000)]) as client:
         client.insert("q", np.arange(1000))
-        reads = Reads(client.loader("q", 2), BatchSpec(client.info("q").signature, (2,), mixed=False))
+        reads = Reads(client.loader("q", 2), BatchSpec(client.info("q").signature, (2,), mixed=False, packed=False))
         seen = []
 
         def read():
