@@ -64,8 +64,9 @@ class Exchange:
         return True
 
     def try_receive(self) -> Answer | None:
+        """It does not poll: among several replies one wake-up counts for little, and the servers may need the core."""
         try:
-            return self._receive()
+            return self._receive(may_poll=False)
         except LinkDown as error:
             self._note_failure(error)
             return None
@@ -91,10 +92,10 @@ class Exchange:
         self._may_have_arrived = True
         link.send(self._message, self._call.payload, self._watch)
 
-    def _receive(self) -> Answer:
+    def _receive(self, may_poll: bool = True) -> Answer:
         link = self._link
         assert link is not None
-        message, payload = link.receive(self._watch)
+        message, payload = link.receive(self._watch, may_poll)
         reply = parse_reply(message, self._session.endpoint)
         self._link = None
         self._session.link = link

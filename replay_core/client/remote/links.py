@@ -42,7 +42,7 @@ class Link(abc.ABC):
     def send(self, message: bytes, payload: framing.Payload, watch: Watch) -> None: ...
 
     @abc.abstractmethod
-    def receive(self, watch: Watch) -> tuple[bytes, np.ndarray]:
+    def receive(self, watch: Watch, may_poll: bool = True) -> tuple[bytes, np.ndarray]:
         """The reply's payload lasts only until the next `send`."""
 
     @abc.abstractmethod
@@ -65,7 +65,7 @@ class GrpcLink(Link):
     def send(self, message: bytes, payload: framing.Payload, watch: Watch) -> None:
         self._stream.send(framing.to_frames(message, payload))
 
-    def receive(self, watch: Watch) -> tuple[bytes, np.ndarray]:
+    def receive(self, watch: Watch, may_poll: bool = True) -> tuple[bytes, np.ndarray]:
         stream = self._stream
         while True:
             try:

@@ -39,9 +39,9 @@ class _SocketLink(Link):
         except OSError as error:
             _fail(error)
 
-    def receive(self, watch: Watch) -> tuple[bytes, np.ndarray]:
+    def receive(self, watch: Watch, may_poll: bool = True) -> tuple[bytes, np.ndarray]:
         try:
-            return self._channel.receive(MAX_REPLY_BYTES, watch)
+            return self._channel.receive(MAX_REPLY_BYTES, watch, may_poll)
         except OSError as error:
             _fail(error)
 
