@@ -34,6 +34,9 @@ demo: $(VENV)/demo-installed
 bench: $(VENV)/dev-installed
 	$(BIN)/python -m benchmarks.run
 	$(BIN)/python -m benchmarks.details
+	$(BIN)/python -m benchmarks.ragged
+	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.contention
 
 proto: $(VENV)/dev-installed
 	cd replay_core/protocol && $(abspath $(BIN))/python -m grpc_tools.protoc -I. --descriptor_set_out=replay.desc *.proto

@@ -4,13 +4,13 @@ import statistics
 
 from matplotlib.figure import Figure
 
-SHOWN = ("vector_loop", "atari_32", "envs", "bulk")
+SHOWN = ("step_loop", "uniform_loop", "vector_loop", "atari_32", "envs", "bulk")
 NAMES = {"reverb": "Reverb (served)", "torchrl": "TorchRL", "sb3": "Stable-Baselines3"}
 
 
 def draw(results, titles, ours, path):
-    figure = Figure(figsize=(10, 5), layout="constrained")
-    for axes, workload in zip(figure.subplots(2, 2).flat, SHOWN):
+    figure = Figure(figsize=(11, 8.5), layout="constrained")
+    for axes, workload in zip(figure.subplots(3, 2).flat, SHOWN):
         medians = {
             name: statistics.median(each) for name, each in results.get(workload, {}).items() if name != "limits"
         }
