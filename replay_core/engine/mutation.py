@@ -1,6 +1,12 @@
 """Changing a table: insert, update, delete, and rebuilding its indexes."""
 
-from replay_core.engine.index.extremes import highest_priority, note_priority, prefetch_bounds
+from replay_core.engine.index.extremes import (
+    SLOTS_OPENED_AT_ONCE,
+    highest_priority,
+    note_priority,
+    open_bounds,
+    prefetch_bounds,
+)
 from replay_core.engine.index.selectors import change, weigh
 from replay_core.engine.index.slots import (
     charge,
@@ -218,6 +224,8 @@ def relink(table: TableState, slots: ReadOnly[Int32], indexes_number: int) -> No
     if table.indexes_number == indexes_number:
         return
     table.indexes_number = indexes_number
+    for slot in range(0, table.high, SLOTS_OPENED_AT_ONCE):
+        open_bounds(table, slot)
     if table.leased + table.waiting + table.retired:
         for slot in range(1, table.high):
             item = table.items[slot]

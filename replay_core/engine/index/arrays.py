@@ -161,8 +161,8 @@ class _Indexes:
         while nodes[-1] > 1:
             nodes.append(_blocks(nodes[-1], 16))
         starts = _starts([2 * 16 * _blocks(count, 16) for count in nodes])  # a node has two bounds
-        self.bounds = _aligned_zeros(starts[-1])
-        self.bounds[:] = -np.inf
+        self.bounds = _aligned_zeros(starts[-1], tail=starts[-1] - starts[1])
+        self.bounds[starts[1] :] = -np.inf  # `open_bounds` does the lowest level
         self.bound_levels = starts[:-1]
 
 

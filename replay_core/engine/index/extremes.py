@@ -10,12 +10,21 @@ from replay_core.engine.index.state import RETIRED, WAITING, TableState
 from replay_core.jit import helper, inlined
 
 _PRIORITY, _NEGATED = range(2)  # the two sides
+SLOTS_OPENED_AT_ONCE = 256  # their bounds have one parent
 
 
 @inlined
 def _index(table: TableState, level: int, node: int, side: int) -> int:
     """Where a bound lies in `table.bounds`. Level 0 has a node for each block of slots."""
     return table.bound_levels[level] + 2 * node + side
+
+
+@helper
+def open_bounds(table: TableState, first_slot: int) -> None:
+    """Set the lowest bounds of empty slots, before the first of them is used. Until then they take no memory."""
+    bounds = table.bounds.part(_index(table, 0, first_slot >> 4, _PRIORITY), 2 * 16)
+    for index in range(len(bounds)):
+        bounds[index] = -math.inf
 
 
 @inlined

@@ -3,7 +3,7 @@
 import numpy as np
 
 from replay_core.engine.index import selectors
-from replay_core.engine.index.extremes import note_priority
+from replay_core.engine.index.extremes import SLOTS_OPENED_AT_ONCE, note_priority, open_bounds
 from replay_core.engine.index.state import LEASED, RETIRED, RING, WAITING, Item, TableState
 from replay_core.engine.index.sum_tree import set_weight
 from replay_core.jit import Array, Int32, ReadOnly, helper, inlined
@@ -56,6 +56,8 @@ def take_slot(table: TableState) -> int:
     if slot:
         table.free_slot = table.items[slot].chain
         return slot
+    if table.high % SLOTS_OPENED_AT_ONCE == 0:
+        open_bounds(table, table.high)
     table.high += 1
     return table.high - 1
 
