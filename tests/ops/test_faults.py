@@ -1,5 +1,6 @@
 """Clients and servers that come late, go away, or lose their connection."""
 
+import concurrent.futures
 import contextlib
 import os
 import signal
@@ -296,3 +297,30 @@ def test_sigterm_saves_what_was_confirmed(tmp_path):
         keys = rc.connect(server.address).insert("t", np.arange(5))
         assert kill(server, signal.SIGTERM) == 0
     assert rc.open_checkpoint(tmp_path).get("t", keys).data.tolist() == list(range(5))
+
+
+def test_a_writer_outlasts_a_stranger_on_its_servers_port():
+    import grpc
+
+    tables = [rc.Table("t", 10)]
+    with rc.Server(tables) as server, rc.connect(server.address, same_host=False) as client:
+        writer = client.env_writer({"t": rc.Transitions()}, autoreset="disabled")
+        writer.reset(0)
+        writer.step(0, 1, 0.0, False, False)
+        writer.flush()
+        server.stop()
+        with concurrent.futures.ThreadPoolExecutor(1) as threads:
+            stranger = grpc.server(threads)
+            stranger.add_insecure_port(server.address)
+            stranger.start()
+            try:
+                writer.step(0, 2, 0.0, False, False)
+                with pytest.raises(rc.UnavailableError, match="not replay-core"):
+                    client.info(timeout=2)
+                with rc.connect(server.address) as new, pytest.raises(rc.InvalidInputError, match="not replay-core"):
+                    new.info()
+            finally:
+                stranger.stop(None).wait()
+        with pytest.warns(rc.ReplayWarning, match="restarted"), rc.Server(tables, port=server.port):
+            writer.close()
+            assert client.info("t").size == 1

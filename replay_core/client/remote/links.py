@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from replay_core.errors import AuthenticationError, InvalidInputError
+from replay_core.errors import AuthenticationError
 from replay_core.limits import MAX_BATCH_BYTES
 from replay_core.protocol import framing
 from replay_core.protocol.channel import TICK, Watch
@@ -35,6 +35,10 @@ MAX_REPLY_BYTES = 2 * MAX_BATCH_BYTES
 
 class LinkDown(Exception):
     """The connection failed; a new one may work."""
+
+
+class Stranger(LinkDown):
+    """Another kind of gRPC server has answered."""
 
 
 class Link(abc.ABC):
@@ -174,7 +178,7 @@ def _translate(error: Any) -> Exception:
     if error.code() == grpc.StatusCode.UNAUTHENTICATED:
         return AuthenticationError(REFUSED_TOKEN)
     if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-        return InvalidInputError("the address belongs to a gRPC server that is not replay-core")
+        return Stranger("the address belongs to a gRPC server that is not replay-core")
     if re.search("CERTIFICATE_VERIFY_FAILED|not in peer certificate|Hostname Verification", error.details() or ""):
         return AuthenticationError(f"the server's certificate is not trusted for this address: {error.details()}")
     return LinkDown(error.details())

@@ -11,7 +11,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from replay_core.client.remote.direct import Attempt, TcpRoute
-from replay_core.client.remote.links import GrpcLink, Link, LinkDown
+from replay_core.client.remote.links import GrpcLink, Link, LinkDown, Stranger
 from replay_core.client.remote.sockets import SameHostLink
 from replay_core.errors import InvalidInputError, ReplayError, warn
 from replay_core.limits import check_timeout
@@ -141,7 +141,12 @@ class Session:
         except NoThreadError:
             self.lacks_thread = True
             raise
-        welcome = self._greet(over_grpc, "", watch)
+        try:
+            welcome = self._greet(over_grpc, "", watch)
+        except Stranger as error:
+            if self.endpoint.run_id:  # ours was there, so a proxy or another program may only be standing in for it
+                raise
+            raise InvalidInputError(str(error)) from None
         try:
             link = self._move_on(address, welcome, watch) or over_grpc
         except BaseException:
