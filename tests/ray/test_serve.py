@@ -220,3 +220,15 @@ def test_each_shard_takes_its_own_port_for_direct_tcp(ray):
     with replay_ray.serve([TABLE], num_shards=2, loopback=True, tcp_port=first) as service:
         ports = [ray.get(actor.__ray_call__.remote(lambda shard: shard._server.tcp_port)) for actor in service.actors]
         assert ports == [first, first + 1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="disk_dir= needs Linux")
+def test_shards_keep_their_data_in_disk_dir(ray, tmp_path):
+    def mapped_files():
+        with open("/proc/self/maps") as maps:
+            return maps.read()
+
+    with replay_ray.serve([TABLE], num_shards=2, disk_dir=tmp_path) as service, service.connect() as client:
+        keys = client.insert("t", np.arange(100))
+        assert client.get("t", keys).data.tolist() == list(range(100))
+        assert all(str(tmp_path) in within(ray, actor, mapped_files) for actor in service.actors)
