@@ -13,6 +13,6 @@ pythons:
 	set -e; for python in $(PYTHONS); do \
 		venv=build/python-$$($$python -c 'import platform; print(platform.python_version())'); \
 		$$python -m venv $$venv; \
-		$$venv/bin/python -m pip install -q -e ".[datasets,metrics,examples]" $(PYTHONS_TOOLS); \
+		$$venv/bin/python -m pip install -q -e ".[datasets,compress,metrics,examples]" $(PYTHONS_TOOLS); \
 		$$venv/bin/python -m pytest -q -k "not jitted" $(PYTHONS_TESTS); \
 	done
