@@ -15,7 +15,7 @@ from replay_core.engine.intake_kernels import Receipt
 from replay_core.engine.table import LiveTable
 from replay_core.spec.settings import describe_table
 from replay_core.spec.signature import Signature
-from replay_core.storage.layout import TEXT, Layout
+from replay_core.storage.layout import Layout
 from replay_core.storage.packed import plans_of
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ def snapshot_of(engine: Engine) -> Iterator[Snapshot]:
             else:
                 steps.mark_blobs(moment.blobs, marks)
                 body += steps.body()
-        has_new_codecs = any(layout.newest_codec > TEXT for layout in layouts)
+        has_new_codecs = any(layout.has_new_codecs for layout in layouts)
         yield Snapshot(_manifest(tables, moment), body, moment.blobs, moment.generations, marks, has_new_codecs)
     finally:
         store.unpin(reader)

@@ -21,7 +21,7 @@ from replay_core.errors import InvalidInputError
 from replay_core.limits import check_int
 from replay_core.spec.arrays import BYTES
 from replay_core.spec.signature import Signature
-from replay_core.storage.layout import JPEG, TEXT, parse_layout
+from replay_core.storage.layout import JPEG, parse_layout
 from replay_core.storage.packed import NO_INT32, ItemView, PackedItems
 from replay_core.storage.reading import read
 from replay_core.storage.store import BlobStore
@@ -97,7 +97,7 @@ class PackedWriter:
                     del self._numbers[blob]
 
     def manifest(self, table: str) -> str:
-        has_new_codecs = any(parse_layout(text).newest_codec > TEXT for text in self._layouts)
+        has_new_codecs = any(parse_layout(text).has_new_codecs for text in self._layouts)
         described = {
             "version": VERSION_WITH_NEW_CODECS if has_new_codecs else VERSION,
             "table": table,

@@ -105,10 +105,9 @@ class LargeRead:
             result.places = np.concatenate(places).astype(np.int32)
         # Candidates that were drawn after the first piece's stamp are as good: changed items are replaced either way.
         aheads = [piece.ahead for piece in pieces if piece.ahead is not None]
-        if aheads:
+        result.ahead = None
+        if len(aheads) == len(pieces):
             result.ahead = Candidates(np.concatenate([each.keys for each in aheads]), aheads[0].stamp)
-        if len(aheads) < len(pieces):
-            result.ahead = None
         result.floor = min((piece.floor for piece in pieces if piece.floor), default=0.0)
         result.info = np.concatenate([piece.info for piece in pieces], axis=1)
         result.data = _join_views([piece.data for piece in pieces])

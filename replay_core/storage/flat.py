@@ -144,7 +144,7 @@ def _joined(layouts: Sequence[Layout], layout_of: np.ndarray, runs: Sequence[_Pi
 
 def pack_for_older(view: ItemView) -> PackedItems:
     """`pack`, for a client that knows no codec after TEXT. Such items go decoded, with a layout for each shape."""
-    if all(layout.newest_codec <= TEXT for layout in view.layouts):
+    if not any(layout.has_new_codecs for layout in view.layouts):
         return pack(view)
     count = len(view.heads)
     layouts: dict[Any, tuple[int, Layout]] = {}

@@ -30,7 +30,6 @@ from replay_core.protocol.framing import Payload
 from replay_core.protocol.same_host import SHARED_FROM
 from replay_core.protocol.schema import CODECS, LEASES, RIDERS, STEPS, VARIABLES, Request
 from replay_core.spec.table import TableInfo
-from replay_core.storage.layout import TEXT
 from replay_core.storage.reading import read
 from replay_core.waiting import Deadline
 
@@ -155,7 +154,7 @@ def _feature_of_write(write: Write) -> str:
     feature = STEPS if len(write.ends) else ""
     if write.packed is not None:
         for layout in write.packed.layouts:
-            if layout.newest_codec > TEXT:
+            if layout.has_new_codecs:
                 return CODECS
             if layout.stream:
                 feature = STEPS

@@ -18,9 +18,8 @@ from replay_core.sync import complete
 
 _FIRST_CAPACITY = 512
 _SECOND_CAPACITY = 2**23  # slots cost nothing until they are filled, and growing means rebuilding the indexes
-_LEAP_FROM = (
-    2**15
-)  # slots; up to here a rebuild takes no time, and the second capacity's indexes would outweigh the items
+# Up to so many slots a rebuild takes no time, and the second capacity's indexes would outweigh the items.
+_LEAP_FROM = 2**15
 _LEAP_FROM_IF_HELD_BACK = 2**21  # for a table that may never come near its `max_size`
 _SPARSE_FROM = 2**10  # slots; fewer are quick to guess among
 _SPARSE_FROM_IF_ORDERED = 2**17  # fewer take little memory
