@@ -343,7 +343,8 @@ def is_waiting_in(table):
 
 def is_waiting_for_stop():
     stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident])
-    return sum(frame.name == "wait" for frame in stack) > 1
+    # Not `Thread.start`, whose waits come before the `try`.
+    return sum(frame.name == "wait" and frame.filename != threading.__file__ for frame in stack) > 1
 
 def announce(is_waiting):
     wait_until(is_waiting)
