@@ -93,7 +93,8 @@ def test_alone_an_adapter_yields_to_ctrl_c_and_refuses_a_fork(extra):
                 except Exception as error:
                     os._exit(0 if "spawn" in str(error) else 2)
                 os._exit(3)
-            assert os.waitpid(child, 0)[1] == 0
+            status = os.waitpid(child, 0)[1]
+            assert status == 0, status
             numbered(client, 2, start=3)
             assert np.asarray(read()).tolist() == [3, 4]
 
@@ -151,6 +152,32 @@ def test_tf_leaves_a_programs_own_handler_in_charge():
                 print(handled.pop(), "KeyboardInterrupt" in error.message and "KeyboardInterrupt" in str(error))
     """
     assert run(START, script).split() == ["True"] * 4
+
+
+def test_a_garbage_collection_does_not_swallow_ctrl_c_in_tf():
+    script = """
+        import gc, time
+        import replay_tf
+
+        client = rc.local([queue])
+        batches = iter(replay_tf.replay_dataset(client, "t", 2))
+
+        def press_ctrl_c():
+            eventually(lambda: client.info("t").waiting)
+            gc.callbacks.append(lambda *_: None)  # as JAX does; Python ignores what a callback raises
+            gc.set_threshold(1, 10**6)
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(1000)
+
+        threading.Thread(target=press_ctrl_c, daemon=True).start()
+        try:
+            next(batches)
+        except KeyboardInterrupt:
+            gc.set_threshold(700)
+            eventually(gc.isenabled)
+            print("interrupted")
+    """
+    assert run(START, script).strip() == "interrupted"
 
 
 def test_ctrl_c_ends_a_program_that_waits_in_tf():

@@ -56,7 +56,7 @@ class _Watch:
                 with contextlib.suppress(OSError):
                     os.write(self.previous, numbers)
             if signal.SIGINT in numbers or signal.SIGTERM in numbers:
-                _failures.defer_inits()
+                _failures.protect_interrupt()
                 self.last_signal = time.monotonic()
                 calls = self.calls.copy()
                 time.sleep(_GRACE_SECONDS)
