@@ -8,7 +8,10 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from replay_core.client.client import TableClient
+from replay_core.client.inserting import Piece
 from replay_core.client.signals import save_on_signals
 from replay_core.client.state import ClientState
 from replay_core.errors import InvalidInputError, ReplayError
@@ -18,6 +21,7 @@ from replay_core.spec.compression import Codecs
 from replay_core.spec.table import Table
 from replay_core.spec.views import View
 from replay_core.sync import complete
+from replay_core.waiting import Deadline
 
 if TYPE_CHECKING:
     from replay_core.spec.kinds import ItemKind
@@ -41,6 +45,14 @@ class Client(TableClient):
     def address(self) -> Any:
         """What `connect` was given; None if the service is embedded."""
         return self._address
+
+    def _insert_as_steps(self, table: str, pieces: list[Piece], deadline: Deadline) -> np.ndarray | None:
+        steps = self._state.rules(table, deadline, refresh=True).info.steps
+        if steps is None or steps.default_view is None or not all(pending.is_as_given for pending, _ in pieces):
+            return None
+        from replay_core.writers.env.finished import insert_as_steps
+
+        return insert_as_steps(self._state, table, steps, pieces, deadline)
 
     def loader(
         self,

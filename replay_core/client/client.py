@@ -102,7 +102,13 @@ class TableClient:
                         continue
                 elif len(keys) and (error.inserted or not isinstance(error, InvalidInputError)):
                     error.args = (f"{error}; {error.inserted} of {len(keys)} items went in",)
+                elif len(keys) and (as_steps := self._insert_as_steps(table, pieces, deadline)) is not None:
+                    return as_steps
                 raise
+
+    def _insert_as_steps(self, table: str, pieces: list[Piece], deadline: Deadline) -> np.ndarray | None:
+        """The keys of refused items, if the table takes them as steps. That needs a writer, so `Client` does it."""
+        return None
 
     def sample(
         self,

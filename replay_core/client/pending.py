@@ -10,7 +10,7 @@ from replay_core.spec.arrays import encode_text
 from replay_core.spec.ragged import Ragged, offsets_of
 from replay_core.storage.columns import packed
 from replay_core.storage.flat import pack_columns
-from replay_core.storage.layout import ARRAY, INLINE, TEXT, Layout
+from replay_core.storage.layout import ARRAY, INLINE, JPEG, TEXT, Layout
 from replay_core.storage.packed import ItemView, PackedItems, pack
 
 _CHUNK_BYTES = 2**20  # bounds the extra memory of an insert, and how long it holds the service's lock
@@ -29,6 +29,14 @@ class PendingColumns:
 
     def __len__(self) -> int:
         return self._count
+
+    @property
+    def is_as_given(self) -> bool:
+        """Whether the columns are still plain arrays of the items' values: none is coded, and no length varies."""
+        return not self._layout.signature.ragged and all(place.codec < JPEG for place in self._layout.places)
+
+    def as_nest(self) -> Any:
+        return self._layout.signature.nest(self._columns)
 
     def select(self, chosen: slice | np.ndarray) -> "PendingColumns":
         return PendingColumns(self._layout, [_select(column, chosen) for column in self._columns])

@@ -103,8 +103,8 @@ class Steps(ItemKind):
         horizon: A step can be drawn once this many steps from it on, or its episode's end, have arrived.
             "episode" waits for the end.
         mutable: Paths such as "extras/state", of the fields that `update` may write.
-        default_view: The `Transitions` that a draw gives if it names no view. The table then also takes writers of
-            `Transitions`, and stores their steps, so it can stand in for a table of those.
+        default_view: The `Transitions` that a draw gives if it names no view. The table then also takes writers and
+            inserts of `Transitions`, and stores them as steps, so it can stand in for a table of those.
     """
 
     horizon: int | str = 1

@@ -263,6 +263,11 @@ def test_a_writer_of_transitions_can_feed_the_table_after_rllib():
         writer.step(1, 12.0, 8.0, True, False)
     assert contents(buffer)["reward"].tolist() == [2, 2, 8, 8]
 
+    finished = contents(buffer)
+    buffer.client.insert("replay", finished)
+    for name in ("reward", "discount"):
+        assert contents(buffer)[name].tolist() == finished[name].tolist() * 2
+
 
 def test_bad_calls_are_refused():
     buffer = make_buffer(n_step=2, keep_steps=False)

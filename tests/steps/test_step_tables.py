@@ -350,24 +350,3 @@ def test_every_kind_takes_rewards_of_any_shape_and_an_envs_own_discount(kind):
         assert (data["reward"].tolist(), data["discount"].tolist()) == ([[1.5, 15]], [0.125])
     else:
         assert (data["reward"].tolist(), data["discount"].tolist()) == ([[[1, 10], [2, 20]]], [[0.5, 1]])
-
-
-def test_a_table_with_a_default_view_stands_in_for_one_of_transitions(serve_both, tmp_path):
-    view = rc.Transitions(2, 0.5)
-    rows = {"obs": np.arange(3.0), "action": np.zeros(3), "reward": [1.0, 2.0, 4.0], "next_obs": np.arange(1.0, 4)}
-    rows["terminated"] = [False, False, True]
-    client = serve_both(rc.Table("t", 10), rc.Table("copy", 10), rc.Table("plain", 10))
-    rc.load(client, "t", rows, item=rc.Steps(horizon=2, default_view=view))
-    rc.load(client, "t", rows, item=view)
-    rc.export(client, "t", tmp_path / "t.npz")
-    rc.load(client, "copy", tmp_path / "t.npz")
-    for table in ("t", "copy"):
-        assert client.info(table).steps.default_view == view
-        assert client.get(table, client.keys(table)).data["reward"].tolist() == [2, 4, 4] * 2
-    assert client.get("t", client.keys("t"), view=rc.Transitions()).data["reward"].tolist() == [1, 2, 4] * 2
-
-    rc.load(client, "plain", rows, item=rc.Steps())
-    with pytest.raises(rc.InvalidInputError, match=r"holds rc\.Steps"):
-        rc.load(client, "plain", rows, item=view)
-    with pytest.raises(rc.InvalidInputError, match="default_view must be"):
-        rc.Steps(default_view=rc.Sequences(4))

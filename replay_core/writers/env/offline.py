@@ -19,7 +19,7 @@ from replay_core.writers.env.staging import StepLog, with_resets
 
 
 class FlatWriter:
-    """Takes runs of consecutive steps, of one stream or of several. A ratio limiter does not hold it.
+    """Takes runs of consecutive steps, of one stream or of several. By default a ratio limiter does not hold it.
 
     `on_keys(table, keys)` is told of the items as they are confirmed, on the writer's thread. As a context manager it
     closes or, after an error, aborts.
@@ -36,12 +36,13 @@ class FlatWriter:
         timeout: float | None = None,
         codecs: Codecs | None = None,
         exported: Mapping[str, Field | CodedFrames] | None = None,
+        admission: Admission = Admission.BULK,
     ) -> None:
         """`exported` has, by name, an export's fields whose length varies, and those that come coded."""
         self._exported = exported
         self._log = StepLog(
             client, items, streams,
-            priority=priority, compress=codecs, max_buffer_bytes=2**25, timeout=timeout, admission=Admission.BULK,
+            priority=priority, compress=codecs, max_buffer_bytes=2**25, timeout=timeout, admission=admission,
         )  # fmt: skip
         self._sender = self._log.sender
         self._parts: StepParts | None = None

@@ -1,0 +1,74 @@
+"""`insert` into a table of steps that stands in for one of transitions. Each item becomes an episode of one step."""
+
+import dataclasses
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from replay_core.client.inserting import Piece
+from replay_core.client.state import ClientState
+from replay_core.errors import ReplayError
+from replay_core.protocol.calls import Admission
+from replay_core.spec.kinds import Steps
+from replay_core.sync import ensure
+from replay_core.waiting import Deadline
+from replay_core.writers.env.offline import FlatWriter
+
+
+def insert_as_steps(
+    client: ClientState, table: str, steps: Steps, pieces: Sequence[Piece], deadline: Deadline
+) -> np.ndarray:
+    """Returns the keys. `steps` is the table's kind, whose `default_view` shows each reward and discount as given."""
+    assert steps.default_view is not None
+    gamma = steps.default_view.gamma
+    priorities = np.concatenate([given for _, given in pieces])
+    keys: list[int] = []
+
+    def next_priorities(batch: Any) -> np.ndarray:
+        nonlocal priorities
+        taken, priorities = np.split(priorities, [len(batch["reward"])])
+        return taken
+
+    kind = dataclasses.replace(
+        steps,
+        stacked=steps.stacked or steps.frame_stack is not None,  # a transition holds whole stacks
+        priority=next_priorities if len(priorities) else None,
+    )
+    writer = FlatWriter(
+        client,
+        {table: kind},
+        on_keys=lambda _, new: keys.extend(new.tolist()),
+        timeout=None if deadline.end == np.inf else max(deadline.end - time.monotonic(), 0),
+        admission=Admission.ASK,
+    )
+
+    def write() -> None:
+        for pending, _ in pieces:
+            _write_episodes(writer, pending.as_nest(), gamma)
+        writer.close()
+
+    try:
+        ensure(write, writer.abort)
+    except ReplayError as error:
+        error.inserted = len(keys)
+        raise
+    return np.array(keys, np.int64)
+
+
+def _write_episodes(writer: FlatWriter, rows: Any, gamma: float) -> None:
+    terminated = np.asarray(rows["terminated"], bool)
+    writer.write_streams(
+        np.zeros(len(terminated), np.int32),
+        np.ones(len(terminated), bool),
+        rows["obs"],
+        rows["action"],
+        rows["reward"],
+        terminated,
+        np.asarray(rows["truncated"], bool) | ~terminated,
+        rows["next_obs"],
+        extras=rows.get("extras"),
+        discount=rows["discount"] / gamma if gamma else rows["discount"],  # the view multiplies it by gamma
+        shows_discount=False,
+    )

@@ -1,0 +1,112 @@
+"""A table of `Steps` with a `default_view` takes what a table of `Transitions` would."""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+import replay_core as rc
+
+VIEW = rc.Transitions(3, 0.9)
+
+
+def test_a_table_with_a_default_view_stands_in_for_one_of_transitions(serve_both, tmp_path):
+    view = rc.Transitions(2, 0.5)
+    rows = {"obs": np.arange(3.0), "action": np.zeros(3), "reward": [1.0, 2.0, 4.0], "next_obs": np.arange(1.0, 4)}
+    rows["terminated"] = [False, False, True]
+    client = serve_both(rc.Table("t", 10), rc.Table("copy", 10), rc.Table("plain", 10))
+    rc.load(client, "t", rows, item=rc.Steps(horizon=2, default_view=view))
+    rc.load(client, "t", rows, item=view)
+    rc.export(client, "t", tmp_path / "t.npz")
+    rc.load(client, "copy", tmp_path / "t.npz")
+    for table in ("t", "copy"):
+        assert client.info(table).steps.default_view == view
+        assert client.get(table, client.keys(table)).data["reward"].tolist() == [2, 4, 4] * 2
+    assert client.get("t", client.keys("t"), view=rc.Transitions()).data["reward"].tolist() == [1, 2, 4] * 2
+
+    rc.load(client, "plain", rows, item=rc.Steps())
+    with pytest.raises(rc.InvalidInputError, match=r"holds rc\.Steps"):
+        rc.load(client, "plain", rows, item=view)
+    with pytest.raises(rc.InvalidInputError, match="default_view must be"):
+        rc.Steps(default_view=rc.Sequences(4))
+
+
+def episode(steps, seed=0):
+    """Of stacks of 4 frames."""
+    random = np.random.default_rng(seed)
+    frames = random.integers(0, 256, (steps + 4, 32, 32), np.uint8)
+    stacks = np.stack([frames[start : start + 4] for start in range(steps + 1)])
+    return {
+        "obs": stacks[:-1],
+        "action": np.arange(steps),
+        "reward": random.random(steps, np.float32),
+        "next_obs": stacks[1:],
+        "terminated": np.arange(steps) == steps - 1,
+    }
+
+
+def begin_steps(client, steps=2):
+    rc.load(client, "t", episode(steps), item=rc.Steps(horizon=3, default_view=VIEW, stacked=True))
+
+
+def finished(count):
+    with rc.local([rc.Table("t", count)]) as client:
+        rc.load(client, "t", episode(count, seed=1), item=VIEW)
+        return client.get("t", client.keys("t")).data
+
+
+def assert_reads_as_given(client, keys, given, priorities):
+    info, data = client.get("t", keys)
+    for name in ("obs", "action", "reward", "next_obs", "terminated"):
+        np.testing.assert_array_equal(data[name], given[name])
+    np.testing.assert_allclose(data["discount"], given["discount"], rtol=1e-6)
+    assert (data["truncated"] == ~given["terminated"]).all()
+    assert info.priority.tolist() == priorities
+
+
+def test_finished_transitions_can_be_inserted(serve):
+    client = serve(rc.Table("t", 2000, sampler=rc.Prioritized()))
+    begin_steps(client)
+    given = finished(1500)  # several of the writer's blocks
+    priorities = list(range(1, 1501))
+    assert_reads_as_given(client, client.insert("t", given, priorities=priorities), given, priorities)
+
+    given = finished(3)
+    items = [{name: column[row] for name, column in given.items()} for row in range(3)]
+    assert_reads_as_given(client, client.insert_items("t", items), given, [1500] * 3)
+    assert client.info("t").size == 1505
+
+
+def test_finished_transitions_can_be_inserted_over_shards():
+    with contextlib.ExitStack() as stack:
+        servers = [stack.enter_context(rc.Server([rc.Table("t", 500, sampler=rc.Prioritized())])) for _ in range(2)]
+        for server in servers:
+            begin_steps(stack.enter_context(rc.connect(server.address)))
+        client = stack.enter_context(rc.connect([server.address for server in servers]))
+        given = finished(10)
+        priorities = list(range(1, 11))
+        for _ in range(30):
+            assert_reads_as_given(client, client.insert("t", given, priorities=priorities), given, priorities)
+        assert all(stack.enter_context(rc.connect(server.address)).info("t").size > 2 for server in servers)
+
+
+def test_a_limiter_holds_inserted_transitions(serve_both):
+    client = serve_both(rc.Table("t", 100, limiter=rc.RateLimiter(1, 2, 0, 6, exact=True)))
+    begin_steps(client)
+    with pytest.raises(rc.WaitTimeoutError) as caught:
+        client.insert("t", finished(20), timeout=1)
+    assert client.info("t").size == 2 + caught.value.inserted < 22
+
+
+def test_other_items_are_refused_and_a_cleared_table_takes_plain_ones(serve_both):
+    client = serve_both(rc.Table("t", 100))
+    begin_steps(client)
+    given = finished(5)
+    with pytest.raises(rc.SignatureError, match="discount must be finite"):
+        client.insert("t", {**given, "discount": -np.ones(5)})
+    with pytest.raises(rc.InvalidInputError, match=r"holds rc\.Steps"):
+        client.insert("t", given, compress={"obs": rc.Zstd()})
+    assert client.info("t").size == 2
+    client.clear("t")
+    client.insert("t", given)
+    assert client.info("t").steps is None
