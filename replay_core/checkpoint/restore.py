@@ -107,7 +107,7 @@ def _restore(path: Path, reader: Reader, configs: Sequence[Table] | None, disk_d
         kept = table.state.size + table.state.waiting + table.state.retired
         if kept < each.size:
             notes.append(f"the new settings of table {table.name!r} keep {kept} of its {each.size} items")
-    engine.tidy()
+    engine.tidier.run()
     return Restored(engine, ledger, path, check_float("time", manifest["time"]), notes)
 
 

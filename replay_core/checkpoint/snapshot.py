@@ -92,7 +92,7 @@ def snapshot_of(engine: Engine) -> Iterator[Snapshot]:
         yield Snapshot(_manifest(tables, moment), body, moment.blobs, moment.generations, marks, has_new_codecs)
     finally:
         store.unpin(reader)
-        engine.tidy()
+        engine.tidier.run()
 
 
 def _renumber_layouts(slots: np.ndarray, numbers: list[int]) -> None:

@@ -5,43 +5,35 @@ import functools
 import math
 import secrets
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from replay_core.engine import batch_checks, fetching, mutation, sampling
-from replay_core.engine import lease_kernels as leases
+from replay_core.engine import drawing, fetching, updating
 from replay_core.engine.index.state import LEASED
 from replay_core.engine.intake import HeldBlobs, Intake
 from replay_core.engine.intake_kernels import Desk, Receipt, drop_held
 from replay_core.engine.large_writes import write_large
 from replay_core.engine.layouts import Layouts
-from replay_core.engine.leases import Handovers, Taken
+from replay_core.engine.leases import Handovers
 from replay_core.engine.memory import MemoryWatch
 from replay_core.engine.pieces import (
     MOST_ROWS_AT_ONCE,
     Deliver,
-    LargeDraw,
-    finish_reads,
     has_many_keys,
-    let_others_in,
     slices,
-    unpin,
 )
 from replay_core.engine.remains import Remains
-from replay_core.engine.rewriting import plan_rewrite
-from replay_core.engine.sampling import FOUND_LINES, HEAD, LAYOUT, ROW
+from replay_core.engine.sampling import HEAD, LAYOUT
 from replay_core.engine.table import LiveTable
+from replay_core.engine.tidying import Tidier
 from replay_core.engine.variables import Variables
 from replay_core.engine.waiters import Need, Waiter
 from replay_core.errors import ClosedError, InvalidInputError, NotFoundError
 from replay_core.limits import MIN_KEY
 from replay_core.protocol.calls import (
-    NO_KEYS,
-    Action,
     Blocked,
-    Candidates,
     SampleRequest,
     SampleResult,
     TableStatus,
@@ -49,14 +41,12 @@ from replay_core.protocol.calls import (
     Write,
     Written,
 )
-from replay_core.protocol.sample_info import INFO_LINES
-from replay_core.spec.keys import check_priorities
 from replay_core.spec.selectors import Fifo
 from replay_core.spec.table import Table, TableInfo
 from replay_core.storage.buffers import forget_buffers
 from replay_core.storage.packed import ItemView
 from replay_core.storage.service_store import ServiceStore
-from replay_core.sync import Mutex, Notifier, complete, ensure
+from replay_core.sync import Mutex, Notifier, ensure
 
 # From so many bytes on, data is copied without the lock. That costs some microseconds, and a server has more callers.
 LARGE_IF_SERVED = 2**18
@@ -94,9 +84,9 @@ class Engine:
         self.memory = MemoryWatch()
         self.closed = False
         self.large_bytes = _LARGE_IF_EMBEDDED if disk_dir is None else 0
-        self._remains: dict[Remains, None] = {}
+        self.tidier = Tidier(self.lock, self.store)
+        self.scratch = np.empty(256, np.int32)  # for the kernel that updates priorities
         self._changed = Notifier()
-        self._scratch = np.empty(256, np.int32)
 
     def table(self, name: str) -> LiveTable:
         """With the lock held. Leases expire here, when the table is next looked at, so they need no thread."""
@@ -107,7 +97,7 @@ class Engine:
         except (KeyError, TypeError):
             raise NotFoundError(f"there is no table {name!r:.300}; the tables are {list(self.tables)}") from None
         if table.state.leased and table.leases.expire():
-            self._wake(table)
+            self.wake(table)
         return table
 
     def write(self, write: Write, held_blobs: HeldBlobs, session: int = 0, serial: int = 0) -> Written:
@@ -118,7 +108,7 @@ class Engine:
             receipt = self.lock.run(self.write_locked, write, held_blobs, session, serial, None)
         if receipt.inserted and write.table in self.tables:
             self.memory.check(self.tables[write.table])
-        self.keep_tidy()
+        self.tidier.keep_pace()
         return Written(receipt.first_key, receipt.inserted)
 
     def write_locked(
@@ -146,26 +136,8 @@ class Engine:
             if table.config.max_bytes:  # larger items may have taken the place of many
                 table.adapt_slots()
         if table.waiters.by_need:
-            self._wake(table)
+            self.wake(table)
         return receipt
-
-    def tidy(self, pieces: float = math.inf) -> None:
-        """Give unused memory back, in pieces between which other calls have the lock."""
-        while self.lock.run(self._tidy) and (pieces := pieces - 1) > 0:
-            let_others_in()
-
-    def _tidy(self) -> bool:
-        for remains in self._remains:
-            if not remains.release_some():
-                self.store.space.expect_nothing()
-                del self._remains[remains]
-            self.store.tidy()
-            return True
-        return self.store.tidy()
-
-    def keep_tidy(self) -> None:
-        if (pieces := self.store.pieces_owed()) or self._remains:
-            self.tidy(pieces)
 
     def _keep_receipt(self, session: int, serial: int, receipt: Receipt) -> None:
         self.receipts[session] = serial, receipt
@@ -183,49 +155,11 @@ class Engine:
 
     def release(self, held_blobs: HeldBlobs) -> None:
         self.lock.run(held_blobs.release, self.store)
-        self.keep_tidy()
+        self.tidier.keep_pace()
 
     def update(self, updates: Sequence[Update]) -> int:
         """Returns how many keys were live or, for the end of a lease, leased."""
-        if has_many_keys(updates):
-            self.lock.run(self._plan_updates, updates)
-            pieces = (update.select(rows) for update in updates for rows in slices(len(update.keys)))
-            count = sum(self.lock.run(self._update, [piece]) for piece in pieces)
-        else:
-            count = self.lock.run(self._update, updates)
-        self.keep_tidy()
-        return count
-
-    def _plan_updates(self, updates: Sequence[Update]) -> dict[int, Callable[[], int]]:
-        """Check them all, and return what writes each one's fields. NaN and sign were checked where they came in."""
-        rewrites = {}
-        for index, update in enumerate(updates):
-            table = self.table(update.table)
-            if table.priority_limit < math.inf:
-                check_priorities(update.priorities, table.priority_limit)
-            if update.action == Action.WRITE:
-                try:
-                    rewrites[index] = plan_rewrite(table, update)
-                except InvalidInputError as error:
-                    raise table.naming(error) from None
-        return rewrites
-
-    def _update(self, updates: Sequence[Update]) -> int:
-        rewrites = self._plan_updates(updates)
-        count = 0
-        for index, update in enumerate(updates):
-            table = self.tables[update.table]
-            if update.action == Action.PRIORITIZE:
-                count += mutation.update(table.state, update.keys, update.priorities, self._scratch)
-            elif update.action == Action.WRITE:
-                count += complete(rewrites[index])
-            elif update.action == Action.ACK:
-                count += table.leases.ack(update.keys)
-                self._wake(table)
-            else:
-                count += table.leases.nack(update.keys)
-                self._wake(table)
-        return count
+        return updating.apply(self, updates)
 
     def draw(
         self, requests: Sequence[SampleRequest], updates: Sequence[Update], deliver: Deliver, handover: int = 0
@@ -235,126 +169,17 @@ class Engine:
         A draw that uses items up can be undone until `settle` is given its `handover` number. A second draw with the
         same number takes the place of the first.
         """
-        if updates and has_many_keys(updates):
-            self.update(updates)
-            updates = ()
-        while True:
-            reads: list[LargeDraw] = []
-            try:
-                result = self.lock.run(self._draw_all, requests, updates, deliver, handover, reads)
-                if not reads or finish_reads(self, reads, LargeDraw.go_on, deliver):
-                    return result
-                self.lock.run(self._give_up, reads, handover)
-            except BaseException:
-                if reads:
-                    complete(self.lock.run, self._give_up, reads, handover)
-                raise
-            updates = ()
-
-    def _give_up(self, reads: list[LargeDraw], handover: int) -> None:
-        unpin(self, reads)
-        self.handovers.undo(handover)
-
-    def _draw_all(
-        self,
-        requests: Sequence[SampleRequest],
-        updates: Sequence[Update],
-        deliver: Deliver,
-        handover: int,
-        reads: list[LargeDraw],
-    ) -> list[SampleResult] | Blocked:
-        """The results of large parts are whole only once their `reads` have been finished."""
-        if handover and self.handovers.has_failed(handover):
-            raise InvalidInputError("the draw was given up before it arrived")
-        if handover in self.handovers.open:
-            self._settle((), (), [handover])
-        if updates:
-            self._update(updates)
-        admitted = []
-        for request in requests:
-            table = self.table(request.table)
-            try:
-                batch_checks.check_rows(table, request.rows)
-                if request.view and table.shows_all_steps(request.view):
-                    raise InvalidInputError("stored steps can be listed and fetched, but not drawn")
-                row_bytes = batch_checks.check_bytes(table, request.rows, request.view)
-                if request.lease:
-                    batch_checks.check_leasable(table)
-                if table.admission.drawable(request.admitted) < request.rows:
-                    batch_checks.check_worth_waiting(table, request.rows)
-                    return Blocked(request.table, request.rows, table.admission.explain(True, request.rows))
-            except InvalidInputError as error:
-                raise table.naming(error) from None
-            admitted.append((table, request, self.is_large(request.rows, row_bytes)))
-        parts = []
-        try:
-            for table, request, is_large in admitted:
-                if is_large:
-                    reads.append(LargeDraw(table, request, functools.partial(self._draw, table, handover=handover)))
-                    drawn = reads[-1].begin()
-                else:
-                    drawn = self._draw(table, request, handover)
-                    drawn.data = deliver(drawn.data)
-                parts.append(drawn)
-        except BaseException:
-            self.handovers.undo(handover)
-            raise
-        if not handover and self.uses_items_up:
-            self.handovers.make_final(handover)
-        return parts
+        return drawing.draw(self, requests, updates, deliver, handover)
 
     def is_large(self, rows: int, row_bytes: int) -> bool:
         return rows * (row_bytes + _LEAST_ROW_BYTES) >= self.large_bytes
 
-    def _draw(self, table: LiveTable, request: SampleRequest, handover: int) -> SampleResult:
-        """The result's data is an `ItemView`."""
-        state = table.state
-        if state.high > 4 * state.size or state.uses_census:
-            table.adapt_slots()
-        held = NO_KEYS
-        version = 0
-        # Only an independent draw tells which steps it kept, so that their views can be looked at.
-        may_keep = table.steps is None or not (state.max_times or table.config.sampler.is_ordered)
-        if (
-            request.held is not None
-            and may_keep
-            and request.held.stamp[0] == self.run_id
-            and 0 <= request.held.stamp[1] <= state.version
-        ):
-            held = request.held.keys
-            version = request.held.stamp[1]
-        info = np.empty((INFO_LINES, request.rows), np.int64)
-        found = np.empty((FOUND_LINES, request.rows), np.int32)
-        mass, least = sampling.measure(state, request.want_floor)
-        drawn = SampleResult(info, None, None, mass)
-        if least:
-            drawn.floor = state.size * least / mass
-        if state.max_times:
-            taken = Taken(table, request.rows, request.lease)
-            self.handovers.add(handover, taken)
-            missing = leases.take(state, held, version, taken.lease, info, found, taken.records)
-            drawn.can_undo = True
-        else:
-            missing = sampling.draw(state, held, version, info, found)
-        if table.steps is not None and missing < request.rows:
-            missing = table.steps.list_changed(request.view, version, found, missing)
-        drawn.data = self.items_found(table, request.view, found, missing)
-        if missing < request.rows:
-            drawn.places = found[ROW, :missing]
-        if request.ahead and may_keep:
-            keys = np.empty(request.ahead, np.int64)
-            if sampling.draw_ahead(state, keys, np.empty(request.ahead, np.int32)):
-                drawn.ahead = Candidates(keys, (self.run_id, state.version))
-        if table.waiters.by_need:
-            self._wake(table, always=bool(request.lease))  # waiters must learn when the new lease expires
-        return drawn
-
     def settle(self, delivered: Sequence[int], failed: Sequence[int]) -> None:
         """Hear how hand-overs ended. Hearing it twice does no harm."""
-        self.lock.run(self._settle, delivered, failed, ())
-        self.keep_tidy()
+        self.lock.run(self.settle_locked, delivered, failed, ())
+        self.tidier.keep_pace()
 
-    def _settle(self, delivered: Sequence[int], failed: Sequence[int], repeated: Sequence[int]) -> None:
+    def settle_locked(self, delivered: Sequence[int], failed: Sequence[int], repeated: Sequence[int]) -> None:
         for number in delivered:
             self.handovers.make_final(number)
         for number in failed:
@@ -397,18 +222,18 @@ class Engine:
         deleted = sum(self.lock.run(self._delete, name, keys[rows]) for rows in slices(len(keys)))
         self.lock.run(self.tables[name].adapt_slots)
         if len(keys) > MOST_ROWS_AT_ONCE or self.store.pieces_owed():
-            self.tidy()
+            self.tidier.run()
         return deleted
 
     def _delete(self, name: str, keys: np.ndarray) -> int:
         table = self.table(name)
         deleted = table.delete(keys)
-        self._wake(table)
+        self.wake(table)
         return deleted
 
     def clear(self, name: str) -> None:
         remains = self.lock.run(self._clear, name)
-        self.tidy()
+        self.tidier.run()
         remains.clear()  # their arrays are unmapped here, without the lock
         forget_buffers()
 
@@ -416,11 +241,11 @@ class Engine:
         table = self.table(name)
         self.handovers.forget_table(table)
         had_many_layouts = len(table.layouts) > 1
-        table.clear(self._remains)
+        table.clear(self.tidier.remains)
         if had_many_layouts:
             self._review_layouts()
-        self._wake(table)
-        return list(self._remains)
+        self.wake(table)
+        return list(self.tidier.remains)
 
     def status(self, names: Sequence[str], updates: Sequence[Update], is_brief: bool = False) -> list[TableStatus]:
         if has_many_keys(updates):
@@ -429,7 +254,7 @@ class Engine:
         return self.lock.run(self._status, names, updates, is_brief)
 
     def _status(self, names: Sequence[str], updates: Sequence[Update], is_brief: bool) -> list[TableStatus]:
-        self._update(updates)
+        updating.apply_locked(self, updates)
         if is_brief:
             return [self.table(name).brief_status() for name in names]
         return [self.table(name).status() for name in names]
@@ -445,7 +270,7 @@ class Engine:
 
         def join() -> None:
             table.waiters.add(waiter)
-            self._wake(table)  # a sampler's need can make room for inserts
+            self.wake(table)  # a sampler's need can make room for inserts
 
         def next_look() -> float:
             """Now if the call is admitted; otherwise the end, or the moment at which a lease may admit it."""
@@ -463,7 +288,8 @@ class Engine:
             self._changed.wait(is_sooner, due - now)
         return self.lock.run(lambda: self.table(table.name).status(*waiter.need))
 
-    def _wake(self, table: LiveTable, always: bool = False) -> None:
+    def wake(self, table: LiveTable, always: bool = False) -> None:
+        """With the lock held, after a change that may admit a waiting call."""
         needs = table.waiters.by_need
         if needs and (always or any(table.admission.admits(*need) for need in needs)):
             self._changed.notify()

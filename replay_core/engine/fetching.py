@@ -6,11 +6,10 @@ import numpy as np
 
 from replay_core.engine import batch_checks, sampling
 from replay_core.engine.pieces import PIECE_ROWS, Deliver, LargeRead, finish_reads, unpin
-from replay_core.engine.sampling import FOUND_LINES, ROW
+from replay_core.engine.sampling import ROW
 from replay_core.engine.table import LiveTable
 from replay_core.errors import InvalidInputError
 from replay_core.protocol.calls import SampleResult
-from replay_core.protocol.sample_info import INFO_LINES
 from replay_core.storage.packed import NO_INT32
 from replay_core.sync import complete, ensure
 
@@ -23,7 +22,7 @@ def fetch(engine: "Engine", name: str, keys: np.ndarray, view: str, deliver: Del
     reads: list[LargeRead] = []
 
     def choose(table: LiveTable, keys: np.ndarray) -> SampleResult:
-        info, found, live = _look_up(table, keys, view)
+        info, found, live = table.look_up(keys, view)
         mass, _ = sampling.measure(table.state, False)
         places = None if live == len(keys) else found[ROW, :live]
         return SampleResult(
@@ -60,12 +59,6 @@ def _row_bytes(table: LiveTable, rows: int, view: str) -> int:
         raise table.naming(error) from None
 
 
-def _look_up(table: LiveTable, keys: np.ndarray, view: str) -> tuple[np.ndarray, np.ndarray, int]:
-    info = np.empty((INFO_LINES, len(keys)), np.int64)
-    found = np.empty((FOUND_LINES, len(keys)), np.int32)
-    return info, found, sampling.look_up(table.state, keys, table.shows_all_steps(view), info, found)
-
-
 def _load_nodes(engine: "Engine", disk: "Disk", name: str, keys: np.ndarray, view: str) -> None:
     """Steps are cut under the lock, so their nodes are brought from the disk beforehand."""
     store = engine.store
@@ -77,7 +70,7 @@ def _load_nodes(engine: "Engine", disk: "Disk", name: str, keys: np.ndarray, vie
         if table.steps is None:
             return store.blobs, NO_INT32
         store.pin(reader)
-        _, found, live = _look_up(table, keys, view)
+        _, found, live = table.look_up(keys, view)
         return store.blobs, table.steps.nodes_around(table.steps.views.get(view), found, live)
 
     ensure(lambda: disk.load_blobs(*engine.lock.run(find_nodes)), lambda: engine.lock.run(unpin, engine, [reader]))

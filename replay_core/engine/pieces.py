@@ -152,7 +152,7 @@ def finish_reads(engine: "Engine", reads: Sequence[Read], go_on: Callable[[Read]
         read.deliver(deliver)
     while engine.lock.run(unpin, engine, reads):
         let_others_in()
-    engine.keep_tidy()
+    engine.tidier.keep_pace()
     return True
 
 

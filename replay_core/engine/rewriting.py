@@ -96,8 +96,7 @@ def _plan_for_items(table: LiveTable, update: Update) -> Callable[[], int]:
 
 
 def _head_bytes(table: LiveTable, keys: np.ndarray) -> int:
-    found = np.empty((FOUND_LINES, len(keys)), np.int32)
-    live = sampling.look_up(table.state, keys, False, np.empty((INFO_LINES, len(keys)), np.int64), found)
+    _, found, live = table.look_up(keys)
     return measure_blobs(table.store.blobs, found[HEAD, :live], np.empty(live, np.int64))
 
 

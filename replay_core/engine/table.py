@@ -13,11 +13,12 @@ from replay_core.engine.index.arrays import Slots
 from replay_core.engine.index.state import TableState
 from replay_core.engine.leases import Leases
 from replay_core.engine.remains import Remains
-from replay_core.engine.sampling import measure
+from replay_core.engine.sampling import FOUND_LINES, look_up, measure
 from replay_core.engine.waiters import Waiter, Waiters
 from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.limits import MAX_BATCH_ROWS
 from replay_core.protocol.calls import TableStatus
+from replay_core.protocol.sample_info import INFO_LINES
 from replay_core.spec.limiters import UNLIMITED
 from replay_core.spec.selectors import Fifo, priority_limit
 from replay_core.spec.signature import Signature
@@ -208,6 +209,12 @@ class LiveTable:
         self.state.num_unique_sampled = 0
         self.state.num_deleted_episodes = 0
         self.admission.set_counts(inserts=0, samples=0)
+
+    def look_up(self, keys: np.ndarray, view: str = "") -> tuple[np.ndarray, np.ndarray, int]:
+        """The `info` and `found` lines of the live items among `keys`, and how many those are."""
+        info = np.empty((INFO_LINES, len(keys)), np.int64)
+        found = np.empty((FOUND_LINES, len(keys)), np.int32)
+        return info, found, look_up(self.state, keys, self.shows_all_steps(view), info, found)
 
     def brief_status(self) -> TableStatus:
         """Just what it takes to divide a batch among shards."""

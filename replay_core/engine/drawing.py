@@ -1,0 +1,139 @@
+"""One try at a batch: the limiters' admission, and then the choice of each table's items."""
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from replay_core.engine import batch_checks, sampling, updating
+from replay_core.engine import lease_kernels as leases
+from replay_core.engine.leases import Taken
+from replay_core.engine.pieces import Deliver, LargeDraw, finish_reads, has_many_keys, unpin
+from replay_core.engine.sampling import FOUND_LINES, ROW
+from replay_core.engine.table import LiveTable
+from replay_core.errors import InvalidInputError
+from replay_core.protocol.calls import NO_KEYS, Blocked, Candidates, SampleRequest, SampleResult, Update
+from replay_core.protocol.sample_info import INFO_LINES
+from replay_core.sync import complete
+
+if TYPE_CHECKING:
+    from replay_core.engine.engine import Engine
+
+
+def draw(
+    engine: "Engine", requests: Sequence[SampleRequest], updates: Sequence[Update], deliver: Deliver, handover: int
+) -> list[SampleResult] | Blocked:
+    if updates and has_many_keys(updates):
+        engine.update(updates)
+        updates = ()
+    while True:
+        reads: list[LargeDraw] = []
+        try:
+            result = engine.lock.run(_draw_all, engine, requests, updates, deliver, handover, reads)
+            if not reads or finish_reads(engine, reads, LargeDraw.go_on, deliver):
+                return result
+            engine.lock.run(_give_up, engine, reads, handover)
+        except BaseException:
+            if reads:
+                complete(engine.lock.run, _give_up, engine, reads, handover)
+            raise
+        updates = ()
+
+
+def _give_up(engine: "Engine", reads: list[LargeDraw], handover: int) -> None:
+    unpin(engine, reads)
+    engine.handovers.undo(handover)
+
+
+def _draw_all(
+    engine: "Engine",
+    requests: Sequence[SampleRequest],
+    updates: Sequence[Update],
+    deliver: Deliver,
+    handover: int,
+    reads: list[LargeDraw],
+) -> list[SampleResult] | Blocked:
+    """The results of large parts are whole only once their `reads` have been finished."""
+    if handover and engine.handovers.has_failed(handover):
+        raise InvalidInputError("the draw was given up before it arrived")
+    if handover in engine.handovers.open:
+        engine.settle_locked((), (), [handover])
+    if updates:
+        updating.apply_locked(engine, updates)
+    admitted = []
+    for request in requests:
+        table = engine.table(request.table)
+        try:
+            batch_checks.check_rows(table, request.rows)
+            if request.view and table.shows_all_steps(request.view):
+                raise InvalidInputError("stored steps can be listed and fetched, but not drawn")
+            row_bytes = batch_checks.check_bytes(table, request.rows, request.view)
+            if request.lease:
+                batch_checks.check_leasable(table)
+            if table.admission.drawable(request.admitted) < request.rows:
+                batch_checks.check_worth_waiting(table, request.rows)
+                return Blocked(request.table, request.rows, table.admission.explain(True, request.rows))
+        except InvalidInputError as error:
+            raise table.naming(error) from None
+        admitted.append((table, request, engine.is_large(request.rows, row_bytes)))
+    parts = []
+    try:
+        for table, request, is_large in admitted:
+            if is_large:
+                reads.append(LargeDraw(table, request, functools.partial(_draw_one, engine, table, handover=handover)))
+                drawn = reads[-1].begin()
+            else:
+                drawn = _draw_one(engine, table, request, handover)
+                drawn.data = deliver(drawn.data)
+            parts.append(drawn)
+    except BaseException:
+        engine.handovers.undo(handover)
+        raise
+    if not handover and engine.uses_items_up:
+        engine.handovers.make_final(handover)
+    return parts
+
+
+def _draw_one(engine: "Engine", table: LiveTable, request: SampleRequest, handover: int) -> SampleResult:
+    """The result's data is an `ItemView`."""
+    state = table.state
+    if state.high > 4 * state.size or state.uses_census:
+        table.adapt_slots()
+    held = NO_KEYS
+    version = 0
+    # Only an independent draw tells which steps it kept, so that their views can be looked at.
+    may_keep = table.steps is None or not (state.max_times or table.config.sampler.is_ordered)
+    if (
+        request.held is not None
+        and may_keep
+        and request.held.stamp[0] == engine.run_id
+        and 0 <= request.held.stamp[1] <= state.version
+    ):
+        held = request.held.keys
+        version = request.held.stamp[1]
+    info = np.empty((INFO_LINES, request.rows), np.int64)
+    found = np.empty((FOUND_LINES, request.rows), np.int32)
+    mass, least = sampling.measure(state, request.want_floor)
+    drawn = SampleResult(info, None, None, mass)
+    if least:
+        drawn.floor = state.size * least / mass
+    if state.max_times:
+        taken = Taken(table, request.rows, request.lease)
+        engine.handovers.add(handover, taken)
+        missing = leases.take(state, held, version, taken.lease, info, found, taken.records)
+        drawn.can_undo = True
+    else:
+        missing = sampling.draw(state, held, version, info, found)
+    if table.steps is not None and missing < request.rows:
+        missing = table.steps.list_changed(request.view, version, found, missing)
+    drawn.data = engine.items_found(table, request.view, found, missing)
+    if missing < request.rows:
+        drawn.places = found[ROW, :missing]
+    if request.ahead and may_keep:
+        keys = np.empty(request.ahead, np.int64)
+        if sampling.draw_ahead(state, keys, np.empty(request.ahead, np.int32)):
+            drawn.ahead = Candidates(keys, (engine.run_id, state.version))
+    if table.waiters.by_need:
+        engine.wake(table, always=bool(request.lease))  # waiters must learn when the new lease expires
+    return drawn

@@ -1,0 +1,41 @@
+"""Giving an engine's unused memory back, in pieces between which other calls have the lock."""
+
+import math
+
+from replay_core.engine.pieces import let_others_in
+from replay_core.engine.remains import Remains
+from replay_core.storage.service_store import ServiceStore
+from replay_core.sync import Mutex
+
+
+class Tidier:
+    """Call it without the lock."""
+
+    def __init__(self, lock: Mutex, store: ServiceStore) -> None:
+        self.remains: dict[Remains, None] = {}  # of cleared tables, oldest first
+        self._lock = lock
+        self._store = store
+
+    def run(self, pieces: float = math.inf) -> None:
+        while self._lock.run(self._do_piece):
+            pieces -= 1
+            if pieces <= 0:
+                return
+            let_others_in()
+
+    def keep_pace(self) -> None:
+        """After a call that may have freed bytes: do as many pieces as those are worth."""
+        pieces = self._store.pieces_owed()
+        if pieces or self.remains:
+            self.run(pieces)
+
+    def _do_piece(self) -> bool:
+        """Returns whether more may be left."""
+        if not self.remains:
+            return self._store.tidy()
+        oldest = next(iter(self.remains))
+        if not oldest.release_some():
+            self._store.space.expect_nothing()
+            del self.remains[oldest]
+        self._store.tidy()
+        return True

@@ -1,0 +1,60 @@
+"""Updates by key: priorities, written fields, and the ends of leases."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from replay_core.engine import mutation
+from replay_core.engine.pieces import has_many_keys, slices
+from replay_core.engine.rewriting import plan_rewrite
+from replay_core.errors import InvalidInputError
+from replay_core.protocol.calls import Action, Update
+from replay_core.spec.keys import check_priorities
+from replay_core.sync import complete
+
+if TYPE_CHECKING:
+    from replay_core.engine.engine import Engine
+
+
+def apply(engine: "Engine", updates: Sequence[Update]) -> int:
+    if has_many_keys(updates):
+        engine.lock.run(_plan_updates, engine, updates)
+        pieces = (update.select(rows) for update in updates for rows in slices(len(update.keys)))
+        count = sum(engine.lock.run(apply_locked, engine, [piece]) for piece in pieces)
+    else:
+        count = engine.lock.run(apply_locked, engine, updates)
+    engine.tidier.keep_pace()
+    return count
+
+
+def _plan_updates(engine: "Engine", updates: Sequence[Update]) -> dict[int, Callable[[], int]]:
+    """Check them all, and return what writes each one's fields. NaN and sign were checked where they came in."""
+    rewrites = {}
+    for index, update in enumerate(updates):
+        table = engine.table(update.table)
+        if table.priority_limit < math.inf:
+            check_priorities(update.priorities, table.priority_limit)
+        if update.action == Action.WRITE:
+            try:
+                rewrites[index] = plan_rewrite(table, update)
+            except InvalidInputError as error:
+                raise table.naming(error) from None
+    return rewrites
+
+
+def apply_locked(engine: "Engine", updates: Sequence[Update]) -> int:
+    rewrites = _plan_updates(engine, updates)
+    count = 0
+    for index, update in enumerate(updates):
+        table = engine.tables[update.table]
+        if update.action == Action.PRIORITIZE:
+            count += mutation.update(table.state, update.keys, update.priorities, engine.scratch)
+        elif update.action == Action.WRITE:
+            count += complete(rewrites[index])
+        elif update.action == Action.ACK:
+            count += table.leases.ack(update.keys)
+            engine.wake(table)
+        else:
+            count += table.leases.nack(update.keys)
+            engine.wake(table)
+    return count
