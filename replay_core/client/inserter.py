@@ -69,17 +69,25 @@ class DirectInserter:
         self, table: str, pending: PendingItems, priorities: np.ndarray, deadline: Deadline, admission: Admission
     ) -> Written:
         """Send one message, of which the table takes as many items as it admits now."""
-        sent = self._sent
-        if sent is None or not isinstance(pending, PendingBlobs):
-            return self._write(Write(table, pending.pack(), priorities, admission), deadline)
         while True:
-            packed, drop = sent.pack(pending.view)
+            write, sent = self._plan_offer(table, pending, priorities, admission)
+            if sent is None:
+                return self._write(write, deadline)
             try:
-                written = self._write(Write(table, packed, priorities, admission, drop), deadline)
+                written = self._write(write, deadline)
             except RowsLostError:  # the connection is a new one, so everything is sent anew
                 continue
             sent.ledger.is_answered = True
             return written
+
+    def _plan_offer(
+        self, table: str, pending: PendingItems, priorities: np.ndarray, admission: Admission
+    ) -> tuple[Write, SentBlobs | None]:
+        """The message and, if it names shared blobs, the record that must hear of its answer."""
+        if self._sent is None or not isinstance(pending, PendingBlobs):
+            return Write(table, pending.pack(), priorities, admission), None
+        packed, drop = self._sent.pack(pending.view)
+        return Write(table, packed, priorities, admission, drop), self._sent
 
     def offer_once(
         self, table: str, view: ItemView, ticket: object, deadline: Deadline, rider: Rider | None = None
@@ -109,12 +117,9 @@ class DirectInserter:
         self._write(Write(table, None, ends=ends), deadline)
 
     def tidy(self, deadline: Deadline) -> None:
-        sent = self._sent
-        if sent is not None:
-            _, drop = sent.pack(ItemView(NO_INT32, NO_INT32, ()))
-            if len(drop):
-                self._write(Write("", None, drop=drop), deadline)
-            sent.ledger.is_answered = True
+        if self._sent is not None and len(drop := self._sent.list_dead()):
+            self._write(Write("", None, drop=drop), deadline)
+            self._sent.ledger.is_answered = True
 
     def close(self) -> None:
         if self._release is not None:

@@ -71,13 +71,16 @@ def number_of(codec: Codec) -> int:
     return JPEG if isinstance(codec, Jpeg) else ZSTD
 
 
-def frame_axes(codec: Codec, field: Field, name: str) -> int:
-    """How many of a field's last axes make one frame. Refuses a field that the codec cannot take."""
+def frame_axes(codec: Codec, field: Field, name: str, is_stack: bool = False) -> int:
+    """How many of a field's last axes make one frame. Refuses a field that the codec cannot take.
+
+    A stack has its frames along the first axis.
+    """
     shape = [_FEWEST_COLUMNS if length is None else length for length in field.shape]
     if isinstance(codec, Zstd):
         if arrays.is_text(field.dtype):
             raise SignatureError(f"rc.Zstd takes numbers, but {describe(name)} is {field}")
-        return len(shape)
+        return len(shape) - 1 if is_stack else len(shape)
     axes = 3 if len(shape) >= 3 and shape[-1] in (1, 3) else 2
     has_other_channels = len(shape) >= 3 and axes == 2 and shape[-1] < _FEWEST_COLUMNS
     if field.dtype != np.uint8 or len(shape) < 2 or has_other_channels or max(shape[-axes:]) > _LONGEST_JPEG_SIDE:

@@ -10,7 +10,7 @@ from replay_core.jit import Array, Bytes, Int8, Int32, ReadOnly, Record, Ref, in
 from replay_core.jit.memory import copy
 from replay_core.storage.blobs import NO_BLOB, StoreState, data_of, is_live
 from replay_core.storage.buffers import allocate
-from replay_core.storage.packed import ItemView, PackedItems, plans_of
+from replay_core.storage.packed import NO_INT32, ItemView, PackedItems, plans_of
 from replay_core.storage.packed_kernels import OMITTED
 from replay_core.storage.pages import grown
 from replay_core.storage.plans import Plan, layout_index, refs_of
@@ -170,6 +170,13 @@ class SentBlobs:
             view.layouts, view.layout_of, count, numbers[:names_start], data, numbers[names_start:drop_start]
         )
         return packed, numbers[drop_start:]
+
+    def list_dead(self) -> np.ndarray:
+        """The names that the service is to drop. If there are any, set `ledger.is_answered` once it has."""
+        _, drop = self.pack(ItemView(NO_INT32, NO_INT32, ()))
+        if not len(drop):
+            self.ledger.is_answered = True
+        return drop
 
     def names(self) -> np.ndarray:
         """All that the service may hold."""

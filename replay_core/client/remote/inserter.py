@@ -6,14 +6,12 @@ import numpy as np
 
 from replay_core.client.backend import PendingItems, Rider
 from replay_core.client.inserter import DirectInserter
-from replay_core.client.pending import PendingBlobs
 from replay_core.client.remote import calls
 from replay_core.client.remote.calls import Call
 from replay_core.client.remote.sessions import Session
 from replay_core.errors import ReplayError
 from replay_core.protocol.calls import Admission, Write, Written
 from replay_core.protocol.schema import RIDERS
-from replay_core.storage.packed import NO_INT32, ItemView
 from replay_core.storage.sent_blobs import SentBlobs
 from replay_core.storage.store import BlobStore
 from replay_core.waiting import Deadline
@@ -37,22 +35,15 @@ class RemoteInserter(DirectInserter):
 
     def offer_call(self, table: str, pending: PendingItems, priorities: np.ndarray, admission: Admission) -> Call:
         """One try of `offer`. After a `RowsLostError`, the next one sends everything anew."""
-        sent = self._sent
-        if sent is None or not isinstance(pending, PendingBlobs):
-            return self.call_of(Write(table, pending.pack(), priorities, admission))
-        packed, drop = sent.pack(pending.view)
-        return _noting_answer(self.call_of(Write(table, packed, priorities, admission, drop)), sent)
+        write, sent = self._plan_offer(table, pending, priorities, admission)
+        call = self.call_of(write)
+        return call if sent is None else _noting_answer(call, sent)
 
     def tidy_call(self) -> Call | None:
         """What `tidy` would send, if anything."""
-        sent = self._sent
-        if sent is None:
+        if self._sent is None or not len(drop := self._sent.list_dead()):
             return None
-        _, drop = sent.pack(ItemView(NO_INT32, NO_INT32, ()))
-        if len(drop):
-            return _noting_answer(self.call_of(Write("", None, drop=drop)), sent)
-        sent.ledger.is_answered = True
-        return None
+        return _noting_answer(self.call_of(Write("", None, drop=drop)), self._sent)
 
 
 def _noting_answer(call: Call, sent: SentBlobs) -> Call:

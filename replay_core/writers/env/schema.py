@@ -9,7 +9,7 @@ import numpy as np
 
 from replay_core.errors import InvalidInputError
 from replay_core.spec.arrays import is_text
-from replay_core.spec.compression import Codec, Codecs, Zstd, check_paths, codec_for
+from replay_core.spec.compression import Codec, Codecs, check_paths, codec_for
 from replay_core.spec.kinds import MAX_STACK, ItemKind, Sequences, Steps
 from replay_core.spec.paths import check_patterns, covers, matches, names_step_field
 from replay_core.spec.signature import Field
@@ -166,9 +166,7 @@ class Schema:
             return self._place_varying(name, spec, is_obs, codec)
         frames = self._frames_in(name, spec) if is_obs else 0
         if codec is not None:
-            axes = self._frame_axes.get(name, coding.frame_axes(codec, spec, name))
-            if isinstance(codec, Zstd) and frames and name not in self._frame_axes:
-                axes -= 1
+            axes = self._frame_axes.get(name, coding.frame_axes(codec, spec, name, is_stack=frames > 0))
             if nbytes_of(spec):
                 return self._place_coded(name, spec, is_obs, codec, axes)
         size = nbytes_of(spec) // (frames or 1)

@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from replay_core.errors import OutOfMemoryError
-from replay_core.spec.compression import Zstd
 from replay_core.spec.signature import Field
 from replay_core.storage import coding
 from replay_core.storage.coded_stacks import CodedStacks
@@ -32,9 +31,7 @@ def count_frames(kind: Kind) -> int:
 def coded_frame(kind: Kind, name: str = "") -> Field:
     """What one blob holds of a value that has a codec."""
     assert kind.codec is not None
-    axes = coding.frame_axes(kind.codec, Field(kind.shape, kind.dtype), name)
-    if isinstance(kind.codec, Zstd) and count_frames(kind) > 1:
-        axes -= 1
+    axes = coding.frame_axes(kind.codec, Field(kind.shape, kind.dtype), name, is_stack=count_frames(kind) > 1)
     return Field(kind.shape[len(kind.shape) - axes :], kind.dtype)
 
 
