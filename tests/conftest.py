@@ -46,7 +46,7 @@ def pytest_sessionstart():
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """With several workers, a file stays on one of them, and so do all files that start a Ray cluster."""
     for item in items:
         group = f"{item.path.parent.name}/{item.path.name}"
@@ -55,6 +55,8 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(group))
         if item.path.parent.name in LEAK_CHECKED:
             item.add_marker(LEAKS_FAIL)
+        if config.getoption("tcp") and item.get_closest_marker("same_host"):
+            item.add_marker(pytest.mark.skip(reason="--tcp turns the same-host socket off"))
 
 
 @pytest.fixture(scope="module", autouse=True)

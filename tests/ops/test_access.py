@@ -81,6 +81,7 @@ def test_only_the_right_token_gets_in_and_none_is_shown(transport, caplog):
 
 
 @pytest.mark.parametrize("first", [{"hello": {"protocol": 1, "token": "other"}}, {"describe": {}}])
+@pytest.mark.same_host
 def test_the_same_host_socket_needs_the_token_too(first, request):
     with rc.Server([TABLE], token=TOKEN) as server, rc.connect(server.address, token=TOKEN) as client:
         client.info()
@@ -265,7 +266,7 @@ def test_a_stopped_server_frees_its_tables(tmp_path, transport):
     assert server.wait(0)
 
 
-@pytest.mark.parametrize("transport", ["auto", "tcp"])
+@pytest.mark.parametrize("transport", [pytest.param("auto", marks=pytest.mark.same_host), "tcp"])
 def test_later_connections_of_a_client_go_straight_to_the_socket(monkeypatch, transport):
     monkeypatch.setattr("replay_core.client.remote.direct._SILENT_SECONDS_IN_A_CALL", 60)
     with rc.Server([TABLE]) as server, rc.connect(server.address, transport=transport) as client:

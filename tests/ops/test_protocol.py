@@ -172,7 +172,7 @@ def test_frames_carry_any_size_and_mangled_ones_are_refused(monkeypatch):
             assert sum(map(len, framing.from_frames(iter(frames).__next__, 1000))) <= 1000
 
 
-@pytest.mark.parametrize("same_host", [True, False])
+@pytest.mark.parametrize("same_host", [pytest.param(True, marks=pytest.mark.same_host), False])
 def test_a_message_past_the_limit_is_refused_on_its_first_bytes(same_host, monkeypatch):
     with rc.Server(TABLES) as server, rc.connect(server.address) as client:
         client.info()

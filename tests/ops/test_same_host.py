@@ -34,6 +34,7 @@ def filled():
         yield client, client.insert("t", np.repeat(np.arange(64, dtype=np.uint8)[:, None], WIDTH, axis=1))
 
 
+@pytest.mark.same_host
 def test_large_replies_come_through_shared_memory_and_stay_the_callers(filled):
     client, keys = filled
     before, first = shared_kilobytes(), client.get("t", keys[:8]).data
@@ -52,6 +53,7 @@ def test_threads_never_read_each_others_replies(filled):
         assert all(threads.map(read, range(8)))
 
 
+@pytest.mark.same_host
 def test_a_python_built_without_memory_files_still_shares_memory(monkeypatch):
     for module in (os, fcntl):
         for name in dir(module):

@@ -95,6 +95,7 @@ def test_grpc_serves_again_after_its_loop_ran_out_of_memory(monkeypatch, place):
         eventually(lambda: len(server._service.connections) == 1)
 
 
+@pytest.mark.same_host
 def test_a_same_host_connection_that_cannot_be_set_up_is_dropped(monkeypatch):
     failures = fail_once(monkeypatch, sockets, "SameHostChannel")
     with rc.Server([rc.Table("t", 9)]) as server, rc.connect(server.address) as client:
