@@ -1,6 +1,5 @@
 """The engine's calls as protobuf messages and back. Every `get_` function is safe on any input."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,6 @@ import numpy as np
 
 from replay_core import errors
 from replay_core.errors import InvalidInputError, ReplayError
-from replay_core.jit import ReadOnly, kernel
 from replay_core.limits import MAX_BATCH_ROWS, MAX_LAYOUTS, check_float
 from replay_core.protocol.calls import (
     NO_ENDS,
@@ -148,22 +146,13 @@ def get_updates(field: Message) -> list[Update]:
     return [_get_update(each) for each in get_list(field)]
 
 
-@kernel
-def _are_priorities(values: ReadOnly[float]) -> bool:
-    faults = 0
-    for value in values:
-        faults += int(not 0.0 <= value < math.inf)
-    return faults == 0
-
-
 def _get_update(message: Message) -> Update:
     keys = get_keys(message.keys)
     if not message.action:
         priorities = get_array(message.priorities, np.float64)
         if len(keys) != len(priorities):
             raise InvalidInputError(f"got {len(priorities)} priorities for {len(keys)} items")
-        if not _are_priorities(priorities):
-            check_priorities(priorities)
+        check_priorities(priorities)
         return Update(message.table, keys, priorities)
     if message.action in (Action.ACK, Action.NACK):
         return Update(message.table, keys, action=Action(message.action))

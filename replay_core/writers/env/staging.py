@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from replay_core.client.backend import Rider
+from replay_core.client.inserting import TableRules
 from replay_core.client.state import ClientState, check_name
 from replay_core.errors import ClosedError, InvalidInputError, SignatureError
 from replay_core.protocol.calls import Admission
@@ -79,10 +80,13 @@ class StepLog:
         )  # fmt: skip
         self.sender.start()
 
+    def _rules(self, table: str, refresh: bool = False) -> TableRules:
+        deadline = self._client.begin("the writer's look at its tables", self._timeout)
+        return self._client.rules(table, deadline, refresh)
+
     def _signatures(self) -> dict[str, Signature]:
         """Of the tables that have one."""
-        deadline = self._client.begin("the writer's look at its tables", self._timeout)
-        rules = {table: self._client.rules(table, deadline) for table in self._items}
+        rules = {table: self._rules(table) for table in self._items}
         return {table: each.signature for table, each in rules.items() if each.signature and not each.info.flexible}
 
     def part_maker(self) -> PartMaker:
@@ -91,15 +95,13 @@ class StepLog:
 
     def is_flexible(self) -> bool:
         """Whether all the tables are."""
-        deadline = self._client.begin("the writer's look at its tables", self._timeout)
-        return all(self._client.rules(table, deadline).info.flexible for table in self._items)
+        return all(self._rules(table).info.flexible for table in self._items)
 
     def _kind_to_write(self, table: str, kind: ItemKind) -> ItemKind:
         """A table of steps that has a `default_view` stands in for one of transitions, and takes those as steps."""
-        deadline = self._client.begin("the writer's look at its tables", self._timeout)
-        if not isinstance(kind, Transitions) or self._client.rules(table, deadline).info.steps is None:
+        if not isinstance(kind, Transitions) or self._rules(table).info.steps is None:
             return kind
-        steps = self._client.rules(table, deadline, refresh=True).info.steps  # a clear may have ended them
+        steps = self._rules(table, refresh=True).info.steps  # a clear may have ended them
         if steps is None or steps.default_view is None:
             return kind
         if kind.frame_stack is None and not kind.stacked and steps.stacked:  # the writer's values are the same
