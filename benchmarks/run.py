@@ -38,6 +38,8 @@ WORKLOADS = {
     "socket_trips": "Empty round trips/s, Unix socket",
     "grpc_trips": "Empty round trips/s, gRPC stream",
 }
+# A subject keeps its tables for later workloads, and all together outgrow 23 GB. So subjects start anew before these.
+RESTART_BEFORE = ("vector_loop", "shards_8", "envs", "bulk")
 OURS = {
     "embedded": "embedded",
     "socket": "served, same host",
@@ -83,7 +85,8 @@ class Worker:
     def measure(self, workload):
         if self.process is None:
             return None
-        print(workload, file=self.process.stdin, flush=True)
+        with contextlib.suppress(BrokenPipeError):  # it has died, which `_answer` reports
+            print(workload, file=self.process.stdin, flush=True)
         return self._answer()
 
     def close(self):
@@ -121,9 +124,16 @@ def main():
     workloads.frames()
     results = {}
     with contextlib.ExitStack() as stack:
-        workers = [stack.enter_context(contextlib.closing(Worker(name))) for name in options.subjects]
+
+        def start_workers():
+            stack.close()
+            return [stack.enter_context(contextlib.closing(Worker(name))) for name in options.subjects]
+
+        workers = start_workers()
         print("; ".join(f"{worker.name}: {worker.version or 'absent'}" for worker in workers))
         for workload in options.workloads:
+            if results and workload in RESTART_BEFORE:
+                workers = start_workers()
             figures = {}
             for _ in range(options.rounds):
                 for worker in workers:
