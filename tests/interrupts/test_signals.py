@@ -10,7 +10,7 @@ import replay_core as rc
 from tests.core.support import LONG, run_python
 
 CTRL_C_AT_RANDOM = """
-import faulthandler, random, signal, sys, threading
+import collections, faulthandler, random, signal, sys, threading, traceback
 import numpy as np, replay_core as rc
 
 tables = [rc.Table.queue("q", 8), rc.Table("steps", 10**6), rc.Table("busy", 100)]
@@ -38,6 +38,11 @@ def ctrl_c(*_):
     if armed:
         raise KeyboardInterrupt
 
+def may_be_at_return(interrupt):
+    # Python 3.10 handles signals after every call, so also between the hand-over and the store of its batch.
+    frames = {frame.name for frame in traceback.extract_tb(interrupt.__traceback__)}
+    return sys.version_info < (3, 11) and frames <= {"<module>", "__next__", "ctrl_c"}
+
 loader = client.loader("q", 2, prefetch=True)
 writer = client.env_writer({"steps": rc.Transitions()}, autoreset="disabled")
 writer.reset(-2)
@@ -51,7 +56,7 @@ sys.unraisablehook = lambda each: each.exc_type is KeyboardInterrupt or sys.__un
 faulthandler.dump_traceback_later(240, exit=True)
 writer.reset(time)  # on a busy machine, every later step may be interrupted
 writer.step(time, time + 1, 0.0, False, False)
-rng = random.Random(0)
+rng, excused = random.Random(0), collections.Counter()
 for _ in range(150):
     time += 10
     writer.reset(time)
@@ -63,15 +68,19 @@ for _ in range(150):
             writer.step(time, time + 1, 0.0, False, False)
             accepted.append(time)
             time += 1
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         armed = False
         signal.setitimer(signal.ITIMER_REAL, 0)
+        excused[len(batches)] += may_be_at_return(interrupt)
 stop.set()
 for thread in threads:
     thread.join()
 writer.close()
-taken = [number for batch in batches for number in batch.data.tolist()]
-assert taken == list(range(len(taken))), "the queue lost or repeated an item"
+due = 0
+for index, batch in enumerate(batches):
+    first, second = batch.data.tolist()
+    assert 0 <= first - due <= 2 * excused[index] and second == first + 1, "the queue lost or repeated an item"
+    due = second + 1
 data = client.get("steps", client.keys("steps")).data
 assert set(accepted) <= set(data["action"].tolist()) and len(set(data["action"].tolist())) == len(data["action"])
 assert (data["obs"] == data["action"]).all() and (data["next_obs"] == data["obs"] + 1).all()
