@@ -8,8 +8,7 @@ import numpy as np
 
 from replay_core.engine.table import LiveTable
 from replay_core.protocol.calls import Candidates, SampleRequest, SampleResult, Update
-from replay_core.storage.blobs import defer_scratch
-from replay_core.storage.packed import NO_INT32, ItemView
+from replay_core.storage.packed import NO_INT32, ItemView, with_heads
 from replay_core.sync import ensure
 
 if TYPE_CHECKING:
@@ -69,6 +68,7 @@ class LargeRead:
             self.piece_rows = min(max(_PIECE_HEAD_BYTES // max(head_bytes, 1), 1), self.piece_rows)
         self._choose = choose
         self._pieces: list[SampleResult] = []
+        self._cut_heads: dict[int, np.ndarray] = {}  # by piece: the records of heads that are no blobs of the store
 
     def choose_piece(self) -> SampleResult:
         """With the lock held. The first piece's result becomes that of the whole."""
@@ -77,7 +77,7 @@ class LargeRead:
         table.store.pin(self)
         if table.steps is not None:
             table.steps.state.frozen_at = table.state.version
-            defer_scratch(table.store.state, piece.data.heads)
+            self._cut_heads[len(self._pieces)] = piece.data.blobs.take(piece.data.heads)
         self._pieces.append(piece)
         self.rows_done = min(self.rows_done + self.piece_rows, self.rows)
         return piece
@@ -85,8 +85,15 @@ class LargeRead:
     def deliver(self, deliver: Deliver) -> None:
         """Without the lock, once all rows are chosen."""
         result = self._pieces[0]
+        views = [piece.data for piece in self._pieces]
         if len(self._pieces) > 1:
             self._join_pieces()
+        if self._cut_heads:
+            heads = [
+                self._cut_heads[number] if number in self._cut_heads else view.blobs.take(view.heads)
+                for number, view in enumerate(views)
+            ]
+            result.data = with_heads(result.data, np.concatenate(heads))
         disk = self.table.store.disk
         if disk is None:
             result.data = deliver(result.data)

@@ -8,13 +8,11 @@ The one way to change a blob is `make_writable`.
 from replay_core.jit import Array, Bytes, Int32, ReadOnly, ReadOnlyBytes, Record, helper, inlined, kernel
 from replay_core.jit.memory import bytes_at, copy, fence, free, malloc
 from replay_core.storage.space_kernels import (
-    NOWHERE,
     PAGE_BYTES,
     SpaceState,
     give_room_back,
     is_leaving,
     occupy,
-    place_of,
     take_room,
 )
 
@@ -221,16 +219,7 @@ def free_deferred(store: StoreState, count: int) -> None:
         blob_id = store.first_deferred
         store.first_deferred = _next_in_list(store, blob_id)
         store.freed_count += 1
-        _free(store, blob_id, store.refills and place_of(store.space, store.blobs[blob_id].address) != NOWHERE)
-
-
-@kernel
-def defer_scratch(store: StoreState, ids: Array[Int32]) -> None:
-    """Give the ascending ids from `high` on, whose bytes lie elsewhere, ids that last while the store is frozen."""
-    for index in range(len(ids)):
-        scratch = store.blobs[ids[index]]
-        ids[index] = _new_blob(store, scratch.address, scratch.length)
-        release(store, ids[index])
+        _free(store, blob_id, store.refills)
 
 
 @kernel

@@ -9,7 +9,7 @@ import numpy as np
 from replay_core.errors import InvalidInputError
 from replay_core.jit import Record, record_address
 from replay_core.storage import packed_kernels as kernels
-from replay_core.storage.blobs import Blob, join_blobs, measure_blobs
+from replay_core.storage.blobs import NO_BLOB, Blob, join_blobs, measure_blobs
 from replay_core.storage.buffers import allocate
 from replay_core.storage.layout import Layout
 from replay_core.storage.plans import count_well_formed
@@ -111,6 +111,18 @@ def pack(view: ItemView) -> PackedItems:
     join_blobs(view.blobs, shared, data)
     data[shared_bytes:] = heads
     return PackedItems(view.layouts, view.layout_of, count, lengths, data, NO_INT32)
+
+
+def with_heads(view: ItemView, heads: np.ndarray) -> ItemView:
+    """The items with a table of blobs of their own. `heads` has each head's `Blob`, which the view's table may lack."""
+    numbered = view._replace(blobs=heads, heads=np.arange(len(heads), dtype=np.int32))
+    if not any(layout.tracks for layout in view.layouts):
+        return numbered
+    data, shared = _pack_heads(numbered)
+    blobs = np.empty(1 + len(shared) + len(heads), Blob.dtype)
+    kernels.index_blobs(np.ascontiguousarray(heads["length"]), data, blobs[len(shared) :])
+    blobs[: 1 + len(shared)] = view.blobs.take(np.append(NO_BLOB, shared))
+    return view._replace(blobs=blobs, heads=numbered.heads + np.int32(1 + len(shared)), owner=(view.owner, data))
 
 
 def _pack_heads(view: ItemView) -> tuple[np.ndarray, np.ndarray]:
