@@ -232,6 +232,23 @@ def end_lease(table: TableState, keys: ReadOnly[int], lease: int, cause: int) ->
 
 
 @kernel
+def find_leases(table: TableState, keys: ReadOnly[int], leases: Array[int]) -> None:
+    """Give the number of the lease that each item is under. The entries of other keys stay as they are."""
+    for index in range(len(keys)):
+        slot = _find_leased(table, keys[index], ANY_LEASE)
+        if slot:
+            leases[index] = table.items[slot].newer
+
+
+@kernel
+def move_to_lease(table: TableState, keys: ReadOnly[int], lease: int) -> None:
+    for key in keys:
+        slot = _find_leased(table, key, ANY_LEASE)
+        if slot:
+            table.items[slot].newer = lease
+
+
+@kernel
 def holds_any(table: TableState, records: ReadOnly[TakenItem], lease: int) -> bool:
     for taken in records:
         if _find_leased(table, taken.key, lease):

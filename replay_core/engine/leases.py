@@ -1,6 +1,7 @@
 """Items that were drawn and may yet come back. The engine holds its lock around every call here.
 
 A *lease* is the user's: its items stay in the table, hidden, until they are acknowledged or the time is up.
+Only the client that took it can renew it or give it back.
 
 A *hand-over* is the client's own: a draw that uses items up takes them out of the table at once, but keeps their data
 until the client reports whether the batch reached its caller. If it did not, the draw is undone.
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from replay_core.engine.table import LiveTable
 
 _MAX_LEASE_NUMBER = 2**31 - 1
+_LEAST_ROWS_BETWEEN_PRUNINGS = 1024
 # A client that has died never reports. Its batch counts as delivered after an hour, or sooner if there are many.
 _KEEP_SECONDS = 3600.0
 _KEEP_COUNT = 4096
@@ -36,12 +38,14 @@ class _Lease(NamedTuple):
 
 
 class Leases:
-    """When the leases of one table expire. Which lease an item is under is written in its slot."""
+    """Who holds the leases of one table, and until when. Which lease an item is under is written in its slot."""
 
     def __init__(self, state: TableState) -> None:
         self._state = state
         self._heap: list[_Lease] = []
+        self._holders: dict[int, int] = {}  # a client's name by the number of its lease
         self._last_number = 0
+        self._rows_until_pruning = _LEAST_ROWS_BETWEEN_PRUNINGS
 
     @property
     def next_expiry(self) -> float:
@@ -49,16 +53,21 @@ class Leases:
             return math.inf
         return self._heap[0].expiry
 
-    def start(self, records: np.ndarray, seconds: float, leased_items: int) -> int:
-        """Number a lease. Call it before the draw fills in `records`, so that no item is ever hidden without one."""
-        if len(self._heap) > 2 * leased_items + 64:
-            self._heap = sorted(each for each in self._heap if self._holds_any(each))
-        self._last_number = self._last_number % _MAX_LEASE_NUMBER + 1
-        heapq.heappush(self._heap, _Lease(time.monotonic() + seconds, self._last_number, records))
-        return self._last_number
+    def start(self, records: np.ndarray, seconds: float, client: int) -> int:
+        """Number a lease. Call it before any item is put under it, so that no item is ever hidden without one."""
+        if self._rows_until_pruning < 0:
+            self._prune()
+        self._rows_until_pruning -= len(records)
+        number = self._last_number = self._last_number % _MAX_LEASE_NUMBER + 1
+        self._holders[number] = client
+        heapq.heappush(self._heap, _Lease(time.monotonic() + seconds, number, records))
+        return number
 
-    def _holds_any(self, lease: _Lease) -> bool:
-        return kernels.holds_any(self._state, lease.records, lease.number)
+    def _prune(self) -> None:
+        """Forget the leases that have no item left."""
+        self._heap = sorted(each for each in self._heap if kernels.holds_any(self._state, each.records, each.number))
+        self._holders = {each.number: self._holders[each.number] for each in self._heap}
+        self._rows_until_pruning = _LEAST_ROWS_BETWEEN_PRUNINGS + sum(len(each.records) for each in self._heap)
 
     def expire(self) -> bool:
         """Put back the items whose time is up. Returns whether there were any."""
@@ -72,20 +81,37 @@ class Leases:
     def ack(self, keys: np.ndarray) -> int:
         return kernels.acknowledge(self._state, keys)
 
-    def nack(self, keys: np.ndarray) -> int:
-        return kernels.end_lease(self._state, np.sort(keys), ANY_LEASE, NACKED)
+    def nack(self, keys: np.ndarray, client: int) -> int:
+        return kernels.end_lease(self._state, self._held_by(client, keys), ANY_LEASE, NACKED)
+
+    def renew(self, keys: np.ndarray, seconds: float, client: int) -> int:
+        """Move the client's items among `keys` to a new lease, and return their number."""
+        held = self._held_by(client, keys)
+        if len(held):
+            records = np.zeros(len(held), TakenItem.dtype)
+            records["key"] = held
+            kernels.move_to_lease(self._state, held, self.start(records, seconds, client))
+        return len(held)
+
+    def _held_by(self, client: int, keys: np.ndarray) -> np.ndarray:
+        """The keys that are under a lease of this client, ascending and each once."""
+        keys = np.unique(keys)
+        numbers = np.zeros(len(keys), np.int64)
+        kernels.find_leases(self._state, keys, numbers)
+        own = [number for number in set(numbers.tolist()) if self._holders.get(number) == client]
+        return keys[np.isin(numbers, own)]
 
 
 class Taken:
     """What one draw took from one table."""
 
-    def __init__(self, table: "LiveTable", rows: int, lease_seconds: float) -> None:
+    def __init__(self, table: "LiveTable", rows: int, lease_seconds: float, client: int = 0) -> None:
         self.table = table
         self.records = np.zeros(rows, TakenItem.dtype)
         self.lease = 0
         self.nbytes = 0  # an estimate of the data that only this draw keeps
         if lease_seconds:
-            self.lease = table.leases.start(self.records, lease_seconds, table.state.leased)
+            self.lease = table.leases.start(self.records, lease_seconds, client)
         else:
             self.nbytes = rows * table.state.nbytes // max(table.state.size, 1)
 

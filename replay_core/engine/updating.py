@@ -1,4 +1,4 @@
-"""Updates by key: priorities, written fields, and the ends of leases."""
+"""Updates by key: priorities, written fields, and the ends and renewals of leases."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -54,7 +54,10 @@ def apply_locked(engine: "Engine", updates: Sequence[Update]) -> int:
         elif update.action == Action.ACK:
             count += table.leases.ack(update.keys)
             engine.wake(table)
-        else:
-            count += table.leases.nack(update.keys)
+        elif update.action == Action.NACK:
+            count += table.leases.nack(update.keys, update.client)
             engine.wake(table)
+        else:
+            count += table.leases.renew(update.keys, update.seconds, update.client)
+            engine.wake(table, always=True)  # waiters must learn when the new lease expires
     return count

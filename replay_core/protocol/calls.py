@@ -43,6 +43,7 @@ class Action(enum.IntEnum):
     ACK = 1
     NACK = 2
     WRITE = 3
+    RENEW = 4
 
 
 class FieldValues(NamedTuple):
@@ -65,11 +66,13 @@ class Update(NamedTuple):
     action: Action = Action.PRIORITIZE
     fields: tuple[FieldValues, ...] = ()  # to write
     view: str = ""  # that gives the fields their shape
+    seconds: float = 0.0  # to renew: the leases end so long from now
+    client: int = 0  # who sends it; a server fills this in
 
     def select(self, rows: slice | np.ndarray) -> "Update":
         priorities = self.priorities[rows] if len(self.priorities) else self.priorities
         fields = tuple(field.select(rows) for field in self.fields) if self.fields else ()
-        return Update(self.table, self.keys[rows], priorities, self.action, fields, self.view)
+        return self._replace(keys=self.keys[rows], priorities=priorities, fields=fields)
 
 
 class Candidates(NamedTuple):
@@ -90,6 +93,7 @@ class SampleRequest(NamedTuple):
     admitted: bool = False  # part of a batch that was admitted over all shards, so a ratio limiter carries the debt
     lease: float = 0.0  # seconds; 0 for none
     view: str = ""  # from `describe_view`
+    client: int = 0  # who holds the lease; a server fills this in
 
 
 @dataclass(slots=True)

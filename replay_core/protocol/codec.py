@@ -7,7 +7,7 @@ import numpy as np
 
 from replay_core import errors
 from replay_core.errors import InvalidInputError, ReplayError
-from replay_core.limits import MAX_BATCH_ROWS, MAX_LAYOUTS, check_float
+from replay_core.limits import MAX_BATCH_ROWS, MAX_LAYOUTS, check_lease
 from replay_core.protocol.calls import (
     NO_ENDS,
     NO_PRIORITIES,
@@ -115,7 +115,7 @@ def get_write(message: Message, payload: np.ndarray) -> Write:
 
 
 def put_updates(field: Message, updates: Sequence[Update]) -> None:
-    for table, keys, priorities, action, fields, view in updates:
+    for table, keys, priorities, action, fields, view, seconds, _ in updates:
         message = field.add()
         message.table = table
         message.keys = keys.tobytes()
@@ -123,6 +123,7 @@ def put_updates(field: Message, updates: Sequence[Update]) -> None:
         if action:
             message.action = action
             message.view = view
+            message.seconds = seconds
         for name, values, mask in fields:
             each = message.fields.add(name=name, dtype=dtype_name(values.dtype), shape=values.shape)
             each.values = as_bytes(values).tobytes()
@@ -142,11 +143,11 @@ def _get_field_values(message: Message, count: int) -> FieldValues:
     return FieldValues(message.name, values, mask)
 
 
-def get_updates(field: Message) -> list[Update]:
-    return [_get_update(each) for each in get_list(field)]
+def get_updates(field: Message, client: int) -> list[Update]:
+    return [_get_update(each, client) for each in get_list(field)]
 
 
-def _get_update(message: Message) -> Update:
+def _get_update(message: Message, client: int) -> Update:
     keys = get_keys(message.keys)
     if not message.action:
         priorities = get_array(message.priorities, np.float64)
@@ -155,7 +156,9 @@ def _get_update(message: Message) -> Update:
         check_priorities(priorities)
         return Update(message.table, keys, priorities)
     if message.action in (Action.ACK, Action.NACK):
-        return Update(message.table, keys, action=Action(message.action))
+        return Update(message.table, keys, action=Action(message.action), client=client)
+    if message.action == Action.RENEW:
+        return Update(message.table, keys, action=Action.RENEW, seconds=check_lease(message.seconds), client=client)
     if message.action == Action.WRITE:
         fields = tuple(_get_field_values(each, len(keys)) for each in get_list(message.fields))
         return Update(message.table, keys, action=Action.WRITE, fields=fields, view=message.view)
@@ -192,7 +195,7 @@ def put_requests(field: Message, requests: Sequence[SampleRequest]) -> None:
             _put_candidates(message.held, request.held)
 
 
-def get_requests(field: Message) -> list[SampleRequest]:
+def get_requests(field: Message, client: int) -> list[SampleRequest]:
     requests = {}
     for each in get_list(field):
         table = each.table
@@ -200,8 +203,10 @@ def get_requests(field: Message) -> list[SampleRequest]:
         if table in requests or ahead > MAX_BATCH_ROWS:
             raise InvalidInputError(f"a draw names each table once, and reads ahead at most {MAX_BATCH_ROWS} rows")
         held = _get_candidates(each.held) if each.HasField("held") else None
-        lease = each.lease and check_float("lease", each.lease)
-        requests[table] = SampleRequest(table, each.rows, held, ahead, each.want_floor, each.admitted, lease, each.view)
+        lease = each.lease and check_lease(each.lease)
+        requests[table] = SampleRequest(
+            table, each.rows, held, ahead, each.want_floor, each.admitted, lease, each.view, client
+        )
     return list(requests.values())
 
 

@@ -126,6 +126,7 @@ class Connection:
         self.answering = False  # the listener resets it once the answer is sent
         self._held_blobs = HeldBlobs()
         self._pack = pack
+        self._client = 0
         self._session: _Session | None = None
         service.connections.add(self)
 
@@ -218,9 +219,10 @@ class Connection:
             reply.first_key, reply.count = written
             if write.packed is None or written.inserted < write.packed.count:
                 return ()
-        requests = codec.get_requests(message.asks)
+        requests = codec.get_requests(message.asks, self._client)
         handover = message.handover or _unnamed_handover(request.lane, request.serial)
-        result = self._engine.draw(requests, codec.get_updates(message.updates), self._pack, handover)
+        updates = codec.get_updates(message.updates, self._client)
+        result = self._engine.draw(requests, updates, self._pack, handover)
         if isinstance(result, Blocked):
             reply.blocked.table, reply.blocked.rows, reply.blocked.reason = result
             return ()
@@ -229,7 +231,7 @@ class Connection:
         return codec.put_results(reply.drawn, result, message.asks)
 
     def _on_update(self, request: Any, reply: Any, payload: np.ndarray) -> None:
-        reply.count = self._engine.update(codec.get_updates(request.update.updates))
+        reply.count = self._engine.update(codec.get_updates(request.update.updates, self._client))
 
     def _on_fetch(self, request: Any, reply: Any, payload: np.ndarray) -> Payload:
         result = self._engine.fetch(
@@ -249,7 +251,7 @@ class Connection:
     def _on_survey(self, request: Any, reply: Any, payload: np.ndarray) -> None:
         message = request.survey
         names = codec.get_list(message.tables)
-        for status in self._engine.status(names, codec.get_updates(message.updates), message.is_brief):
+        for status in self._engine.status(names, codec.get_updates(message.updates, self._client), message.is_brief):
             codec.put_status(reply.standings, status)
 
     def _on_wait(self, request: Any, reply: Any, payload: np.ndarray) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import re
 import secrets
 from collections.abc import Callable, Sequence
@@ -71,6 +72,12 @@ class Endpoint:
         self.shortcut: tuple[str, str, bytes] | None = None  # an address, its Unix socket, and who answered there
         self.tcp: TcpRoute | None = None
         self._lock = Mutex()
+        self._random_name = secrets.randbits(64)
+
+    @property
+    def client_name(self) -> int:
+        """The name under which the server keeps this client's leases. Forked copies of a client each have their own."""
+        return self._random_name ^ os.getpid()
 
     def resolve(self) -> str:
         if callable(self.source):
@@ -222,6 +229,7 @@ class Session:
 def _greet(endpoint: Endpoint, session: int, link: Link, token: str, watch: Watch) -> Any:
     """Returns the welcome, or closes the link."""
     hello = Request(lane=session, hello={"protocol": PROTOCOL, "token": token, "reads_codecs": True})
+    hello.hello.client = endpoint.client_name
     try:
         reply = parse_reply(link.exchange(hello.SerializeToString(), (), watch)[0], endpoint)
         if reply.HasField("error"):
