@@ -19,23 +19,33 @@ from replay_core import moved
 from tests.compat import specimens
 from tests.compat.processes import Process
 
-FOLDER = Path(__file__).parent / "released-0.1.0"
+RELEASES = ["released-0.1.0", "released-2158061"]
 
 
-def read(name, address=None):
-    """With an `address`, the pickle's clients lead there."""
-    content = (FOLDER / f"{name}.pickle").read_bytes()
-    if address is None:
-        return content
-    recorded = (FOLDER / "address.txt").read_text()
-    host, _, port = address.rpartition(":")
-    same_length = f"{host}:{port:0>5}"
-    assert len(same_length) == len(recorded)
-    return content.replace(recorded.encode(), same_length.encode())
+class Release:
+    """The pickles that a release wrote."""
+
+    def __init__(self, name):
+        self._folder = Path(__file__).with_name(name)
+
+    def read(self, name, address=None):
+        """With an `address`, the pickle's clients lead there."""
+        content = (self._folder / f"{name}.pickle").read_bytes()
+        if address is None:
+            return content
+        recorded = (self._folder / "address.txt").read_text()
+        host, _, port = address.rpartition(":")
+        same_length = f"{host}:{port:0>5}"
+        assert len(same_length) == len(recorded)
+        return content.replace(recorded.encode(), same_length.encode())
+
+    def load(self, name, address=None):
+        return pickle.loads(self.read(name, address))
 
 
-def load(name, address=None):
-    return pickle.loads(read(name, address))
+@pytest.fixture(params=RELEASES)
+def release(request):
+    return Release(request.param)
 
 
 @pytest.fixture
@@ -46,12 +56,12 @@ def address():
         yield server.address
 
 
-def test_settings_equal_todays():
-    assert load("settings") == specimens.settings()
+def test_settings_equal_todays(release):
+    assert release.load("settings") == specimens.settings()
 
 
-def test_tables_serve(serve_both):
-    tables = load("settings")["tables"]
+def test_tables_serve(release, serve_both):
+    tables = release.load("settings")["tables"]
     client = serve_both(*tables)
     for table in tables:
         client.insert(table.name, {"x": np.full(3, 7)})
@@ -59,8 +69,8 @@ def test_tables_serve(serve_both):
         assert client.info(table.name).limiter == table.limiter
 
 
-def test_item_kinds_make_items():
-    kinds = dict(zip(("transitions", "sequences", "episodes"), load("settings")["kinds"]))
+def test_item_kinds_make_items(release):
+    kinds = dict(zip(("transitions", "sequences", "episodes"), release.load("settings")["kinds"]))
     with rc.local([rc.Table.queue(name, 10) for name in kinds]) as client:
         with client.env_writer(kinds, autoreset="disabled") as writer:
             writer.reset(np.float32(0))
@@ -71,8 +81,8 @@ def test_item_kinds_make_items():
         assert client.sample("episodes", 1).data["action"].tolist() == [[1, 2, 3]]
 
 
-def test_batches_and_info():
-    results = load("results")
+def test_batches_and_info(release):
+    results = release.load("results")
     batch, mixed, info = results["batch"], results["mixed"], results["info"]
     assert [type(batch), type(batch.info), type(batch.data)] == [rc.Batch, rc.SampleInfo, specimens.Step]
     assert batch.data.obs.tolist() == [0, 1]
@@ -84,14 +94,14 @@ def test_batches_and_info():
     assert "num_inserted=4" in repr(info)  # reads every field, so one that came later needs a default
 
 
-def test_an_item_of_a_class_that_the_reader_lacked():
-    item = load("stand-in")
+def test_an_item_of_a_class_that_the_reader_lacked(release):
+    item = release.load("stand-in")
     assert type(item).__name__ == "Foreign"
     assert (item.left.tolist(), item.right.tolist()) == ([1], [2])
 
 
-def test_errors():
-    errors = load("errors")
+def test_errors(release):
+    errors = release.load("errors")
     assert isinstance(errors.pop("missing file"), FileNotFoundError)
     assert isinstance(errors.pop("expired step"), rc.ReplayError)
     assert errors["WaitTimeoutError"].inserted == 3
@@ -100,25 +110,25 @@ def test_errors():
         assert str(error) == "the cause"
 
 
-def test_classes_and_functions():
-    names = load("names")
-    assert len(names) == 46
+def test_classes_and_functions(release):
+    names = release.load("names")
+    assert len(names) >= 46
     assert names == {name: getattr(rc, name) for name in names}
 
 
-def test_remote_clients(address):
-    for client in load("clients", address).values():
+def test_remote_clients(release, address):
+    for client in release.load("clients", address).values():
         with client:
             assert client.sample("t", 2).data["x"].tolist() == [7, 7]
 
 
-def test_reverb_objects(request):
+def test_reverb_objects(release, request):
     request.addfinalizer(gc.collect)  # Reverb's clients have no `close`
-    recorded = load("reverb")
+    recorded = release.load("reverb")
     server = reverb.Server([recorded["table"]])
     try:
         address = f"127.0.0.1:{server.port}"
-        client = load("reverb", address)["client"]
+        client = release.load("reverb", address)["client"]
         fresh = specimens.of_reverb(address)
         for name in ("selectors", "limiters", "errors", "info", "sample", "config"):
             assert repr(recorded[name]) == repr(fresh[name])
@@ -134,10 +144,10 @@ def test_reverb_objects(request):
 
 @pytest.mark.filterwarnings("ignore:.*os.fork")
 @pytest.mark.parametrize("workers", [0, 1])
-def test_torch_datasets(address, workers):
+def test_torch_datasets(release, address, workers):
     from torch.utils.data import DataLoader
 
-    recorded = load("torch", address)
+    recorded = release.load("torch", address)
     assert recorded["batch"].data["x"].tolist() == [7, 7]
     for name, sizes in (("sampled", [2, 2, 2]), ("shuffled", [3, 1])):
         with recorded[name] as dataset:
@@ -165,9 +175,9 @@ def train_with(content):
         return type(algorithm).__name__, algorithm.local_replay_buffer.client.info("replay").size
 
 
-def test_what_rllibs_checkpoints_hold(address):
+def test_what_rllibs_checkpoints_hold(release, address):
     with Process() as process:
-        name, size = process.call("tests.compat.test_pickles:train_with", read("rllib", address))
+        name, size = process.call("tests.compat.test_pickles:train_with", release.read("rllib", address))
     assert name == "ReplayDQN"
     assert size > 0
 
@@ -190,7 +200,7 @@ def core_names_in(content):
 
 @pytest.mark.parametrize("name", ["settings", "results", "stand-in", "errors", "names", "clients", "reverb"])
 def test_the_table_of_moves_has_every_name_that_was_pickled(name):
-    assert set() < core_names_in(read(name)) <= moved.MOVED.keys()
+    assert set() < core_names_in(Release(RELEASES[0]).read(name)) <= moved.MOVED.keys()
 
 
 @pytest.mark.parametrize("released", moved.MOVED)
