@@ -44,9 +44,6 @@ class Sharded(Backend):
         self.connect_timeout = shards[0].connect_timeout
         self.read_ahead_bytes = min(shard.read_ahead_bytes for shard in shards)
 
-    def stores_arrays(self) -> bool:
-        return all(shard.stores_arrays() for shard in self._shards)
-
     def inserter(self, store: object = None) -> ShardedInserter:
         return ShardedInserter(self, self._pool, self._catalog, store)
 
@@ -133,12 +130,9 @@ class Sharded(Backend):
         # If a shard is away, the call fails before any other is cleared.
         self._pool.ask_all(lambda shard: calls.status([table]), deadline, needed=True)
         self._pool.ask_all(lambda shard: calls.clear(table), deadline, needed=True)
-        self._sampler.leftovers.forget(table)
 
     def status(self, tables: Sequence[str], updates: Sequence[Update], deadline: Deadline) -> list[TableStatus]:
-        wholes = map(combine, self._pool.status(tables, updates, deadline))
-        leftovers = self._sampler.leftovers
-        return [each._replace(drawable=each.drawable + leftovers.count(name)) for name, each in zip(tables, wholes)]
+        return list(map(combine, self._pool.status(tables, updates, deadline)))
 
     def wait(self, table: str, sampling: bool, rows: int, seconds: float, deadline: Deadline) -> TableStatus:
         (statuses,) = self._pool.status([table], (), deadline)
@@ -173,4 +167,3 @@ class Sharded(Backend):
 
     def close(self) -> None:
         self._pool.close()
-        self._sampler.leftovers.close()

@@ -91,12 +91,6 @@ class Split:
     def _share_of(self, shard: int) -> float:
         return 1.0 if self._ordered else self._shares.get(shard, len(self._rows[shard]) / self._request.rows)
 
-    def make_piece(self, shard: int, drawn: SampleResult) -> None:
-        """Give one shard's reply global keys, probabilities and sizes, so that it can stand alone."""
-        make_global(drawn.info, shard, self._share_of(shard), self._size)
-        drawn.floor = self._floor
-        _unpack(drawn)
-
     def join(self, parts: Mapping[int, SampleResult]) -> SampleResult:
         """The batch, out of the reply of every shard that was asked."""
         rows = [self._rows[shard] for shard in parts]
@@ -159,31 +153,3 @@ def _interleave(blocks: Sequence[Block], sources: np.ndarray) -> Block | None:
         return None
     fields = zip(*(block.arrays for block in blocks))
     return Block(signature, [np.concatenate(field).take(sources, axis=0) for field in fields])
-
-
-def concatenate(pieces: Sequence[SampleResult]) -> SampleResult:
-    blocks: list[Block] = []
-    start = 0
-    for piece in pieces:
-        rows = np.arange(start, start + piece.info.shape[1])
-        blocks += [block.moved(rows) for block in piece.data if len(block)]
-        start += len(rows)
-    return SampleResult(np.concatenate([piece.info for piece in pieces], axis=1), blocks, None, 0.0, pieces[-1].floor)
-
-
-def shuffle(drawn: SampleResult, random: np.random.Generator) -> SampleResult:
-    """A whole batch with its rows in random order."""
-    places = random.permutation(drawn.info.shape[1])
-    info = np.empty_like(drawn.info)
-    info[:, places] = drawn.info
-    return SampleResult(info, [block.moved(places) for block in drawn.data], None, 0.0, drawn.floor)
-
-
-def cut(drawn: SampleResult, start: int, stop: int) -> SampleResult:
-    """Some consecutive rows of a whole batch."""
-    blocks = []
-    for block in drawn.data:
-        rows = np.arange(len(block)) if block.rows is None else block.rows
-        if (inside := (rows >= start) & (rows < stop)).any():
-            blocks.append(block.select(inside, rows[inside] - start))
-    return SampleResult(np.ascontiguousarray(drawn.info[:, start:stop]), blocks, None, 0.0, drawn.floor)
