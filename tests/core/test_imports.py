@@ -24,7 +24,7 @@ LAYERS = [
     {"protocol"},
     {"storage"},
     {"jit"},
-    {"spec", "waiting"},
+    {"spec", "waiting", "exiting"},
     {"threads"},
     {"sync"},
     {"limits"},
