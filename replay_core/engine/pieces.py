@@ -76,7 +76,6 @@ class LargeRead:
         piece = self._choose(slice(self.rows_done, self.rows_done + self.piece_rows))
         table.store.pin(self)
         if table.steps is not None:
-            table.steps.state.frozen_at = table.state.version
             self._cut_heads[len(self._pieces)] = piece.data.blobs.take(piece.data.heads)
         self._pieces.append(piece)
         self.rows_done = min(self.rows_done + self.piece_rows, self.rows)

@@ -3,6 +3,9 @@
 They lie in pages (`storage/space_kernels.py`), without alignment. A writer cannot reserve room for frames before it
 has coded them, so in its store the large blobs come from malloc instead.
 The one way to change a blob is `make_writable`.
+
+A reader without the lock holds a `Pin`. It *pins* the blobs that were live when it began: those are neither changed nor
+freed until it ends. No reader has a blob born after the newest pin began, so that is changed and freed at once.
 """
 
 from replay_core.jit import Array, Bytes, Int32, ReadOnly, ReadOnlyBytes, Record, helper, inlined, kernel
@@ -29,23 +32,29 @@ class Blob(Record):
     uses: Int32  # positive while it is live; afterwards, see `link_to`
 
 
+class Pin(Record):
+    """A reader's hold on the blobs that were born before `began`."""
+
+    began: int  # on the store's clock
+    first_deferred: int  # a list of dead blobs, for which this is the newest pin that holds them
+
+
 class StoreState(Record):
     blobs: Array[Blob]  # by id
     high: int  # no id from here on has been used
     free_id: int  # the first of a list of unused ids
     generations: Array[Int32]  # by id: how often it was handed out while `counts_reuse` was set
     counts_reuse: bool
+    clock: int  # it ticks at each pin, and at each birth that is noted
+    births: Array[int]  # by id. Unless `frozen` or `counts_reuse` was set at the birth, it is some earlier time.
     space: SpaceState
     largest_in_pages: int  # bytes; a larger blob comes from malloc
     refills: bool  # each blob leaves a hole
     live: int
     nbytes: int
-    frozen: bool  # blobs are being read without the lock, so none may change or be freed
-    # A queue of the blobs whose last use ended while the store was frozen, and how many have entered and left it.
-    first_deferred: int
-    last_deferred: int
-    deferred_count: int
-    freed_count: int
+    frozen: bool  # there is a pin
+    newest_pin: Pin
+    deferred: int  # dead blobs that wait for a pin to end
     unlisted_below: int  # free ids below this one are in no list, until `list_free_ids` comes to them
 
 
@@ -81,6 +90,20 @@ def has_room_for(store: StoreState, count: int, nbytes: int) -> bool:
 
 
 @inlined
+def _note_birth(store: StoreState, blob_id: int) -> None:
+    if store.counts_reuse:
+        store.generations[blob_id] += 1
+    if store.frozen or store.counts_reuse:
+        store.clock += 1
+        store.births[blob_id] = store.clock
+
+
+@inlined
+def _is_pinned(store: StoreState, blob_id: int) -> bool:
+    return store.frozen and store.births[blob_id] < store.newest_pin.began
+
+
+@inlined
 def _new_blob(store: StoreState, address: int, length: int) -> int:
     blob_id = store.free_id
     if blob_id:
@@ -92,8 +115,7 @@ def _new_blob(store: StoreState, address: int, length: int) -> int:
     blob.address = address
     blob.length = length
     blob.uses = 1
-    if store.counts_reuse:
-        store.generations[blob_id] += 1
+    _note_birth(store, blob_id)
     store.live += 1
     store.nbytes += length
     return blob_id
@@ -175,36 +197,32 @@ def _free(store: StoreState, blob_id: int, as_hole: bool) -> None:
         store.free_id = blob_id
 
 
+@inlined
+def _defer(store: StoreState, pin: Pin, blob_id: int) -> None:
+    link_to(store, blob_id, pin.first_deferred)
+    pin.first_deferred = blob_id
+    store.deferred += 1
+
+
 @helper
 def _end_life(store: StoreState, blob_id: int, as_hole: bool) -> None:
     store.live -= 1
     store.nbytes -= store.blobs[blob_id].length
-    if not store.frozen:
-        _free(store, blob_id, as_hole)
-        return
-    if store.freed_count < store.deferred_count:
-        link_to(store, store.last_deferred, blob_id)
+    if _is_pinned(store, blob_id):
+        _defer(store, store.newest_pin, blob_id)
     else:
-        store.first_deferred = blob_id
-    store.last_deferred = blob_id
-    store.deferred_count += 1
-
-
-@inlined
-def note_rewritten(store: StoreState, blob_id: int) -> None:
-    """Let the next checkpoint take the blob for a new one."""
-    if store.counts_reuse:
-        store.generations[blob_id] += 1
+        _free(store, blob_id, as_hole)
 
 
 @helper
 def make_writable(store: StoreState, blob_id: int) -> int:
     """A blob with the same bytes that the caller, its one user, may change. NO_BLOB if memory ran out.
 
-    It is the same blob, unless the store is frozen.
+    It is the same blob, unless that is pinned. The copy is not, so one pin causes at most one copy.
+    While the store is frozen, the caller has reserved room for the copy.
     """
-    if not store.frozen:
-        note_rewritten(store, blob_id)
+    if not _is_pinned(store, blob_id):
+        _note_birth(store, blob_id)  # so that the next checkpoint takes it for a new one
         return blob_id
     copy_id = add_blob(store, data_of(store.blobs[blob_id]))
     if copy_id:
@@ -213,13 +231,22 @@ def make_writable(store: StoreState, blob_id: int) -> int:
 
 
 @kernel
-def free_deferred(store: StoreState, count: int) -> None:
-    """Free the first `count` of the blobs whose last use ended while the store was frozen."""
-    for _ in range(count):
-        blob_id = store.first_deferred
-        store.first_deferred = _next_in_list(store, blob_id)
-        store.freed_count += 1
-        _free(store, blob_id, store.refills)
+def free_deferred(store: StoreState, ended: Pin, older: Pin, most: int) -> int:
+    """Free the dead blobs of a pin that has ended, but leave to the next `older` pin those that it holds too.
+
+    Stops after `most` blobs, and returns how many it came to.
+    """
+    count = 0
+    while ended.first_deferred and count < most:
+        blob_id = ended.first_deferred
+        ended.first_deferred = _next_in_list(store, blob_id)
+        store.deferred -= 1
+        count += 1
+        if store.births[blob_id] < older.began:
+            _defer(store, older, blob_id)
+        else:
+            _free(store, blob_id, store.refills)
+    return count
 
 
 @kernel
@@ -243,6 +270,8 @@ def evacuate(store: StoreState, first_id: int, end_id: int) -> tuple[int, int, i
         fence()  # a reader without the lock may take either address
         blob.address = twin.address
         twin.address = old_address
+        if store.frozen:  # whoever pins the blob may be reading the old bytes
+            store.births[twin_id] = store.births[blob_id]
         release(store, twin_id)
         moved += blob.length
     return moved, end_id, 0

@@ -4,11 +4,14 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from replay_core.errors import InvalidInputError
 from replay_core.storage import blobs as kernels
+from replay_core.storage.blobs import Pin
 from replay_core.storage.pages import give_back_if_zeros
 from replay_core.storage.space import Memory, Space
-from replay_core.storage.store import BlobStore
+from replay_core.storage.store import NO_PAGES, NO_PIN, BlobStore
 
 if TYPE_CHECKING:
     from replay_core.storage.disk import Disk
@@ -30,7 +33,11 @@ class ServiceStore(BlobStore):
         self._in_order = in_order
         self.state.counts_reuse = False
         self.state.largest_in_pages = 2**31
-        self._pins: dict[object, int] = {}  # the `deferred_count` when each began
+        self._readers: set[object] = set()
+        self._pins: list[
+            tuple[object, Pin]
+        ] = []  # with their readers, oldest first; `thaw` drops those that have ended
+        self._saver: object = None  # the reader that is a save
         self._most_live = 0  # since the free ids were last listed
         self._space_state = self.space.state
 
@@ -45,23 +52,60 @@ class ServiceStore(BlobStore):
             self.state.refills = False
 
     def pin(self, reader: object) -> None:
-        """Keep the blobs that are now live, and their records in today's `blobs`, fit to read until `unpin`."""
-        self.state.frozen = True
-        self._pins.setdefault(reader, self.state.deferred_count)
+        """Keep the blobs that are now live, and their records in today's `blobs`, fit to read until `unpin`.
+
+        A reader that comes back for newer blobs pins again.
+        """
+        state = self.state
+        state.clock += 1
+        pin = Pin(began=state.clock)
+        self._readers.add(reader)
+        self._pins.append((reader, pin))
+        state.newest_pin = pin
+        state.frozen = True
+
+    def pin_for_save(self, reader: object) -> None:
+        """`pin`, for a checkpoint. It may last long, so tidying goes on around the pages that it reads."""
+        self.pin(reader)
+        self.state.counts_reuse = True
+        self._saver = reader
+        self._spare(self.space.pages_in_use())
+
+    def _spare(self, pages: np.ndarray) -> None:
+        """Begin compaction anew, without these pages."""
+        self._pages_in_save = pages
+        self._stubborn_gaps = 0
+        self._vain_sweeps = 0
+        self.space.unmark()
+        self._sweep = None
 
     def unpin(self, reader: object) -> None:
-        """It takes effect at the next `thaw`."""
-        self._pins.pop(reader, None)
+        """End all the reader's pins. It takes effect at the next `thaw`."""
+        self._readers.discard(reader)
 
     def thaw(self) -> bool:
         """Free some of the dead blobs that no reader can have any more. Returns whether more are left."""
+        if not self._pins:
+            return False
         state = self.state
-        marks = self._pins.copy().values()
-        state.frozen = bool(marks)
-        due = min(marks, default=state.deferred_count) - state.freed_count
-        if due:
-            kernels.free_deferred(state, min(due, _FREED_AT_ONCE))
-        return due > _FREED_AT_ONCE
+        readers = self._readers.copy()
+        if self._saver is not None and self._saver not in readers:
+            self._spare(NO_PAGES)
+            self._saver = None
+        newest = NO_PIN
+        allowed = _FREED_AT_ONCE
+        for reader, pin in self._pins:
+            if reader in readers:
+                newest = pin
+            elif pin.first_deferred:
+                allowed -= kernels.free_deferred(state, pin, newest, allowed)
+        state.newest_pin = newest
+        state.frozen = newest is not NO_PIN
+        self._pins = [(reader, pin) for reader, pin in self._pins if reader in readers or pin.first_deferred]
+        return allowed == 0
+
+    def _is_read_since(self, time: int) -> bool:
+        return any(pin.began <= time for reader, pin in self._pins if reader is not self._saver)
 
     def pieces_owed(self) -> int:
         """How often to call `tidy`, so that it keeps pace with the bytes that are freed. Any thread may ask."""
@@ -83,7 +127,7 @@ class ServiceStore(BlobStore):
         state = self.state
         self._most_live = max(self._most_live, state.live)
         if not state.unlisted_below:
-            if self._most_live < 4 * state.live + _LEAST_IDS_RETURNED or state.freed_count < state.deferred_count:
+            if self._most_live < 4 * state.live + _LEAST_IDS_RETURNED or state.deferred:
                 return False
             self._most_live = state.live
             kernels.list_free_ids(state, state.high % _LISTED_AT_ONCE, True)

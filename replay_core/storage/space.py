@@ -226,10 +226,14 @@ class Space:
         if self.nbytes == 0 and not self._backed.any():
             complete(self._unmap_all)
 
-    def mark_sparsest(self, most_bytes: int) -> None:
+    def pages_in_use(self) -> np.ndarray:
+        return np.flatnonzero(self._filled)
+
+    def mark_sparsest(self, most_bytes: int, spared_pages: np.ndarray) -> None:
         """Mark as leaving the pages with the fewest bytes in use, as many as hold `most_bytes` together."""
         vacate_holes(self.state, 0)  # or new blobs would come into those pages
         is_sparse = (self._filled > 0) & (self._filled < _SPARSE_BYTES)
+        is_sparse[spared_pages] = False
         if (cursor := self._place_of(self.state.cursor)) is not None:  # the run may go on from there
             is_sparse[cursor >> PAGE_BITS] = False
         pages = np.flatnonzero(is_sparse)

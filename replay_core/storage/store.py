@@ -7,13 +7,15 @@ import numpy as np
 
 from replay_core.errors import OutOfMemoryError
 from replay_core.storage import blobs as kernels
-from replay_core.storage.blobs import LARGEST_SMALL_BLOB, Blob, StoreState
+from replay_core.storage.blobs import LARGEST_SMALL_BLOB, Blob, Pin, StoreState
 from replay_core.storage.pages import grown, lazy_zeros
 from replay_core.storage.space import Memory, Space
 from replay_core.storage.space_kernels import PAGE_BYTES
 from replay_core.sync import complete
 
 MAX_BLOBS = 2**31 - 1
+NO_PIN = Pin()  # no blob was born before it began
+NO_PAGES = np.empty(0, np.int64)
 _FIRST_CAPACITY = 1024
 _GAPS_ALLOWED = 3 * PAGE_BYTES
 _MOST_VAIN_SWEEPS = 3  # one may only seem so, because a run was given up meanwhile
@@ -32,11 +34,21 @@ class BlobStore:
         self._expected = min(expected, 2**25)
         self.space = space or Space(Memory())
         self.state = StoreState(
-            high=1, counts_reuse=True, refills=True, space=self.space.state, largest_in_pages=LARGEST_SMALL_BLOB
+            high=1,
+            counts_reuse=True,
+            refills=True,
+            space=self.space.state,
+            largest_in_pages=LARGEST_SMALL_BLOB,
+            newest_pin=NO_PIN,
         )
-        self._switch_arrays(np.zeros(_FIRST_CAPACITY, Blob.dtype), np.zeros(_FIRST_CAPACITY, np.int32))
+        self._switch_arrays(
+            np.zeros(_FIRST_CAPACITY, Blob.dtype),
+            np.zeros(_FIRST_CAPACITY, np.int32),
+            np.zeros(_FIRST_CAPACITY, np.int64),
+        )
         self.tidy_at = PAGE_BYTES  # the count of vacated bytes from which `tidy` may have work
         self._sweep: _Sweep | None = None
+        self._pages_in_save = NO_PAGES  # a save that is under way pins blobs there, so a sweep cannot empty them
         self._vain_sweeps = 0  # since the gaps became many
         self._stubborn_gaps = 0  # bytes that sweeps could not close
         weakref.finalize(self, kernels.free_large_blobs, self.state).atexit = False
@@ -62,9 +74,12 @@ class BlobStore:
             generations = grown(self.generations[:high], capacity)
         else:
             generations = lazy_zeros(capacity, np.int32)
-        complete(self._switch_arrays, grown(self.blobs[:high], capacity), generations)
+        births = grown(self.births[: high if self.state.frozen or self.state.counts_reuse else 0], capacity)
+        complete(self._switch_arrays, grown(self.blobs[:high], capacity), generations, births)
 
-    def _switch_arrays(self, blobs: np.ndarray, generations: np.ndarray) -> None:
+    def _switch_arrays(self, blobs: np.ndarray, generations: np.ndarray, births: np.ndarray) -> None:
+        self.state.births = births
+        self.births = births
         self.state.blobs = blobs
         self.state.generations = generations
         self.blobs = blobs
@@ -101,11 +116,11 @@ class BlobStore:
             if not self._has_many_gaps():
                 return False
             sweep = self._sweep = _Sweep(self.space.gap_bytes, self.space.freed_bytes)
-            self.space.mark_sparsest(max(self.space.nbytes // 8, PAGE_BYTES))
+            self.space.mark_sparsest(max(self.space.nbytes // 8, PAGE_BYTES), self._pages_in_save)
         if sweep.next_id < state.high and self.space.has_leaving():
             self._sweep_on(sweep)
             return True
-        if state.freed_count < sweep.deferred_count:  # a reader still has the old bytes of blobs that have moved
+        if self._is_read_since(sweep.moved_at):  # a reader may still have the old bytes of blobs that have moved
             return False
         freed_by_others = self.space.freed_bytes - sweep.freed_before - sweep.moved  # all of which may be new gaps
         if self.space.gap_bytes - freed_by_others >= sweep.gaps_before - PAGE_BYTES // 8:
@@ -126,7 +141,11 @@ class BlobStore:
                 self.space.reserve(lacking)
         except MemoryError:  # the blobs are as good where they are
             sweep.next_id = MAX_BLOBS
-        sweep.deferred_count = state.deferred_count
+        sweep.moved_at = state.clock
+
+    def _is_read_since(self, time: int) -> bool:
+        """Whether a pin that is not a save's has lasted since this time on the store's clock."""
+        return False
 
     def _has_many_gaps(self) -> bool:
         gaps = self.space.gap_bytes
@@ -144,7 +163,7 @@ class _Sweep:
     freed_before: int
     moved: int = 0
     next_id: int = 1
-    deferred_count: int = 0  # the store's, after the last move
+    moved_at: int = 0  # on the store's clock, after the last move
 
 
 def join(blobs: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

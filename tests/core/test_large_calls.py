@@ -53,7 +53,7 @@ def test_a_large_batch_holds_what_was_drawn_whatever_happens_while_it_is_copied(
         assert data["x"].max() < 64 and (data["wide"] == data["x"][:, None]).all()
         assert client.sample("t", 100).data["wide"].min() >= 100
         store = engine_of(client).store.state
-        assert (store.frozen, store.live, store.freed_count) == (False, 64, store.deferred_count)
+        assert (store.frozen, store.live, store.deferred) == (False, 64, 0)
 
 
 def test_a_large_batch_of_windows_holds_what_was_cut():

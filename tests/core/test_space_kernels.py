@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from replay_core.storage.service_store import ServiceStore
-from replay_core.storage.space_kernels import PAGE_BYTES
+from replay_core.storage.space_kernels import HOLE_BYTES, PAGE_BYTES
 from replay_core.storage.store import BlobStore, join
 
 NOISE = np.random.default_rng(0).integers(0, 256, 2**24, np.uint8)
@@ -65,12 +65,33 @@ def test_blobs_of_any_size_survive_compaction_and_a_pinned_reader_sees_its_own(p
     assert_holds(store.blobs, twin.parts)
     nbytes = sum(length for _, length in twin.parts.values())
     assert (store.state.live, store.state.nbytes) == (len(twin.parts), nbytes)
-    assert store.space.state.used_pages * PAGE_BYTES <= 1.4 * nbytes + 5 * PAGE_BYTES
+    holes = HOLE_BYTES - store.space.state.hole_room
+    assert store.space.state.used_pages * PAGE_BYTES <= 1.4 * nbytes + holes + 5 * PAGE_BYTES
 
     twin.keep(0.0)
     store.space.expect_nothing()
     twin.tidy()
     assert (store.space.nbytes, len(store.space.state.extents)) == (0, 0)
+
+
+def test_gaps_are_closed_during_a_save_without_copying_what_it_reads():
+    store = ServiceStore(0, False, None)
+    twin = Twin(store, 0)
+    twin.add(twin.rng.integers(0, 2000, 8000))
+    twin.keep(0.5)
+    store.pin_for_save("save")
+    blobs, saved = store.blobs, dict(twin.parts)
+    for _ in range(30):  # a few blobs of each page stay
+        lasting = twin.parts
+        twin.parts = {}
+        twin.add(twin.rng.integers(0, 2000, 4000))
+        twin.keep(0.02)
+        twin.parts.update(lasting)
+        twin.tidy()
+    assert store.state.deferred == 0
+    assert store.space.state.used_pages <= 14
+    assert_holds(blobs, saved)
+    assert_holds(store.blobs, twin.parts)
 
 
 def test_a_sweep_that_a_clear_overtakes_is_followed_by_others():

@@ -18,16 +18,17 @@ class HeldSave:
         original = getattr(owner, name)
 
         def stop_once(*arguments, **options):
-            if threading.current_thread().name.startswith("held-save") and not has_arrived.is_set():
+            if not has_arrived.is_set():
                 has_arrived.set()
                 self._may_go_on.wait()
             return original(*arguments, **options)
 
-        self._pool = ThreadPoolExecutor(1, "held-save")
+        self._pool = ThreadPoolExecutor(1)
         with mock.patch.object(owner, name, stop_once):
             self._saved = self._pool.submit(save)
             self._saved.add_done_callback(lambda _: has_arrived.set())
             assert has_arrived.wait(WAIT)
+        assert not self._saved.done(), self._saved.result()
 
     def finish(self):
         """Returns what `save` does."""

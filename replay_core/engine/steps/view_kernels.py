@@ -17,7 +17,7 @@ from replay_core.engine.steps.streams import (
 from replay_core.jit import Array, Bytes, Int32, Matrix, ReadOnly, ReadOnlyBytes, Record, helper, inlined, kernel
 from replay_core.jit.bits import wrapping_add
 from replay_core.jit.memory import copy, fill_zeros
-from replay_core.storage.blobs import NO_BLOB, data_of, make_writable, note_rewritten, prefetch_blob
+from replay_core.storage.blobs import NO_BLOB, data_of, make_writable, prefetch_blob
 from replay_core.storage.cutting import Cut, Cutter, cut_item
 
 # Cutting a step is a chain of cache misses. These say how many rows ahead each link of the chain is fetched.
@@ -188,13 +188,9 @@ def list_changed(steps: StepsState, view: ViewState, version: int, found: Matrix
 def _write_node(steps: StepsState, stream: Stream, index: int, target: int, value: ReadOnlyBytes) -> bool:
     store = steps.table.store
     position = positions_of(stream)[index]
-    node = position.node
-    if store.frozen and is_written_since(steps, node, steps.frozen_at):  # it is a copy already
-        note_rewritten(store, node)
-    else:
-        node = make_writable(store, node)
-        if node == NO_BLOB:
-            return False
+    node = make_writable(store, position.node)
+    if node == NO_BLOB:
+        return False
     position.node = node
     copy(data_of(store.blobs[node]).after(target), value)
     node_version(steps, node)[0] = steps.table.version
