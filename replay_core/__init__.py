@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from replay_core.writers.trajectory.history import TrajectoryColumn
     from replay_core.writers.trajectory.writer import TrajectoryWriter
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # These bring in numba or gRPC, so they are imported on first use.
 _LAZY = {

@@ -25,7 +25,10 @@ def start_once() -> None:
     with contextlib.suppress(OSError, NoThreadError):
         command = [sys.executable, "-c", _PROGRAM, *map(str, sys.path)]
         nothing = subprocess.DEVNULL
-        process = subprocess.Popen(command, stdin=nothing, stdout=nothing, stderr=nothing)
+        process = subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, stdout=nothing, stderr=nothing)
+        assert process.stdin is not None
+        if hasattr(os, "register_at_fork"):  # the assistant ends when this pipe closes, so no child may hold it open
+            os.register_at_fork(after_in_child=process.stdin.close)
         atexit.register(_stop, process, os.getpid())
         start_thread("compiler", process.wait)  # or it would stay a zombie
 

@@ -6,6 +6,7 @@ import filelock
 
 from replay_core.jit import loading
 from replay_core.jit.functions import Function
+from replay_core.threads import start_thread
 
 
 def _is_for_steps(function: Function) -> bool:
@@ -13,13 +14,17 @@ def _is_for_steps(function: Function) -> bool:
     return function.name.startswith(("replay_core.engine.steps.", "replay_core.checkpoint.step"))
 
 
+def _end_with_parent() -> None:
+    """The parent writes nothing to standard input, and the system closes it however the parent ends."""
+    os.read(0, 1)
+    os._exit(0)
+
+
 def main() -> None:
-    parent = os.getppid()
+    start_thread("parent", _end_with_parent)
     with open(loading.cache.write_folder / "assistant.lock", "ab") as lock:
         if not filelock.lock_descriptor(lock.fileno(), blocking=False):
             return  # of many actors that start together, one has an assistant
         last_to_first = loading.list_kernels()[::-1]
         for function in sorted(last_to_first, key=_is_for_steps):
-            if os.getppid() != parent:
-                return
             loading.cached_code(function)

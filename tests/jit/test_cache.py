@@ -1,7 +1,9 @@
 """What is compiled when, and where it is kept."""
 
 import json
+import os
 import shutil
+import signal
 
 import pytest
 
@@ -143,6 +145,29 @@ print(len(list(pathlib.Path({str(install.cache)!r}).glob("second_new_*.nbc"))))
     result = install("-c", source)
     assert result.stdout == "1\n"
     assert len(result.stderr.splitlines()) == notices(result) == 1
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_an_assistant_ends_with_a_parent_that_is_killed_at_once(install):
+    """The parent's forked child outlives it, and sees the assistant end."""
+    source = """
+import os, signal, time, psutil
+from replay_core.jit import assistant
+os.sched_getaffinity = lambda process: {0, 1}
+assistant.start_once()
+(process,) = psutil.Process().children()
+if os.fork():
+    os.kill(os.getpid(), signal.SIGKILL)
+try:
+    while process.status() != psutil.STATUS_ZOMBIE:
+        time.sleep(0.01)
+except psutil.NoSuchProcess:
+    pass
+print("ended", flush=True)
+os._exit(0)
+"""
+    assert install("-c", source, code=-signal.SIGKILL).stdout == "ended\n"
+    assert not list(install.cache.glob("*_new_*.nbc"))
 
 
 def test_a_read_only_install_uses_its_cache_and_compiles_the_rest(install, tmp_path):
