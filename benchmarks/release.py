@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-RELEASE = "b691aa0"
+RELEASE = "2158061"
 ROOT = Path(__file__).parent.parent
 
 

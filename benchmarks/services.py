@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import datetime
 import functools
-import inspect
 import multiprocessing
 import os
 import shutil
@@ -20,7 +19,6 @@ from benchmarks import relay
 from benchmarks import workloads as w
 
 WAYS = ("embedded", "socket", "tcp", "grpc")  # and "tls", which is direct TCP too
-HAS_TCP = "transport" in inspect.signature(rc.connect).parameters
 
 
 def table(max_size=w.ITEMS):
@@ -51,7 +49,7 @@ def identity():
 
 def _serve(max_size, options, pipe):
     with rc.Server([table(max_size)], **options) as server, contextlib.suppress(EOFError):
-        pipe.send([server.port, server.tcp_port] if HAS_TCP else [server.port])
+        pipe.send([server.port, server.tcp_port])
         pipe.recv()
 
 
@@ -76,9 +74,8 @@ def server_for(way, max_size=w.ITEMS):
 
 
 def connect(way, address):
-    """A remote client of release 0.1.0 has only gRPC."""
     options = {"tls": identity()["tls_cert"]} if way == "tls" else {}
-    if way in ("tcp", "tls") and HAS_TCP:
+    if way in ("tcp", "tls"):
         return rc.connect(address, transport="tcp", **options)
     return rc.connect(address, same_host=way == "socket", **options)
 

@@ -119,7 +119,7 @@ def _draw_one(engine: "Engine", table: LiveTable, request: SampleRequest, handov
     if least:
         drawn.floor = state.size * least / mass
     if state.max_times:
-        taken = Taken(table, request.rows, request.lease)
+        taken = Taken(table, request.rows, request.lease, request.client)
         engine.handovers.add(handover, taken)
         missing = leases.take(state, held, version, taken.lease, info, found, taken.records)
         drawn.can_undo = True

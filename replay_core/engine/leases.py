@@ -105,7 +105,7 @@ class Leases:
 class Taken:
     """What one draw took from one table."""
 
-    def __init__(self, table: "LiveTable", rows: int, lease_seconds: float, client: int = 0) -> None:
+    def __init__(self, table: "LiveTable", rows: int, lease_seconds: float, client: int) -> None:
         self.table = table
         self.records = np.zeros(rows, TakenItem.dtype)
         self.lease = 0

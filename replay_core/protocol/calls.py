@@ -1,6 +1,7 @@
 """The arguments and results of the engine's calls. `protocol/replay.proto` gives each its wire form."""
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ class Write(NamedTuple):
     receipt: tuple[int, int] | None = (
         None  # a session and serial of the writer's own, under which to remember the result
     )
+    updates: Sequence["Update"] = ()  # that a server applies before it inserts the items
 
 
 class Written(NamedTuple):

@@ -92,13 +92,15 @@ def put_write(message: Message, write: Write) -> list[np.ndarray]:
         message.drop = write.drop.tobytes()
     if len(write.ends):
         message.ends = write.ends.tobytes()
+    if write.updates:
+        put_updates(message.updates, write.updates)
     if write.packed is None:
         return []
-    put_packed(message.parcel, write.packed)
+    put_packed(message.packed, write.packed)
     return [write.packed.data]
 
 
-def get_write(message: Message, payload: np.ndarray) -> Write:
+def get_write(message: Message, payload: np.ndarray, client: int) -> Write:
     if message.admission >= len(_ADMISSIONS):
         raise InvalidInputError(f"unknown admission {message.admission}")
     priorities = message.priorities
@@ -106,11 +108,12 @@ def get_write(message: Message, payload: np.ndarray) -> Write:
     ends = message.ends
     return Write(
         message.table,
-        get_packed(message.parcel, payload) if message.HasField("parcel") else None,
+        get_packed(message.packed, payload) if message.HasField("packed") else None,
         get_array(priorities, np.float64) if priorities else NO_PRIORITIES,
         _ADMISSIONS[message.admission],
         get_array(drop, np.int32) if drop else NO_INT32,
         get_array(ends, EpisodeEnd.dtype) if ends else NO_ENDS,
+        updates=get_updates(message.updates, client) if message.updates else (),
     )
 
 
@@ -167,11 +170,11 @@ def _get_update(message: Message, client: int) -> Update:
 
 def _put_candidates(message: Message, candidates: Candidates) -> None:
     message.keys = candidates.keys.tobytes()
-    message.epoch, message.version = candidates.stamp
+    message.run_id, message.version = candidates.stamp
 
 
 def _get_candidates(message: Message) -> Candidates:
-    return Candidates(get_keys(message.keys), (message.epoch, message.version))
+    return Candidates(get_keys(message.keys), (message.run_id, message.version))
 
 
 def put_requests(field: Message, requests: Sequence[SampleRequest]) -> None:
@@ -185,8 +188,6 @@ def put_requests(field: Message, requests: Sequence[SampleRequest]) -> None:
             message.want_floor = True
         if request.admitted:
             message.admitted = True
-        if request.rows > _MOST_ROWS_IN_MESSAGE:
-            message.info_apart = True
         if request.lease:
             message.lease = request.lease
         if request.view:
@@ -210,10 +211,10 @@ def get_requests(field: Message, client: int) -> list[SampleRequest]:
     return list(requests.values())
 
 
-def put_results(field: Message, parts: Sequence[SampleResult], asks: Message = ()) -> list[np.ndarray]:
-    """Returns the payload. `asks` are the request's, for a draw."""
+def put_results(field: Message, parts: Sequence[SampleResult]) -> list[np.ndarray]:
+    """Returns the payload."""
     payload = []
-    for index, drawn in enumerate(parts):
+    for drawn in parts:
         message = field.add()
         message.mass = drawn.mass
         if drawn.floor:
@@ -221,12 +222,12 @@ def put_results(field: Message, parts: Sequence[SampleResult], asks: Message = (
         if drawn.can_undo:
             message.can_undo = True
         payload.append(drawn.data.data)
-        if drawn.info.shape[1] > _MOST_ROWS_IN_MESSAGE and asks and asks[index].info_apart:
+        if drawn.info.shape[1] > _MOST_ROWS_IN_MESSAGE:
             message.info_size = drawn.info.nbytes
             payload.append(as_bytes(drawn.info))
         else:
             message.info = drawn.info.tobytes()
-        put_packed(message.parcel, drawn.data)
+        put_packed(message.packed, drawn.data)
         if drawn.places is not None:
             message.partial = True
             message.places = drawn.places.tobytes()
@@ -238,7 +239,7 @@ def put_results(field: Message, parts: Sequence[SampleResult], asks: Message = (
 def get_results(field: Message, payload: np.ndarray) -> list[SampleResult]:
     parts = []
     for message in field[:]:
-        packed = get_packed(message.parcel, payload)
+        packed = get_packed(message.packed, payload)
         payload = payload[len(packed.data) :]
         if info_size := message.info_size:
             info = get_array(payload[:info_size], np.int64)
@@ -266,12 +267,12 @@ def put_variable(message: Message, variable: Variable) -> list[np.ndarray]:
     message.stamp = variable.stamp
     if variable.packed is None:
         return []
-    put_packed(message.parcel, variable.packed)
+    put_packed(message.packed, variable.packed)
     return [variable.packed.data]
 
 
 def get_variable(message: Message, payload: np.ndarray) -> Variable:
-    packed = get_packed(message.parcel, payload) if message.HasField("parcel") else None
+    packed = get_packed(message.packed, payload) if message.HasField("packed") else None
     if packed is not None and packed.count != 1:
         raise InvalidInputError("malformed variable: it must be one item")
     return Variable(message.version, message.stamp, packed)

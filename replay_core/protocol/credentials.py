@@ -13,13 +13,20 @@ from replay_core.errors import InvalidInputError
 from replay_core.protocol.runtime import grpc
 
 PathLike = str | os.PathLike[str]
-REFUSED_TOKEN = "the server refused the token: pass the right one as token="
+TOKEN_VARIABLE = "REPLAY_CORE_TOKEN"
 CERTIFICATE = re.compile(rb"-----BEGIN (?:\w+ )?CERTIFICATE-----([^-]+)-----END (?:\w+ )?CERTIFICATE-----")
 
 
-def check_token(token: str | None) -> None:
+def find_token(given: str | None) -> str | None:
+    """The token that was given or, without one, that of the environment."""
+    token = given
+    source = "a token"
+    if given is None and TOKEN_VARIABLE in os.environ:
+        token = os.environ[TOKEN_VARIABLE].strip()
+        source = f"the token in {TOKEN_VARIABLE}"
     if token is not None and not (isinstance(token, str) and re.fullmatch(r"[!-~]{1,4096}", token)):
-        raise InvalidInputError("a token must be 1 to 4096 ASCII characters, without spaces or line breaks")
+        raise InvalidInputError(f"{source} must be 1 to 4096 ASCII characters, without spaces or line breaks")
+    return token
 
 
 def is_loopback(host: str) -> bool:

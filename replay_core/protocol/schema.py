@@ -9,20 +9,6 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-PROTOCOL = 1
-LEASES = "leases"
-STEPS = "steps"
-VARIABLES = "variables"
-RIDERS = "riders"
-CODECS = "codecs"
-# What this release's server lists in its greeting, and the options that a client refuses without each.
-FEATURES = {
-    RIDERS: "a draw that rides with a write",
-    VARIABLES: "publish and latest",
-    LEASES: "lease=, ack and nack",
-    STEPS: "rc.Steps, view= and update",
-    CODECS: "rc.Jpeg, rc.Zstd and steps whose length varies",
-}
 SERVICE = "replay_core.v1.Replay"
 
 _pool = descriptor_pool.DescriptorPool()

@@ -9,9 +9,14 @@ import time
 from typing import Any
 
 from replay_core.errors import InvalidInputError, log
-from replay_core.protocol.credentials import CERTIFICATE, PathLike, check_token, read_pem
+from replay_core.protocol.credentials import CERTIFICATE, PathLike, find_token, is_loopback, read_pem
+from replay_core.protocol.greeting import client_proof
 from replay_core.protocol.runtime import grpc
 
+REFUSED_MONITOR = (
+    "send 'Authorization: Bearer' and the monitoring token, which is the SHA-256 of 'monitor:TOKEN' in hex. "
+    "The token itself is accepted only over TLS or loopback"
+)
 _SECONDS_BETWEEN_NOTICES = 10.0
 # How a certificate names the kinds of key for which gRPC's clients take a handshake's signature, in DER.
 _USABLE_KEYS = (
@@ -22,25 +27,34 @@ _USABLE_KEYS = (
 
 
 class TokenChecker:
-    """Checks tokens. It keeps only a digest, so comparing takes the same time whatever the token's length."""
+    """Checks that a peer has the server's token, in constant time, and counts those that do not."""
 
     def __init__(self, token: str | None) -> None:
-        check_token(token)
-        self._digest = None if token is None else _digest(token)
+        self._token = find_token(token)
+        self.has_token = self._token is not None
         self.refusals = 0
         self._noticed = -math.inf
 
-    def accepts(self, token: str, peer: str) -> bool:
-        if self._digest is None or hmac.compare_digest(_digest(token), self._digest):
+    def accepts_proof(self, proof: bytes, secret: bytes, nonces: bytes, peer: str) -> bool:
+        if hmac.compare_digest(proof, client_proof(secret, self._token, nonces)):
             return True
         self._note_refusal(peer)
         return False
 
-    def accepts_proof(self, given: str, expected: str, peer: str) -> bool:
-        """For direct TCP, where a proof stands for the token."""
-        if hmac.compare_digest(_digest(given), _digest(expected)):
+    def accepts_monitor(self, authorization: str, host: str, has_tls: bool) -> bool:
+        """For health probes and scrapers, which can send a header but cannot answer a challenge.
+
+        They bring the monitoring token, which opens nothing else. The token itself passes only where it is safe.
+        """
+        if self._token is None:
             return True
-        self._note_refusal(peer)
+        accepted = [_digest(f"monitor:{self._token}").hex()]
+        if has_tls or is_loopback(host):
+            accepted.append(self._token)
+        scheme, _, given = authorization.partition(" ")
+        if scheme.lower() == "bearer" and any(hmac.compare_digest(_digest(given), _digest(each)) for each in accepted):
+            return True
+        self._note_refusal(host)
         return False
 
     def _note_refusal(self, peer: str) -> None:
@@ -48,10 +62,6 @@ class TokenChecker:
         if time.monotonic() - self._noticed >= _SECONDS_BETWEEN_NOTICES:
             self._noticed = time.monotonic()
             log.warning("refused %s for a wrong or missing token (%d refusals so far)", peer, self.refusals)
-
-    def accepts_header(self, authorization: str, peer: str) -> bool:
-        scheme, _, token = authorization.partition(" ")
-        return self.accepts(token if scheme.lower() == "bearer" else "", peer)
 
 
 def _digest(token: str) -> bytes:

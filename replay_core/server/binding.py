@@ -34,7 +34,7 @@ def bind_tcp(host: str, port: int, grpc_port: int) -> list[socket.socket]:
 
 def _on_all_addresses(bind: Callable[[list[str], int], Bound], host: str, port: int) -> Bound:
     try:
-        addresses = _own_addresses(host)
+        addresses = own_addresses(host)
         if port == 0:
             for _ in range(_ATTEMPTS - 1):
                 with contextlib.suppress(OSError):
@@ -52,7 +52,7 @@ def _explain(error: Exception) -> str:
     return str(error)
 
 
-def _own_addresses(host: str) -> list[str]:
+def own_addresses(host: str) -> list[str]:
     if host == "localhost":  # gRPC's clients try both, whatever the hosts file says
         named = ["127.0.0.1", "::1"]
     else:

@@ -5,22 +5,23 @@ Each connection has a thread of its own, so blocked callers never starve the oth
 
 import contextlib
 import functools
+import math
 import threading
+import time
+import urllib.parse
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from replay_core.errors import ClosedError, InvalidInputError, log
-from replay_core.limits import MAX_MESSAGE_BYTES
 from replay_core.protocol import framing
-from replay_core.protocol.credentials import REFUSED_TOKEN
 from replay_core.protocol.runtime import OPTIONS, claim_grpc, grpc
 from replay_core.protocol.schema import SERVICE
-from replay_core.server import binding
-from replay_core.server.auth import Identity, TokenChecker
+from replay_core.server import binding, forking
+from replay_core.server.auth import REFUSED_MONITOR, Identity, TokenChecker
 from replay_core.server.connection_threads import MAX_CONNECTIONS, RETRY_SECONDS, CallQueue, keep_running
 from replay_core.server.health import health_handler
-from replay_core.server.service import Connection, Service, refusal
+from replay_core.server.service import GREETING_SECONDS, Connection, Service, refusal
 from replay_core.sync import Flag
 from replay_core.threads import NoThreadError, start_thread
 
@@ -32,16 +33,17 @@ class GrpcListener:
     def __init__(self, service: Service, host: str, port: int, identity: Identity | None) -> None:
         claim_grpc()
         self._service = weakref.ref(service)  # gRPC keeps its handlers in a cycle, which must not hold the tables
-        self._authorize = functools.partial(_authorize, service.tokens)
+        authorize = functools.partial(_authorize_probe, service.tokens, identity is not None)
         methods = {"Exchange": grpc.stream_stream_rpc_method_handler(self._exchange)}
         self._calls = CallQueue()
-        self._exchanges: set[Any] = set()  # the contexts of the calls that are running
+        self._exchanges: dict[Any, float] = {}  # the contexts of the running calls, and when each must be greeted by
+        self._next_sweep = 0.0
         new_server = functools.partial(
             grpc.server,
             self._calls,
             handlers=[
                 grpc.method_handlers_generic_handler(SERVICE, methods),
-                health_handler(self._authorize, service.stopping),
+                health_handler(authorize, service.stopping),
             ],
             options=[*OPTIONS, ("grpc.so_reuseport", 0)],
             maximum_concurrent_rpcs=MAX_CONNECTIONS,
@@ -55,6 +57,7 @@ class GrpcListener:
         service.welcome["port"] = self.port
         try:
             self._start(server)
+            forking.withhold(self, [(address, self.port) for address in binding.own_addresses(host)])
             start_thread("gRPC listener", keep_running, self._tend, self._stopped)
         except BaseException:
             self.stop()
@@ -75,9 +78,18 @@ class GrpcListener:
 
     def _tend(self) -> None:
         self._calls.start_next(self._stopped)
+        self._end_slow_greetings()
         with self._replacing:
             if self._has_lost_its_loop() and not self._stopped.is_set():
                 self._replace_server()
+
+    def _end_slow_greetings(self) -> None:
+        now = time.monotonic()
+        if now >= self._next_sweep:
+            self._next_sweep = now + RETRY_SECONDS
+            for context, end in self._exchanges.copy().items():
+                if now > end:
+                    context.cancel()
 
     def _replace_server(self) -> None:
         """An allocation that fails in gRPC's loop ends it, and loses the event in hand. Clients come back and retry."""
@@ -97,16 +109,17 @@ class GrpcListener:
         server.wait_for_termination(RETRY_SECONDS)
 
     def _exchange(self, frames: Iterator[bytes], context: Any) -> Iterator[bytes]:
-        self._authorize(context)
         if (service := self._service()) is None:
             return
-        connection = Connection(service, authenticated=True)
+        connection = Connection(service, _host_of(context))
         try:
-            self._exchanges.add(context)
-            while not self._stopped.is_set():
-                yield from framing.to_frames(
-                    *connection.answer(*framing.from_frames(frames.__next__, MAX_MESSAGE_BYTES))
-                )
+            self._exchanges[context] = time.monotonic() + GREETING_SECONDS
+            while not (connection.is_refused or self._stopped.is_set()):
+                answer = connection.answer(*framing.from_frames(frames.__next__, connection.max_request_bytes))
+                if connection.is_greeted:
+                    self._exchanges[context] = math.inf
+                yield from framing.to_frames(*answer)
+                del answer  # an idle connection holds no batch
                 connection.answering = False
         except (StopIteration, ClosedError, grpc.RpcError):
             pass
@@ -114,7 +127,7 @@ class GrpcListener:
             if not connection.answering:  # or else a part of the answer may be out, and the client must ask again
                 yield from framing.to_frames(*refusal(error))
         finally:
-            self._exchanges.discard(context)
+            self._exchanges.pop(context, None)
             connection.close()
             del connection, service  # gRPC keeps its errors, whose tracebacks lead to this frame
 
@@ -128,6 +141,7 @@ class GrpcListener:
                 with contextlib.suppress(NoThreadError):
                     _resume_loop(server)
             self._stop_server(server)
+        forking.release(self)
 
     def _stop_server(self, server: Any) -> None:
         """End each call first. If gRPC has to cut a connection itself, the client's gRPC says so on standard error."""
@@ -147,6 +161,12 @@ def _resume_loop(server: Any) -> None:
         start_thread("gRPC loop", grpc._server._serve, server._state)
 
 
-def _authorize(tokens: TokenChecker, context: Any) -> None:
-    if not tokens.accepts_header(dict(context.invocation_metadata()).get("authorization", ""), context.peer()):
-        context.abort(grpc.StatusCode.UNAUTHENTICATED, REFUSED_TOKEN)
+def _host_of(context: Any) -> str:
+    """gRPC names a peer as in `ipv6:%5B::1%5D:50000`."""
+    return urllib.parse.unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
+
+
+def _authorize_probe(tokens: TokenChecker, has_tls: bool, context: Any) -> None:
+    authorization = dict(context.invocation_metadata()).get("authorization", "")
+    if not tokens.accepts_monitor(authorization, _host_of(context), has_tls):
+        context.abort(grpc.StatusCode.UNAUTHENTICATED, REFUSED_MONITOR)

@@ -11,7 +11,8 @@ from typing import Any
 from replay_core.checkpoint.checkpointer import Checkpointer
 from replay_core.errors import ClosedError, InvalidInputError, log
 from replay_core.protocol.calls import SampleRequest, SampleResult
-from replay_core.server.auth import Identity
+from replay_core.server import forking
+from replay_core.server.auth import REFUSED_MONITOR, Identity
 from replay_core.server.service import Service
 from replay_core.threads import start_thread
 
@@ -117,8 +118,9 @@ class _Page(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         metrics: Any = self.server.metrics
-        if not self.server.tokens.accepts_header(self.headers.get("Authorization", ""), self.client_address[0]):
-            return self.send_error(401, "send the server's token as 'Authorization: Bearer TOKEN'")
+        host = self.client_address[0].removeprefix("::ffff:")
+        if not self.server.tokens.accepts_monitor(self.headers.get("Authorization", ""), host, self.server.has_tls):
+            return self.send_error(401, REFUSED_MONITOR)
         if self.path.partition("?")[0] not in ("/", "/metrics"):
             return self.send_error(404)
         if metrics is None:
@@ -153,6 +155,7 @@ class MetricsListener(socketserver.ThreadingTCPServer):
         self.port: int = self.server_address[1]
         self.metrics: Metrics | None = Metrics(service, checkpointer)
         self.tokens = service.tokens
+        self.has_tls = identity is not None
         service.metrics = self.metrics
         if identity is not None:
             self.socket = identity.context.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
@@ -161,6 +164,7 @@ class MetricsListener(socketserver.ThreadingTCPServer):
         except BaseException:
             self.server_close()
             raise
+        forking.withhold(self, [forking.place_of(self.socket)])
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         log.debug("a request for metrics failed", exc_info=True)
@@ -168,4 +172,5 @@ class MetricsListener(socketserver.ThreadingTCPServer):
     def stop(self) -> None:
         self.shutdown()
         self.server_close()
+        forking.release(self)
         self.metrics = None

@@ -1,15 +1,10 @@
-"""Answering requests, whichever way they came.
+"""Answering requests, whichever way they came."""
 
-The wire keeps its first names: `lane` is a session, `epoch` a run id, `parcel` packed items, `survey` a request for
-the tables' status, and `standings` the answer to it.
-"""
-
-import collections
 import math
+import secrets
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,42 +13,23 @@ from google.protobuf.message import DecodeError
 from replay_core.engine.engine import Engine
 from replay_core.engine.intake import HeldBlobs
 from replay_core.errors import AuthenticationError, ClosedError, InvalidInputError, OutOfMemoryError, ReplayError, log
+from replay_core.limits import MAX_MESSAGE_BYTES
 from replay_core.protocol import codec, table_info
-from replay_core.protocol.calls import Blocked, VariableRequest
-from replay_core.protocol.credentials import REFUSED_TOKEN
+from replay_core.protocol.calls import Blocked, VariableRequest, Write, Written
+from replay_core.protocol.credentials import TOKEN_VARIABLE
 from replay_core.protocol.framing import Payload
-from replay_core.protocol.schema import FEATURES, PROTOCOL, Reply, Request
+from replay_core.protocol.greeting import NONCE_BYTES, PROTOCOL, SECRET_BYTES, protocol_mismatch, server_proof
+from replay_core.protocol.schema import Reply, Request
 from replay_core.server.auth import TokenChecker
-from replay_core.storage.flat import pack_for_older
+from replay_core.server.sessions import Answer, ServedSession, Sessions
 from replay_core.storage.packed import pack
 
-Answer = tuple[bytes, Payload]
+GREETING_SECONDS = 10.0  # a peer that has yet to show who it is keeps its thread no longer
+_MAX_GREETING_BYTES = 2**14
 _REMEMBERED = frozenset({"draw", "update", "delete", "clear", "publish"})  # writes have receipts in the engine
-# How long, how many and how much of the answers to sessions that are not connected.
-_KEEP_SECONDS = 3600.0
-_KEEP_SESSIONS = 4096
-_KEEP_BYTES = 2**28
 _LARGEST_REPEATABLE = 2**20  # bytes; a larger draw is made again
 _DRAIN_SECONDS = 5.0
 _LONGEST_WAIT = 5.0  # seconds, in one request
-
-
-@dataclass
-class _Session:
-    """The last answer to a session, kept in case it never arrived."""
-
-    name: int
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    serial: int = -1
-    answer: Answer | None = None
-    connections: int = 0
-    left_at: float = 0.0
-
-    def nbytes(self) -> int:
-        if self.answer is None:
-            return 0
-        message, payload = self.answer
-        return len(message) + sum(map(len, payload))
 
 
 class Service:
@@ -63,41 +39,12 @@ class Service:
         self.save = save
         self.engine = engine
         self.tokens = tokens
-        self.welcome: dict[str, Any] = {"epoch": engine.run_id, "restored": restored}
+        self.secret = secrets.token_bytes(SECRET_BYTES)
+        self.welcome: dict[str, Any] = {"run_id": engine.run_id, "restored": restored, "secret": self.secret}
         self.metrics: Any = None  # a `Metrics`, if they are served
         self.connections: set[Connection] = set()
         self.stopping = threading.Event()
-        self._sessions: dict[int, _Session] = {}
-        self._gone: collections.OrderedDict[int, _Session] = collections.OrderedDict()  # not connected, oldest first
-        self._gone_bytes = 0
-        self._lock = threading.Lock()
-
-    def join(self, name: int) -> _Session:
-        with self._lock:
-            session = self._sessions.setdefault(name, _Session(name))
-            if self._gone.pop(name, None):
-                self._gone_bytes -= session.nbytes()
-            session.connections += 1
-            return session
-
-    def leave(self, session: _Session) -> None:
-        with self._lock:
-            session.connections -= 1
-            session.left_at = time.monotonic()
-            if session.connections:
-                return
-            if session.answer is None:
-                del self._sessions[session.name]
-                return
-            self._gone[session.name] = session
-            self._gone_bytes += session.nbytes()
-            while (oldest := next(iter(self._gone.values()))) is not session and (
-                len(self._gone) > _KEEP_SESSIONS
-                or self._gone_bytes > _KEEP_BYTES
-                or session.left_at - oldest.left_at > _KEEP_SECONDS
-            ):
-                self._gone_bytes -= oldest.nbytes()
-                del self._gone[oldest.name], self._sessions[oldest.name]
+        self.sessions = Sessions()
 
     def stop(self, drain: bool) -> None:
         """Refuse further requests. With `drain`, let answers reach their clients: one may hold a queue's items."""
@@ -113,47 +60,88 @@ class Service:
         self.metrics = None  # it refers back to the service, and would keep the tables alive
 
 
+class _Greeting:
+    """The server's side of a greeting. Over gRPC, `secret` is empty."""
+
+    def __init__(self, service: Service, secret: bytes, peer: str) -> None:
+        self._service = service
+        self._secret = secret
+        self._peer = peer
+        self._hello: Any = None
+        self._nonces = b""
+
+    def answer(self, call: str, request: Any, reply: Any) -> ServedSession | None:
+        """Returns the session that the client has joined, once it is welcome."""
+        tokens = self._service.tokens
+        reply.protocol = PROTOCOL
+        if call != ("hello" if self._hello is None else "proof"):
+            raise InvalidInputError("a connection must begin with a greeting")
+        if call == "hello":
+            if request.hello.protocol != PROTOCOL:
+                raise protocol_mismatch(PROTOCOL, request.hello.protocol)
+            self._hello = request
+            if self._secret or tokens.has_token:
+                self._challenge(reply.challenge)
+                return None
+        elif not tokens.accepts_proof(request.proof.proof, self._secret, self._nonces, self._peer):
+            raise AuthenticationError(
+                f"the server refused the token: pass the right one as token=, or set {TOKEN_VARIABLE}"
+            )
+        for name, value in self._service.welcome.items():
+            setattr(reply.welcome, name, value)
+        return self._service.sessions.join(self._hello.hello.client, self._hello.session)
+
+    def _challenge(self, challenge: Any) -> None:
+        challenge.nonce = secrets.token_bytes(NONCE_BYTES)
+        self._nonces = self._hello.hello.nonce + challenge.nonce
+        challenge.proof = server_proof(self._secret, self._nonces)
+        challenge.wants_token = self._service.tokens.has_token
+
+
 class Connection:
     """One client connection. The blobs held for it go when it does."""
 
-    def __init__(self, service: Service, authenticated: bool, accepts: Callable[[str], bool] | None = None) -> None:
-        """Unless it is `authenticated` already, `accepts` judges the token of its greeting."""
+    _session: ServedSession  # once it `is_greeted`
+
+    def __init__(self, service: Service, peer: str = "a client", *, is_direct: bool = False) -> None:
+        """A connection `is_direct` unless it is gRPC's."""
         self._service = service
-        self._accepts = accepts
-        self.last_call: str | None = None
         self._engine = service.engine
-        self.authenticated = authenticated
-        self.answering = False  # the listener resets it once the answer is sent
+        self._greeting = _Greeting(service, service.secret if is_direct else b"", peer)
         self._held_blobs = HeldBlobs()
-        self._pack = pack
         self._client = 0
-        self._session: _Session | None = None
+        self.is_greeted = False
+        self.is_refused = False  # the listener then hangs up, so a connection has one try at the token
+        self.max_request_bytes = _MAX_GREETING_BYTES
+        self.last_call: str | None = None
+        self.answering = False  # the listener resets it once the answer is sent
         service.connections.add(self)
 
     def close(self) -> None:
         self._engine.release(self._held_blobs)
-        if self._session is not None:
-            self._service.leave(self._session)
-            self._session = None
+        if self.is_greeted:
+            self.is_greeted = False
+            for name in self._service.sessions.leave(self._session):
+                self._engine.lock.run(self._engine.receipts.pop, name, None)
         self._service.connections.discard(self)
 
     def answer(self, message: bytes, payload: np.ndarray) -> Answer:
         """Raises `ClosedError` if the server is stopping: hang up then, and the client asks the next one."""
         self.answering = True
+        self.is_refused = not self.is_greeted  # unless this step of the greeting succeeds
         metrics = self._service.metrics
         started = 0.0 if metrics is None else time.perf_counter()
         try:
             request = Request.FromString(message)
             call = self.last_call = request.WhichOneof("call")
-            if call is None:
-                raise InvalidInputError("the request names no call that this server knows")
-            session = self._session
-            if session is None and call != "hello":
-                raise InvalidInputError("a connection must begin with a hello")
-            if session is not None and (self._engine.handovers.open or request.undelivered):
-                self._settle(request)
-            if session is not None and call in _REMEMBERED:
-                answer = self._answer_once(session, call, request, payload)
+            if not self.is_greeted:
+                return self._greet(call, request)
+            if call in (None, "hello", "proof"):
+                raise InvalidInputError("the request names no call that this server takes after a greeting")
+            if request.delivered or request.undelivered:
+                self._engine.settle(codec.get_list(request.delivered), codec.get_list(request.undelivered))
+            if call in _REMEMBERED or (call == "survey" and request.survey.updates):
+                answer = self._answer_once(call, request, payload)
             else:
                 answer = self._answer(call, request, payload)
             if metrics is not None:
@@ -169,23 +157,28 @@ class Connection:
             log.exception("a request failed")
             return refusal(ReplayError(f"the server failed on the request: {error!r}"))
 
-    def _settle(self, request: Any) -> None:
-        delivered = codec.get_list(request.delivered) if request.delivered else []
-        if (earlier := _unnamed_handover(request.lane, request.serial - 1)) in self._engine.handovers.open:
-            delivered.append(earlier)
-        if delivered or request.undelivered:
-            self._engine.settle(delivered, codec.get_list(request.undelivered))
+    def _greet(self, call: str, request: Any) -> Answer:
+        reply = Reply()
+        session = self._greeting.answer(call, request, reply)
+        if session is not None:
+            self._session = session
+            self._client = session.client
+            self.is_greeted = True
+            self.max_request_bytes = MAX_MESSAGE_BYTES
+        self.is_refused = False
+        return reply.SerializeToString(), ()
 
     def _answer(self, call: str, request: Any, payload: np.ndarray) -> Answer:
         reply = Reply()
         reply_payload = getattr(self, f"_on_{call}")(request, reply, payload)
         return reply.SerializeToString(), reply_payload or ()
 
-    def _answer_once(self, session: _Session, call: str, request: Any, payload: np.ndarray) -> Answer:
+    def _answer_once(self, call: str, request: Any, payload: np.ndarray) -> Answer:
+        session = self._session
         with session.lock:
             if request.serial < session.serial:
                 raise InvalidInputError("the request was overtaken by a later one of its session")
-            if request.serial == session.serial and session.answer is not None and not request.draw.resumed:
+            if request.serial == session.serial and session.answer is not None:
                 return session.answer
             session.serial = request.serial
             session.answer = None
@@ -194,49 +187,42 @@ class Connection:
                 session.answer = answer
             return answer
 
-    def _on_hello(self, request: Any, reply: Any, payload: np.ndarray) -> None:
-        if not (self.authenticated or (self._accepts is not None and self._accepts(request.hello.token))):
-            raise AuthenticationError(REFUSED_TOKEN)
-        if request.hello.protocol != PROTOCOL:
-            raise InvalidInputError(f"this server speaks protocol {PROTOCOL}, the client {request.hello.protocol}")
-        self.authenticated = True
-        self._pack = pack if request.hello.reads_codecs else pack_for_older
-        if self._session is None:
-            self._session = self._service.join(request.lane)
-        for name, value in self._service.welcome.items():
-            setattr(reply.welcome, name, value)
-        reply.welcome.features.extend(FEATURES)
+    def _on_goodbye(self, request: Any, reply: Any, payload: np.ndarray) -> None:
+        self._service.sessions.note_goodbye(self._session)
+
+    def _write(self, message: Any, payload: np.ndarray, receipt: int, serial: int) -> tuple[Write, Written]:
+        write = codec.get_write(message, payload, self._client)
+        self._session.note_receipt(receipt)
+        if write.updates and serial > self._engine.receipts.get(receipt, (-1,))[0]:  # a repeat could undo later ones
+            self._engine.update(write.updates)
+        return write, self._engine.write(write, self._held_blobs, receipt, serial)
 
     def _on_write(self, request: Any, reply: Any, payload: np.ndarray) -> None:
-        write = codec.get_write(request.write, payload)
-        reply.first_key, reply.count = self._engine.write(write, self._held_blobs, request.lane, request.serial)
+        _, written = self._write(request.write, payload, request.session, request.serial)
+        reply.first_key, reply.count = written
 
     def _on_draw(self, request: Any, reply: Any, payload: np.ndarray) -> Payload:
         message = request.draw
-        if message.write_lane:
-            write = codec.get_write(message.write, payload)
-            written = self._engine.write(write, self._held_blobs, message.write_lane, message.write_serial)
+        if message.write_session:
+            write, written = self._write(message.write, payload, message.write_session, message.write_serial)
             reply.first_key, reply.count = written
             if write.packed is None or written.inserted < write.packed.count:
                 return ()
         requests = codec.get_requests(message.asks, self._client)
-        handover = message.handover or _unnamed_handover(request.lane, request.serial)
         updates = codec.get_updates(message.updates, self._client)
-        result = self._engine.draw(requests, updates, self._pack, handover)
+        result = self._engine.draw(requests, updates, pack, message.handover)
         if isinstance(result, Blocked):
             reply.blocked.table, reply.blocked.rows, reply.blocked.reason = result
             return ()
         if (metrics := self._service.metrics) is not None:
             metrics.note_draw(requests, result)
-        return codec.put_results(reply.drawn, result, message.asks)
+        return codec.put_results(reply.drawn, result)
 
     def _on_update(self, request: Any, reply: Any, payload: np.ndarray) -> None:
         reply.count = self._engine.update(codec.get_updates(request.update.updates, self._client))
 
     def _on_fetch(self, request: Any, reply: Any, payload: np.ndarray) -> Payload:
-        result = self._engine.fetch(
-            request.fetch.table, codec.get_keys(request.fetch.keys), request.fetch.view, self._pack
-        )
+        result = self._engine.fetch(request.fetch.table, codec.get_keys(request.fetch.keys), request.fetch.view, pack)
         return codec.put_results(reply.drawn, [result])
 
     def _on_list_keys(self, request: Any, reply: Any, payload: np.ndarray) -> Payload:
@@ -252,14 +238,14 @@ class Connection:
         message = request.survey
         names = codec.get_list(message.tables)
         for status in self._engine.status(names, codec.get_updates(message.updates, self._client), message.is_brief):
-            codec.put_status(reply.standings, status)
+            codec.put_status(reply.statuses, status)
 
     def _on_wait(self, request: Any, reply: Any, payload: np.ndarray) -> None:
         wait = request.wait
         if not (wait.seconds >= 0 and 0 <= wait.waited < math.inf):
             raise InvalidInputError("a wait's times must be numbers of at least 0")
         status = self._engine.wait(wait.table, wait.sampling, wait.rows, min(wait.seconds, _LONGEST_WAIT), wait.waited)
-        codec.put_status(reply.standings, status)
+        codec.put_status(reply.statuses, status)
 
     def _on_describe(self, request: Any, reply: Any, payload: np.ndarray) -> None:
         for info in self._engine.describe(list(dict.fromkeys(codec.get_list(request.describe.tables)))):
@@ -282,14 +268,9 @@ class Connection:
         reply.path = self._service.save().encode(errors="backslashreplace").decode()
 
 
-def _unnamed_handover(session: int, serial: int) -> int:
-    """The number of a draw whose client gave it none, as those of the first release do."""
-    return (session + serial) % 2**64
-
-
 def refusal(error: ReplayError | MemoryError) -> Answer:
     if not isinstance(error, ReplayError):
         error = OutOfMemoryError(f"the server is out of memory: {error}")
-    reply = Reply()
+    reply = Reply(protocol=PROTOCOL)
     codec.put_error(reply.error, error)
     return reply.SerializeToString(), ()

@@ -6,22 +6,18 @@ import secrets
 import socket
 import ssl
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from replay_core.errors import ClosedError, InvalidInputError
-from replay_core.limits import MAX_MESSAGE_BYTES
 from replay_core.protocol import tcp
 from replay_core.protocol.channel import Channel, Watch, shut
 from replay_core.protocol.same_host import SameHostChannel
-from replay_core.server import binding
+from replay_core.server import binding, forking
 from replay_core.server.auth import Identity
 from replay_core.server.connection_threads import MAX_CONNECTIONS, keep_running, start_connection
-from replay_core.server.service import Connection, Service, refusal
+from replay_core.server.service import GREETING_SECONDS, Connection, Service, refusal
 from replay_core.sync import Flag
 from replay_core.threads import start_thread
-
-_MAX_HELLO_BYTES = 2**14
-_HELLO_SECONDS = 10.0
 
 
 class _Listener(abc.ABC):
@@ -36,6 +32,7 @@ class _Listener(abc.ABC):
         self._peers: set[socket.socket] = set()
         self._stopped = Flag()
         try:
+            forking.withhold(self, list(map(forking.place_of, sockets)))
             for each in sockets:
                 each.settimeout(None)
                 each.listen(1024)
@@ -74,7 +71,7 @@ class _Listener(abc.ABC):
 
     def _serve(self, peer: socket.socket) -> None:
         try:
-            peer.settimeout(_HELLO_SECONDS)
+            peer.settimeout(GREETING_SECONDS)
             self._meet(peer)
         except (OSError, ClosedError, InvalidInputError, MemoryError):
             pass  # the client went away or is none of ours, or the server goes, or the client must try again
@@ -85,15 +82,18 @@ class _Listener(abc.ABC):
     def _meet(self, peer: socket.socket) -> None:
         """Set the connection up, and `_converse`."""
 
-    def _converse(self, channel: Channel, accepts: Callable[[str], bool], watch_hello: Watch) -> None:
-        connection = Connection(self._service, authenticated=False, accepts=accepts)
+    def _converse(self, channel: Channel, peer: str, watch_greeting: Watch) -> None:
+        connection = Connection(self._service, peer, is_direct=True)
         try:
-            channel.send(*connection.answer(*channel.receive(_MAX_HELLO_BYTES, watch_hello)), _stay)
+            while not (connection.is_greeted or connection.is_refused):
+                connection.answering = False
+                request = channel.receive(connection.max_request_bytes, watch_greeting, False)
+                channel.send(*connection.answer(*request), _stay)
             channel.socket.settimeout(None)
-            while connection.authenticated and not self._stopped.is_set():
+            while connection.is_greeted and not self._stopped.is_set():
                 connection.answering = False
                 may_poll = self._polls_after_any_call or connection.last_call == "draw"
-                channel.send(*connection.answer(*channel.receive(MAX_MESSAGE_BYTES, _stay, may_poll)), _stay)
+                channel.send(*connection.answer(*channel.receive(connection.max_request_bytes, _stay, may_poll)), _stay)
         except (InvalidInputError, MemoryError) as error:
             if not connection.answering:  # or else a part of the answer may be out, and the client must ask again
                 channel.send(*refusal(error), _stay)
@@ -114,6 +114,7 @@ class _Listener(abc.ABC):
                 each.close()
         for each in self._peers.copy():
             shut(each)
+        forking.release(self)
 
 
 class SameHostListener(_Listener):
@@ -134,10 +135,9 @@ class SameHostListener(_Listener):
 
     def _meet(self, peer: socket.socket) -> None:
         channel = SameHostChannel(peer)
-        accepts = functools.partial(self._service.tokens.accepts, peer="a client on this host")
         try:
             channel.accept_memory()
-            self._converse(channel, accepts, _hurry())
+            self._converse(channel, "a client on this host", _hurry())
         finally:
             channel.close_file()
 
@@ -148,12 +148,11 @@ class TcpListener(_Listener):
     _polls_after_any_call = False  # a learner waits for its draws; for remote writers, the server's CPU counts more
 
     def __init__(self, service: Service, host: str, port: int, grpc_port: int, identity: Identity | None) -> None:
-        self._secret = secrets.token_bytes(tcp.SECRET_BYTES)
         self._identity = identity
         sockets = binding.bind_tcp(host, port, grpc_port)
         self.port: int = sockets[0].getsockname()[1]
         super().__init__(service, sockets)
-        service.welcome.update(tcp_port=self.port, tcp_secret=self._secret)
+        service.welcome["tcp_port"] = self.port
 
     def _wrap(self, peer: socket.socket) -> socket.socket:
         tcp.tune(peer)
@@ -166,14 +165,12 @@ class TcpListener(_Listener):
         name = binding.join(*peer.getpeername()[:2])
         if isinstance(peer, ssl.SSLSocket):
             peer.do_handshake()
-        channel = Channel(peer)
-        proof = tcp.answer_challenge(channel, self._secret, watch)
-        self._converse(channel, lambda token: self._service.tokens.accepts_proof(token, proof, name), watch)
+        self._converse(Channel(peer), name, watch)
 
 
 def _hurry() -> Watch:
     """A peer that has yet to show who it is cannot keep its thread by sending slowly."""
-    end = time.monotonic() + _HELLO_SECONDS
+    end = time.monotonic() + GREETING_SECONDS
 
     def watch(since: float) -> None:
         if time.monotonic() > end:

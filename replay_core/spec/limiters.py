@@ -218,9 +218,9 @@ class SampleToInsertRatio(RateLimiter):
 
 @dataclass(frozen=True)
 class UnknownLimiter(Limiter):
-    """In a `TableInfo`, a limiter whose class only the server has: a user's subclass, or one of a newer release.
+    """In a `TableInfo`, a user's subclass of a limiter, which only the server has.
 
-    The server decides. The client takes only the table's outline from `nearest`.
+    The server decides. The client takes only the table's outline from `nearest`, the built-in class.
     """
 
     name: str

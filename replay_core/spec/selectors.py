@@ -1,7 +1,7 @@
 """Selectors choose an item: as a table's sampler the next to read, as its remover the next to evict."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from replay_core.limits import check_float
 
@@ -89,23 +89,6 @@ class MaxHeap(Selector):
     is_ordered = True
     is_heap = True
     is_reversed = True
-
-
-@dataclass(frozen=True)
-class UnknownSelector(Selector):
-    """In a `TableInfo`, a selector that a newer server has and this release lacks.
-
-    The server makes the choices. The client treats it like `nearest`.
-    """
-
-    name: str
-    settings: tuple[float, ...] = ()
-    nearest: Selector = field(default=Uniform(), repr=False)
-    uses_priorities = True  # it may, so no update is called useless
-
-    @property
-    def is_ordered(self) -> bool:
-        return self.nearest.is_ordered
 
 
 SELECTORS: tuple[type[Selector], ...] = (Uniform, Prioritized, Fifo, Lifo, MinHeap, MaxHeap)

@@ -120,7 +120,7 @@ def _check_limiter(limiter: Any, max_size: int) -> None:
     if not isinstance(limiter, LIMITERS):
         raise InvalidInputError(
             f"limiter must be or derive from MinSize, Queue or RateLimiter, got {limiter!r}: "
-            "checkpoints and older clients know only those"
+            "checkpoints and clients know only those"
         )
     needed = max(limiter.least_size(), limiter.most_items(max_size))
     if needed > max_size:

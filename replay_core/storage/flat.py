@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,18 +12,17 @@ from replay_core.spec import arrays, tree
 from replay_core.spec.compression import Codec
 from replay_core.spec.ragged import Ragged
 from replay_core.spec.signature import Field, Signature
-from replay_core.storage import coding, columns
+from replay_core.storage import coding
 from replay_core.storage.buffers import allocate
 from replay_core.storage.layout import ARRAY, INLINE, RAW, TEXT, Layout, LayoutBuilder, Place, entry_bytes_of, nbytes_of
-from replay_core.storage.packed import NO_INT32, ItemView, PackedItems, pack
+from replay_core.storage.packed import NO_INT32, PackedItems
 from replay_core.storage.packed_kernels import interleave
-from replay_core.storage.reading import read
 
 
 def flat_layout(signature: Signature, codecs: Sequence[Codec | None] = (), has_arrays: bool = True) -> Layout:
     """Plain numbers lie inline. Each text, coded frame and varying array is a blob.
 
-    Without `has_arrays`, for an older service, each entry of a varying array is a blob instead.
+    Without `has_arrays`, each entry of a varying array is a blob instead.
     """
     builder = LayoutBuilder()
     for field, name, codec in itertools.zip_longest(signature.fields, signature.names, codecs):
@@ -50,15 +49,6 @@ def takes_any_length(field: Field, codec: Codec | None, name: str) -> bool:
     return axes == len(field.shape) or None not in field.shape[1:]
 
 
-class _Pieces(NamedTuple):
-    """Packed items, before their shared blobs are joined with the heads."""
-
-    lengths: list[np.ndarray]
-    data: list[np.ndarray]
-    head_lengths: np.ndarray
-    heads: np.ndarray
-
-
 def pack_columns(layout: Layout, fields: Sequence[Any]) -> PackedItems:
     """`layout` is a `flat_layout`.
 
@@ -67,14 +57,15 @@ def pack_columns(layout: Layout, fields: Sequence[Any]) -> PackedItems:
     """
     count = len(fields[0])
     if layout.tracks:
-        return _joined((layout,), NO_INT32, [_pack_pieces(layout, fields, 1)])
+        return _pack_with_blobs(layout, fields)
     heads = allocate(count * layout.inline)
     for column, place, spec in zip(fields, layout.places, layout.signature.fields):
         interleave(arrays.as_bytes(column.astype(spec.dtype, copy=False)), count, place.offset, layout.inline, heads)
     return PackedItems((layout,), NO_INT32, count, np.full(count, layout.inline, np.int32), heads, NO_INT32)
 
 
-def _pack_pieces(layout: Layout, fields: Sequence[Any], first_ref: int) -> _Pieces:
+def _pack_with_blobs(layout: Layout, fields: Sequence[Any]) -> PackedItems:
+    first_ref = 1
     count = len(fields[0])
     head_bytes = layout.refs_start + 4 * sum(refs for refs in layout.tracks if refs > 0)
     heads = allocate(count * head_bytes)
@@ -94,12 +85,13 @@ def _pack_pieces(layout: Layout, fields: Sequence[Any], first_ref: int) -> _Piec
         first_ref += len(lengths)
     if layout.on_varying_tracks:
         inline = heads.reshape(count, head_bytes)[:, : layout.inline]
-        return _Pieces(all_lengths, all_data, *_varying_heads(layout, fields, inline, refs_of_tracks))
+        head_lengths, heads = _varying_heads(layout, fields, inline, refs_of_tracks)
+        return _joined(layout, [*all_lengths, head_lengths], [*all_data, heads])
     offset = layout.refs_start
     for refs, width in zip(refs_of_tracks, layout.tracks):
         interleave(refs.view(np.uint8), count, offset, head_bytes, heads)
         offset += 4 * width
-    return _Pieces(all_lengths, all_data, np.full(count, head_bytes, np.int32), heads)
+    return _joined(layout, [*all_lengths, np.full(count, head_bytes, np.int32)], [*all_data, heads])
 
 
 def _blobs_of(column: Any, place: Place, name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -134,37 +126,7 @@ def _varying_heads(
     return parts.sum(1), heads
 
 
-def _joined(layouts: Sequence[Layout], layout_of: np.ndarray, runs: Sequence[_Pieces]) -> PackedItems:
-    shared_lengths, shared, head_lengths, heads = zip(*runs)
-    lengths = np.concatenate([*itertools.chain(*shared_lengths), *head_lengths], dtype=np.int32)
-    parts = [*itertools.chain(*shared), *heads]
-    data = np.concatenate(parts, out=allocate(sum(map(len, parts))))
-    return PackedItems(layouts, layout_of, sum(map(len, head_lengths)), lengths, data)
-
-
-def pack_for_older(view: ItemView) -> PackedItems:
-    """`pack`, for a client that knows no codec after TEXT. Such items go decoded, with a layout for each shape."""
-    if not any(layout.has_new_codecs for layout in view.layouts):
-        return pack(view)
-    count = len(view.heads)
-    layouts: dict[Any, tuple[int, Layout]] = {}
-    items: list[Any] = [None] * count
-    for block in read(view):
-        signature = block.signature
-        rows = range(count) if block.rows is None else block.rows.tolist()
-        for row, *leaves in zip(rows, *map(columns.rows_of, block.decoded().arrays)):
-            leaves = [columns.padded(leaf, field)[None] for leaf, field in zip(leaves, signature.fields)]
-            key = (signature, *(leaf.shape for leaf in leaves))
-            if key not in layouts:
-                fields = [Field(leaf.shape[1:], field.dtype) for leaf, field in zip(leaves, signature.fields)]
-                layouts[key] = len(layouts), flat_layout(Signature(signature.node, fields))
-            items[row] = (*layouts[key], leaves)
-    if not items:
-        return PackedItems((), NO_INT32, 0, NO_INT32, np.empty(0, np.uint8))
-    runs = []
-    first_ref = 1
-    for _, layout, leaves in items:
-        runs.append(_pack_pieces(layout, leaves, first_ref))
-        first_ref += sum(layout.tracks)
-    layout_of = np.array([number for number, _, _ in items], np.int32)
-    return _joined([layout for _, layout in layouts.values()], layout_of, runs)
+def _joined(layout: Layout, lengths: list[np.ndarray], data: list[np.ndarray]) -> PackedItems:
+    """Both lists have the shared blobs of each track, and then the heads."""
+    joined = np.concatenate(data, out=allocate(sum(map(len, data))))
+    return PackedItems((layout,), NO_INT32, len(lengths[-1]), np.concatenate(lengths, dtype=np.int32), joined)

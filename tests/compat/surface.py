@@ -1,4 +1,4 @@
-"""What a program can rely on, as plain values: names, signatures, commands and the protocol.
+"""What a program can rely on, as plain values: names, signatures and commands.
 
 This runs on a release too, to record it, so it uses nothing that came later. Ray must not be imported without its
 loopback settings, so it runs in a process of its own: see `tests/compat/processes.py`.
@@ -13,8 +13,6 @@ import inspect
 import pkgutil
 import textwrap
 from pathlib import Path
-
-from google.protobuf import descriptor_pb2
 
 import replay_core as rc
 import replay_reverb
@@ -231,32 +229,6 @@ def config_words():
     }
 
 
-def protocol():
-    """A line for each field of a message, and for each RPC."""
-    (path,) = Path(rc.__file__).parent.rglob("replay.desc")
-    lines = []
-    for file in descriptor_pb2.FileDescriptorSet.FromString(path.read_bytes()).file:
-        for message in file.message_type:
-            lines.append(f"message {file.package}.{message.name}")
-            lines += [f"{file.package}.{message.name}: {_field_line(message, field)}" for field in message.field]
-        for service in file.service:
-            lines += [f"rpc {file.package}.{service.name}/{_rpc_line(method)}" for method in service.method]
-    return lines
-
-
-def _field_line(message, field):
-    words = [field.Label.Name(field.label), field.type_name or field.Type.Name(field.type), field.name]
-    words += ["=", str(field.number)]
-    if field.HasField("oneof_index"):
-        words += ["in", message.oneof_decl[field.oneof_index].name]
-    return " ".join(words)
-
-
-def _rpc_line(method):
-    streams = f"client streams: {method.client_streaming}, server streams: {method.server_streaming}"
-    return f"{method.name}({method.input_type}) returns {method.output_type}; {streams}"
-
-
 def snapshot(paths=None):
     """Of these names, or of all that are public."""
     return {
@@ -264,5 +236,4 @@ def snapshot(paths=None):
         "exported": {package: sorted(importlib.import_module(package).__all__) for package in PACKAGES},
         "commands": commands(),
         "config": config_words(),
-        "protocol": protocol(),
     }

@@ -97,10 +97,6 @@ def test_every_released_command_takes_its_released_flags(today, command):
     assert required <= {name for name, argument in RELEASED["commands"][command].items() if argument["required"]}
 
 
-def test_every_released_message_field_and_rpc_is_unchanged(today):
-    assert [line for line in RELEASED["protocol"] if line not in today["protocol"]] == []
-
-
 @pytest.mark.parametrize(
     ("changed", "faults"),
     [

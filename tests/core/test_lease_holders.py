@@ -41,6 +41,16 @@ def test_a_shortened_lease_wakes_a_waiting_sampler_and_then_cannot_be_renewed(qu
     assert (renew(queue, keys, 600.0), queue.nack("q", keys), queue.info("q").leased) == (0, 0, 0)
 
 
+@pytest.mark.parametrize("serve", ["grpc", "socket", "tcp"], indirect=True)
+def test_only_the_holder_can_give_back_or_renew_and_anyone_can_acknowledge(serve, queue):
+    other = serve.another(queue)
+    keys = queue.sample("q", 4, lease=0.01).info.key
+    assert other.sample("q", 4, lease=600, timeout=LONG).info.key.tolist() == keys.tolist()
+    assert (queue.nack("q", keys), renew(queue, keys, 0.01), queue.can_sample("q")) == (0, 0, False)
+    other._backend._close_idle()  # its next call has a new session and a new connection
+    assert (renew(other, keys, 600.0), other.nack("q", keys[:1]), queue.ack("q", keys)) == (4, 1, 3)
+
+
 def test_many_renewals_keep_the_holder_and_little_else():
     with rc.local([rc.Table.queue("q", 100)]) as client:
         client.insert("q", numbers(100))
@@ -56,5 +66,8 @@ def test_renewals_over_shards():
         servers = [stack.enter_context(rc.Server([rc.Table.queue("q", 2)])) for _ in range(2)]
         client = stack.enter_context(rc.connect([server.address for server in servers]))
         client.insert("q", numbers(4))
-        assert renew(client, client.sample("q", 4, lease=600).info.key, 0.01) == 4
+        keys = client.sample("q", 4, lease=600).info.key
+        with rc.connect(client.address) as other:
+            assert other.nack("q", keys) == renew(other, keys, 0.01) == 0
+        assert renew(client, keys, 0.01) == 4
         assert sorted(client.sample("q", 4, timeout=LONG).data["x"]) == [0, 1, 2, 3]

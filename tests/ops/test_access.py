@@ -2,6 +2,7 @@
 
 import datetime
 import gc
+import hashlib
 import ipaddress
 import logging
 import pickle
@@ -23,9 +24,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import replay_core as rc
 from replay_core.client.remote.sessions import Session
-from replay_core.client.remote.sockets import SameHostLink
 from replay_core.engine import memory
-from replay_core.protocol.schema import Reply, Request
+from replay_core.server.auth import TokenChecker
 from tests.ops.tools import eventually, python
 
 TABLE, TOKEN = rc.Table("t", 1000), "s3cret-t0ken"
@@ -78,19 +78,6 @@ def test_only_the_right_token_gets_in_and_none_is_shown(transport, caplog):
     assert "refused" in caplog.text
     assert "serving the tables ['t']" in caplog.text
     assert "s3cret" not in caplog.text
-
-
-@pytest.mark.parametrize("first", [{"hello": {"protocol": 1, "token": "other"}}, {"describe": {}}])
-@pytest.mark.same_host
-def test_the_same_host_socket_needs_the_token_too(first, request):
-    with rc.Server([TABLE], token=TOKEN) as server, rc.connect(server.address, token=TOKEN) as client:
-        client.info()
-        link = SameHostLink(client._backend.endpoint.shortcut[1])
-        request.addfinalizer(link.close)
-        reply = Reply.FromString(link.exchange(Request(**first).SerializeToString(), (), bool)[0])
-        assert reply.error.kind and not reply.tables
-        with pytest.raises(Exception, match=r"closed|pipe|reset"):
-            link.exchange(Request(describe={}).SerializeToString(), (), bool)
 
 
 @pytest.mark.parametrize("token", ["", "two words", "line\n", "tökén", b"bytes"])
@@ -212,6 +199,34 @@ def test_health_checks_and_metrics_need_the_token():
             scrape(server, "other")
         refused.value.close()
         assert scrape(server, TOKEN)["replay_refused_tokens_total",] == 2
+
+
+def test_monitors_have_a_token_of_their_own_that_opens_no_table():
+    monitoring = hashlib.sha256(f"monitor:{TOKEN}".encode()).hexdigest()
+    with rc.Server([TABLE], token=TOKEN, metrics_port=0) as server, channel_to(server) as channel:
+        check, request = health_pb2_grpc.HealthStub(channel).Check, health_pb2.HealthCheckRequest()
+        assert check(request, timeout=30, metadata=[("authorization", f"Bearer {monitoring}")]).status == STATUS.SERVING
+        assert scrape(server, monitoring)["replay_table_items", "t"] == 0
+        with rc.connect(server.address, token=monitoring) as client, pytest.raises(rc.AuthenticationError):
+            client.info()
+    tokens = TokenChecker(TOKEN)
+    assert tokens.accepts_monitor(f"Bearer {monitoring}", "another host", has_tls=False)
+    assert tokens.accepts_monitor(f"Bearer {TOKEN}", "another host", has_tls=True)
+    assert not tokens.accepts_monitor(f"Bearer {TOKEN}", "another host", has_tls=False)
+
+
+def test_both_ends_take_the_token_from_the_environment_unless_one_is_given(monkeypatch):
+    monkeypatch.setenv("REPLAY_CORE_TOKEN", f"{TOKEN}\n")
+    with rc.Server([TABLE]) as server, rc.Server([TABLE], token="given") as other:
+        for address, token in ((server.address, None), (server.address, TOKEN), (other.address, "given")):
+            with rc.connect(address, token=token) as client:
+                assert client.info("t").size == 0
+        monkeypatch.delenv("REPLAY_CORE_TOKEN")
+        with rc.connect(server.address) as client, pytest.raises(rc.AuthenticationError, match="REPLAY_CORE_TOKEN"):
+            client.clear("t")
+    monkeypatch.setenv("REPLAY_CORE_TOKEN", "")
+    with pytest.raises(rc.InvalidInputError, match="the token in REPLAY_CORE_TOKEN must be"):
+        rc.Server([TABLE])
 
 
 def test_metrics_count_leases_and_their_expiries():

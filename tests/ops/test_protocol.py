@@ -14,11 +14,10 @@ from google.protobuf.message import DecodeError
 
 import replay_core as rc
 from replay_core.client.remote import calls
-from replay_core.client.remote.links import GrpcLink
-from replay_core.client.remote.sockets import SameHostLink
 from replay_core.engine.engine import Engine
 from replay_core.limits import MAX_MESSAGE_BYTES
 from replay_core.protocol import framing, schema, table_info
+from replay_core.protocol.greeting import PROTOCOL
 from replay_core.protocol.schema import Frame, Reply, Request
 from replay_core.server.auth import TokenChecker
 from replay_core.server.service import Connection, Service
@@ -123,7 +122,7 @@ def mangle(cls, message, payload, rng):
 def test_mangled_requests_are_refused_or_carried_out_safely(traffic, seed, caplog):
     rng, refused = random.Random(seed), []
     for _ in range(60):
-        connection = Connection(Service(engine := Engine(TABLES), TokenChecker(None), str), authenticated=True)
+        connection = Connection(Service(engine := Engine(TABLES), TokenChecker(None), str))
         for serial, (message, payload) in enumerate(traffic[0]):
             request = Request.FromString(message)
             request.serial = serial
@@ -173,11 +172,10 @@ def test_frames_carry_any_size_and_mangled_ones_are_refused(monkeypatch):
 
 
 @pytest.mark.parametrize("same_host", [pytest.param(True, marks=pytest.mark.same_host), False])
-def test_a_message_past_the_limit_is_refused_on_its_first_bytes(same_host, monkeypatch):
-    with rc.Server(TABLES) as server, rc.connect(server.address) as client:
+def test_a_message_past_the_limit_is_refused_on_its_first_bytes(same_host):
+    with rc.Server(TABLES) as server, rc.connect(server.address, same_host=same_host) as client:
         client.info()
-        link = SameHostLink(client._backend.endpoint.shortcut[1]) if same_host else GrpcLink(server.address, None, None)
-        link.exchange(Request(lane=1, hello={"protocol": 1}).SerializeToString(), (), bool)
+        link = client._backend.take_session().link
         if same_host:
             link._channel.socket.sendall(np.array([1, MAX_MESSAGE_BYTES], "<u8").tobytes())
             reply = link._channel.receive(2**20, bool)[0]
@@ -193,31 +191,20 @@ def test_a_message_past_the_limit_is_refused_on_its_first_bytes(same_host, monke
 @pytest.mark.parametrize(
     ("request_", "message"),
     [
-        ({"hello": {"protocol": 2}}, "speaks protocol 1, the client 2"),
+        ({"hello": {"protocol": PROTOCOL}}, "after a greeting"),
+        ({"update": {"updates": [{"table": "text", "action": 4, "seconds": -1}]}}, "lease must be"),
         ({}, "names no call"),
         ({"survey": {"tables": ["text"] * 70_000}}, "up to 65536 tables"),
         ({"draw": {"asks": [{"table": "steps", "rows": 2**25}]}}, "can never be served"),
         ({"draw": {"asks": [{"table": "steps", "rows": 1, "ahead": 2**25}]}}, "reads ahead at most"),
         ({"update": {"updates": [{"table": "steps", "keys": bytes(8), "priorities": MINUS_ONE}]}}, "negative"),
-        ({"write": {"table": "text", "parcel": {"layouts": ["[" * 100_000]}}}, "description is malformed"),
-        ({"write": {"table": "text", "parcel": {"layouts": [" " * 2**21]}}}, "longer than"),
+        ({"write": {"table": "text", "packed": {"layouts": ["[" * 100_000]}}}, "description is malformed"),
+        ({"write": {"table": "text", "packed": {"layouts": [" " * 2**21]}}}, "longer than"),
     ],
 )  # fmt: skip
 def test_requests_past_a_limit_are_refused_with_the_reason(request_, message):
-    connection = Connection(Service(Engine(TABLES), TokenChecker(None), str), authenticated=True)
-    connection.answer(Request(lane=1, hello={"protocol": 1}).SerializeToString(), NO_PAYLOAD)
+    connection = Connection(Service(Engine(TABLES), TokenChecker(None), str))
+    connection.answer(Request(session=1, hello={"protocol": PROTOCOL}).SerializeToString(), NO_PAYLOAD)
     error = Reply.FromString(connection.answer(Request(**request_).SerializeToString(), NO_PAYLOAD)[0]).error
     assert error.kind == "InvalidInputError"
     assert message in error.message
-
-
-def test_answers_kept_for_clients_that_left_are_bounded(monkeypatch):
-    monkeypatch.setattr("replay_core.server.service._KEEP_SESSIONS", 5)
-    service = Service(Engine(TABLES), TokenChecker(None), str)
-    for session in [*range(1, 30), 28, 28]:
-        connection = Connection(service, authenticated=True)
-        for request in ({"hello": {"protocol": 1}}, {"delete": {"table": "text"}}):
-            connection.answer(Request(lane=session, **request).SerializeToString(), NO_PAYLOAD)
-        connection.close()
-    assert sorted(service._sessions) == [25, 26, 27, 28, 29]
-    assert not service.connections

@@ -16,9 +16,11 @@ import replay_core as rc
 from replay_core.client.remote import direct, sessions
 from replay_core.client.remote.links import GrpcLink, LinkDown
 from replay_core.client.remote.sockets import TcpLink
+from replay_core.engine.engine import Engine
 from replay_core.protocol import channel, tcp
 from replay_core.protocol.channel import Channel
-from replay_core.protocol.schema import Reply, Request
+from replay_core.server.auth import TokenChecker
+from replay_core.server.service import Connection, Service
 from tests.core.support import LONG, eventually, in_thread
 from tests.ops.test_access import make_identity
 from tests.ops.tools import MAPPED, Proxy, play, proxy_of
@@ -115,16 +117,17 @@ def test_no_call_waits_for_a_port_that_is_silent_and_a_close_ends_the_attempt():
             eventually(lambda: attempt.is_over)
 
 
-def answer_as_a_web_server(peer):
+def answer_as_a_web_server(peer, hello):
     peer.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
 
 
-def answer_as_another_replay_server(peer):
-    tcp.answer_challenge(Channel(peer), bytes(tcp.SECRET_BYTES), bool)
+def answer_as_another_replay_server(peer, hello):
+    other = Connection(Service(Engine([TABLE]), TokenChecker(TOKEN), str), is_direct=True)
+    Channel(peer).send(*other.answer(*hello), bool)
 
 
 @pytest.mark.parametrize("answer", [answer_as_a_web_server, answer_as_another_replay_server])
-def test_a_stranger_gets_only_a_nonce_and_the_client_stays_on_grpc(answer, caplog):
+def test_a_stranger_gets_only_a_hello_and_the_client_stays_on_grpc(answer, caplog):
     caplog.set_level(logging.INFO)
     with (
         rc.Server([TABLE], token=TOKEN) as server,
@@ -133,9 +136,8 @@ def test_a_stranger_gets_only_a_nonce_and_the_client_stays_on_grpc(answer, caplo
     ):
         client.insert("t", np.arange(3))
         with stranger.accept()[0] as peer:
-            answer(peer)
-            heard = b"".join(iter(lambda: peer.recv(4096), b""))
-        assert len(heard) == (48 if answer is answer_as_a_web_server else 0)  # the other has read the nonce
+            answer(peer, Channel(peer).receive(100, bool))
+            assert peer.recv(4096) == b""
         assert settled_link(client) is GrpcLink
         assert "someone other than the server" in caplog.text
         session_of(client).close()
@@ -160,23 +162,6 @@ def test_the_port_must_show_the_servers_certificate(tmp_path, caplog):
             other.wrap_socket(peer, server_side=True).close()
         assert settled_link(client) is GrpcLink
     assert "CERTIFICATE_VERIFY_FAILED" in caplog.text
-
-
-@pytest.mark.parametrize("token", [None, TOKEN])
-@pytest.mark.parametrize(
-    "first", [{"hello": {"protocol": 1}}, {"hello": {"protocol": 1, "token": TOKEN}}, {"describe": {}}]
-)
-def test_only_the_proof_gets_in(token, first):
-    with rc.Server([TABLE], token=token) as server:
-        secret = server._service.welcome["tcp_secret"]
-        link = TcpLink(socket.AF_INET, ("127.0.0.1", server.tcp_port), secret, None, bool)
-        with contextlib.closing(link):
-            reply = Reply.FromString(link.exchange(Request(**first).SerializeToString(), (), bool)[0])
-            assert reply.error.kind
-            assert not reply.tables
-            assert not reply.welcome.tcp_secret
-            with pytest.raises(LinkDown):
-                link.exchange(Request(describe={}).SerializeToString(), (), bool)
 
 
 def test_a_route_that_falls_silent_is_given_up_for_grpc(monkeypatch):

@@ -69,7 +69,7 @@ def test_mangled_requests(monkeypatch, caplog):
     refused = []
     for _ in range(150):
         engine = Engine([TABLE])
-        connection = Connection(Service(engine, TokenChecker(None), str), authenticated=True)
+        connection = Connection(Service(engine, TokenChecker(None), str))
         for serial, (message, payload) in enumerate(requests):
             request = Request.FromString(message)
             request.serial = serial

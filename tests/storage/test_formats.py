@@ -1,4 +1,4 @@
-"""Stored files with varying arrays and coded frames, and the forms that older peers get.
+"""Stored files with varying arrays and coded frames.
 
 `write_files` made the files in `stored/`, which are never written again.
 """
@@ -10,11 +10,8 @@ import numpy as np
 import pytest
 
 import replay_core as rc
-from replay_core.client.embedded import Embedded
-from replay_core.storage.flat import pack_for_older
-from replay_core.storage.layout import ARRAY, TEXT, Layout, Place, parse_layout
+from replay_core.storage.layout import ARRAY, Layout, Place, parse_layout
 from replay_core.storage.packed import NO_INT32, PackedItems
-from replay_core.storage.reading import read, split
 from tests.storage.support import as_lists, everything
 
 STORED = Path(__file__).with_name("stored")
@@ -75,24 +72,6 @@ def test_files_have_their_versions_and_open_whole(tmp_path, is_new):
                 assert json.loads(file["replay_core.json"])["version"] == version
             rc.load(client, table, folder / f"export-{version}.npz")
         assert_whole(client)
-
-
-def test_an_older_client_gets_the_same_items_in_layouts_that_it_knows():
-    with filled() as client:
-        keys = client.keys("t")[[2, 0, 1, 0]]
-        packed = client._backend._engine.fetch("t", keys, "", pack_for_older).data
-        assert max(layout.newest_codec for layout in packed.layouts) == TEXT
-        np.testing.assert_equal(split(read(packed.open()), 4), client.get_items("t", keys).data)
-
-
-def test_an_older_server_gets_layouts_that_it_knows(monkeypatch):
-    monkeypatch.setattr(Embedded, "stores_arrays", lambda self: False)
-    with rc.local([rc.Table("t", 9), rc.Table("declared", 9, signature=SIGNATURE["links"])]) as client:
-        client.insert("t", rc.Ragged(np.arange(1, 6), np.array([0, 2, 2, 5])))
-        client.insert("declared", LINKS)
-        assert as_lists(everything(client, packed=True)) == TOKENS
-        assert as_lists(everything(client, "declared", packed=True)) == LINKS
-        assert max(layout.newest_codec for layout in client._backend._engine.layouts.all.values()) < TEXT
 
 
 def test_blobs_and_layouts_that_do_not_fit_their_arrays_are_refused():

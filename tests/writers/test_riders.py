@@ -8,7 +8,6 @@ import pytest
 
 import replay_core as rc
 from replay_core.client.remote import calls
-from replay_core.protocol.schema import FEATURES, RIDERS
 from replay_core.server.service import Connection
 from tests.core.support import LONG
 from tests.ops.tools import proxy_of
@@ -64,10 +63,7 @@ def test_a_step_its_batch_and_the_last_update_are_one_request(requests, kind):
         assert client.get("t", client.keys("t")).info.priority.tolist() == list(range(1, 22))
 
 
-@pytest.mark.parametrize("is_older", [False, True])
-def test_a_sample_sees_the_last_step_of_every_table_and_writer(requests, monkeypatch, is_older):
-    if is_older:
-        monkeypatch.delitem(FEATURES, RIDERS)
+def test_a_sample_sees_the_last_step_of_every_table_and_writer(requests):
     with served(*(rc.Table(name, 100, sampler=rc.Lifo()) for name in "abc")) as client:
         steps = [stepper(client, ["a"]), stepper(client, ["b", "c"])]
         counts = []
@@ -76,7 +72,7 @@ def test_a_sample_sees_the_last_step_of_every_table_and_writer(requests, monkeyp
             requests.clear()
             assert client.sample(name, 1).data["obs"].tolist() == times[:1]
             counts.append(len(requests))
-        assert np.median(counts) == (4 if is_older else 3)
+        assert np.median(counts) == 3
 
 
 def test_steps_that_a_limiter_holds_do_not_hold_the_draw():

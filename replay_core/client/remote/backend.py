@@ -46,9 +46,6 @@ class Remote(Backend):
         self._idle: list[Session] = []
         self._closed = False
 
-    def stores_arrays(self) -> bool:
-        return self.endpoint.has_codecs
-
     def take_session(self) -> Session:
         try:
             return self._idle.pop()
@@ -128,12 +125,15 @@ class Remote(Backend):
             with contextlib.suppress(ReplayError):
                 self.send_report()
         self._closed = True
-        self._close_idle()
+        self._close_idle(with_goodbye=True)
 
-    def _close_idle(self) -> None:
+    def _close_idle(self, with_goodbye: bool = False) -> None:
         with contextlib.suppress(IndexError):
             while True:
-                self._idle.pop().close()
+                with contextlib.closing(self._idle.pop()) as session:
+                    if with_goodbye and session.link is not None:
+                        with_goodbye = False
+                        session.say_goodbye()
 
 
 class Flight:

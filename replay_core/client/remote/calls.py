@@ -15,7 +15,6 @@ from replay_core.client.remote.sessions import Session
 from replay_core.errors import InvalidInputError
 from replay_core.protocol import codec, table_info
 from replay_core.protocol.calls import (
-    Action,
     Blocked,
     SampleRequest,
     SampleResult,
@@ -28,7 +27,7 @@ from replay_core.protocol.calls import (
 )
 from replay_core.protocol.framing import Payload
 from replay_core.protocol.same_host import SHARED_FROM
-from replay_core.protocol.schema import CODECS, LEASES, RIDERS, STEPS, VARIABLES, Request
+from replay_core.protocol.schema import Request
 from replay_core.spec.table import TableInfo
 from replay_core.storage.reading import read
 from replay_core.waiting import Deadline
@@ -38,7 +37,6 @@ from replay_core.waiting import Deadline
 class Call:
     request: Any
     take: Callable[[Any, np.ndarray], Any]  # makes the result of a reply and its payload, which does not last
-    needs: str = ""  # a feature of the server
     payload: Payload = ()
     expect: float = 0.0  # seconds for which the server is expected to be silent
     receipt: tuple[int, int] | None = None  # a write's, in place of the session's name and serial
@@ -50,7 +48,7 @@ class Call:
 def write(write: Write, session: Session | None = None) -> Call:
     request = Request()
     payload = codec.put_write(request.write, write)
-    return Call(request, _written, _feature_of_write(write), payload, receipt=write.receipt, session=session)
+    return Call(request, _written, payload, receipt=write.receipt, session=session)
 
 
 def draw(
@@ -63,7 +61,7 @@ def draw(
     if updates:
         codec.put_updates(message.updates, updates)
     take = functools.partial(_drawn, requests, _unpack_most if is_part else unpack)
-    return Call(request, take, _feature_for(updates, requests), handover=handover)
+    return Call(request, take, handover=handover)
 
 
 def write_and_draw(write: Write, rider: Rider, session: Session, note_written: Callable[[Written], None]) -> Call:
@@ -77,10 +75,9 @@ def write_and_draw(write: Write, rider: Rider, session: Session, note_written: C
     call = draw(rider.requests, rider.updates, rider.handover)
     message = call.request.draw
     assert write.receipt is not None
-    message.write_lane, message.write_serial = write.receipt
+    message.write_session, message.write_serial = write.receipt
     call.payload = codec.put_write(message.write, write)
     call.take = take
-    call.needs = RIDERS
     call.session = session
     return call
 
@@ -88,12 +85,12 @@ def write_and_draw(write: Write, rider: Rider, session: Session, note_written: C
 def update(updates: Sequence[Update]) -> Call:
     request = Request(update={})
     codec.put_updates(request.update.updates, updates)
-    return Call(request, _count, _feature_for(updates))
+    return Call(request, _count)
 
 
 def fetch(table: str, keys: np.ndarray, view: str) -> Call:
     request = Request(fetch={"table": table, "keys": keys.tobytes(), "view": view})
-    return Call(request, lambda reply, payload: unpack(reply, payload)[0], STEPS if view else "")
+    return Call(request, lambda reply, payload: unpack(reply, payload)[0])
 
 
 def fetch_packed(table: str, keys: np.ndarray) -> Call:
@@ -119,10 +116,9 @@ def status(tables: Sequence[str], updates: Sequence[Update] = (), is_brief: bool
     message = request.survey
     message.is_brief = is_brief
     message.tables.extend(tables)
-    if not updates:
-        return Call(request, _statuses)
-    codec.put_updates(message.updates, updates)
-    return Call(request, _statuses, _feature_for(updates))
+    if updates:
+        codec.put_updates(message.updates, updates)
+    return Call(request, _statuses)
 
 
 def wait(table: str, sampling: bool, rows: int, seconds: float, deadline: Deadline) -> Call:
@@ -142,39 +138,12 @@ def checkpoint(deadline: Deadline) -> Call:
 
 def publish(name: str, variable: Variable, is_copy: bool = False) -> Call:
     request = Request(publish={"name": name, "is_copy": is_copy})
-    return Call(request, _count, VARIABLES, codec.put_variable(request.publish.variable, variable))
+    return Call(request, _count, codec.put_variable(request.publish.variable, variable))
 
 
 def latest(wanted: VariableRequest, seconds: float) -> Call:
     request = Request(latest={**wanted._asdict(), "seconds": seconds})
-    return Call(request, _variable, VARIABLES, expect=seconds)
-
-
-def _feature_of_write(write: Write) -> str:
-    feature = STEPS if len(write.ends) else ""
-    if write.packed is not None:
-        for layout in write.packed.layouts:
-            if layout.has_new_codecs:
-                return CODECS
-            if layout.stream:
-                feature = STEPS
-    return feature
-
-
-def _feature_for(updates: Sequence[Update], requests: Sequence[SampleRequest] = ()) -> str:
-    """The newest feature that a server needs to obey these; empty if every server does."""
-    feature = ""
-    for update in updates:
-        if update.action == Action.WRITE:
-            return STEPS
-        if update.action != Action.PRIORITIZE:
-            feature = LEASES
-    for request in requests:
-        if request.view:
-            return STEPS
-        if request.lease:
-            feature = LEASES
-    return feature
+    return Call(request, _variable, expect=seconds)
 
 
 def _written(reply: Any, payload: np.ndarray) -> Written:
@@ -217,7 +186,7 @@ def _unpack_most(reply: Any, payload: np.ndarray) -> list[SampleResult]:
 def _statuses(reply: Any, payload: np.ndarray) -> list[TableStatus]:
     return [
         TableStatus(each.size, each.mass, each.least, each.drawable, each.room, each.reason, each.largest, each.leased)
-        for each in reply.standings[:]
+        for each in reply.statuses[:]
     ]
 
 

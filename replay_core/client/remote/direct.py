@@ -14,7 +14,7 @@ from replay_core.protocol.channel import Watch
 from replay_core.protocol.credentials import PathLike, client_context
 from replay_core.threads import start_thread
 
-Greet = Callable[[Link, str, Watch], object]  # with the token to bring; it closes the link if it fails
+Greet = Callable[[Link, bytes, Watch], object]  # with the server's secret; it closes the link if it fails
 _SILENT_SECONDS = 5.0
 _SILENT_SECONDS_IN_A_CALL = 0.5  # on a route that has worked; gRPC is there to fall back on
 _PAUSE_SECONDS = 60.0  # after a failure, until new connections try again
@@ -25,7 +25,7 @@ class TcpRoute:
 
     def __init__(self, address: str, welcome: Any, tls: bool | PathLike) -> None:
         self.address = address
-        self.secret: bytes = welcome.tcp_secret
+        self.secret: bytes = welcome.secret
         self.port: int = welcome.tcp_port
         self.proven: tuple[int, Any] | None = None  # the family and the place where the server has answered
         self._host = address.rpartition(":")[0].strip("[]")
@@ -74,8 +74,8 @@ class TcpRoute:
                 raise LinkDown("it does not answer")
 
         tls = None if self._tls is False else (client_context(self._tls), self._host)
-        link = TcpLink(family, place, self.secret, tls, watch_briefly)
-        greet(link, link.proof, watch_briefly)
+        link = TcpLink(family, place, tls, watch_briefly)
+        greet(link, self.secret, watch_briefly)
         return link
 
 

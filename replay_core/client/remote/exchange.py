@@ -9,9 +9,8 @@ import numpy as np
 from replay_core.client.remote.calls import Call
 from replay_core.client.remote.links import Link, LinkDown
 from replay_core.client.remote.sessions import Session, parse_reply
-from replay_core.errors import InvalidInputError, log
+from replay_core.errors import log
 from replay_core.protocol import codec
-from replay_core.protocol.schema import FEATURES
 from replay_core.sync import raise_if_interrupted
 from replay_core.threads import NoThreadError
 from replay_core.waiting import SLICE, Deadline
@@ -28,7 +27,7 @@ class Exchange:
     def __init__(self, session: Session, call: Call, deadline: Deadline) -> None:
         session.serial += 1
         request = call.request
-        request.lane, request.serial = call.receipt or (session.name, session.serial)
+        request.session, request.serial = call.receipt or (session.name, session.serial)
         self._message = request.SerializeToString()
         self._session = session
         self._call = call
@@ -79,12 +78,6 @@ class Exchange:
 
     def _send(self, link: Link) -> None:
         session = self._session
-        needs = self._call.needs
-        if needs and needs not in session.features:
-            session.close()  # the next server at this address may have it
-            raise InvalidInputError(
-                f"the server at {session.endpoint.address} is too old for {FEATURES[needs]}: upgrade its replay-core"
-            )
         session.link = None
         if session.attempt is not None:
             link = session.upgraded(link)

@@ -11,7 +11,6 @@ from replay_core.client.remote.calls import Call
 from replay_core.client.remote.sessions import Session
 from replay_core.errors import ReplayError
 from replay_core.protocol.calls import Admission, Write, Written
-from replay_core.protocol.schema import RIDERS
 from replay_core.storage.sent_blobs import SentBlobs
 from replay_core.storage.store import BlobStore
 from replay_core.waiting import Deadline
@@ -77,7 +76,7 @@ class _Route:
 
     def write_with(self, rider: Rider, write: Write, deadline: Deadline) -> Written:
         session = self._session
-        if session is None or session.link is None or RIDERS not in session.features:
+        if session is None or session.link is None:
             return self.write(write, deadline)
         written: list[Written] = []
         rider.result = self._remote.run(calls.write_and_draw(write, rider, session, written.append), deadline) or None

@@ -23,7 +23,7 @@ from replay_core.errors import AuthenticationError
 from replay_core.limits import MAX_BATCH_BYTES
 from replay_core.protocol import framing
 from replay_core.protocol.channel import TICK, Watch
-from replay_core.protocol.credentials import REFUSED_TOKEN
+from replay_core.protocol.greeting import PROTOCOL, protocol_mismatch
 from replay_core.protocol.runtime import OPTIONS, claim_grpc, grpc, spare_at_exit
 from replay_core.protocol.schema import SERVICE
 from replay_core.sync import Flag
@@ -42,6 +42,8 @@ class Stranger(LinkDown):
 
 
 class Link(abc.ABC):
+    max_reply_bytes = MAX_REPLY_BYTES  # a socket's is lower until the peer has shown who it is
+
     @abc.abstractmethod
     def send(self, message: bytes, payload: framing.Payload, watch: Watch) -> None: ...
 
@@ -60,11 +62,11 @@ class Link(abc.ABC):
 class GrpcLink(Link):
     """gRPC's Python code is not safe against Ctrl-C, and can't time out one read. So another thread makes its calls."""
 
-    def __init__(self, address: str, token: str | None, credentials: Any) -> None:
+    def __init__(self, address: str, credentials: Any) -> None:
         claim_grpc()
         self._stream = _Stream()
         weakref.finalize(self, self._stream.hang_up).atexit = False  # writers still flush at exit
-        start_thread("gRPC connection", self._stream.run, address, token, credentials)
+        start_thread("gRPC connection", self._stream.run, address, credentials)
 
     def send(self, message: bytes, payload: framing.Payload, watch: Watch) -> None:
         self._stream.send(framing.to_frames(message, payload))
@@ -112,11 +114,11 @@ class _Stream:
         self.last_progress = time.monotonic()
         return frame
 
-    def run(self, address: str, token: str | None, credentials: Any) -> None:
+    def run(self, address: str, credentials: Any) -> None:
         try:
             with _open_channel(address, credentials) as channel:
                 try:
-                    self._read_replies(channel, token)
+                    self._read_replies(channel)
                 finally:
                     self._requests.put(None)
         except Exception as error:
@@ -125,10 +127,9 @@ class _Stream:
             self._call = None
             self.ended.set()
 
-    def _read_replies(self, channel: Any, token: str | None) -> None:
+    def _read_replies(self, channel: Any) -> None:
         frames = itertools.chain.from_iterable(iter(self._requests.get, None))
-        metadata = [("authorization", f"Bearer {token}")] if token else []
-        call = self._call = channel.stream_stream(f"/{SERVICE}/Exchange")(frames, metadata=metadata)
+        call = self._call = channel.stream_stream(f"/{SERVICE}/Exchange")(frames)
         spare_at_exit(channel, call)
         while not self._is_hung_up and self.replies.qsize() < 2:  # a server that answers unasked must not fill memory
             self.replies.put(framing.from_frames(lambda: self._note_progress(next(call)), MAX_REPLY_BYTES))
@@ -175,8 +176,8 @@ def _translate(error: Any) -> Exception:
         return LinkDown(str(error))
     if not isinstance(error, grpc.RpcError):
         return error  # type: ignore[no-any-return]
-    if error.code() == grpc.StatusCode.UNAUTHENTICATED:
-        return AuthenticationError(REFUSED_TOKEN)
+    if error.code() == grpc.StatusCode.UNAUTHENTICATED:  # protocol 1 wants its token before it reads a greeting
+        return protocol_mismatch(1, PROTOCOL)
     if error.code() == grpc.StatusCode.UNIMPLEMENTED:
         return Stranger("the address belongs to a gRPC server that is not replay-core")
     if re.search("CERTIFICATE_VERIFY_FAILED|not in peer certificate|Hostname Verification", error.details() or ""):

@@ -2,29 +2,34 @@
 
 import contextlib
 import functools
+import hmac
 import os
 import re
 import secrets
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
 from replay_core.client.remote.direct import Attempt, TcpRoute
-from replay_core.client.remote.links import GrpcLink, Link, LinkDown, Stranger
+from replay_core.client.remote.links import MAX_REPLY_BYTES, GrpcLink, Link, LinkDown, Stranger
 from replay_core.client.remote.sockets import SameHostLink
 from replay_core.errors import InvalidInputError, ReplayError, warn
 from replay_core.limits import check_timeout
 from replay_core.protocol import codec
 from replay_core.protocol.channel import Watch
-from replay_core.protocol.credentials import PathLike, channel_credentials, check_token, read_pem
+from replay_core.protocol.credentials import PathLike, channel_credentials, find_token, read_pem
+from replay_core.protocol.greeting import NONCE_BYTES, PROTOCOL, client_proof, protocol_mismatch, server_proof
 from replay_core.protocol.same_host import HAS_SAME_HOST
-from replay_core.protocol.schema import CODECS, PROTOCOL, Reply, Request
+from replay_core.protocol.schema import Reply, Request
 from replay_core.sync import Mutex
 from replay_core.threads import NoThreadError
 
 Address = str | Callable[[], str]
+_MAX_CHALLENGE_BYTES = 2**10
+_GOODBYE_SECONDS = 0.25
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,7 +44,7 @@ class Access:
 
     def __post_init__(self) -> None:
         check_timeout(self.connect_timeout, "connect_timeout")
-        check_token(self.token)
+        object.__setattr__(self, "token", find_token(self.token))
         if self.transport not in ("auto", "tcp", "grpc"):
             raise InvalidInputError(f"transport must be 'auto', 'tcp' or 'grpc', got {self.transport!r}")
         if self.transport == "tcp" and not self.same_host:
@@ -58,6 +63,15 @@ def _check_address(address: Any) -> str:
     return match[0]
 
 
+class Shortcut(NamedTuple):
+    """The Unix socket of the server at an address."""
+
+    address: str
+    socket: str
+    secret: bytes
+    peer: bytes | None = None  # who has answered there
+
+
 class Endpoint:
     """One server, as all sessions of a client see it."""
 
@@ -68,8 +82,7 @@ class Endpoint:
         self.access = access
         self.address = address if isinstance(address, str) else "an address yet to be looked up"
         self.run_id = 0
-        self.has_codecs = True  # as of the last greeting
-        self.shortcut: tuple[str, str, bytes] | None = None  # an address, its Unix socket, and who answered there
+        self.shortcut: Shortcut | None = None
         self.tcp: TcpRoute | None = None
         self._lock = Mutex()
         self._random_name = secrets.randbits(64)
@@ -89,13 +102,13 @@ class Endpoint:
 
     def tcp_route(self, address: str, welcome: Any) -> TcpRoute:
         route = self.tcp
-        if route is None or (route.address, route.secret) != (address, welcome.tcp_secret):
+        if route is None or (route.address, route.secret) != (address, welcome.secret):
             route = self.tcp = TcpRoute(address, welcome, self.access.tls)
         return route
 
     def note_welcome(self, welcome: Any) -> None:
-        before = self._lock.run(self._swap_run_id, welcome.epoch)
-        if before not in (0, welcome.epoch):
+        before = self._lock.run(self._swap_run_id, welcome.run_id)
+        if before not in (0, welcome.run_id):
             lost = (
                 "what followed its last checkpoint" if welcome.restored else "it had no checkpoint, so all that it held"
             )
@@ -117,7 +130,6 @@ class Session:
         # Set only while the link is greeted and idle. After any error, Ctrl-C too, a reply may still be on its way.
         self.link: Link | None = None
         self.attempt: Attempt | None = None  # at direct TCP, while the link is gRPC's
-        self.features: Sequence[str] = ()
         self.lacks_thread = False  # which was why the last `connect` failed
 
     def connect(self, watch: Watch) -> Link:
@@ -134,7 +146,7 @@ class Session:
     def _reconnect_directly(self, address: str, watch: Watch) -> Link | None:
         """By the way that an earlier connection has found, if the same run of the server is still there."""
         shortcut = self.endpoint.shortcut
-        if shortcut is not None and shortcut[0] == address and (link := self._open_same_host(*shortcut, watch)):
+        if shortcut is not None and shortcut.address == address and (link := self._open_same_host(shortcut, watch)):
             return link
         route = self.endpoint.tcp
         if route is not None and route.address == address:
@@ -144,12 +156,12 @@ class Session:
     def _enter_by_grpc(self, address: str, watch: Watch) -> Link:
         access = self.endpoint.access
         try:
-            over_grpc = GrpcLink(address, access.token, access.credentials())
+            over_grpc = GrpcLink(address, access.credentials())
         except NoThreadError:
             self.lacks_thread = True
             raise
         try:
-            welcome = self._greet(over_grpc, "", watch)
+            welcome = self._greet(over_grpc, b"", watch)
         except Stranger as error:
             if self.endpoint.run_id:  # ours was there, so a proxy or another program may only be standing in for it
                 raise
@@ -171,14 +183,13 @@ class Session:
         access = endpoint.access
         if access.transport == "tcp":
             if not welcome.tcp_port:
-                raise InvalidInputError(
-                    f"the server at {address} offers no transport='tcp': it has that turned off, or is too old for it"
-                )
+                raise InvalidInputError(f"the server at {address} offers no transport='tcp': it has that turned off")
             return endpoint.tcp_route(address, welcome).open(self._greet, watch)
         # Another port means a proxy or a tunnel, which whoever chose the address wants used.
         if access.transport == "grpc" or not access.same_host or not address.endswith(f":{welcome.port}"):
             return None
-        if HAS_SAME_HOST and welcome.socket and (link := self._open_same_host(address, welcome.socket, None, watch)):
+        shortcut = Shortcut(address, welcome.socket, welcome.secret)
+        if HAS_SAME_HOST and welcome.socket and (link := self._open_same_host(shortcut, watch)):
             return link
         if welcome.tcp_port and (route := endpoint.tcp_route(address, welcome)).is_worth_trying():
             with contextlib.suppress(NoThreadError):
@@ -198,22 +209,25 @@ class Session:
         link.hang_up()
         return direct
 
-    def _open_same_host(self, address: str, name: str, peer: bytes | None, watch: Watch) -> Link | None:
+    def _open_same_host(self, shortcut: Shortcut, watch: Watch) -> Link | None:
         """Once a server has gone, anyone may take its socket's name, so a remembered one must have the same peer."""
         with contextlib.suppress(LinkDown):
-            link = SameHostLink(name)
-            if peer in (None, link.peer):
-                self._greet(link, self.endpoint.access.token or "", watch)
-                self.endpoint.shortcut = address, name, link.peer
+            link = SameHostLink(shortcut.socket)
+            if shortcut.peer in (None, link.peer):
+                self._greet(link, shortcut.secret, watch)
+                self.endpoint.shortcut = shortcut._replace(peer=link.peer)
                 return link
             link.close()
         return None
 
-    def _greet(self, link: Link, token: str, watch: Watch) -> Any:
-        welcome = _greet(self.endpoint, self.name, link, token, watch)
-        self.features = tuple(welcome.features)
-        self.endpoint.has_codecs = CODECS in self.features
-        return welcome
+    def _greet(self, link: Link, secret: bytes, watch: Watch) -> Any:
+        return _greet(self.endpoint, self.name, link, secret, watch)
+
+    def say_goodbye(self) -> None:
+        """Let the server forget the whole client. One brief try: what it keeps otherwise is small and bounded."""
+        assert self.link is not None
+        with contextlib.suppress(LinkDown, ReplayError, MemoryError):
+            self.link.exchange(Request(goodbye={}).SerializeToString(), (), _watch_goodbye)
 
     def close(self) -> None:
         link = self.link
@@ -226,18 +240,43 @@ class Session:
             link.close()
 
 
-def _greet(endpoint: Endpoint, session: int, link: Link, token: str, watch: Watch) -> Any:
-    """Returns the welcome, or closes the link."""
-    hello = Request(lane=session, hello={"protocol": PROTOCOL, "token": token, "reads_codecs": True})
-    hello.hello.client = endpoint.client_name
+def _watch_goodbye(since: float) -> None:
+    if time.monotonic() - since > _GOODBYE_SECONDS:
+        raise LinkDown("the server does not answer")
+
+
+def _greet(endpoint: Endpoint, session: int, link: Link, secret: bytes, watch: Watch) -> Any:
+    """Returns the welcome, or closes the link. Over gRPC, `secret` is empty."""
+    nonce = secrets.token_bytes(NONCE_BYTES)
+    hello = Request(session=session, hello={"protocol": PROTOCOL, "client": endpoint.client_name, "nonce": nonce})
     try:
-        reply = parse_reply(link.exchange(hello.SerializeToString(), (), watch)[0], endpoint)
+        if secret:
+            reply = _get_servers_proof(link, hello, secret, watch)
+        else:
+            reply = parse_reply(link.exchange(hello.SerializeToString(), (), watch)[0], endpoint)
+        if reply.protocol != PROTOCOL:
+            raise protocol_mismatch(reply.protocol or 1, PROTOCOL)  # protocol 1 lacks the field
+        if reply.HasField("challenge"):
+            token = endpoint.access.token if reply.challenge.wants_token else None
+            proof = Request(proof={"proof": client_proof(secret, token, nonce + reply.challenge.nonce)})
+            reply = parse_reply(link.exchange(proof.SerializeToString(), (), watch)[0], endpoint)
         if reply.HasField("error"):
             raise codec.get_error(reply.error)
         return reply.welcome
     except BaseException:
         link.close()
         raise
+
+
+def _get_servers_proof(link: Link, hello: Any, secret: bytes, watch: Watch) -> Any:
+    """The reply to the hello, if its challenge shows that the peer has the secret."""
+    with contextlib.suppress(InvalidInputError, DecodeError):  # it speaks another language
+        link.max_reply_bytes = _MAX_CHALLENGE_BYTES
+        reply = Reply.FromString(link.exchange(hello.SerializeToString(), (), watch)[0])
+        link.max_reply_bytes = MAX_REPLY_BYTES
+        if hmac.compare_digest(reply.challenge.proof, server_proof(secret, hello.hello.nonce + reply.challenge.nonce)):
+            return reply
+    raise LinkDown("someone other than the server answers there")
 
 
 def parse_reply(message: bytes, endpoint: Endpoint) -> Any:

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from replay_core.client.remote.links import MAX_REPLY_BYTES, Link, LinkDown
-from replay_core.errors import InvalidInputError, ReplayError
+from replay_core.client.remote.links import Link, LinkDown
+from replay_core.errors import ReplayError
 from replay_core.protocol import tcp
 from replay_core.protocol.channel import TICK, Channel, Watch, shut
 from replay_core.protocol.framing import Payload
@@ -41,7 +41,7 @@ class _SocketLink(Link):
 
     def receive(self, watch: Watch, may_poll: bool = True) -> tuple[bytes, np.ndarray]:
         try:
-            return self._channel.receive(MAX_REPLY_BYTES, watch, may_poll)
+            return self._channel.receive(self.max_reply_bytes, watch, may_poll)
         except OSError as error:
             _fail(error)
 
@@ -73,11 +73,7 @@ class SameHostLink(_SocketLink):
 
 
 class TcpLink(_SocketLink):
-    """Once it is made, the peer has proved that it has the secret, and `proof` is what to greet it with."""
-
-    def __init__(
-        self, family: int, place: Any, secret: bytes, tls: tuple[ssl.SSLContext, str] | None, watch: Watch
-    ) -> None:
+    def __init__(self, family: int, place: Any, tls: tuple[ssl.SSLContext, str] | None, watch: Watch) -> None:
         """`tls` is what to trust, and the name that the certificate must have."""
         try:
             self._channel = Channel(_Socket(family))
@@ -87,12 +83,6 @@ class TcpLink(_SocketLink):
             self._connect(place, watch)
             if tls is not None:
                 self._start_tls(*tls, watch)
-            proof = None
-            with contextlib.suppress(InvalidInputError):  # it speaks another protocol
-                proof = tcp.challenge_server(self._channel, secret, watch)
-            if proof is None:
-                raise LinkDown("someone other than the server answers there")
-            self.proof = proof
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):

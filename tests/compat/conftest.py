@@ -1,1 +1,0 @@
-from tests.compat.servers import other, server_process  # noqa: F401
