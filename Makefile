@@ -10,7 +10,8 @@ PYTEST := $(BIN)/python -m pytest -q -n $(JOBS) --dist loadgroup --no-loadscope-
 QUICK_TESTS := tests/core tests/writers
 CHECKED_TESTS := $(wildcard tests/*/test_*kernels.py) tests/core/test_model.py tests/core/test_leases.py \
 	tests/ops/test_protocol.py tests/ops/test_damage.py tests/ops/test_format.py \
-	tests/writers/test_env_properties.py tests/writers/test_env_frames.py tests/steps/test_step_model.py
+	tests/writers/test_env_properties.py tests/writers/test_env_frames.py tests/steps/test_step_model.py \
+	tests/stateful/test_stateful.py
 
 .PHONY: test test-checked check lint demo bench proto clean
 

@@ -6,7 +6,7 @@ import pytest
 import replay_core as rc
 from replay_core.engine.pieces import MOST_ROWS_AT_ONCE
 from replay_core.storage.space_kernels import PAGE_BYTES
-from tests.stateful.saves import HeldSave
+from tests.stateful.holding import Held
 from tests.steps.support import Counting
 
 
@@ -27,7 +27,7 @@ def test_large_draws_of_steps_leave_nothing_in_the_store(tmp_path, rows, has_tex
                 writer.step([time], obs(time + 1), [0.0], [False], [False])
         state = store_of(client).state
         before = (state.high, state.deferred)
-        with HeldSave(lambda: client.checkpoint(tmp_path)):
+        with Held(lambda: client.checkpoint(tmp_path)):
             data = client.sample("t", rows).data
             assert (state.high, state.deferred) == before
         assert np.array_equal(data["obs"]["time"], data["action"])
@@ -42,7 +42,7 @@ def test_write_back_copies_each_blob_once_also_between_large_draws(tmp_path, hol
         else:
             client.insert("t", {"extras": {"state": np.zeros(100, np.float32)}})
         keys = client.keys("t")
-        with HeldSave(lambda: client.checkpoint(tmp_path)):
+        with Held(lambda: client.checkpoint(tmp_path)):
             for value in range(1, 6):
                 client.update("t", keys, {"extras/state": np.full(100, value)})
                 assert (client.sample("t", MOST_ROWS_AT_ONCE + 1).data["extras"]["state"] == value).all()
@@ -57,7 +57,7 @@ def test_a_table_that_turns_over_many_times_keeps_only_what_the_save_reads(tmp_p
     with rc.local([rc.Table("t", 1000, remover=remover, seed=0)]) as client:
         client.insert("t", np.zeros((1000, 4096), np.uint8))
         store = store_of(client)
-        with HeldSave(lambda: client.checkpoint(tmp_path)):
+        with Held(lambda: client.checkpoint(tmp_path)):
             for _ in range(200):
                 store.pin("a large draw")
                 client.insert("t", np.ones((100, 4096), np.uint8))

@@ -1,0 +1,161 @@
+"""The audit of an engine's store: what its counts say, against what a walk through all its blobs finds."""
+
+import contextlib
+import ctypes
+from unittest import mock
+
+import numpy as np
+
+from replay_core.engine import large_writes
+from replay_core.engine.intake import HeldBlobs
+from replay_core.engine.steps.streams import Position
+from replay_core.storage.space_kernels import PAGE_BYTES, Claim, Extent, Holes
+from replay_core.storage.store import join
+
+
+def heads_of_steps(table):
+    """The blobs of which a table of steps has the one use, as pairs of a layout and ids.
+
+    This is all that the audit knows of how steps are stored.
+    """
+    nodes = [np.empty(0, np.int32)]
+    for stream in table.steps.streams[: table.steps.state.stream_high]:
+        if stream["count"]:
+            start = int(stream["address"] + stream["start"] * Position.dtype.itemsize)
+            positions = ctypes.string_at(start, int(stream["count"]) * Position.dtype.itemsize)
+            nodes.append(np.frombuffer(positions, Position.dtype)["node"])
+    return [(table.steps.nodes.layout, np.concatenate(nodes))]
+
+
+def _heads_by_layout(engine, records):
+    return [
+        (engine.layouts.all[number], records["head"][records["layout"] == number])
+        for number in np.unique(records["layout"]).tolist()
+    ]
+
+
+def _refs_of(blobs, layout, heads):
+    """The shared blobs that the heads refer to, each as often as they do."""
+    lengths, data = join(blobs, heads)
+    offsets = np.arange(len(data)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+    refs = data[offsets >= layout.refs_start].view(np.int32)
+    return refs[refs != 0]
+
+
+def _array_of(field, record):
+    return np.frombuffer(ctypes.string_at(field.address, len(field) * record.dtype.itemsize), record.dtype)
+
+
+class Auditor:
+    """Audits an engine that is made, and written to, while `watching`."""
+
+    def __init__(self):
+        self._held_blobs = []
+        self._claims = []
+
+    @contextlib.contextmanager
+    def watching(self):
+        """An engine has no list of what its writers hold, so this keeps one."""
+        start_holding = HeldBlobs.__init__
+
+        def note_held(held):
+            start_holding(held)
+            self._held_blobs.append(held)
+
+        def new_claim():
+            self._claims.append(claim := Claim())
+            return claim
+
+        with mock.patch.object(HeldBlobs, "__init__", note_held), mock.patch.object(large_writes, "Claim", new_claim):
+            yield self
+
+    def audit(self, engine):
+        engine.lock.run(self._audit, engine)
+
+    def _audit(self, engine):
+        store = engine.store
+        blobs = store.blobs[: store.state.high]
+        self._audit_pages(store.space, blobs[blobs["address"] != 0])
+        _audit_ids(store, blobs)
+        assert not engine.tidier.remains
+        uses = np.bincount(np.concatenate(list(self._uses(engine))), minlength=len(blobs))
+        np.testing.assert_array_equal(np.maximum(blobs["uses"], 0)[1:], uses[1:], "the blobs' uses")
+
+    def _uses(self, engine):
+        """Arrays with a blob's id for each use of it."""
+        blobs = engine.store.blobs
+        for table in engine.tables.values():
+            yield from _uses_by_table(engine, table)
+        for held in self._held_blobs:
+            yield held.ids
+        for handover in engine.handovers.open.values():
+            for taken in handover.parts:
+                for layout, heads in _heads_by_layout(engine, taken.records[taken.records["head"] != 0]):
+                    yield heads
+                    yield _refs_of(blobs, layout, heads)
+
+    def _audit_pages(self, space, blobs):
+        """Blobs, holes and the run lie within the pages and apart, and are just what the pages count."""
+        state = space.state
+        others = [(state.cursor, state.limit - state.cursor), *_holes_of(state)]
+        others += [(claim.address, claim.length) for claim in self._claims]
+        spans = np.concatenate([np.stack([blobs["address"], blobs["length"]], 1), others])
+        addresses, lengths = spans[spans[:, 1] > 0].T
+        filled = np.zeros(len(state.filled), np.int64)
+        places = np.full(len(addresses), -1)
+        for start, end, place in _array_of(state.extents, Extent).tolist():
+            is_inside = (start <= addresses) & (addresses + lengths <= end)
+            places[is_inside] = addresses[is_inside] - start + place
+            filled[(place + end - start) // PAGE_BYTES] = PAGE_BYTES  # the page that ends an extent
+        assert (places >= 0).all(), "a blob lies outside the pages"
+        order = np.argsort(places)
+        places, lengths = places[order], lengths[order]
+        assert (places[:-1] + lengths[:-1] <= places[1:]).all(), "two blobs overlap"
+        edges = PAGE_BYTES * np.arange(len(filled) + 1)
+        in_use = np.diff([np.clip(edge - places, 0, lengths).sum() for edge in edges])
+        np.testing.assert_array_equal(list(state.filled), filled + in_use, "the pages' bytes in use")
+        assert (state.used_pages, space.nbytes) == (np.count_nonzero(in_use), lengths.sum())
+
+
+def _holes_of(space):
+    lists = _array_of(space.holes, Holes)
+    for length, address in lists[lists["first"] != 0].tolist():
+        while address:
+            yield address, length
+            address = ctypes.c_int64.from_address(address).value
+
+
+def _audit_ids(store, blobs):
+    """Each id is live, or waits for a pin that holds it, or is free and in the list once."""
+    state = store.state
+    is_live = blobs["uses"] > 0
+    has_bytes = blobs["address"] != 0
+    assert has_bytes[is_live].all()
+    assert (state.live, state.nbytes) == (is_live.sum(), blobs["length"][is_live].sum())
+    deferred = np.flatnonzero(has_bytes & ~is_live)
+    assert state.deferred == len(deferred)
+    newest_pin = max((pin.began for _, pin in store._pins), default=0)
+    assert (store.births[deferred] < newest_pin).all(), "a dead blob waits for no reader"
+    free = np.flatnonzero(~has_bytes)
+    free = free[free >= max(state.unlisted_below, 1)]
+    links = (free + 1 - blobs["uses"][free]) % 2**31
+    np.testing.assert_array_equal(np.sort(np.append(links, state.free_id)), np.append(0, free), "the list of free ids")
+
+
+def _uses_by_table(engine, table):
+    """A table has one use of each head, and one of each shared blob however many of its items refer to that."""
+    blobs = engine.store.blobs
+    if table.steps is not None:
+        groups = heads_of_steps(table)
+    else:
+        items = table.slots.items[1 : table.state.high]
+        groups = _heads_by_layout(engine, items[items["key"] != 0])
+    nothing = np.empty(0, np.int32)
+    heads = np.concatenate([nothing, *(heads for _, heads in groups)])
+    refs = np.concatenate([nothing, *(_refs_of(blobs, *group) for group in groups)])
+    shared, counts = np.unique(refs, return_counts=True)
+    counted = table.slots.uses[: engine.store.state.high]
+    np.testing.assert_array_equal(np.flatnonzero(counted), shared, f"the shared blobs of {table.name}")
+    np.testing.assert_array_equal(counted[shared], counts, f"the references of {table.name}")
+    assert table.state.nbytes == blobs["length"][heads].sum() + blobs["length"][shared].sum()
+    return heads, shared
