@@ -180,10 +180,15 @@ def read_shaped_arrays(blobs: np.ndarray, ids: np.ndarray, field: Field, name: s
     return rows
 
 
-def padded(column: Any, field: Field) -> np.ndarray:
-    """One array, with zeros or empty text up to the largest length on each axis."""
+def padded(column: Any, field: Field, path: tuple[Any, ...] = ()) -> np.ndarray:
+    """One array, with zeros or empty text up to the largest length on each axis.
+
+    A graph's `edge_links` are padded with -1, since zeros would be an edge.
+    """
     if isinstance(column, np.ndarray):
         return column
+    if path[-1:] == ("edge_links",) and field.dtype.kind == "i":
+        return ~padded(_inverted(column), field)
     if isinstance(column, Padded):
         return column.array
     blank = field.dtype.type().item() if is_text(field.dtype) else 0
@@ -199,6 +204,13 @@ def padded(column: Any, field: Field) -> np.ndarray:
         window: Any = (index, *map(slice, row.shape))
         out[window] = row
     return out
+
+
+def _inverted(column: Any) -> Any:
+    """The column with each bit of its integers flipped."""
+    if isinstance(column, Ragged):
+        return Ragged(_inverted(column.values), column.offsets)
+    return ~column if isinstance(column, np.ndarray) else Rows(map(_inverted, column))
 
 
 def _padded_numbers(column: Ragged) -> np.ndarray:

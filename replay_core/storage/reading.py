@@ -268,7 +268,7 @@ def finish(block: Block, packed: bool = False, declared: Sequence[Signature] = (
     block = block.decoded()
     signature = block.signature
     if not packed:
-        return Block(signature, list(map(columns.padded, block.arrays, signature.fields)))
+        return Block(signature, list(map(columns.padded, block.arrays, signature.fields, signature.paths)))
     for each in declared:
         signature = loosest(signature, each)
     pairs = zip(block.arrays, signature.fields)
