@@ -135,15 +135,22 @@ def _load_exported_steps(
             "can only be rc.Steps"
         )
     if item is not None:
-        exported = exported._replace(
-            kind=dataclasses.replace(exported.kind, horizon=item.horizon, mutable=item.mutable)
-        )
+        exported = exported._replace(kind=_with_options(exported.kind, item, intake.info.steps))
     rows = dataset.num_rows or 0
     intake.check_room(rows)
     priorities.check_count(rows)
     priority = priorities if priorities.given is not None else item and item.priority
     shown = Progress(f"loading {intake.table!r}", "steps", rows, progress)
     load_stored_steps(intake, exported, dataset.fields, dataset._reader.rows(None), priority, shown)
+
+
+def _with_options(exported: kinds.Steps, item: kinds.Steps, held: kinds.Steps | None) -> kinds.Steps:
+    """An export's kind with the options of `item`, for a table that has `held` such steps."""
+    for name in ("frame_stack", "stack_padding", "stacked"):
+        if getattr(item, name) not in (getattr(exported, name), getattr(kinds.Steps, name)):
+            raise InvalidInputError(f"its steps were exported with {name}={getattr(exported, name)!r}, which is final")
+    view = item.default_view or (held or exported).default_view
+    return dataclasses.replace(exported, horizon=item.horizon, mutable=item.mutable, default_view=view)
 
 
 @dataclasses.dataclass

@@ -42,9 +42,7 @@ class _Route:
         self.has_refs = any(layout.tracks for layout in given)
         self.steps = None
         if given and given[0].stream:
-            self.steps = table.steps
-            if self.steps is None:
-                self.steps = table.begin_steps(given[0], layouts.number)
+            self.steps = table.steps_for(given[0], layouts.number)
             self.blobs_an_item, self.bytes_an_item = self.steps.room_for(1)
             self.has_room: Callable[..., bool] = self.steps.has_room
             self.insert: Callable[..., int] = self.steps.inserter_for(given[0])

@@ -53,6 +53,8 @@ def _plan_for_steps(table: LiveTable, steps: "StepStore", update: Update) -> Cal
             if field.mask.shape != (len(keys), shape[0]):
                 raise SignatureError(f"the mask has shape {field.mask.shape}, expected {(len(keys), shape[0])}")
             mask = np.ascontiguousarray(field.mask).reshape(-1)
+        else:
+            steps.check_unmasked(update.view, write, keys)
         writes.append((write, values, mask))
 
     def rewrite() -> int:

@@ -19,6 +19,7 @@ from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.limits import MAX_BATCH_ROWS
 from replay_core.protocol.calls import TableStatus
 from replay_core.protocol.sample_info import INFO_LINES
+from replay_core.spec.kinds import Steps, check_same_returns
 from replay_core.spec.limiters import UNLIMITED
 from replay_core.spec.selectors import Fifo, priority_limit
 from replay_core.spec.signature import Signature
@@ -72,7 +73,9 @@ class LiveTable:
         self.item_bytes = 1  # of the largest item, without its texts and varying axes
         self.sizes_vary = False
         self.routes: dict[str | None, Any] = {}  # the intake's, by the text of a layout that the table has accepted
-        self.steps: StepStore | None = None  # from the first of `Steps`, until the table is cleared
+        # The first write sets one of these two for good.
+        self.steps: StepStore | None = None
+        self.holds_items = False
         self.clears = 0  # it changes with each
 
     @property
@@ -88,18 +91,24 @@ class LiveTable:
             if layout.stream and len(layouts) > 1:
                 raise InvalidInputError("malformed items: steps must all have one layout")
             if layout.stream:
-                self._check_can_hold_steps(layout.stream.kind.horizon)
+                self._check_can_hold_steps(layout.stream.kind)
             elif self.steps is not None:
-                raise InvalidInputError("it holds rc.Steps, and takes other items only once it has been cleared")
+                raise InvalidInputError(
+                    "it holds rc.Steps, as its first write has fixed. Write rc.Steps, and choose what a draw gives "
+                    "with view="
+                )
         if not self.config.flexible:
             for layout in layouts:
                 if conflict := (self.signature or layouts[0].signature).conflict(layout.signature):
                     raise SignatureError(conflict)
 
-    def _check_can_hold_steps(self, horizon: int | str) -> None:
+    def _check_can_hold_steps(self, kind: Steps) -> None:
         config = self.config
-        if self.steps is None and self.layouts:
-            cause = "it has held other items since it was last cleared"
+        horizon = kind.horizon
+        if self.steps is not None:
+            check_same_returns(self.steps.nodes.kind, kind.default_view)
+        if self.holds_items:
+            cause = "its first write was of other items"
         elif config.limiter.keeps_all_items:
             cause = "a queue never evicts, and a step must outlast its own draw for the views of others"
         elif not isinstance(config.remover, Fifo):
@@ -113,16 +122,24 @@ class LiveTable:
         raise InvalidInputError(f"it cannot hold rc.Steps: {cause}")
 
     def check_view(self, text: str) -> None:
-        """Refuse a view that this table cannot give. An empty table may yet give any."""
+        """Refuse a view that this table cannot give. A table that was never written may yet give any."""
         if self.steps is not None:
             self.steps.views.get(text)
         elif text:
             parse_view(text)
-            if self.layouts:
+            if self.holds_items:
                 raise InvalidInputError("view= needs a table of rc.Steps, and this one's items were cut when written")
 
     def shows_all_steps(self, view: str) -> bool:
         return self.steps is not None and self.steps.views.get(view).shows_all
+
+    def steps_for(self, transition: Layout, number_layout: Callable[[Layout], int]) -> "StepStore":
+        """The store for a writer's steps. After a clear, the first writer chooses anew how they are stored."""
+        assert transition.stream is not None
+        steps = self.steps
+        if steps is None or (steps.is_new and steps.nodes.kind.default_view == transition.stream.kind.default_view):
+            return self.begin_steps(transition, number_layout)
+        return steps
 
     def begin_steps(self, transition: Layout, number_layout: Callable[[Layout], int]) -> "StepStore":
         """`transition` is the layout of the first writer's steps."""
@@ -138,9 +155,11 @@ class LiveTable:
 
     def _begin_steps(self, steps: "StepStore", layout_id: int) -> None:
         self.signature = self.signature or steps.nodes.transition.signature
-        self.accept_layout(layout_id, steps.nodes.layout)
+        self.routes = {}
+        self.layouts = {}
         self.state.holds_steps = True
         self.steps = steps
+        self.accept_layout(layout_id, steps.nodes.layout)
 
     def delete(self, keys: np.ndarray) -> int:
         return ensure(lambda: mutation.delete(self.state, keys), self._drop_steps_if_empty)
@@ -183,6 +202,7 @@ class LiveTable:
         if self.signature is None and not self.config.flexible:
             self.signature = layout.signature
         self.layouts[layout_id] = layout
+        self.holds_items = self.steps is None
 
     def keep_layouts(self, layout_ids: set[int]) -> None:
         """Forget the others, which no item has any more."""
@@ -194,18 +214,21 @@ class LiveTable:
 
     def clear(self, remains: dict[Remains, None]) -> None:
         """What it held is added to `remains`."""
-        complete(self._clear, self.slots.plan_emptying(), remains, Remains(self))
+        steps = self.steps and self.steps.emptied()
+        complete(self._clear, self.slots.plan_emptying(), remains, Remains(self), steps)
 
-    def _clear(self, empty_slots: Callable[[], None], remains: dict[Remains, None], own: Remains) -> None:
+    def _clear(
+        self, empty_slots: Callable[[], None], remains: dict[Remains, None], own: Remains, steps: "StepStore | None"
+    ) -> None:
         remains[own] = None
         self.clears += 1
         self.routes = {}
-        self.steps = None
-        self.state.holds_steps = False
         empty_slots()
         self.layouts = {}
         self.item_bytes = 1
         self.sizes_vary = False
+        if steps is not None:
+            self._begin_steps(steps, steps.state.node_layout)
         self.state.num_unique_sampled = 0
         self.state.num_deleted_episodes = 0
         self.admission.set_counts(inserts=0, samples=0)

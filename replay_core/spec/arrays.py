@@ -15,7 +15,7 @@ _NUMERIC = frozenset(
     | {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 )
 _KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
-_LARGEST_FLOAT32 = 3.4028235e38
+LARGEST_FLOAT32 = 3.4028235e38
 _LARGEST_HALVES = {"float16": 65519.0, "bfloat16": 3.39e38}  # anything larger rounds to infinity
 
 
@@ -147,7 +147,7 @@ def _check_range(array: np.ndarray, dtype: np.dtype, name: str) -> None:
 
 
 def _check_overflow(array: np.ndarray, dtype: np.dtype, name: str) -> None:
-    largest = _LARGEST_HALVES[dtype.name] if dtype.itemsize == 2 else _LARGEST_FLOAT32
+    largest = _LARGEST_HALVES[dtype.name] if dtype.itemsize == 2 else LARGEST_FLOAT32
     if not -largest <= float(array.min()) <= float(array.max()) <= largest:
         finite = array[np.isfinite(array)].astype(np.float64)
         if finite.size and (worst := np.abs(finite).max()) > largest:

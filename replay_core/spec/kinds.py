@@ -11,6 +11,10 @@ from replay_core.spec.paths import as_paths
 MAX_STACK = 1024
 
 
+class Implied(int):
+    """The value of an option that was left out, and follows from another."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ItemKind:
     """The options that all kinds share.
@@ -84,10 +88,14 @@ class Sequences(ItemKind):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "length", check_int("length", self.length, 1, MAX_WINDOW_STEPS))
-        stride = self.length if self.stride is None else self.stride
-        object.__setattr__(self, "stride", check_int("stride", stride, 1, MAX_WINDOW_STEPS))
+        object.__setattr__(self, "stride", _steps_or("stride", self.stride, self.length))
         object.__setattr__(self, "burn_in", check_int("burn_in", self.burn_in, 0, MAX_WINDOW_STEPS))
         object.__setattr__(self, "first_only", as_paths("first_only", self.first_only))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if self.stride == self.length:  # older pickles do not say whether it was left out
+            self.__dict__["stride"] = Implied(self.length)
 
 
 @dataclass(frozen=True)
@@ -101,13 +109,14 @@ class Steps(ItemKind):
 
     Args:
         horizon: A step can be drawn once this many steps from it on, or its episode's end, have arrived.
-            "episode" waits for the end.
+            "episode" waits for the end. By default it is the `n_step` of the table's `default_view`.
         mutable: Paths such as "extras/state", of the fields that `update` may write.
         default_view: The `Transitions` that a draw gives if it names no view. The table then also takes writers and
-            inserts of `Transitions`, and stores them as steps, so it can stand in for a table of those.
+            inserts of `Transitions`, and stores them as steps, so it can stand in for a table of those. The table's
+            first write fixes it.
     """
 
-    horizon: int | str = 1
+    horizon: int | str | None = None
     mutable: Sequence[str] | str = ()
     _: KW_ONLY
     default_view: Transitions | None = None
@@ -116,12 +125,34 @@ class Steps(ItemKind):
         super().__post_init__()
         if isinstance(self.horizon, str) and self.horizon != "episode":
             raise InvalidInputError(f"horizon must be a number of steps or 'episode', got {self.horizon!r}")
-        if self.horizon != "episode":
-            object.__setattr__(self, "horizon", check_int("horizon", self.horizon, 1, MAX_WINDOW_STEPS))
         object.__setattr__(self, "mutable", as_paths("mutable", self.mutable))
         view = self.default_view
         if view is not None and not (isinstance(view, Transitions) and view == Transitions(view.n_step, view.gamma)):
             raise InvalidInputError(f"default_view must be rc.Transitions(n_step, gamma), got {view!r}")
+        if self.horizon != "episode":
+            object.__setattr__(self, "horizon", _steps_or("horizon", self.horizon, default_view_of(self).n_step))
+
+
+def _steps_or(name: str, given: Any, implied: int) -> int:
+    if given is None or isinstance(given, Implied):
+        return Implied(implied)
+    return check_int(name, given, 1, MAX_WINDOW_STEPS)
+
+
+def default_view_of(kind: Steps) -> Transitions:
+    """What a draw gives if it names no view."""
+    return kind.default_view or Transitions()
+
+
+def check_same_returns(held: Steps, asked: Transitions | None) -> None:
+    """Refuse a write into a table of `held` steps that asks for another n or gamma than the table's."""
+    view = default_view_of(held)
+    if asked is not None and (asked.n_step, asked.gamma) != (view.n_step, view.gamma):
+        raise InvalidInputError(
+            f"it holds rc.Steps, which its first write set to be drawn with n_step={view.n_step} and "
+            f"gamma={view.gamma}, but this write asks for n_step={asked.n_step} and gamma={asked.gamma}. Write "
+            f"rc.Steps(), and draw with view=rc.Transitions({asked.n_step}, {asked.gamma})"
+        )
 
 
 def describe_steps(kind: Steps) -> dict[str, Any]:

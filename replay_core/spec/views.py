@@ -8,7 +8,7 @@ from typing import Any
 
 from replay_core.errors import InvalidInputError
 from replay_core.limits import MAX_FIELDS, MAX_LAYOUT_CHARS, MAX_WINDOW_STEPS, check_float, check_int
-from replay_core.spec.kinds import ItemKind, Sequences, Transitions
+from replay_core.spec.kinds import Implied, ItemKind, Sequences, Transitions
 
 _MAX_OFFSETS = 2**16  # of one field
 
@@ -41,7 +41,11 @@ class Window:
 def _offsets(path: str, offsets: Any) -> tuple[int, ...]:
     if not isinstance(path, str):
         raise InvalidInputError(f"a Window names fields by paths such as 'obs/pixels', got {path!r}")
-    if not hasattr(offsets, "__len__") or not 0 < len(offsets) <= _MAX_OFFSETS:
+    try:
+        count = len(offsets)
+    except (TypeError, OverflowError):
+        count = 0
+    if not 0 < count <= _MAX_OFFSETS:
         raise InvalidInputError(f"{path!r} needs a list or range of 1 to {_MAX_OFFSETS} offsets, got {offsets!r:.200}")
     return tuple(check_int(f"an offset of {path!r}", each, -MAX_WINDOW_STEPS, MAX_WINDOW_STEPS) for each in offsets)
 
@@ -111,8 +115,13 @@ def _refuse_write_time_options(view: ItemKind) -> None:
         raise InvalidInputError(
             "frame_stack, stack_padding, stacked and priority are chosen when steps are written: give them to rc.Steps"
         )
-    if isinstance(view, Sequences) and (view.stride not in (1, view.length) or not view.pad):
-        raise InvalidInputError("every step starts a padded window, so a Sequences view takes neither stride nor pad")
+    if not isinstance(view, Sequences):
+        return
+    if not view.pad or not (view.stride == 1 or isinstance(view.stride, Implied)):
+        raise InvalidInputError(
+            "every step starts a padded window, so a Sequences view takes neither stride nor pad. For windows that "
+            "do not overlap, give rc.Sequences to the writer"
+        )
 
 
 @functools.lru_cache(maxsize=64)

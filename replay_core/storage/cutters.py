@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay_core.errors import InvalidInputError
+from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.spec import tree
 from replay_core.spec.arrays import is_text
-from replay_core.spec.kinds import Episodes, ItemKind, Sequences, Steps, Transitions
+from replay_core.spec.kinds import Episodes, ItemKind, Sequences, Steps, Transitions, default_view_of
 from replay_core.spec.paths import check_patterns, covers, matches
 from replay_core.spec.signature import Field, element_count
 from replay_core.spec.views import Hindsight, StoredSteps, View, Window
@@ -111,11 +111,20 @@ class _Inline:
     offset: int
 
 
+def check_returns(cutter: Cutter) -> None:
+    """Refuse what the cutter has made, if a return has overflowed."""
+    if cutter.has_overflowed:
+        raise SignatureError(
+            "an n-step reward or discount does not fit float32, though each step's does: scale the rewards down, or "
+            "use a smaller n_step"
+        )
+
+
 def plan_cut(step: StepFormat, kind: ItemKind | View | StoredSteps) -> CutPlan:
     planner = _Planner(step)
     if isinstance(kind, Steps):
         options = StreamOptions(dataclasses.replace(kind, priority=None), step.shows_discount)
-        return planner.finish(planner.transition(StepStamp.dtype.itemsize, Transitions.gamma), 1, options)
+        return planner.finish(planner.transition(StepStamp.dtype.itemsize, default_view_of(kind).gamma), 1, options)
     if isinstance(kind, Transitions):
         return planner.finish(planner.transition(0, kind.gamma), kind.n_step)
     if isinstance(kind, Sequences):

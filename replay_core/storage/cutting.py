@@ -5,10 +5,13 @@ step taken from it; an episode's final observation has no step. Its record holds
 *age*: how many steps of its episode came before it. `storage/cutters.py` plans what to cut.
 """
 
+import math
+
 import numpy as np
 
 from replay_core.jit import Array, Bytes, Float32, Int32, ReadOnly, Record, helper, inlined
 from replay_core.jit.memory import fill_zeros
+from replay_core.spec.arrays import LARGEST_FLOAT32
 from replay_core.storage.blobs import NO_BLOB, Blob, data_of
 
 AT_FIRST, AT_LAST, THROUGHOUT, AT_OFFSETS, AT_GOAL = range(5)  # which positions of an item a track covers
@@ -77,6 +80,7 @@ class Cutter(Record):
     refs_start: int
     fixed_refs: int  # an item has this many references,
     step_refs: int  # and this many more for each step
+    has_overflowed: bool  # a sum of finite rewards, or a product of discounts, has become infinite
 
 
 class Cut(Record):
@@ -203,6 +207,8 @@ def _write_transition(cutter: Cutter, blobs: ReadOnly[Blob], records: ReadOnly[I
             discount *= cutter.gamma * step.cast(StepHeader)[0].discount
         if cutter.reward_count:
             rewards[index] = total
+        if LARGEST_FLOAT32 < abs(total) < math.inf or discount > LARGEST_FLOAT32:
+            cutter.has_overflowed = True
     last = _step_bytes(cutter, blobs, records, cut, cut.first + cut.steps - 1).cast(StepHeader)[0]
     header = out.cast(StepHeader)[0]
     header.terminated = last.terminated

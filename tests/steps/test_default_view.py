@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import replay_core as rc
+from tests.steps.support import Counting, actions
 
 VIEW = rc.Transitions(3, 0.9)
 
@@ -98,7 +99,7 @@ def test_a_limiter_holds_inserted_transitions(serve_both):
     assert client.info("t").size == 2 + caught.value.inserted < 22
 
 
-def test_other_items_are_refused_and_a_cleared_table_takes_plain_ones(serve_both):
+def test_other_items_are_refused_and_a_cleared_table_still_holds_steps(serve_both):
     client = serve_both(rc.Table("t", 100))
     begin_steps(client)
     given = finished(5)
@@ -109,4 +110,74 @@ def test_other_items_are_refused_and_a_cleared_table_takes_plain_ones(serve_both
     assert client.info("t").size == 2
     client.clear("t")
     client.insert("t", given)
-    assert client.info("t").steps is None
+    assert client.info("t").steps.default_view == VIEW
+
+
+@pytest.mark.parametrize("is_cleared", [False, True])
+@pytest.mark.parametrize("kind", [rc.Transitions(5, 0.9), rc.Transitions(3), rc.Steps(default_view=rc.Transitions(3))])
+def test_a_write_that_asks_for_other_returns_is_refused(serve_both, kind, is_cleared):
+    client = serve_both(rc.Table("t", 100))
+    Counting(client, rc.Steps(default_view=VIEW)).step(4).writer.close()
+    if is_cleared:
+        client.clear("t")
+    with pytest.raises(rc.InvalidInputError, match=r"n_step=3 and gamma=0\.9, but .* view=rc\.Transitions"):
+        Counting(client, kind).step()
+    assert client.info("t").num_inserted == 4
+
+
+def test_of_two_writers_that_began_together_the_later_is_refused(serve_both):
+    client = serve_both(rc.Table("t", 100))
+    kinds = rc.Steps(default_view=VIEW), rc.Steps(default_view=rc.Transitions(2))
+    first, second = (Counting(client, kind, flush_interval=np.inf).step(4).writer for kind in kinds)
+    first.close()
+    with pytest.raises(rc.InvalidInputError, match="view="):
+        second.close()
+    assert client.info("t").num_inserted == 4
+
+
+def test_an_export_with_other_returns_loads_only_as_plain_steps(tmp_path):
+    with rc.local([rc.Table("t", 100), rc.Table("other", 100)]) as client:
+        begin_steps(client)
+        rc.export(client, "t", tmp_path / "t.npz")
+        rc.load(client, "other", tmp_path / "t.npz", item=rc.Steps(default_view=rc.Transitions(2, 0.5)))
+        with pytest.raises(rc.InvalidInputError, match="view="):
+            rc.load(client, "other", tmp_path / "t.npz")
+        with pytest.raises(rc.InvalidInputError, match="exported with frame_stack=None"):
+            rc.load(client, "other", tmp_path / "t.npz", item=rc.Steps(frame_stack=2))
+        rc.load(client, "other", tmp_path / "t.npz", item=rc.Steps())
+        assert (client.info("other").size, client.info("other").steps.default_view) == (4, rc.Transitions(2, 0.5))
+
+
+@pytest.mark.parametrize("later", [rc.Steps(), VIEW, rc.Steps(default_view=VIEW)])
+def test_every_writer_has_the_horizon_and_the_gamma_of_the_default_view(serve_both, later):
+    client = serve_both(rc.Table("t", 100))
+    discounts = []
+
+    def priority(items):
+        discounts.extend(items["discount"].tolist())
+        return items["reward"]
+
+    for kind in (rc.Steps(default_view=VIEW), later):
+        Counting(client, kind, priority=priority).step(5)
+        client.keys("t")
+    assert actions(client) == [0, 1, 2] * 2
+    assert discounts == pytest.approx([0.9] * 10)
+
+
+def test_the_kind_outlasts_clear_and_a_checkpoint_but_the_way_of_storing_does_not(tmp_path):
+    with rc.local([rc.Table("t", 100)]) as client:
+        Counting(client, rc.Steps(default_view=VIEW)).step(4).writer.close()
+        client.clear("t")
+        client.checkpoint(tmp_path / "saved")
+    with rc.local([rc.Table("t", 100)], restore=tmp_path / "saved") as client:
+        assert client.info("t").steps.default_view == VIEW
+        Counting(client, rc.Steps(mutable="reward")).step(4).writer.close()
+        assert client.info("t").steps == rc.Steps(3, "reward", default_view=VIEW)
+
+
+def test_a_table_of_items_takes_no_steps_after_clear(serve_both):
+    client = serve_both(rc.Table("t", 100))
+    Counting(client, VIEW).step(4).writer.close()
+    client.clear("t")
+    with pytest.raises(rc.InvalidInputError, match="its first write was of other items"):
+        Counting(client).step().writer.close()

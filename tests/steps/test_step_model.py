@@ -173,7 +173,9 @@ class Run:
         name = "reward" if self.rng.random() < 0.3 and getattr(view, "n_step", 1) == 1 else STATE
         numbers = self.rng.choice(list(keys), 4).tolist()
         values = self.rng.random((4, *np.shape(self.model.view(numbers[0], view)[name])), np.float32)
-        assert client.update("t", [keys[each] for each in numbers], {name: values}, view=view) == 4
+        shape = values.shape[:2] if values.ndim > 1 else (4, 1)
+        mask = None if isinstance(view, rc.Transitions) else np.ones(shape, bool)  # whatever earlier reads showed
+        assert client.update("t", [keys[each] for each in numbers], {name: values}, view=view, mask=mask) == 4
         for number, row in zip(numbers, values):
             self.model.update(number, name, row, view)
 

@@ -260,7 +260,7 @@ def test_a_table_that_cannot_hold_steps_refuses_the_first(serve_both, table, mes
     assert client.info("t").num_inserted == 0
 
 
-def test_steps_and_other_items_share_a_table_only_in_turn(serve_both):
+def test_steps_and_other_items_never_share_a_table(serve_both):
     client = serve_both(rc.Table("t", 9))
     Counting(client).step().writer.close()
     item = client.sample("t", 1).data
@@ -269,9 +269,8 @@ def test_steps_and_other_items_share_a_table_only_in_turn(serve_both):
     with pytest.raises(rc.InvalidInputError, match=r"mutable=\(\), and these have \('extras/state',\)"):
         Counting(client, MUTABLE).step().writer.close()
     client.clear("t")
-    client.insert("t", item)
-    with pytest.raises(rc.InvalidInputError, match="has held other items"):
-        Counting(client).step().writer.close()
+    with pytest.raises(rc.InvalidInputError, match=r"it holds rc\.Steps"):
+        client.insert("t", item)
 
 
 @pytest.mark.parametrize("path", ["obs", "state", "extras/cell"])

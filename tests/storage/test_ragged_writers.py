@@ -108,6 +108,16 @@ def test_every_kind_keeps_its_lengths_in_a_checkpoint_and_an_export(tmp_path, ki
         assert_observations(client.sample_items("t", 1, view=view).data[0]["obs"])
 
 
+@pytest.mark.parametrize("kind", [rc.Transitions(), rc.Sequences(4), rc.Episodes(), rc.Steps()], ids=repr)
+def test_padding_adds_no_edge_to_a_graph(serve_both, kind):
+    client = serve_both(rc.Table("t", 100))
+    play(client, kind)
+    obs = everything(client)["obs"]
+    numbers = obs["number"].reshape(-1).tolist()
+    links = obs["graph"].edge_links.reshape(-1, 2).tolist()
+    assert links == [[0, number] if number % 2 else [-1, -1] for number in numbers]
+
+
 def test_a_signature_lets_observations_and_actions_vary_without_an_env():
     varying = rc.Field((None,), "int16")
     flag = rc.Field((), bool)
@@ -121,6 +131,7 @@ def test_a_signature_lets_observations_and_actions_vary_without_an_env():
                 writer.step([[1]], [[4], [5]], np.ones(2), ends, ends)
             with pytest.raises(rc.SignatureError, match="obs holds 70000"):
                 writer.step([[1], []], [[70000], [5]], np.ones(2), ends, ends)
+            writer.reset([np.array([1, 2]), np.array([3])])
             writer.step([[7], []], np.array([[4], [5]]), np.ones(2), ends, ends)
         data = everything(client, packed=True)
         rows = [as_lists(data[name]) for name in ("obs", "action", "next_obs")]

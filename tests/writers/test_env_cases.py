@@ -195,7 +195,7 @@ def test_steps_take_the_dtypes_and_containers_of_the_table(serve):
     with single(client, rc.Transitions()) as writer:
         writer.reset([0.5, 1.5])
         with pytest.raises(rc.SignatureError, match="action holds 256, which does not fit uint8"):
-            writer.step(256, [9, 9], 0, False, False)
+            writer.step(256, [2.5, 3.5], 0, False, False)
         writer.step(255, [2.5, 3.5], 0, False, False)
     data = contents(client)
     assert (data.obs.dtype, data.action.dtype) == (np.float16, np.uint8)

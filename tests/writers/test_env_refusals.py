@@ -37,6 +37,9 @@ def started(client, mode, kind=None, **options):
         ("next_step", {"action_ids": [0, 1]}, "needs env_ids="),
         ("next_step", {"continues": [0, 2]}, "a flag for each env"),
         ("next_step", {"info": {"final_obs": None}}, "belongs to same-step mode"),
+        ("next_step", {"terminated": YES, "info": [{"terminal_observation": 1}] * 2}, "as in same-step mode"),
+        ("next_step", {"reward": np.array([np.inf, -1e39])}, r"reward holds -1e\+39, which does not fit float32"),
+        ("next_step", {"discount": [1, 1e39]}, r"discount holds 1e\+39"),
         ("same_step", {"terminated": YES}, "there is no final observation"),
         ("same_step", {"terminated": YES, "info": [{}, {}]}, "env 0 has ended, but has no final observation"),
         ("same_step", {"truncated": YES, "final_obs": [np.ones(3), None]}, "env 1 has ended"),
@@ -47,9 +50,10 @@ def test_a_refused_step_changes_nothing(client, mode, change, message):
         writer.step(**GOOD)
         with pytest.raises(rc.InvalidInputError, match=message):
             writer.step(**{**GOOD, **change})
-        writer.step(**{**GOOD, "obs": np.full((2, 3), 2)})
+        writer.reset(np.full((2, 3), 2))
+        writer.step(**{**GOOD, "obs": np.full((2, 3), 3)})
     data = contents(client)
-    assert (data["obs"][:, 0].tolist(), data["next_obs"][:, 0].tolist()) == ([0, 0, 1, 1], [1, 1, 2, 2])
+    assert (data["obs"][:, 0].tolist(), data["next_obs"][:, 0].tolist()) == ([0, 0, 2, 2], [1, 1, 3, 3])
 
 
 def test_a_step_needs_a_reset_first(client):
@@ -67,11 +71,42 @@ def test_an_end_without_a_reset_is_refused(client, mode, message):
             writer.step(**{**GOOD, "terminated": YES})
 
 
-def test_a_reward_in_the_place_of_a_reset_is_pointed_out(client):
+def test_a_reward_in_the_place_of_a_reset_is_refused(client):
     with started(client, "next_step") as writer:
+        writer.step(**{**GOOD, "terminated": YES})
+        with pytest.raises(rc.InvalidInputError, match="has a reward, so it is a step"):
+            writer.step(**{**GOOD, "reward": np.ones(2)})
+
+
+def test_a_reset_may_have_a_shaped_reward_if_the_env_tells_its_mode(client):
+    envs = gym.vector.SyncVectorEnv([lambda: Counter(2)] * 2)
+    with client.env_writer({"t": rc.Transitions()}, env=envs) as writer:
+        writer.reset(GOOD["obs"])
         writer.step(**{**GOOD, "terminated": YES})
         with pytest.warns(rc.ReplayWarning, match="Is the mode right"):
             writer.step(**{**GOOD, "reward": np.ones(2)})
+    assert client.info("t").size == 2
+
+
+@pytest.mark.parametrize("reward", [2e38, np.float32(2e38)])
+@pytest.mark.parametrize("kind", [rc.Transitions(2), rc.Steps(default_view=rc.Transitions(2))])
+def test_a_reward_whose_sum_may_overflow_is_refused(client, kind, reward):
+    with single(client, kind) as writer:
+        writer.reset(0)
+        writer.step(0, 1, 1e38, False, False)
+        with pytest.raises(rc.SignatureError, match="does not fit float32 in an n-step sum"):
+            writer.step(0, 2, reward, False, False)
+        writer.step(0, 2, 1e38, False, False)
+    assert contents(client)["reward"].tolist() == pytest.approx([1.99e38, 1e38])
+
+
+def test_a_product_of_discounts_that_overflows_is_refused(client):
+    writer = single(client, rc.Transitions(2))
+    writer.reset(0)
+    writer.steps([0, 0], [1, 2], [0, 0], NO, NO, discount=[1e30, 1e30])
+    with pytest.raises(rc.SignatureError, match="n-step reward or discount does not fit"):
+        writer.close()
+    assert client.info("t").size == 0
 
 
 def test_the_mode_is_read_or_given_but_never_guessed(client):

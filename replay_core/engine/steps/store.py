@@ -12,12 +12,13 @@ from replay_core.engine.sampling import HEAD, SLOT
 from replay_core.engine.steps import streams, view_kernels
 from replay_core.engine.steps.intake import has_room_for_steps, insert_steps
 from replay_core.engine.steps.nodes import NodeFormat
+from replay_core.engine.steps.short_rows import ShortRows
 from replay_core.engine.steps.streams import POSITION_MASK, StepsState, Stream
 from replay_core.engine.steps.view_kernels import FieldWrite
 from replay_core.engine.steps.views import ReadyView, Views
 from replay_core.errors import InvalidInputError, OutOfMemoryError
 from replay_core.storage.buffers import allocate
-from replay_core.storage.cutters import STORED_PREFIX
+from replay_core.storage.cutters import STORED_PREFIX, check_returns
 from replay_core.storage.layout import Layout
 from replay_core.storage.packed import ItemView
 from replay_core.storage.pages import grown, lazy_zeros
@@ -45,10 +46,20 @@ class StepStore:
             version_offset=nodes.version_offset,
             random=~table.random,
         )
+        self._short_rows = ShortRows(self.state)
         self.has_room = functools.partial(has_room_for_steps, self.state)
         self._switch_streams(np.zeros(16, Stream.dtype))
         self._switch_later(np.zeros(0, np.int32))
         weakref.finalize(self, streams.free_buffers, self.state).atexit = False
+
+    @property
+    def is_new(self) -> bool:
+        """Whether it has never held a step."""
+        return self.state.stream_high == 1
+
+    def emptied(self) -> "StepStore":
+        """A new store for the same kind of steps."""
+        return StepStore(self.nodes, self.state.node_layout, self.state.table, self._slots, self._store)
 
     def _switch_streams(self, array: np.ndarray) -> None:
         self.state.streams = array
@@ -95,6 +106,10 @@ class StepStore:
             self._describe_stored(
                 found[SLOT, :count], np.ndarray(count, STORED_PREFIX, scratch, 0, view.state.head_bytes)
             )
+        cutter = view.state.cutter
+        cutter.has_overflowed = False
+        if self.nodes.mutable and not cutter.is_transition:
+            self._short_rows.note_read(view.state, self._slots.items["key"][found[SLOT, :count]])
         disk = store.disk
         if disk is None:
             view_kernels.cut_found(self.state, view.state, found, count, scratch)
@@ -104,6 +119,7 @@ class StepStore:
                 disk.request_blobs(store.blobs, self.nodes_around(view, found, count))
             view_kernels.cut_found(self.state, view.state, found, count, scratch)
             disk.end_read(started)
+        check_returns(cutter)
         return ItemView(store.blobs, found[HEAD, :count], view.layouts, owner=scratch)
 
     def nodes_around(self, view: ReadyView, found: np.ndarray, count: int) -> np.ndarray:
@@ -114,8 +130,14 @@ class StepStore:
     def list_changed(self, view: str, version: int, found: np.ndarray, listed: int) -> int:
         return view_kernels.list_changed(self.state, self.views.get(view).state, version, found, listed)
 
-    def write_field(self, view: str, write: FieldWrite, *rows: np.ndarray) -> tuple[int, bool]:
-        return view_kernels.write_field(self.state, self.views.get(view).state, write, *rows)
+    def check_unmasked(self, view: str, write: FieldWrite, keys: np.ndarray) -> None:
+        self._short_rows.check_unmasked(self.views.get(view).state, keys, int(np.max(write.offsets)))
+
+    def write_field(self, view: str, write: FieldWrite, keys: np.ndarray, *rows: np.ndarray) -> tuple[int, bool]:
+        written = view_kernels.write_field(self.state, self.views.get(view).state, write, keys, *rows)
+        if len(write.offsets) > 1:
+            self._short_rows.note_written(keys)
+        return written
 
     def _describe_stored(self, slots: np.ndarray, out: np.ndarray) -> None:
         items = self._slots.items[slots]

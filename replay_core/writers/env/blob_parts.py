@@ -129,11 +129,10 @@ def _checked_frames(value: Any, field: Field, coded: CodedFrames, name: str, lea
 class PartMaker:
     """Makes a writer's parts from their first values."""
 
-    def __init__(self, tables: list[tuple[ItemKind, Signature]], codecs: Codecs, stores_arrays: bool) -> None:
+    def __init__(self, tables: list[tuple[ItemKind, Signature]], codecs: Codecs) -> None:
         """`tables` are the kinds and signatures of those that have one."""
         self._tables = tables
         self._codecs = codecs
-        self._stores_arrays = stores_arrays
 
     def like(
         self,
@@ -196,7 +195,7 @@ class PartMaker:
         self, name: str, value: Any, lead: tuple[int, ...], env: Any, exported: Mapping[str, Any]
     ) -> dict[Path, Varying]:
         candidates = varying_in(space_of(env, name), name)
-        declared: list[tuple[Path, str, Any]] = self._declared_by_all() if self._stores_arrays else []
+        declared: list[tuple[Path, str, Any]] = self._declared_by_all()
         if exported:
             paths = tree.flatten({name: value})[0].paths()
             declared = [(path, "", exported.get(tree.path_name(path))) for path in paths]

@@ -26,11 +26,12 @@ class EnvStates(NamedTuple):
 class Boundaries:
     """Rows are flat here: they hold one or more steps of `envs`, step by step."""
 
-    def __init__(self, env: Any, num_envs: int, autoreset: str) -> None:
+    def __init__(self, env: Any, num_envs: int, autoreset: str, is_mode_sure: bool) -> None:
         self.all_envs = np.arange(num_envs, dtype=np.int32)
         self.is_ale = conventions.is_ale(env)
         self._env = env
         self._autoreset = autoreset
+        self._is_mode_sure = is_mode_sure
         self._has_warned = False
         self._no_flags = bytes(num_envs)
 
@@ -89,6 +90,10 @@ class Boundaries:
         # After an end, the env `waits` for a first observation, or has `restarted` already, or just goes on.
         waits = ended if continues is None else ended & ~continues
         restarted = _NO_ROWS
+        if self._autoreset == NEXT_STEP and np.count_nonzero(waits) and conventions.has_final_obs(info):
+            raise InvalidInputError(
+                "info holds a final observation, as in same-step mode, but autoreset is 'next_step'"
+            )
         if self._autoreset == SAME_STEP:
             restarted = (waits if counters is None else waits & ~same_game).nonzero()[0]
             waits = np.zeros(len(ended), bool)
@@ -138,12 +143,20 @@ class Boundaries:
                 "ALE has ended an episode without a reset, as it does with life_loss_info=True: pass its info, which "
                 "tells a lost life from a new game"
             )
-        if not self._has_warned and np.count_nonzero(reward[is_first]):
-            self._has_warned = True
-            warn(
-                "the row after an episode's end has a reward, but in next-step mode it is the reset and is not stored "
-                f"as a step. {_UNSURE}"
+        if np.count_nonzero(reward[is_first]):
+            self._doubt_mode(is_first & np.tile(states.started[envs], len(is_first) // len(envs)), reward)
+
+    def _doubt_mode(self, follows_end: np.ndarray, reward: np.ndarray) -> None:
+        """A row that is taken for a first observation has a reward. A reset has none, unless that was shaped."""
+        if not self._is_mode_sure and np.count_nonzero(reward[follows_end]):
+            raise InvalidInputError(
+                "the row after an episode's end has a reward, so it is a step, but autoreset='next_step' takes it for "
+                "the reset. Give the env's real mode, or mark an end that has no reset with continues=. If the mode is "
+                "right and the reward was shaped, pass env=, or give that row a reward of 0"
             )
+        if not self._has_warned:
+            self._has_warned = True
+            warn(f"a row that starts an episode has a reward, which is not stored, since the row is no step. {_UNSURE}")
 
 
 def _with(flags: np.ndarray, envs: np.ndarray, value: Any) -> np.ndarray:

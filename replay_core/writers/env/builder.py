@@ -17,7 +17,7 @@ from replay_core.spec.kinds import Episodes, ItemKind, Sequences, Steps, Transit
 from replay_core.spec.signature import Field
 from replay_core.storage.blobs import LARGEST_SMALL_BLOB, sort_free_ids
 from replay_core.storage.coded_stacks import CodedStacks
-from replay_core.storage.cutters import CutPlan
+from replay_core.storage.cutters import CutPlan, check_returns
 from replay_core.storage.cutting import Cut
 from replay_core.storage.layout import FRAME, TEXT
 from replay_core.storage.packed import EpisodeEnd, ItemView
@@ -196,6 +196,7 @@ class Builder:
         worker = self._worker
         for target in self._targets:
             outbox = target.outbox
+            check_returns(outbox.cutter)
             if outbox.count:
                 step_items.confirm(self.state, outbox, worker.recall((target.table, outbox.ticket)))
             if outbox.count:
@@ -217,6 +218,7 @@ class Builder:
         for target in self._targets:
             outbox = target.outbox
             count = outbox.count
+            check_returns(outbox.cutter)
             if count:
                 view = ItemView(self._store.blobs, target.heads[:count], target.layouts)
                 own = rider if rider is not None and count == self.state.unsent else None  # only with the very last

@@ -61,6 +61,11 @@ def read_env(env: Any, num_envs: int | None, autoreset: Any) -> tuple[int | None
     return count, mode
 
 
+def tells_mode(env: Any, autoreset: Any) -> bool:
+    """Whether the mode that `read_env` gives is the env's own word, and not just the caller's."""
+    return env is not None and (autoreset is None or _own_mode(env) is not None)
+
+
 def _layers(env: Any) -> list[str]:
     """The class names of an env's wrappers, and of the env."""
     names: list[str] = []
@@ -121,6 +126,12 @@ def final_obs_in(info: Any) -> Any:
     if isinstance(info, (list, tuple)):
         return np.fromiter(map(final_obs_in, info), object, len(info))
     return None
+
+
+def has_final_obs(info: Any) -> bool:
+    if isinstance(info, (list, tuple)):
+        return any(map(has_final_obs, info))
+    return final_obs_in(info) is not None
 
 
 def final_observations(obs: Part, final_obs: Any, lead: tuple[int, ...], ended: np.ndarray) -> list[np.ndarray]:

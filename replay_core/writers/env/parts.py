@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replay_core.errors import SignatureError
+from replay_core.jit import ReadOnly, kernel
 from replay_core.spec import arrays, tree
+from replay_core.spec.arrays import LARGEST_FLOAT32
 from replay_core.spec.signature import Field, Signature
 
 FLOAT = np.dtype(np.float32)
@@ -93,6 +95,7 @@ class StepParts(NamedTuple):
     extras: Part | None
     reward_shape: tuple[int, ...]
     has_discount: bool
+    largest_reward: float = LARGEST_FLOAT32  # of which no item's sum overflows
 
     def nests(self) -> list[Part]:
         return [part for part in (self.obs, self.action, self.extras) if part is not None]
@@ -114,17 +117,18 @@ class StepParts(NamedTuple):
         """A step's columns, up to the reward."""
         columns: list[Any] = self.obs.columns(obs, lead) + self.acted(action, extras, lead)
         is_one_number = type(reward) is float and not lead and not self.reward_shape
-        columns.append(reward if is_one_number else self.rewards(reward, lead))
+        is_ready = is_one_number and abs(reward) <= self.largest_reward
+        columns.append(reward if is_ready else self.rewards(reward, lead))
         return columns
 
     def rewards(self, reward: Any, lead: tuple[int, ...]) -> np.ndarray:
         if not self.reward_shape:
-            return scalars("reward", reward, lead, FLOAT)
+            return scalars("reward", reward, lead, FLOAT, self.largest_reward)
         array = _as_array("reward", reward)
         shape = lead + self.reward_shape
         if array.shape != shape:
             raise SignatureError(f"reward has shape {array.shape}, expected {shape}")
-        return scalars("reward", array, shape, FLOAT).reshape(math.prod(lead), *self.reward_shape)
+        return scalars("reward", array, shape, FLOAT, self.largest_reward).reshape(math.prod(lead), *self.reward_shape)
 
 
 def reward_shape_of(reward: Any, lead: tuple[int, ...]) -> tuple[int, ...]:
@@ -159,16 +163,35 @@ def _as_array(name: str, value: Any) -> np.ndarray:
     )
 
 
-def scalars(name: str, value: Any, lead: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Rewards or flags as a flat array of `dtype`."""
+@kernel
+def _first_beyond(values: ReadOnly[float], largest: float) -> float:
+    """The first finite value that is larger in size, or 0."""
+    for value in values:
+        if largest < abs(value) < math.inf:
+            return value
+    return 0.0
+
+
+def _check_size(name: str, array: np.ndarray, largest: float) -> None:
+    if value := _first_beyond(np.ascontiguousarray(array, np.float64), largest):
+        summed = " in an n-step sum" if abs(value) <= LARGEST_FLOAT32 else ""
+        raise SignatureError(f"{name} holds {value:g}, which does not fit float32{summed}")
+
+
+def scalars(
+    name: str, value: Any, lead: tuple[int, ...], dtype: np.dtype, largest: float = LARGEST_FLOAT32
+) -> np.ndarray:
+    """Rewards or flags as a flat array of `dtype`. Finite floats above `largest` are refused."""
     array = value if type(value) is np.ndarray else _as_array(name, value)
     if array.shape != lead or len(lead) != 1:
         if array.shape not in (lead, (*lead, 1)):
             raise SignatureError(f"{name} has shape {array.shape}, expected {lead}")
         array = array.reshape(-1)
-    if array.dtype == dtype:
+    if array.dtype == dtype and largest == LARGEST_FLOAT32:
         return array
     if array.dtype.kind not in "fiubV":
         hint = f": {_FOUR_VALUES}" if isinstance(array.flat[0], dict) else ""
         raise SignatureError(f"{name} must be numbers, got dtype {array.dtype}{hint}")
-    return array.astype(dtype)
+    if dtype is FLOAT:
+        _check_size(name, array, largest)
+    return array.astype(dtype, copy=False)

@@ -15,7 +15,7 @@ from replay_core.errors import ClosedError, InvalidInputError, SignatureError
 from replay_core.protocol.calls import Admission
 from replay_core.spec import arrays
 from replay_core.spec.compression import Codecs, check_codecs
-from replay_core.spec.kinds import Episodes, ItemKind, Sequences, Steps, Transitions
+from replay_core.spec.kinds import Episodes, ItemKind, Sequences, Steps, Transitions, check_same_returns
 from replay_core.spec.signature import Field, Signature
 from replay_core.storage.buffers import allocate
 from replay_core.sync import complete
@@ -91,19 +91,29 @@ class StepLog:
 
     def part_maker(self) -> PartMaker:
         tables = [(self._items[table], signature) for table, signature in self._signatures().items()]
-        return PartMaker(tables, self._codecs, self._client.backend.stores_arrays())
+        return PartMaker(tables, self._codecs)
 
     def is_flexible(self) -> bool:
         """Whether all the tables are."""
         return all(self._rules(table).info.flexible for table in self._items)
 
     def _kind_to_write(self, table: str, kind: ItemKind) -> ItemKind:
-        """A table of steps that has a `default_view` stands in for one of transitions, and takes those as steps."""
-        if not isinstance(kind, Transitions) or self._rules(table).info.steps is None:
+        """The kind, with the `default_view` of a table of steps. A table that has one takes transitions as steps."""
+        if not isinstance(kind, (Steps, Transitions)):
             return kind
-        steps = self._rules(table, refresh=True).info.steps  # a clear may have ended them
-        if steps is None or steps.default_view is None:
+        steps = self._rules(table, refresh=True).info.steps
+        if steps is None:
             return kind
+        try:
+            check_same_returns(steps, kind.default_view if isinstance(kind, Steps) else kind)
+        except InvalidInputError as error:
+            raise InvalidInputError(f"table {table!r}: {error}") from None
+        if isinstance(kind, Steps):
+            return dataclasses.replace(kind, default_view=steps.default_view)
+        if steps.default_view is None:
+            return kind
+        if isinstance(steps.horizon, int) and steps.horizon < kind.n_step:
+            steps = dataclasses.replace(steps, horizon=kind.n_step)
         if kind.frame_stack is None and not kind.stacked and steps.stacked:  # the writer's values are the same
             return dataclasses.replace(steps, priority=kind.priority)
         return dataclasses.replace(
@@ -117,6 +127,7 @@ class StepLog:
         """
         signatures = self._signatures()
         self._items = {table: self._kind_to_write(table, kind) for table, kind in self._items.items()}
+        parts = parts._replace(largest_reward=min(map(_largest_reward, self._items.values())))
         dtypes: dict[str, np.dtype] = {}
         for signature in signatures.values():
             dtypes = {**{name: field.dtype for name, field in zip(signature.names, signature.fields)}, **dtypes}
@@ -277,6 +288,14 @@ class StepLog:
 def _commit(block: Block, count: int, commit: Callable[..., None], arguments: tuple[Any, ...]) -> None:
     block.staged.count = count
     commit(*arguments)
+
+
+def _largest_reward(kind: ItemKind) -> float:
+    """The largest reward of which the kind's n-step sums fit float32."""
+    view = kind.default_view if isinstance(kind, Steps) else kind
+    if not isinstance(view, Transitions):
+        return arrays.LARGEST_FLOAT32
+    return arrays.LARGEST_FLOAT32 / float(np.sum(view.gamma ** np.arange(view.n_step)))
 
 
 def _as_compress(compress: Any) -> bool | Sequence[str]:

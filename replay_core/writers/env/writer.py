@@ -17,6 +17,7 @@ from replay_core.writers.env.blob_parts import loosened
 from replay_core.writers.env.boundaries import Boundaries, EnvStates
 from replay_core.writers.env.entries import RESET, STEP
 from replay_core.writers.env.envs import SAME_STEP, SentActions
+from replay_core.writers.env.missed import Misses
 from replay_core.writers.env.parts import FLAG, NO_DISCOUNT, Part, StepParts, discounts, reward_shape_of, scalars
 from replay_core.writers.env.staging import Entries, StepLog, with_resets
 from replay_core.writers.worker import FLUSH_SECONDS
@@ -27,7 +28,8 @@ class EnvWriter:
 
     Steps are copied at the call and sent in the background. A call blocks only while the buffer is full, and an error
     of the background surfaces at the next call. A call that raises has written nothing; one that Ctrl-C interrupts has
-    written all or nothing. A writer that is dropped closes itself.
+    written all or nothing. After a step that raised, repeat it or call `reset`; after Ctrl-C, call `reset`. Any other
+    step is refused, since it would be joined across the one that is missing. A writer that is dropped closes itself.
 
     Args:
         items: For each table, the kind of item to make. The tables share their steps.
@@ -60,8 +62,9 @@ class EnvWriter:
         count = self.num_envs or 1
         self._env = env
         self._lead: tuple[int, ...] = () if self.num_envs is None else (count,)
-        self._boundaries = Boundaries(env, count, self.autoreset)
+        self._boundaries = Boundaries(env, count, self.autoreset, conventions.tells_mode(env, autoreset))
         self._all = self._boundaries.all_envs
+        self._misses = Misses()
         # The rest changes only in `_commit` and `_commit_reset`, together with the log.
         self._states = self._boundaries.at_start()
         self._sent: SentActions | None = None
@@ -91,13 +94,19 @@ class EnvWriter:
         """
         rows = self._all if env_ids is None else self._ids("env_ids", env_ids)
         lead = self._lead if env_ids is None else (len(rows),)
+        chosen = slice(None) if mask is None else _flags("mask", mask, lead)
+        try:
+            self._reset(obs, lead, rows, chosen)
+        except BaseException as error:
+            self._misses.note(rows[chosen], error)
+            raise
+        if self._misses.open:
+            self._misses.forget_reset(rows[chosen])
+
+    def _reset(self, obs: Any, lead: tuple[int, ...], rows: np.ndarray, chosen: np.ndarray | slice) -> None:
         part = self._obs_part(obs, lead)
-        columns = part.columns(obs, lead)
-        envs = rows
-        if mask is not None:
-            chosen = _flags("mask", mask, lead)
-            envs = rows[chosen]
-            columns = [column[chosen] for column in columns]
+        columns = [column[chosen] for column in part.columns(obs, lead)]
+        envs = rows[chosen]
         states = self._boundaries.after_reset(self._states, envs, rows)
         if self._parts:
             self._log.append([(envs, RESET, columns)], self._commit_reset, part, states, [])
@@ -150,19 +159,24 @@ class EnvWriter:
         envs = self._all
         lead = self._lead
         sent_to = None
-        if env_ids is not None or action_ids is not None or (type(info) is dict and "env_id" in info):
-            envs, lead, sent_to = self._route(info, env_ids, action_ids)
-        elif (
-            self._parts is not None
-            and discount is None
-            and continues is None
-            and final_obs is None
-            and self._boundaries.all_go_on(self._states, lead, terminated, truncated, info)
-        ):
-            self._log.append_plain(self._parts.plain_columns(obs, action, extras, reward, lead))
-            return
-        results = (reward, terminated, truncated, discount, continues)
-        self._write(envs, lead, sent_to, action, extras, obs, results, info, final_obs)
+        try:
+            if env_ids is not None or action_ids is not None or (type(info) is dict and "env_id" in info):
+                envs, lead, sent_to = self._route(info, env_ids, action_ids)
+            elif (
+                self._parts is not None
+                and discount is None
+                and continues is None
+                and final_obs is None
+                and not self._misses.open
+                and self._boundaries.all_go_on(self._states, lead, terminated, truncated, info)
+            ):
+                self._log.append_plain(self._parts.plain_columns(obs, action, extras, reward, lead))
+                return
+            results = (reward, terminated, truncated, discount, continues)
+            self._write(envs, lead, sent_to, action, extras, obs, results, info, final_obs)
+        except BaseException as error:
+            self._misses.note(self._envs_of(env_ids, envs), error, (obs, action, reward))
+            raise
 
     def steps(
         self,
@@ -183,16 +197,27 @@ class EnvWriter:
 
         With `env_ids`, the second axis has just those envs.
         """
-        reward = arrays.to_numpy(reward, "reward")
         envs = self._all
         lead = self._lead
-        if env_ids is not None:
-            envs, lead, _ = self._route(info, env_ids, None)
-        if reward.ndim <= len(lead):
-            raise SignatureError(f"reward has shape {reward.shape}, but steps() needs a time axis before {lead}")
-        if len(reward):
-            results = (reward, terminated, truncated, discount, continues)
-            self._write(envs, (len(reward), *lead), None, action, extras, obs, results, info, final_obs)
+        try:
+            reward = arrays.to_numpy(reward, "reward")
+            if env_ids is not None:
+                envs, lead, _ = self._route(info, env_ids, None)
+            if reward.ndim <= len(lead):
+                raise SignatureError(f"reward has shape {reward.shape}, but steps() needs a time axis before {lead}")
+            if len(reward):
+                results = (reward, terminated, truncated, discount, continues)
+                self._write(envs, (len(reward), *lead), None, action, extras, obs, results, info, final_obs)
+        except BaseException as error:
+            self._misses.note(self._envs_of(env_ids, envs), error, (obs, action, reward))
+            raise
+
+    def _envs_of(self, env_ids: Any, otherwise: np.ndarray) -> np.ndarray:
+        """The envs of a call that may have raised before it read its ids."""
+        try:
+            return self._ids("env_ids", env_ids)
+        except InvalidInputError:
+            return otherwise
 
     def _ids(self, name: str, value: Any) -> np.ndarray:
         ids = arrays.to_numpy(value, name)
@@ -236,6 +261,7 @@ class EnvWriter:
         parts = self._parts or self._plan(obs, reward, discount, lead, action, extras, action_lead)
         observed = parts.obs.columns(obs, lead)
         acted = parts.acted(action, extras, action_lead)
+        given = (obs, action, reward)
         reward = parts.rewards(reward, lead)
         terminated = scalars("terminated", terminated, lead, FLAG)
         truncated = scalars("truncated", truncated, lead, FLAG)
@@ -251,12 +277,17 @@ class EnvWriter:
         last = observed
         if len(restarted):
             last = self._with_final_obs(parts.obs, observed, lead, restarted, final_obs, info)
+        if self._misses.open:
+            self._sender.check(self._sender.timeout)  # a failure that lasts says more than its consequence
+            self._misses.check(envs, given)
         sent = self._sent
         if sent_to is not None:
             acted, sent = (sent or SentActions.none(len(self._all), acted)).pair(sent_to, acted, envs, is_first)
         columns = [*last, *acted, reward, terminated, truncated, discount]
         entries = _entries(envs, is_first, columns, restarted, observed)
         self._log.append(self._early + entries, self._commit, parts, states, sent)
+        if self._misses.open:
+            self._misses.forget_repeated(envs)
 
     def _check_discount(self, parts: StepParts, discount: Any, lead: tuple[int, ...]) -> np.ndarray:
         if self._has_windows and not parts.has_discount:
