@@ -13,9 +13,10 @@ class Held:
     """Runs `call` on a thread, until any thread comes to `owner.name` with arguments that `when` accepts.
 
     By default that is where a checkpoint has taken its moment and has yet to write. As a context, it finishes on exit.
+    With `may_pass`, the call may end without coming there.
     """
 
-    def __init__(self, call, owner=Ledger, name="save", when=lambda *_: True):
+    def __init__(self, call, owner=Ledger, name="save", when=lambda *_: True, may_pass=False):
         has_arrived = threading.Event()
         self._may_go_on = threading.Event()
         original = getattr(owner, name)
@@ -31,7 +32,8 @@ class Held:
             self._result = self._pool.submit(call)
             self._result.add_done_callback(lambda _: has_arrived.set())
             assert has_arrived.wait(WAIT)
-        assert not self._result.done(), f"the call gave {self._result.result()!r:.200} without coming to {name}"
+        if self._result.done() and not may_pass:
+            raise AssertionError(f"the call gave {self._result.result()!r:.200} without coming to {name}")
 
     def finish(self):
         """Returns what `call` does."""

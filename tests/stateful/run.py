@@ -47,7 +47,7 @@ LONGEST_PAYLOAD = {"items": 120_000, "jobs": 3000}
 QUEUE_SIZE = 200
 LARGE_BYTES = 2**15  # calls count as large from here on, which makes large ones cheap
 LARGE_ROWS = 257
-# Where a save is held: before it has read any blob, before it writes any, between two blocks, and once it has them all.
+# Where a save is held: before it has read any blob, before it writes any, within its segment, and once it has them all.
 SAVE_POINTS = [(kernels, "mark_blobs"), (Ledger, "save"), (kernels, "next_block"), (files, "checkpoint_parts")]
 
 OPERATIONS = {}  # with how often each is chosen
@@ -156,6 +156,8 @@ class Run:
                 self._other_client = stack.enter_context(rc.connect(server.address, transport=self._transport))
                 self._engine = server._checkpointer.engine
             self._engine.large_bytes = min(self._engine.large_bytes, LARGE_BYTES)
+            for table in self._engine.tables.values():
+                table.slots.sparse_from = 16  # so that even these small tables condense their slots
             self._envs = []
             self._loaders = []  # each with its table and view
             self._trajectories = self.client.trajectory_writer(keep=3, flush_interval=math.inf)
@@ -458,7 +460,9 @@ class Run:
         """Begin a checkpoint, and stop it at some point, or let it go on."""
         if self._save is None:
             expected = self._contents(self.client)
-            self._save = Held(self._other_client.checkpoint, *self._pick(SAVE_POINTS)), expected
+            owner, name = self._pick(SAVE_POINTS)
+            may_pass = name == "next_block"  # there may be no new blob to write
+            self._save = Held(self._other_client.checkpoint, owner, name, may_pass=may_pass), expected
         elif self.rng.random() < 0.6:
             self._finish_save()
 
