@@ -54,10 +54,10 @@ def mark_blobs(
 @kernel
 def revise_homes(
     blobs: ReadOnly[Blob],
-    generations: ReadOnly[Int32],
+    births: ReadOnly[int],
+    saved_at: int,
     marks: ReadOnly[bool],
     homes: Bytes,
-    saved_generations: Array[Int32],
     bytes_used: Array[int],
 ) -> None:
     """Take the home from ids that are unused or name another blob by now, and add up each segment's bytes in use."""
@@ -65,9 +65,8 @@ def revise_homes(
         if not marks[blob_id]:
             homes[blob_id] = 0
             continue
-        if saved_generations[blob_id] != generations[blob_id]:
+        if births[blob_id] > saved_at:
             homes[blob_id] = 0
-            saved_generations[blob_id] = generations[blob_id]
         bytes_used[homes[blob_id]] += blobs[blob_id].length + _ENTRY_BYTES
 
 

@@ -29,12 +29,12 @@ class Segment(NamedTuple):
 
 
 class Ledger:
-    """Which segment holds each of a store's blobs. A blob is known by its id and its generation."""
+    """Which segment holds each of a store's blobs. One that was born since the last save is in none."""
 
     def __init__(self) -> None:
         self.segments: list[Segment] = []
         self.homes = np.zeros(0, np.uint8)
-        self._generations = np.zeros(0, np.int32)
+        self._clock = 0  # the store's, at the last save
         self._stamps: dict[str, tuple[int, int] | None] = {}
 
     def save(self, snapshot: Snapshot, path: Path, proceed: Callable[[], None]) -> None:
@@ -44,9 +44,9 @@ class Ledger:
         """
         marks = snapshot.marks
         self.homes = _resized(self.homes, len(marks))
-        self._generations = _resized(self._generations, len(marks))
         used = np.zeros(256, np.int64)  # bytes, by home
-        kernels.revise_homes(snapshot.blobs, snapshot.generations, marks, self.homes, self._generations, used)
+        kernels.revise_homes(snapshot.blobs, snapshot.births, self._clock, marks, self.homes, used)
+        self._clock = snapshot.clock
         self.segments = self._worth_keeping(path.parent, used)
         self._stamps = {segment.file: self._stamps[segment.file] for segment in self.segments}
         kept = [segment.home for segment in self.segments]
@@ -86,7 +86,6 @@ class Ledger:
                 _load_segment(reader, segment, homes, store)
         if store.state.live != np.count_nonzero(homes):
             raise Damaged("its segments lack some of its data")
-        self._generations = np.zeros(len(homes), np.int32)
         store.state.counts_reuse = True
 
 

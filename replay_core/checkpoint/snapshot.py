@@ -29,7 +29,8 @@ class Snapshot:
     manifest: dict[str, Any]
     body: list[np.ndarray]  # the bytes of each table's slots and streams
     blobs: np.ndarray  # the store's, of which the marked ones stay as they are
-    generations: np.ndarray  # by blob id
+    births: np.ndarray  # by blob id
+    clock: int  # the store's, by which those are told
     marks: np.ndarray  # by blob id: whether an item uses it
     has_new_codecs: bool  # some that format 2 lacks
 
@@ -43,7 +44,8 @@ class _Moment:
     states: list[dict[str, Any]]
     signatures: list[Signature | None]
     blobs: np.ndarray
-    generations: np.ndarray
+    births: np.ndarray
+    clock: int
     blob_ids: int
     next_key: int
     layouts: dict[int, Layout]
@@ -59,15 +61,15 @@ def snapshot_of(engine: Engine) -> Iterator[Snapshot]:
     buffers = [_copy_slots(table, np.empty(0, SavedSlot.dtype)) for table in tables]  # to fault the pages in
 
     def freeze() -> _Moment:
-        store.pin(reader)
-        store.state.counts_reuse = True
+        store.pin_for_save(reader)
         return _Moment(
             slots=[_copy_slots(table, buffer)[: table.state.high - 1] for table, buffer in zip(tables, buffers)],
             steps=[_copy_steps(table) for table in tables],
             states=[_state_of(table) for table in tables],
             signatures=[table.signature for table in tables],
             blobs=store.blobs,
-            generations=store.generations,
+            births=store.births,
+            clock=store.state.clock,
             blob_ids=store.state.high,
             next_key=engine.next_key,
             layouts=dict(sorted(engine.layouts.all.items())),
@@ -89,7 +91,9 @@ def snapshot_of(engine: Engine) -> Iterator[Snapshot]:
                 steps.mark_blobs(moment.blobs, marks)
                 body += steps.body()
         has_new_codecs = any(layout.has_new_codecs for layout in layouts)
-        yield Snapshot(_manifest(tables, moment), body, moment.blobs, moment.generations, marks, has_new_codecs)
+        yield Snapshot(
+            _manifest(tables, moment), body, moment.blobs, moment.births, moment.clock, marks, has_new_codecs
+        )
     finally:
         store.unpin(reader)
         engine.tidier.run()

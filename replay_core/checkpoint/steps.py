@@ -27,7 +27,6 @@ class StepsCopy:
 
     def __init__(self, table: LiveTable, steps: StepStore) -> None:
         state = steps.state
-        state.frozen_at = table.state.version
         self.node_layout = steps.nodes.layout
         self.stages = np.empty(table.state.high - 1, np.int8)
         self.streams = np.zeros(state.stream_high, SavedStream.dtype)
