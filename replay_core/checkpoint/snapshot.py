@@ -148,6 +148,7 @@ def _state_of(table: LiveTable) -> dict[str, Any]:
         **{name: getattr(state, name) for name in ("free_slot", "random", "num_expired", *COUNTERS)},
         "size": table.size + state.waiting + state.retired,
         "slots": state.high - 1,
+        "holds_items": table.holds_items,
         "limiter_inserts": counts.inserts,
         "limiter_samples": counts.samples - state.leased,
     }

@@ -32,6 +32,7 @@ class SavedTable:
             name: check_int(name, entry[name], 0, 2**62) for name in (*COUNTERS, "limiter_inserts", "limiter_samples")
         }
         self._num_expired = check_int("num_expired", entry.get("num_expired", 0), 0, 2**62)
+        self._holds_items = entry.get("holds_items") is True
         self._random = check_int("random", entry["random"], -(2**63), 2**63 - 1)
         self._high = check_int("slots", entry["slots"], 0, MAX_TABLE_ITEMS + 1) + 1
         self._free_slot = check_int("free_slot", entry["free_slot"], 0, self._high - 1)
@@ -109,6 +110,7 @@ class SavedTable:
 
     def _attach_items(self, table: LiveTable) -> None:
         state = table.state
+        table.holds_items = self._holds_items
         table.slots.adopt(self._items, self._order)
         for index in self._layout_ids:
             table.accept_layout(index, self._layouts.all[index])

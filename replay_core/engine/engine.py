@@ -49,7 +49,7 @@ from replay_core.storage.service_store import ServiceStore
 from replay_core.sync import Mutex, Notifier, ensure
 
 # From so many bytes on, data is copied without the lock. That costs some microseconds, and a server has more callers.
-LARGE_IF_SERVED = 2**18
+_LARGE_IF_SERVED = 2**18
 _LARGE_IF_EMBEDDED = 2**22
 _LEAST_LARGE_WRITE = 2**16
 _LEAST_ROW_BYTES = _LARGE_IF_EMBEDDED // MOST_ROWS_AT_ONCE  # choosing a row takes as long as copying these
@@ -87,6 +87,11 @@ class Engine:
         self.tidier = Tidier(self.lock, self.store)
         self.scratch = np.empty(256, np.int32)  # for the kernel that updates priorities
         self._changed = Notifier()
+
+    def prepare_to_serve(self) -> None:
+        """A server has more callers, and they outlive it. So even with a seed, its keys differ from its last run's."""
+        self.large_bytes = min(self.large_bytes, _LARGE_IF_SERVED)
+        self.next_key = max(self.next_key, key_by_clock())
 
     def table(self, name: str) -> LiveTable:
         """With the lock held. Leases expire here, when the table is next looked at, so they need no thread."""

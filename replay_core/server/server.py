@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable
 
 import replay_core.checkpoint.steps  # noqa: F401 - its kernels compile now, and not at a client's first step
 from replay_core.checkpoint.checkpointer import Checkpointer
-from replay_core.engine.engine import LARGE_IF_SERVED
 from replay_core.errors import ClosedError, InvalidInputError, log
 from replay_core.limits import check_int, check_timeout
 from replay_core.protocol.credentials import PathLike, is_loopback
@@ -78,7 +77,7 @@ class Server:
 
             metrics_port = check_int("metrics_port", metrics_port, 0, 65535)
         checkpointer = Checkpointer(tables, checkpoint_dir, checkpoint_interval, keep_checkpoints, restore, disk_dir)
-        checkpointer.engine.large_bytes = min(checkpointer.engine.large_bytes, LARGE_IF_SERVED)
+        checkpointer.engine.prepare_to_serve()
         service = Service(checkpointer.engine, tokens, checkpointer.save, checkpointer.restored)
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as listeners:
             undo.callback(checkpointer.close)

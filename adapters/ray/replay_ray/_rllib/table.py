@@ -102,6 +102,8 @@ class ModuleTable:
     def item_kind(self, stacks: frames.Stacks, span: int | None = None) -> rc.Steps | rc.Transitions:
         if self.holds_steps():
             view = rc.Transitions(self._spans[0], self._gamma)  # for programs that take it for a table of those
+            if self.info().steps is not None:  # the table has its view, and each sample names its own
+                return rc.Steps(horizon=self._spans[-1], **stacks.options)
             return rc.Steps(horizon=self._spans[-1], default_view=view, **stacks.options)
         return rc.Transitions(span or self._spans[0], self._gamma, **stacks.options)
 
