@@ -74,13 +74,15 @@ def _random_unit(steps: StepsState) -> float:
 
 
 @inlined
-def _choose_goal(steps: StepsState, view: ViewState, head: Bytes) -> None:
+def _choose_goal(steps: StepsState, view: ViewState, stream: Stream, head: Bytes) -> None:
     cut = view.cut
     cut.goal = cut.high
     if not view.goal_is_final:
         cut.goal = cut.first + 1 + int(_random_unit(steps) * (cut.high - cut.first))
     fill_zeros(head.part(0, view.cutter.header_start))
     head[0] = int(_random_unit(steps) < view.share)
+    if view.goal_is_final and stream.is_running and cut.high == stream.count - 1:  # it has no final goal yet
+        head[0] = 0
 
 
 @inlined
@@ -121,7 +123,7 @@ def cut_found(steps: StepsState, view: ViewState, found: Matrix[Array[Int32]], c
         head = scratch.part(row * view.head_bytes, view.head_bytes)
         _frame(view, stream, index_of(stream, found[HEAD][row]))
         if view.has_goal:
-            _choose_goal(steps, view, head)
+            _choose_goal(steps, view, stream, head)
         cut_item(view.cutter, store.blobs, positions_of(stream).cast(np.int32), view.cut, head)
         blob = store.blobs[store.high + row]
         blob.address = head.address
