@@ -389,7 +389,8 @@ class Run:
             view = self._view_for(table)
             batch = self.client.sample(table, self._rows_for(table), view=view, timeout=0)
             if values := self._new_state(table, view, batch.data, self._check(table, view, batch)):
-                assert self.client.update(table, batch.info.key, values, view=view) == len(batch.info.key)
+                keys = batch.info.key
+                assert self.client.update(table, keys, values, view=view, mask=batch.data.get("mask")) == len(keys)
 
     @operation(3)
     def set_priorities(self):
