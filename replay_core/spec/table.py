@@ -20,7 +20,7 @@ class Table:
         max_times_sampled: An item is removed once it has been drawn this often.
         max_bytes: Beyond this many stored bytes, counting shared rows once, the remover evicts.
         signature: A nest of `Field`s for one item. By default the first insert sets it.
-        seed: Makes the draws, and the keys, repeat from run to run.
+        seed: Makes the draws repeat from run to run. The keys repeat too, unless the table is served.
         flexible: Take items of any structure and shape instead of keeping one signature.
         metadata: Free text that `Client.info` hands back.
     """
