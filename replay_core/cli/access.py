@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -11,8 +10,7 @@ import replay_core as rc
 from replay_core.cli.config import read_text
 
 AddCommand = Callable[[str, str, str], argparse.ArgumentParser]  # name, summary, examples
-TOKEN_VARIABLE = "REPLAY_CORE_TOKEN"
-TOKEN_HELP = f"a file that holds the token (default: the variable {TOKEN_VARIABLE})"
+TOKEN_HELP = "a file that holds the token (default: the variable REPLAY_CORE_TOKEN)"
 
 
 def number(text: str) -> int | float:
@@ -31,10 +29,11 @@ def seconds(text: str) -> float:
 
 def read_token(file: Path | None) -> str | None:
     """Never from an argument, which every user of the machine could read in the list of processes."""
-    token = os.environ.get(TOKEN_VARIABLE) if file is None else read_text(file)
-    if token is not None and not token.strip():
-        raise rc.InvalidInputError(f"the token in {file or TOKEN_VARIABLE} is empty")
-    return token and token.strip()
+    if file is None:
+        return None
+    if not (token := read_text(file).strip()):
+        raise rc.InvalidInputError(f"the token in {file} is empty")
+    return token
 
 
 def add_service(parser: argparse.ArgumentParser, *, checkpoints: bool) -> None:

@@ -32,7 +32,7 @@ class Server:
     Args:
         port: 0 picks a free one; `address` tells which.
         host: Where to listen. Beyond loopback this needs a `token`, or `allow_unauthenticated=True`.
-        token: Every call must bring it.
+        token: Every client must prove that it has it. By default that in the variable REPLAY_CORE_TOKEN, if any.
         tls_cert, tls_key: PEM files. With them the server speaks only TLS.
         same_host: Offer clients on this host a Unix socket, which is faster than gRPC. False serves gRPC alone.
         tcp: Offer other clients a direct TCP connection, which is too. It has the same `host`, access and TLS.
@@ -65,12 +65,12 @@ class Server:
         disk_dir: PathLike | None = None,
         metrics_port: int | None = None,
     ) -> None:
-        host = _check_host(host, guarded=token is not None or allow_unauthenticated is True)
+        tokens = TokenChecker(token)
+        host = _check_host(host, guarded=tokens.has_token or allow_unauthenticated is True)
         port = check_int("port", port, 0, 65535)
         tcp_port = check_int("tcp_port", tcp_port, 0, 65535)
         if tcp_port and not (tcp and same_host):
             raise InvalidInputError("tcp_port= is for direct TCP, which tcp=False or same_host=False turns off")
-        tokens = TokenChecker(token)
         identity = None if tls_cert is None and tls_key is None else Identity(tls_cert, tls_key)
         if metrics_port is not None:
             from replay_core.server.metrics import MetricsListener
@@ -110,8 +110,8 @@ class Server:
         self._pid = os.getpid()
         atexit.register(self.stop)
         log.info("serving the tables %s at %s", list(checkpointer.engine.tables), self.address)
-        if token is not None and identity is None and not is_loopback(host):
-            log.warning("without tls_cert and tls_key, the token and the data cross the network unencrypted")
+        if tokens.has_token and identity is None and not is_loopback(host):
+            log.warning("without tls_cert and tls_key, the data crosses the network unencrypted")
 
     def checkpoint(self, path: PathLike | None = None, *, timeout: float | None = None) -> str:
         """Save all tables while serving goes on, and return the checkpoint's path.
@@ -201,6 +201,7 @@ def _check_host(host: str, guarded: bool) -> str:
     host = host.strip("[]")
     if not guarded and not is_loopback(host):
         raise InvalidInputError(
-            f"host={host!r} would open the tables to other machines: give a token, or allow_unauthenticated=True"
+            f"host={host!r} would open the tables to other machines: give a token or set REPLAY_CORE_TOKEN, or pass "
+            "allow_unauthenticated=True"
         )
     return host
