@@ -1,4 +1,4 @@
-"""Several servers as one service. A key's top bits are its shard's position in the list of addresses."""
+"""Several servers as one service."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,11 +11,14 @@ from replay_core.client.remote import calls
 from replay_core.client.remote.backend import Remote
 from replay_core.client.remote.calls import Call
 from replay_core.client.sharded import variables
+from replay_core.client.sharded.backlog import drain
 from replay_core.client.sharded.draws import make_global, shares_of
 from replay_core.client.sharded.inserter import ShardedInserter
-from replay_core.client.sharded.pool import ShardPool, by_shard, tag, untag
+from replay_core.client.sharded.keys import by_shard, tag, untag
+from replay_core.client.sharded.pool import ShardPool
 from replay_core.client.sharded.sampler import Sampler
 from replay_core.client.sharded.tables import Catalog, combine, merge
+from replay_core.client.sharded.updates import Updater
 from replay_core.errors import UnavailableError
 from replay_core.protocol.calls import (
     Blocked,
@@ -40,7 +43,8 @@ class Sharded(Backend):
         self._pool = ShardPool(shards, tolerant)
         self._shards = shards
         self._catalog = Catalog(self._pool)
-        self._sampler = Sampler(self._pool, self._catalog)
+        self._updater = Updater(self._pool)
+        self._sampler = Sampler(self._pool, self._catalog, self._updater)
         self.connect_timeout = shards[0].connect_timeout
         self.read_ahead_bytes = min(shard.read_ahead_bytes for shard in shards)
 
@@ -53,15 +57,9 @@ class Sharded(Backend):
         return self._sampler.draw(requests, updates, deadline, handover)
 
     def update(self, updates: Sequence[Update], deadline: Deadline) -> int:
-        """Keys of a shard that is down count as dead, unless all shards are."""
         for update in updates:
             self._catalog.table(update.table, deadline)
-        routed = self._pool.route(updates)
-        while True:
-            self._pool.up(deadline)
-            results = self._pool.each({shard: calls.update(own) for shard, own in routed.items()}, deadline)
-            if results or len(self._pool.down) < len(self._shards):
-                return sum(results.values())
+        return self._updater.update(updates, deadline)
 
     def fetch(self, table: str, keys: np.ndarray, deadline: Deadline, view: str = "") -> SampleResult:
         return self._fetch(table, keys, deadline, view, ask_all=True)
@@ -76,18 +74,19 @@ class Sharded(Backend):
         rows = by_shard(keys, len(self._shards))
 
         def call(shard: int) -> Call:
-            return calls.fetch(table, untag(keys[rows[shard]]), view) if shard in rows else calls.status([table])
+            if shard not in rows:
+                return calls.status([table])
+            return calls.fetch(table, self._own_keys(shard, keys[rows[shard]]), view)
 
         if ask_all:
             results = self._pool.ask_all(call, deadline)
         else:
-            results = self._pool.each({shard: call(shard) for shard in rows}, deadline)
+            results = self._pool.each(rows, call, deadline)
         for shard in rows.keys() - results.keys():
-            address = self._shards[shard].endpoint.address
-            raise UnavailableError(f"{deadline.what} needs shard {shard} at {address}, which is down")
+            raise UnavailableError(f"{deadline.what} needs {self._pool.backlogs[shard].name}, which is down")
         parts = {shard: results[shard] for shard in rows if results[shard].info.shape[1]}
         if ask_all:
-            results.update(self._pool.each({s: calls.status([table]) for s in rows if s not in parts}, deadline))
+            results.update(self._pool.each(rows.keys() - parts.keys(), lambda _: calls.status([table]), deadline))
         statuses = {shard: result[0] for shard, result in results.items() if isinstance(result, list)}
         for shard, part in parts.items():
             statuses[shard] = TableStatus(int(part.info[SIZE, 0]), part.mass, 0.0, 0, 0)
@@ -104,6 +103,9 @@ class Sharded(Backend):
             blocks += [block.moved(at) for block in part.data]
         return SampleResult(info, blocks, None if len(places) == len(keys) else places)
 
+    def _own_keys(self, shard: int, keys: np.ndarray) -> np.ndarray:
+        return self._pool.backlogs[shard].resolve(untag(keys))
+
     def _fetch_nothing(self, table: str, keys: np.ndarray, deadline: Deadline, view: str) -> SampleResult:
         """An empty batch with the right fields, from a shard that knows them."""
         results = self._pool.ask_all(lambda shard: calls.fetch(table, keys, view), deadline)
@@ -117,25 +119,35 @@ class Sharded(Backend):
     def delete(self, table: str, keys: np.ndarray, deadline: Deadline) -> int:
         self._catalog.table(table, deadline)
         rows = by_shard(keys, len(self._shards))
-        deletes = {shard: calls.delete(table, untag(keys[own])) for shard, own in rows.items()}
-        return sum(self._pool.each(deletes, deadline, needed=True).values())
+
+        def call(shard: int) -> Call:
+            return calls.delete(table, self._own_keys(shard, keys[rows[shard]]))
+
+        backlogs = self._pool.backlogs
+        withdrawn = sum(backlogs[shard].withdraw(table, untag(keys[own]), deadline) for shard, own in rows.items())
+        return withdrawn + sum(self._pool.each(rows, call, deadline, needed=True).values())
 
     def fetch_packed(self, table: str, keys: np.ndarray, deadline: Deadline) -> list[SampleResult]:
         rows = by_shard(keys, len(self._shards))
-        fetches = {shard: calls.fetch_packed(table, untag(keys[own])) for shard, own in rows.items()}
-        results = self._pool.each(fetches, deadline, needed=True)
+
+        def call(shard: int) -> Call:
+            return calls.fetch_packed(table, self._own_keys(shard, keys[rows[shard]]))
+
+        results = self._pool.each(rows, call, deadline, needed=True)
         return [result for shard in sorted(results) for result in results[shard]]
 
     def clear(self, table: str, deadline: Deadline) -> None:
         # If a shard is away, the call fails before any other is cleared.
         self._pool.ask_all(lambda shard: calls.status([table]), deadline, needed=True)
+        for backlog in self._pool.backlogs:
+            backlog.withdraw(table, None, deadline)
         self._pool.ask_all(lambda shard: calls.clear(table), deadline, needed=True)
 
     def status(self, tables: Sequence[str], updates: Sequence[Update], deadline: Deadline) -> list[TableStatus]:
-        return list(map(combine, self._pool.status(tables, updates, deadline)))
+        return list(map(combine, self._updater.status(tables, updates, deadline)))
 
     def wait(self, table: str, sampling: bool, rows: int, seconds: float, deadline: Deadline) -> TableStatus:
-        (statuses,) = self._pool.status([table], (), deadline)
+        statuses = self._pool.status(table, deadline)
         whole = combine(statuses)
         if whole.drawable >= rows if sampling else whole.room:
             return whole
@@ -164,6 +176,9 @@ class Sharded(Backend):
         self.check_can_save(path)
         paths = self._pool.ask_all(lambda shard: calls.checkpoint(deadline), deadline, needed=True)
         return list(paths.values())
+
+    def deliver_kept(self, deadline: Deadline) -> None:
+        drain(self._pool.backlogs, deadline)
 
     def close(self) -> None:
         self._pool.close()

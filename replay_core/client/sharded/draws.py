@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from replay_core.client.sharded.pool import tag, untag
+from replay_core.client.sharded.keys import tag, untag
 from replay_core.limits import SHARD_SHIFT
 from replay_core.protocol.calls import Candidates, SampleRequest, SampleResult, TableStatus
 from replay_core.protocol.sample_info import KEY, PROBABILITY, SIZE

@@ -5,23 +5,41 @@ import contextlib
 import functools
 import itertools
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from replay_core.client.backend import Backend, PendingItems, Rider
 from replay_core.client.pending import PendingBlobs
 from replay_core.client.remote import calls
-from replay_core.client.sharded.pool import ShardPool, tag
+from replay_core.client.remote.calls import Call
+from replay_core.client.sharded.backlog import OwedCall, OwedItems
+from replay_core.client.sharded.keys import by_shard, tag
+from replay_core.client.sharded.pool import ShardPool
+from replay_core.client.sharded.streams import StreamPlaces, choose_shards
 from replay_core.client.sharded.tables import Catalog, ShardedTable
 from replay_core.errors import RowsLostError
+from replay_core.jit import Array, Int32, ReadOnly, kernel
 from replay_core.protocol.calls import Admission, TableStatus, Write, Written
 from replay_core.spec.limiters import UNLIMITED
+from replay_core.storage.blobs import Blob, data_of
+from replay_core.storage.cutting import StepStamp
 from replay_core.storage.packed import ItemView
 from replay_core.waiting import Deadline
 
 _ITEMS_A_TURN = 256  # a writer with fewer envs than there are shards moves on after at most so many
 _writers = itertools.count()
+
+
+class _Put(NamedTuple):
+    """The arguments of one `put`."""
+
+    table: str
+    pending: PendingItems
+    priorities: np.ndarray
+    keys: np.ndarray
+    are_steps: bool = False
+    late_admission: Admission = Admission.CONTINUE  # of a message that has had to wait in a backlog
 
 
 class ShardedInserter:
@@ -40,6 +58,7 @@ class ShardedInserter:
         self._inserters = [shard.inserter(store) for shard in pool.shards]
         self._first = os.getpid() + next(_writers) if self._is_writer else 0  # writers don't all start at one shard
         self._streams = 0
+        self._places = collections.defaultdict[str, StreamPlaces](lambda: StreamPlaces(len(pool.shards)))
         self._awaited_shard: int | None = None  # by steps, which no other shard may take
         self._items: collections.Counter[str] = collections.Counter()
 
@@ -54,18 +73,30 @@ class ShardedInserter:
         streams: np.ndarray | None = None,
     ) -> None:
         known = self._catalog.table(table, deadline)
-        left = np.arange(len(keys))
-        are_steps = isinstance(pending, PendingBlobs) and any(layout.stream for layout in pending.view.layouts)
-        if are_steps and streams is not None:
-            homes = streams.astype(np.int64) + self._first
-        else:
-            if admission == Admission.BULK:
-                streams = None
-            homes = self._homes(known, len(keys), streams)
-        fill_first = streams is None
+        put = _Put(table, pending, priorities, keys)
         self._awaited_shard = None
+        if streams is None or not isinstance(pending, PendingBlobs) or not pending.view.layouts[0].stream:
+            streams = None if admission == Admission.BULK else streams
+            self._place(put, self._homes(known, len(keys), streams), streams is None, admission, deadline)
+            return
+        # A stream's later steps must not overtake those in a backlog, so no limiter may hold these.
+        late = Admission.CONTINUE if known.info.limiter.admits_whole_calls else Admission.BULK
+        put = put._replace(are_steps=True, late_admission=late)
+        try:
+            self._place(put, streams.astype(np.int64) + self._first, False, admission, deadline)
+        finally:
+            names, reached = _stamps_of(pending.view)
+            for shard, rows in by_shard(np.where(keys, keys, -1), len(self._inserters)).items():
+                self._places[table].note_steps(shard, names[rows], reached[rows])
+        self._send_ends(table, deadline)
+
+    def _place(self, put: _Put, homes: np.ndarray, fill_first: bool, admission: Admission, deadline: Deadline) -> None:
+        """Put every item in. With `fill_first`, the first round prefers shards that need not evict."""
+        table = put.table
+        known = self._catalog.table(table, deadline)
+        left = np.arange(len(put.keys))
         while len(left):
-            (statuses,) = self._pool.status([table], (), deadline)
+            statuses = self._pool.status(table, deadline)
             if not (rooms := _rooms(known, statuses, admission)):
                 reason = self._backend.wait(table, False, len(left), 0.0, deadline).reason
                 self._backend.await_turn(table, False, len(left), reason, deadline)
@@ -73,56 +104,66 @@ class ShardedInserter:
             if fill_first:
                 rooms = _unused(known, statuses, rooms) or rooms
                 fill_first = False
-            values = priorities if len(priorities) else np.full(len(keys), _largest(statuses))
-            now = left if are_steps else left[: sum(rooms.values())]
-            shards = _rehouse(homes[now], list(statuses), len(self._inserters))
-            plan = _at_home(now, shards, rooms) if are_steps else _fit(now, shards, rooms)
+            priorities = put.priorities if len(put.priorities) else np.full(len(put.keys), _largest(statuses))
+            now = left if put.are_steps else left[: sum(rooms.values())]
+            shards = choose_shards(homes[now], list(statuses), len(self._inserters))
+            plan = _at_home(now, shards, rooms) if put.are_steps else _fit(now, shards, rooms)
             if not plan:
                 self._await_shard(int(shards[0]), table, len(left), deadline)
             with contextlib.suppress(RowsLostError):  # a connection is a new one, so its shard's rows are sent anew
-                self._send(table, pending, values, keys, plan, admission, deadline)
-            if len(left := np.flatnonzero(keys == 0)) < len(keys):
+                self._send(put._replace(priorities=priorities), plan, admission, deadline)
+            if len(left := np.flatnonzero(put.keys == 0)) < len(put.keys):
                 admission = max(admission, Admission.CONTINUE)
 
-    def _send(
-        self,
-        table: str,
-        pending: PendingItems,
-        priorities: np.ndarray,
-        keys: np.ndarray,
-        plan: dict[int, np.ndarray],
-        admission: Admission,
-        deadline: Deadline,
-    ) -> None:
+    def _send(self, put: _Put, plan: dict[int, np.ndarray], admission: Admission, deadline: Deadline) -> None:
         """Each shard gets its rows of the `plan`, a message a round, until it takes only a part of one."""
-
-        def note_keys(shard: int, rows: np.ndarray, written: Written) -> bool:
-            first, inserted = written
-            keys[rows[:inserted]] = tag(np.arange(first, first + inserted), shard)
-            return inserted == len(rows)
-
+        pending = put.pending
         rests = {s: (rows, pending.select(rows if self._is_writer else _as_slice(rows))) for s, rows in plan.items()}
         while rests:
-            offers = {}
+            parts = {}
             later = {}
             for shard, (rows, rest) in rests.items():
                 count = min(rest.chunk(), len(rows))
-                part = rest.select(slice(count))
-                offers[shard] = self._inserters[shard].offer_call(table, part, priorities[rows[:count]], admission)
-                offers[shard].then = functools.partial(note_keys, shard, rows[:count])
+                parts[shard] = rows[:count], rest.select(slice(count))
                 if count < len(rows):
                     later[shard] = rows[count:], rest.select(slice(count, None))
-            took_all = self._pool.each(offers, deadline)
+            took_all = self._offer(put, parts, admission, deadline)
             rests = {shard: rest for shard, rest in later.items() if took_all.get(shard)}
             admission = max(admission, Admission.CONTINUE)
+
+    def _offer(
+        self, put: _Put, parts: dict[int, tuple[np.ndarray, PendingItems]], admission: Admission, deadline: Deadline
+    ) -> dict[int, bool]:
+        """Send each shard one message. Returns whether it took all, for those that answer."""
+
+        def note_keys(shard: int, rows: np.ndarray, written: Written) -> bool:
+            first, inserted = written
+            put.keys[rows[:inserted]] = tag(np.arange(first, first + inserted), shard)
+            return inserted == len(rows)
+
+        def make_call(shard: int) -> Call:
+            rows, items = parts[shard]
+            call = self._inserters[shard].offer_call(put.table, items, put.priorities[rows], admission)
+            call.then = functools.partial(note_keys, shard, rows)
+            return call
+
+        def owe(shard: int, lost: Call | None) -> None:
+            if lost is not None:  # the shard may have the items, so no other may take them
+                rows, items = parts[shard]
+                late = max(admission, put.late_admission)
+                owed = OwedItems(put.table, items, put.priorities[rows], late, lost, self._pool.backlogs[shard])
+                self._pool.owe(shard, owed)
+                put.keys[rows] = tag(owed.keys, shard)
+
+        return self._pool.each(parts, make_call, deadline, on_missed=owe)
 
     def _await_shard(self, shard: int, table: str, count: int, deadline: Deadline) -> None:
         """Block until the shard admits an insert, or for one slice of the deadline."""
         self._awaited_shard = shard
         wait = functools.partial(calls.wait, table, False, count)
-        for status in self._pool.each({shard: wait(0.0, deadline)}, deadline).values():
-            seconds = deadline.next_slice(f"shard {shard}: {status.reason}")
-            self._pool.each({shard: wait(seconds, deadline)}, deadline)
+        if statuses := self._pool.each([shard], lambda _: wait(0.0, deadline), deadline):
+            seconds = deadline.next_slice(f"shard {shard}: {statuses[shard].reason}")
+            self._pool.each([shard], lambda _: wait(seconds, deadline), deadline)
 
     def _homes(self, table: ShardedTable, count: int, streams: np.ndarray | None) -> np.ndarray:
         """A number for each item whose remainder by the number of shards is its shard."""
@@ -139,7 +180,7 @@ class ShardedInserter:
         return homes
 
     def has_room(self, table: str, deadline: Deadline) -> bool:
-        (statuses,) = self._pool.status([table], (), deadline)
+        statuses = self._pool.status(table, deadline)
         awaited = self._awaited_shard
         return any(status.room for shard, status in statuses.items() if awaited in (None, shard))
 
@@ -152,17 +193,45 @@ class ShardedInserter:
         return 0
 
     def end_episodes(self, table: str, ends: np.ndarray, deadline: Deadline) -> None:
-        """Each shard picks out its own. One that is down ends an episode when that stream's next step comes."""
-        write = Write(table, None, ends=ends)
-        self._pool.each({shard: each.call_of(write) for shard, each in enumerate(self._inserters)}, deadline)
+        self._places[table].note_ends(ends)
+        self._send_ends(table, deadline)
+
+    def _send_ends(self, table: str, deadline: Deadline) -> None:
+        places = self._places[table]
+        if not (due := places.due_ends()):
+            return
+        writes = {shard: Write(table, None, ends=ends) for shard, ends in due.items()}
+
+        def owe(shard: int, lost: Call | None) -> None:
+            what = f"the ends of {len(due[shard])} episodes in {table!r}"
+            self._pool.owe(shard, OwedCall(what, functools.partial(calls.write, writes[shard]), due[shard].nbytes))
+
+        self._pool.each(due, lambda shard: self._inserters[shard].call_of(writes[shard]), deadline, on_missed=owe)
+        for shard, ends in due.items():
+            places.confirm(shard, ends)
 
     def tidy(self, deadline: Deadline) -> None:
         tidies = {shard: call for shard, each in enumerate(self._inserters) if (call := each.tidy_call()) is not None}
-        self._pool.each(tidies, deadline)
+        self._pool.each(tidies, tidies.__getitem__, deadline)
 
     def close(self) -> None:
         for inserter in self._inserters:
             inserter.close()
+
+
+def _stamps_of(steps: ItemView) -> tuple[np.ndarray, np.ndarray]:
+    """Each step's stream, and the position that it leads to."""
+    names, reached = np.empty((2, len(steps.heads)), np.int64)
+    _read_stamps(steps.blobs, steps.heads, names, reached)
+    return names, reached
+
+
+@kernel
+def _read_stamps(blobs: ReadOnly[Blob], heads: ReadOnly[Int32], names: Array[int], reached: Array[int]) -> None:
+    for index in range(len(heads)):
+        stamp = data_of(blobs[heads[index]]).cast(StepStamp)[0]
+        names[index] = stamp.stream
+        reached[index] = stamp.position + 1
 
 
 def _as_slice(rows: np.ndarray) -> slice | np.ndarray:
@@ -191,14 +260,6 @@ def _unused(table: ShardedTable, statuses: dict[int, TableStatus], rooms: dict[i
         return {}
     free = {shard: min(part.max_size - statuses[shard].size, rooms[shard]) for shard, part in parts.items()}
     return {shard: count for shard, count in free.items() if count > 0}
-
-
-def _rehouse(homes: np.ndarray, up: list[int], total: int) -> np.ndarray:
-    """Each item's shard. Those of a shard that is down are spread over the rest, an env's steps still together."""
-    shards = homes % total
-    if len(up) == total:
-        return shards
-    return np.where(np.isin(shards, up), shards, np.array(up)[homes // total % len(up)])
 
 
 def _at_home(rows: np.ndarray, shards: np.ndarray, rooms: dict[int, int]) -> dict[int, np.ndarray]:

@@ -1,122 +1,26 @@
-"""Calling several servers at once from one thread, and keeping track of which are down."""
+"""A client's shards: which are down, and how a call goes on without those."""
 
+import contextlib
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
 from replay_core.client.remote import calls
-from replay_core.client.remote.backend import Flight, Remote
+from replay_core.client.remote.backend import Remote
 from replay_core.client.remote.calls import Call
+from replay_core.client.sharded.backlog import Backlog, OwedCall, OwedItems
+from replay_core.client.sharded.rounds import SILENT_SECONDS, ForShard, Round
 from replay_core.errors import InvalidInputError, ReplayError, ReplayWarning, UnavailableError, log, warn
-from replay_core.limits import MAX_SHARDS, SHARD_SHIFT
-from replay_core.protocol.calls import TableStatus, Update
+from replay_core.limits import MAX_SHARDS
+from replay_core.protocol.calls import TableStatus
 from replay_core.sync import complete
-from replay_core.threads import NoThreadError, Task, Workers, start_thread
-from replay_core.waiting import SLICE, Deadline
+from replay_core.threads import NoThreadError, Workers, start_thread
+from replay_core.waiting import Deadline
 
-# After these a shard counts as down.
-_UNREACHABLE_SECONDS = 1.0
-_SILENT_SECONDS = 10.0
+# Told of a shard that is down, and of its call if that was sent and may have arrived.
+OnMissed = Callable[[int, Call | None], None]
 _PROBE_SECONDS = 0.25
-
-
-def tag(keys: np.ndarray, shard: int | np.ndarray) -> np.ndarray:
-    return keys | (shard << SHARD_SHIFT)
-
-
-def untag(keys: np.ndarray) -> np.ndarray:
-    return keys & ((1 << SHARD_SHIFT) - 1)
-
-
-def by_shard(keys: np.ndarray, count: int) -> dict[int, np.ndarray]:
-    """The positions of each shard's keys."""
-    order, spans = _sort_by_shard(keys, count)
-    return {shard: order[span] for shard, span in spans.items()}
-
-
-def _sort_by_shard(keys: np.ndarray, count: int) -> tuple[np.ndarray, dict[int, slice]]:
-    """The keys' positions, shard by shard and otherwise in order, and each shard's part of those."""
-    shards = (keys >> SHARD_SHIFT).astype(np.int8)
-    order = shards.argsort(kind="stable")
-    bounds = shards[order].searchsorted(np.arange(count + 1)).tolist()
-    return order, {shard: slice(start, end) for shard, (start, end) in enumerate(pairwise(bounds)) if start < end}
-
-
-class _ForShard(Deadline):
-    """A call's deadline with one shard. If the call can do without that shard, it is brief."""
-
-    __slots__ = ("_optional", "_whole")
-
-    def __init__(self, whole: Deadline, optional: bool, cancelled: Callable[[], object]) -> None:
-        super().__init__(whole.what, None, cancelled)
-        self.started = whole.started
-        self.end = whole.end
-        self._whole = whole
-        self._optional = optional
-
-    def check_server(self, reason: str, since: float, limit: float | None, *, silent: bool = False) -> None:
-        if not self._optional and not self.cancelled():
-            self._whole.check_server(reason, since, limit, silent=silent)
-            return
-        super().check_server(reason, since, limit, silent=silent)
-        if time.monotonic() - since >= (_SILENT_SECONDS if silent else _UNREACHABLE_SECONDS):
-            raise UnavailableError(reason)
-
-
-class _Round:
-    """Calls to several shards. Only one that must first connect gets a thread, so that it holds up no other."""
-
-    def __init__(self, workers: Workers, deadline: Deadline, optional: bool) -> None:
-        self.results: dict[int, Any] = {}
-        self.errors: dict[int, BaseException] = {}
-        self._workers = workers
-        self._deadline = deadline
-        self._optional = optional
-        self._sent: dict[int, Flight] = {}  # those that are this thread's to end
-        self._tasks: dict[int, Task[Any]] = {}
-        self._is_over: list[bool] = []  # filled when the caller leaves, so that no call outlives a Ctrl-C for long
-
-    def run(self, calls: Sequence[tuple[int, Remote, Call]]) -> None:
-        deadline = self._deadline
-        is_over = self._is_over
-
-        def cancelled() -> object:
-            return is_over or deadline.cancelled()
-
-        for shard, remote, call in calls:
-            flight = Flight(remote, call, _ForShard(deadline, self._optional, cancelled))
-            try:
-                if flight.try_send():
-                    self._sent[shard] = flight
-                else:
-                    self._tasks[shard] = self._workers.submit(flight.run)
-            except ReplayError as error:
-                self.errors[shard] = error
-        for shard in list(self._sent):
-            flight = self._sent.pop(shard)
-            try:
-                if flight.try_receive():
-                    self.results[shard] = flight.result
-                else:
-                    self._tasks[shard] = self._workers.submit(flight.run)
-            except (ReplayError, MemoryError) as error:
-                self.errors[shard] = error
-        for shard, task in self._tasks.items():
-            while not task.done.wait(SLICE):  # each call keeps to the caller's deadline by itself
-                pass
-            if task.error is None:
-                self.results[shard] = task.result()
-            else:
-                self.errors[shard] = task.error
-
-    def end(self) -> None:
-        self._is_over.append(True)
-        for flight in self._sent.values():
-            flight.end()
 
 
 class ShardPool:
@@ -125,6 +29,7 @@ class ShardPool:
         if not 0 < len(shards) <= MAX_SHARDS or any(addresses.count(each) > 1 for each in addresses):
             raise InvalidInputError(f"a sharded service needs 1 to {MAX_SHARDS} different addresses, got {addresses}")
         self.shards = shards
+        self.backlogs = [Backlog(shard, remote) for shard, remote in enumerate(shards)]
         self.tolerant = tolerant and len(shards) > 1
         self.down: dict[int, str] = {}  # with the reason
         self.closed = False
@@ -140,77 +45,136 @@ class ShardPool:
         deadline.unreachable_since = None
         return up
 
-    def ask_all(self, call: Callable[[int], Call], deadline: Deadline, *, needed: bool = False) -> dict[int, Any]:
+    def ask_all(self, make: Callable[[int], Call], deadline: Deadline, *, needed: bool = False) -> dict[int, Any]:
         """Results by shard, from at least one."""
         while True:
             shards = range(len(self.shards)) if needed else self.up(deadline)
-            if results := self.each({shard: call(shard) for shard in shards}, deadline, needed=needed):
+            if results := self.each(shards, make, deadline, needed=needed):
                 return results
 
-    def route(self, updates: Sequence[Update]) -> dict[int, list[Update]]:
-        routed: dict[int, list[Update]] = {}
-        for update in updates:
-            order, spans = _sort_by_shard(update.keys, len(self.shards))
-            ordered = update._replace(keys=untag(update.keys)).select(order)
-            for shard, span in spans.items():
-                routed.setdefault(shard, []).append(ordered.select(span))
-        return routed
+    def status(self, table: str, deadline: Deadline) -> dict[int, TableStatus]:
+        """The table's status on every shard that is up."""
+        results = self.ask_all(lambda shard: calls.status([table]), deadline)
+        return {shard: status for shard, (status,) in results.items()}
 
-    def status(
-        self, tables: Sequence[str], updates: Sequence[Update], deadline: Deadline, is_brief: bool = False
-    ) -> list[dict[int, TableStatus]]:
-        """Apply the updates. Then, for each table, the status of every shard that is up."""
-        routed = self.route(updates)
-        results = self.ask_all(lambda shard: calls.status(tables, routed.get(shard, ()), is_brief), deadline)
-        return [{shard: result[index] for shard, result in results.items()} for index in range(len(tables))]
+    def each(
+        self,
+        shards: Iterable[int],
+        make: Callable[[int], Call],
+        deadline: Deadline,
+        *,
+        needed: bool = False,
+        on_missed: OnMissed | None = None,
+    ) -> dict[int, Any]:
+        """Send each shard its call, and then read every reply. Those that are down are left out, unless `needed`.
 
-    def each(self, calls: Mapping[int, Call], deadline: Deadline, *, needed: bool = False) -> dict[int, Any]:
-        """Send every call, and then read every reply. Shards that are down are left out, unless they are `needed`."""
+        A shard gets its backlog before its call is made. A caller whose calls change something gives `on_missed`, to
+        `owe` what did not arrive.
+        """
         optional = self.tolerant and not needed
-        shards = sorted(calls.keys() - self.down.keys() if optional and self.down else calls)
-        turn = _Round(self._workers, deadline, optional)
+        shards = sorted(shards)
+        turn = Round(self._workers, deadline, optional)
+        made: dict[int, Call] = {}
+        for shard in shards:
+            if self._is_ready(shard, turn, optional, on_missed is not None, deadline):
+                made[shard] = make(shard)
+        # A session that gets no answer is not used again, so that no later request replaces its receipt.
+        lent = {}
+        for shard, call in made.items():
+            if on_missed is not None and call.session is None:
+                lent[shard] = call.session = self.shards[shard].take_session()
         try:
-            turn.run([(shard, self.shards[shard], calls[shard]) for shard in shards])
+            turn.run([(shard, self.shards[shard], call) for shard, call in made.items()])
         finally:
             turn.end()
-        for shard, error in sorted(turn.errors.items()):
-            if not optional or not isinstance(error, UnavailableError):
-                raise error
-            self._mark_down(shard, str(error))
+            for shard, session in lent.items():
+                if turn.has_answer(shard):
+                    self.shards[shard].give_back(session)
+        if needed and self.down:
+            for shard in turn.results:
+                self.down.pop(shard, None)
+        if turn.errors or len(made) < len(shards):
+            missed = {shard: made.get(shard) for shard in shards if shard not in turn.results}
+            self._handle_misses(missed, turn.errors, optional, on_missed)
         deadline.unreachable_since = None
         return {shard: turn.results[shard] for shard in shards if shard in turn.results}
 
-    def _mark_down(self, shard: int, reason: str) -> None:
-        if shard not in self.down:
-            complete(self._start_probe, shard, reason)
-            address = self.shards[shard].endpoint.address
-            warn(f"shard {shard} at {address} is down, and work goes on over the others until it is back: {reason}")
+    def _is_ready(self, shard: int, turn: Round, optional: bool, may_owe: bool, deadline: Deadline) -> bool:
+        """Whether the shard is to be called. It has then had its backlog."""
+        backlog = self.backlogs[shard]
+        if optional and shard in self.down:
+            if not (may_owe and backlog.is_full()):
+                return False
+            backlog.deliver(deadline)
+        elif backlog:
+            try:
+                backlog.deliver(ForShard(deadline, optional, deadline.cancelled))
+            except UnavailableError as error:
+                turn.errors[shard] = error
+                return False
+        return True
 
-    def _start_probe(self, shard: int, reason: str) -> None:
+    def _handle_misses(
+        self,
+        missed: dict[int, Call | None],
+        errors: dict[int, BaseException],
+        optional: bool,
+        on_missed: OnMissed | None,
+    ) -> None:
+        """Everything is noted before an error is raised, or a warning that the program treats as one."""
+        gone = {shard: error for shard, error in errors.items() if optional and isinstance(error, UnavailableError)}
+        newly_down = sorted(gone.keys() - self.down.copy().keys())
+        for shard in newly_down:
+            complete(self._mark_down, shard, str(gone[shard]))
+        for shard, call in missed.items():
+            if on_missed is not None and (shard in gone or shard not in errors):
+                on_missed(shard, call)
+        for shard in newly_down:
+            name = self.backlogs[shard].name
+            warn(f"{name} is down, and work goes on over the others until it is back: {gone[shard]}")
+        if others := errors.keys() - gone.keys():
+            raise errors[min(others)]
+
+    def owe(self, shard: int, entry: OwedCall | OwedItems, topic: Hashable = None) -> None:
+        """Have the shard given this when it is back."""
+        self.backlogs[shard].add(entry, topic)
+        if shard not in self.down:  # its probe has ended meanwhile
+            self._start_probe(shard)
+
+    def _mark_down(self, shard: int, reason: str) -> None:
         self.down[shard] = reason
-        try:
-            # The probe must not keep a dropped client alive.
-            start_thread("shard probe", _probe, weakref.ref(self), shard, self.shards[shard])
-        except NoThreadError:
+        if not self._start_probe(shard):
             self.down.pop(shard, None)  # nobody would notice its return, so each call tries it
+
+    def _start_probe(self, shard: int) -> bool:
+        with contextlib.suppress(NoThreadError):
+            start_thread("shard probe", _probe, weakref.ref(self), self.backlogs[shard])
+            return True
+        return False
 
     def close(self) -> None:
         self.closed = True
         self._workers.close()
-        for shard in self.shards:
+        for backlog, shard in zip(self.backlogs, self.shards):
+            backlog.forget()
             shard.close()
 
 
-def _probe(reference: "weakref.ref[ShardPool]", index: int, shard: Remote) -> None:
+def _probe(reference: "weakref.ref[ShardPool]", backlog: Backlog) -> None:
+    """Wait for a shard, and deliver its backlog. It keeps no dropped client alive, but delivers what that owes."""
+
     def unwanted() -> bool:
-        return getattr(reference(), "closed", True)
+        pool = reference()
+        return not backlog.vital() if pool is None else pool.closed
 
     while not unwanted():
         try:
-            shard.status([], (), Deadline("a probe", _SILENT_SECONDS, unwanted))
-        except (ReplayError, ReplayWarning):  # the warning of a restart, where warnings are errors
-            time.sleep(_PROBE_SECONDS)
+            backlog.deliver(Deadline("a probe", SILENT_SECONDS, unwanted))
+        except (ReplayError, MemoryError, ReplayWarning):  # the warning of a restart, where warnings are errors
+            pass
         else:
-            if (pool := reference()) is not None and pool.down.pop(index, None) is not None:
-                log.info("shard %d at %s is back", index, shard.endpoint.address)
-            return
+            if getattr(reference(), "down", {}).pop(backlog.shard, None) is not None:
+                log.info("%s is back", backlog.name)
+            if not backlog:
+                return
+        time.sleep(_PROBE_SECONDS)

@@ -5,11 +5,14 @@ from collections.abc import Mapping, Sequence
 from replay_core.client.handover import Handover
 from replay_core.client.remote import calls
 from replay_core.client.remote.calls import Call
+from replay_core.client.sharded.backlog import OwedCall
 from replay_core.client.sharded.draws import Split
 from replay_core.client.sharded.pool import ShardPool
 from replay_core.client.sharded.tables import Catalog, ShardedTable, combine
+from replay_core.client.sharded.updates import Updater
 from replay_core.errors import InvalidInputError
 from replay_core.protocol.calls import Blocked, SampleRequest, SampleResult, Update
+from replay_core.protocol.sample_info import KEY
 from replay_core.waiting import Deadline
 
 Replies = dict[int, dict[str, SampleResult]]  # by shard and table
@@ -18,9 +21,10 @@ Replies = dict[int, dict[str, SampleResult]]  # by shard and table
 class Sampler:
     """If one shard does not give its part, the parts of the others are taken back, and the draw starts again."""
 
-    def __init__(self, pool: ShardPool, catalog: Catalog) -> None:
+    def __init__(self, pool: ShardPool, catalog: Catalog, updater: Updater) -> None:
         self._pool = pool
         self._catalog = catalog
+        self._updater = updater
 
     def draw(
         self, requests: Sequence[SampleRequest], updates: Sequence[Update], deadline: Deadline, handover: Handover
@@ -29,7 +33,7 @@ class Sampler:
         is_brief = not any(request.want_floor for request in requests)
         while True:
             splits = {}
-            for request, statuses in zip(requests, self._pool.status(list(tables), updates, deadline, is_brief)):
+            for request, statuses in zip(requests, self._updater.status(list(tables), updates, deadline, is_brief)):
                 table = tables[request.table]
                 if sum(status.drawable for status in statuses.values()) < request.rows:
                     return self._blocked(request, table, deadline)
@@ -39,8 +43,21 @@ class Sampler:
             updates = ()
             replies = self._take_all(splits, tables, deadline, handover)
             if replies is not None:
-                return [split.join(_parts_of(name, replies)) for name, split in splits.items()]
+                parts = [split.join(_parts_of(name, replies)) for name, split in splits.items()]
+                for request, part in zip(requests, parts):
+                    if request.lease:
+                        self._updater.leases.start(request.table, part.info[KEY], request.lease)
+                return parts
             handover.take_back()  # another client, or a fault, came between the two rounds
+            if any(tables[request.table].info.max_times_sampled and not request.lease for request in requests):
+                self._owe_reports()
+
+    def _owe_reports(self) -> None:
+        """A shard takes its rows back only when it hears that they did not arrive. That rides with any call."""
+        for shard, remote in enumerate(self._pool.shards):
+            if (report := remote.handovers.due()) is not None and report.failed:
+                owed = OwedCall("the return of drawn items that never arrived", lambda: calls.status([]))
+                self._pool.owe(shard, owed, topic=("report",))
 
     def _take_all(
         self, splits: Mapping[str, Split], tables: Mapping[str, ShardedTable], deadline: Deadline, handover: Handover
@@ -51,8 +68,7 @@ class Sampler:
         in_turn = any(split.is_scarce and tables[name].info.max_times_sampled for name, split in splits.items())
         replies = {}
         for group in (shards[:1], shards[1:]) if in_turn else (shards,):
-            draws = {shard: _draw_call(shard, splits, handover) for shard in group}
-            results = self._pool.each(draws, deadline)
+            results = self._pool.each(group, lambda shard: _draw_call(shard, splits, handover), deadline)
             replies.update({shard: result for shard, result in results.items() if result is not None})
             if not replies.keys() >= set(group):
                 return None

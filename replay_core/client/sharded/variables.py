@@ -1,26 +1,34 @@
 """Variables over shards. Each lies on two, so that one may be down, and a call first asks all for their versions."""
 
+import functools
 import random
 import zlib
+from typing import Any
 
 from replay_core.client.remote import calls
+from replay_core.client.remote.calls import Call
+from replay_core.client.sharded.backlog import OwedCall
 from replay_core.client.sharded.pool import ShardPool
 from replay_core.protocol.calls import Variable, VariableRequest
 from replay_core.waiting import Deadline
 
 
 def publish(pool: ShardPool, name: str, variable: Variable, deadline: Deadline) -> int:
-    """The first shard that is up gives the version, so publishers that race get different ones."""
+    """The first shard that is up gives the version, so publishers that race get different ones.
+
+    If no other shard is up, the second copy waits for them.
+    """
     while True:
         found = _versions(pool, VariableRequest(name), deadline)
         variable = variable._replace(version=max(variable.version, *(each.version + 1 for each in found.values())))
         first, *others = _in_order(pool, name, found)
-        if given := pool.each({first: calls.publish(name, variable)}, deadline):
+        if given := _call(pool, first, calls.publish(name, variable), deadline):
             break
     copy = variable._replace(version=given[first])
-    for shard in others:
-        if pool.each({shard: calls.publish(name, copy, is_copy=True)}, deadline):
-            break
+    make_copy = functools.partial(calls.publish, name, copy, is_copy=True)
+    if not any(_call(pool, shard, make_copy(), deadline) for shard in others):
+        for shard in pool.down.copy().keys() - {first}:
+            pool.owe(shard, OwedCall(f"a copy of {name!r}", make_copy, is_vital=False), topic=("variable", name))
     return copy.version
 
 
@@ -37,9 +45,13 @@ def latest(pool: ShardPool, request: VariableRequest, seconds: float, deadline: 
             call = calls.latest(request, seconds)
         else:
             return newest
-        if results := pool.each({shard: call}, deadline):
+        if results := _call(pool, shard, call, deadline):
             result: Variable = results[shard]
             return result
+
+
+def _call(pool: ShardPool, shard: int, call: Call, deadline: Deadline) -> dict[int, Any]:
+    return pool.each([shard], lambda _: call, deadline)
 
 
 def _versions(pool: ShardPool, request: VariableRequest, deadline: Deadline) -> dict[int, Variable]:

@@ -257,10 +257,10 @@ def truncate(steps: StepsState, stream: Stream) -> bool:
 
 @kernel
 def end_episodes(steps: StepsState, ends: ReadOnly[EpisodeEnd]) -> bool:
-    """An end that its stream has passed, or never reached, does nothing. Returns False if memory ran out."""
+    """An end that its stream has passed does nothing. Returns False if memory ran out."""
     for end in ends:
         stream = steps.streams[find_stream(steps, end.stream)]
-        if stream.is_running and stream.oldest + stream.count - 1 == end.position and not truncate(steps, stream):
+        if stream.is_running and stream.oldest + stream.count - 1 <= end.position and not truncate(steps, stream):
             return False
     return True
 

@@ -1,0 +1,242 @@
+"""What a client owes a shard that is down. It is delivered in order, before any later call reaches that shard."""
+
+import contextlib
+import dataclasses
+import itertools
+import secrets
+import time
+from collections.abc import Callable, Hashable, Iterable
+
+import numpy as np
+
+from replay_core import exiting
+from replay_core.client.backend import PendingItems
+from replay_core.client.pending import PendingBlobs
+from replay_core.client.remote import calls
+from replay_core.client.remote.backend import Remote
+from replay_core.client.remote.calls import Call
+from replay_core.client.remote.sessions import Session
+from replay_core.errors import InvalidInputError, NotFoundError, ReplayError, UnavailableError, log
+from replay_core.limits import SHARD_SHIFT
+from replay_core.protocol.calls import Admission, Write
+from replay_core.sync import Turn, complete
+from replay_core.waiting import Deadline
+
+MAX_BYTES = 2**26  # for one shard; a call that would add more waits for it
+_ENTRY_BYTES = 1024  # what an entry's Python objects cost, roughly
+_FIRST_STAND_IN = 2**SHARD_SHIFT - 2**48  # no server's keys come near
+_TICK_SECONDS = 0.05
+_DOUBT_SECONDS = 10.0
+
+
+@dataclasses.dataclass(eq=False)
+class OwedCall:
+    """A call that may be made twice without harm."""
+
+    what: str
+    make: Callable[[], Call]
+    nbytes: int = 0
+    # That of a first try which got no answer. The server then refuses that try, should it arrive after this one.
+    session: Session | None = None
+    is_vital: bool = True  # a close waits for it
+
+    def deliver(self, remote: Remote, deadline: Deadline) -> bool:
+        call = self.make()
+        call.session = self.session
+        try:
+            remote.run(call, deadline)
+        finally:
+            if self.session is not None:
+                self.session.close()
+        return True
+
+
+class OwedItems:
+    """A write that got no answer. It is repeated under its receipt, so the shard takes each item once.
+
+    Attributes:
+        keys: Stand-ins for the keys that the shard has given the items, or will.
+    """
+
+    is_vital = True
+
+    def __init__(
+        self,
+        table: str,
+        items: PendingItems,
+        priorities: np.ndarray,
+        admission: Admission,
+        lost: Call,
+        backlog: "Backlog",
+    ) -> None:
+        packed = items.pack()
+        self.table = table
+        self.what = f"{len(items)} items for {table!r}"
+        self.nbytes = len(packed.data)
+        self.keys = backlog.new_stand_ins(len(items))
+        self._items = PendingBlobs(dataclasses.replace(packed, data=packed.data.copy()).open())
+        self._priorities = priorities.copy()
+        self._admission = admission
+        self._real_keys = backlog.real_keys
+        self._own_session = secrets.randbits(63) | 1
+        self._rest = np.arange(len(items))
+        self._receipt = lost.request.session, lost.request.serial
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether the shard has yet to say what became of the first try."""
+        return self._receipt[0] != self._own_session
+
+    def deliver(self, remote: Remote, deadline: Deadline) -> bool:
+        """Returns False if the table has no room for all of them yet."""
+        with contextlib.suppress(MemoryError):
+            while len(self._rest):
+                is_repeat = self.is_in_doubt
+                if not self._offer(remote, deadline) and not is_repeat:
+                    break
+        return not len(self._rest)
+
+    def _offer(self, remote: Remote, deadline: Deadline) -> int:
+        rest = self._rest
+        packed = self._items.select(rest).pack()
+        write = Write(self.table, packed, self._priorities[rest], self._admission, receipt=self._receipt)
+        first, inserted = remote.run(calls.write(write), deadline)
+        self._real_keys.update(zip(self.keys[rest[:inserted]].tolist(), itertools.count(first)))
+        complete(self._go_on, rest[inserted:], self._receipt[1] + 1)
+        return int(inserted)
+
+    def _go_on(self, rest: np.ndarray, serial: int) -> None:
+        self._rest = rest
+        self._receipt = self._own_session, serial
+
+    def withdraw(self, keys: np.ndarray | None) -> int:
+        """Give up these items, or all, as far as they have yet to go in. Returns their number."""
+        is_withdrawn = np.isin(self.keys[self._rest], self.keys if keys is None else keys)
+        self._rest = self._rest[~is_withdrawn]
+        return int(is_withdrawn.sum())
+
+
+class Backlog:
+    """Any thread may `add`. One delivers at a time, and an entry stays until the shard has answered it."""
+
+    def __init__(self, shard: int, remote: Remote) -> None:
+        self.shard = shard
+        self.real_keys: dict[int, int] = {}  # by their stand-ins
+        self._remote = remote
+        self._entries: dict[Hashable, OwedCall | OwedItems] = {}
+        self._refusals: list[str] = []
+        self._stand_ins = itertools.count(_FIRST_STAND_IN + secrets.randbits(47))  # apart from other clients'
+        self._turn = Turn()
+
+    def __bool__(self) -> bool:
+        return bool(self._entries)
+
+    @property
+    def name(self) -> str:
+        return f"shard {self.shard} at {self._remote.endpoint.address}"
+
+    def add(self, entry: OwedCall | OwedItems, topic: Hashable = None) -> None:
+        """An entry with a `topic` replaces the last one with that topic."""
+        self._entries[topic or entry] = entry
+        exiting.at_exit(self._drain_at_exit, exiting.Stage.DELIVER)
+
+    def is_full(self) -> bool:
+        return sum(entry.nbytes + _ENTRY_BYTES for entry in self._entries.copy().values()) >= MAX_BYTES
+
+    def vital(self) -> list[str]:
+        """What would be lost if the client ended now."""
+        return [entry.what for entry in self._entries.copy().values() if entry.is_vital]
+
+    def new_stand_ins(self, count: int) -> np.ndarray:
+        return np.fromiter(self._stand_ins, np.int64, count)
+
+    def resolve(self, keys: np.ndarray) -> np.ndarray:
+        """The shard's own keys, with real ones in place of the stand-ins that have been delivered."""
+        if not self.real_keys or keys.max(initial=0) < _FIRST_STAND_IN:
+            return keys
+        return np.array([self.real_keys.get(key, key) for key in keys.tolist()], np.int64)
+
+    def deliver(self, deadline: Deadline) -> None:
+        """Wait for the shard, and give it everything but the items for which it has no room."""
+        self._in_turn(self._deliver, deadline)
+
+    def _in_turn(self, work: Callable[[Deadline], int], deadline: Deadline) -> int:
+        def next_slice() -> float:
+            deadline.check_server(f"{self.name} does not answer", since, self._remote.connect_timeout, silent=True)
+            return _TICK_SECONDS
+
+        try:
+            self._remote.status([], (), deadline)  # so that a refused greeting does not pass for a refused entry
+            since = time.monotonic()
+            return self._turn.run(next_slice, work, deadline)
+        except UnavailableError as error:
+            raise UnavailableError(f"{error}; {self._describe()}") from None
+
+    def _deliver(self, deadline: Deadline) -> int:
+        for topic, entry in self._entries.copy().items():
+            try:
+                if not entry.deliver(self._remote, deadline):
+                    continue
+            except (InvalidInputError, NotFoundError) as error:
+                self._refusals.append(f"{self.name} came back, and refused {entry.what}: {error}")
+                log.warning("%s", self._refusals[-1])
+            if self._entries.get(topic) is entry:
+                self._entries.pop(topic, None)
+        return len(self._entries)
+
+    def withdraw(self, table: str, keys: np.ndarray | None, deadline: Deadline) -> int:
+        """For a `delete` or a `clear`: deliver, and give up those items that found no room. Returns their number."""
+
+        def deliver_and_withdraw(deadline: Deadline) -> int:
+            self._deliver(deadline)
+            held = [each for each in self._entries.copy().values() if isinstance(each, OwedItems)]
+            return sum(each.withdraw(keys) for each in held if each.table == table)
+
+        return self._in_turn(deliver_and_withdraw, deadline) if self else 0
+
+    def drain(self, deadline: Deadline) -> None:
+        """Block until nothing vital is left."""
+        while self.vital():
+            self.deliver(deadline)
+            if self.vital():
+                time.sleep(min(deadline.next_slice(f"{self._describe()}, and has no room"), _TICK_SECONDS))
+        self.raise_refusals()
+
+    def _drain_at_exit(self) -> None:
+        """Items that were sent and not confirmed are no known loss, so alone they are only logged."""
+        entries = self._entries.copy().values()
+        is_only_doubt = all(isinstance(each, OwedItems) and each.is_in_doubt for each in entries if each.is_vital)
+        seconds = _DOUBT_SECONDS if is_only_doubt else self._remote.connect_timeout
+        try:
+            self.drain(Deadline("the delivery at exit", seconds))
+        except ReplayError as error:
+            if is_only_doubt and isinstance(error, UnavailableError):
+                log.error("%s, which were sent to it and never confirmed", error)
+            else:
+                exiting.note_loss(str(error))
+
+    def raise_refusals(self) -> None:
+        """The calls that made those entries have long returned, so a later one tells, once."""
+        if refusals := self._refusals:
+            self._refusals = []
+            raise ReplayError("; ".join(dict.fromkeys(refusals)))
+
+    def _describe(self) -> str:
+        first, *more = self.vital() or ["nothing"]
+        return f"{self.name} is owed {first}" + (f" and {len(more)} later changes" if more else "")
+
+    def forget(self) -> None:
+        self._entries.clear()
+        exiting.cancel(self._drain_at_exit)
+
+
+def drain(backlogs: Iterable[Backlog], deadline: Deadline) -> None:
+    """Drain them all, and raise for those that fail. After one failure the rest get a single try."""
+    errors: list[ReplayError] = []
+    for backlog in backlogs:
+        try:
+            backlog.drain(Deadline(deadline.what, 0.0) if errors and isinstance(errors[-1], TimeoutError) else deadline)
+        except ReplayError as error:
+            errors.append(error)
+    if errors:
+        raise type(errors[0])("; ".join(map(str, errors)))

@@ -1,0 +1,132 @@
+"""Updates over shards. Each goes to the shard of its keys, or into the backlog of one that is down."""
+
+import functools
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from replay_core.client.remote import calls
+from replay_core.client.remote.calls import Call
+from replay_core.client.sharded.backlog import Backlog, OwedCall
+from replay_core.client.sharded.keys import sort_by_shard, tag, untag
+from replay_core.client.sharded.pool import ShardPool
+from replay_core.protocol.calls import Action, TableStatus, Update
+from replay_core.waiting import Deadline
+
+_NAMES = {
+    Action.PRIORITIZE: "priorities",
+    Action.WRITE: "updates",
+    Action.ACK: "acks",
+    Action.NACK: "nacks",
+    Action.RENEW: "renewals",
+}
+_LEAST_PRUNED = 4096
+
+
+class HeldLeases:
+    """When this client's leases end. An ack that is given in time then counts, however late its shard gets it."""
+
+    def __init__(self) -> None:
+        self._ends: dict[tuple[str, int], float] = {}  # by table and key
+        self._prune_at = _LEAST_PRUNED
+
+    def __bool__(self) -> bool:
+        return bool(self._ends)
+
+    def start(self, table: str, keys: np.ndarray, seconds: float) -> None:
+        now = time.monotonic()
+        if len(self._ends) > self._prune_at:
+            for lease, end in self._ends.copy().items():
+                if end < now:
+                    self._ends.pop(lease, None)
+            self._prune_at = 2 * len(self._ends) + _LEAST_PRUNED
+        self._ends.update({(table, key): now + seconds for key in keys.tolist()})
+
+    def apply(self, update: Update, given_at: float) -> list[int]:
+        """Follow an update. Returns the keys that it acknowledges in time."""
+        if update.action not in (Action.ACK, Action.NACK, Action.RENEW):
+            return []
+        held = [key for key in update.keys.tolist() if self._ends.pop((update.table, key), 0.0) > given_at]
+        if update.action == Action.RENEW:
+            self._ends.update({(update.table, key): given_at + update.seconds for key in held})
+        return held if update.action == Action.ACK else []
+
+
+class Updater:
+    def __init__(self, pool: ShardPool) -> None:
+        self._pool = pool
+        self.leases = HeldLeases()
+
+    def update(self, updates: Sequence[Update], deadline: Deadline) -> int:
+        """Keys of a shard that is down are not counted. If all shards are down, it waits."""
+        for backlog in self._pool.backlogs:
+            backlog.raise_refusals()
+        self._pool.up(deadline)
+        results = self._send(updates, (), calls.update, deadline)
+        self._pool.up(deadline)
+        return sum(results.values())
+
+    def status(
+        self, tables: Sequence[str], updates: Sequence[Update], deadline: Deadline, is_brief: bool = False
+    ) -> list[dict[int, TableStatus]]:
+        """Apply the updates. Then, for each table, the status of every shard that is up."""
+        make = functools.partial(calls.status, tables, is_brief=is_brief)
+        results = self._send(updates, self._pool.up(deadline), make, deadline) if updates else {}
+        results = results or self._pool.ask_all(lambda shard: make(), deadline)
+        return [{shard: result[index] for shard, result in results.items()} for index in range(len(tables))]
+
+    def _send(
+        self, updates: Sequence[Update], also: Iterable[int], make: Callable[[list[Update]], Call], deadline: Deadline
+    ) -> dict[int, Any]:
+        """Call the shards that have some of the keys, and `also` those."""
+        pool = self._pool
+        routed = _route(updates, len(pool.shards))
+
+        def make_call(shard: int) -> Call:
+            return make(_resolved(pool.backlogs[shard], routed.get(shard, [])))
+
+        def owe(shard: int, lost: Call | None) -> None:
+            self._owe(shard, routed.get(shard, []), lost, deadline.started)
+
+        results = pool.each({*routed, *also}, make_call, deadline, on_missed=owe)
+        if self.leases:
+            for update in updates:
+                self.leases.apply(update, deadline.started)
+        return results
+
+    def _owe(self, shard: int, updates: Sequence[Update], lost: Call | None, given_at: float) -> None:
+        backlog = self._pool.backlogs[shard]
+        session = None if lost is None else lost.session
+        for given in updates:
+            update = given.select(np.arange(len(given.keys)))  # a copy, without the other shards' rows
+            what = f"{len(update.keys)} {_NAMES[update.action]} for {update.table!r}"
+            arrays = [update.keys, update.priorities, *(field.values for field in update.fields)]
+            make = functools.partial(_update_call, backlog, update)
+            self._pool.owe(shard, OwedCall(what, make, sum(array.nbytes for array in arrays), session))
+            session = None
+            # Their leases may run out first, or be lost in a restart, and then the ack alone would do nothing.
+            if acked := self.leases.apply(update._replace(keys=tag(update.keys, shard)), given_at):
+                keys = untag(np.array(acked, np.int64))
+                self._pool.owe(shard, OwedCall(what, functools.partial(calls.delete, update.table, keys), keys.nbytes))
+
+
+def _route(updates: Sequence[Update], count: int) -> dict[int, list[Update]]:
+    routed: dict[int, list[Update]] = {}
+    for update in updates:
+        order, spans = sort_by_shard(update.keys, count)
+        ordered = update._replace(keys=untag(update.keys)).select(order)
+        for shard, span in spans.items():
+            routed.setdefault(shard, []).append(ordered.select(span))
+    return routed
+
+
+def _resolved(backlog: Backlog, updates: list[Update]) -> list[Update]:
+    if not backlog.real_keys:
+        return updates
+    return [update._replace(keys=backlog.resolve(update.keys)) for update in updates]
+
+
+def _update_call(backlog: Backlog, update: Update) -> Call:
+    return calls.update(_resolved(backlog, [update]))
