@@ -23,7 +23,7 @@ _NOT_HELD, _HELD, _PERHAPS_HELD, _TO_DROP = range(4)
 class Name(Record):
     """What the service holds under one name."""
 
-    generation: Int32  # of the blob
+    birth: int  # of the blob
     number: Int32  # in the planned message, from 1; otherwise 0
     state: Int8
 
@@ -49,7 +49,7 @@ def _review(ledger: Ledger) -> int:
         if name.state == _TO_DROP and ledger.is_answered:
             name.state = _NOT_HELD
             continue
-        if not is_live(store.blobs[blob_id]) or store.generations[blob_id] != name.generation:
+        if not is_live(store.blobs[blob_id]) or store.births[blob_id] != name.birth:
             name.state = _TO_DROP
         elif name.state == _HELD and not ledger.is_answered:
             name.state = _PERHAPS_HELD
@@ -95,7 +95,7 @@ def _note_sent(ledger: Ledger, blob_id: int) -> None:
         ledger.listed[ledger.listed_count] = blob_id
         ledger.listed_count += 1
     name.state = _HELD
-    name.generation = ledger.store.generations[blob_id]
+    name.birth = ledger.store.births[blob_id]
 
 
 @kernel
