@@ -159,14 +159,14 @@ def test_evictions_have_the_stated_distribution(remover):
 @pytest.mark.parametrize("prefetch", [None, False, True])
 def test_the_same_seed_and_calls_give_the_same_batches(serve, prefetch):
     def run(client):
-        client.insert("t", numbers(50), priorities=np.arange(50))
+        first_key = client.insert("t", numbers(50), priorities=np.arange(50))[0]
         seen = [client.sample("t", 8)]
         with client.loader("t", 8, prefetch=prefetch, num_batches=20) as loader:
             for batch in loader:
                 loader.update_priorities(batch.info.key, batch.data["x"] % 7)
                 client.insert("t", numbers(2))
                 seen.append(batch)
-        return [[column.tolist() for column in (*info, data["x"])] for info, data in seen]
+        return [[column.tolist() for column in (info.key - first_key, *info[1:], data["x"])] for info, data in seen]
 
     def table(seed):
         return prioritized(60, remover=rc.Uniform(), seed=seed)
