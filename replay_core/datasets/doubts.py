@@ -4,9 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from replay_core.datasets.columns import leaves_of
+from replay_core.datasets.columns import leaves_of, list_paths
 from replay_core.datasets.flags import Chunk
+from replay_core.datasets.options import Options
 from replay_core.datasets.suspects import Suspect
+from replay_core.errors import InvalidInputError
 
 _CHANCE = 0.05  # a pattern that is less likely than this to be an accident is a sign
 _SIGNS = {
@@ -17,16 +19,20 @@ _SIGNS = {
 
 
 class Doubts:
-    """Watches all rows go by, and then has `warnings`."""
+    """Watches all rows go by, and then has `warnings`. It refuses rows whose rewards or discounts would be lost."""
 
-    def __init__(self, alignment: str, is_certain: bool, roles: Any, suspects: list[Suspect]) -> None:
+    def __init__(self, alignment: str, is_certain: bool, roles: Any, suspects: list[Suspect], options: Options) -> None:
         """`is_certain` says that the user or the layout has settled the alignment."""
         self.breaks = 0  # rows that end an episode only in that the next row starts elsewhere
         self._alignment = alignment
         self._is_certain = is_certain
         self._roles = roles
         self._suspects = suspects
+        self._is_alignment_given = options.alignment is not None
         self._discounts: set[float] = set()
+        self._may_drop_discounts = "not_done" in (options.fields or ()) or (
+            "extras" in roles and roles.get("not_done") in list_paths(roles["extras"])
+        )
         self._are_actions_discrete = False
         self._rows = 0
         self._blank_rows = 0  # with neither an action nor a reward
@@ -45,9 +51,8 @@ class Doubts:
         for suspect in self._suspects:
             if suspect.is_watched:
                 suspect.watch(rows, ends, first, count)
-        if "not_done" in rows and len(self._discounts) < 2:
-            discounts = rows["not_done"][:count]
-            self._discounts.update(np.unique(discounts[discounts > 0])[:2].tolist())
+        if "not_done" in rows and not self._may_drop_discounts:
+            self._check_discounts(rows["not_done"][:count])
         if "next_obs" in rows or (self._is_certain and self._alignment == "departure"):
             return
         actions = list(leaves_of(rows["action"]).values())
@@ -66,6 +71,29 @@ class Doubts:
         self._blank_last_rows += int((is_last & is_blank).sum())
         self._idle_last_rows += int((is_last & is_idle).sum())
         self._rewarded_last_rows += int((is_last & is_rewarded).sum())
+        if not self._is_alignment_given:
+            self._check_rewards_are_kept()
+
+    def _check_discounts(self, discounts: np.ndarray) -> None:
+        self._discounts.update(np.unique(discounts[discounts > 0])[:2].tolist())
+        if len(self._discounts) > 1:
+            path = self._roles["not_done"]
+            raise InvalidInputError(
+                f"column {path!r} varies between 0 and 1, but only its zeros would be read, as terminals. To keep it, "
+                f"give fields={{'extras': {path!r}}}; to read just its zeros, fields={{'not_done': {path!r}}}"
+            )
+
+    def _check_rewards_are_kept(self) -> None:
+        if self._alignment == "rlds" and self._rewarded_last_rows:
+            row, others = "last", "If its reward led to it, give alignment='mixed' or alignment='arrival'. "
+        elif self._alignment in ("arrival", "mixed") and self._rewarded_first_rows:
+            row, others = "first", ""
+        else:
+            return
+        raise InvalidInputError(
+            f"an episode has a reward in its {row} row, which this layout leaves out. If that row is a step, give "
+            f"alignment='departure'. {others}To leave the reward out, give alignment={self._alignment!r}"
+        )
 
     def warnings(self) -> list[str]:
         found = [suspect.warning() for suspect in self._suspects]
@@ -74,12 +102,6 @@ class Doubts:
             found.append(
                 f"in {self.breaks} of {self._rows} rows next_obs is not the next row's obs, so each ends an episode, "
                 "as truncated. Shuffled or interleaved transitions are better loaded without item="
-            )
-        if len(self._discounts) > 1:
-            path = self._roles["not_done"]
-            found.append(
-                f"column {path!r} varies between 0 and 1, but only its zeros are read, as terminals. "
-                f"To keep it, give fields={{'extras': {path!r}}}"
             )
         return [warning for warning in found if warning is not None]
 

@@ -187,7 +187,7 @@ class Reader:
         if plan is None:
             return
         suspects = plan.find_suspects()
-        doubts = Doubts(plan.alignment, plan.is_alignment_certain, plan.roles, suspects)
+        doubts = Doubts(plan.alignment, plan.is_alignment_certain, plan.roles, suspects, self.options)
 
         def chunks() -> Iterator[flags.Chunk]:
             for each in itertools.chain([plan], plans):

@@ -97,9 +97,23 @@ def test_columns_that_agree_or_measure_something_get_no_warning():
     assert ends_of(steps_of({**BASE, "terminals": END, **agreeing, **others})) == [[2, 5], []]
 
 
-def test_a_discount_that_varies_gets_a_warning():
-    with pytest.warns(rc.ReplayWarning, match="only its zeros are read"):
-        steps_of({**BASE, "discount": np.array([1, 0.5, 0, 1, 1, 0])})
+def test_a_discount_that_varies_is_refused_until_it_is_given_a_role():
+    rows = {**BASE, "discount": np.array([1, 0.5, 0, 1, 1, 0])}
+    with pytest.raises(rc.InvalidInputError, match="only its zeros would be read"):
+        steps_of(rows)
+    assert steps_of(rows, fields={"extras": "discount"})["extras"].tolist() == rows["discount"].tolist()
+    assert ends_of(steps_of(rows, fields={"not_done": "discount"})) == [[2, 5], []]
+
+
+def test_a_reward_that_the_layout_would_leave_out_is_refused():
+    flags = {"is_first": np.roll(END, 1), "is_last": END, "is_terminal": END}
+    rows = {"steps": {"observation": OBS, "action": OBS + 1, "reward": END * 1.0, **flags}}
+    episodes = [columns.map_leaves(lambda column, at=at: column[at : at + 3], rows) for at in (0, 3)]
+    with pytest.raises(rc.InvalidInputError, match=r"reward in its last row.*give alignment='rlds'"):
+        steps_of(episodes)
+    assert steps_of(episodes, alignment="mixed")["reward"].tolist() == [0, 1, 0, 1]
+    with pytest.warns(rc.ReplayWarning, match="so it is left out"):
+        assert steps_of(episodes, alignment="rlds")["reward"].tolist() == [0] * 4
 
 
 @pytest.mark.parametrize("obs", ["env_states/cube", {"a": "obs", "b": "env_states/cube"}, ["env_states/cube"]], ids=str)
