@@ -2,16 +2,19 @@
 
 import contextlib
 import itertools
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from replay_core.errors import SignatureError
+from replay_core.errors import InvalidInputError, SignatureError
+from replay_core.limits import MAX_ITEM_BYTES
 from replay_core.spec import arrays, tree
+from replay_core.spec.compression import Codec
 from replay_core.spec.ragged import Ragged, offsets_of
-from replay_core.spec.signature import Field, shape_fits
+from replay_core.spec.signature import Field, element_count, shape_fits
 from replay_core.spec.tree import Node, describe
 from replay_core.storage import coding
 from replay_core.storage.columns import Rows, new_array, packed, shapes_in
@@ -31,6 +34,71 @@ def transposed(node: Node, items: Sequence[Any]) -> list[Rows]:
         except (KeyError, SignatureError):
             pass  # the slow way says what is wrong, and where
     return list(map(Rows, zip(*(tree.flatten_as(node, item) for item in items))))
+
+
+def refuse_lists_of_items(data: Any) -> None:
+    """Refuse a batch whose lists may as well count its items. Only a signature could tell them from nesting."""
+    node, leaves = tree.flatten(data)
+    parts = list(_outer_lists(node, iter(leaves), ()))
+    lists = [path for path, _, is_list in parts if is_list]
+    counts = {count for _, count, _ in parts}
+    if lists and len(counts) == 1:
+        raise SignatureError(
+            f"{describe(tree.path_name(lists[0]))} is a list of {counts.pop()} like entries, which insert would take "
+            "for parts of each item. If each entry is an item, use insert_items, or stack them. If they are parts, "
+            "give them as a tuple, or give the table a signature"
+        )
+
+
+def _outer_lists(node: Node, leaves: Iterator[Any], path: tuple[Any, ...]) -> Iterator[tuple[Any, int | None, bool]]:
+    """The path and the length of each outermost list of like entries, and of each field outside of those."""
+    if node.kind == "leaf":
+        leaf = next(leaves)
+        yield path, len(leaf) if isinstance(leaf, list) else next(iter(getattr(leaf, "shape", ())), None), False
+        return
+    if node.kind == "list" and len(set(node.children)) == 1:
+        entries = [[next(leaves) for _ in child.paths()] for child in node.children]
+        if entries[0] and len({tuple(map(_form_of_leaf, entry)) for entry in entries}) == 1:
+            yield path, len(entries), True
+            return
+        leaves = itertools.chain.from_iterable(entries)
+    for key, child in zip(node.keys, node.children):
+        yield from _outer_lists(child, leaves, (*path, key))
+
+
+def _form_of_leaf(leaf: Any) -> Any:
+    """What the values of one field have in common, though their first axes may differ."""
+    shape = getattr(leaf, "shape", None)
+    return None if shape is None or not len(shape) else tuple(shape)[1:]
+
+
+def check_item_bytes(columns: Sequence[Any], fields: Sequence[Field], codecs: Sequence[Codec | None]) -> None:
+    """Refuse an item that is too large, before any is copied. Text and coded frames are measured once encoded."""
+    sizes: Any = 0
+    for column, field, codec in itertools.zip_longest(columns, fields, codecs):
+        if codec is None and len(column) == len(columns[0]):
+            sizes = sizes + _elements_in_rows(column, field) * (
+                1 if arrays.is_text(field.dtype) else field.dtype.itemsize
+            )
+    largest = sizes.max(initial=0) if isinstance(sizes, np.ndarray) else sizes
+    if largest > MAX_ITEM_BYTES:
+        raise InvalidInputError(f"an item may take {MAX_ITEM_BYTES} bytes, but this one takes {largest:.0f}")
+
+
+def _elements_in_rows(column: Any, field: Field) -> Any:
+    """For each row, or one number for all. A row of the wrong form counts as 0, and is left to `check_column`."""
+    if isinstance(column, np.ndarray):
+        return math.prod(column.shape[1:])
+    if None not in field.shape:
+        return element_count(field.shape)
+    if field.shape[0] is None and None not in field.shape[1:]:
+        entry = float(element_count(field.shape))
+        if isinstance(column, Ragged) and column.offsets.ndim == 1:
+            return column.lengths * entry
+        with contextlib.suppress(TypeError):
+            return np.fromiter(map(len, column), np.int64, len(column)) * entry
+    shapes = (getattr(row, "shape", (0,)) for row in column)
+    return np.array([element_count(tuple(shape)) for shape in shapes], float)
 
 
 def with_empty_arrays(items: Sequence[Any]) -> Sequence[Any]:
@@ -157,6 +225,8 @@ def check_column(column: Any, field: Field, name: str) -> Any:
 def _joined_at_once(rows: Rows, field: Field) -> np.ndarray | Ragged | None:
     """The usual rows, without Python code for each. None if they need a closer look."""
     if arrays.is_text(field.dtype) or not (type(rows[0]) in _PLAIN or isinstance(rows[0], np.number)):
+        return None
+    if type(rows[0]) is np.ndarray and not shape_fits(rows[0].shape, field.shape):
         return None
     try:
         if None in field.shape:

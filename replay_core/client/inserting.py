@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from replay_core.client import given
-from replay_core.client.backend import Backend
 from replay_core.client.pending import PendingColumns
-from replay_core.errors import InvalidInputError, SignatureError, warn
+from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.limits import MAX_ITEM_BYTES
 from replay_core.protocol.calls import NO_PRIORITIES
 from replay_core.spec import arrays
@@ -37,13 +36,6 @@ def _layout(node: Node, fields: tuple[Field, ...], codecs: tuple[Any, ...], has_
     return flat_layout(Signature(node, fields), codecs, has_arrays)
 
 
-def _looks_like_items(data: Any) -> bool:
-    if type(data) is not list or not data:
-        return False
-    first = flatten(data[0])[0]
-    return first.kind in ("dict", "namedtuple") and all(flatten(each)[0] == first for each in data[1:])
-
-
 def _form_of(item: Any) -> tuple[Node, list[Any]]:
     """Items of one form differ at most in their lengths."""
     node, leaves = flatten(item)
@@ -54,15 +46,16 @@ def _form_of(item: Any) -> tuple[Node, list[Any]]:
 class TableRules:
     """What a client remembers of a table: the things that do not change while it lives."""
 
-    def __init__(self, info: TableInfo, backend: Backend) -> None:
+    def __init__(self, info: TableInfo, backend: object = None) -> None:
         self.info = info
-        self.backend = backend
         self.signature = None if info.signature is None else Signature.of_spec(info.signature)
         self.is_final = self.signature is not None or info.flexible
         self.priority_limit = priority_limit(info.sampler, info.remover)
         self._layout: Layout | None = None  # for all items of the signature, once one has been checked
 
-    def prepare(self, data: Any, priorities: Any, codecs: Codecs, declared: Signature | None = None) -> list[Piece]:
+    def prepare(
+        self, data: Any, priorities: Any, codecs: Codecs, declared: Signature | None = None, is_from_file: bool = False
+    ) -> list[Piece]:
         """For a batch. If the table has no signature, a dataset may have `declared` which axes vary."""
         layout = self._layout
         if layout is not None and not layout.signature.ragged and not codecs:
@@ -81,9 +74,9 @@ class TableRules:
                 keys = list(signature.node.keys)
                 raise SignatureError(f"the data is of type list, expected a dict of {keys}. insert_items takes a list")
             runs = self._runs(signature.node, flatten_as(signature.node, data), signature, codecs)
-        elif _looks_like_items(data):
-            runs = self._runs_of_like_dicts(data, codecs)
         else:
+            if not is_from_file:
+                given.refuse_lists_of_items(data)
             runs = self._runs(*flatten(data), None, codecs)
         return self._with_priorities(runs, priorities)
 
@@ -108,20 +101,6 @@ class TableRules:
         checked = self.check_priorities(priorities, ends[-1])
         return [(pending, checked[start:end]) for pending, start, end in zip(runs, ends, ends[1:])]
 
-    def _runs_of_like_dicts(self, data: Any, codecs: Codecs) -> list[PendingColumns]:
-        """For a table without a signature, where nothing else can show that a list of items was meant."""
-        advice = (
-            f"insert takes a list of {len(data)} like dicts as one nest, whose arrays' first axis counts the items. "
-            "If each dict is an item, use insert_items"
-        )
-        try:
-            runs = self._runs(*flatten(data), None, codecs)
-        except SignatureError as error:
-            raise SignatureError(f"{error}; {advice}") from None
-        if not self.info.flexible:
-            warn(f"table {self.info.name!r} gets its signature from {sum(map(len, runs))} items: {advice}")
-        return runs
-
     def _runs(self, node: Node, leaves: list[Any], signature: Signature | None, codecs: Codecs) -> list[PendingColumns]:
         """Check the items, and put them in their stored form, in runs of one layout."""
         names = signature.names if signature else [path_name(path) for path in node.paths()]
@@ -139,6 +118,7 @@ class TableRules:
         if signature is None:
             may_differ = itertools.repeat(self.info.flexible)
             signature = Signature(node, list(map(given.field_of, columns, names, may_differ)))
+        given.check_item_bytes(columns, signature.fields, own_codecs)
         columns = list(map(given.check_column, columns, signature.fields, names))
         for column, name in zip(columns, names):
             if len(column) != len(columns[0]):
@@ -168,13 +148,11 @@ class TableRules:
     def _lay_out(
         self, signature: Signature, columns: list[Any], codecs: tuple[Codec | None, ...]
     ) -> list[tuple[Layout, slice]]:
-        """One layout serves all lengths, but for later axes of text and of coded stacks, and on an older service."""
-        has_arrays = not signature.ragged or self.backend.stores_arrays()
+        """One layout serves all lengths, but for later axes of text and of coded stacks."""
         in_layout = []
         if signature.ragged:
             for index, (field, codec) in enumerate(itertools.zip_longest(signature.fields, codecs)):
-                is_known = has_arrays or arrays.is_text(field.dtype)
-                if None in field.shape and not (is_known and takes_any_length(field, codec, signature.names[index])):
+                if None in field.shape and not takes_any_length(field, codec, signature.names[index]):
                     in_layout.append(index)
         node = signature.node
         if not in_layout:

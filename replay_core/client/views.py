@@ -10,7 +10,7 @@ from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.limits import MAX_MESSAGE_BYTES
 from replay_core.protocol.calls import FieldValues
 from replay_core.spec import arrays, tree
-from replay_core.spec.keys import as_keys
+from replay_core.spec.keys import as_keys, keys_as_given
 from replay_core.spec.paths import covers
 from replay_core.spec.ragged import Ragged
 from replay_core.spec.signature import Signature
@@ -58,14 +58,18 @@ def _check_rewards(result: Any, shape: tuple[int, ...]) -> np.ndarray:
 
 def as_field_update(keys: Any, values: Any, mask: Any) -> tuple[np.ndarray, tuple[FieldValues, ...]]:
     """Flat keys, and a copy of each field's values with a row for each. `mask` is a batch's, or None."""
-    given = arrays.to_numpy(keys, "keys")
+    given = keys_as_given(keys)
     flat = as_keys(given)
     lead = given.shape if given.size == len(flat) else given.shape[:-1]
     node, leaves = tree.flatten(values)
     if not leaves:
         raise InvalidInputError(f"update needs fields and their values, such as {{'extras/state': h}}, got {values!r}")
+    names = list(map(tree.path_name, node.paths()))
+    leaves = [leaf if isinstance(leaf, Ragged) else arrays.to_numpy(leaf, name) for leaf, name in zip(leaves, names)]
+    if (nbytes := sum(leaf.nbytes for leaf in leaves)) > _MOST_BYTES:
+        raise InvalidInputError(f"one update writes up to {_MOST_BYTES} bytes, got {nbytes}")
     fields = []
-    for name, leaf in zip(map(tree.path_name, node.paths()), leaves):
+    for name, leaf in zip(names, leaves):
         array = None if isinstance(leaf, Ragged) else _rows_of(leaf, name, lead)
         if array is None or arrays.is_text(arrays.dtype_of(array, name)):
             raise InvalidInputError(f"{tree.describe(name)} cannot be written, since its size varies")
@@ -75,8 +79,6 @@ def as_field_update(keys: Any, values: Any, mask: Any) -> tuple[np.ndarray, tupl
         if own_mask is not None:
             own_mask = _rows_of(own_mask, "mask", lead).astype(bool)
         fields.append(FieldValues(name, np.array(array, arrays.dtype_of(array, name), order="C"), own_mask))
-    if (nbytes := sum(field.values.nbytes for field in fields)) > _MOST_BYTES:
-        raise InvalidInputError(f"one update writes up to {_MOST_BYTES} bytes, got {nbytes}")
     return flat, tuple(fields)
 
 
@@ -91,4 +93,6 @@ def _rows_of(value: Any, name: str, lead: tuple[int, ...]) -> np.ndarray:
     array = arrays.to_numpy(value, name)
     if array.shape[: len(lead)] != lead:
         raise SignatureError(f"{tree.describe(name)} has shape {array.shape}, which must start with the keys' {lead}")
+    if array.size > _MOST_BYTES:
+        raise InvalidInputError(f"one update writes up to {_MOST_BYTES} bytes, but {name} has {array.size} entries")
     return array.reshape(int(np.prod(lead)), *array.shape[len(lead) :])

@@ -101,7 +101,7 @@ class Intake:
         """Insert a batch of rows. `declared` is the dataset's own signature, which tells the axes that vary."""
         rules = self.rules()
         try:
-            pieces = rules.prepare(data, priorities, self.codecs, declared)
+            pieces = rules.prepare(data, priorities, self.codecs, declared, is_from_file=True)
         except InvalidInputError as error:
             raise type(error)(f"table {self.table!r}: {error}") from None
         for pending, checked in pieces:

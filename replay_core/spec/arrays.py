@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from replay_core.errors import SignatureError
+from replay_core.errors import InvalidInputError, SignatureError
+from replay_core.limits import MAX_ITEM_BYTES
 from replay_core.spec.tree import describe
 
 STR = np.dtype(str)
@@ -55,6 +56,8 @@ def to_numpy(value: Any, name: str = "") -> np.ndarray:
     """View or fetch `value` as an array. Text comes as an array of objects or of fixed-width strings."""
     if type(value) is np.ndarray:
         return value
+    if type(value) is range and value[MAX_ITEM_BYTES // 8 :]:
+        raise InvalidInputError(f"{describe(name)} is {value}, which would take more than {MAX_ITEM_BYTES} bytes")
     try:
         if hasattr(value, "detach") and hasattr(value, "numpy"):  # torch
             value = value.detach().cpu()
@@ -122,6 +125,12 @@ def check_cast(array: np.ndarray, dtype: np.dtype, name: str = "") -> None:
     elif dtype == np.complex64 and have in "fc":
         for part in (array.real, array.imag):
             _check_overflow(part, dtype, name)
+
+
+def check_fits_an_item(array: np.ndarray, name: str) -> None:
+    """Refuse one step's value, before it is copied, if no item could hold it."""
+    if array.nbytes > MAX_ITEM_BYTES:
+        raise InvalidInputError(f"{describe(name)} takes {array.nbytes} bytes, but an item's limit is {MAX_ITEM_BYTES}")
 
 
 def wrong_dtype(name: str, given: np.dtype, expected: np.dtype) -> str:

@@ -10,16 +10,29 @@ from replay_core.limits import MAX_BATCH_ROWS, MIN_KEY
 from replay_core.spec.arrays import to_numpy
 
 
+def keys_as_given(keys: Any) -> np.ndarray:
+    """The keys as an array of their own shape and dtype. Too many are refused before any is copied."""
+    if type(keys) is not np.ndarray:
+        if isinstance(keys, (range, list, tuple)) and keys[MAX_BATCH_ROWS : MAX_BATCH_ROWS + 1]:
+            raise InvalidInputError(f"one call takes up to {MAX_BATCH_ROWS} keys, got a longer {type(keys).__name__}")
+        keys = to_numpy(keys, "keys")
+    if keys.size > MAX_BATCH_ROWS and (count := keys.size // 2 if _is_in_words(keys) else keys.size) > MAX_BATCH_ROWS:
+        raise InvalidInputError(f"one call takes up to {MAX_BATCH_ROWS} keys, got {count}")
+    return keys
+
+
+def _is_in_words(keys: np.ndarray) -> bool:
+    return keys.dtype == np.uint32 and keys.shape[-1:] == (2,)
+
+
 def as_keys(keys: Any) -> np.ndarray:
     """A new flat int64 array. `uint32[..., 2]` holds each key as its high and its low word."""
-    array = to_numpy(keys, "keys")
+    array = keys_as_given(keys)
     if array.dtype != np.int64:
-        if array.dtype == np.uint32 and array.shape[-1:] == (2,):
+        if _is_in_words(array):
             array = (array[..., 0].astype(np.int64) << 32) | array[..., 1]
         elif array.dtype.kind not in "iu" and array.size:
             raise InvalidInputError(f"keys must be integers, got dtype {array.dtype}")
-    if array.size > MAX_BATCH_ROWS:
-        raise InvalidInputError(f"one call takes up to {MAX_BATCH_ROWS} keys, got {array.size}")
     flat = array.astype(np.int64, order="C").reshape(-1)
     if flat.size and flat[at := flat.argmin()] < MIN_KEY:
         raise InvalidInputError(
@@ -42,7 +55,7 @@ def as_priorities(priorities: Any, count: int) -> np.ndarray:
 
 def as_update(keys: Any, priorities: Any) -> tuple[np.ndarray, np.ndarray]:
     """Flat keys and their priorities. A transposed array has the right size, and would mispair them silently."""
-    keys = to_numpy(keys, "keys")
+    keys = keys_as_given(keys)
     priorities = to_numpy(priorities, "priorities")
     flat = as_keys(keys)
     if priorities.ndim > 1:

@@ -27,6 +27,7 @@ _BYTES_A_THREAD = 2**18  # less is not worth waking one
 _WAIT_SECONDS = 0.1
 _LONGEST_JPEG_SIDE = 65_500
 _FEWEST_COLUMNS = 5  # a shorter last axis is taken for channels
+_MOST_CHANNELS = 24  # of frames that are joined on the last axis, unless they are square
 _TRIAL_BYTES = 2**13
 _FEWEST_TRIAL_ROWS = 8
 _WAY_BYTES = 4
@@ -88,7 +89,20 @@ def frame_axes(codec: Codec, field: Field, name: str, is_stack: bool = False) ->
             f"rc.Jpeg takes uint8 images, gray or with 1 or 3 channels last, but {describe(name)} is {field}. "
             "A JPEG file must come as `bytes`, and rc.Zstd takes any array"
         )
+    if axes == 2 and _has_frames_last(field.shape):
+        raise SignatureError(
+            f"rc.Jpeg takes earlier axes for a stack, but {describe(name)} is {field}, which looks like frames joined "
+            "on the last axis. Give them an axis of their own before the height. If they are narrow gray images, add "
+            "a last axis of 1"
+        )
     return axes
+
+
+def _has_frames_last(shape: Sequence[int | None]) -> bool:
+    if len(shape) < 3 or (channels := shape[-1]) is None:
+        return False
+    height, width = (length or _LONGEST_JPEG_SIDE for length in shape[-3:-1])
+    return channels < min(height, width) and (channels <= _MOST_CHANNELS or height == width)
 
 
 def encode(codec: Codec, frames: Sequence[np.ndarray] | np.ndarray) -> list[bytes]:

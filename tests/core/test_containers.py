@@ -1,7 +1,6 @@
 """Other libraries' containers are nests in every way in, and likely mistakes get a message that names their cause."""
 
 import dataclasses
-import warnings
 
 import gymnasium as gym
 import numpy as np
@@ -139,17 +138,6 @@ def test_a_float_space_outweighs_a_first_observation_of_whole_numbers(client):
     next_obs = stored(client)["next_obs"]
     assert next_obs["place"].dtype == np.float32 and next_obs["place"].tolist() == [[0.5, 0.5]]
     assert next_obs["picture"].dtype == np.uint8
-
-
-def test_a_list_of_like_dicts_warns_where_it_sets_the_signature(client):
-    items = [{"obs": np.zeros(8)}] * 3
-    with pytest.raises(rc.SignatureError, match="insert_items"):
-        client.insert("t", [{"reward": 1.0}] * 3)
-    with pytest.warns(rc.ReplayWarning, match="from 8 items.* list of 3 .*insert_items"):
-        client.insert("t", items)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert len(client.insert("t", items)) == 8
 
 
 def test_a_dict_of_rewards_is_told_from_an_old_envs_info(client):

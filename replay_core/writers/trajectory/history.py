@@ -96,6 +96,7 @@ Retired = dict[Cell, None]  # cells whose blobs can go, in order and each once
 def snapshot(value: Any, name: str, codec: Codec | None = None) -> tuple[Kind, Any]:
     """The kind and the data of a cell that holds a copy of `value`."""
     array = arrays.to_numpy(value, name)
+    arrays.check_fits_an_item(array, name)
     kind = Kind(array.shape, arrays.dtype_of(array, name), codec)
     if isinstance(codec, Jpeg):
         images, files = find_jpegs(array[None], None, name)

@@ -89,7 +89,7 @@ class Target:
         self.rules = rules
         self.signature = rules.signature
         self._owner = owner
-        self._may_vary = bool(self.signature and self.signature.ragged and rules.backend.stores_arrays())
+        self._may_vary = bool(self.signature and self.signature.ragged)
         self.may_block = rules.info.limiter.may_block_inserts
         self._plans: dict[Any, Plan] = {}
         self._layouts: dict[str, Layout] = {}
