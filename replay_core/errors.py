@@ -85,3 +85,8 @@ def warn(message: str) -> None:
     if log.hasHandlers():
         log.warning("%s", message)
     warnings.warn(message, ReplayWarning, stacklevel=2)
+
+
+def printable(line: str) -> str:
+    """Escape what could steer a terminal or start a line. Names come from files and from other clients."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)

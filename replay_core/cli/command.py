@@ -7,11 +7,12 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import replay_core as rc
 from replay_core.cli import compile, info, serve, transfer
 from replay_core.cli.wording import in_flags
+from replay_core.errors import printable
 
 _EPILOG = """exit codes: 0 done; 1 failed; 2 bad arguments, configuration or data; 3 the server could not be reached,
 or did not answer in time; 4 the token was refused; 130 interrupted"""
@@ -24,13 +25,19 @@ _CODES: tuple[tuple[Any, int], ...] = (
 
 class _Formatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        return in_flags(super().formatMessage(record))
+        return printable(in_flags(super().formatMessage(record)))
+
+    def formatException(self, ei: Any) -> str:
+        return "\n".join(map(printable, super().formatException(ei).split("\n")))
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="replay-core", description="Serve, inspect, fill and export replay tables.", epilog=_EPILOG
-    )
+    parser = _Parser(prog="replay-core", description="Serve, inspect, fill and export replay tables.", epilog=_EPILOG)
     parser.add_argument("--version", action="version", version=f"replay-core {rc.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
@@ -74,7 +81,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (rc.ReplayError, OSError) as error:
-        print(f"replay-core: error: {in_flags(str(error))}", file=sys.stderr)
+        print(f"replay-core: error: {printable(in_flags(str(error)))}", file=sys.stderr)
         return next((code for kinds, code in _CODES if isinstance(error, kinds)), 1)
     finally:
         log.removeHandler(handler)

@@ -13,6 +13,7 @@ from typing import Any
 import replay_core as rc
 from replay_core.cli import specs
 from replay_core.cli.access import AddCommand, add_service, open_service, seconds
+from replay_core.errors import printable
 from replay_core.spec.arrays import dtype_name
 from replay_core.spec.kinds import describe_steps
 from replay_core.spec.signature import Signature
@@ -167,11 +168,7 @@ def _watch_report(infos: Sequence[rc.TableInfo], rates: Rates) -> str:
 
 
 def _lay_out(rows: list[list[str]], notes: list[str]) -> str:
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows)]
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
-    return "\n".join(map(_inert, lines + notes))
-
-
-def _inert(line: str) -> str:
-    """Field names come from other clients, and must not steer the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
+    return "\n".join([*lines, *map(printable, notes)])

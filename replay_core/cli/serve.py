@@ -10,6 +10,7 @@ import replay_core as rc
 from replay_core.cli import specs
 from replay_core.cli.access import TOKEN_HELP, AddCommand, number, read_token
 from replay_core.cli.config import SERVER_KEYS, TABLE_KEYS, make_table, read_config
+from replay_core.errors import printable
 
 _EXAMPLES = """\
   replay-core serve --max-size 1e6 --sampler 'prioritized(0.6)' --limiter 'min_size(1000)'
@@ -78,7 +79,8 @@ def _settings(arguments: argparse.Namespace) -> tuple[list[rc.Table], dict[str, 
 def _serve(arguments: argparse.Namespace) -> None:
     tables, settings = _settings(arguments)
     if arguments.check:
-        print(*tables, *(f"{key} = {value}" for key, value in sorted(settings.items())), sep="\n")
+        lines = [*map(str, tables), *(f"{key} = {value}" for key, value in sorted(settings.items()))]
+        print(*map(printable, lines), sep="\n")
         return
     token = read_token(settings.pop("token_file", None))
     server = rc.Server(tables, token=token, **settings)

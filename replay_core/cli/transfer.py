@@ -9,6 +9,7 @@ import replay_core as rc
 from replay_core.cli import specs
 from replay_core.cli.access import AddCommand, add_service, number, open_service
 from replay_core.cli.wording import in_flags
+from replay_core.errors import printable
 
 _INSPECT = """\
   replay-core inspect hopper.hdf5
@@ -135,7 +136,7 @@ def _load(arguments: argparse.Namespace) -> None:
         )
         if not arguments.quiet:
             print(dataset._describe_load(), file=sys.stderr)
-    print(f"loaded {count} items into {arguments.table}")
+    print(printable(f"loaded {count} items into {arguments.table}"))
 
 
 def _export(arguments: argparse.Namespace) -> None:
@@ -149,10 +150,10 @@ def _export(arguments: argparse.Namespace) -> None:
             progress=progress,
             timeout=arguments.timeout,
         )
-    print(f"exported {count} items to {arguments.path}")
+    print(printable(f"exported {count} items to {arguments.path}"))
 
 
 def _checkpoint(arguments: argparse.Namespace) -> None:
     with open_service(arguments) as client:
         paths = client.checkpoint(timeout=arguments.timeout)
-    print(*(paths if isinstance(paths, list) else [paths]), sep="\n")
+    print(*map(printable, paths if isinstance(paths, list) else [paths]), sep="\n")

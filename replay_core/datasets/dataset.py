@@ -9,7 +9,7 @@ from replay_core.datasets.faults import naming
 from replay_core.datasets.options import Options
 from replay_core.datasets.reading import Reader
 from replay_core.datasets.summary import Summary, describe_step
-from replay_core.errors import ClosedError, InvalidInputError
+from replay_core.errors import ClosedError, InvalidInputError, printable
 
 _SHOWN_STEPS = 3
 
@@ -98,7 +98,7 @@ class Dataset:
         except InvalidInputError as error:
             lines = [("layout", self.layout), *self._describe_rows(), ("no steps", str(error))]
         width = max(len(label) for label, _ in lines)
-        return "\n".join([heading, *(f"  {label:{width}}  {text}" for label, text in lines)])
+        return "\n".join(map(printable, [heading, *(f"  {label:{width}}  {text}" for label, text in lines)]))
 
     def _describe_rows(self) -> list[tuple[str, str]]:
         fields = columns.leaves_of(self.fields)

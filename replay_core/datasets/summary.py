@@ -8,6 +8,7 @@ import numpy as np
 from replay_core.datasets import columns
 from replay_core.datasets.splitting import Steps
 from replay_core.datasets.step_plan import StepPlan
+from replay_core.errors import printable
 
 _SHOWN_VALUES = 3
 _ALIGNMENTS = {
@@ -67,7 +68,8 @@ class Summary:
     def in_short(self) -> str:
         roles = "; ".join(f"{role}: {paths}" for role, paths in self._roles.items())
         left_out = columns.listing(self._left_out) or "nothing"
-        return f"read as {self._layout}, {self._alignment}-aligned: {self.counts()}\n{roles}; left out: {left_out}"
+        heading = f"read as {self._layout}, {self._alignment}-aligned: {self.counts()}"
+        return heading + "\n" + printable(f"{roles}; left out: {left_out}")
 
 
 def describe_columns(nest: Any) -> str:
