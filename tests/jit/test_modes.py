@@ -24,7 +24,8 @@ with rc.local(tables, checkpoint_dir=sys.argv[1]) as client:
     with client.env_writer(dict(zip("0123", kinds)), num_envs=2, autoreset="next_step") as writer:
         writer.reset(frames[0])
         for step in range(1, 31):
-            writer.step([step, 0], frames[step], random.random(2), [step % 7 == 0, False], [False, False])
+            reward = random.random(2) * [step % 7 != 1, 1]  # a reset has none
+            writer.step([step, 0], frames[step], reward, [step % 7 == 0, False], [False, False])
             writer.flush()
     for name in "0123":
         keys = client.keys(name)
