@@ -43,8 +43,7 @@ class StoreState(Record):
     blobs: Array[Blob]  # by id
     high: int  # no id from here on has been used
     free_id: int  # the first of a list of unused ids
-    generations: Array[Int32]  # by id: how often it was handed out while `counts_reuse` was set
-    counts_reuse: bool
+    counts_reuse: bool  # someone must tell an id's blobs apart, so every birth is noted
     clock: int  # it ticks at each pin, and at each birth that is noted
     births: Array[int]  # by id. Unless `frozen` or `counts_reuse` was set at the birth, it is some earlier time.
     space: SpaceState
@@ -91,8 +90,6 @@ def has_room_for(store: StoreState, count: int, nbytes: int) -> bool:
 
 @inlined
 def _note_birth(store: StoreState, blob_id: int) -> None:
-    if store.counts_reuse:
-        store.generations[blob_id] += 1
     if store.frozen or store.counts_reuse:
         store.clock += 1
         store.births[blob_id] = store.clock

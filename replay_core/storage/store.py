@@ -8,7 +8,7 @@ import numpy as np
 from replay_core.errors import OutOfMemoryError
 from replay_core.storage import blobs as kernels
 from replay_core.storage.blobs import LARGEST_SMALL_BLOB, Blob, Pin, StoreState
-from replay_core.storage.pages import grown, lazy_zeros
+from replay_core.storage.pages import grown
 from replay_core.storage.space import Memory, Space
 from replay_core.storage.space_kernels import PAGE_BYTES
 from replay_core.sync import complete
@@ -26,7 +26,7 @@ class BlobStore:
     """A writer's store. It has no lock: its owner serialises all calls.
 
     `blobs` has each id's address and length. `reserve` may replace it, and may move blobs. While `state.counts_reuse`
-    is set, `generations` counts each id's reuses, for those who must tell an id's blobs apart.
+    is set, `births` has another time for each blob that an id has named, and for each change of one.
     """
 
     def __init__(self, space: Space | None = None, expected: int = 0) -> None:
@@ -41,11 +41,7 @@ class BlobStore:
             largest_in_pages=LARGEST_SMALL_BLOB,
             newest_pin=NO_PIN,
         )
-        self._switch_arrays(
-            np.zeros(_FIRST_CAPACITY, Blob.dtype),
-            np.zeros(_FIRST_CAPACITY, np.int32),
-            np.zeros(_FIRST_CAPACITY, np.int64),
-        )
+        self._switch_arrays(np.zeros(_FIRST_CAPACITY, Blob.dtype), np.zeros(_FIRST_CAPACITY, np.int64))
         self.tidy_at = PAGE_BYTES  # the count of vacated bytes from which `tidy` may have work
         self._sweep: _Sweep | None = None
         self._pages_in_save = NO_PAGES  # a save that is under way pins blobs there, so a sweep cannot empty them
@@ -70,20 +66,14 @@ class BlobStore:
             raise OutOfMemoryError(f"one service holds at most {MAX_BLOBS} blobs")
         high = self.state.high
         capacity = min(max(4 * needed, self._expected), MAX_BLOBS)
-        if self.state.counts_reuse:
-            generations = grown(self.generations[:high], capacity)
-        else:
-            generations = lazy_zeros(capacity, np.int32)
-        births = grown(self.births[: high if self.state.frozen or self.state.counts_reuse else 0], capacity)
-        complete(self._switch_arrays, grown(self.blobs[:high], capacity), generations, births)
+        noted = high if self.state.frozen or self.state.counts_reuse else 0
+        complete(self._switch_arrays, grown(self.blobs[:high], capacity), grown(self.births[:noted], capacity))
 
-    def _switch_arrays(self, blobs: np.ndarray, generations: np.ndarray, births: np.ndarray) -> None:
-        self.state.births = births
-        self.births = births
+    def _switch_arrays(self, blobs: np.ndarray, births: np.ndarray) -> None:
         self.state.blobs = blobs
-        self.state.generations = generations
+        self.state.births = births
         self.blobs = blobs
-        self.generations = generations
+        self.births = births
 
     def add(self, data: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         """Cut flat uint8 `data` into blobs of the int64 `lengths`. Returns their ids, each with one use."""
