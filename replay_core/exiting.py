@@ -25,7 +25,8 @@ _AFTER_ALL_FINALIZERS = -1000  # those of `multiprocessing` flush its queues
 
 class Stage(enum.IntEnum):
     DELIVER = 0  # clients send what their writers and loaders hold
-    SAVE = 1  # services save, and stop
+    CATCH_UP = 1  # sharded clients deliver what they owe shards that were down
+    SAVE = 2  # services save, and stop
 
 
 _work: dict[Callable[[], object], Stage] = {}
@@ -58,8 +59,8 @@ def note_loss(message: str) -> None:
     log.error("%s", message)
 
 
-def _run() -> None:
-    """A pool may terminate a worker that is ending by itself. The second thread to come then waits for the first."""
+def run() -> None:
+    """Do the work now. A second thread that comes meanwhile, as when a pool ends its worker, waits for the first."""
     _running.run(lambda: 1.0, _run_in_order)
 
 
@@ -74,7 +75,7 @@ def _run_in_order() -> None:
 
 
 def _at_interpreter_exit() -> None:
-    _run()
+    run()
     if _losses:
         sys.stderr = _FailingStream(sys.stderr)
 
@@ -125,7 +126,7 @@ def _running_threads() -> list[threading.Thread]:
 def _end_child() -> None:
     while threads := _running_threads():
         threads[0].join()
-    _run()
+    run()
     if _losses:
         _exit_now(_LOSS_EXIT_CODE)
 
@@ -137,7 +138,7 @@ def _at_terminate(number: int, frame: object) -> None:
 
 
 def _end_worker() -> None:
-    _run()
+    run()
     _exit_now(_LOSS_EXIT_CODE if _losses else 0)
 
 

@@ -10,6 +10,8 @@ from replay_core.sync import raise_if_interrupted
 
 SLICE = 0.5  # seconds; a close is noticed at least this often
 _FIRST_NOTICE = 10.0
+_TICK = 0.1
+_OWN_WORK_GRACE = 2.0  # even `timeout=0` allows a client's earlier work this long to arrive
 _REPLY_GRACE = 0.75  # even `timeout=0` allows a server this long to answer
 
 
@@ -41,6 +43,18 @@ class Deadline:
         if now >= self.end:
             raise WaitTimeoutError(f"{self.what} timed out after {now - self.started:.1f} s: {reason}")
         return min(SLICE, self.end - now)
+
+    def follow(self, other: "Deadline", work: str, limit: float | None) -> float:
+        """Seconds to wait now for `work` that another thread does under `other`. Raises as `check_server` does too."""
+        since = other.unreachable_since
+        if since is not None:
+            self.check_server(other.reason, max(since, self.started), limit)
+            return _TICK
+        self.unreachable_since = None
+        now = self._note(f"{work} are still on their way")
+        if now >= self.end + _OWN_WORK_GRACE:
+            raise WaitTimeoutError(f"{self.what} timed out after {now - self.started:.1f} s: {self.reason}")
+        return _TICK
 
     def is_spent(self) -> bool:
         return time.monotonic() >= self.end

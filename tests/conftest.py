@@ -1,5 +1,6 @@
 """Fixtures that run one test against every way of reaching the engine."""
 
+import atexit
 import contextlib
 import gc
 import logging
@@ -8,6 +9,8 @@ import signal
 import pytest
 
 import replay_core as rc
+from replay_core import exiting
+from replay_core.client import state
 from replay_core.jit.loading import import_all_kernels
 
 # The folders in which a socket or file that was left open fails the test.
@@ -43,6 +46,12 @@ def without_the_same_host_socket(request):
 def pytest_sessionstart():
     """With a warm cache, no process that a test starts spends its time compiling, or says so."""
     import_all_kernels()
+
+
+def pytest_sessionfinish():
+    """Tests abandon writers on purpose. That must neither hold up this process's exit nor fail its code."""
+    exiting.cancel(state._deliver_everything)
+    atexit.register(exiting._losses.clear)
 
 
 @pytest.hookimpl(tryfirst=True)

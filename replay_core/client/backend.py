@@ -2,7 +2,7 @@
 
 import abc
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -25,15 +25,6 @@ from replay_core.storage.packed import ItemView, PackedItems
 from replay_core.waiting import Deadline
 
 _REDRAW_SECONDS = 2.0  # only a draw finds out that a batch has become impossible
-
-
-class UpdateSource(Protocol):
-    """Updates that ride with a draw."""
-
-    def due(self) -> Sequence[Update]:
-        """The updates to send now. They stay due until `confirm`."""
-
-    def confirm(self) -> None: ...
 
 
 class PendingItems(Protocol):
@@ -85,6 +76,9 @@ class Inserter(Protocol):
     ) -> int:
         """Send one message of a writer's items, and return how many the table took. Needs `can_offer_once`."""
 
+    def send_first(self, updates: Sequence[Update]) -> None:
+        """Have the next `offer_once` apply these updates before its items. Needs `takes_riders`."""
+
     def recall(self, ticket: object, deadline: Deadline) -> int:
         """What the last `offer_once` returned or, if it was cut short, would have; 0 if it had another ticket."""
 
@@ -106,6 +100,10 @@ class Backend(abc.ABC):
     known_tables: Sequence[str] = ()  # without asking a server
     can_offer_once = True  # its inserters have `offer_once`
     takes_riders = False  # which can carry a `Rider`
+
+    @property
+    def is_sharded(self) -> bool:
+        return not self.can_offer_once
 
     @abc.abstractmethod
     def inserter(self, store: object = None) -> Inserter:
@@ -165,36 +163,14 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None: ...
 
-    def stores_arrays(self) -> bool:
-        """Whether the service takes a varying array as one blob, as far as is known without asking it."""
-        return True
+    def deliver_kept(self, deadline: Deadline) -> None:  # noqa: B027
+        """Deliver what is kept for a server that was away."""
 
     def await_turn(self, table: str, sampling: bool, rows: int, reason: str, deadline: Deadline) -> TableStatus:
         """Block until the table would admit the call, or for one slice of the caller's deadline."""
         return self.wait(table, sampling, rows, deadline.next_slice(reason), deadline)
 
-    def sample(
-        self,
-        requests: Sequence[SampleRequest],
-        deadline: Deadline,
-        handover: Handover,
-        updates: UpdateSource | None = None,
-        first_draw: Callable[..., list[SampleResult] | Blocked] | None = None,
-    ) -> list[SampleResult]:
-        """`draw`, waiting until it is admitted. Each try carries the updates that are due by then."""
-        draw = first_draw or self.draw
-        while True:
-            if updates is None:
-                result = draw(requests, (), deadline, handover)
-            else:
-                result = draw(requests, updates.due(), deadline, handover)
-                updates.confirm()
-            if not isinstance(result, Blocked):
-                return result
-            self._await_rows(*result, deadline)
-            draw = self.draw
-
-    def _await_rows(self, table: str, rows: int, reason: str, deadline: Deadline) -> None:
+    def await_rows(self, table: str, rows: int, reason: str, deadline: Deadline) -> None:
         """Block until a draw is worth trying. Waits grow longer, so that idle samplers cost a server little."""
         end = time.monotonic() + _REDRAW_SECONDS
         while (now := time.monotonic()) < end:

@@ -1,6 +1,7 @@
 """The calls on tables, the same whether the service is embedded, remote or sharded."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, overload
 
@@ -9,7 +10,7 @@ import numpy as np
 from replay_core.client import batches
 from replay_core.client.handover import Handover, hand_over
 from replay_core.client.inserting import Piece, TableRules
-from replay_core.client.state import ClientState, check_name
+from replay_core.client.state import ClientState, check_name, check_renewal
 from replay_core.client.summary import TableSummary, summarize
 from replay_core.client.views import as_field_update, finish_block
 from replay_core.errors import InvalidInputError, NotFoundError, ReplayError, SignatureError
@@ -34,7 +35,10 @@ from replay_core.waiting import Deadline
 
 
 class TableClient:
-    """Safe to share between threads. Every `timeout` is in seconds; None waits for as long as the table needs."""
+    """The calls on tables. Each first delivers what this client's writers and loaders hold.
+
+    Safe to share between threads. Every `timeout` is in seconds; None waits for as long as the table needs.
+    """
 
     def __init__(self, state: ClientState) -> None:
         self._state = state
@@ -75,7 +79,7 @@ class TableClient:
         return self._insert(table, lambda rules: rules.prepare_items(items, priorities, codecs), timeout)
 
     def _insert(self, table: str, prepare: Callable[[TableRules], list[Piece]], timeout: float | None) -> np.ndarray:
-        deadline = self._state.begin(f"insert into {table!r}", timeout)
+        deadline = self._state.begin_in_order(f"insert into {table!r}", timeout, ends_lag=False)
         rules = self._state.rules(table, deadline)
         while True:
             keys = NO_KEYS
@@ -168,33 +172,26 @@ class TableClient:
         beta = check_float("beta", beta)
         by_table = batches.wants_floor(normalize)
         request = SampleRequest(table, rows, want_floor=by_table, lease=check_lease(lease), view=describe_view(view))
-        what = f"sample({rows}) from {table!r}"
-        first_draw = None
-        if self._state.writers and self._backend.takes_riders and not packed:  # `packed` first looks at the table
-            check_name(table)
-            deadline = self._state.begin(what, timeout)
-            first_draw = self._state.flush_and_draw
-        else:
-            deadline = self._begin_reading(what, table, timeout)
+        deadline = self._state.begin(f"sample({rows}) from {check_name(table)!r}", timeout)
+        backlog = self._state.backlog
+        if backlog.lagging:
+            backlog.end_lag(tuple(backlog.lagging))
         declared = batches.declared_by(self._state, (table,), view, deadline) if packed else None
-        (drawn,) = self._backend.sample((request,), deadline, handover, None, first_draw)
+        (drawn,) = backlog.sample((request,), deadline, handover)
         floors = batches.floors_of(drawn) if by_table else NO_PRIORITIES
         info = batches.info_of(drawn.info, batches.weights_of(drawn.info, beta, rows, floors))
         if as_items:
             return Batch(info, split([finish_block(block, view) for block in drawn.data], rows))
         return batches.stack(info, drawn.data, pad or packed, view, declared)
 
-    def _begin_reading(self, what: str, table: str, timeout: float | None) -> Deadline:
-        check_name(table)
-        deadline = self._state.begin(what, timeout)
-        if self._state.writers:
-            self._state.flush_before_read(deadline)
-        return deadline
+    def _begin(self, what: str, table: str, timeout: float | None) -> Deadline:
+        """Start a call on a table. `what` ends where the table's name goes."""
+        return self._state.begin_in_order(f"{what} {check_name(table)!r}", timeout)
 
     def update_priorities(self, table: str, keys: Any, priorities: Any, *, timeout: float | None = None) -> int:
         """Set priorities, and return how many of the keys were live. Among duplicate keys the last one wins."""
         update = Update(check_name(table), *as_update(keys, priorities))
-        deadline = self._state.begin("update_priorities", timeout)
+        deadline = self._state.begin_in_order("update_priorities", timeout)
         self._state.warn_of_unused_priorities((table,), deadline)
         return self._backend.update((update,), deadline)
 
@@ -214,13 +211,14 @@ class TableClient:
             values: Fields by path, such as `{"extras/state": h}`, or nested, with a row for each key. In a table of
                 `Steps` they must be `mutable`; inserted items take any field of a fixed shape.
             view: Gives the values their shape. Places that are padding are skipped.
-            mask: The batch's `mask`. With it, places are skipped too whose steps have arrived only since the draw.
+            mask: The batch's `mask`, by which places are skipped whose steps have arrived only since the draw.
+                Without it, an update that would write such a place is refused.
         """
         if mask is not None and not isinstance(view, (Sequences, Window)):
             raise InvalidInputError("mask= goes with a Sequences or a Window view; to skip rows, leave their keys out")
         flat, fields = as_field_update(keys, values, mask)
         update = Update(table, flat, action=Action.WRITE, fields=fields, view=describe_view(view))
-        return self._backend.update((update,), self._begin_reading(f"update of {table!r}", table, timeout))
+        return self._backend.update((update,), self._begin("update of", table, timeout))
 
     def ack(self, table: str, keys: Any, *, timeout: float | None = None) -> int:
         """End the leases of items that have been dealt with, and return how many of the keys were leased.
@@ -228,12 +226,17 @@ class TableClient:
         The items are then gone for good.
         """
         update = Update(check_name(table), as_keys(keys), action=Action.ACK)
-        return self._backend.update((update,), self._state.begin(f"ack in {table!r}", timeout))
+        return self._backend.update((update,), self._begin("ack in", table, timeout))
 
     def nack(self, table: str, keys: Any, *, timeout: float | None = None) -> int:
-        """Put leased items back in their place at once, and return how many of the keys were leased."""
+        """Put items back in their place at once, and return how many of the keys this client still held."""
         update = Update(check_name(table), as_keys(keys), action=Action.NACK)
-        return self._backend.update((update,), self._state.begin(f"nack in {table!r}", timeout))
+        return self._backend.update((update,), self._begin("nack in", table, timeout))
+
+    def renew(self, table: str, keys: Any, *, lease: float, timeout: float | None = None) -> int:
+        """Let this client's leases end `lease` seconds from now, and return how many of the keys it still held."""
+        update = Update(check_name(table), as_keys(keys), action=Action.RENEW, seconds=check_renewal(lease))
+        return self._backend.update((update,), self._begin("renew in", table, timeout))
 
     def get(
         self, table: str, keys: Any, *, view: View | None = None, packed: bool = False, timeout: float | None = None
@@ -262,7 +265,7 @@ class TableClient:
 
     def _get(self, table: str, keys: Any, view: View | None, timeout: float | None) -> SampleResult:
         checked = as_keys(keys)
-        deadline = self._begin_reading(f"get from {table!r}", table, timeout)
+        deadline = self._begin("get from", table, timeout)
         drawn = self._backend.fetch(table, checked, deadline, describe_view(view))
         if drawn.places is not None:
             dead = np.delete(checked, drawn.places)
@@ -273,7 +276,7 @@ class TableClient:
 
     def keys(self, table: str, *, timeout: float | None = None) -> np.ndarray:
         """All live keys, oldest first."""
-        return self._backend.keys(table, self._begin_reading(f"keys of {table!r}", table, timeout))
+        return self._backend.keys(table, self._begin("keys of", table, timeout))
 
     def scan(
         self,
@@ -291,7 +294,7 @@ class TableClient:
 
         def read() -> Iterator[Batch]:
             for start in range(0, len(keys), size):
-                deadline = self._state.begin(f"scan of {table!r}", timeout)
+                deadline = self._begin("scan of", table, timeout)
                 drawn = self._backend.fetch(table, keys[start : start + size], deadline, text)
                 if drawn.info.shape[1]:
                     yield self._stack(table, drawn, view, packed, timeout)
@@ -300,12 +303,13 @@ class TableClient:
 
     def can_sample(self, table: str, batch_size: int = 1, *, timeout: float | None = None) -> bool:
         """Whether `sample` would return now without waiting."""
-        deadline = self._begin_reading(f"can_sample of {table!r}", table, timeout)
+        deadline = self._begin("can_sample of", table, timeout)
+        self._state.backlog.sampling_thread = threading.get_ident()
         return self._backend.status([table], (), deadline)[0].drawable >= check_int("batch_size", batch_size)
 
     def can_insert(self, table: str, count: int = 1, *, timeout: float | None = None) -> bool:
         """Whether an insert of `count` items would go in now without waiting."""
-        deadline = self._state.begin(f"can_insert of {table!r}", timeout)
+        deadline = self._begin("can_insert of", table, timeout)
         return self._backend.status([check_name(table)], (), deadline)[0].room >= check_int("count", count)
 
     def delete(self, table: str, keys: Any, *, timeout: float | None = None) -> int:
@@ -313,13 +317,11 @@ class TableClient:
 
         A deleted step is no longer drawn, but the views of other steps still show it.
         """
-        return self._backend.delete(
-            check_name(table), as_keys(keys), self._state.begin(f"delete from {table!r}", timeout)
-        )
+        return self._backend.delete(check_name(table), as_keys(keys), self._begin("delete from", table, timeout))
 
     def clear(self, table: str, *, timeout: float | None = None) -> None:
         """Remove all items and reset the limiter. The signature stays."""
-        self._backend.clear(table, self._begin_reading(f"clear of {table!r}", table, timeout))
+        self._backend.clear(table, self._begin("clear of", table, timeout))
 
     @overload
     def info(self, table: str, *, timeout: float | None = None) -> TableInfo: ...
@@ -329,12 +331,14 @@ class TableClient:
 
     def info(self, table: str | None = None, *, timeout: float | None = None) -> TableInfo | dict[str, TableInfo]:
         """The settings and state of one table or, without a name, of all tables by name."""
-        infos = self._backend.describe([] if table is None else [check_name(table)], self._state.begin("info", timeout))
+        infos = self._backend.describe(
+            [] if table is None else [check_name(table)], self._state.begin_in_order("info", timeout)
+        )
         return {info.name: info for info in infos} if table is None else infos[0]
 
     def summary(self, table: str, *, timeout: float | None = None) -> TableSummary:
         """The table's fields, fill and bytes, with histograms of priority and age. A notebook shows it as HTML."""
-        deadline = self._begin_reading(f"summary of {table!r}", table, timeout)
+        deadline = self._begin("summary of", table, timeout)
         return summarize(self._state, self._backend.describe([table], deadline)[0], deadline)
 
     def publish(self, name: str, nest: Any, *, timeout: float | None = None) -> int:
@@ -342,7 +346,7 @@ class TableClient:
 
         Returns its version: 1, 2, and so on.
         """
-        deadline = self._state.begin(f"publish of {check_variable_name(name)!r}", timeout)
+        deadline = self._state.begin_in_order(f"publish of {check_variable_name(name)!r}", timeout)
         return self._state.variables.publish(name, nest, deadline)
 
     def latest(self, name: str, *, newer_than: int = 0, timeout: float | None = None) -> tuple[int, Any]:
@@ -351,7 +355,9 @@ class TableClient:
         It is never older than one that this client has had. One that it has had is not fetched again.
         """
         newer_than = check_int("newer_than", newer_than, 0, MAX_VERSION)
-        deadline = self._state.begin(f"latest({check_variable_name(name)!r}, newer_than={newer_than})", timeout)
+        deadline = self._state.begin_in_order(
+            f"latest({check_variable_name(name)!r}, newer_than={newer_than})", timeout
+        )
         return self._state.variables.latest(name, newer_than, deadline)
 
     def checkpoint(self, path: str | os.PathLike[str] | None = None, *, timeout: float | None = None) -> Any:
@@ -361,7 +367,11 @@ class TableClient:
         `restore=path` needs, and a later save to it replaces the earlier one.
         """
         folder = None if path is None else check_path("path", path)
-        return self._backend.checkpoint(folder, self._begin_reading("checkpoint", "", timeout))
+        deadline = self._state.begin("checkpoint", timeout)
+        self._state.deliver_all(deadline)
+        saved = self._backend.checkpoint(folder, deadline)
+        self._state.backlog.raise_errors()  # only now, since a writer's failure is no reason to lose the rest
+        return saved
 
 
 def sample_items(handover: Handover, client: TableClient, table: str, batch_size: int) -> Batch:

@@ -1,14 +1,14 @@
 """Inserting into one engine: in chunks, as the limiter admits, and with each shared blob sent once."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from replay_core.client.backend import Backend, PendingItems, Rider
 from replay_core.client.pending import PendingBlobs
 from replay_core.errors import RowsLostError
-from replay_core.protocol.calls import NO_ENDS, NO_PRIORITIES, Admission, Write, Written
+from replay_core.protocol.calls import NO_ENDS, NO_PRIORITIES, Admission, Update, Write, Written
 from replay_core.spec.limiters import UNLIMITED
 from replay_core.storage.packed import NO_INT32, ItemView
 from replay_core.storage.sent_blobs import SentBlobs
@@ -31,6 +31,7 @@ class DirectInserter:
         self._sent = None if store is None else SentBlobs(store)
         self._session = 0  # under which the service remembers the results of `offer_once`
         self._last_offer: tuple[object, int] = (None, 0)  # its ticket and its serial
+        self._first: Sequence[Update] = ()
 
     def put(
         self,
@@ -89,6 +90,9 @@ class DirectInserter:
         packed, drop = self._sent.pack(pending.view)
         return Write(table, packed, priorities, admission, drop), self._sent
 
+    def send_first(self, updates: Sequence[Update]) -> None:
+        self._first = updates
+
     def offer_once(
         self, table: str, view: ItemView, ticket: object, deadline: Deadline, rider: Rider | None = None
     ) -> int:
@@ -98,7 +102,8 @@ class DirectInserter:
         packed, drop = sent.pack(view)
         serial = self._last_offer[1] + 1
         self._last_offer = ticket, serial
-        write = Write(table, packed, NO_PRIORITIES, Admission.ASK, drop, NO_ENDS, (self._session, serial))
+        write = Write(table, packed, NO_PRIORITIES, Admission.ASK, drop, NO_ENDS, (self._session, serial), self._first)
+        self._first = ()
         written = self._write(write, deadline) if rider is None else self._write_with(rider, write, deadline)
         sent.ledger.is_answered = True
         return written.inserted

@@ -46,7 +46,7 @@ def _form_of(item: Any) -> tuple[Node, list[Any]]:
 class TableRules:
     """What a client remembers of a table: the things that do not change while it lives."""
 
-    def __init__(self, info: TableInfo, backend: object = None) -> None:
+    def __init__(self, info: TableInfo) -> None:
         self.info = info
         self.signature = None if info.signature is None else Signature.of_spec(info.signature)
         self.is_final = self.signature is not None or info.flexible

@@ -1,20 +1,26 @@
 """What a client shares with its loaders and writers."""
 
+import _thread
+import contextlib
 import functools
 import os
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from replay_core.client.backend import Backend, Rider
-from replay_core.client.handover import Handover
+from replay_core import exiting
+from replay_core.client.backend import Backend
+from replay_core.client.backlog import Backlog, UpdateOwner
 from replay_core.client.inserting import TableRules
 from replay_core.client.variables import HeldVariables
-from replay_core.errors import ClosedError, InvalidInputError, warn
-from replay_core.protocol.calls import Blocked, SampleRequest, SampleResult, Update
+from replay_core.errors import ClosedError, InvalidInputError, ReplayError, log, warn
+from replay_core.limits import check_lease
 from replay_core.waiting import Deadline
 
+EXIT_SECONDS = 15.0  # for which an exit waits for a server that is away, or for a table that no one reads
 _process = os.getpid()
+_with_work: "weakref.WeakSet[ClientState]" = weakref.WeakSet()  # the clients that have had a writer or a loader
+_owing: set["ClientState"] = set()  # those with a dropped loader's updates, which may have been dropped themselves
 
 
 def _note_fork() -> None:
@@ -33,18 +39,19 @@ class Closable(Protocol):
 
 
 class Writer(Closable, Protocol):
-    def flush_before_read(self, deadline: Deadline, rider: Rider | None = None) -> None:
-        """Send what has been written, unless a limiter holds it."""
+    def wind_down(self) -> bool:
+        """One short turn of the close at exit. Returns whether the writer is closed, with or without a loss."""
 
 
 class ClientState:
     def __init__(self, backend: Backend, embedded: bool) -> None:
         self.backend = backend
+        self.backlog = Backlog(backend)
         self.variables = HeldVariables(backend)
         self.closed = False
-        self._embedded = embedded
+        self.embedded = embedded
         # These two are changed and copied in single steps, so they need no lock.
-        self.writers: dict[int, weakref.ref[Writer]] = {}
+        self._writers: dict[int, weakref.ref[Writer]] = {}
         self._loaders: dict[int, weakref.ref[Closable]] = {}
         self._process = _process if embedded else None  # a remote client that was never used can cross a fork
         self._rules: dict[str, TableRules] = {}
@@ -54,7 +61,7 @@ class ClientState:
     def check_usable(self) -> None:
         if self._process != _process:
             if self._process is not None:
-                advice = "serve the tables with rc.Server, and " if self._embedded else ""
+                advice = "serve the tables with rc.Server, and " if self.embedded else ""
                 raise ClosedError(
                     f"this client belongs to process {self._process} and cannot be used in a forked child: {advice}"
                     "start the child with the 'spawn' method, as in multiprocessing.get_context('spawn')"
@@ -74,47 +81,90 @@ class ClientState:
             self.check_usable()
         return Deadline(what, timeout, cancelled or self._is_closed)
 
-    def flush_before_read(self, deadline: Deadline) -> None:
-        """Make this client's own writes visible to the read that follows."""
-        for reference in tuple(self.writers.values()):
-            if (writer := reference()) is not None:
-                writer.flush_before_read(deadline)
+    def begin_in_order(self, what: str, timeout: float | None, *, ends_lag: bool = True) -> Deadline:
+        """Start a direct call, which comes after all that this client's writers and loaders have been given."""
+        deadline = self.begin(what, timeout)
+        backlog = self.backlog
+        if backlog.lagging and ends_lag:
+            backlog.end_lag(tuple(backlog.lagging))
+        if backlog.entries:
+            backlog.deliver(deadline)
+            backlog.raise_errors()
+        return deadline
 
-    def flush_and_draw(
-        self, requests: Sequence[SampleRequest], updates: Sequence[Update], deadline: Deadline, handover: Handover
-    ) -> list[SampleResult] | Blocked:
-        """`flush_before_read` and the backend's `draw`, which rides with the last writer's items if it can."""
-        rider = Rider(requests, updates, handover)
-        writers = self.live_writers()
-        for writer in writers:
-            writer.flush_before_read(deadline, rider if writer is writers[-1] else None)
-        return rider.result or self.backend.draw(requests, updates, deadline, handover)
+    def deliver_all(self, deadline: Deadline) -> None:
+        self.backlog.end_lag(tuple(self.backlog.lagging))
+        self.backlog.deliver(deadline)
+
+    def deliver_in_background(self, owner: UpdateOwner) -> None:
+        """For a loader that was dropped. The garbage collector may call this while its thread holds any lock."""
+        if not self.closed and not self.inherited and (self.backlog.place_all(owner) or owner.refusals):
+            _owing.add(self)
+            with contextlib.suppress(RuntimeError, MemoryError):
+                _thread.start_new_thread(self._deliver_dropped, (owner,))
+
+    def _deliver_dropped(self, owner: UpdateOwner) -> None:
+        with contextlib.suppress(ReplayError):  # they stay queued, for the client's next call or the exit
+            self.backlog.deliver(self.begin("a dropped loader's flush", None), self.backlog.place_all(owner))
+            if not self.backlog.owners():
+                _owing.discard(self)
+        log_refusals(owner)
 
     def add_writer(self, writer: Writer) -> None:
-        self.writers[id(writer)] = weakref.ref(writer, functools.partial(self.writers.pop, id(writer)))
+        self._deliver_at_exit()
+        self._writers[id(writer)] = weakref.ref(writer, functools.partial(self._writers.pop, id(writer)))
 
     def add_loader(self, loader: Closable) -> None:
+        self._deliver_at_exit()
         self._loaders[id(loader)] = weakref.ref(loader, functools.partial(self._loaders.pop, id(loader)))
 
+    def _deliver_at_exit(self) -> None:
+        _with_work.add(self)
+        exiting.at_exit(_deliver_everything, exiting.Stage.DELIVER)
+
     def remove_writer(self, writer: Writer) -> None:
-        self.writers.pop(id(writer), None)
+        self._writers.pop(id(writer), None)
 
     def live_writers(self) -> list[Writer]:
-        return [writer for reference in self.writers.copy().values() if (writer := reference()) is not None]
+        return [writer for reference in self._writers.copy().values() if (writer := reference()) is not None]
 
     def live_loaders(self) -> list[Closable]:
         return [loader for reference in self._loaders.copy().values() if (loader := reference()) is not None]
 
+    def finish(self, kind: type[BaseException] | None = None) -> list[Exception]:
+        """Close the loaders and writers, and deliver all that is pending. Returns the errors of those that could not.
+
+        While an exception of this `kind` is on its way, little waits for a table or a server.
+        """
+        errors = []
+        for each in [*self.live_loaders(), *self.live_writers()]:
+            try:
+                each.__exit__(kind)
+            except Exception as error:
+                errors.append(error)
+        is_urgent = errors or (kind is not None and not issubclass(kind, SystemExit))
+        try:
+            deadline = self.begin("the client's close", 0.0 if is_urgent else None)
+            if self.backlog.owners():
+                self.deliver_all(deadline)
+            self.backend.deliver_kept(deadline)
+        except ReplayError as error:
+            errors.insert(0, error)
+        return errors
+
     def close(self) -> None:
         """It may run twice."""
         self.closed = True
+        _owing.discard(self)
         self.backend.close()
         self.variables.forget()
 
     def rules(self, table: str, deadline: Deadline, refresh: bool = False) -> TableRules:
         rules = self._rules.get(check_name(table))
         if rules is None or refresh or not rules.is_final:
-            rules = self._rules[table] = TableRules(self.backend.describe([table], deadline)[0], self.backend)
+            if self.backlog.entries:  # a pending write may be the one that fixes them
+                self.backlog.deliver_writes(deadline)
+            rules = self._rules[table] = TableRules(self.backend.describe([table], deadline)[0])
         return rules
 
     def warn_of_unused_priorities(self, tables: Sequence[str], deadline: Deadline | None) -> bool:
@@ -143,10 +193,39 @@ class ClientState:
         return True
 
 
+def log_refusals(owner: UpdateOwner) -> None:
+    """For a loader that no call is left to raise them from."""
+    while owner.refusals:
+        log.error("a loader's update was refused: %s", owner.refusals.pop(0))
+
+
+def _deliver_everything() -> None:
+    """The exit hook. Writers take turns, since a consumer may be waiting for any of them."""
+    clients = [client for client in tuple(_with_work) if not client.closed and not client.inherited]
+    writers = [writer for client in clients for writer in client.live_writers()]
+    while writers := [writer for writer in writers if not writer.wind_down()]:
+        pass
+    for client in clients:
+        owners = client.backlog.owners()
+        try:
+            client.deliver_all(client.begin("the delivery at exit", EXIT_SECONDS))
+        except ReplayError as error:
+            if not client.closed:
+                exiting.note_loss(f"a loader's last updates were not delivered: {error}")
+        for owner in owners:
+            log_refusals(owner)
+
+
 def check_name(table: str) -> str:
     if not isinstance(table, str):
         raise InvalidInputError(f"a table is named by a string, got {table!r:.200}")
     return table
+
+
+def check_renewal(lease: float) -> float:
+    if lease is None:
+        raise InvalidInputError("renew needs lease=, the seconds from now after which the leases end")
+    return check_lease(lease)
 
 
 def _flag_of(state: ClientState) -> Callable[[], bool]:

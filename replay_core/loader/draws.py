@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from replay_core.client import batches
-from replay_core.client.backend import UpdateSource
+from replay_core.client.backlog import UpdateOwner
 from replay_core.client.handover import Handover
 from replay_core.client.state import ClientState
 from replay_core.errors import SignatureError, WaitTimeoutError
@@ -37,12 +37,10 @@ class Draws:
         self._workers = Workers("read-ahead")
         self._read_ahead: Task[Held | None] | None = None
         self.rows_kept = 0
-        self.flushes_writers = False  # with its draw; until the tables have been checked, the loader does so first
 
     def next(
-        self, updates: UpdateSource, beta: float, view: str, deadline: Deadline, handover: Handover
+        self, owner: UpdateOwner, beta: float, view: str, deadline: Deadline, handover: Handover
     ) -> tuple[SampleInfo | MixedInfo, Block]:
-        first_draw = self._client.flush_and_draw if self.flushes_writers and self._client.writers else None
         if not self._checked:
             self._check_tables(deadline)
         is_new_view = view != self._view and self._change_view(view)
@@ -55,7 +53,7 @@ class Draws:
                 request._replace(held=held and held[1].get(request.table), ahead=request.rows) for request in requests
             ]
         try:
-            parts = self._client.backend.sample(requests, deadline, handover, updates, first_draw)
+            parts = self._client.backlog.sample(requests, deadline, handover, owner)
         except WaitTimeoutError:  # the candidates were not looked at, so the next call may claim them
             raise
         except BaseException:
@@ -103,7 +101,6 @@ class Draws:
             if (conflict := known[0][1].conflict(signature)) and signature.conflict(known[0][1]):
                 raise SignatureError(f"table {table!r} cannot be mixed with {known[0][0]!r}: {conflict}")
         self._checked = all(each.is_final for each in rules.values())
-        self.flushes_writers = self._checked and self._client.backend.takes_riders
 
     def _place(self, parts: Sequence[SampleResult], held: Held | None) -> list[Block]:
         blocks = []

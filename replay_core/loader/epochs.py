@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replay_core.client import batches
-from replay_core.client.backend import UpdateSource
+from replay_core.client.backlog import UpdateOwner
 from replay_core.client.handover import Handover
 from replay_core.client.state import ClientState
 from replay_core.errors import InvalidInputError
@@ -65,7 +65,6 @@ class Epochs:
     """An epoch covers the items that are live when it starts. Each batch is read when it is handed over."""
 
     rows_kept = 0
-    flushes_writers = False
 
     def __init__(
         self, client: ClientState, mix: BatchMix, epochs: float, drop_last: bool, seed: int | None, start_step: int
@@ -81,11 +80,10 @@ class Epochs:
         self._place = _shuffled(_Epoch(NO_KEYS, random_state), 0)._replace(batches_to_skip=start_step)
 
     def next(
-        self, updates: UpdateSource, beta: float, view: str, deadline: Deadline, handover: Handover
+        self, owner: UpdateOwner, beta: float, view: str, deadline: Deadline, handover: Handover
     ) -> tuple[SampleInfo | MixedInfo, Block]:
-        if due := updates.due():
-            self._client.backend.update(due, deadline)
-            updates.confirm()
+        self._client.backlog.deliver(deadline)
+        self._client.backlog.raise_errors(owner)
         handover.on_failure(functools.partial(setattr, self, "_place", self._place))
         if self._place.was_loaded:
             self._match_table(deadline)

@@ -2,29 +2,30 @@
 
 import functools
 import math
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from replay_core.client import batches
+from replay_core.client.backlog import QueuedUpdate, UpdateOwner
 from replay_core.client.handover import Handover, hand_over
-from replay_core.client.state import ClientState
+from replay_core.client.state import ClientState, check_renewal
 from replay_core.client.views import as_field_update, finish_block
-from replay_core.errors import ClosedError, InvalidInputError, NotFoundError, ReplayError, log
+from replay_core.errors import ClosedError, InvalidInputError, ReplayError, log
 from replay_core.limits import check_float, check_int, check_lease, check_timeout
 from replay_core.loader.draws import Draws
 from replay_core.loader.epochs import Epochs
-from replay_core.loader.last_flush import LastFlush
 from replay_core.loader.mix import BatchMix
-from replay_core.loader.updates import PendingUpdates
+from replay_core.loader.updates import keys_on_host, priority_update
 from replay_core.loader.views import ViewSchedule
-from replay_core.protocol.calls import Action
+from replay_core.protocol.calls import Action, Update
 from replay_core.spec.batch import Batch
 from replay_core.spec.views import View
 from replay_core.storage.reading import finish
-from replay_core.sync import Flag
-from replay_core.waiting import SLICE, Deadline
+from replay_core.sync import Flag, Turn
+from replay_core.waiting import Deadline
 
-_MAX_PENDING_UPDATES = 1024
+_MAX_PENDING_ENTRIES = 1024
 _STATE_VERSION = 1
 
 
@@ -65,6 +66,7 @@ class Loader:
         self._beta = beta if callable(beta) else check_float("beta", beta)
         self._views = ViewSchedule(view)
         self._packed = packed
+        self._lease = lease
         by_table = batches.wants_floor(normalize)
         if prefetch is not None and not isinstance(prefetch, bool):
             prefetch = check_int("prefetch", prefetch, 0) > 0
@@ -80,17 +82,20 @@ class Loader:
         else:
             self._source = Draws(client, mix, prefetch, by_table, check_lease(lease))
         self._what = f"sample({mix.total}) from {', '.join(map(repr, mix.tables))}"
-        self._pending = PendingUpdates(mix.tables, self._max_lag)
+        self._owner = UpdateOwner(mix.tables)
+        self._backlog = client.backlog
+        self._turn = Turn()  # among the threads that draw
         self._rows = 0
         self._owes_priority_check = False
         self._has_checked_priorities = False
         closed = self._closed = Flag()
         self._cancelled = lambda: closed.is_set() or client.closed
-        self._last_flush = LastFlush(self, client, self._pending)
+        weakref.finalize(self, client.deliver_in_background, self._owner).atexit = False
         client.add_loader(self)
 
     def __repr__(self) -> str:
-        state = "closed" if self._closed.is_set() or self._client.closed else f"{len(self._pending)} updates pending"
+        is_closed = self._closed.is_set() or self._client.closed
+        state = "closed" if is_closed else f"{self._backlog.count(self._owner)} updates pending"
         return (
             f"<replay_core.Loader of {list(self.tables)}, batches of {self.batch_shape}, at step {self.step}, {state}>"
         )
@@ -104,26 +109,22 @@ class Loader:
 
     def _next(self, handover: Handover) -> Batch:
         deadline = self._begin(self._what, self._timeout)
-        if self._client.writers and not self._source.flushes_writers:
-            self._client.flush_before_read(deadline)
         if self._owes_priority_check:
             self._check_priorities_count(deadline)
-        return self._pending.in_turn(deadline, self._draw, deadline, handover)
+        return self._turn.run(
+            lambda: deadline.next_slice("another thread is using the loader"), self._draw, deadline, handover
+        )
 
     def _draw(self, deadline: Deadline, handover: Handover) -> Batch:
-        backend = self._client.backend
         try:
             if self.step >= self._end:
                 raise StopIteration
             beta = check_float("beta", self._beta(self.step)) if callable(self._beta) else self._beta
             view = self._views.at(self.step)
             declared = batches.declared_by(self._client, self.tables, view.view, deadline) if self._packed else ()
-            info, block = self._source.next(self._pending, beta, view.text, deadline, handover)
+            info, block = self._source.next(self._owner, beta, view.text, deadline, handover)
         except StopIteration:
-            self._pending.send(backend, deadline)
-            raise
-        except (InvalidInputError, NotFoundError):
-            self._pending.salvage(backend, deadline)
+            self._deliver(deadline)
             raise
         if view.text:
             block = finish_block(block, view.view)
@@ -153,10 +154,10 @@ class Loader:
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """Take a snapshot of an update, and return without waiting for the service or a device.
 
-        It arrives with the next batch, or at `flush` or `close`.
+        It arrives before whatever the client does next, and at the latest at `flush` or `close`.
         """
         self._check_open()
-        self._pending.add(keys, priorities)
+        self._backlog.add(priority_update(self._owner, keys, priorities), self._max_lag)
         if not self._has_checked_priorities:
             self._check_priorities_count(None)
         self._flush_if_many()
@@ -173,31 +174,47 @@ class Loader:
         """
         self._check_open()
         flat, fields = as_field_update(keys, values, None)
-        self._pending.add_write(flat, *self._views.as_given(keys, flat, fields, self.step))
+        fields, view = self._views.as_given(keys, flat, fields, self.step)
+        updates = [Update(table, flat, action=Action.WRITE, fields=fields, view=view) for table in self.tables]
+        self._backlog.add(QueuedUpdate(self._owner, updates))
         self._flush_if_many()
 
-    def ack(self, keys: Any) -> None:
-        """End the leases of items that have been dealt with. It arrives as `update_priorities` does."""
-        self._check_open()
-        self._pending.add_lease_end(keys, Action.ACK)
-        self._flush_if_many()
+    def ack(self, keys: Any) -> int:
+        """End the leases of items that have been dealt with, at once. Returns how many of the keys were leased."""
+        return self._change_leases(keys, Action.ACK)
 
-    def nack(self, keys: Any) -> None:
-        """Put leased items back in their place. It arrives as `update_priorities` does."""
-        self._check_open()
-        self._pending.add_lease_end(keys, Action.NACK)
-        self._flush_if_many()
+    def nack(self, keys: Any) -> int:
+        """Put items back in their place, at once. Returns how many of the keys this client still held."""
+        return self._change_leases(keys, Action.NACK)
+
+    def renew(self, keys: Any, *, lease: float | None = None) -> int:
+        """Let leases end `lease` seconds from now, by default the loader's own. Returns how many were still held."""
+        return self._change_leases(keys, Action.RENEW, check_renewal(self._lease if lease is None else lease))
+
+    def _change_leases(self, keys: Any, action: Action, seconds: float = 0.0) -> int:
+        deadline = self._begin(f"the loader's {action.name.lower()}", self._timeout)
+        keys = keys_on_host(keys)
+        self._backlog.deliver(deadline)
+        self._backlog.raise_errors()  # the items' results may be what a failed writer has lost
+        updates = [Update(table, keys, action=action, seconds=seconds) for table in self.tables]
+        return self._client.backend.update(updates, deadline)
 
     def _flush_if_many(self) -> None:
-        if len(self._pending) > _MAX_PENDING_UPDATES + self._max_lag:
-            self.flush()
+        if len(self._backlog.entries) > _MAX_PENDING_ENTRIES:
+            self._backlog.deliver(self._begin("the loader's update", self._timeout))
 
     def flush(self, *, timeout: float | None = None) -> None:
         """Block until every update given so far is in the table."""
         deadline = self._begin("the loader's flush", self._timeout if timeout is None else timeout)
-        self._pending.in_turn(deadline, self._pending.send, self._client.backend, deadline)
+        self._deliver(deadline)
         if self._owes_priority_check:
             self._check_priorities_count(deadline)
+
+    def _deliver(self, deadline: Deadline) -> None:
+        if last := self._backlog.place_all(self._owner):
+            self._backlog.deliver(deadline, last)
+        if self._owner.refusals:
+            raise self._owner.refusals.pop(0)
 
     def state_dict(self) -> dict[str, Any]:
         """Where this loader stands, as plain numbers and strings: the count for `beta`, and its place in the epochs."""
@@ -227,34 +244,27 @@ class Loader:
         self._close(self._timeout)
 
     def _close(self, timeout: float | None) -> None:
-        """Every step may be repeated, so a close that was interrupted is finished by the next, or at exit."""
-        if self._client.inherited or not self._last_flush.is_owed:
+        """Updates that do not arrive in time stay in the client's queue."""
+        if self._client.inherited:
             return
         self._closed.set()
         self._source.close()
-        try:
-            if self._pending and not self._client.closed:
-                # A `next` in another thread needs a moment to notice the close.
-                for_turn = self._client.begin("the loader's close", None if timeout is None else timeout + 2 * SLICE)
-                self._pending.in_turn(for_turn, self._send_last, timeout)
-        except ReplayError:
-            self._last_flush.cancel()
-            raise
-        self._last_flush.cancel()
-
-    def _send_last(self, timeout: float | None) -> None:
-        self._pending.send(self._client.backend, self._client.begin("the loader's last flush", timeout))
+        if not self._client.closed:
+            self._deliver(self._client.begin("the loader's last flush", timeout))
 
     def __enter__(self) -> "Loader":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        if kind is None:
+            self.close()
+            return
         try:
-            self._close(self._timeout if kind is None else 0.0)
+            self._close(0.0)
         except ReplayError as error:
-            if kind is None:
-                raise
-            log.warning("the loader's last priority updates were not delivered: %s", error)
+            if not issubclass(kind, SystemExit):  # which may stand for success, so the exit tries again
+                self._backlog.discard(self._owner)
+            log.warning("the loader's last updates were not delivered: %s", error)
 
 
 def next_batch(handover: Handover, loader: Loader) -> Batch:

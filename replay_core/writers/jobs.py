@@ -1,6 +1,7 @@
 """The work that a writer has handed to its thread."""
 
 import collections
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,28 +16,38 @@ class _Entry(NamedTuple):
     number: int
     nbytes: int
     items: int
+    place: int  # of its writes, in the client's queue
 
 
 class JobQueue:
     """Change it with the writer's lock held. It may be read without."""
 
     def __init__(self) -> None:
-        self._entries = collections.deque([_Entry(None, 0, 0, 0)])  # the first stands for all that have finished
+        self._entries = collections.deque([_Entry(None, 0, 0, 0, 0)])  # the first stands for all that have finished
 
     def __len__(self) -> int:
         return len(self._entries) - 1
 
-    def add(self, job: Job, nbytes: int, items: int) -> None:
+    def add(self, job: Job, nbytes: int, items: int, place: int) -> None:
         """Adding the newest job again does nothing."""
         last = self._entries[-1]
         if last.job is not job:
-            self._entries.append(_Entry(job, last.number + 1, last.nbytes + nbytes + _JOB_BYTES, last.items + items))
+            nbytes += last.nbytes + _JOB_BYTES
+            self._entries.append(_Entry(job, last.number + 1, nbytes, last.items + items, place))
 
     def oldest(self) -> Job | None:
         return self._entries[1].job if self else None
 
     def newest(self) -> Job | None:
         return self._entries[-1].job
+
+    def oldest_place(self) -> float:
+        """Call with the lock held. Infinite if there is no job."""
+        return self._entries[1].place if self else math.inf
+
+    def newest_place(self) -> int:
+        """0 if there is no job."""
+        return self._entries[-1].place if self else 0
 
     def finish_oldest(self) -> None:
         self._entries[1] = self._entries[1]._replace(job=None)

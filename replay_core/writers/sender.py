@@ -1,16 +1,16 @@
 """A writer's side of its thread: the bounded buffer, the waits, and the close."""
 
 import _thread
-import atexit
 import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from replay_core import exiting
 from replay_core.client.backend import Rider
-from replay_core.client.state import ClientState
+from replay_core.client.state import EXIT_SECONDS, ClientState
 from replay_core.errors import (
     ClosedError,
     OutOfMemoryError,
@@ -19,10 +19,9 @@ from replay_core.errors import (
     UnavailableError,
     WaitTimeoutError,
     log,
-    warn,
 )
 from replay_core.limits import check_float, check_int, check_timeout
-from replay_core.protocol.calls import Admission
+from replay_core.protocol.calls import Admission, Update
 from replay_core.sync import complete
 from replay_core.threads import start_thread
 from replay_core.waiting import Deadline
@@ -31,10 +30,13 @@ from replay_core.writers.worker import ABSENT_SECONDS, FLUSH_SECONDS, Worker
 
 _TICK_SECONDS = 0.1
 _SHORT_OF_MEMORY_SECONDS = 5.0  # after which a call without a timeout says so
-# When no caller is left to report to: how long items may be held up, and how long they may take while they move.
+# While an exception is on its way: how long items may be held up, and how long they may take while they move.
 _HELD_SECONDS = 0.3
 _MOVING_SECONDS = 10.0
-_open: dict["Sender", None] = {}
+# At exit, counted from the last sign of a consumer.
+_CREDIT_SECONDS = 1.5  # until a ratio limiter is passed
+_EMBEDDED_EXIT_SECONDS = 3.0  # only a daemon thread could still read
+_BUSY_EXIT_SECONDS = 120.0  # for a job that waits for nothing
 
 
 class _TurnTaken(Exception):
@@ -46,7 +48,9 @@ def _give_way() -> float:
 
 
 class Sender:
-    """The thread never gives up. It is the writer's calls that time out, and nothing is lost when they do.
+    """Keeps a writer's work in the client's order, and hands it to the writer's thread.
+
+    The thread never gives up. It is the writer's calls that time out, and nothing is lost when they do.
 
     An error in a job is final, and every later call raises it.
 
@@ -87,13 +91,14 @@ class Sender:
         self._finish = finish
         self._tally = tally
         self._send_here = send_here if admission == Admission.ASK and client.backend.can_offer_once else None
-        self._has_warned = False
-        self._reader: int | None = None  # the thread that last read through the writer's client
+        self._backlog = client.backlog
+        self._is_error_known = False  # a call has raised it, or the client's next one will
+        self._last_place = 0  # of a dropped writer's close
+        self._last_motion: tuple[object, float] = (None, 0.0)  # at exit: what had been done, and since when
 
     def start(self) -> None:
         """Call once the functions that the sender was given are ready to be called."""
         try:
-            _open[self] = None
             self.client.add_writer(self)
             start_thread("writer", self.worker.run)
         except BaseException:
@@ -110,16 +115,31 @@ class Sender:
         self.lock.run(self._stage, change, arguments)
 
     def _stage(self, change: Callable[..., object], arguments: tuple[Any, ...]) -> None:
-        if self.worker.is_idle:
-            self.worker.start_timer()
+        worker = self.worker
+        backlog = self._backlog
+        if backlog.open.get(threading.get_ident()) != worker.place or worker.place not in backlog.entries:
+            self._take_place()
+        if worker.is_idle:
+            worker.start_timer()
         change(*arguments)
+
+    def _take_place(self) -> None:
+        """Move to the end of the client's queue. What is staged so far keeps its place."""
+        worker = self.worker
+        if self._last_place and worker.place == self._last_place:
+            return
+        if worker.place in self._backlog.entries:
+            self._collect()
+            if worker.jobs.newest_place() != worker.place:
+                self.submit(lambda: None, 0)  # a place is given up with its last job
+        worker.place = self._last_place or self._backlog.join(self)
 
     def submit(self, job: Job, nbytes: int, items: int = 0) -> None:
         """Call with `lock` held. `nbytes` count against the buffer until the job ends, and `items` as unconfirmed.
 
         Submitting the newest job again does nothing.
         """
-        self.worker.jobs.add(job, nbytes, items)
+        self.worker.jobs.add(job, nbytes, items, self.worker.place)
         self.worker.wake()
 
     def check(self, timeout: float | None = None) -> None:
@@ -127,6 +147,8 @@ class Sender:
         worker = self.worker
         self.client.check_usable()
         if worker.error is not None:
+            self._is_error_known = True
+            self._backlog.failures.pop(self, None)
             raise worker.error
         if worker.closed:
             raise ClosedError("the writer is closed")
@@ -169,57 +191,81 @@ class Sender:
             worker.wake()  # in case an interrupt cut an earlier wake-up short
         return worker.jobs.submitted
 
-    def flush_before_read(self, deadline: Deadline, rider: Rider | None = None) -> None:
-        """Send what is staged, so that this client's next read sees it.
+    def deliver(self, place: int, deadline: Deadline) -> bool:
+        """Block until the writes up to this place are in their tables, and return whether they are.
 
-        Returns early if a rate limiter blocks the insert: the limiter may be waiting for that read.
+        It does not wait for a limiter, which may be waiting for the caller, nor for memory, which the caller may free.
         """
         worker = self.worker
-        reader = threading.get_ident()
-        if reader == worker.ident or worker.closed or (worker.error and self._warn_of_error()):
-            return
-        self._reader = reader
-        if self._send_here is not None and not worker.jobs and self._try_here(self._send_here, deadline, rider):
-            return
-        goal = self.lock.run(self._submit_all, False)
+        if not deadline.persistent and self._try_here(place, deadline, (), None):
+            return True
+        if not worker.closed and worker.error is None:
+            self.lock.run(self._submit_through, place)
 
         def has_moved() -> bool:
             return worker.turns != turns or worker.closed or worker.error is not None
 
         while True:
             turns = worker.turns
-            if worker.jobs.finished >= goal or self._warn_of_error() or not self._is_worth_waiting(deadline):
-                return
-            # The last read may have made room, which the thread is about to notice.
-            if worker.is_blocked and not worker.inserter.has_room(worker.table, deadline):
-                return
-            worker.progress.wait(has_moved, _TICK_SECONDS)
+            if worker.closed:
+                return True
+            if worker.error is not None:
+                return self._pass_error_on(worker.error)
+            if self.lock.run(worker.jobs.oldest_place) > place:
+                return True
+            if self._is_held(deadline):
+                return False
+            if not worker.progress.wait(has_moved, _TICK_SECONDS):
+                deadline.follow(worker.deadline, "a writer's earlier items", self.client.backend.connect_timeout)
 
-    def _warn_of_error(self) -> bool:
-        """Whether the writer has failed. A thread that waits for its own steps makes no call that says so."""
-        error = self.worker.error
-        if error is not None and not self._has_warned:
-            self._has_warned = True
-            warn(f"a writer of this client has failed, so this read may wait for items that never come: {error}")
-        return error is not None
+    def _submit_through(self, place: int) -> None:
+        if place == self._last_place:
+            self._stage(self._finish, ())
+        if place == self.worker.place:
+            self._collect()
+        if self.worker.jobs:
+            self.worker.wake()  # in case an interrupt cut an earlier wake-up short
 
-    def _try_here(self, send: Callable[..., bool], deadline: Deadline, rider: Rider | None) -> bool:
+    def _pass_error_on(self, error: BaseException) -> bool:
+        """Have the client's next call raise the error. Returns whether one has."""
+        if not self._is_error_known:
+            self._backlog.failures[self] = error
+            self._is_error_known = True
+        return self not in self._backlog.failures
+
+    def _is_held(self, deadline: Deadline) -> bool:
+        worker = self.worker
+        if worker.short_of_memory_since:
+            return True
+        absent = worker.deadline.unreachable_since
+        if absent is not None:  # the other shards serve meanwhile
+            return self.client.backend.is_sharded and time.monotonic() >= min(deadline.end, absent + ABSENT_SECONDS)
+        # The last read may have made room, which the thread is about to notice.
+        return worker.is_blocked and not worker.inserter.has_room(worker.table, deadline)
+
+    def offer(self, place: int, deadline: Deadline, first: Sequence[Update], rider: Rider) -> bool:
+        """Try to send `first`, the place's writes and the rider in one message. Returns whether the writes are in."""
+        return self._try_here(place, deadline, first, rider)
+
+    def _try_here(self, place: int, deadline: Deadline, first: Sequence[Update], rider: Rider | None) -> bool:
+        worker = self.worker
+        send = self._send_here
+        if send is None or worker.jobs or worker.closed or worker.error is not None:
+            return False
+
+        def send_if_staged() -> bool:
+            if place != worker.place:
+                return False
+            if self.client.backend.takes_riders:
+                worker.inserter.send_first(first)
+            return send(deadline, rider)
+
         try:
-            return self.worker.turn.run(_give_way, send, deadline, rider)
-        except (UnavailableError, ClosedError, ReentrantCallError):  # the read would meet these too
+            return worker.turn.run(_give_way, send_if_staged)
+        except (UnavailableError, ClosedError, ReentrantCallError):  # the caller would meet these too
             raise
         except (_TurnTaken, ReplayError, MemoryError):  # the thread waits these out, or keeps them for the writer
             return False
-
-    def _is_worth_waiting(self, read: Deadline) -> bool:
-        worker = self.worker
-        if worker.error or worker.closed or worker.short_of_memory_since:  # a read may be what frees memory
-            return False
-        now = time.monotonic()
-        absent = worker.deadline.unreachable_since
-        if absent is not None and now >= min(read.end, absent + ABSENT_SECONDS):
-            return False
-        return not read.cancelled() and now <= read.end + 1
 
     def _explain(self) -> str:
         deadline = self.worker.deadline
@@ -230,6 +276,8 @@ class Sender:
         worker = self.worker
         has_deadline = deadline.end < math.inf
         while not is_done():
+            if self._backlog.turn.is_mine():
+                raise ReentrantCallError()
             self.check(math.inf if has_deadline else None)
             since = None if has_deadline else worker.short_of_memory_since
             if since and time.monotonic() - max(since, deadline.started) > _SHORT_OF_MEMORY_SECONDS:
@@ -252,11 +300,7 @@ class Sender:
         if worker.closed or self.client.inherited:
             return
         try:
-            # The thread that samples cannot wait for a ratio limiter, which waits for its samples.
-            if self._reader == threading.get_ident():
-                worker.may_go_on_credit = True
-            if worker.error is None:
-                self.lock.run(self._finish)
+            self._begin_close()
             if failing:
                 self._flush_while_moving()
             else:
@@ -272,6 +316,13 @@ class Sender:
             log.warning("the writer was closed with items unsent: %s", error)
         self.stop()
 
+    def _begin_close(self) -> None:
+        # The thread that samples cannot wait for a ratio limiter, which waits for its samples.
+        if self._backlog.sampling_thread == threading.get_ident():
+            self.worker.may_go_on_credit = True
+        if self.worker.error is None:
+            self.lock.run(self._stage, self._finish, ())
+
     def _flush_while_moving(self) -> None:
         end = time.monotonic() + _MOVING_SECONDS
         while True:
@@ -286,19 +337,57 @@ class Sender:
     def close_in_background(self) -> None:
         """For a writer that was dropped. The garbage collector may call this while its thread holds any lock."""
         if not self.worker.closed and not self.client.inherited:
+            self._last_place = self._backlog.join(self)
             with contextlib.suppress(RuntimeError, MemoryError):  # then it is closed with its client, or at exit
                 _thread.start_new_thread(self._close_quietly, ())
 
     def _close_quietly(self) -> None:
-        while not self.worker.closed:
-            try:
-                self.close()
-            except Exception as error:
-                if self.worker.error or not isinstance(error, (WaitTimeoutError, MemoryError)):
-                    log.warning("a writer was dropped with items unsent: %s", error)
-                    self.stop()
-                else:
-                    time.sleep(FLUSH_SECONDS)
+        """It waits for a limiter for as long as the process lives."""
+        while not self._try_to_close(None, lambda error: not isinstance(error, UnavailableError)):
+            time.sleep(FLUSH_SECONDS)
+
+    def wind_down(self) -> bool:
+        """One short turn of the close at exit. Returns whether the writer is closed, with or without a loss."""
+        return self._try_to_close(_HELD_SECONDS, lambda error: self._is_worth_waiting())
+
+    def _try_to_close(self, timeout: float | None, is_worth_waiting: Callable[[Exception], bool]) -> bool:
+        """A close that has no caller to raise to. Returns False if it is to be tried again."""
+        worker = self.worker
+        was_error_known = self._is_error_known and self not in self._backlog.failures
+        try:
+            if not worker.closed:
+                self._begin_close()
+                self.flush(timeout)
+        except Exception as error:
+            if worker.error is None and isinstance(error, (TimeoutError, MemoryError)) and is_worth_waiting(error):
+                return False
+            if not worker.closed and not was_error_known:
+                exiting.note_loss(f"a writer that was never closed has lost items: {error}")
+        self.stop()
+        return True
+
+    def _is_worth_waiting(self) -> bool:
+        """Whether items have gone in lately, or a consumer has read the table that holds them back."""
+        worker = self.worker
+        now = time.monotonic()
+        motion = (worker.jobs.finished, self._count_unconfirmed(), self._count_reads())
+        if motion != self._last_motion[0]:
+            self._last_motion = motion, now
+        still = now - self._last_motion[1]
+        if still >= _CREDIT_SECONDS:
+            worker.may_go_on_credit = True
+        if not (worker.is_blocked or worker.deadline.unreachable_since or worker.short_of_memory_since):
+            return still < _BUSY_EXIT_SECONDS
+        if self.timeout is not None:
+            return still < max(self.timeout, _EMBEDDED_EXIT_SECONDS)
+        return still < (_EMBEDDED_EXIT_SECONDS if self.client.embedded else EXIT_SECONDS)
+
+    def _count_reads(self) -> int | None:
+        if self.worker.is_blocked:
+            with contextlib.suppress(ReplayError):
+                deadline = Deadline("the writer's look at its table", 0.0)
+                return self.client.backend.describe([self.worker.table], deadline)[0].num_sampled
+        return None
 
     def stop(self, *, settle: bool = False) -> None:
         """End the thread without flushing. With `settle`, a write in flight is awaited, and `on_keys` hears of it."""
@@ -318,16 +407,11 @@ class Sender:
         self.worker.closed = True
         self.worker.wake()
         self.worker.progress.notify()
-        _open.pop(self, None)
+        self._backlog.remove(self)
         self.client.remove_writer(self)
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        if kind is not None and issubclass(kind, SystemExit) and not self.client.inherited:  # it may stand for success
+            while not self.wind_down():
+                pass
         self.close(failing=kind is not None)
-
-
-@atexit.register
-def _close_at_exit() -> None:
-    """Writers that have sent before go first. Python 3.12 starts no thread now, so the rest need their connections."""
-    for sender in sorted(_open.copy(), key=lambda sender: not sender.worker.jobs.finished):
-        if not sender.client.closed:
-            sender.close(failing=True)

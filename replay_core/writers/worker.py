@@ -1,5 +1,6 @@
 """A writer's thread: it runs the jobs in order, and inserts the items that they build."""
 
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -42,6 +43,7 @@ class _JobDeadline(Deadline):
 class Worker:
     """It never gives up on a limiter, a server or a lack of memory there. Any other error in a job is final.
 
+    Before each job it delivers what is ahead of that job in the client's queue.
     `collect` is called with `lock` held, once nothing has been submitted for `flush_interval` seconds.
     """
 
@@ -58,6 +60,7 @@ class Worker:
         self.ended = Flag()
 
         # Set by the writer.
+        self.place = 0  # in the client's queue, of what the writer has staged
         self.closed = False
         self.settles = False  # after the close, a write in flight is still awaited
         self.may_go_on_credit = False
@@ -73,6 +76,7 @@ class Worker:
         self.turns = 0  # how often a job has ended, or has had to wait
 
         self._client = client
+        self._backlog = client.backlog
         self._collect = collect
         self._admission = admission
         self._flush_interval = flush_interval
@@ -101,10 +105,12 @@ class Worker:
 
     def run(self) -> None:
         self.ident = threading.get_ident()
+        self._backlog.writer_threads.add(self.ident)
         at_rest = self.deadline
         try:
             while (job := self._next_job()) is not None:
                 self.deadline = _JobDeadline(self._is_cancelled, self._on_blocked)
+                self._await_place()
                 self.turn.run(lambda: SLICE, job)
                 del job
                 self.deadline = at_rest
@@ -113,11 +119,18 @@ class Worker:
         except BaseException as error:
             self.error = None if self.closed else error
         finally:
+            self._backlog.writer_threads.discard(self.ident)
             self.progress.notify()
             try:
                 self.turn.run(lambda: SLICE, self.inserter.close)
             finally:
                 self.ended.set()
+
+    def _await_place(self) -> None:
+        place = self.lock.run(self.jobs.oldest_place)
+        self._outlast_memory_errors(functools.partial(self._backlog.deliver_before, place, self.deadline))
+        self.deadline.reason = ""
+        self.deadline.unreachable_since = None
 
     def _next_job(self) -> Job | None:
         while not self.jobs and not self.closed:
@@ -141,9 +154,14 @@ class Worker:
     def _collect_or_rest(self) -> None:
         self._collect()
         self.is_idle = not self.jobs
+        if self.is_idle:
+            self._backlog.entries.pop(self.place, None)
 
     def _finish_job(self) -> None:
+        place = self.jobs.oldest_place()
         self.jobs.finish_oldest()
+        if place < min(self.place, self.jobs.oldest_place()):
+            self._backlog.entries.pop(int(place), None)
         self._confirmed_in_job = 0
 
     def _note_turn(self) -> None:
@@ -241,6 +259,8 @@ class Worker:
 
     def _on_blocked(self) -> None:
         self._check_open()
+        if not len(self._keys):  # no insert is under way, so it is no limiter that is waited for
+            return
         if self.may_go_on_credit and not self._is_on_credit and self._admission == Admission.ASK:
             self._is_on_credit = True
             raise _GoOnCredit

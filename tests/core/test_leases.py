@@ -49,15 +49,29 @@ def test_an_ack_makes_room_for_a_waiting_insert(queue):
 
 
 @pytest.mark.parametrize("prefetch", [False, True])
-def test_a_loaders_acks_ride_with_its_next_draw_whatever_the_lag(queue, prefetch):
+def test_a_loaders_acks_and_nacks_go_out_at_once_whatever_the_lag(serve, queue, prefetch):
+    other = serve.another(queue)
     with queue.loader("q", 2, lease=600, prefetch=prefetch, max_lag=3) as loader:
-        loader.ack(next(loader).info.key)
-        assert queue.info("q").leased == 2
-        loader.nack(next(loader).info.key)
+        assert (loader.ack(next(loader).info.key), other.info("q").leased) == (2, 0)
+        assert (loader.nack(next(loader).info.key), other.info("q").leased) == (2, 0)
         last = next(loader)
         assert (values(last), queue.info("q").leased) == ([2, 3], 2)
         loader.ack(last.info.key)
     assert (queue.info("q").size, queue.info("q").leased) == (2, 0)
+
+
+def test_renew_moves_the_end_of_the_leases_that_are_still_held(queue):
+    with queue.loader("q", 2, lease=600) as loader:
+        keys = next(loader).info.key
+        assert loader.renew(keys) == queue.renew("q", keys, lease=900) == 2
+        assert loader.renew(keys[:1], lease=0.01) == 1
+        eventually(lambda: queue.info("q").num_expired == 1)
+        assert loader.renew(keys) == queue.renew("q", keys, lease=1) == 1
+    for renew in queue.loader("q", 1).renew, lambda keys: queue.renew("q", keys, lease=None):
+        with pytest.raises(rc.InvalidInputError, match="renew needs lease="):
+            renew(keys)
+    with pytest.raises(rc.InvalidInputError, match="lease must be"):
+        queue.renew("q", keys, lease=-1)
 
 
 def test_what_cannot_be_leased_is_refused(queue):

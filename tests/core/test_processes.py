@@ -65,7 +65,7 @@ def test_ctrl_c_ends_a_wait_for_another_threads_turn(serve):
     with client.loader("t", 1) as loader:
         blocked = in_thread(next, loader)
         eventually(lambda: client.info("t").waiting)
-        assert_yields_to_ctrl_c(loader.flush)
+        assert_yields_to_ctrl_c(lambda: next(loader))
         client.insert("t", numbers(1))
         blocked.result(LONG)
 

@@ -125,14 +125,18 @@ def test_a_write_that_asks_for_other_returns_is_refused(serve_both, kind, is_cle
     assert client.info("t").num_inserted == 4
 
 
-def test_of_two_writers_that_began_together_the_later_is_refused(serve_both):
-    client = serve_both(rc.Table("t", 100))
+def test_of_two_writers_that_began_together_the_later_is_refused():
     kinds = rc.Steps(default_view=VIEW), rc.Steps(default_view=rc.Transitions(2))
-    first, second = (Counting(client, kind, flush_interval=np.inf).step(4).writer for kind in kinds)
-    first.close()
-    with pytest.raises(rc.InvalidInputError, match="view="):
-        second.close()
-    assert client.info("t").num_inserted == 4
+    with (
+        rc.Server([rc.Table("t", 100)]) as server,
+        rc.connect(server.address) as one,
+        rc.connect(server.address) as two,
+    ):
+        first, second = (Counting(*each, flush_interval=np.inf).step(4).writer for each in zip((one, two), kinds))
+        first.close()
+        with pytest.raises(rc.InvalidInputError, match="view="):
+            second.close()
+        assert one.info("t").num_inserted == 4
 
 
 def test_an_export_with_other_returns_loads_only_as_plain_steps(tmp_path):

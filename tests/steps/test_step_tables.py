@@ -168,8 +168,8 @@ def test_a_write_back_has_the_shape_of_its_own_batch_under_a_schedule():
 def test_a_read_tells_why_its_clients_writer_failed(serve_both):
     client = serve_both(rc.Table("t", 9))
     envs = Counting(client, rc.Steps(horizon=10)).step()
-    with pytest.warns(rc.ReplayWarning, match="horizon=10 would never arrive"):
-        assert not client.can_sample("t")
+    with pytest.raises(rc.ReplayError, match="horizon=10 would never arrive"):
+        client.can_sample("t")
     with pytest.raises(rc.InvalidInputError, match="max_size is 9"):
         envs.writer.close()
 

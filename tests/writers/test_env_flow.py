@@ -34,10 +34,11 @@ def test_steps_arrive_without_a_flush_even_after_a_pause(serve):
     client = serve(table())
     with single(client, rc.Transitions()) as writer:
         advance(writer, 3)
-        eventually(lambda: client.info("t").size == 3)
         eventually(lambda: writer._sender.worker.is_idle)
+        assert "0 items unconfirmed" in repr(writer) and not client._state.backlog.entries
         advance(writer, 1, start=3)
-        eventually(lambda: client.info("t").size == 4)
+        eventually(lambda: "0 items unconfirmed" in repr(writer))
+        assert client.info("t").size == 4
 
 
 @pytest.mark.parametrize("kind", ["env", "trajectory"])
@@ -53,12 +54,12 @@ def test_the_flush_interval_is_each_writers_own(kind):
             writer.create_item("t", {"x": writer.history["x"][-1]})
         return writer
 
-    with rc.local([table()]) as client:
-        writers = [write(client, flush_interval=seconds) for seconds in (math.inf, 3600, 0, 0.2)]
-        eventually(lambda: client.info("t").size >= 2)
-        assert client.info("t").size == 2
-        writers[0].flush()
-        assert client.info("t").size == 3
+    with rc.Server([table()]) as server, rc.connect(server.address) as client, rc.connect(server.address) as other:
+        writers = [write(client, flush_interval=seconds) for seconds in (0, 0.2, math.inf, 3600)]
+        eventually(lambda: other.info("t").size >= 2)
+        assert other.info("t").size == 2
+        writers[2].flush()
+        assert other.info("t").size == 3
         assert len(client.keys("t")) == 4
         for bad in (-1, math.nan, None):
             with pytest.raises(rc.InvalidInputError, match="flush_interval"):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
-import os
 from typing import Any, NamedTuple
 
 import replay_core as rc
@@ -15,14 +14,9 @@ from replay_reverb._specs import Spec
 _METADATA_VERSION = 1
 
 
-def token() -> str | None:
-    """Reverb's calls have no place for a token, so it comes from the environment."""
-    return os.environ.get("REPLAY_CORE_TOKEN") or None
-
-
 def connect(address: str) -> rc.Client:
     """A client that, like Reverb's, waits for its server for as long as it takes."""
-    return rc.connect(address, token=token(), connect_timeout=None)
+    return rc.connect(address, connect_timeout=None)
 
 
 class TableNotFoundError(RuntimeError):

@@ -21,7 +21,6 @@ from replay_reverb.pybind import ItemSelector
 from replay_reverb.rate_limiters import RateLimiter
 from replay_reverb.reverb_types import TableInfo
 
-_LOOPBACK = ("localhost", "::1", "[::1]")
 _HOSTS_THAT_ANSWER_AT_LOCALHOST = ("127.0.0.1", "localhost", "0.0.0.0", "::", "[::]")
 _STOP_SECONDS = 1.0
 _MOST_ITEMS = 2**31 - 2  # the engine's limit; Reverb programs write larger numbers for "no limit"
@@ -200,6 +199,13 @@ class Table:
         )
 
 
+class _NativeServer(rc.Server):
+    """As in Reverb, it saves only when it is asked to."""
+
+    def stop(self, *, checkpoint: bool | None = False) -> str | None:
+        return super().stop(checkpoint=bool(checkpoint))
+
+
 class Server:
     """Serves tables until `stop`, or until it is collected.
 
@@ -231,19 +237,13 @@ class Server:
                 "over with replay_reverb.load_checkpoint"
             )
         host = host or os.environ.get("REPLAY_REVERB_HOST") or "127.0.0.1"
-        if host not in _LOOPBACK and not host.startswith("127.") and not (_connection.token() or allow_unauthenticated):
-            raise ValueError(
-                f"host {host!r} would open the tables to other machines: set REPLAY_CORE_TOKEN for the server and "
-                "its clients, or pass allow_unauthenticated=True"
-            )
         restore = None
         if folders.fallback_path and not _has_checkpoint(folders.path):
             restore = folders.fallback_path
-        self._server = rc.Server(
+        self._server = _NativeServer(
             [table._native() for table in self._tables],
             port=port or 0,
             host=host,
-            token=_connection.token(),
             allow_unauthenticated=allow_unauthenticated,
             checkpoint_dir=folders.path,
             restore=restore,

@@ -213,6 +213,8 @@ class ReplayDataset(IterableDataset):
                 state = pickle.dumps(recipe)
             except Exception as error:
                 state = str(error)
+        elif isinstance(state, bytes):  # they hold a token if they came from another process, and a file must not
+            state = pickle.dumps(pickle.loads(state))
         return {**self.__dict__, "_state": state, "_sender": self._home}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

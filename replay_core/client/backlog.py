@@ -1,0 +1,319 @@
+"""The one ordered queue of a client's pending work."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from threading import get_ident
+from typing import Any, Protocol, TypeVar
+
+from replay_core.client.backend import Backend, Rider
+from replay_core.client.handover import Handover
+from replay_core.errors import InvalidInputError, NotFoundError, ReplayError
+from replay_core.protocol.calls import Blocked, SampleRequest, SampleResult, Update
+from replay_core.sync import Turn, complete
+from replay_core.waiting import Deadline
+
+Result = TypeVar("Result")
+
+
+class QueuedWriter(Protocol):
+    """A writer that keeps writes back. Each place that it has taken stands for a run of consecutive writes."""
+
+    def deliver(self, place: int, deadline: Deadline) -> bool:
+        """Block until the writes up to this place are in their tables. Returns False if a limiter holds them."""
+
+    def offer(self, place: int, deadline: Deadline, first: Sequence[Update], rider: Rider) -> bool:
+        """Try to send `first`, the place's writes and the rider in one message. Returns whether the writes are in."""
+
+
+@dataclass(slots=True, eq=False)
+class UpdateOwner:
+    """A loader, as its queued updates know it. Whoever delivers them, their errors go to the loader."""
+
+    tables: Sequence[str]
+    refusals: list[Exception] = field(default_factory=list)
+
+
+@dataclass(slots=True, eq=False)
+class QueuedUpdate:
+    owner: UpdateOwner
+    updates: Sequence[Update]  # one for each of the owner's tables
+    fetch: Callable[[], Sequence[Update]] | None = None  # gives `updates`, while their values are still on a device
+
+
+Entries = dict[int, QueuedUpdate | QueuedWriter]
+_NO_OWNER = UpdateOwner(())
+
+
+class Backlog:
+    """What a client's writers and loaders have accepted and not yet delivered, in the order of their calls.
+
+    Whoever needs an entry delivered, be it a direct call or a writer's thread, first delivers those before it.
+    An entry stays until the service has confirmed it. An update may therefore be sent twice, but never after a later
+    one. Every change here is one step, so any thread or finalizer may add, without a lock.
+
+    Attributes:
+        entries: By place, oldest first. Nothing is pending if it is empty.
+        lagging: Each loader's last `max_lag` priority updates, which have no place yet.
+        open: For each thread, the place to which a writer may still add, because nothing has to follow it.
+        failures: The errors of writers that no call has raised yet. Such a writer keeps a place.
+        writer_threads: Their calls come from within a delivery, so they deliver nothing.
+        sampling_thread: The last one that has drawn, or has asked whether it could.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self.entries: Entries = {}
+        self.lagging: dict[int, QueuedUpdate] = {}
+        self.open: dict[int, int] = {}
+        self.failures: dict[QueuedWriter, BaseException] = {}
+        self.writer_threads: set[int] = set()
+        self.sampling_thread: int | None = None
+        self.turn = Turn()  # held while updates are on their way
+        self._backend = backend
+        self._places = itertools.count(1)
+        self._carrier = Deadline("")  # of the call that has the turn
+
+    def join(self, writer: QueuedWriter) -> int:
+        """Give a writer the last place. It may add to it while the place is in `entries`, and `open` for its thread."""
+        place = self.open[get_ident()] = next(self._places)
+        self.entries[place] = writer
+        return place
+
+    def add(self, update: QueuedUpdate, max_lag: int = 0) -> None:
+        """Queue an update. With `max_lag`, it gets its place only after so many more from the same owner."""
+        if self.lagging:
+            self._end_lag_of_rivals(update.owner)
+        if max_lag:
+            self.lagging[next(self._places)] = update
+            self.end_lag(_owned(self.lagging, update.owner)[:-max_lag])
+        else:
+            self.open.clear()
+            self.entries[next(self._places)] = update
+
+    def _end_lag_of_rivals(self, owner: UpdateOwner) -> None:
+        """Another loader's earlier update of the same table must not overwrite this loader's."""
+        for number, update in self.lagging.copy().items():
+            if update.owner is not owner and not set(update.owner.tables).isdisjoint(owner.tables):
+                self.end_lag([number])
+
+    def end_lag(self, numbers: Iterable[int]) -> None:
+        """Give these lagging updates their places."""
+        for number in numbers:
+            complete(self._place_lagging, number)
+
+    def _place_lagging(self, number: int) -> None:
+        if (update := self.lagging.get(number)) is not None:
+            self.open.clear()
+            self.entries[next(self._places)] = update
+            self.lagging.pop(number, None)
+
+    def count(self, owner: UpdateOwner) -> int:
+        return len(_owned(self.entries, owner)) + len(_owned(self.lagging, owner))
+
+    def owners(self) -> set[UpdateOwner]:
+        """The loaders that have updates pending."""
+        pending = [*self.entries.copy().values(), *self.lagging.copy().values()]
+        return {entry.owner for entry in pending if isinstance(entry, QueuedUpdate)}
+
+    def place_all(self, owner: UpdateOwner) -> int:
+        """End the lag of a loader's updates. Returns the place of its last one, or 0 if none is pending."""
+        self.end_lag(_owned(self.lagging, owner))
+        return max(_owned(self.entries, owner), default=0)
+
+    def discard(self, owner: UpdateOwner) -> None:
+        self._confirm(_owned(self.entries, owner))
+
+    def remove(self, writer: QueuedWriter) -> None:
+        """Forget a writer that has closed."""
+        self.failures.pop(writer, None)
+        self._confirm(place for place, entry in self.entries.copy().items() if entry is writer)
+
+    def deliver(self, deadline: Deadline, through: float = math.inf) -> None:
+        """Deliver the entries up to that place, but for writes that a limiter holds."""
+        self._send(self.deliver_writes(deadline, through), deadline)
+
+    def deliver_writes(self, deadline: Deadline, through: float = math.inf) -> list[int]:
+        """Deliver up to the last write. Returns the places of the updates after it."""
+        entries = self._seal()
+        if through < math.inf:
+            entries = {place: entry for place, entry in entries.items() if place <= through}
+        return self._deliver_writes(entries, deadline)
+
+    def deliver_before(self, place: float, deadline: Deadline) -> None:
+        """`deliver`, for a writer's thread. Earlier places that are still open are other threads', and can wait."""
+        entries = {each: entry for each, entry in self.entries.copy().items() if each < place}
+        for each in self.open.copy().values():
+            entries.pop(each, None)
+        if entries:
+            self._send(self._deliver_writes(entries, deadline), deadline)
+
+    def _seal(self) -> Entries:
+        """The entries for a call to deliver. No writer adds to them from now on."""
+        if get_ident() in self.writer_threads:
+            return {}
+        entries = self.entries.copy()
+        self.open.clear()
+        return entries
+
+    def _deliver_writes(self, entries: Entries, deadline: Deadline) -> list[int]:
+        updates: list[int] = []
+        held: dict[QueuedWriter, int] = {}
+        for place, entry in entries.items():
+            if isinstance(entry, QueuedUpdate):
+                updates.append(place)
+            elif entry in held:  # its later place stands for both, so the queue stays short
+                self.entries.pop(held[entry], None)
+                held[entry] = place
+            else:
+                if updates:
+                    self._send(updates, deadline)
+                    updates = []
+                if entry.deliver(place, deadline):
+                    self.entries.pop(place, None)
+                else:
+                    held[entry] = place
+        return updates
+
+    def raise_errors(self, owner: UpdateOwner = _NO_OWNER) -> None:
+        """Raise, once each, the refusal of one of this loader's updates, or the failure of a writer."""
+        if owner.refusals:
+            raise owner.refusals.pop(0)
+        for writer in tuple(self.failures):
+            if get_ident() not in self.writer_threads and (error := self.failures.pop(writer, None)) is not None:
+                raise ReplayError(
+                    f"a writer of this client has failed, and its last items are lost: {error}"
+                ) from error
+
+    def sample(
+        self, requests: Sequence[SampleRequest], deadline: Deadline, handover: Handover, owner: UpdateOwner = _NO_OWNER
+    ) -> list[SampleResult]:
+        """Deliver the entries and draw, waiting until the draw is admitted."""
+        self.sampling_thread = get_ident()
+        while True:
+            if self.entries or owner.refusals:
+                result = self._deliver_and_draw(Rider(requests, (), handover), deadline, owner)
+            else:
+                result = self._backend.draw(requests, (), deadline, handover)
+            if isinstance(result, Blocked):
+                self._backend.await_rows(*result, deadline)
+            elif result is not None:
+                return result
+
+    def _deliver_and_draw(
+        self, rider: Rider, deadline: Deadline, owner: UpdateOwner
+    ) -> list[SampleResult] | Blocked | None:
+        """The last updates travel with the draw. Returns None if one of them was refused, and nothing was drawn."""
+
+        def draw(updates: Sequence[Update]) -> list[SampleResult] | Blocked:
+            return self._backend.draw(rider.requests, updates, deadline, rider.handover)
+
+        entries = self._seal()
+        if self._backend.takes_riders:
+            entries = self._ride(entries, rider, deadline, owner)
+            if rider.result is not None:
+                return rider.result
+        places = self._deliver_writes(entries, deadline)
+        self._fetch(places)
+        if owner.refusals or self.failures:
+            self.raise_errors(owner)
+        return self.carry(places, deadline, draw)
+
+    def _ride(self, entries: Entries, rider: Rider, deadline: Deadline, owner: UpdateOwner) -> Entries:
+        """Try the draw in one message with the last writes and the updates around them. Returns what may be left."""
+        writes = [place for place, entry in entries.items() if not isinstance(entry, QueuedUpdate)]
+        if not writes:
+            return entries
+        last = writes[-1]
+        writer: Any = entries[last]
+        earlier = self._deliver_writes({place: entries[place] for place in entries if place < last}, deadline)
+        later = [place for place in entries if place > last]
+
+        def offer() -> None:
+            first = self._fetch(earlier)
+            rider.updates = self._fetch(later)
+            if not owner.refusals and not self.failures and writer.offer(last, deadline, first, rider):
+                self._confirm([last] if rider.result is None else [*earlier, last, *later])
+
+        if earlier or later:
+            self._in_turn(deadline, offer)
+        else:
+            offer()
+        return {place: entries[place] for place in (*earlier, last, *later) if place in self.entries}
+
+    def _send(self, places: Sequence[int], deadline: Deadline) -> None:
+        if places:
+            self.carry(places, deadline, lambda updates: updates and self._backend.update(updates, deadline))
+
+    def carry(self, places: Sequence[int], deadline: Deadline, call: Callable[[list[Update]], Result]) -> Result | None:
+        """Make a call that first applies the updates at these places. Returns None if one of those was refused."""
+        if not places:
+            return call([])
+        return self._in_turn(deadline, self._carry, places, deadline, call)
+
+    def _carry(
+        self, places: Sequence[int], deadline: Deadline, call: Callable[[list[Update]], Result]
+    ) -> Result | None:
+        try:
+            result = call(self._fetch(places))
+        except (InvalidInputError, NotFoundError):
+            if self._send_singly(places, deadline):
+                return None
+            raise
+        self._confirm(places)
+        return result
+
+    def _in_turn(self, deadline: Deadline, work: Callable[..., Result], *arguments: Any) -> Result:
+        def run() -> Result:
+            self._carrier = deadline
+            return work(*arguments)
+
+        limit = self._backend.connect_timeout
+        return self.turn.run(lambda: deadline.follow(self._carrier, "a loader's earlier updates", limit), run)
+
+    def _fetch(self, places: Sequence[int]) -> list[Update]:
+        """The updates that are still at these places, on the host. One with bad values is dropped."""
+        updates: list[Update] = []
+        for place in places:
+            entry: Any = self.entries.get(place)
+            if entry is None:
+                continue
+            if (fetch := entry.fetch) is not None:
+                try:
+                    entry.updates = fetch()
+                except Exception as error:
+                    self._refuse(place, error)
+                    continue
+                entry.fetch = None
+            updates += entry.updates
+        return updates
+
+    def _send_singly(self, places: Sequence[int], deadline: Deadline) -> bool:
+        """After a refusal, find its cause and deliver the rest. Returns whether an update was the cause."""
+        was_refused = False
+        for place in places:
+            refusal = None
+            for update in self._fetch([place]):
+                try:
+                    self._backend.update([update], deadline)
+                except (InvalidInputError, NotFoundError) as error:
+                    refusal = error
+            if refusal is not None:
+                was_refused = True
+                self._refuse(place, refusal)
+            self.entries.pop(place, None)
+        return was_refused
+
+    def _refuse(self, place: int, error: Exception) -> None:
+        entry = self.entries.pop(place, None)
+        if isinstance(entry, QueuedUpdate):
+            entry.owner.refusals.append(error)
+
+    def _confirm(self, places: Iterable[int]) -> None:
+        """Oldest first, so that a repeat after an interrupt cannot undo a later update."""
+        for place in places:
+            self.entries.pop(place, None)
+
+
+def _owned(entries: Entries | dict[int, QueuedUpdate], owner: UpdateOwner) -> list[int]:
+    return [key for key, entry in entries.copy().items() if isinstance(entry, QueuedUpdate) and entry.owner is owner]
