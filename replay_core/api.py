@@ -1,6 +1,5 @@
 """The client that users hold, and the ways to get one."""
 
-import functools
 import html
 import os
 import signal
@@ -14,7 +13,7 @@ from replay_core.client.client import TableClient
 from replay_core.client.inserting import Piece
 from replay_core.client.signals import save_on_signals
 from replay_core.client.state import ClientState
-from replay_core.errors import InvalidInputError, ReplayError
+from replay_core.errors import InvalidInputError, ReplayError, log
 from replay_core.limits import check_path
 from replay_core.loader.loader import Loader
 from replay_core.spec.compression import Codecs
@@ -24,6 +23,7 @@ from replay_core.sync import complete
 from replay_core.waiting import Deadline
 
 if TYPE_CHECKING:
+    from replay_core.checkpoint.checkpointer import EmbeddedEnding
     from replay_core.spec.kinds import ItemKind
     from replay_core.writers.env.writer import EnvWriter
     from replay_core.writers.trajectory.writer import TrajectoryWriter
@@ -34,12 +34,16 @@ _NOTEBOOK_TABLES = 20
 
 
 class Client(TableClient):
-    """A replay service: embedded, from `local`, or remote, from `connect`. A remote client pickles as its address."""
+    """A replay service: embedded, from `local`, or remote, from `connect`.
+
+    A remote client pickles as its address. Its token goes along to another process, and never into a file.
+    """
 
     def __init__(self, state: ClientState, address: Any = None, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(state)
         self._address = address
         self._options = dict(options or {})
+        self._ending: EmbeddedEnding | None = None  # of an embedded service with a checkpoint folder
 
     @property
     def address(self) -> Any:
@@ -86,7 +90,7 @@ class Client(TableClient):
             epochs: Instead of sampling, make this many shuffled passes over the table; `math.inf` for no end.
                 `drop_last` leaves out an epoch's short last batch, and `seed` fixes the order. The first `start_step`
                 batches are left out.
-            lease: As for `sample`. The loader's own `ack` and `nack` ride with its next draw.
+            lease: As for `sample`. The loader has its own `ack`, `nack` and `renew`.
             view: For tables of `Steps`: a view, or a function of the batch count that gives one.
             packed: Give each field whose length may vary as a `Ragged`, in place of padding it.
         """
@@ -152,22 +156,27 @@ class Client(TableClient):
 
         save_on_signals(signals or (signal.SIGTERM,), save)
 
-    def close(self) -> None:
+    def close(self, *, checkpoint: bool = True) -> None:
         """Close this client's writers and loaders, which flushes them, and then the client. Embedded tables go.
 
-        Ctrl-C leaves the client open, with nothing lost.
+        An embedded service with a `checkpoint_dir` first saves what has changed, unless `checkpoint` is false.
+        Ctrl-C, or a save that fails, leaves the client open, with nothing lost.
         """
+        self._close(None, checkpoint)
+
+    def _close(self, kind: type[BaseException] | None, checkpoint: bool) -> None:
+        """While an exception of this `kind` is on its way, it waits for no blocked table, and logs what is left."""
         state = self._state
         if state.closed or state.inherited:
             return
-        errors = []
-        for each in [*state.live_loaders(), *state.live_writers()]:
-            try:
-                each.close()
-            except Exception as error:
-                errors.append(error)
+        errors = state.finish(kind)
+        for error in errors if kind is not None else ():
+            log.warning("the client was closed with work undelivered: %s", error)
+        if self._ending is not None:
+            self._ending.close(save=checkpoint)
+            self._ending = None
         complete(state.close)
-        if errors:
+        if errors and kind is None:
             raise errors[-1]
 
     def _take_over(self, other: "Client") -> None:
@@ -180,17 +189,34 @@ class Client(TableClient):
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        if kind is not None and not self._state.inherited:  # don't hold up an error, or Ctrl-C, for a blocked table
-            for each in [*self._state.live_writers(), *self._state.live_loaders()]:
-                each.__exit__(kind, *exception)
-        self.close()
+        self._close(kind, checkpoint=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        self._refuse_embedded()
+        from replay_core.client import tokens  # it loads gRPC
+
+        options = dict(self._options)
+        return Client._unpickle, (self._address, options, *tokens.for_pickle(options.pop("token")))
+
+    @classmethod
+    def _unpickle(cls, address: Any, options: dict[str, Any], token: str | None, reference: str | None) -> "Client":
+        """Pickles name this method."""
+        from replay_core.client import tokens
+
+        return connect(address, token=tokens.from_pickle(token, reference), **options)
+
+    def __copy__(self) -> "Client":
+        self._refuse_embedded()
+        return connect(self._address, **self._options)
+
+    def __deepcopy__(self, memo: object) -> "Client":
+        return self.__copy__()
+
+    def _refuse_embedded(self) -> None:
         if self._address is None:
             raise InvalidInputError(
                 "an embedded client cannot go to another process: serve the tables with rc.Server and use rc.connect"
             )
-        return functools.partial(connect, **self._options), (self._address,)
 
     def __repr__(self) -> str:
         """It asks no server, so it never waits."""
@@ -223,14 +249,15 @@ def local(
     disk_dir: str | os.PathLike[str] | None = None,
 ) -> Client:
     """A client of tables that live in this process. It opens no socket. `Server` documents the options."""
-    from replay_core.checkpoint.checkpointer import Checkpointer
+    from replay_core.checkpoint.checkpointer import Checkpointer, EmbeddedEnding
     from replay_core.client.embedded import Embedded
 
     checkpointer = Checkpointer(tables, checkpoint_dir, checkpoint_interval, keep_checkpoints, restore, disk_dir)
     backend = Embedded(checkpointer.engine, checkpointer.saver)
+    client = Client(ClientState(backend, embedded=True))
     if checkpointer.has_folder:
-        weakref.finalize(backend, checkpointer.abandon).atexit = False
-    return Client(ClientState(backend, embedded=True))
+        client._ending = EmbeddedEnding(checkpointer, client._state, lambda: backend.status((), (), Deadline("close")))
+    return client
 
 
 def open_checkpoint(path: str | os.PathLike[str], *, disk_dir: str | os.PathLike[str] | None = None) -> Client:
@@ -239,10 +266,12 @@ def open_checkpoint(path: str | os.PathLike[str], *, disk_dir: str | os.PathLike
     The data is read into memory, or into `disk_dir`. The checkpoint's folder is neither locked nor written to, so a
     running server's may be opened.
     """
+    from replay_core.checkpoint.checkpointer import await_dropped_services
     from replay_core.checkpoint.restore import restore
     from replay_core.client.embedded import Embedded
 
     folder = None if disk_dir is None else check_path("disk_dir", disk_dir)
+    await_dropped_services()
     engine = restore(check_path("path", path), None, folder).engine
     return Client(ClientState(Embedded(engine), embedded=True))
 
@@ -261,6 +290,7 @@ def connect(
 
     Args:
         address: "host:port", or a function that returns it and is asked again at each reconnection.
+        token: By default that in the variable REPLAY_CORE_TOKEN, if any. It never crosses the wire.
         tls: True to trust the system's authorities, or the path of a PEM file of those to trust.
         transport: "auto" takes the fastest way that works: the server's Unix socket if it is on this host, else a
             direct TCP connection, else gRPC. "tcp" and "grpc" force one.
@@ -270,10 +300,15 @@ def connect(
     """
     from replay_core.client.remote.backend import Remote
     from replay_core.client.remote.sessions import Access, Endpoint
+    from replay_core.protocol.credentials import find_token
 
-    options: dict[str, Any] = {"token": token, "tls": tls, "same_host": same_host, "connect_timeout": connect_timeout}
-    if transport != "auto":  # left out otherwise, so that an earlier release can unpickle the client
-        options["transport"] = transport
+    options: dict[str, Any] = {
+        "token": find_token(token),
+        "tls": tls,
+        "transport": transport,
+        "same_host": same_host,
+        "connect_timeout": connect_timeout,
+    }
     access = Access(**options)
     if on_shard_down not in ("warn", "raise"):
         raise InvalidInputError(f"on_shard_down must be 'warn' or 'raise', got {on_shard_down!r}")

@@ -1,12 +1,15 @@
-"""An engine's life with its checkpoint folder: starting from it, saving on an interval, and letting go of it."""
+"""An engine's life with its checkpoint folder: starting from it, saving on an interval and at the end."""
 
+import _thread
 import contextlib
 import math
 import os
 import time
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from replay_core import exiting
 from replay_core.checkpoint import files
 from replay_core.checkpoint.folder import Folder, key_bound
 from replay_core.checkpoint.restore import Restored
@@ -14,15 +17,17 @@ from replay_core.checkpoint.restore import restore as restore_from
 from replay_core.checkpoint.saver import Home, Saver
 from replay_core.checkpoint.segments import Ledger
 from replay_core.engine.engine import Engine, key_by_clock
-from replay_core.errors import CheckpointError, ClosedError, InvalidInputError, ReplayError, log
+from replay_core.errors import CheckpointError, ClosedError, InvalidInputError, ReentrantCallError, log
 from replay_core.limits import check_float, check_int, check_path
 from replay_core.spec.table import Table
+from replay_core.sync import on_main_thread, refuse_reentry
 from replay_core.threads import start_thread
 from replay_core.waiting import Deadline
 
 PathLike = str | os.PathLike[str]
 _KEYS_RESERVED = 2**36  # keys put on record ahead of use: hours of inserts at the highest rate
 _KEY_CHECK_SECONDS = 60.0
+_dropped: "set[EmbeddedEnding]" = set()  # whose last save is not over
 
 
 class Checkpointer:
@@ -48,11 +53,14 @@ class Checkpointer:
         self._key_bound = 0
         self._process = os.getpid()
         folder = None
+        await_dropped_services()
         try:
             if checkpoint_dir is not None:
                 folder = Folder(check_path("checkpoint_dir", checkpoint_dir))
             found = self._restore(_source_of(restore, folder))
             self.saver = Saver(self.engine) if folder is None else self._move_in(folder, keep, found)
+            if found is not None and found.notes:
+                self.saver.spared = found.path
             for table in self.engine.tables.values():
                 self.engine.memory.check_signature(table)
             if folder is not None:
@@ -85,9 +93,15 @@ class Checkpointer:
             self.engine.next_key = max(self.engine.next_key, bound, key_by_clock())
         self._reserve_keys(folder)
         if found is None or not found.path.parent.samefile(folder.path):
-            return Saver(self.engine, Home(folder, Ledger(), keep))
-        folder.damaged = {folder.path / path.name for path in found.damaged}
-        return Saver(self.engine, Home(folder, found.ledger, keep), found.time)
+            saver = Saver(self.engine, Home(folder, Ledger(), keep))
+            is_as_saved = found is None
+        else:
+            folder.damaged = {folder.path / path.name for path in found.damaged}
+            saver = Saver(self.engine, Home(folder, found.ledger, keep), found.time)
+            is_as_saved = bool(found.damaged) or folder.checkpoints()[:1] == [folder.path / found.path.name]
+        if is_as_saved:
+            saver.note_unchanged()
+        return saver
 
     def _reserve_keys(self, folder: Folder) -> None:
         """So that no key is given again after a crash, however old the last checkpoint is."""
@@ -108,7 +122,6 @@ class Checkpointer:
                 with contextlib.suppress(CheckpointError, ClosedError):  # `save` has logged it
                     self.save()
                 due = time.monotonic() + self._interval
-        saver.close()
 
     def _renew_keys(self) -> None:
         if self.saver.home is not None:
@@ -117,21 +130,83 @@ class Checkpointer:
     def save(self, path: PathLike | None = None, timeout: float | None = None) -> str:
         return self.saver.save(None if path is None else check_path("path", path), Deadline("checkpoint", timeout))
 
+    def save_changes(self) -> str | None:
+        """Save to the checkpoint folder, if there is one and it lacks items, priorities or variables."""
+        if self.is_inherited or not self.saver.has_changes():
+            return None
+        self.saver.between_saves(lambda: None, Deadline("the last checkpoint"))  # one under way may have them
+        return self.save() if self.saver.has_changes() else None
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is a forked copy, which must leave the folder alone."""
+        return self._process != os.getpid()
+
     @property
     def has_folder(self) -> bool:
         return self.saver.home is not None
 
     def close(self) -> None:
         """Close the engine, abandon a save that is under way, and let go of the folder."""
-        if self._process == os.getpid():
+        if not self.is_inherited:
             self.engine.close()
             self.saver.close()
 
-    def abandon(self) -> None:
-        """`close` for a finalizer, which may run while its own thread holds any lock."""
-        if self._process == os.getpid():
-            with contextlib.suppress(ReplayError):  # then the thread lets go of the folder
-                self.saver.close(timeout=0.0)
+
+class EmbeddedEnding:
+    """Makes the last save of an embedded service, whether its client is closed, dropped, or still open at exit."""
+
+    def __init__(self, checkpointer: Checkpointer, client: object, settle: Callable[[], object]) -> None:
+        """`settle` tells the engine which batches have reached their caller. It must not refer to `client`."""
+        self._checkpointer = checkpointer
+        self._settle = settle
+        self._finalizer = weakref.finalize(client, self._note_dropped)
+        self._finalizer.atexit = False
+        exiting.at_exit(self._save, exiting.Stage.SAVE)
+
+    def _save(self) -> None:
+        with contextlib.suppress(ClosedError):  # another thread has ended the service
+            self._settle()
+        with contextlib.suppress(ClosedError):
+            self._checkpointer.save_changes()
+
+    def close(self, save: bool) -> None:
+        """The first save leaves the tables in use if it fails. A second has what other threads wrote meanwhile."""
+        if save:
+            self._save()
+            self._checkpointer.engine.close()
+            self._save()
+        self._checkpointer.close()
+        self._finalizer.detach()
+        exiting.cancel(self._save)
+
+    def _note_dropped(self) -> None:
+        """A finalizer may run on the thread that saves, or within a lock that a save needs. It then can't wait."""
+        if self._checkpointer.is_inherited:
+            return
+        _dropped.add(self)
+        if on_main_thread():
+            with contextlib.suppress(ReentrantCallError):
+                self.finish()
+                return
+        with contextlib.suppress(RuntimeError):  # with no thread, the save is made at exit
+            _thread.start_new_thread(self.finish, ())
+
+    def finish(self) -> None:
+        """End a service whose client was dropped. Several threads may call it."""
+        refuse_reentry()
+        try:
+            self.close(save=True)
+        except CheckpointError as error:
+            exiting.note_loss(f"a client was dropped, and its tables could not be saved: {error}")
+            self.close(save=False)
+        _dropped.discard(self)
+
+
+def await_dropped_services() -> None:
+    """So that whoever opens a folder next finds it free, and finds the last checkpoint there."""
+    for ending in _dropped.copy():
+        ending.finish()
 
 
 def _source_of(restore: PathLike | None, folder: Folder | None) -> Path | None:

@@ -16,7 +16,7 @@ import numpy as np
 
 from replay_core.errors import CheckpointError
 
-# The oldest format that will do is written, so that older releases can read it.
+# The oldest format that will do is written.
 FORMAT = 4  # the newest; it adds variables
 _FORMAT_WITH_CODECS = 3  # varying arrays, and frames that a library has coded
 _FORMAT_WITH_STEPS = 2
@@ -25,6 +25,7 @@ CHECKPOINT_NAME = re.compile(r"checkpoint-([0-9]{8,18})\.ckpt")
 SEGMENT_NAME = re.compile(r"rows-([0-9]{8,18})\.seg")
 UNFINISHED = ".unfinished"
 _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.ENOTTY, errno.EBADF)
+_ACCESS_LIST = "system.posix_acl_access"
 _MAGIC = b"RPLYCKPT"
 _HEADER = struct.Struct("<8sIIQ")  # magic, checksum of the rest and the manifest, format, the manifest's length
 
@@ -39,14 +40,46 @@ def numbered(folder: Path, pattern: re.Pattern[str]) -> dict[int, Path]:
     return dict(sorted(((int(match[1]), folder / match[0]) for match in matches), reverse=True))
 
 
+def newest_checkpoint(folder: Path) -> Path | None:
+    return next(iter(numbered(folder, CHECKPOINT_NAME).values()), None)
+
+
+def create_like(path: Path, model: Path | None) -> None:
+    """Make an empty file that will get the access rights of `model`, if that exists. Until then it is private."""
+    path.touch(0o600 if model is not None and model.exists() else 0o666)
+
+
+def copy_access(model: Path | None, path: Path) -> None:
+    """Give a file the owner, group, access list and mode of `model`, if that exists, and never more than it allows."""
+    if model is None or sys.platform == "win32" or not model.exists():
+        return
+    wanted = model.stat()
+    for owner, group in (-1, wanted.st_gid), (wanted.st_uid, -1):
+        with contextlib.suppress(OSError):  # only a member may set a group, and only root an owner
+            os.chown(path, owner, group)
+    mode = wanted.st_mode & 0o777
+    if path.stat().st_gid != wanted.st_gid:
+        mode &= 0o700 | (mode & mode >> 3 & 0o7) * 0o11  # all but the owner get what both group and others had
+    elif sys.platform == "linux":
+        with contextlib.suppress(OSError):  # most files have no list
+            os.removexattr(path, _ACCESS_LIST)
+        with contextlib.suppress(OSError):
+            os.setxattr(path, _ACCESS_LIST, os.getxattr(model, _ACCESS_LIST))
+    with contextlib.suppress(OSError):  # some file systems have no modes
+        path.chmod(mode)
+
+
 def write_file(path: Path, parts: Iterable[Any]) -> tuple[int, int]:
-    """Write and sync a file. Returns its size and checksum."""
+    """Write and sync a file, with the access rights of its folder's newest checkpoint. Returns size and checksum."""
+    model = newest_checkpoint(path.parent)
+    create_like(path, model)
     size = checksum = 0
     with path.open("wb") as file:
         for part in parts:
             size += file.write(part)
             checksum = zlib.crc32(part, checksum)
         file.flush()
+        copy_access(model, path)
         sync_file(file.fileno())
     return size, checksum
 

@@ -11,6 +11,7 @@ from replay_core.checkpoint.segments import segments_of
 from replay_core.errors import CheckpointError
 
 _LOCK_NAME = "keys.lock"
+SPARED = ".keep"  # after a checkpoint's name, that of an empty file which keeps it from being pruned
 _held: "weakref.WeakValueDictionary[int, Folder]" = weakref.WeakValueDictionary()
 
 
@@ -32,7 +33,6 @@ class Folder:
             raise
 
     def _lock(self) -> None:
-        """On POSIX this is `flock` on the file itself, as in release 0.1.0, so the two keep each other out."""
         import filelock
 
         if filelock.lock_descriptor(self._file.fileno(), blocking=False):
@@ -61,11 +61,19 @@ class Folder:
         number = max([0, *files.numbered(self.path, CHECKPOINT_NAME), *files.numbered(self.path, SEGMENT_NAME)]) + 1
         return self.path / f"checkpoint-{number:08}.ckpt", self.path / f"rows-{number:08}.seg"
 
+    def spare(self, checkpoint: Path) -> bool:
+        """Keep a checkpoint from being pruned, by this service or a later one. Returns whether it is in this folder."""
+        if not checkpoint.exists() or not checkpoint.parent.samefile(self.path):
+            return False
+        (self.path / (checkpoint.name + SPARED)).touch()
+        return True
+
     def prune(self, keep: int) -> None:
-        """Remove what is older than the last `keep` good checkpoints, and the segments that none of the rest needs."""
+        """Remove all but the spared and the last `keep` good checkpoints, and the segments that none of those needs."""
         needed: set[str] = set()
         for path in self.checkpoints():
-            if not keep:
+            is_spared = path.with_name(path.name + SPARED).exists()
+            if not keep and not is_spared:
                 path.unlink()
                 continue
             try:
@@ -73,7 +81,7 @@ class Folder:
                     needed.update(segment.file for segment in segments_of(reader.manifest()["segments"]))
             except Damaged:
                 continue
-            keep -= path not in self.damaged
+            keep -= not is_spared and path not in self.damaged
         files.sync_folder(self.path)  # no checkpoint may outlive its segments
         for path in files.numbered(self.path, SEGMENT_NAME).values():
             if path.name not in needed:

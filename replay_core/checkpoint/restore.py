@@ -54,7 +54,7 @@ def restore(source: Path, tables: Sequence[Table] | None, disk_dir: Path | None 
             if faults:
                 warn(f"restored the older checkpoint {path}, because newer ones are damaged: {_listed(faults)}")
             for note in restored.notes:
-                warn(f"restoring {path}: {note}")
+                warn(f"restoring {path}: {note}. That checkpoint has the rest, and no save will remove it")
             log.info("restored %s", path)
             return restored
     if not faults:
@@ -103,8 +103,11 @@ def _restore(path: Path, reader: Reader, configs: Sequence[Table] | None, disk_d
     ])  # fmt: skip
     notes = []
     for each, table in pairs:
+        state = table.state
+        removed = state.num_removed
         each.apply_settings(table)
-        kept = table.state.size + table.state.waiting + table.state.retired
+        stored = state.size + state.waiting + state.retired
+        kept = min(stored, each.size - (state.num_removed - removed))  # a step that is used up stays stored
         if kept < each.size:
             notes.append(f"the new settings of table {table.name!r} keep {kept} of its {each.size} items")
     engine.tidier.run()

@@ -39,12 +39,22 @@ class Saver:
 
     def __init__(self, engine: Engine, home: Home | None = None, saved_at: float | None = None) -> None:
         self.home = home
+        self.spared: Path | None = None  # a checkpoint with items that the restore left out, which no save may remove
         self.saved_at = saved_at  # by the wall clock, when the state of the last checkpoint at home was taken
         self.save_seconds = 0.0
         self.failures = 0
         self.closing = Flag()
         self._engine = engine
         self._turn = Turn()
+        self._saved_revision: object = None  # of what a restart from home would give
+
+    def note_unchanged(self) -> None:
+        """A restart from home would give the engine as it is now."""
+        self._saved_revision = _revision(self._engine)
+
+    def has_changes(self) -> bool:
+        """Whether there is a home, and it lacks items, priorities or variables that the engine has now."""
+        return self.home is not None and _revision(self._engine) != self._saved_revision
 
     def save(self, path: Path | None, deadline: Deadline) -> str:
         """Write a checkpoint, at home or as a self-contained folder, and return its path. The engine may be closed.
@@ -111,7 +121,9 @@ class Saver:
         proceed()
         home = self.home
         if home is not None and (path == home.folder.path or (path.exists() and path.samefile(home.folder.path))):
+            revision = _revision(self._engine)  # first, so that a change during the save counts as unsaved
             saved, self.saved_at = self._write(home.folder, home.ledger, proceed)
+            self._saved_revision = revision
             return _Saved(saved, _prune(home.folder, home.keep))
         if path.is_file():
             raise CheckpointError("it is a file, and a checkpoint is a folder")
@@ -123,10 +135,12 @@ class Saver:
 
     def _write(self, folder: Folder, ledger: Ledger, proceed: Proceed) -> tuple[Path, float]:
         """Returns the checkpoint's path, and when its state was taken."""
+        if self.spared is not None and folder.spare(self.spared):
+            self.spared = None
         path, segment_path = folder.next_paths()
         unfinished = path.with_name(path.name + files.UNFINISHED)
         try:
-            unfinished.touch()
+            files.create_like(unfinished, files.newest_checkpoint(folder.path))
             files.sync_folder(folder.path)
             with snapshot_of(self._engine) as snapshot:
                 ledger.save(snapshot, segment_path, proceed)
@@ -158,6 +172,16 @@ class Saver:
         if self.home is not None:
             self.home.folder.close()
             self.home = None
+
+
+def _revision(engine: Engine) -> object:
+    """A value that changes with items, priorities and variables. A draw changes it only where draws use items up."""
+
+    def of_tables() -> list[tuple[int, ...]]:
+        states = [table.state for table in engine.tables.values()]
+        return [(state.version, state.num_removed, state.num_sampled if state.max_times else 0) for state in states]
+
+    return engine.lock.run(of_tables), {name: each.version for name, each in engine.variables.newest.copy().items()}
 
 
 def _prune(folder: Folder, keep: int) -> OSError | None:

@@ -95,8 +95,8 @@ def _serve(arguments: argparse.Namespace) -> None:
         while not stops and not server.wait(0.1):
             pass
         signal.signal(signal.SIGINT, signal.default_int_handler)  # one more Ctrl-C gives the save up; SIGTERM does not
-        server.stop(checkpoint=True)
-    finally:
         server.stop()
+    finally:
+        server.stop(checkpoint=False)
         for each, handler in before.items():
             signal.signal(each, handler)

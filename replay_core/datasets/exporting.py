@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from replay_core.checkpoint.files import sync_file, sync_folder
+from replay_core.checkpoint.files import copy_access, create_like, sync_file, sync_folder
 from replay_core.client import batches
 from replay_core.client.client import TableClient
 from replay_core.datasets.archive import Archive, Sink, columns_of_blocks
@@ -57,7 +57,8 @@ def export(
     """Write a table's items and priorities, oldest first, to a file that `load` reads back. Returns their number.
 
     The suffix chooses the format: .npz, .h5, .hdf5 or .parquet. The file appears, or replaces an older one, only once
-    it is whole. The table stays in use: items that come meanwhile, or go before they are read, are left out.
+    it is whole, and keeps the older one's access rights. The table stays in use: items that come meanwhile, or go
+    before they are read, are left out.
 
     Args:
         packed: Keep the table's sharing and compression, in a form that only `load` reads. False gives a plain array
@@ -221,8 +222,10 @@ def _write_atomically(target: Path, write: Callable[[Path, contextlib.ExitStack]
     stack = contextlib.ExitStack()
 
     def publish() -> None:
+        create_like(scratch, target)
         ensure(lambda: write(scratch, stack), stack.close)
         with scratch.open("rb+") as file:
+            copy_access(target, scratch)
             sync_file(file.fileno())
         scratch.replace(target)
 

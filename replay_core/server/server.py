@@ -1,15 +1,16 @@
 """The server."""
 
-import atexit
 import contextlib
 import math
 import os
+import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 
 import replay_core.checkpoint.steps  # noqa: F401 - its kernels compile now, and not at a client's first step
+from replay_core import exiting
 from replay_core.checkpoint.checkpointer import Checkpointer
 from replay_core.errors import ClosedError, InvalidInputError, log
 from replay_core.limits import check_int, check_timeout
@@ -21,7 +22,7 @@ from replay_core.server.listeners import GrpcListener
 from replay_core.server.service import Service
 from replay_core.server.sockets import SameHostListener, TcpListener
 from replay_core.spec.table import Table
-from replay_core.sync import Flag, Turn, on_main_thread
+from replay_core.sync import Flag, Turn, ensure, on_main_thread
 from replay_core.threads import Workers
 from replay_core.waiting import SLICE, Deadline
 
@@ -37,7 +38,7 @@ class Server:
         same_host: Offer clients on this host a Unix socket, which is faster than gRPC. False serves gRPC alone.
         tcp: Offer other clients a direct TCP connection, which is too. It has the same `host`, access and TLS.
         tcp_port: For that connection. 0 picks one; `tcp_port` tells which.
-        checkpoint_dir: Where checkpoints go. The server starts from the newest good one that is there.
+        checkpoint_dir: Where checkpoints go. The server starts from the newest good one, and saves when it ends.
         checkpoint_interval: Seconds from the end of one automatic checkpoint to the start of the next.
         keep_checkpoints: Older ones are removed.
         restore: Start from this checkpoint instead: its path, its name in `checkpoint_dir`, or another folder.
@@ -100,6 +101,7 @@ class Server:
             undo.pop_all()
         self._service = service
         self._checkpointer = checkpointer
+        self._has_folder = checkpointer.has_folder
         self.port = listener.port
         name = socket.gethostname() if host in ("0.0.0.0", "::") else host
         self.address = binding.join(name, self.port)
@@ -108,7 +110,7 @@ class Server:
         self._is_closing = False  # an interrupted stop may still be closing the tables, so it is too late to save
         self._stopped = Flag()
         self._pid = os.getpid()
-        atexit.register(self.stop)
+        exiting.at_exit(self.stop, exiting.Stage.SAVE)
         log.info("serving the tables %s at %s", list(checkpointer.engine.tables), self.address)
         if tokens.has_token and identity is None and not is_loopback(host):
             log.warning("without tls_cert and tls_key, the data crosses the network unencrypted")
@@ -123,11 +125,14 @@ class Server:
             raise ClosedError("the server is stopped, or belongs to another process")
         return str(checkpointer.save(path, timeout))
 
-    def stop(self, *, checkpoint: bool = False) -> str | None:
-        """Stop serving, and let go of the tables.
+    def stop(self, *, checkpoint: bool | None = None) -> str | None:
+        """Stop serving, save, and let go of the tables. Returns the checkpoint's path, if one was written.
 
-        With `checkpoint`, a server that has a `checkpoint_dir` then saves all that it has confirmed to any client, and
-        returns the path. If that save fails or is interrupted the tables are kept, so that `stop` can be called again.
+        A server with a `checkpoint_dir` saves all that it has confirmed to any client. If that fails or is interrupted
+        the tables are kept, so that `stop` can be called again.
+
+        Args:
+            checkpoint: Whether to save. By default, if items, priorities or variables have changed since the last save.
         """
         if self._pid != os.getpid() or self._stopped.is_set():
             return None
@@ -136,11 +141,11 @@ class Server:
         deadline = Deadline("stop()")
         return self._stopping.run(lambda: deadline.next_slice("another thread is stopping it"), self._stop, checkpoint)
 
-    def _stop(self, checkpoint: bool) -> str | None:
+    def _stop(self, checkpoint: bool | None) -> str | None:
         path = None
-        if checkpoint and not self._is_closing and self._checkpointer.has_folder:
+        if self._has_folder and not self._is_closing and (checkpoint or checkpoint is None):
             _uninterrupted(self._drain)
-            path = self._checkpointer.save()
+            path = self._checkpointer.save() if checkpoint else self._checkpointer.save_changes()
         self._is_closing = True
         _uninterrupted(self._close)
         return path
@@ -158,17 +163,37 @@ class Server:
             self._service.stop(drain=False)
             self._listeners.close()
             self._checkpointer.close()
-            atexit.unregister(self.stop)
+            exiting.cancel(self.stop)
             del self._checkpointer, self._service
             self._stopped.set()
             log.info("stopped serving at %s", self.address)
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Block until the server is stopped. Returns False if `timeout` seconds pass first."""
+        """Block until the server is stopped. Returns False if `timeout` seconds pass first.
+
+        If SIGTERM would end the process meanwhile, a server with a `checkpoint_dir` first stops and saves.
+        """
         seconds = check_timeout(timeout)
         end = math.inf if seconds is None else time.monotonic() + seconds
+        if not self._has_folder or not on_main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+            return self._wait_until(end, ())
+        received: list[int] = []
+
+        def wait_or_end() -> None:
+            signal.signal(signal.SIGTERM, lambda number, frame: received.append(number))
+            self._wait_until(end, received)
+            if received:
+                exiting.run()  # the process's writers deliver, and all its services save
+
+        ensure(wait_or_end, lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+        if received:
+            exiting.run()  # for a signal that came as the wait ended
+            signal.raise_signal(signal.SIGTERM)
+        return self._stopped.is_set()
+
+    def _wait_until(self, end: float, signals: Sized) -> bool:
         while not self._stopped.wait(min(end - time.monotonic(), SLICE)):  # on Windows, Ctrl-C breaks no lock's wait
-            if time.monotonic() >= end:
+            if signals or time.monotonic() >= end:
                 return False
         return True
 

@@ -37,7 +37,8 @@ def test_a_signal_saves_and_the_next_start_restores(spawn, run, tmp_path):
 
 def test_a_last_save_that_fails_is_a_failure(spawn, tmp_path):
     server = spawn("serve", "--max-size", 10, "--checkpoint-dir", "saved")
-    address_of(server)
+    with rc.connect(address_of(server)) as client:
+        client.insert("replay", np.arange(5))
     shutil.rmtree("saved")
     (tmp_path / "saved").write_text("in the way")
     server.terminate()

@@ -17,6 +17,7 @@ VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
 # Signatures that read differently, and still take every call that worked.
 _SPELT_OUT = ("it no longer takes any args", "it no longer takes any kwargs", "map_func is new and required")
 SAME_CALLS = {
+    "Server.stop": ("the default of checkpoint has changed",),  # it now saves what has changed
     "LazyBatch.to": ("device has moved", "non_blocking has moved"),  # `*targets` takes them, as in `Tensor.to`
     # The release passed its arguments on to TensorFlow's method, whose own are now named.
     **{f"{kind}Dataset.{method}": _SPELT_OUT for kind in ("Timestep", "Trajectory") for method in ("batch", "map")},

@@ -128,6 +128,52 @@ def test_a_stop_that_is_cut_short_lets_the_shards_save(ray, tmp_path):
         assert saved.info("t").size == 3
 
 
+def test_a_shard_whose_last_save_fails_keeps_its_tables(ray, tmp_path):
+    service = replay_ray.serve([TABLE], checkpoint_dir=tmp_path / "folder")
+    with service.connect() as client:
+        client.insert("t", np.arange(3))
+    (tmp_path / "folder").rename(tmp_path / "away")
+    with pytest.raises(rc.CheckpointError):
+        service.stop()
+    (tmp_path / "away").rename(tmp_path / "folder")
+    service.stop()
+    with rc.open_checkpoint(tmp_path / "folder" / "shard-0-of-1") as saved:
+        assert saved.info("t").size == 3
+
+
+ENDS_WITHOUT_STOP = """
+import sys, numpy as np, replay_core as rc
+earlier = rc.Server([rc.Table("t", 1)])  # so that Ray's exit hook is the newer one
+import ray, replay_ray
+ray.init(address="local", num_cpus=1, num_gpus=0, include_dashboard=False, object_store_memory=2**27)
+service = replay_ray.serve([rc.Table("t", 9)], checkpoint_dir=sys.argv[1])
+writer = service.connect().env_writer({"t": rc.Transitions()}, autoreset="disabled", flush_interval=np.inf)
+writer.reset(0.0)
+writer.step(0, 1.0, 1.0, True, False)
+"""
+
+
+def test_shards_save_when_their_program_ends(tmp_path):
+    subprocess.run([sys.executable, "-c", ENDS_WITHOUT_STOP, tmp_path], check=True, timeout=300)
+    with rc.open_checkpoint(tmp_path / "shard-0-of-1") as saved:
+        assert saved.info("t").size == 1
+
+
+def test_the_token_reaches_tasks_and_actors_and_no_file(ray):
+    with replay_ray.serve([TABLE], token="open-sesame") as service, service.connect() as client:
+
+        @ray.remote(num_cpus=0)
+        class Actor:
+            def write(self, given):
+                return client.insert("t", [1]), given.insert("t", [2])
+
+        task = ray.remote(num_cpus=0)(lambda given: (client.insert("t", [3]), given[0].connect().insert("t", [4])))
+        actor = Actor.remote()
+        ray.get([actor.write.remote(client), task.remote([service])], timeout=120)
+        assert client.info("t").size == 4
+        assert b"open-sesame" not in ray.cloudpickle.dumps([client, service])
+
+
 def wait_for_items(service, keys):
     with service.connect(on_shard_down="raise") as client:
         return client.get("t", keys, timeout=120).data
@@ -179,7 +225,12 @@ def test_shards_spread_over_nodes_and_ask_for_a_token(cluster, ray):
             assert service.token not in repr(service) + repr(client)
             ray.get(ray.remote(lambda client: client.insert("t", np.arange(6)).tolist()).remote(client))
             outside = "import pickle, sys; print(pickle.load(sys.stdin.buffer).info('t').size, 'ray' in sys.modules)"
-            done = subprocess.run([sys.executable, "-c", outside], input=pickle.dumps(client), capture_output=True)
+            done = subprocess.run(
+                [sys.executable, "-c", outside],
+                input=pickle.dumps(client),
+                env={**os.environ, "REPLAY_CORE_TOKEN": service.token},
+                capture_output=True,
+            )
             assert done.stdout.split() == [b"6", b"False"], done.stderr
 
             cluster.remove_node(node)

@@ -1,8 +1,10 @@
 """Shards as Ray actors. Ray starts, places and restarts them; their data never passes through it."""
 
+import atexit
 import contextlib
 import os
 import secrets
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,6 +12,8 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import replay_core as rc
+from replay_core import exiting
+from replay_core.protocol.credentials import find_token
 from replay_ray._locating import NAMESPACE, ShardAddress
 from replay_ray._shard import Shard, free_port
 from replay_ray._splitting import part_of
@@ -25,14 +29,21 @@ class Service:
 
     Attributes:
         actors: The shards' Ray actors, in order.
-        token: What the shards ask of clients; None on loopback, unless one was given.
     """
 
-    def __init__(self, actors: list[Any], addresses: list[ShardAddress], token: str | None) -> None:
+    def __init__(self, actors: list[Any], addresses: list[ShardAddress], token: str | None, saves: bool) -> None:
         self.actors = actors
-        self.token = token
+        self._client = rc.connect(list(addresses), token=token)  # it keeps the token out of a pickle in a file
         self._addresses = addresses
+        self._saves = saves
         _running.add(self)
+        if saves:
+            exiting.at_exit(self.stop, exiting.Stage.SAVE)
+
+    @property
+    def token(self) -> str | None:
+        """What the shards ask of clients; None on loopback, unless one was given."""
+        return self._client._options["token"]
 
     @property
     def addresses(self) -> list[str]:
@@ -44,11 +55,15 @@ class Service:
         return rc.connect(list(self._addresses), token=self.token, **options)
 
     def stop(self, *, timeout: float | None = 600.0) -> None:
-        """Stop the shards. Those with a checkpoint folder save first; an error in that is raised.
+        """Stop the shards. Those with a checkpoint folder first save what has changed.
 
-        If the wait times out or is interrupted, they go on saving, and `stop` can be called again.
+        If a save fails, its error is raised, and that shard keeps its tables. If the wait times out or is interrupted,
+        the shards go on saving. In both cases `stop` can be called again.
         """
         if not self.actors or not ray.is_initialized():
+            if self.actors and self._saves:
+                message = "ray.shutdown() came before service.stop(), so the shards ended without a last checkpoint"
+                warnings.warn(message, rc.ReplayWarning, stacklevel=2)
             self._forget()
             return
         stops = [actor.stop.remote() for actor in self.actors]
@@ -58,16 +73,17 @@ class Service:
                 f"stop() timed out after {timeout:g} s: {len(unfinished)} of {len(stops)} shards are still saving, "
                 "or restarting"
             )
-        for actor in self.actors:
-            ray.kill(actor)
-        self._forget()
         for stop in stops:
             with contextlib.suppress(ray.exceptions.RayActorError):  # it was down already
                 ray.get(stop)
+        for actor in self.actors:
+            ray.kill(actor)
+        self._forget()
 
     def _forget(self) -> None:
         self.actors = []
         _running.discard(self)
+        exiting.cancel(self.stop)
 
     def __enter__(self) -> "Service":
         return self
@@ -77,6 +93,13 @@ class Service:
 
     def __repr__(self) -> str:
         return f"<replay_ray.Service at {self._addresses}>"
+
+
+@atexit.register
+def _end_before_ray() -> None:
+    """Ray's exit hook ends the shards. It was registered when Ray was imported, and so runs after this one."""
+    if any(service._saves for service in _running):
+        exiting.run()
 
 
 def serve(
@@ -100,7 +123,7 @@ def serve(
         checkpoint_dir: Shard i saves to, and restarts from, `shard-i-of-n` in it. Use a folder that all nodes share.
         checkpoint_interval: Seconds between checkpoints.
         disk_dir: Each shard keeps its data in files there, on its own node. Use a local disk.
-        token: By default one is generated, unless the shards listen on loopback.
+        token: By default that in REPLAY_CORE_TOKEN. Without one, it is generated unless the shards listen on loopback.
         loopback: Whether shards run on this node and listen on loopback only. By default, if it is the only node.
         tcp, tcp_port: As for `rc.Server`. Unless `tcp_port` is 0, shard i takes `tcp_port + i`.
         actor_options: For Ray's `options`, such as `num_cpus` (0 by default), `resources` or `scheduling_strategy`.
@@ -114,6 +137,7 @@ def serve(
     if isinstance(tcp_port, bool) or not isinstance(tcp_port, int) or not 0 <= tcp_port <= 2**16 - num_shards:
         raise rc.InvalidInputError(f"tcp_port must be a whole number from 0 to {2**16 - num_shards}, got {tcp_port!r}")
     parts = [[part_of(table, index, num_shards) for table in configs] for index in range(num_shards)]
+    token = find_token(token)
     folders = _folders(checkpoint_dir, num_shards)
     if not ray.is_initialized():
         ray.init()
@@ -145,7 +169,7 @@ def serve(
         for actor in actors:
             ray.kill(actor)
         raise
-    return Service(actors, [ShardAddress(*each) for each in zip(names, addresses)], token)
+    return Service(actors, [ShardAddress(*each) for each in zip(names, addresses)], token, checkpoint_dir is not None)
 
 
 def _await_start(actors: list[Any], timeout: float | None) -> list[str]:

@@ -66,7 +66,7 @@ class Shard:
         self._stopped.set()
         with self._starting:
             if self._server is not None:
-                self._server.stop(checkpoint=True)
+                self._server.stop()
 
 
 def free_port(host: str, wanted: int = 0) -> int:
