@@ -4,6 +4,8 @@ import contextlib
 import shutil
 import tempfile
 
+import numpy as np
+
 import replay_core as rc
 from tests.compat.specimens import TOKEN
 from tests.compat.stored import assert_as_recorded, contents, state, write_expected
@@ -70,6 +72,13 @@ def _server():
     return rc.Server([rc.Table("replay", 60, sampler=rc.Prioritized())])
 
 
+def _transitions():
+    """A table that starts with finished transitions goes on with them."""
+    obs = np.zeros((1, 4), np.float32)
+    numbers = {"action": np.int32([0]), "reward": np.float32([1]), "discount": np.float32([0])}
+    return {"obs": obs, "next_obs": obs, **numbers, "terminated": np.array([True]), "truncated": np.array([False])}
+
+
 def record_rllib(folder):
     """A whole checkpoint with embedded steps; and the tables alone of one with served steps, and of transitions."""
     expected = {}
@@ -78,7 +87,7 @@ def record_rllib(folder):
             algorithm.train()
             algorithm.save_to_path(folder / "embedded")
             expected["embedded"] = contents(algorithm.local_replay_buffer.client, "replay")
-        for name, options in (("served", {"address": server.address}), ("transitions", {"keep_steps": False})):
+        for name, options in (("served", {"address": server.address}), ("transitions", {"preload": _transitions()})):
             with _algorithm(**options) as algorithm, tempfile.TemporaryDirectory() as scratch:
                 algorithm.train()
                 algorithm.save_to_path(scratch)

@@ -109,7 +109,7 @@ def test_a_stable_baselines3_buffer(name):
     if name == "vectors":
         model = type(model).load(FOLDER / "sb3" / "vectors.zip", model.get_env())
         assert model.num_timesteps > 0
-    model.load_replay_buffer(FOLDER / "sb3" / f"{name}.pkl")
+    model.load_replay_buffer(FOLDER / "sb3" / f"{name}.pkl", truncate_last_traj=False)
     client = model.replay_buffer.client
     assert_as_recorded(stored.state(client), "sb3", name)
     inserted = client.info("replay").num_inserted

@@ -21,6 +21,11 @@ def make_buffer(client=None, **options):
     )
 
 
+def without_steps():
+    """Only a table whose remover is `Fifo` can hold steps."""
+    return rc.local([rc.Table("replay", 10_000, sampler=rc.Prioritized(1), remover=rc.Uniform())])
+
+
 def chunk(name, start, obs, rewards, *, end=None, lookback=0, numpy=True):
     from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
@@ -80,12 +85,12 @@ def sample_columns(buffer, rows, **options):
     return buffer.sample(rows, **options).train_batch()["default_policy"]
 
 
-@pytest.mark.parametrize("keep_steps", [True, False])
+@pytest.mark.parametrize("holds_steps", [True, False])
 @pytest.mark.parametrize("n_step", [1, 2, 5, (1, 4)])
-def test_rows_match_a_plain_model_however_episodes_are_chunked(n_step, keep_steps):
-    buffer = make_buffer(n_step=n_step, gamma=0.9, keep_steps=keep_steps, seed=1)
+def test_rows_match_a_plain_model_however_episodes_are_chunked(n_step, holds_steps):
+    buffer = make_buffer(None if holds_steps else without_steps(), n_step=n_step, gamma=0.9, seed=1)
     episodes = add_in_random_chunks(buffer, seed=2)
-    assert (buffer.client.info("replay").steps is not None) == keep_steps
+    assert (buffer.client.info("replay").steps is not None) == holds_steps
     obs = contents(buffer)["obs"]
     every_step = [(e, t) for e, (rewards, _) in enumerate(episodes) for t in range(len(rewards))]
     assert sorted(zip(obs["id"], obs["t"][0])) == every_step
@@ -247,7 +252,7 @@ def test_the_table_holds_actions_in_the_environments_units():
 
 
 def test_finished_transitions_of_another_gamma_keep_their_discount():
-    old = make_buffer(n_step=2, gamma=0.5, keep_steps=False)
+    old = make_buffer(without_steps(), n_step=2, gamma=0.5)
     old.add(chunk("a", 0, [0.0, 1.0, 2.0], [1.0, 2.0]))
     with pytest.warns(rc.ReplayWarning, match="gamma=0.9"):
         (episode,) = make_buffer(old.client, gamma=0.9).sample(1)
@@ -270,7 +275,7 @@ def test_a_writer_of_transitions_can_feed_the_table_after_rllib():
 
 
 def test_bad_calls_are_refused():
-    buffer = make_buffer(n_step=2, keep_steps=False)
+    buffer = make_buffer(without_steps(), n_step=2)
     buffer.add(chunk("a", 0, [0.0, 1.0], [1.0], end="truncated"))
     with pytest.raises(ValueError, match="weight must be"):
         buffer.add([], np.nan)

@@ -163,6 +163,46 @@ def test_a_restore_fills_a_served_table_only_if_it_is_empty(build, tmp_path):
         assert "open-sesame" not in repr(algo.config.to_dict())
 
 
+def test_a_served_checkpoint_restores_under_another_gamma(build, tmp_path):
+    with rc.Server([rc.Table("replay", 5000)]) as first, rc.Server([rc.Table("replay", 5000)]) as second:
+        algo = build(replay_ray.use_replay(dqn(), first.address))
+        saved = steps_sampled(algo.train())
+        algo.save(str(tmp_path))
+        for address in (None, second.address):
+            heir = build(replay_ray.use_replay(dqn(gamma=0.5), address))
+            heir.train()
+            heir.local_replay_buffer.flush()
+            heir.local_replay_buffer.client.clear("replay")
+            heir.restore(str(tmp_path))
+            assert len(heir.local_replay_buffer) == saved
+            assert steps_sampled(heir.train()) > saved
+
+
+def test_no_file_of_a_tuned_run_holds_the_token(tmp_path, monkeypatch):
+    from ray import tune
+    from ray.rllib.algorithms import Algorithm
+
+    tables = [rc.Table("replay", 5000)]
+    with rc.Server(tables, token="open-sesame") as server, rc.connect(server.address, token="open-sesame") as client:
+        config = replay_ray.use_replay(dqn().env_runners(num_env_runners=1), client, from_runners=True)
+        run = tune.RunConfig(storage_path=str(tmp_path), stop={"training_iteration": 1}, verbose=0)
+        (result,) = tune.Tuner(config.algo_class, param_space=config, run_config=run).fit()
+        assert result.error is None
+        files = [path for path in tmp_path.rglob("*") if path.is_file()]
+        assert {"params.pkl", "params.json", "tuner.pkl", "algorithm_state.pkl"} <= {path.name for path in files}
+        for path in files:
+            content = path.read_bytes()
+            assert b"open-sesame" not in content and b"open-sesame".hex().encode() not in content, path
+        with pytest.raises(rc.AuthenticationError):
+            Algorithm.from_checkpoint(result.checkpoint)
+        monkeypatch.setenv("REPLAY_CORE_TOKEN", "open-sesame")
+        algo = Algorithm.from_checkpoint(result.checkpoint)
+        inserted = client.info("replay").num_inserted
+        algo.train()
+        algo.stop()
+        assert client.info("replay").num_inserted > inserted > 0
+
+
 def test_a_run_moves_from_an_embedded_table_to_a_served_one(build, tmp_path):
     algo = build(replay_ray.use_replay(dqn()))
     algo.train()
@@ -248,15 +288,14 @@ def test_runners_write_each_step_once_and_evaluations_none(build):
         assert ((spans == 2) | data["terminated"] | data["truncated"]).all()
 
 
-def test_preloading_beside_a_connector_warns(build):
+def test_preloading_beside_a_connector_is_refused(build):
     from ray.rllib.connectors.env_to_module import MeanStdFilter
 
     steps = {"obs": np.full((9, 4), 100, np.float32), "action": np.zeros(9, int), "reward": np.ones(9)}
     steps.update(next_obs=steps["obs"], terminated=np.arange(9) == 8)
     config = dqn().env_runners(env_to_module_connector=lambda *_: MeanStdFilter())
-    with pytest.warns(rc.ReplayWarning, match="does not go through the config's env_to_module_connector"):
-        algo = build(replay_ray.use_replay(config, preload=steps))
-    assert len(algo.local_replay_buffer) == 9
+    with pytest.raises(rc.InvalidInputError, match="does not go through the config's env_to_module_connector"):
+        build(replay_ray.use_replay(config, preload=steps))
 
 
 class Screen(gym.Env):

@@ -142,6 +142,21 @@ def test_hindsight_trains_saves_and_goes_on(algorithm, tmp_path):
     assert (loaded._n_updates, loaded.replay_buffer.size()) == (10, 25)
 
 
+def test_a_loaded_hindsight_buffer_ends_the_episodes_that_were_running(tmp_path):
+    model = hindsight_model(PrioritizedDQN).learn(41)
+    saved = model.replay_buffer.client
+    model.save_replay_buffer(tmp_path / "buffer")
+    before = saved.get("replay", saved.keys("replay"))
+    pending = saved.info("replay").pending_steps
+    model.load_replay_buffer(tmp_path / "buffer")
+    client = model.replay_buffer.client
+    after = client.get("replay", client.keys("replay"))
+    assert len(after.info.key) - len(before.info.key) == pending > 0
+    assert set(before.info.priority) <= set(after.info.priority)
+    assert after.data["truncated"][-1]
+    model.learn(4, reset_num_timesteps=False)
+
+
 def test_hindsight_refuses_what_it_cannot_do():
     with pytest.raises(rc.InvalidInputError, match="learning_starts"):
         hindsight_model().learn(4).replay_buffer.sample(1)

@@ -12,7 +12,7 @@ from stable_baselines3 import her
 from stable_baselines3.common.vec_env import VecEnv
 
 import replay_core as rc
-from replay_sb3 import _spaces
+from replay_sb3 import _saving, _spaces
 from replay_sb3._buffer import ReplayBuffer
 
 
@@ -84,8 +84,11 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         return "no episode has ended yet, and hindsight needs whole ones: make learning_starts longer than an episode"
 
     def truncate_last_trajectory(self) -> None:
-        """End the running episodes, so that their steps can be drawn."""
+        """End the running episodes, so that their steps can be drawn. `load_replay_buffer` calls it."""
         self._end_episodes()
+        if self._address is None and self.client.info(self.table).pending_steps:
+            self._close_loader()
+            _saving.end_episodes(self.client, self._settings)
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()

@@ -17,3 +17,13 @@ def restore(table: rc.Table, files: dict[str, bytes]) -> rc.Client:
         for name, content in files.items():
             Path(folder, Path(name).name).write_bytes(content)
         return rc.local([table], restore=folder)
+
+
+def end_episodes(client: rc.Client, table: rc.Table) -> None:
+    """End the episodes that were running at the save, whose writer is gone. Loading an export does that."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "steps.npz")
+        rc.export(client, table.name, path, progress=False)
+        ended = rc.local([table])
+        rc.load(ended, table.name, path, progress=False)
+    client._take_over(ended)

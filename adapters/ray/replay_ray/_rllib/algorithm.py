@@ -26,9 +26,7 @@ class Settings:
     preload: Any = field(repr=False)
     save_items: bool
     timeout: float | None
-    # The first release's pickles lack these, and so get the defaults.
-    keep_steps: bool = True
-    frame_stack: int | None = None
+    frame_stack: int | None = None  # the oldest pickles lack it
 
     def __deepcopy__(self, memo: Any) -> "Settings":
         return self  # RLlib copies configs freely, and `preload` may be large

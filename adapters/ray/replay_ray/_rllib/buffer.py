@@ -31,7 +31,6 @@ class EpisodeBuffer(PrioritizedEpisodeReplayBuffer):  # RLlib sends priorities t
         normalize_actions: RLlib's actions are scaled to [-1, 1]; the table holds them in `action_space`'s units.
         modules: For multi-agent episodes, the observation and action space of each module. Its steps go to the table
             `{table}/{module id}`. A module that is given None is not trained, and its steps are dropped.
-        keep_steps: False gives a new table finished `rc.Transitions` in place of `rc.Steps`.
         frame_stack: The frames in each image observation, if they are not to be guessed from its channels.
         timeout: For each call on a table.
     """
@@ -49,7 +48,6 @@ class EpisodeBuffer(PrioritizedEpisodeReplayBuffer):  # RLlib sends priorities t
         seed: int | None = None,
         timeout: float | None = None,
         modules: Mapping[str, tuple[Any, Any] | None] | None = None,
-        keep_steps: bool = True,
         frame_stack: int | None = None,
     ) -> None:
         super().__init__(capacity=1)  # its own storage stays empty
@@ -70,7 +68,6 @@ class EpisodeBuffer(PrioritizedEpisodeReplayBuffer):  # RLlib sends priorities t
                 gamma=gamma,
                 spaces=spaces,
                 normalize_actions=normalize_actions,
-                keep_steps=keep_steps,
                 frame_stack=frame_stack,
                 random=random,
                 timeout=timeout,

@@ -84,6 +84,5 @@ def make_buffer(client: rc.Client, config: Any, spaces: Mapping[str, Spaces]) ->
         seed=config.seed,
         timeout=settings.timeout,
         modules=modules,
-        keep_steps=settings.keep_steps,
         frame_stack=settings.frame_stack,
     )

@@ -24,7 +24,6 @@ def use_replay(
     save_items: bool = True,
     timeout: float | None = 300.0,
     from_runners: bool = False,
-    keep_steps: bool = True,
     frame_stack: int | None = None,
 ) -> Config:
     """Make a `DQNConfig` or `SACConfig` keep its experience in replay-core. Changes the config, and returns it.
@@ -38,8 +37,6 @@ def use_replay(
         save_items: Whether the algorithm's checkpoints hold the table's items.
         timeout: For each call on the table.
         from_runners: Remote env runners write straight to the service, and send the algorithm no episodes.
-        keep_steps: False gives a new table finished `rc.Transitions` in place of `rc.Steps`, so that other writers of
-            those can share it.
         frame_stack: The frames in each image observation, if they are not to be guessed from its channels.
     """
     check_supported(config)
@@ -49,7 +46,7 @@ def use_replay(
     if isinstance(preload, (str, os.PathLike)) and os.path.exists(preload):
         preload = os.path.abspath(preload)  # Tune runs each trial in a folder of its own
     changed: Any = config
-    changed.replay_core = Settings(_client_of(address), table, preload, save_items, timeout, keep_steps, frame_stack)
+    changed.replay_core = Settings(_client_of(address), table, preload, save_items, timeout, frame_stack)
     changed.algo_class = with_replay(changed.algo_class)
     others = [each for each in force_list(changed.callbacks_on_algorithm_init) if each is not attach_on_init]
     changed.callbacks(on_algorithm_init=[attach_on_init, *others])

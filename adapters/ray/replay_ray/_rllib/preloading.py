@@ -1,6 +1,5 @@
 """Offline data for tables that are empty when the algorithm is built."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,17 +36,14 @@ def _load(client: rc.Client, table: ModuleTable, dataset: Any, config: Any) -> N
     if _holds_items(dataset):
         rc.load(client, table.name, dataset, timeout=timeout)  # a table's own items, with their connectors applied
         return
-    shapes = frames.shapes_in_space(table.spaces[0])
     if config._env_to_module_connector is not None:
-        shapes = {}  # the space is that of the connector's output
-        warnings.warn(
-            "preload= does not go through the config's env_to_module_connector. If that changes observations, as "
-            "MeanStdFilter does, the table will mix raw and processed ones: process the data first, or do the "
-            "processing in the env or the module",
-            rc.ReplayWarning,
-            stacklevel=1,
+        raise rc.InvalidInputError(
+            "preload= does not go through the config's env_to_module_connector, so the table would mix raw and "
+            "processed observations. Process the data as the connector does, and add it with "
+            "rc.load(algo.local_replay_buffer.client, table, data, item=rc.Steps()); or do the processing in the env "
+            "or the module"
         )
-    stacks = table.plan_stacks(shapes)
+    stacks = table.plan_stacks(frames.shapes_in_space(table.spaces[0]))
 
     def to_table(steps: dict[str, Any]) -> dict[str, Any]:
         return {**steps, "obs": stacks.to_table(steps["obs"]), "next_obs": stacks.to_table(steps["next_obs"])}

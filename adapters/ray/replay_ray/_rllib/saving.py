@@ -23,7 +23,7 @@ import replay_core as rc
 from replay_ray._rllib.buffer import EpisodeBuffer
 
 _TABLES_FOLDER = "replay_tables"
-_ITEMS_FILE = "replay_items.zip"  # of release 0.1.0
+_ITEMS_FILE = "replay_items.zip"  # what the first release wrote in its place
 _ITEMS_VERSION = 1
 
 
@@ -93,18 +93,28 @@ def restore_tables(buffer: EpisodeBuffer, folder: Folder, embedded: list[rc.Tabl
     buffer.forget_open_episodes()
     if not names:
         return
+
+    @contextlib.contextmanager
+    def empty_tables() -> Iterator[rc.Client]:
+        """Embedded ones are made anew, since the saved items may be of another kind. They take over once full."""
+        target = rc.local(embedded) if embedded else client
+        yield target
+        if embedded:
+            client._take_over(target)
+
     if folder.has(_TABLES_FOLDER):
         with folder.reading(_TABLES_FOLDER) as path:
             if any(path.glob("*.npz")):
-                for module_id, name in names.items():
-                    _restore_export(client, name, _export_path(path, module_id), settings.timeout)
+                with empty_tables() as target:
+                    for module_id, name in names.items():
+                        _restore_export(target, name, _export_path(path, module_id), settings.timeout)
             elif embedded:
                 client._take_over(rc.local(embedded, restore=path))
             else:
                 _serve_checkpoint(client, list(names.values()), path, settings.timeout)
     elif folder.has(_ITEMS_FILE):
-        with folder.reading(_ITEMS_FILE) as path, open(path, "rb") as file:
-            restore_items(client, buffer.table, file, folder.path_of(_ITEMS_FILE), settings.timeout)
+        with folder.reading(_ITEMS_FILE) as path, open(path, "rb") as file, empty_tables() as target:
+            restore_items(target, buffer.table, file, folder.path_of(_ITEMS_FILE), settings.timeout)
     elif settings.save_items:
         message = f"the checkpoint has no replay items: {folder.path_of(_TABLES_FOLDER)} is missing"
         warnings.warn(message, rc.ReplayWarning, stacklevel=3)
@@ -122,9 +132,11 @@ def _restore_export(client: rc.Client, table: str, path: Path, timeout: float | 
     """A damaged file is refused before anything changes."""
     with _refusing_damage(str(path)), zipfile.ZipFile(path) as archive:
         _check_sums(archive)
+    held = client.info(table, timeout=timeout).steps
     with rc.open_dataset(path) as dataset:
-        client.clear(table, timeout=timeout)
-        rc.load(client, table, dataset, evict=True, progress=False, timeout=timeout)
+        # A table of steps keeps its default view, which a change of n_step or gamma has made another than the export's.
+        item = rc.Steps(held.horizon, held.mutable) if held and "stream" in (dataset.fields or ()) else None
+        rc.load(client, table, dataset, item=item, evict=True, progress=False, timeout=timeout)
 
 
 @contextlib.contextmanager
@@ -141,7 +153,7 @@ def _check_sums(archive: zipfile.ZipFile) -> None:
 
 
 def restore_items(client: rc.Client, table: str, file: IO[bytes], name: str, timeout: float | None) -> None:
-    """Replace the table's items with those that release 0.1.0 saved. A damaged file is refused before anything changes.
+    """Fill an empty table from a `replay_items.zip`. A damaged file is refused before anything changes.
 
     The file is a zip archive. `manifest.json` holds the format's version, the number of parts and the items' nesting,
     with a number in place of each field. Part p is `p/priority.npy` and a `p/<number>.npy` for each field.
@@ -166,7 +178,6 @@ def restore_items(client: rc.Client, table: str, file: IO[bytes], name: str, tim
             return {key: build(part, child) for key, child in node.items()}
         return tuple(build(part, child) for child in node)
 
-    client.clear(table, timeout=timeout)
     try:
         for part in range(manifest["parts"]):
             client.insert(table, build(part, manifest["nesting"]), priorities=read(part, "priority"), timeout=timeout)

@@ -40,7 +40,6 @@ class ModuleTable:
         gamma: float,
         spaces: tuple[Any, Any],
         normalize_actions: bool,
-        keep_steps: bool,
         frame_stack: int | None,
         random: np.random.Generator,
         timeout: float | None,
@@ -51,7 +50,6 @@ class ModuleTable:
         self.client = client
         self._spans = spans_of(n_step)
         self._gamma = gamma
-        self._keep_steps = keep_steps
         self._frame_stack = frame_stack
         self._random = random
         self._timeout = timeout
@@ -82,7 +80,7 @@ class ModuleTable:
             return self._holds_steps
         info = self.info()
         if info.signature is None:
-            return self._keep_steps and _can_hold_steps(self.client, info, self._timeout)
+            return info.remover == rc.Fifo() and not info.limiter.keeps_all_items and not info.flexible
         self._holds_steps = info.steps is not None
         return self._holds_steps
 
@@ -189,16 +187,6 @@ class ModuleTable:
             raise rc.InvalidInputError("there is no sample whose priorities could be updated")
         floored = np.maximum(np.abs(np.asarray(priorities, np.float64)), _LEAST_PRIORITY)
         self.client.update_priorities(self.name, self._keys, floored, timeout=self._timeout)
-
-
-def _can_hold_steps(client: rc.Client, info: rc.TableInfo, timeout: float | None) -> bool:
-    if info.remover != rc.Fifo() or info.limiter.keeps_all_items or info.flexible:
-        return False
-    try:
-        client.get(info.name, [], view=rc.Transitions(), timeout=timeout)
-    except rc.InvalidInputError:  # the server is of a release without steps
-        return False
-    return True
 
 
 def _new_writer(client: rc.Client, items: Any, priority: Any, timeout: float | None, num_envs: int) -> rc.EnvWriter:
