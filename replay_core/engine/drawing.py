@@ -14,7 +14,7 @@ from replay_core.engine.sampling import FOUND_LINES, ROW
 from replay_core.engine.table import LiveTable
 from replay_core.errors import InvalidInputError
 from replay_core.protocol.calls import NO_KEYS, Blocked, Candidates, SampleRequest, SampleResult, Update
-from replay_core.protocol.sample_info import INFO_LINES
+from replay_core.protocol.sample_info import INFO_LINES, KEY
 from replay_core.sync import complete
 
 if TYPE_CHECKING:
@@ -127,7 +127,7 @@ def _draw_one(engine: "Engine", table: LiveTable, request: SampleRequest, handov
         missing = sampling.draw(state, held, version, info, found)
     if table.steps is not None and missing < request.rows:
         missing = table.steps.list_changed(request.view, version, found, missing)
-    drawn.data = engine.items_found(table, request.view, found, missing)
+    drawn.data = engine.items_found(table, request.view, found, missing, info[KEY])
     if missing < request.rows:
         drawn.places = found[ROW, :missing]
     if request.ahead and may_keep:

@@ -194,9 +194,9 @@ class Engine:
         if failed or repeated:
             self._changed.notify()
 
-    def items_found(self, table: LiveTable, view: str, found: np.ndarray, count: int) -> ItemView:
+    def items_found(self, table: LiveTable, view: str, found: np.ndarray, count: int, keys: np.ndarray) -> ItemView:
         if table.steps is not None:
-            return table.steps.cut(table.steps.views.get(view), found, count)
+            return table.steps.cut(table.steps.views.get(view), found, count, keys)
         heads = found[HEAD, :count]
         if len(table.layouts) == 1:
             return ItemView(self.store.blobs, heads, tuple(table.layouts.values()))

@@ -10,6 +10,7 @@ from replay_core.engine.sampling import ROW
 from replay_core.engine.table import LiveTable
 from replay_core.errors import InvalidInputError
 from replay_core.protocol.calls import SampleResult
+from replay_core.protocol.sample_info import KEY
 from replay_core.storage.packed import NO_INT32
 from replay_core.sync import complete, ensure
 
@@ -26,7 +27,10 @@ def fetch(engine: "Engine", name: str, keys: np.ndarray, view: str, deliver: Del
         mass, _ = sampling.measure(table.state, False)
         places = None if live == len(keys) else found[ROW, :live]
         return SampleResult(
-            np.ascontiguousarray(info[:, :live]), engine.items_found(table, view, found, live), places, mass
+            np.ascontiguousarray(info[:, :live]),
+            engine.items_found(table, view, found, live, info[KEY, :live]),
+            places,
+            mass,
         )
 
     def begin() -> SampleResult:

@@ -95,8 +95,8 @@ class StepStore:
         if not streams.end_episodes(self.state, ends):
             raise OutOfMemoryError("no memory to end an episode")
 
-    def cut(self, view: ReadyView, found: np.ndarray, count: int) -> ItemView:
-        """The first `count` steps in `found`, as the view shows them."""
+    def cut(self, view: ReadyView, found: np.ndarray, count: int, keys: np.ndarray) -> ItemView:
+        """The first `count` steps in `found`, as the view shows them. `keys` are those of the whole batch."""
         store = self._store
         nbytes = count * view.state.head_bytes
         check_batch_bytes(nbytes)
@@ -109,7 +109,7 @@ class StepStore:
         cutter = view.state.cutter
         cutter.has_overflowed = False
         if self.nodes.mutable and not cutter.is_transition:
-            self._short_rows.note_read(view.state, self._slots.items["key"][found[SLOT, :count]])
+            self._short_rows.note_read(view.state, keys)
         disk = store.disk
         if disk is None:
             view_kernels.cut_found(self.state, view.state, found, count, scratch)
