@@ -17,7 +17,6 @@ from replay_core.errors import ClosedError, InvalidInputError, ReplayError, log,
 from replay_core.limits import check_lease
 from replay_core.waiting import Deadline
 
-EXIT_SECONDS = 15.0  # for which an exit waits for a server that is away, or for a table that no one reads
 _process = os.getpid()
 _with_work: "weakref.WeakSet[ClientState]" = weakref.WeakSet()  # the clients that have had a writer or a loader
 _owing: set["ClientState"] = set()  # those with a dropped loader's updates, which may have been dropped themselves
@@ -208,7 +207,7 @@ def _deliver_everything() -> None:
     for client in clients:
         owners = client.backlog.owners()
         try:
-            client.deliver_all(client.begin("the delivery at exit", EXIT_SECONDS))
+            client.deliver_all(client.begin("the delivery at exit", exiting.PATIENCE_SECONDS))
         except ReplayError as error:
             if not client.closed:
                 exiting.note_loss(f"a loader's last updates were not delivered: {error}")

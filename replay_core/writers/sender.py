@@ -10,7 +10,7 @@ from typing import Any
 
 from replay_core import exiting
 from replay_core.client.backend import Rider
-from replay_core.client.state import EXIT_SECONDS, ClientState
+from replay_core.client.state import ClientState
 from replay_core.errors import (
     ClosedError,
     OutOfMemoryError,
@@ -380,7 +380,7 @@ class Sender:
             return still < _BUSY_EXIT_SECONDS
         if self.timeout is not None:
             return still < max(self.timeout, _EMBEDDED_EXIT_SECONDS)
-        return still < (_EMBEDDED_EXIT_SECONDS if self.client.embedded else EXIT_SECONDS)
+        return still < (_EMBEDDED_EXIT_SECONDS if self.client.embedded else exiting.PATIENCE_SECONDS)
 
     def _count_reads(self) -> int | None:
         if self.worker.is_blocked:

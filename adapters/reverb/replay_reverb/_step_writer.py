@@ -88,7 +88,8 @@ class Writer:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        if not self._closed:
+        # `SystemExit` may stand for success, so the items are left to the delivery at exit.
+        if not self._closed and not (kind and issubclass(kind, SystemExit)):
             self.close(retry_on_unavailable=kind is None or issubclass(kind, Exception))
 
     def __repr__(self) -> str:
