@@ -126,7 +126,7 @@ class Loader:
         except StopIteration:
             self._deliver(deadline)
             raise
-        if view.text:
+        if self._views.is_in_use:
             block = finish_block(block, view.view)
             self._views.note_batch(view, info.key, block)
         if self._packed or not block.is_plain:
@@ -167,13 +167,14 @@ class Loader:
         self._has_checked_priorities = self._client.warn_of_unused_priorities(self.tables, deadline)
         self._owes_priority_check = not self._has_checked_priorities
 
-    def update(self, keys: Any, values: Any) -> None:
+    def update(self, keys: Any, values: Any, *, mask: Any = None) -> None:
         """Write new values into stored fields, as `Client.update` does. It arrives as `update_priorities` does.
 
-        The values have the shape that the keys' batch had, and the places that it masked are skipped.
+        The values have the shape that the keys' batch had, and the places that it masked are skipped. A batch that
+        the loader no longer remembers may need its `mask`.
         """
         self._check_open()
-        flat, fields = as_field_update(keys, values, None)
+        flat, fields = as_field_update(keys, values, mask)
         fields, view = self._views.as_given(keys, flat, fields, self.step)
         updates = [Update(table, flat, action=Action.WRITE, fields=fields, view=view) for table in self.tables]
         self._backlog.add(QueuedUpdate(self._owner, updates))

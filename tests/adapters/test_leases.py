@@ -20,7 +20,7 @@ modes = pytest.mark.parametrize(("adapter", "iterate"), MODES.values(), ids=MODE
 
 
 @modes
-def test_an_ack_or_a_nack_rides_with_the_next_batch(serve_both, adapter, iterate):
+def test_ack_nack_and_renew_go_out_at_once(serve_both, adapter, iterate):
     client = serve_both(rc.Table.queue("t", 10))
     numbered(client, 6)
     with adapter(client, "t", 2, lease=600) as source:
@@ -28,8 +28,9 @@ def test_an_ack_or_a_nack_rides_with_the_next_batch(serve_both, adapter, iterate
         first = next(batches)
         assert first.data["x"].tolist() == [0, 1]
         assert client.info("t").leased == 2
-        source.ack(first.info.key[:1])
-        source.nack(first.info.key[1:])
+        assert source.renew(first.info.key) == 2
+        assert source.ack(first.info.key[:1]) == source.nack(first.info.key[1:]) == 1
+        assert source.renew(first.info.key, lease=5) == 0
         second = next(batches)
         assert second.data["x"].tolist() == [1, 2]
         assert client.info("t").size == 5
@@ -48,7 +49,7 @@ def test_items_come_back_when_their_lease_runs_out(serve_both, adapter, iterate)
     assert client.info("t").num_expired >= 2
 
 
-@pytest.mark.parametrize("call", ["ack", "nack"])
+@pytest.mark.parametrize("call", ["ack", "nack", "renew"])
 def test_ending_a_lease_inside_jit_is_refused(call):
     with rc.local([rc.Table.queue("t", 10)]) as client, ReplayIterator(client, "t", 1, lease=600) as batches:
         numbered(client, 1)

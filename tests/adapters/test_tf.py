@@ -153,6 +153,7 @@ def test_leased_items_stay_until_they_are_acknowledged(serve_both, reader):
     first = READERS[reader](client, "t", 4, lease=600)
     assert client.info("t").leased == 4
     assert wrap(lambda keys: replay_tf.ack(client, "t", keys))(first.info.key[:3]) == 3
+    assert wrap(lambda keys: replay_tf.renew(client, "t", keys, lease=900))(first.info.key) == 1
     assert wrap(lambda keys: replay_tf.nack(client, "t", keys))(first.info.key) == 1
     assert client.sample("t", 3).data["x"].tolist() == [3, 4, 5]
     assert client.info("t").size == 0

@@ -198,6 +198,34 @@ def test_update_replaces_fields_of_inserted_items_also_after_they_were_read_ahea
         client.update("t", keys, {"text": list("efgh")})
 
 
+@pytest.mark.parametrize("keys", ["own", "sliced", "copied", "copied, with the mask", "of another loader"])
+def test_a_late_write_back_of_a_loader_never_writes_padding(keys):
+    view = rc.Sequences(4)
+    with rc.local([rc.Table("t", 100, sampler=rc.Fifo())]) as client, client.loader("t", 1, view=view) as loader:
+        writer = client.env_writer({"t": rc.Steps(mutable="extras/state")}, autoreset="disabled")
+        writer.reset(0)
+        for state in 1, 2, 3, 4:
+            writer.step(0, state, 0.0, False, False, extras={"state": state})
+            if state == 2:
+                info, data = next(client.loader("t", 1, view=view) if "another" in keys else loader)
+        for _ in range(0 if "another" in keys else 20):
+            next(loader)  # the same key, with another mask
+        given = {"own": info.key, "sliced": info.key[:1]}.get(keys, info.key.copy())
+        loader.update(given, {"extras/state": -data["extras"]["state"]}, mask=data["mask"] if "mask" in keys else None)
+        is_in_doubt = keys in ("copied", "of another loader")
+        if is_in_doubt:
+            with pytest.raises(rc.InvalidInputError, match="mask="):
+                loader.flush()
+        states = client.get("t", info.key, view=view).data["extras"]["state"][0].tolist()
+        assert states == ([1, 2, 3, 4] if is_in_doubt else [-1, -2, 3, 4])
+
+
+def test_a_schedule_that_gives_no_view_draws_the_default_one():
+    with rc.local([rc.Table("t", 100, sampler=rc.Fifo())]) as client:
+        Counting(client, rc.Steps(default_view=rc.Transitions(3, 0.5))).step(5)
+        np.testing.assert_equal(next(client.loader("t", 1, view=lambda step: None)).data, client.sample("t", 1).data)
+
+
 def test_a_refused_update_writes_nothing(serve):
     client = serve(rc.Table("t", 9), rc.Table("cut", 9))
     Counting(client, MUTABLE).step(2)

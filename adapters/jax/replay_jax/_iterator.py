@@ -90,20 +90,25 @@ class ReplayIterator:
         _refuse_tracers("update_priorities", keys, priorities)
         self._loader.update_priorities(keys, priorities)
 
-    def update(self, keys: Any, values: Any) -> None:
+    def update(self, keys: Any, values: Any, *, mask: Any = None) -> None:
         """Write fields back, as `Loader.update` does. It waits for the device to compute them."""
-        _refuse_tracers("update", keys, *jax.tree_util.tree_leaves(values))
-        self._loader.update(keys, values)
+        _refuse_tracers("update", keys, *jax.tree_util.tree_leaves((values, mask)))
+        self._loader.update(keys, values, mask=mask)
 
-    def ack(self, keys: Any) -> None:
-        """End the leases of items that have been dealt with. It arrives with the next batch, `flush` or `close`."""
+    def ack(self, keys: Any) -> int:
+        """End the leases of items that have been dealt with, at once. Returns how many of the keys were leased."""
         _refuse_tracers("ack", keys)
-        self._loader.ack(keys)
+        return self._loader.ack(keys)
 
-    def nack(self, keys: Any) -> None:
-        """Put leased items back in their place. It arrives as `ack` does."""
+    def nack(self, keys: Any) -> int:
+        """Put items back in their place, at once. Returns how many of the keys this client still held."""
         _refuse_tracers("nack", keys)
-        self._loader.nack(keys)
+        return self._loader.nack(keys)
+
+    def renew(self, keys: Any, *, lease: float | None = None) -> int:
+        """Let leases end `lease` seconds from now, by default the iterator's own. Returns how many were still held."""
+        _refuse_tracers("renew", keys)
+        return self._loader.renew(keys, lease=lease)
 
     def state_dict(self) -> dict[str, Any]:
         """The count for `beta` and the place in the epochs, as plain numbers and strings."""

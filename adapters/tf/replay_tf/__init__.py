@@ -9,6 +9,6 @@ except ModuleNotFoundError as error:
 
 from replay_tf import interrupts
 from replay_tf._dataset import replay_dataset
-from replay_tf._ops import ack, nack, sample, update, update_priorities
+from replay_tf._ops import ack, nack, renew, sample, update, update_priorities
 
-__all__ = ["ack", "interrupts", "nack", "replay_dataset", "sample", "update", "update_priorities"]
+__all__ = ["ack", "interrupts", "nack", "renew", "replay_dataset", "sample", "update", "update_priorities"]

@@ -130,9 +130,18 @@ def ack(client: Service, table: str | Iterable[str], keys: Any, *, timeout: floa
 
 @unconverted
 def nack(client: Service, table: str | Iterable[str], keys: Any, *, timeout: float | None = None) -> tf.Tensor:
-    """Put leased items back in their place at once, and return how many of the keys were leased. It runs as `ack`."""
+    """Put items back in their place, and return how many of the keys this client still held. It runs as `ack`."""
     call = functools.partial(as_client(client).nack, timeout=timeout)
     return _count_over_tables(call, table, [keys], "nack")
+
+
+@unconverted
+def renew(
+    client: Service, table: str | Iterable[str], keys: Any, *, lease: float, timeout: float | None = None
+) -> tf.Tensor:
+    """Let leases end `lease` seconds from now, and return how many this client still held. It runs as `ack`."""
+    call = functools.partial(as_client(client).renew, lease=lease, timeout=timeout)
+    return _count_over_tables(call, table, [keys], "renew")
 
 
 def _count_over_tables(

@@ -175,17 +175,21 @@ class ReplayDataset(IterableDataset):
         """Take a snapshot of an update, and return without waiting. The next batch to be read reflects it."""
         self._source.loader.update_priorities(keys, priorities)
 
-    def update(self, keys: Any, values: Any) -> None:
+    def update(self, keys: Any, values: Any, *, mask: Any = None) -> None:
         """Write fields back, as `Loader.update` does. It waits for the device to compute them."""
-        self._source.update(keys, values)
+        self._source.update(keys, values, mask)
 
-    def ack(self, keys: Any) -> None:
-        """End the leases of items that have been dealt with. It arrives with the next batch, `flush` or `close`."""
-        self._source.loader.ack(keys)
+    def ack(self, keys: Any) -> int:
+        """End the leases of items that have been dealt with, at once. Returns how many of the keys were leased."""
+        return self._source.loader.ack(keys)
 
-    def nack(self, keys: Any) -> None:
-        """Put leased items back in their place. It arrives as `ack` does."""
-        self._source.loader.nack(keys)
+    def nack(self, keys: Any) -> int:
+        """Put items back in their place, at once. Returns how many of the keys this client still held."""
+        return self._source.loader.nack(keys)
+
+    def renew(self, keys: Any, *, lease: float | None = None) -> int:
+        """Let leases end `lease` seconds from now, by default the dataset's own. Returns how many were still held."""
+        return self._source.loader.renew(keys, lease=lease)
 
     def flush(self, *, timeout: float | None = None) -> None:
         """Block until every update given so far is in the table."""
@@ -206,15 +210,16 @@ class ReplayDataset(IterableDataset):
     def __getstate__(self) -> dict[str, Any]:
         """A worker needs nothing of the recipe, so an embedded client or a lambda must not stop it from starting."""
         state = self._state
-        if isinstance(state, Source):
-            options = {**state.options, "start_step": state.loader.step}
-            recipe = _Recipe(state.given_client, state.table, state.batch_size, state.device, state.transform, options)
-            try:
-                state = pickle.dumps(recipe)
-            except Exception as error:
-                state = str(error)
-        elif isinstance(state, bytes):  # they hold a token if they came from another process, and a file must not
-            state = pickle.dumps(pickle.loads(state))
+        try:
+            if isinstance(state, Source):
+                options = {**state.options, "start_step": state.loader.step}
+                state = pickle.dumps(
+                    _Recipe(state.given_client, state.table, state.batch_size, state.device, state.transform, options)
+                )
+            elif isinstance(state, bytes):  # they hold a token if they came from another process, and a file must not
+                state = pickle.dumps(pickle.loads(state))
+        except Exception as error:
+            state = str(error)
         return {**self.__dict__, "_state": state, "_sender": self._home}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -75,10 +75,10 @@ class Source:
         self._last_read = loader
         return next_batch(handover, loader)
 
-    def update(self, keys: Any, values: Any) -> None:
+    def update(self, keys: Any, values: Any, mask: Any) -> None:
         """Only the loader that gave a batch knows its view and its padding. A pass's loader may never draw again."""
         loader = self._last_read
-        loader.update(keys, values)
+        loader.update(keys, values, mask=mask)
         if loader is not self.loader:
             loader.flush()
 
