@@ -221,7 +221,7 @@ def check_name(table: str) -> str:
     return table
 
 
-def check_renewal(lease: float) -> float:
+def check_renewal(lease: float | None) -> float:
     if lease is None:
         raise InvalidInputError("renew needs lease=, the seconds from now after which the leases end")
     return check_lease(lease)

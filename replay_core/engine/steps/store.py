@@ -131,7 +131,7 @@ class StepStore:
         return view_kernels.list_changed(self.state, self.views.get(view).state, version, found, listed)
 
     def check_unmasked(self, view: str, write: FieldWrite, keys: np.ndarray) -> None:
-        self._short_rows.check_unmasked(self.views.get(view).state, keys, int(np.max(write.offsets)))
+        self._short_rows.check_unmasked(self.views.get(view).state, keys, int(np.asarray(write.offsets).max()))
 
     def write_field(self, view: str, write: FieldWrite, keys: np.ndarray, *rows: np.ndarray) -> tuple[int, bool]:
         written = view_kernels.write_field(self.state, self.views.get(view).state, write, keys, *rows)
