@@ -76,9 +76,6 @@ class Inserter(Protocol):
     ) -> int:
         """Send one message of a writer's items, and return how many the table took. Needs `can_offer_once`."""
 
-    def send_first(self, updates: Sequence[Update]) -> None:
-        """Have the next `offer_once` apply these updates before its items. Needs `takes_riders`."""
-
     def recall(self, ticket: object, deadline: Deadline) -> int:
         """What the last `offer_once` returned or, if it was cut short, would have; 0 if it had another ticket."""
 

@@ -91,6 +91,7 @@ class DirectInserter:
         return Write(table, packed, priorities, admission, drop), self._sent
 
     def send_first(self, updates: Sequence[Update]) -> None:
+        """Have a server apply these updates before the items of the next `offer_once`."""
         self._first = updates
 
     def offer_once(

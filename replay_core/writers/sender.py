@@ -10,6 +10,7 @@ from typing import Any
 
 from replay_core import exiting
 from replay_core.client.backend import Rider
+from replay_core.client.inserter import DirectInserter
 from replay_core.client.state import ClientState
 from replay_core.errors import (
     ClosedError,
@@ -256,7 +257,7 @@ class Sender:
         def send_if_staged() -> bool:
             if place != worker.place:
                 return False
-            if self.client.backend.takes_riders:
+            if isinstance(worker.inserter, DirectInserter):
                 worker.inserter.send_first(first)
             return send(deadline, rider)
 

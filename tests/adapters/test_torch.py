@@ -85,7 +85,7 @@ def test_to_takes_what_a_tensors_does_and_keeps_keys_whole(arguments, options):
 
 def test_unsigned_integers_keep_their_dtype():
     with rc.local([prioritized()]) as client:
-        client.insert("t", [np.ones(1, dtype) for dtype in (np.uint16, np.uint32, np.uint64)])
+        client.insert("t", tuple(np.ones(1, dtype) for dtype in (np.uint16, np.uint32, np.uint64)))
         data = next(iter(ReplayDataset(client, "t", 1))).data
     assert [each.dtype for each in data] == [torch.uint16, torch.uint32, torch.uint64]
 

@@ -34,6 +34,7 @@ class Program:
         self.random = random.Random(seed)
         self.pauses = random.Random()  # not seeded: nothing may depend on them
         self.seen = []
+        self.first_key = client.insert("jobs", [0])[0]  # each run of a server starts at another
         self.keys = {"items": [], "steps": [], "rows": [], "jobs": []}
         self.writers = [self.new_writer(index) for index in range(3)]
         self.rows = client.trajectory_writer(1, flush_interval=self.interval())
@@ -55,8 +56,12 @@ class Program:
             if not self.is_direct and self.pauses.random() < 0.2:
                 time.sleep(0.004)
         for table in self.keys:
-            self.seen += [tuple(batch) for batch in self.client.scan(table)]
+            for batch in self.client.scan(table):
+                self.note(batch)
         return self.seen
+
+    def note(self, batch):
+        self.seen.append((batch.info._replace(key=batch.info.key - self.first_key), batch.data))
 
     def choose(self):
         table = self.random.choice(list(self.loaders))
@@ -110,7 +115,7 @@ class Program:
         table, loader, _ = self.choose()
         if self.keys[table]:
             batch = self.client.sample(table, 3) if self.is_direct else next(loader)
-            self.seen.append(tuple(batch))
+            self.note(batch)
 
     def look(self, number):
         table = self.random.choice(list(self.loaders))
@@ -118,7 +123,7 @@ class Program:
         self.keys[table] = self.client.keys(table).tolist()
 
     def change(self, number):
-        self.seen.append(self.client.insert("rows", {"reward": np.float32([number])}))
+        self.seen.append(self.client.insert("rows", {"reward": np.float32([number])}) - self.first_key)
         self.seen.append(self.client.delete("rows", self.client.keys("rows")[-3:-2]))
 
     def do_job(self, number):
@@ -126,7 +131,7 @@ class Program:
         if self.seen[-1]:
             self.client.insert("jobs", [number])
         batch = self.client.sample("jobs", 1, lease=600) if self.is_direct else next(self.jobs)
-        self.seen.append(tuple(batch))
+        self.note(batch)
         end = self.random.choice(["ack", "nack"])
         keys = batch.info.key
         self.seen.append(getattr(self.client, end)("jobs", keys) if self.is_direct else getattr(self.jobs, end)(keys))

@@ -338,6 +338,11 @@ def write():
         writer.create_item("full", 1.0, writer.history[-1])
         writer.flush()
 
+def wait_for_stop():
+    client.reset("full")  # or the writer's item would be lost with the server
+    wait_until(lambda: native.info("full").size)
+    server.wait()
+
 def is_waiting_in(table):
     return bool(native.info(table).waiting)
 
@@ -355,7 +360,7 @@ for call, is_waiting in (
     (lambda: next(client.sample("empty")), lambda: is_waiting_in("empty")),
     (write, lambda: is_waiting_in("full")),
     (lambda: next(batches), lambda: is_waiting_in("empty")),
-    (server.wait, is_waiting_for_stop),
+    (wait_for_stop, is_waiting_for_stop),
 ):
     wait_until(lambda: not is_waiting())
     threading.Thread(target=announce, args=(is_waiting,), daemon=True).start()
