@@ -35,7 +35,7 @@ _SHORT_OF_MEMORY_SECONDS = 5.0  # after which a call without a timeout says so
 _HELD_SECONDS = 0.3
 _MOVING_SECONDS = 10.0
 # At exit, counted from the last sign of a consumer.
-_CREDIT_SECONDS = 1.5  # until a ratio limiter is passed
+_BRIEF_SECONDS = 1.5  # until a ratio limiter is passed, and a close that has no items is given up
 _EMBEDDED_EXIT_SECONDS = 3.0  # only a daemon thread could still read
 _BUSY_EXIT_SECONDS = 120.0  # for a job that waits for nothing
 
@@ -362,10 +362,14 @@ class Sender:
         except Exception as error:
             if worker.error is None and isinstance(error, (TimeoutError, MemoryError)) and is_worth_waiting(error):
                 return False
-            if not worker.closed and not was_error_known:
+            if not worker.closed and not was_error_known and (worker.error or self._has_items()):
                 exiting.note_loss(f"a writer that was never closed has lost items: {error}")
         self.stop()
         return True
+
+    def _has_items(self) -> bool:
+        """Without any, a close only tidies up, and a server that has gone is no loss."""
+        return str(self._count_unconfirmed()).removeprefix("up to ") != "0"
 
     def _is_worth_waiting(self) -> bool:
         """Whether items have gone in lately, or a consumer has read the table that holds them back."""
@@ -375,10 +379,12 @@ class Sender:
         if motion != self._last_motion[0]:
             self._last_motion = motion, now
         still = now - self._last_motion[1]
-        if still >= _CREDIT_SECONDS:
+        if still >= _BRIEF_SECONDS:
             worker.may_go_on_credit = True
         if not (worker.is_blocked or worker.deadline.unreachable_since or worker.short_of_memory_since):
             return still < _BUSY_EXIT_SECONDS
+        if not self._has_items():
+            return still < _BRIEF_SECONDS
         if self.timeout is not None:
             return still < max(self.timeout, _EMBEDDED_EXIT_SECONDS)
         return still < (_EMBEDDED_EXIT_SECONDS if self.client.embedded else exiting.PATIENCE_SECONDS)

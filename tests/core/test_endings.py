@@ -159,6 +159,12 @@ if sys.argv[1] == "loader":
     loader = client.loader("t", 1)
     loader.update_priorities(client.insert("t", [0]), [2])
     server.stop()
+elif sys.argv[1] == "flushed":
+    writer = client.env_writer({"t": rc.Steps()}, autoreset="disabled")
+    writer.reset(0)
+    writer.step(0, 1, 0.0, False, False)
+    writer.flush()
+    server.stop()
 else:
     writer = client.env_writer({"t": rc.Transitions()}, autoreset="disabled", priority=lambda items: 1 / 0)
     writer.reset(0)
@@ -172,7 +178,8 @@ if sys.argv[1] == "caught":
 
 
 @pytest.mark.parametrize(
-    ("case", "code", "message"), [("loader", 120, "unreachable"), ("writer", 120, "by zero"), ("caught", 0, "")]
+    ("case", "code", "message"),
+    [("loader", 120, "unreachable"), ("writer", 120, "by zero"), ("caught", 0, ""), ("flushed", 0, "")],
 )
 def test_a_loss_that_no_call_has_raised_fails_the_exit_code(tmp_path, case, code, message):
     ended, _, errors = outcome(run_script(tmp_path, FAULTY, case))

@@ -55,12 +55,14 @@ def test_the_flush_interval_is_each_writers_own(kind):
         return writer
 
     with rc.Server([table()]) as server, rc.connect(server.address) as client, rc.connect(server.address) as other:
-        writers = [write(client, flush_interval=seconds) for seconds in (0, 0.2, math.inf, 3600)]
-        eventually(lambda: other.info("t").size >= 2)
-        assert other.info("t").size == 2
-        writers[2].flush()
-        assert other.info("t").size == 3
-        assert len(client.keys("t")) == 4
+        writers = []
+        for count, seconds in enumerate((0, 0.2, math.inf, 3600)):
+            writers.append(write(client, flush_interval=seconds))
+            if seconds > 1:
+                time.sleep(0.1)  # twice the default interval
+                assert other.info("t").size == count
+                writers[-1].flush()
+            eventually(lambda count=count: other.info("t").size == count + 1)
         for bad in (-1, math.nan, None):
             with pytest.raises(rc.InvalidInputError, match="flush_interval"):
                 write(client, flush_interval=bad)
