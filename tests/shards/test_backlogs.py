@@ -133,7 +133,7 @@ def test_a_full_backlog_makes_the_call_wait_and_raise(shards, monkeypatch):
     assert priorities(service.client, keys) == [4, 4]
 
 
-def test_a_kept_update_that_the_shard_refuses_is_raised_once_and_holds_up_no_other(shards):
+def test_a_kept_update_that_the_shard_refuses_fails_the_close_and_holds_up_no_other(shards):
     service = shards(table())
     client = service.client
     keys = client.insert("t", {"x": np.zeros(2)})
@@ -142,9 +142,9 @@ def test_a_kept_update_that_the_shard_refuses_is_raised_once_and_holds_up_no_oth
     client.update_priorities("t", keys, 2)
     service.restart(1)
     await_return(client)
+    assert priorities(client, keys) == [2, 2]
     with pytest.raises(rc.ReplayError, match=r"shard 1 .* refused 1 updates"):
-        client.update_priorities("t", keys, 3)
-    assert priorities(client, keys) == [2, 2] and client.update_priorities("t", keys, 3) == 2
+        client.close()
 
 
 def test_an_ack_in_time_outlasts_its_lease_and_spares_what_was_put_back(shards):
@@ -312,10 +312,31 @@ def test_a_dropped_client_still_delivers(shards):
     eventually(lambda: priorities(service.client, keys) == [2, 2])
 
 
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_a_close_waits_for_the_shard_or_raises_and_names_it(shards, comes_back):
+    service = shards(table())
+    client = service.connect(connect_timeout=30 if comes_back else 0.2)
+    keys = client.insert("t", np.arange(2))
+    loader = client.loader("t", 1)
+    service.stop(1)
+    loader.update_priorities(keys, [2, 2])
+    loader.flush()
+    if comes_back:
+        timer = threading.Timer(0.2, service.restart, [1])
+        timer.start()
+        client.close()
+        timer.join()
+        assert priorities(service.client, keys) == [2, 2]
+    else:
+        with pytest.raises(rc.UnavailableError, match=f"shard 1 at {service.addresses[1]} is owed 1 priorities"):
+            client.close()
+
+
 EXITS = """
 import sys, replay_core as rc
 client = rc.connect(sys.argv[2:], connect_timeout=float(sys.argv[1]))
-client.update_priorities("t", [int(key) for key in input().split()], 2)
+loader = client.loader("t", 1)
+loader.update_priorities([int(key) for key in input().split()], [2, 2])
 print("kept", flush=True)
 """
 

@@ -67,7 +67,7 @@ class OwedItems:
         priorities: np.ndarray,
         admission: Admission,
         lost: Call,
-        backlog: "Backlog",
+        backlog: "ShardBacklog",
     ) -> None:
         packed = items.pack()
         self.table = table
@@ -116,7 +116,7 @@ class OwedItems:
         return int(is_withdrawn.sum())
 
 
-class Backlog:
+class ShardBacklog:
     """Any thread may `add`. One delivers at a time, and an entry stays until the shard has answered it."""
 
     def __init__(self, shard: int, remote: Remote) -> None:
@@ -124,7 +124,7 @@ class Backlog:
         self.real_keys: dict[int, int] = {}  # by their stand-ins
         self._remote = remote
         self._entries: dict[Hashable, OwedCall | OwedItems] = {}
-        self._refusals: list[str] = []
+        self._refusals: dict[str, None] = {}  # each text once
         self._stand_ins = itertools.count(_FIRST_STAND_IN + secrets.randbits(47))  # apart from other clients'
         self._turn = Turn()
 
@@ -138,7 +138,7 @@ class Backlog:
     def add(self, entry: OwedCall | OwedItems, topic: Hashable = None) -> None:
         """An entry with a `topic` replaces the last one with that topic."""
         self._entries[topic or entry] = entry
-        exiting.at_exit(self._drain_at_exit, exiting.Stage.DELIVER)
+        exiting.at_exit(self._drain_at_exit, exiting.Stage.CATCH_UP)
 
     def is_full(self) -> bool:
         return sum(entry.nbytes + _ENTRY_BYTES for entry in self._entries.copy().values()) >= MAX_BYTES
@@ -178,8 +178,9 @@ class Backlog:
                 if not entry.deliver(self._remote, deadline):
                     continue
             except (InvalidInputError, NotFoundError) as error:
-                self._refusals.append(f"{self.name} came back, and refused {entry.what}: {error}")
-                log.warning("%s", self._refusals[-1])
+                refusal = f"{self.name} came back, and refused {entry.what}: {error}"
+                self._refusals[refusal] = None
+                log.error("%s", refusal)
             if self._entries.get(topic) is entry:
                 self._entries.pop(topic, None)
         return len(self._entries)
@@ -195,12 +196,14 @@ class Backlog:
         return self._in_turn(deliver_and_withdraw, deadline) if self else 0
 
     def drain(self, deadline: Deadline) -> None:
-        """Block until nothing vital is left."""
+        """Block until nothing vital is left. Then raise what the shard refused, since those calls have returned."""
         while self.vital():
             self.deliver(deadline)
             if self.vital():
                 time.sleep(min(deadline.next_slice(f"{self._describe()}, and has no room"), _TICK_SECONDS))
-        self.raise_refusals()
+        if refusals := self._refusals:
+            self._refusals = {}
+            raise ReplayError("; ".join(refusals))
 
     def _drain_at_exit(self) -> None:
         """Items that were sent and not confirmed are no known loss, so alone they are only logged."""
@@ -215,12 +218,6 @@ class Backlog:
             else:
                 exiting.note_loss(str(error))
 
-    def raise_refusals(self) -> None:
-        """The calls that made those entries have long returned, so a later one tells, once."""
-        if refusals := self._refusals:
-            self._refusals = []
-            raise ReplayError("; ".join(dict.fromkeys(refusals)))
-
     def _describe(self) -> str:
         first, *more = self.vital() or ["nothing"]
         return f"{self.name} is owed {first}" + (f" and {len(more)} later changes" if more else "")
@@ -230,7 +227,7 @@ class Backlog:
         exiting.cancel(self._drain_at_exit)
 
 
-def drain(backlogs: Iterable[Backlog], deadline: Deadline) -> None:
+def drain(backlogs: Iterable[ShardBacklog], deadline: Deadline) -> None:
     """Drain them all, and raise for those that fail. After one failure the rest get a single try."""
     errors: list[ReplayError] = []
     for backlog in backlogs:

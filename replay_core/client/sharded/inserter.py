@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 import os
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from replay_core.client.sharded.streams import StreamPlaces, choose_shards
 from replay_core.client.sharded.tables import Catalog, ShardedTable
 from replay_core.errors import RowsLostError
 from replay_core.jit import Array, Int32, ReadOnly, kernel
-from replay_core.protocol.calls import Admission, TableStatus, Write, Written
+from replay_core.protocol.calls import Admission, TableStatus, Update, Write, Written
 from replay_core.spec.limiters import UNLIMITED
 from replay_core.storage.blobs import Blob, data_of
 from replay_core.storage.cutting import StepStamp
@@ -188,6 +189,9 @@ class ShardedInserter:
         self, table: str, view: ItemView, ticket: object, deadline: Deadline, rider: Rider | None = None
     ) -> int:
         raise NotImplementedError("a write to shards takes several messages")
+
+    def send_first(self, updates: Sequence[Update]) -> None:
+        raise NotImplementedError("nothing rides with a write to shards")
 
     def recall(self, ticket: object, deadline: Deadline) -> int:
         return 0

@@ -9,7 +9,7 @@ from typing import Any
 from replay_core.client.remote import calls
 from replay_core.client.remote.backend import Remote
 from replay_core.client.remote.calls import Call
-from replay_core.client.sharded.backlog import Backlog, OwedCall, OwedItems
+from replay_core.client.sharded.backlog import ShardBacklog, OwedCall, OwedItems
 from replay_core.client.sharded.rounds import SILENT_SECONDS, ForShard, Round
 from replay_core.errors import InvalidInputError, ReplayError, ReplayWarning, UnavailableError, log, warn
 from replay_core.limits import MAX_SHARDS
@@ -29,7 +29,7 @@ class ShardPool:
         if not 0 < len(shards) <= MAX_SHARDS or any(addresses.count(each) > 1 for each in addresses):
             raise InvalidInputError(f"a sharded service needs 1 to {MAX_SHARDS} different addresses, got {addresses}")
         self.shards = shards
-        self.backlogs = [Backlog(shard, remote) for shard, remote in enumerate(shards)]
+        self.backlogs = [ShardBacklog(shard, remote) for shard, remote in enumerate(shards)]
         self.tolerant = tolerant and len(shards) > 1
         self.down: dict[int, str] = {}  # with the reason
         self.closed = False
@@ -160,7 +160,7 @@ class ShardPool:
             shard.close()
 
 
-def _probe(reference: "weakref.ref[ShardPool]", backlog: Backlog) -> None:
+def _probe(reference: "weakref.ref[ShardPool]", backlog: ShardBacklog) -> None:
     """Wait for a shard, and deliver its backlog. It keeps no dropped client alive, but delivers what that owes."""
 
     def unwanted() -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from replay_core.client.remote import calls
 from replay_core.client.remote.calls import Call
-from replay_core.client.sharded.backlog import Backlog, OwedCall
+from replay_core.client.sharded.backlog import ShardBacklog, OwedCall
 from replay_core.client.sharded.keys import sort_by_shard, tag, untag
 from replay_core.client.sharded.pool import ShardPool
 from replay_core.protocol.calls import Action, TableStatus, Update
@@ -61,8 +61,6 @@ class Updater:
 
     def update(self, updates: Sequence[Update], deadline: Deadline) -> int:
         """Keys of a shard that is down are not counted. If all shards are down, it waits."""
-        for backlog in self._pool.backlogs:
-            backlog.raise_refusals()
         self._pool.up(deadline)
         results = self._send(updates, (), calls.update, deadline)
         self._pool.up(deadline)
@@ -122,11 +120,11 @@ def _route(updates: Sequence[Update], count: int) -> dict[int, list[Update]]:
     return routed
 
 
-def _resolved(backlog: Backlog, updates: list[Update]) -> list[Update]:
+def _resolved(backlog: ShardBacklog, updates: list[Update]) -> list[Update]:
     if not backlog.real_keys:
         return updates
     return [update._replace(keys=backlog.resolve(update.keys)) for update in updates]
 
 
-def _update_call(backlog: Backlog, update: Update) -> Call:
+def _update_call(backlog: ShardBacklog, update: Update) -> Call:
     return calls.update(_resolved(backlog, [update]))
