@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(has restarted|is down):replay
 @pytest.fixture(autouse=True)
 def quick_outages(monkeypatch):
     monkeypatch.setattr(rounds, "_UNREACHABLE_SECONDS", 0.1)
-    monkeypatch.setattr(rounds, "SILENT_SECONDS", 1.5)
+    monkeypatch.setattr(rounds, "_SILENT_SECONDS", 1.5)
 
 
 def table(**options):

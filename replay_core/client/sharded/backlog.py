@@ -36,8 +36,7 @@ class OwedCall:
     what: str
     make: Callable[[], Call]
     nbytes: int = 0
-    # That of a first try which got no answer. The server then refuses that try, should it arrive after this one.
-    session: Session | None = None
+    session: Session | None = None  # to use, and then close
     is_vital: bool = True  # a close waits for it
 
     def deliver(self, remote: Remote, deadline: Deadline) -> bool:
@@ -141,7 +140,8 @@ class ShardBacklog:
         exiting.at_exit(self._drain_at_exit, exiting.Stage.CATCH_UP)
 
     def is_full(self) -> bool:
-        return sum(entry.nbytes + _ENTRY_BYTES for entry in self._entries.copy().values()) >= MAX_BYTES
+        entries = self._entries.copy().values()
+        return sum(entry.nbytes + _ENTRY_BYTES for entry in entries if entry.is_vital) >= MAX_BYTES
 
     def vital(self) -> list[str]:
         """What would be lost if the client ended now."""

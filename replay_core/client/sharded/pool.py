@@ -9,8 +9,8 @@ from typing import Any
 from replay_core.client.remote import calls
 from replay_core.client.remote.backend import Remote
 from replay_core.client.remote.calls import Call
-from replay_core.client.sharded.backlog import ShardBacklog, OwedCall, OwedItems
-from replay_core.client.sharded.rounds import SILENT_SECONDS, ForShard, Round
+from replay_core.client.sharded.backlog import OwedCall, OwedItems, ShardBacklog
+from replay_core.client.sharded.rounds import ForShard, Round
 from replay_core.errors import InvalidInputError, ReplayError, ReplayWarning, UnavailableError, log, warn
 from replay_core.limits import MAX_SHARDS
 from replay_core.protocol.calls import TableStatus
@@ -21,6 +21,7 @@ from replay_core.waiting import Deadline
 # Told of a shard that is down, and of its call if that was sent and may have arrived.
 OnMissed = Callable[[int, Call | None], None]
 _PROBE_SECONDS = 0.25
+_PROBE_TIMEOUT = 8.0  # short of the time after which a wait is logged
 
 
 class ShardPool:
@@ -169,7 +170,7 @@ def _probe(reference: "weakref.ref[ShardPool]", backlog: ShardBacklog) -> None:
 
     while not unwanted():
         try:
-            backlog.deliver(Deadline("a probe", SILENT_SECONDS, unwanted))
+            backlog.deliver(Deadline("a probe", _PROBE_TIMEOUT, unwanted))
         except (ReplayError, MemoryError, ReplayWarning):  # the warning of a restart, where warnings are errors
             pass
         else:

@@ -12,7 +12,7 @@ from replay_core.waiting import SLICE, Deadline
 
 # After these a shard counts as down.
 _UNREACHABLE_SECONDS = 1.0
-SILENT_SECONDS = 10.0
+_SILENT_SECONDS = 10.0
 
 
 class ForShard(Deadline):
@@ -32,7 +32,7 @@ class ForShard(Deadline):
             self._whole.check_server(reason, since, limit, silent=silent)
             return
         super().check_server(reason, since, limit, silent=silent)
-        if time.monotonic() - since >= (SILENT_SECONDS if silent else _UNREACHABLE_SECONDS):
+        if time.monotonic() - since >= (_SILENT_SECONDS if silent else _UNREACHABLE_SECONDS):
             raise UnavailableError(reason)
 
 

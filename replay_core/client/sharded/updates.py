@@ -2,14 +2,14 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from replay_core.client.remote import calls
 from replay_core.client.remote.calls import Call
-from replay_core.client.sharded.backlog import ShardBacklog, OwedCall
+from replay_core.client.sharded.backlog import OwedCall, ShardBacklog
 from replay_core.client.sharded.keys import sort_by_shard, tag, untag
 from replay_core.client.sharded.pool import ShardPool
 from replay_core.protocol.calls import Action, TableStatus, Update
@@ -61,49 +61,54 @@ class Updater:
 
     def update(self, updates: Sequence[Update], deadline: Deadline) -> int:
         """Keys of a shard that is down are not counted. If all shards are down, it waits."""
-        self._pool.up(deadline)
-        results = self._send(updates, (), calls.update, deadline)
-        self._pool.up(deadline)
-        return sum(results.values())
+        return sum(self._send(updates, calls.update, deadline, to_all=False).values())
 
     def status(
         self, tables: Sequence[str], updates: Sequence[Update], deadline: Deadline, is_brief: bool = False
     ) -> list[dict[int, TableStatus]]:
         """Apply the updates. Then, for each table, the status of every shard that is up."""
         make = functools.partial(calls.status, tables, is_brief=is_brief)
-        results = self._send(updates, self._pool.up(deadline), make, deadline) if updates else {}
+        results = self._send(updates, make, deadline, to_all=True) if updates else {}
         results = results or self._pool.ask_all(lambda shard: make(), deadline)
         return [{shard: result[index] for shard, result in results.items()} for index in range(len(tables))]
 
     def _send(
-        self, updates: Sequence[Update], also: Iterable[int], make: Callable[[list[Update]], Call], deadline: Deadline
+        self, updates: Sequence[Update], make: Callable[[list[Update]], Call], deadline: Deadline, to_all: bool
     ) -> dict[int, Any]:
-        """Call the shards that have some of the keys, and `also` those."""
+        """Call the shards that have some of the keys, or all. Updates are kept only by a call that succeeds."""
         pool = self._pool
         routed = _route(updates, len(pool.shards))
+        missed = set()
 
         def make_call(shard: int) -> Call:
             return make(_resolved(pool.backlogs[shard], routed.get(shard, [])))
 
-        def owe(shard: int, lost: Call | None) -> None:
-            self._owe(shard, routed.get(shard, []), lost, deadline.started)
+        def note_miss(shard: int, lost: Call | None) -> None:
+            missed.add(shard)
+            if lost is not None:  # after a later request of its session, the server refuses it should it still arrive
+                fence = functools.partial(calls.update, ())
+                pool.owe(shard, OwedCall("an empty update", fence, session=lost.session, is_vital=False))
 
-        results = pool.each({*routed, *also}, make_call, deadline, on_missed=owe)
+        while True:
+            up = pool.up(deadline)
+            results = pool.each({*routed, *up} if to_all else routed, make_call, deadline, on_missed=note_miss)
+            if results or len(pool.down) < len(pool.shards):
+                break
+        for shard in missed - results.keys():
+            self._owe(shard, routed.get(shard, []), deadline.started)
         if self.leases:
             for update in updates:
                 self.leases.apply(update, deadline.started)
         return results
 
-    def _owe(self, shard: int, updates: Sequence[Update], lost: Call | None, given_at: float) -> None:
+    def _owe(self, shard: int, updates: Sequence[Update], given_at: float) -> None:
         backlog = self._pool.backlogs[shard]
-        session = None if lost is None else lost.session
         for given in updates:
             update = given.select(np.arange(len(given.keys)))  # a copy, without the other shards' rows
             what = f"{len(update.keys)} {_NAMES[update.action]} for {update.table!r}"
             arrays = [update.keys, update.priorities, *(field.values for field in update.fields)]
             make = functools.partial(_update_call, backlog, update)
-            self._pool.owe(shard, OwedCall(what, make, sum(array.nbytes for array in arrays), session))
-            session = None
+            self._pool.owe(shard, OwedCall(what, make, sum(array.nbytes for array in arrays)))
             # Their leases may run out first, or be lost in a restart, and then the ack alone would do nothing.
             if acked := self.leases.apply(update._replace(keys=tag(update.keys, shard)), given_at):
                 keys = untag(np.array(acked, np.int64))
