@@ -446,6 +446,7 @@ class Run:
     @operation(3)
     def end_leases(self):
         keys = self._some(self._leased).tolist()
+        assert self.client.renew("jobs", keys, lease=3600) == len(keys)
         self._leased = [key for key in self._leased if key not in keys]
         if self.rng.random() < 0.5:
             assert self.client.ack("jobs", keys) == len(keys)
