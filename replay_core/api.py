@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from replay_core.client.client import TableClient
-from replay_core.client.inserting import Piece
+from replay_core.client.inserting import Piece, TableRules
 from replay_core.client.signals import save_on_signals
 from replay_core.client.state import ClientState
 from replay_core.errors import InvalidInputError, ReplayError, log
@@ -50,13 +50,12 @@ class Client(TableClient):
         """What `connect` was given; None if the service is embedded."""
         return self._address
 
-    def _insert_as_steps(self, table: str, pieces: list[Piece], deadline: Deadline) -> np.ndarray | None:
-        steps = self._state.rules(table, deadline, refresh=True).info.steps
-        if steps is None or steps.default_view is None or not all(pending.is_as_given for pending, _ in pieces):
-            return None
+    def _insert_as_steps(
+        self, table: str, rules: TableRules, pieces: list[Piece], codecs: Codecs, deadline: Deadline
+    ) -> np.ndarray:
         from replay_core.writers.env.finished import insert_as_steps
 
-        return insert_as_steps(self._state, table, steps, pieces, deadline)
+        return insert_as_steps(self._state, table, rules, pieces, codecs, deadline)
 
     def loader(
         self,

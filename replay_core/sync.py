@@ -79,6 +79,22 @@ class Turn:
     def is_mine(self) -> bool:
         return bool(self._lock._is_owned())
 
+    def try_run(self, work: Callable[[], Result]) -> Result | None:
+        """None if the turn is taken."""
+        lock = self._lock
+        if lock._is_owned():
+            return None
+        try:
+            if not lock.acquire(False):
+                return None
+            result = work()
+            lock.release()
+            return result
+        except BaseException:
+            if lock._is_owned():
+                lock.release()
+            raise
+
     def run(self, next_slice: Callable[[], float], work: Callable[..., Result], *arguments: Any) -> Result:
         """While another thread has the turn, `next_slice` gives the seconds to wait, or raises."""
         lock = self._lock

@@ -17,9 +17,9 @@ import numpy as np
 from replay_core.errors import CheckpointError
 
 # The oldest format that will do is written.
-FORMAT = 4  # the newest; it adds variables
+FORMAT = 5  # the newest; it has tables of steps as rows
+_FORMAT_WITH_VARIABLES = 4
 _FORMAT_WITH_CODECS = 3  # varying arrays, and frames that a library has coded
-_FORMAT_WITH_STEPS = 2
 _FIRST_FORMAT = 1
 CHECKPOINT_NAME = re.compile(r"checkpoint-([0-9]{8,18})\.ckpt")
 SEGMENT_NAME = re.compile(r"rows-([0-9]{8,18})\.seg")
@@ -119,10 +119,10 @@ def checkpoint_parts(
     for part in body:
         checksum = zlib.crc32(part.data, checksum)
     text = json.dumps({**manifest, "body_crc32": checksum}, separators=(",", ":")).encode()
-    version = _FORMAT_WITH_STEPS if has_steps else _FIRST_FORMAT
-    if has_new_codecs:
-        version = _FORMAT_WITH_CODECS
+    version = _FORMAT_WITH_CODECS if has_new_codecs else _FIRST_FORMAT
     if "variables" in manifest:
+        version = _FORMAT_WITH_VARIABLES
+    if has_steps:
         version = FORMAT
     covered = _HEADER.pack(_MAGIC, 0, version, len(text))[12:] + text
     return [_HEADER.pack(_MAGIC, zlib.crc32(covered), version, len(text)), text, *body]

@@ -6,8 +6,8 @@
 import math
 
 from replay_core.engine.index.slots import charge, evict_excess
-from replay_core.engine.index.state import NO_SLOT, Item, TableState
-from replay_core.jit import Array, Bytes, Int32, ReadOnly, ReadOnlyBytes, Record, Ref, kernel
+from replay_core.engine.index.state import NO_SLOT, LinkedItem, TableState
+from replay_core.jit import Array, Bytes, Int32, ReadOnly, ReadOnlyBytes, Record, Ref, inlined, kernel
 from replay_core.storage.blobs import NO_BLOB, Blob, StoreState, add_blob, link_to, release, retain
 from replay_core.storage.plans import Plan, refs_of
 
@@ -24,7 +24,7 @@ class SavedSlot(Record, packed=True):
 
 
 @kernel
-def copy_slots(items: ReadOnly[Item], out: Array[SavedSlot]) -> None:
+def copy_slots(items: ReadOnly[LinkedItem], out: Array[SavedSlot]) -> None:
     for index in range(len(items)):
         item = items[index]
         saved = out[index]
@@ -101,7 +101,7 @@ def next_block(
 
 
 @kernel
-def fill_slots(items: Array[Item], slots: ReadOnly[SavedSlot]) -> None:
+def fill_slots(items: Array[LinkedItem], slots: ReadOnly[SavedSlot]) -> None:
     for index in range(len(slots)):
         item = items[index]
         saved = slots[index]
@@ -114,7 +114,7 @@ def fill_slots(items: Array[Item], slots: ReadOnly[SavedSlot]) -> None:
 
 
 @kernel
-def are_slots_sound(items: ReadOnly[Item], free_slot: int, layouts_used: Array[bool]) -> bool:
+def are_slots_sound(items: ReadOnly[LinkedItem], free_slot: int, layouts_used: Array[bool]) -> bool:
     """Whether the items' numbers are in range and the free slots form one list. Notes the layouts in use."""
     free_count = 0
     for item in items.after(1):
@@ -164,15 +164,23 @@ def are_blobs(store: StoreState, ids: ReadOnly[Int32]) -> bool:
     return True
 
 
+@inlined
+def are_present(store: StoreState, refs: ReadOnly[Int32]) -> bool:
+    """For references that are in range."""
+    for blob_id in refs:
+        if blob_id and store.blobs[blob_id].address == 0:
+            return False
+    return True
+
+
 @kernel
 def hold_blobs(table: TableState, slots: ReadOnly[Int32]) -> bool:
     """Give well-formed items the use of their blobs. Returns False if one refers to a blob that is not there."""
     store = table.store
     for slot in slots:
         item = table.items[slot]
-        for blob_id in refs_of(table.plans[item.layout], store.blobs[item.head]):
-            if blob_id and store.blobs[blob_id].address == 0:
-                return False
+        if not are_present(store, refs_of(table.plans[item.layout], store.blobs[item.head])):
+            return False
         retain(store, item.head)
         charge(table, item.head, item.layout)
     return True

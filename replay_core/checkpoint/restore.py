@@ -106,8 +106,7 @@ def _restore(path: Path, reader: Reader, configs: Sequence[Table] | None, disk_d
         state = table.state
         removed = state.num_removed
         each.apply_settings(table)
-        stored = state.size + state.waiting + state.retired
-        kept = min(stored, each.size - (state.num_removed - removed))  # a step that is used up stays stored
+        kept = min(table.slots.stored, each.size - (state.num_removed - removed))  # a step that is used up stays stored
         if kept < each.size:
             notes.append(f"the new settings of table {table.name!r} keep {kept} of its {each.size} items")
     engine.tidier.run()

@@ -13,7 +13,7 @@ from replay_core.checkpoint.kernels import MALFORMED, OUT_OF_MEMORY
 from replay_core.checkpoint.snapshot import Snapshot
 from replay_core.errors import OutOfMemoryError
 from replay_core.limits import check_int
-from replay_core.storage.blobs import join_blobs
+from replay_core.storage.blobs import NO_BLOB, join_blobs
 from replay_core.storage.store import MAX_BLOBS, BlobStore
 
 MAX_SEGMENTS = 64
@@ -86,6 +86,7 @@ class Ledger:
                 _load_segment(reader, segment, homes, store)
         if store.state.live != np.count_nonzero(homes):
             raise Damaged("its segments lack some of its data")
+        store.state.free_id = NO_BLOB  # until `finish_store`, new blobs get new ids
         store.state.counts_reuse = True
 
 

@@ -1,117 +1,184 @@
-"""The streams of a table of `Steps`, saved and restored. docs/checkpoints.md describes the format."""
+"""The slots and streams of a table of `Steps`, saved and restored. docs/checkpoints.md describes the format."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from replay_core.checkpoint import step_kernels as kernels
 from replay_core.checkpoint.files import Damaged, Reader
-from replay_core.checkpoint.kernels import MALFORMED, OUT_OF_MEMORY, are_blobs
-from replay_core.checkpoint.step_kernels import DELETED, DRAWABLE, PENDING, SavedStream
-from replay_core.engine.index.state import RETIRED, WAITING
-from replay_core.engine.layouts import Layouts
-from replay_core.engine.steps.nodes import NodeFormat
-from replay_core.engine.steps.store import StepStore
-from replay_core.engine.steps.streams import POSITION_MASK, Position, link_steps
-from replay_core.engine.table import LiveTable
+from replay_core.checkpoint.kernels import MALFORMED, OUT_OF_MEMORY
+from replay_core.checkpoint.step_kernels import SavedChunk, SavedStream
+from replay_core.engine import mutation
+from replay_core.engine.index.state import DRAWABLE, FREE, LEASED, SPARE_SLOTS, KeyRun, StepItem
+from replay_core.engine.table import LiveTable, import_steps
 from replay_core.errors import OutOfMemoryError
-from replay_core.limits import MAX_TABLE_ITEMS, check_int
-from replay_core.storage.cutting import MOST_AGE
-from replay_core.storage.layout import parse_layout
-from replay_core.storage.packed import NO_INT32
-from replay_core.storage.plans import count_well_formed
+from replay_core.limits import MAX_TABLE_ITEMS, MIN_KEY, check_int
+from replay_core.storage.blobs import Blob
+from replay_core.storage.layout import Layout, parse_layout
+from replay_core.storage.pages import lazy_zeros
+from replay_core.storage.rows import RowFormat
+
+import_steps()
 
 
 class StepsCopy:
-    """Make it with the engine's lock held, as the store is frozen."""
+    """A table of steps at one moment. Only `take` needs the engine's lock."""
 
-    def __init__(self, table: LiveTable, steps: StepStore) -> None:
-        state = steps.state
-        self.node_layout = steps.nodes.layout
-        self.stages = np.empty(table.state.high - 1, np.int8)
-        self.streams = np.zeros(state.stream_high, SavedStream.dtype)
-        self.positions = np.empty(int(steps.streams["count"][: state.stream_high].sum()), Position.dtype)
-        kernels.copy_steps(state, self.stages, self.streams, self.positions)
-        self.entry = {
-            "transition": steps.nodes.transition.text,
-            "streams": len(self.streams),
-            "positions": len(self.positions),
-            "random": state.random,
+    holds_steps = True
+
+    def __init__(self, table: LiveTable) -> None:
+        self._table = table
+        self._slots = np.empty(0, np.uint8)
+        self._copy_slots()  # to fault the pages in
+
+    def _copy_slots(self) -> np.ndarray:
+        items = self._table.slots.items
+        used = items[1 : self._table.state.high].view(np.uint8)
+        if len(used) > len(self._slots):
+            self._slots = np.empty(items.nbytes, np.uint8)  # pages count only once they are used
+        self._slots[: len(used)] = used
+        return self._slots[: len(used)]
+
+    def take(self) -> None:
+        """With the store pinned."""
+        table = self._table.state
+        steps = self._table.steps
+        assert steps is not None
+        self._steps = steps
+        self._slots = self._copy_slots()
+        self._streams = np.zeros(steps.state.stream_high - 1, SavedStream.dtype)
+        self._chunks = np.empty(kernels.copy_streams(steps.state, self._streams), SavedChunk.dtype)
+        kernels.copy_chunks(steps.state, self._chunks)
+        self._key_runs = steps.slots.key_runs  # it is replaced, never changed
+        self._serials = table.oldest_serial, table.next_serial
+        self._has_leases = table.leased > 0
+        self._entry = {
+            "row": steps.rows.layout.text,
+            "capacity": len(steps.slots.items),
+            "oldest_slot": table.oldest_slot,
+            "streams": len(self._streams),
+            "chunks": len(self._chunks),
+            "random": steps.state.random,
         }
 
-    def mark_blobs(self, blobs: np.ndarray, marks: np.ndarray) -> None:
-        kernels.mark_nodes(self.positions, blobs, self.node_layout.plan, marks)
+    def finish(
+        self, layouts: dict[int, Layout], blobs: np.ndarray, marks: np.ndarray
+    ) -> tuple[dict[str, Any], list[np.ndarray]]:
+        """Mark the blobs in use. Returns what the table's entry gains, and its part of the body."""
+        if self._has_leases:
+            stages = self._slots.view(StepItem.dtype)["stage"]
+            stages[stages == LEASED] = DRAWABLE
+        marks[self._chunks["blob"]] = True
+        if self._steps.rows.layout.tracks:
+            kernels.mark_rows(self._steps.state, self._streams, self._chunks, blobs, marks)
+        runs = _runs_within(self._key_runs, *self._serials)
+        body = [each.view(np.uint8) for each in (self._slots, runs, self._streams, self._chunks)]
+        return {"steps": {**self._entry, "key_runs": len(runs)}}, body
 
-    def body(self) -> list[np.ndarray]:
-        return [each.view(np.uint8) for each in (self.stages, self.streams, self.positions)]
+
+def _runs_within(runs: np.ndarray, start: int, end: int) -> np.ndarray:
+    """The runs of the steps with these serials, which then count from 0."""
+    bounds = np.append(runs["serial"], end).clip(start, end)
+    clipped = np.empty_like(runs)
+    clipped["serial"] = bounds[:-1] - start
+    clipped["key"] = runs["key"] + bounds[:-1] - runs["serial"]
+    return clipped[np.diff(bounds) > 0]
 
 
+@dataclass
 class SavedSteps:
-    """What follows a table's slots in a checkpoint."""
+    """The steps of a saved table. `attach` checks all but the keys and the bounds of the ring."""
 
-    def __init__(self, entry: dict[str, Any], reader: Reader, slots: int) -> None:
-        transition = parse_layout(entry["transition"])
-        if not transition.stream:
-            raise ValueError("a table of steps has the layout of other items")
-        self.nodes = NodeFormat(transition)
-        self._random = check_int("random", entry["random"], -(2**63), 2**63 - 1)
-        self._stages = np.concatenate([[DRAWABLE], reader.read(slots, np.int8)])
-        self.streams = reader.read(check_int("streams", entry["streams"], 1, MAX_TABLE_ITEMS), SavedStream.dtype)
-        self._positions = reader.read(check_int("positions", entry["positions"], 0, 2**32), Position.dtype)
+    rows: RowFormat
+    size: int
+    items: np.ndarray  # the ring of slots
+    high: int
+    oldest_slot: int
+    key_runs: np.ndarray
+    streams: np.ndarray
+    chunks: np.ndarray
+    random: int
 
-    def are_sound(self, items: np.ndarray, order: np.ndarray) -> bool:
-        """Whether the streams are whole, and the items, oldest first, are just their steps."""
-        counts = self.streams["count"]
-        ages = self._positions["age"].astype(np.int64)
-        if counts[0] or counts.min() < 0 or counts.max() > len(ages) or counts.sum() != len(ages) or 1 in counts:
-            return False
-        ends = np.cumsum(counts)
-        starts = ends - counts
-        stream_of = np.repeat(np.arange(len(counts)), counts)
-        has_step = np.append((stream_of[1:] == stream_of[:-1]) & (ages[1:] != 0), False)[: len(ages)]
-        stepped = np.flatnonzero(has_step)
-        follows_step = np.append(False, has_step)[: len(ages)]
-        by_stream = order[np.argsort(items["layout"][order], kind="stable")]
-        expected_heads = (
-            self.streams["oldest"][stream_of[stepped]] + stepped - starts[stream_of[stepped]]
-        ) & POSITION_MASK
-        return bool(
-            ages.min(initial=0) >= 0
-            and (has_step | follows_step).all()
-            and np.array_equal(ages[stepped + 1], np.minimum(ages[stepped] + 1, MOST_AGE))
-            and np.array_equal(items["layout"][by_stream], stream_of[stepped])
-            and np.array_equal(items["head"][by_stream], expected_heads)
-            and np.isin(self._stages, (DRAWABLE, PENDING, DELETED)).all()
-        )
+    @property
+    def layouts(self) -> list[Layout]:
+        return [self.rows.layout]
 
-    def attach(self, table: LiveTable, items: np.ndarray, order: np.ndarray, layouts: Layouts) -> None:
+    def largest_priority(self) -> float:
+        items = self.items[: self.high]
+        return items["priority"].max(where=items["stage"] != FREE, initial=0.0)
+
+    def attach(self, table: LiveTable) -> None:
         """Move the steps in, once the store has the blobs."""
-        store = table.store
-        layout = self.nodes.layout
-        nodes = np.ascontiguousarray(self._positions["node"])
-        is_sound = are_blobs(store.state, nodes) and len(np.unique(nodes)) == len(nodes)
-        if not is_sound or count_well_formed(store.blobs, store.state.high - 1, nodes, layout.plans, NO_INT32) < len(
-            nodes
-        ):
-            raise Damaged(f"a step of table {table.name!r} does not follow its layout")
-        steps = table.begin_steps(self.nodes.transition, layouts.number)
-        steps.state.random = self._random
-        stages = self._stages[order]
-        items["older"][order[stages == PENDING]] = WAITING
-        items["older"][order[stages == DELETED]] = RETIRED
-        table.state.waiting = int(np.count_nonzero(stages == PENDING))
-        table.state.retired = int(np.count_nonzero(stages == DELETED))
-        table.slots.adopt(items, order[stages == DRAWABLE])
-        table.slots.reserve_uses()
-        steps.reserve(len(self.streams))
-        status = kernels.fill_streams(steps.state, self.streams, self._positions)
-        if status == OUT_OF_MEMORY:
-            raise OutOfMemoryError(f"no memory for the steps of table {table.name!r}")
-        if status == MALFORMED:
-            raise Damaged(f"a step of table {table.name!r} refers to a blob that is not there")
-        link_steps(steps.state, order)
+        steps = table.begin_steps(self.rows)
+        state = table.state
+        state.high = self.high
+        state.oldest_slot = self.oldest_slot
+        state.next_serial = self.size
+        steps.slots.set_key_runs(self.key_runs, self.size)  # a key that was reserved may have been given since
+        steps.state.random = self.random
+        steps.reserve_streams(len(self.streams))
+        _check(table, kernels.fill_streams(steps.state, self.streams, self.chunks))
+        _check(table, kernels.link_steps(steps.state, self.items, np.zeros(len(self.streams) + 1, np.int64)))
+        if self.rows.layout.tracks:
+            steps.slots.reserve_uses(table.store)
+            if not kernels.hold_refs(steps.state, self.rows.layout.plan, Blob()):
+                raise Damaged(f"a step of table {table.name!r} does not follow its layout")
+        steps.slots.plan_adopting(self.items)()
 
-    @staticmethod
-    def fit(steps: StepStore) -> None:
-        """Bring a restored table within bounds that may be tighter than the saved ones."""
-        kernels.evict(steps.state)
+    def fit(self, table: LiveTable) -> None:
+        """Remove the steps that the table's settings do not allow, once only tables have the use of blobs."""
+        if (table.store.blobs["uses"][self.chunks["blob"]] != 1).any():  # chunks are changed in place
+            raise Damaged(f"table {table.name!r} shares a chunk of its steps")
+        state = table.state
+        steps = table.steps
+        assert steps is not None
+        if state.max_times:
+            times = self.items["times"][steps.slots.oldest_first()]
+            mutation.delete(state, steps.slots.keys(all_stages=True)[times >= state.max_times])
+        steps.evict(is_emptied=False)
+        if len(self.items) > state.max_size + SPARE_SLOTS:
+            steps.slots.condense()
+
+
+def _check(table: LiveTable, status: int) -> None:
+    if status == OUT_OF_MEMORY:
+        raise OutOfMemoryError(f"no memory for the steps of table {table.name!r}")
+    if status == MALFORMED:
+        raise Damaged(f"table {table.name!r} has malformed steps")
+
+
+def read_steps(table: dict[str, Any], reader: Reader, size: int, slots: int, next_key: int) -> SavedSteps:
+    """`table` is the manifest's entry for a table with `size` steps in as many `slots`."""
+    entry = table["steps"]
+    most_slots = table["settings"]["max_size"] + SPARE_SLOTS
+    rows = RowFormat(parse_layout(entry["row"]))
+    high = slots + 1
+    capacity = check_int("capacity", entry["capacity"], max(high, SPARE_SLOTS), most_slots)
+    oldest_slot = check_int("oldest_slot", entry["oldest_slot"], 1, capacity - 1)
+    reader.expect(slots * StepItem.dtype.itemsize)
+    items = lazy_zeros(capacity, StepItem.dtype)
+    reader.read(slots, StepItem.dtype, items[1:].view(np.uint8))
+    has_wrapped = high == capacity
+    if np.count_nonzero(items["stage"][:high]) != size or not (has_wrapped or oldest_slot + size == high):
+        raise ValueError("a table's steps do not lie in a ring")
+    key_runs, streams, chunks = (
+        reader.read(check_int(name, entry[name], 0, MAX_TABLE_ITEMS), record.dtype)
+        for name, record in (("key_runs", KeyRun), ("streams", SavedStream), ("chunks", SavedChunk))
+    )
+    check_key_runs(key_runs, size, next_key)
+    return SavedSteps(rows, size, items, high, oldest_slot, key_runs, streams, chunks, read_random(entry))
+
+
+def check_key_runs(runs: np.ndarray, size: int, next_key: int) -> None:
+    """Refuse runs that do not give each of `size` steps a key of its own, in ascending order."""
+    serials = np.append(runs["serial"], size)
+    keys = np.append(runs["key"], next_key)
+    are_in_range = serials[0] == 0 and serials.min() == 0 and keys.min() >= MIN_KEY
+    lengths = np.diff(serials)
+    if not (are_in_range and (lengths > 0).all() and (lengths <= np.diff(keys)).all()):
+        raise ValueError("a table of steps has malformed keys")
+
+
+def read_random(entry: dict[str, Any]) -> int:
+    return check_int("random", entry["random"], -(2**63), 2**63 - 1)

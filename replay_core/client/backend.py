@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
@@ -21,8 +21,12 @@ from replay_core.protocol.calls import (
     VariableRequest,
 )
 from replay_core.spec.table import TableInfo
-from replay_core.storage.packed import ItemView, PackedItems
+from replay_core.storage.packed import PackedItems
 from replay_core.waiting import Deadline
+
+if TYPE_CHECKING:
+    from replay_core.engine.bound_draws import BoundDraws
+    from replay_core.engine.engine import Engine
 
 _REDRAW_SECONDS = 2.0  # only a draw finds out that a batch has become impossible
 
@@ -72,7 +76,13 @@ class Inserter(Protocol):
         """Whether a `put` that waits for the table's limiter could go on now. Any thread may ask."""
 
     def offer_once(
-        self, table: str, view: ItemView, ticket: object, deadline: Deadline, rider: Rider | None = None
+        self,
+        table: str,
+        pending: PendingItems,
+        priorities: np.ndarray,
+        ticket: object,
+        deadline: Deadline,
+        rider: Rider | None,
     ) -> int:
         """Send one message of a writer's items, and return how many the table took. Needs `can_offer_once`."""
 
@@ -97,6 +107,9 @@ class Backend(abc.ABC):
     known_tables: Sequence[str] = ()  # without asking a server
     can_offer_once = True  # its inserters have `offer_once`
     takes_riders = False  # which can carry a `Rider`
+    # If the service is in this process.
+    engine: "Engine | None" = None
+    bound_draws: "BoundDraws | None" = None
 
     @property
     def is_sharded(self) -> bool:

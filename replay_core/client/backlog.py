@@ -10,7 +10,9 @@ from typing import Any, Protocol, TypeVar
 from replay_core.client.backend import Backend, Rider
 from replay_core.client.handover import Handover
 from replay_core.errors import InvalidInputError, NotFoundError, ReplayError
-from replay_core.protocol.calls import Blocked, SampleRequest, SampleResult, Update
+from replay_core.protocol.calls import Blocked, DrawShape, SampleRequest, SampleResult, Update
+from replay_core.spec.batch import SampleInfo
+from replay_core.storage.reading import Block
 from replay_core.sync import Turn, complete
 from replay_core.waiting import Deadline
 
@@ -111,6 +113,9 @@ class Backlog:
     def count(self, owner: UpdateOwner) -> int:
         return len(_owned(self.entries, owner)) + len(_owned(self.lagging, owner))
 
+    def waits_for_device(self) -> bool:
+        return any(isinstance(entry, QueuedUpdate) and entry.fetch for entry in self.entries.copy().values())
+
     def owners(self) -> set[UpdateOwner]:
         """The loaders that have updates pending."""
         pending = [*self.entries.copy().values(), *self.lagging.copy().values()]
@@ -185,6 +190,20 @@ class Backlog:
                     f"a writer of this client has failed, and its last items are lost: {error}"
                 ) from error
 
+    def draw_bound(self, shape: DrawShape | None, beta: float) -> tuple[SampleInfo, Block] | None:
+        """Draw from an embedded table. None if such a draw is not bound, if it must wait, or if anything is pending."""
+        draws = self._backend.bound_draws
+        bound = draws.get(shape) if draws and shape else None
+        if bound is None or self.entries:
+            return None
+        self.sampling_thread = get_ident()
+        return bound.run(bound.draw, beta)
+
+    def note_draw(self, shape: DrawShape) -> None:
+        """After a `sample`, so that `draw_bound` may make the next like it."""
+        if (draws := self._backend.bound_draws) is not None:
+            draws.note(shape)
+
     def sample(
         self, requests: Sequence[SampleRequest], deadline: Deadline, handover: Handover, owner: UpdateOwner = _NO_OWNER
     ) -> list[SampleResult]:
@@ -221,17 +240,20 @@ class Backlog:
 
     def _ride(self, entries: Entries, rider: Rider, deadline: Deadline, owner: UpdateOwner) -> Entries:
         """Try the draw in one message with the last writes and the updates around them. Returns what may be left."""
-        writes = [place for place, entry in entries.items() if not isinstance(entry, QueuedUpdate)]
-        if not writes:
+        places = list(entries)
+        later: list[int] = []
+        while places and isinstance(entries[places[-1]], QueuedUpdate):
+            later.insert(0, places.pop())
+        if not places:
             return entries
-        last = writes[-1]
+        last = places.pop()
         writer: Any = entries[last]
-        earlier = self._deliver_writes({place: entries[place] for place in entries if place < last}, deadline)
-        later = [place for place in entries if place > last]
+        earlier = self._deliver_writes({place: entries[place] for place in places}, deadline) if places else []
 
         def offer() -> None:
             first = self._fetch(earlier)
-            rider.updates = self._fetch(later)
+            if later:
+                rider.updates = self._fetch(later)
             if not owner.refusals and not self.failures and writer.offer(last, deadline, first, rider):
                 self._confirm([last] if rider.result is None else [*earlier, last, *later])
 
@@ -239,6 +261,8 @@ class Backlog:
             self._in_turn(deadline, offer)
         else:
             offer()
+        if rider.result is not None:
+            return {}
         return {place: entries[place] for place in (*earlier, last, *later) if place in self.entries}
 
     def _send(self, places: Sequence[int], deadline: Deadline) -> None:

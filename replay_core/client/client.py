@@ -13,7 +13,7 @@ from replay_core.client.inserting import Piece, TableRules
 from replay_core.client.state import ClientState, check_name, check_renewal
 from replay_core.client.summary import TableSummary, summarize
 from replay_core.client.views import as_field_update, finish_block
-from replay_core.errors import InvalidInputError, NotFoundError, ReplayError, SignatureError
+from replay_core.errors import InvalidInputError, NotFoundError, ReplayError
 from replay_core.limits import (
     MAX_BATCH_ROWS,
     MAX_VERSION,
@@ -63,7 +63,7 @@ class TableClient:
             compress: Codecs by path, as in `{"obs/camera": rc.Jpeg()}`.
         """
         codecs = {} if compress is None else check_codecs(compress)
-        return self._insert(table, lambda rules: rules.prepare(data, priorities, codecs), timeout)
+        return self._insert(table, lambda rules, codecs: rules.prepare(data, priorities, codecs), codecs, timeout)
 
     def insert_items(
         self,
@@ -76,18 +76,24 @@ class TableClient:
     ) -> np.ndarray:
         """Like `insert`, for a list of single items. Their lengths may differ where the signature has `None`."""
         codecs = check_codecs(compress)
-        return self._insert(table, lambda rules: rules.prepare_items(items, priorities, codecs), timeout)
+        return self._insert(
+            table, lambda rules, codecs: rules.prepare_items(items, priorities, codecs), codecs, timeout
+        )
 
-    def _insert(self, table: str, prepare: Callable[[TableRules], list[Piece]], timeout: float | None) -> np.ndarray:
+    def _insert(
+        self, table: str, prepare: Callable[[TableRules, Codecs], list[Piece]], codecs: Codecs, timeout: float | None
+    ) -> np.ndarray:
         deadline = self._state.begin_in_order(f"insert into {table!r}", timeout, ends_lag=False)
         rules = self._state.rules(table, deadline)
         while True:
             keys = NO_KEYS
             try:
                 try:
-                    pieces = prepare(rules)
+                    pieces = prepare(rules, {} if rules.stands_in else codecs)
                 except InvalidInputError as error:
                     raise type(error)(f"table {table!r}: {error}") from None
+                if rules.stands_in:
+                    break
                 keys = np.zeros(sum(len(pending) for pending, _ in pieces), np.int64)
                 deadline.what = f"insert({len(keys)}) into {table!r}"
                 inserter = self._backend.inserter()
@@ -99,20 +105,21 @@ class TableClient:
                 return keys
             except ReplayError as error:
                 error.inserted = int(np.count_nonzero(keys))
-                if isinstance(error, SignatureError) and not error.inserted:
-                    known = rules.info.signature
+                if isinstance(error, InvalidInputError) and not error.inserted:
+                    known = rules.info.signature, rules.stands_in
                     rules = self._state.rules(table, deadline, refresh=True)
-                    if rules.info.signature != known:  # another client's first insert, or a restart, set a new one
+                    if (rules.info.signature, rules.stands_in) != known:  # by another's first write, or a restart
                         continue
-                elif len(keys) and (error.inserted or not isinstance(error, InvalidInputError)):
+                elif len(keys):
                     error.args = (f"{error}; {error.inserted} of {len(keys)} items went in",)
-                elif len(keys) and (as_steps := self._insert_as_steps(table, pieces, deadline)) is not None:
-                    return as_steps
                 raise
+        return self._insert_as_steps(table, rules, pieces, codecs, deadline)
 
-    def _insert_as_steps(self, table: str, pieces: list[Piece], deadline: Deadline) -> np.ndarray | None:
-        """The keys of refused items, if the table takes them as steps. That needs a writer, so `Client` does it."""
-        return None
+    def _insert_as_steps(
+        self, table: str, rules: TableRules, pieces: list[Piece], codecs: Codecs, deadline: Deadline
+    ) -> np.ndarray:
+        """That needs a writer, so `Client` does it."""
+        raise NotImplementedError
 
     def sample(
         self,
@@ -177,7 +184,16 @@ class TableClient:
         if backlog.lagging:
             backlog.end_lag(tuple(backlog.lagging))
         declared = batches.declared_by(self._state, (table,), view, deadline) if packed else None
+        shape = None
+        if self._state.embedded and not lease and not as_items:
+            shape = table, rows, request.view, rows, by_table
+            if backlog.entries:
+                backlog.deliver(deadline)
+            if bound := backlog.draw_bound(shape, beta):
+                return batches.stack(bound[0], [bound[1]], pad or packed, view, declared)
         (drawn,) = backlog.sample((request,), deadline, handover)
+        if shape:
+            backlog.note_draw(shape)
         floors = batches.floors_of(drawn) if by_table else NO_PRIORITIES
         info = batches.info_of(drawn.info, batches.weights_of(drawn.info, beta, rows, floors))
         if as_items:

@@ -10,13 +10,17 @@ from typing import Any, NoReturn, cast
 import numpy as np
 
 from replay_core.checkpoint.saver import Saver
-from replay_core.client.backend import Backend
+from replay_core.client.backend import Backend, PendingItems
 from replay_core.client.handover import Handover, HandoverLog
 from replay_core.client.inserter import DirectInserter
+from replay_core.client.pending import PendingBlobs
+from replay_core.engine.bound_draws import BoundDraws
 from replay_core.engine.engine import Engine
 from replay_core.engine.intake import HeldBlobs
+from replay_core.engine.pieces import let_others_in
 from replay_core.errors import ClosedError
 from replay_core.protocol.calls import (
+    Admission,
     Blocked,
     SampleRequest,
     SampleResult,
@@ -24,11 +28,48 @@ from replay_core.protocol.calls import (
     Update,
     Variable,
     VariableRequest,
+    Write,
 )
 from replay_core.spec.table import TableInfo
-from replay_core.storage.packed import pack
-from replay_core.storage.reading import read
+from replay_core.storage.delivery import pack, read
+from replay_core.storage.mirror import Mirror
+from replay_core.storage.stamped import StampedRows
+from replay_core.storage.store import BlobStore
 from replay_core.waiting import SLICE, Deadline
+
+
+class EmbeddedInserter(DirectInserter):
+    """A writer's heads and rows go into the table as they are. Their blobs are copied first, through the `mirror`."""
+
+    def __init__(self, backend: Backend, engine: Engine, store: BlobStore | None) -> None:
+        held = HeldBlobs()
+        super().__init__(backend, lambda write, _: engine.write(write, held, *(write.receipt or ())), None, None)
+        self._engine = engine
+        self.mirror = None if store is None else Mirror(store, engine.store, held)
+
+    def _plan_offer(
+        self, table: str, pending: PendingItems, priorities: np.ndarray, admission: Admission
+    ) -> tuple[Write, None]:
+        if self.mirror is None or not isinstance(pending, (PendingBlobs, StampedRows)):
+            return Write(table, pending.pack(), priorities, admission), None
+        items = pending.view if isinstance(pending, PendingBlobs) else pending
+        if items.layouts[0].tracks or len(items.layouts) > 1:
+            view, _ = pending.as_heads()
+            done = 0
+            while (done := self._engine.lock.run(self.mirror.copy_some, view, done)) < len(view.heads):
+                if not self.mirror.state.lacking:
+                    let_others_in()
+        return Write(table, items, priorities, admission), None
+
+    def tidy(self, deadline: Deadline) -> None:
+        if self.mirror is not None:
+            self._engine.lock.run(self.mirror.drop_dead)
+            self._engine.tidier.keep_pace()
+
+    def close(self) -> None:
+        if self.mirror is not None:
+            self._engine.lock.run(self.mirror.release)
+            self._engine.tidier.keep_pace()
 
 
 class Embedded(Backend):
@@ -36,20 +77,14 @@ class Embedded(Backend):
 
     def __init__(self, engine: Engine, saver: Saver | None = None) -> None:
         """It owns both, and closes them."""
-        self._engine = engine
+        self._engine = self.engine = engine
+        self.bound_draws = BoundDraws(engine)
         self.known_tables = list(engine.tables)
         self._saver = saver or Saver(engine)
         self._handovers = HandoverLog()
 
     def inserter(self, store: Any = None) -> DirectInserter:
-        engine = self._engine
-        held_blobs = HeldBlobs()
-        return DirectInserter(
-            self,
-            lambda write, deadline: engine.write(write, held_blobs, *(write.receipt or ())),
-            lambda held: engine.release(held_blobs),
-            store,
-        )
+        return EmbeddedInserter(self, self._engine, store)
 
     def draw(
         self, requests: Sequence[SampleRequest], updates: Sequence[Update], deadline: Deadline, handover: Handover
@@ -113,8 +148,9 @@ class Embedded(Backend):
         with contextlib.suppress(ClosedError):  # from `_Gone`, if this has run before
             self._engine.close()
             self._saver.close()
+        self.bound_draws = None
         self._saver = cast(Saver, _Gone())
-        self._engine = cast(Engine, _Gone())
+        self._engine = self.engine = cast(Engine, _Gone())
 
 
 class _Gone:

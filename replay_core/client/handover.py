@@ -7,6 +7,7 @@ client reports whether the batch reached its caller. `engine/leases.py` is the o
 import contextlib
 import functools
 import itertools
+import operator
 import secrets
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -17,6 +18,7 @@ from replay_core.sync import complete
 
 Result = TypeVar("Result")
 _MAX_REPORTS = 1024  # of each kind, in one request
+_can_undo = operator.attrgetter("can_undo")
 
 
 class Handover:
@@ -121,7 +123,7 @@ class HandoverLog:
 
     def note_result(self, draw: OpenDraw, result: list[SampleResult] | Blocked) -> None:
         number, handover, undo = draw
-        if isinstance(result, Blocked) or not any(part.can_undo for part in result):
+        if isinstance(result, Blocked) or not any(map(_can_undo, result)):
             handover.withdraw(undo)
         else:
             self._drawn[number] = handover

@@ -2,16 +2,18 @@
 
 import secrets
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
 
 from replay_core.client.backend import Backend, PendingItems, Rider
 from replay_core.client.pending import PendingBlobs
 from replay_core.errors import RowsLostError
-from replay_core.protocol.calls import NO_ENDS, NO_PRIORITIES, Admission, Update, Write, Written
+from replay_core.protocol.calls import Admission, Update, Write, Written
 from replay_core.spec.limiters import UNLIMITED
-from replay_core.storage.packed import NO_INT32, ItemView
+from replay_core.storage.packed import NO_INT32
 from replay_core.storage.sent_blobs import SentBlobs
+from replay_core.storage.stamped import StampedRows
 from replay_core.storage.store import BlobStore
 from replay_core.waiting import Deadline
 
@@ -85,9 +87,12 @@ class DirectInserter:
         self, table: str, pending: PendingItems, priorities: np.ndarray, admission: Admission
     ) -> tuple[Write, SentBlobs | None]:
         """The message and, if it names shared blobs, the record that must hear of its answer."""
-        if self._sent is None or not isinstance(pending, PendingBlobs):
+        has_blobs = isinstance(pending, PendingBlobs) or (
+            isinstance(pending, StampedRows) and pending.layouts[0].tracks
+        )
+        if self._sent is None or not has_blobs:
             return Write(table, pending.pack(), priorities, admission), None
-        packed, drop = self._sent.pack(pending.view)
+        packed, drop = self._sent.pack(*cast("PendingBlobs | StampedRows", pending).as_heads())
         return Write(table, packed, priorities, admission, drop), self._sent
 
     def send_first(self, updates: Sequence[Update]) -> None:
@@ -95,18 +100,23 @@ class DirectInserter:
         self._first = updates
 
     def offer_once(
-        self, table: str, view: ItemView, ticket: object, deadline: Deadline, rider: Rider | None = None
+        self,
+        table: str,
+        pending: PendingItems,
+        priorities: np.ndarray,
+        ticket: object,
+        deadline: Deadline,
+        rider: Rider | None,
     ) -> int:
-        sent = self._sent
-        assert sent is not None
         self._session = self._session or secrets.randbits(63) | 1
-        packed, drop = sent.pack(view)
+        planned, sent = self._plan_offer(table, pending, priorities, Admission.ASK)
         serial = self._last_offer[1] + 1
         self._last_offer = ticket, serial
-        write = Write(table, packed, NO_PRIORITIES, Admission.ASK, drop, NO_ENDS, (self._session, serial), self._first)
+        write = Write(*planned[:6], (self._session, serial), self._first)
         self._first = ()
         written = self._write(write, deadline) if rider is None else self._write_with(rider, write, deadline)
-        sent.ledger.is_answered = True
+        if sent is not None:
+            sent.ledger.is_answered = True
         return written.inserted
 
     def _write_with(self, rider: Rider, write: Write, deadline: Deadline) -> Written:

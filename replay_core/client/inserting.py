@@ -50,6 +50,7 @@ class TableRules:
         self.info = info
         self.signature = None if info.signature is None else Signature.of_spec(info.signature)
         self.is_final = self.signature is not None or info.flexible
+        self.stands_in = info.steps is not None and info.steps.default_view is not None  # for a table of transitions
         self.priority_limit = priority_limit(info.sampler, info.remover)
         self._layout: Layout | None = None  # for all items of the signature, once one has been checked
 

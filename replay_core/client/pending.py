@@ -10,8 +10,8 @@ from replay_core.spec.arrays import encode_text
 from replay_core.spec.ragged import Ragged, offsets_of
 from replay_core.storage.columns import packed
 from replay_core.storage.flat import pack_columns
-from replay_core.storage.layout import ARRAY, INLINE, JPEG, TEXT, Layout
-from replay_core.storage.packed import ItemView, PackedItems, pack
+from replay_core.storage.layout import ARRAY, INLINE, TEXT, Layout
+from replay_core.storage.packed import NO_STAMPS, ItemView, PackedItems, pack
 
 _CHUNK_BYTES = 2**20  # bounds the extra memory of an insert, and how long it holds the service's lock
 _CHUNK_ITEMS = 2**15
@@ -29,11 +29,6 @@ class PendingColumns:
 
     def __len__(self) -> int:
         return self._count
-
-    @property
-    def is_as_given(self) -> bool:
-        """Whether the columns are still plain arrays of the items' values: none is coded, and no length varies."""
-        return not self._layout.signature.ragged and all(place.codec < JPEG for place in self._layout.places)
 
     def as_nest(self) -> Any:
         return self._layout.signature.nest(self._columns)
@@ -112,6 +107,10 @@ class PendingBlobs:
 
     def chunk(self) -> int:
         return _CHUNK_ITEMS
+
+    def as_heads(self) -> tuple[ItemView, np.ndarray]:
+        """As for `StampedRows`."""
+        return self.view, NO_STAMPS
 
     def pack(self) -> PackedItems:
         return pack(self.view)

@@ -5,6 +5,8 @@ from replay_core.errors import InvalidInputError
 from replay_core.limits import MAX_BATCH_BYTES
 from replay_core.spec.limiters import UNLIMITED
 
+_BYTES_A_SUMMED_STEP = 64
+
 
 def check_rows(table: LiveTable, rows: int) -> None:
     if not 0 <= rows <= table.largest_batch:
@@ -32,6 +34,8 @@ def check_bytes(table: LiveTable, rows: int, view: str) -> int:
         row_bytes = max(row_bytes, state.nbytes // max(table.size + state.waiting + state.retired, 1))
     if rows * row_bytes > MAX_BATCH_BYTES:
         raise InvalidInputError(f"a batch of {rows} would take more than the limit of {MAX_BATCH_BYTES} bytes")
+    if table.steps is not None:  # summing a step takes as long as copying so many
+        row_bytes += _BYTES_A_SUMMED_STEP * max(table.steps.views.get(view).state.n_step - 1, 0)
     return row_bytes
 
 
@@ -67,6 +71,6 @@ def _most_items_by_bytes(table: LiveTable) -> int:
     signature = table.signature
     if table.config.max_bytes is None or signature is None or signature.ragged or not signature.nbytes:
         return UNLIMITED
-    if not table.layouts or table.steps is not None or any(layout.tracks for layout in table.layouts.values()):
+    if not table.layouts or any(layout.tracks for layout in table.layouts.values()):
         return UNLIMITED
     return table.config.max_bytes // signature.nbytes

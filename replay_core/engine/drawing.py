@@ -14,7 +14,7 @@ from replay_core.engine.sampling import FOUND_LINES, ROW
 from replay_core.engine.table import LiveTable
 from replay_core.errors import InvalidInputError
 from replay_core.protocol.calls import NO_KEYS, Blocked, Candidates, SampleRequest, SampleResult, Update
-from replay_core.protocol.sample_info import INFO_LINES, KEY
+from replay_core.protocol.sample_info import INFO_LINES
 from replay_core.sync import complete
 
 if TYPE_CHECKING:
@@ -96,10 +96,10 @@ def _draw_all(
 
 
 def _draw_one(engine: "Engine", table: LiveTable, request: SampleRequest, handover: int) -> SampleResult:
-    """The result's data is an `ItemView`."""
+    """The result's data is yet to be delivered."""
     state = table.state
     if state.high > 4 * state.size or state.uses_census:
-        table.adapt_slots()
+        table.slots.adapt()
     held = NO_KEYS
     version = 0
     # Only an independent draw tells which steps it kept, so that their views can be looked at.
@@ -108,7 +108,7 @@ def _draw_one(engine: "Engine", table: LiveTable, request: SampleRequest, handov
         request.held is not None
         and may_keep
         and request.held.stamp[0] == engine.run_id
-        and 0 <= request.held.stamp[1] <= state.version
+        and state.versions_from <= request.held.stamp[1] <= state.version
     ):
         held = request.held.keys
         version = request.held.stamp[1]
@@ -127,7 +127,7 @@ def _draw_one(engine: "Engine", table: LiveTable, request: SampleRequest, handov
         missing = sampling.draw(state, held, version, info, found)
     if table.steps is not None and missing < request.rows:
         missing = table.steps.list_changed(request.view, version, found, missing)
-    drawn.data = engine.items_found(table, request.view, found, missing, info[KEY])
+    drawn.data = engine.items_found(table, request.view, info, found, missing)
     if missing < request.rows:
         drawn.places = found[ROW, :missing]
     if request.ahead and may_keep:

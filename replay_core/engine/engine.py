@@ -10,8 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from replay_core.engine import drawing, fetching, updating
-from replay_core.engine.index.state import LEASED
+from replay_core.engine import drawing, fetching, mutation, updating
 from replay_core.engine.intake import HeldBlobs, Intake
 from replay_core.engine.intake_kernels import Desk, Receipt, drop_held
 from replay_core.engine.large_writes import write_large
@@ -26,11 +25,12 @@ from replay_core.engine.pieces import (
 )
 from replay_core.engine.remains import Remains
 from replay_core.engine.sampling import HEAD, LAYOUT
-from replay_core.engine.table import LiveTable
+from replay_core.engine.table import LiveTable, import_steps
 from replay_core.engine.tidying import Tidier
 from replay_core.engine.variables import Variables
 from replay_core.engine.waiters import Need, Waiter
 from replay_core.errors import ClosedError, InvalidInputError, NotFoundError
+from replay_core.jit import keeping_gil
 from replay_core.limits import MIN_KEY
 from replay_core.protocol.calls import (
     Blocked,
@@ -41,10 +41,12 @@ from replay_core.protocol.calls import (
     Write,
     Written,
 )
+from replay_core.protocol.sample_info import KEY
 from replay_core.spec.selectors import Fifo
 from replay_core.spec.table import Table, TableInfo
 from replay_core.storage.buffers import forget_buffers
-from replay_core.storage.packed import ItemView
+from replay_core.storage.delivery import Found
+from replay_core.storage.packed import ItemView, PackedItems
 from replay_core.storage.service_store import ServiceStore
 from replay_core.sync import Mutex, Notifier, ensure
 
@@ -54,7 +56,9 @@ _LARGE_IF_EMBEDDED = 2**22
 _LEAST_LARGE_WRITE = 2**16
 _LEAST_ROW_BYTES = _LARGE_IF_EMBEDDED // MOST_ROWS_AT_ONCE  # choosing a row takes as long as copying these
 _MAX_RECEIPTS = 2**14
+_MOST_KEYS_WITH_GIL = 2**11
 _KEY_CLOCK_START = 1_767_225_600  # 2026-01-01
+_update_briefly = keeping_gil(mutation.update)
 
 
 def key_by_clock() -> int:
@@ -107,7 +111,9 @@ class Engine:
 
     def write(self, write: Write, held_blobs: HeldBlobs, session: int = 0, serial: int = 0) -> Written:
         packed = write.packed
-        if packed is not None and len(packed.data) >= _LEAST_LARGE_WRITE and len(packed.data) >= self.large_bytes:
+        if packed is not None and packed.layouts and packed.layouts[0].stream:
+            import_steps()
+        if isinstance(packed, PackedItems) and len(packed.data) >= max(_LEAST_LARGE_WRITE, self.large_bytes):
             receipt = write_large(self, write, packed, held_blobs, session, serial)
         else:
             receipt = self.lock.run(self.write_locked, write, held_blobs, session, serial, None)
@@ -139,7 +145,7 @@ class Engine:
             except InvalidInputError as error:
                 raise table.naming(error) from None
             if table.config.max_bytes:  # larger items may have taken the place of many
-                table.adapt_slots()
+                table.slots.adapt()
         if table.waiters.by_need:
             self.wake(table)
         return receipt
@@ -176,6 +182,12 @@ class Engine:
         """
         return drawing.draw(self, requests, updates, deliver, handover)
 
+    def update_at_once(self, name: str, keys: np.ndarray, priorities: np.ndarray) -> int:
+        """With the lock held. Returns how many keys were live, or REFUSED if a key or a priority is not valid."""
+        table = self.table(name)
+        update = _update_briefly if len(keys) <= _MOST_KEYS_WITH_GIL else mutation.update
+        return update(table.state, keys, priorities, table.priority_limit, self.scratch)
+
     def is_large(self, rows: int, row_bytes: int) -> bool:
         return rows * (row_bytes + _LEAST_ROW_BYTES) >= self.large_bytes
 
@@ -194,9 +206,10 @@ class Engine:
         if failed or repeated:
             self._changed.notify()
 
-    def items_found(self, table: LiveTable, view: str, found: np.ndarray, count: int, keys: np.ndarray) -> ItemView:
+    def items_found(self, table: LiveTable, view: str, info: np.ndarray, found: np.ndarray, count: int) -> Found:
+        """The first `count` items in `found`. `info` has their keys."""
         if table.steps is not None:
-            return table.steps.cut(table.steps.views.get(view), found, count, keys)
+            return table.steps.locate(table.steps.views.get(view), found, count, info[KEY])
         heads = found[HEAD, :count]
         if len(table.layouts) == 1:
             return ItemView(self.store.blobs, heads, tuple(table.layouts.values()))
@@ -218,14 +231,11 @@ class Engine:
 
     def _keys_by_slot(self, name: str, view: str) -> np.ndarray:
         table = self.table(name)
-        items = table.slots.items[: table.state.high]
-        if table.steps is not None and not table.shows_all_steps(view):
-            return items["key"][items["older"] >= LEASED]
-        return items["key"].copy()
+        return table.slots.keys(table.shows_all_steps(view))
 
     def delete(self, name: str, keys: np.ndarray) -> int:
         deleted = sum(self.lock.run(self._delete, name, keys[rows]) for rows in slices(len(keys)))
-        self.lock.run(self.tables[name].adapt_slots)
+        self.lock.run(lambda: self.tables[name].slots.adapt())
         if len(keys) > MOST_ROWS_AT_ONCE or self.store.pieces_owed():
             self.tidier.run()
         return deleted

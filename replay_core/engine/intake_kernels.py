@@ -20,6 +20,7 @@ from replay_core.storage.blobs import (
 )
 from replay_core.storage.packed_kernels import OMITTED, find_blobs
 from replay_core.storage.plans import Plan, first_malformed, layout_index, refs_of
+from replay_core.storage.rows import StepStamp
 
 SOUND, BAD_LENGTHS, BAD_NAME, NEW_NAME, LOST_BLOB, BAD_ITEM = range(6)  # what `open_items` finds
 MAX_NAME = 2**28
@@ -59,6 +60,7 @@ def open_items(
     held: ReadOnly[Int32],
     plans: ReadOnly[Ref[Plan]],
     layout_of: ReadOnly[Int32],
+    stamps: ReadOnly[StepStamp],
 ) -> tuple[int, int]:
     """Lay `count` packed items out on the desk, and check them. Returns a finding, and the name or item at fault."""
     if not find_blobs(lengths, data, len(names), desk.blobs):
@@ -83,24 +85,21 @@ def open_items(
     good = first_malformed(desk.blobs, desk.shared, desk.heads.part(0, count), plans, layout_of)
     if good < count:
         return BAD_ITEM, good
+    for index in range(len(stamps)):
+        if not (0 <= stamps[index].before < count and 0 <= stamps[index].row < count):
+            return BAD_ITEM, index
     return SOUND, 0
-
-
-@helper
-def room_suffices(table: TableState, items: int, blobs: int, nbytes: int, has_refs: bool) -> bool:
-    """Whether the table and its store have reserved room for so many more."""
-    store = table.store
-    stored = table.size + table.leased + table.waiting + table.retired
-    return (
-        min(stored + items, table.max_size) + SPARE_SLOTS <= len(table.items)
-        and has_room_for(store, blobs, nbytes)
-        and (len(table.uses) >= len(store.blobs) or not has_refs)
-    )
 
 
 @kernel
 def has_room(table: TableState, items: int, blobs: int, nbytes: int, has_refs: bool) -> bool:
-    return room_suffices(table, items, blobs, nbytes, has_refs)
+    """Whether the table and its store have reserved room for so many more."""
+    store = table.store
+    return (
+        min(table.size + table.leased + items, table.max_size) + SPARE_SLOTS <= len(table.items)
+        and has_room_for(store, blobs, nbytes)
+        and (len(table.uses) >= len(store.blobs) or not has_refs)
+    )
 
 
 @helper
@@ -109,7 +108,7 @@ def adopt_shared(
 ) -> bool:
     """Copy the shared blobs into the store, and hold those that have names. Returns False if memory ran out.
 
-    The desk's `ids` get a use each, which `finish_write` gives up.
+    The desk's `ids` get a use each, which `release_shared` gives up.
     """
     ids = desk.ids
     ids[NO_BLOB] = NO_BLOB
@@ -132,12 +131,27 @@ def adopt_shared(
 
 
 @inlined
-def finish_write(store: StoreState, desk: Desk, receipt: Receipt, inserted: int) -> None:
+def release_shared(store: StoreState, desk: Desk) -> None:
     for blob_id in desk.ids.part(1, desk.shared):
         release_passing(store, blob_id)
-    receipt.first_key = desk.keys.next
+
+
+@kernel
+def hold_shared(
+    store: StoreState, desk: Desk, lengths: ReadOnly[Int32], names: ReadOnly[Int32], held: Array[Int32]
+) -> bool:
+    """Of the blobs on the desk, keep just those that have names. Returns False if memory ran out."""
+    if not adopt_shared(store, desk, lengths, names, held):
+        return False
+    release_shared(store, desk)
+    return True
+
+
+@inlined
+def _fill_receipt(keys: KeyCount, receipt: Receipt, inserted: int) -> None:
+    receipt.first_key = keys.next
     receipt.inserted = inserted
-    desk.keys.next += inserted
+    keys.next += inserted
 
 
 @kernel
@@ -161,7 +175,27 @@ def insert_items(
     inserted, status = insert(
         table, desk.blobs, desk.is_in_place, heads, layout_of, layout_ids, desk.ids, priorities, default, desk.keys.next
     )
-    finish_write(table.store, desk, receipt, inserted)
+    release_shared(table.store, desk)
+    _fill_receipt(desk.keys, receipt, inserted)
+    return status
+
+
+@kernel
+def insert_heads(
+    table: TableState,
+    layout_ids: ReadOnly[Int32],
+    blobs: ReadOnly[Blob],
+    heads: ReadOnly[Int32],
+    layout_of: ReadOnly[Int32],
+    ids: ReadOnly[Int32],
+    priorities: ReadOnly[float],
+    keys: KeyCount,
+    receipt: Receipt,
+) -> int:
+    """`insert_items`, for an embedded writer's items. `ids` has the store's id for each reference."""
+    default = default_priority(table, priorities)
+    inserted, status = insert(table, blobs, False, heads, layout_of, layout_ids, ids, priorities, default, keys.next)
+    _fill_receipt(keys, receipt, inserted)
     return status
 
 
@@ -182,18 +216,21 @@ def release_once(store: StoreState, ids: Array[Int32]) -> None:
 
 
 @kernel
-def largest_item_bytes(desk: Desk, count: int, plans: ReadOnly[Ref[Plan]], layout_of: ReadOnly[Int32]) -> int:
-    """The most bytes that one of the items on the desk would take alone."""
-    last_user = desk.ids.part(0, desk.shared + 1)
-    for blob_id in range(len(last_user)):
-        last_user[blob_id] = 0
-    largest = 0
-    for index in range(count):
-        head = desk.blobs[desk.heads[index]]
+def next_perhaps_larger(
+    blobs: ReadOnly[Blob],
+    shared: ReadOnly[Blob],
+    heads: ReadOnly[Int32],
+    plans: ReadOnly[Ref[Plan]],
+    layout_of: ReadOnly[Int32],
+    most: int,
+    start: int,
+) -> int:
+    """The first item from `start` on that takes more than `most` bytes, if a blob counts at each reference."""
+    for index in range(start, len(heads)):
+        head = blobs[heads[index]]
         nbytes = head.length
         for blob_id in refs_of(plans[layout_index(layout_of, index)], head):
-            if last_user[blob_id] != index + 1:
-                last_user[blob_id] = index + 1
-                nbytes += desk.blobs[blob_id].length
-        largest = max(largest, nbytes)
-    return largest
+            nbytes += shared[blob_id].length
+        if nbytes > most:
+            return index
+    return len(heads)

@@ -7,7 +7,7 @@ from replay_core.engine.intake import HeldBlobs, Intake, check_write
 from replay_core.engine.intake_kernels import Desk, Receipt, drop_held
 from replay_core.engine.table import LiveTable
 from replay_core.errors import ReplayError
-from replay_core.protocol.calls import Write
+from replay_core.protocol.calls import Write, count_items
 from replay_core.storage.packed import NO_INT32, PackedItems
 from replay_core.storage.space_kernels import Claim, claim_room, end_claim
 from replay_core.sync import ensure
@@ -15,7 +15,7 @@ from replay_core.sync import ensure
 if TYPE_CHECKING:
     from replay_core.engine.engine import Engine
 
-_LEAST_MEAN_FOR_STEPS = 2048  # bytes of a blob; small ones are copied into nodes, and would only leave gaps
+_LEAST_MEAN_FOR_STEPS = 2048  # bytes of a blob; rows are copied into chunks, and would only leave gaps
 
 
 def write_large(
@@ -60,14 +60,15 @@ def write_large(
 def _is_worth_it(table: LiveTable, write: Write, packed: PackedItems) -> bool:
     """With the lock held. Bytes that lie in place fill no holes, and those that don't stay leave gaps."""
     state = table.state
-    evicts = table.size + packed.count > state.max_size or state.nbytes + len(packed.data) > state.max_bytes
+    count = count_items(packed)
+    evicts = table.size + count > state.max_size or state.nbytes + len(packed.data) > state.max_bytes
     if table.store.state.refills and (evicts or state.max_times):
         return False
     has_steps = any(layout.stream for layout in packed.layouts)
-    if has_steps and len(packed.data) < _LEAST_MEAN_FOR_STEPS * len(packed.lengths):
+    if has_steps and (not packed.shared or len(packed.data) < _LEAST_MEAN_FOR_STEPS * len(packed.lengths)):
         return False
     admission = table.admission
-    return not admission.may_block_inserts or admission.room(write.admission) >= packed.count
+    return not admission.may_block_inserts or admission.room(write.admission) >= count
 
 
 class _LargeWrite:

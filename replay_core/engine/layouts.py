@@ -66,7 +66,7 @@ class Layouts:
 
 
 def _used_by(table: LiveTable) -> set[int]:
-    if len(table.layouts) <= 1:  # as in every table of steps, whose slots hold something else there
+    if len(table.layouts) <= 1:
         return set(table.layouts)
     items = table.slots.items[1 : table.state.high]
     return set(np.flatnonzero(np.bincount(items["layout"][items["key"] != 0])).tolist())

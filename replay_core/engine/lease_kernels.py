@@ -3,10 +3,10 @@
 Each kernel here that ends a draw may be run twice with the same arguments, as it is after Ctrl-C, and then acts once.
 """
 
-from replay_core.engine.index.extremes import note_priority
+from replay_core.engine.index.keys import find, hash_key, key_at
 from replay_core.engine.index.selectors import select, weigh
-from replay_core.engine.index.slots import charge, evict_excess, find, hash_key, hide, remove_item, show, take_slot
-from replay_core.engine.index.state import LEASED, NO_SLOT, RETIRED, RING, TableState, is_leased
+from replay_core.engine.index.slots import charge, evict_excess, hide, link_after, remove_item, show, take_slot
+from replay_core.engine.index.state import LEASED, NO_SLOT, RETIRED, RING, TableState, item_at, note_change
 from replay_core.engine.sampling import count_sample, is_held, list_item, report
 from replay_core.jit import Array, Int32, Matrix, ReadOnly, Record, helper, inlined, kernel
 from replay_core.protocol.sample_info import TIMES
@@ -28,10 +28,10 @@ class TakenItem(Record):
 
 @helper
 def _use_up(table: TableState, slot: int, taken: TakenItem) -> None:
-    item = table.items[slot]
     if table.holds_steps:  # the step stays, so nothing need be held for it
         remove_item(table, slot)
         return
+    item = table.items[slot]
     taken.priority = item.priority
     taken.head = item.head
     taken.layout = item.layout
@@ -68,19 +68,18 @@ def take(
     table.num_sampled += info.width
     for row in range(info.width):
         slot, probability = select(table, table.sampler)
-        item = table.items[slot]
+        item = item_at(table, slot)
         if not table.sampler.is_ordered:  # the size that the probability belongs to
             reported_size = table.size
-        report(item, info, row, reported_size, probability)
+        report(table, slot, info, row, reported_size, probability)
         info[TIMES][row] += 1
         if not is_held(table, held, version, row, slot):
-            list_item(item, found, missing, row)
+            list_item(table, slot, found, missing, row)
             missing += 1
-        records[row].key = item.key
+        records[row].key = key_at(table, slot)
         if lease:
-            hide(table, slot)
-            item.older = LEASED
-            item.newer = lease
+            hide(table, slot, LEASED)
+            table.leases[slot] = lease
             table.leased += 1
             continue
         count_sample(table, item)
@@ -117,10 +116,10 @@ def _slot_before(table: TableState, key: int, start: int) -> int:
 
 @helper
 def _show_in_place(table: TableState, slot: int, start: int) -> None:
-    item = table.items[slot]
-    sampler_weight = weigh(table.sampler, item.priority)
-    remover_weight = weigh(table.remover, item.priority)
-    show(table, slot, _slot_before(table, item.key, start), sampler_weight, remover_weight)
+    if not table.holds_steps:
+        link_after(table, slot, _slot_before(table, table.items[slot].key, start))
+    priority = item_at(table, slot).priority
+    show(table, slot, weigh(table.sampler, priority), weigh(table.remover, priority))
 
 
 @inlined
@@ -133,7 +132,7 @@ def _revive(table: TableState, taken: TakenItem) -> int:
     item.head = taken.head
     item.layout = taken.layout
     item.times = table.max_times
-    item.version = table.version
+    note_change(table, slot)
     hash_key(table, slot)
     episodes = table.num_episodes
     retain(table.store, taken.head)
@@ -147,15 +146,14 @@ def _revive(table: TableState, taken: TakenItem) -> int:
 def _find_again(table: TableState, key: int) -> int:
     """The slot of an item that kept it through a draw. A step that was used up becomes drawable again."""
     slot = find(table, key)
-    item = table.items[slot]
-    if slot == NO_SLOT or item.older != RETIRED:
+    item = item_at(table, slot)
+    if slot == NO_SLOT or item.stage != RETIRED:
         return slot
     if item.times < table.max_times:  # it was deleted
         return NO_SLOT
     table.retired -= 1
     table.num_removed -= 1
-    item.version = table.version
-    note_priority(table, slot, item.priority)
+    note_change(table, slot)
     _show_in_place(table, slot, NO_SLOT)
     return slot
 
@@ -179,7 +177,7 @@ def take_back(table: TableState, records: Array[TakenItem], order: ReadOnly[int]
         else:
             slot = _find_again(table, taken.key)
         if slot:
-            item = table.items[slot]
+            item = item_at(table, slot)
             item.times -= 1
             table.draws_used -= 1
             if item.times == 0:
@@ -191,8 +189,7 @@ def take_back(table: TableState, records: Array[TakenItem], order: ReadOnly[int]
 @inlined
 def _find_leased(table: TableState, key: int, lease: int) -> int:
     slot = find(table, key)
-    item = table.items[slot]
-    if slot and is_leased(item) and (lease == ANY_LEASE or item.newer == lease):
+    if slot and item_at(table, slot).stage == LEASED and (lease == ANY_LEASE or table.leases[slot] == lease):
         return slot
     return NO_SLOT
 
@@ -237,7 +234,7 @@ def find_leases(table: TableState, keys: ReadOnly[int], leases: Array[int]) -> N
     for index in range(len(keys)):
         slot = _find_leased(table, keys[index], ANY_LEASE)
         if slot:
-            leases[index] = table.items[slot].newer
+            leases[index] = table.leases[slot]
 
 
 @kernel
@@ -245,7 +242,7 @@ def move_to_lease(table: TableState, keys: ReadOnly[int], lease: int) -> None:
     for key in keys:
         slot = _find_leased(table, key, ANY_LEASE)
         if slot:
-            table.items[slot].newer = lease
+            table.leases[slot] = lease
 
 
 @kernel

@@ -10,6 +10,7 @@ from replay_core.engine.table import LiveTable
 from replay_core.errors import warn
 
 _ITEM_OVERHEAD = 80  # bytes: a slot, a blob's record, and the indexes
+_STEP_OVERHEAD = 32
 _FAIR_SAMPLE = 4096  # items; fewer say little about how well blobs are shared and frames compress
 # By controller; version 2 of control groups names none. Past `memory.high`, a process all but stops.
 _LIMIT_FILES = {"": ("memory.max", "memory.high"), "memory": ("memory.limit_in_bytes",)}
@@ -64,7 +65,8 @@ class MemoryWatch:
         if size >= self._next_size.get(table.name, 1):
             nbytes = table.state.nbytes
             self._next_size[table.name] = 2 * size
-            is_exact = not table.config.flexible and not any(each.tracks for each in list(table.layouts.values()))
+            layouts = list(table.layouts.values())
+            is_exact = not table.config.flexible and not table.steps and not any(each.tracks for each in layouts)
             if is_exact or size >= _FAIR_SAMPLE or nbytes >= 2**28:
                 self._project(table, nbytes / size, "")
 
@@ -72,10 +74,11 @@ class MemoryWatch:
         config = table.config
         items = min(config.max_size, (config.max_bytes or math.inf) / max(item_bytes, 1))
         disk = table.store.disk
-        needs = [("in memory", "take", item_bytes + _ITEM_OVERHEAD, memory_limit())]
+        overhead = _STEP_OVERHEAD if table.steps else _ITEM_OVERHEAD
+        needs = [("in memory", "take", item_bytes + overhead, memory_limit())]
         if disk is not None:
             needs = [
-                ("in memory", "have indexes of", _ITEM_OVERHEAD, memory_limit()),
+                ("in memory", "have indexes of", overhead, memory_limit()),
                 ("on the disk of disk_dir", "take", item_bytes, disk.free_bytes() + table.state.nbytes),
             ]
         for where, verb, each, limit in needs:

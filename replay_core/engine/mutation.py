@@ -7,26 +7,37 @@ from replay_core.engine.index.extremes import (
     open_bounds,
     prefetch_bounds,
 )
+from replay_core.engine.index.keys import find, find_all, hash_key
 from replay_core.engine.index.selectors import change, weigh
 from replay_core.engine.index.slots import (
     charge,
     discharge,
     evict_excess,
-    find,
-    find_all,
-    hash_key,
     link,
     note_in_census,
     remove_item,
+    show,
     take_slot,
 )
-from replay_core.engine.index.state import NO_SLOT, RETIRED, RING, TableState, is_hidden
+from replay_core.engine.index.state import (
+    DRAWABLE,
+    LEASED,
+    NO_SLOT,
+    RETIRED,
+    RING,
+    WAITING,
+    TableState,
+    item_at,
+    note_change,
+)
 from replay_core.jit import Array, Int32, ReadOnly, ReadOnlyBytes, helper, inlined, kernel
 from replay_core.jit.memory import copy
+from replay_core.limits import MIN_KEY
 from replay_core.storage.blobs import NO_BLOB, Blob, adopt_blob, data_of, make_writable
 from replay_core.storage.plans import layout_index, refs_of
 
 ALL_INSERTED, QUEUE_FULL, OUT_OF_MEMORY = range(3)  # how an insert ends
+REFUSED = -1
 
 
 @inlined
@@ -56,8 +67,8 @@ def insert(
 ) -> tuple[int, int]:
     """Insert packed items, evicting after each. Returns how many went in, and how it ended.
 
-    `layout_ids` and `blob_ids` translate the packed numbers into the engine's. A table that `keeps_all` stops at the
-    first item that would pass `max_bytes`.
+    `layout_ids` and `blob_ids` translate the packed numbers into the engine's.
+    A table that `keeps_all` stops at the first item that would pass `max_bytes`.
     """
     table.version += 1
     weighed_priority = -1.0
@@ -85,7 +96,7 @@ def insert(
         item = table.items[slot]
         item.key = first_key + index
         item.priority = priority
-        item.version = table.version
+        note_change(table, slot)
         item.times = 0
         item.head = head_id
         item.layout = layout
@@ -97,19 +108,20 @@ def insert(
 
 @inlined
 def _set_priority(table: TableState, slot: int, priority: float) -> None:
-    item = table.items[slot]
+    item = item_at(table, slot)
     if item.priority == priority:
         return
     item.priority = priority
-    item.version = table.version
-    note_priority(table, slot, priority)
-    if not is_hidden(item):
+    note_change(table, slot)
+    if item.stage != WAITING:
+        note_priority(table, slot, priority)
+    if item.stage == DRAWABLE:
         change(table, table.sampler, slot, priority)
         change(table, table.remover, slot, priority)
 
 
-@kernel
-def update(table: TableState, keys: ReadOnly[int], priorities: ReadOnly[float], scratch: Array[Int32]) -> int:
+@helper
+def _update(table: TableState, keys: ReadOnly[int], priorities: ReadOnly[float], scratch: Array[Int32]) -> int:
     """Set priorities in order, and return how many entries named a live item. It looks up `len(scratch)` at a time."""
     table.version += 1
     live = 0
@@ -122,10 +134,23 @@ def update(table: TableState, keys: ReadOnly[int], priorities: ReadOnly[float], 
             if table.sampler.is_weighted:
                 table.sampler.tree.nodes.prefetch(slot)
         for index in range(count):
-            if slots[index] != NO_SLOT and table.items[slots[index]].older != RETIRED:
+            if slots[index] != NO_SLOT and item_at(table, slots[index]).stage != RETIRED:
                 _set_priority(table, slots[index], priorities[start + index])
                 live += 1
     return live
+
+
+@kernel
+def update(
+    table: TableState, keys: ReadOnly[int], priorities: ReadOnly[float], limit: float, scratch: Array[Int32]
+) -> int:
+    """`_update`. It returns REFUSED, with no change, unless all keys are valid and all priorities below `limit`."""
+    faults = int(len(keys) != len(priorities))
+    for index in range(min(len(keys), len(priorities))):
+        faults += int(keys[index] < MIN_KEY) | int(priorities[index] < 0.0) | int(not priorities[index] < limit)
+    if faults:
+        return REFUSED
+    return _update(table, keys, priorities, scratch)
 
 
 @kernel
@@ -148,7 +173,7 @@ def overwrite(
         if head_id == NO_BLOB:
             return count, False
         item.head = head_id
-        item.version = table.version
+        note_change(table, slot)
         copy(data_of(table.store.blobs[head_id]).after(offset), values.part(row * size, size))
         count += 1
     return count, True
@@ -159,7 +184,7 @@ def delete(table: TableState, keys: ReadOnly[int]) -> int:
     deleted = 0
     for key in keys:
         slot = find(table, key)
-        if slot and table.items[slot].older != RETIRED:
+        if slot and item_at(table, slot).stage != RETIRED:
             remove_item(table, slot)
             deleted += 1
     return deleted
@@ -174,6 +199,8 @@ def forget_all(table: TableState) -> None:
     table.leased = 0
     table.waiting = 0
     table.retired = 0
+    table.draws_used = 0
+    table.oldest_serial = table.next_serial
     table.nbytes = 0
     table.num_episodes = 0
 
@@ -182,15 +209,14 @@ def forget_all(table: TableState) -> None:
 def take_census(table: TableState) -> None:
     """Fill in the table's empty `census`."""
     table.keeps_census = True
-    slot = table.items[RING].newer
-    while slot != RING:
-        note_in_census(table, slot, 1.0)
-        slot = table.items[slot].newer
+    for slot in range(1, table.high):
+        if item_at(table, slot).stage == DRAWABLE:
+            note_in_census(table, slot, 1.0)
 
 
 @helper
-def _largest_priority(table: TableState) -> float:
-    if table.size + table.leased + table.waiting == 0:
+def largest_live_priority(table: TableState) -> float:
+    if table.size + table.leased == 0:
         return 1.0
     return highest_priority(table)
 
@@ -200,13 +226,13 @@ def default_priority(table: TableState, priorities: ReadOnly[float]) -> float:
     """What items get if `priorities` is empty."""
     if len(priorities):
         return 0.0
-    return _largest_priority(table)
+    return largest_live_priority(table)
 
 
 @kernel
 def largest_priority(table: TableState) -> float:
     """The priority that an insert gets by default."""
-    return _largest_priority(table)
+    return largest_live_priority(table)
 
 
 @kernel
@@ -219,24 +245,39 @@ def list_slots(table: TableState, out: Array[Int32]) -> None:
 
 
 @kernel
-def relink(table: TableState, slots: ReadOnly[Int32], indexes_number: int) -> None:
-    """Fill empty indexes with the hidden items and those in `slots`, oldest first. It does so once for each number."""
+def reindex(table: TableState, linked: ReadOnly[Int32], indexes_number: int) -> None:
+    """Fill empty indexes with the items. `linked` lists the drawable linked ones, oldest first.
+
+    It does so once for each number.
+    """
     if table.indexes_number == indexes_number:
         return
     table.indexes_number = indexes_number
-    for slot in range(0, table.high, SLOTS_OPENED_AT_ONCE):
-        open_bounds(table, slot)
-    if table.leased + table.waiting + table.retired:
-        for slot in range(1, table.high):
-            item = table.items[slot]
-            if item.key and is_hidden(item):
-                hash_key(table, slot)
+    table.version += 1
+    table.versions_from = table.version
     table.size = 0
     table.draws_used = 0
     table.keeps_census = False
     table.uses_census = False
+    for slot in range(0, table.high, SLOTS_OPENED_AT_ONCE):
+        open_bounds(table, slot)
+    weighed_priority = -1.0
+    weight = 0.0
+    for slot in range(1, table.high):
+        item = item_at(table, slot)
+        if item.stage == LEASED:
+            note_priority(table, slot, item.priority)
+            if not table.holds_steps:
+                hash_key(table, slot)
+        elif item.stage == DRAWABLE and table.holds_steps:
+            if item.priority != weighed_priority:
+                weighed_priority = item.priority
+                weight = weigh(table.sampler, item.priority)
+            show(table, slot, weight, 0.0)
+    if table.holds_steps:
+        return
     table.items[RING].older = RING
     table.items[RING].newer = RING
-    for slot in slots:
+    for slot in linked:
         priority = table.items[slot].priority
         link(table, slot, weigh(table.sampler, priority), weigh(table.remover, priority))

@@ -8,17 +8,19 @@ import numpy as np
 
 from replay_core.engine.table import LiveTable
 from replay_core.protocol.calls import Candidates, SampleRequest, SampleResult, Update
-from replay_core.storage.packed import NO_INT32, ItemView, with_heads
+from replay_core.storage.delivery import Found
+from replay_core.storage.packed import NO_INT32, ItemView
+from replay_core.storage.step_columns import LocatedSteps
 from replay_core.sync import ensure
 
 if TYPE_CHECKING:
     from replay_core.engine.engine import Engine
 
 Read = TypeVar("Read", bound="LargeRead")
-Deliver = Callable[[ItemView], Any]  # copies items out of the store: `read` or `pack`
+Deliver = Callable[[Found], Any]  # copies items out of the store: `read` or `pack`
 MOST_ROWS_AT_ONCE = 2**15  # a call with more goes in pieces
 PIECE_ROWS = 2**13
-_PIECE_HEAD_BYTES = 2**24  # of the views of steps
+_PIECE_SPOTS = 2**20  # the stored rows that a piece of steps shows or sums
 
 
 def let_others_in() -> None:
@@ -58,49 +60,42 @@ class LargeRead:
     """One table's part of a draw or a fetch. It pins the store, so that its items can be copied without the lock."""
 
     def __init__(self, table: LiveTable, rows: int, view: str, choose: Callable[[slice], SampleResult]) -> None:
-        """`choose` runs under the lock. It gives a result for some of the rows, whose data is still an `ItemView`."""
+        """`choose` runs under the lock. It gives a result for some of the rows, whose data is yet to be delivered."""
         self.table = table
         self.rows = rows
         self.rows_done = 0
         self.piece_rows = PIECE_ROWS if rows > MOST_ROWS_AT_ONCE else MOST_ROWS_AT_ONCE
         if table.steps is not None:
-            head_bytes = table.steps.views.get(view).state.head_bytes
-            self.piece_rows = min(max(_PIECE_HEAD_BYTES // max(head_bytes, 1), 1), self.piece_rows)
+            ready = table.steps.views.get(view)
+            spots = ready.plan.record.width + table.steps.summed_steps(ready)
+            self.piece_rows = min(max(_PIECE_SPOTS // spots, 1), self.piece_rows)
         self._choose = choose
         self._pieces: list[SampleResult] = []
-        self._cut_heads: dict[int, np.ndarray] = {}  # by piece: the records of heads that are no blobs of the store
 
     def choose_piece(self) -> SampleResult:
         """With the lock held. The first piece's result becomes that of the whole."""
         table = self.table
         piece = self._choose(slice(self.rows_done, self.rows_done + self.piece_rows))
         table.store.pin(self)
-        if table.steps is not None:
-            self._cut_heads[len(self._pieces)] = piece.data.blobs.take(piece.data.heads)
         self._pieces.append(piece)
         self.rows_done = min(self.rows_done + self.piece_rows, self.rows)
         return piece
 
+    def finish_piece(self) -> None:
+        """Without the lock. A long return takes much memory until it is summed."""
+        if isinstance(data := self._pieces[-1].data, LocatedSteps):
+            if self.table.store.disk is not None:
+                self.table.store.disk.request_steps(data)
+            if self.rows > self.piece_rows:
+                data.finish_returns()
+
     def deliver(self, deliver: Deliver) -> None:
         """Without the lock, once all rows are chosen."""
         result = self._pieces[0]
-        views = [piece.data for piece in self._pieces]
         if len(self._pieces) > 1:
             self._join_pieces()
-        if self._cut_heads:
-            heads = [
-                self._cut_heads[number] if number in self._cut_heads else view.blobs.take(view.heads)
-                for number, view in enumerate(views)
-            ]
-            result.data = with_heads(result.data, np.concatenate(heads))
         disk = self.table.store.disk
-        if disk is None:
-            result.data = deliver(result.data)
-            return
-        started = disk.start_read()
-        disk.request(result.data, started)
-        result.data = deliver(result.data)
-        disk.end_read(started)
+        result.data = deliver(result.data) if disk is None else disk.read(result.data, deliver)
 
     def _join_pieces(self) -> None:
         pieces = self._pieces
@@ -116,7 +111,8 @@ class LargeRead:
             result.ahead = Candidates(np.concatenate([each.keys for each in aheads]), aheads[0].stamp)
         result.floor = min((piece.floor for piece in pieces if piece.floor), default=0.0)
         result.info = np.concatenate([piece.info for piece in pieces], axis=1)
-        result.data = _join_views([piece.data for piece in pieces])
+        join = LocatedSteps.join if isinstance(result.data, LocatedSteps) else _join_views
+        result.data = join([piece.data for piece in pieces])
 
 
 class LargeDraw(LargeRead):
@@ -151,6 +147,7 @@ def finish_reads(engine: "Engine", reads: Sequence[Read], go_on: Callable[[Read]
     """Choose the other pieces, and copy the data. Returns False, with the store still pinned, if `go_on` does."""
     for read in reads:
         while read.rows_done < read.rows:
+            read.finish_piece()
             let_others_in()
             if not engine.lock.run(go_on, read):
                 return False

@@ -16,7 +16,7 @@ _BLOBS_AT_ONCE = 2**16
 
 
 @helper
-def release_item(table: TableState, head_id: int, layout: int) -> int:
+def _release_item(table: TableState, head_id: int, layout: int) -> int:
     """Returns how many blobs that concerned."""
     count = 1 + len(refs_of(table.plans[layout], table.store.blobs[head_id]))
     discharge(table, head_id, layout)
@@ -31,7 +31,7 @@ def _release_slots(table: TableState, most_blobs: int) -> bool:
         item = table.items[table.high]
         most_blobs -= 1
         if item.key:
-            most_blobs -= release_item(table, item.head, item.layout)
+            most_blobs -= _release_item(table, item.head, item.layout)
     return table.high > 1
 
 
@@ -44,12 +44,12 @@ class Remains:
         plans = np.zeros(max(self._layouts, default=0) + 1, np.int64)
         for layout_id, layout in self._layouts.items():
             plans[layout_id] = layout.plans[0]
-        self._state = TableState(
-            store=table.store.state, plans=plans, items=table.slots.items, uses=table.slots.uses, high=table.state.high
-        )
+        self._state = TableState(store=table.store.state, plans=plans, uses=table.slots.uses, high=table.state.high)
+        if self._steps is None:
+            self._state.items = table.slots.items
 
     def release_some(self) -> bool:
         """Returns whether more is left."""
         if self._steps is not None:
-            return self._steps.release_nodes(self._state, _BLOBS_AT_ONCE)
+            return self._steps.release_rows(self._state, _BLOBS_AT_ONCE)
         return _release_slots(self._state, _BLOBS_AT_ONCE)

@@ -41,10 +41,10 @@ def _plan_for_steps(table: LiveTable, steps: "StepStore", update: Update) -> Cal
     keys = update.keys
     writes = []
     for field in update.fields:
-        stored = steps.nodes.mutable.get(field.name)
+        stored = steps.rows.mutable.get(field.name)
         if stored is None:
             raise InvalidInputError(
-                f"{describe(field.name)} cannot be written: rc.Steps(mutable=...) names {list(steps.nodes.mutable)}"
+                f"{describe(field.name)} cannot be written: rc.Steps(mutable=...) names {list(steps.rows.mutable)}"
             )
         write, shape = steps.views.get(update.view).plan_write(stored)
         values = _as_stored(field, len(keys), shape, stored.spec.dtype)
@@ -60,11 +60,7 @@ def _plan_for_steps(table: LiveTable, steps: "StepStore", update: Update) -> Cal
     def rewrite() -> int:
         live = 0
         for write, values, mask in writes:
-            if table.store.state.frozen:
-                table.store.reserve(*steps.room_for(len(keys) * len(write.offsets)))
-            live, had_memory = steps.write_field(update.view, write, keys, values, mask)
-            if not had_memory:
-                raise OutOfMemoryError(_NO_MEMORY)
+            live = steps.write_field(update.view, write, keys, values, mask)
         return live
 
     return rewrite

@@ -7,22 +7,32 @@ must be read, and the lines named here.
 import numpy as np
 
 from replay_core.engine.index.extremes import lowest_positive_priority
-from replay_core.engine.index.selectors import first_in_order, mass_of, probability_of, select_uniform
-from replay_core.engine.index.slots import find, find_all, prefetch_item
-from replay_core.engine.index.state import NO_SLOT, RING, Item, TableState, is_hidden, is_leased, random_unit
+from replay_core.engine.index.keys import find, find_all, key_at, prefetch_item
+from replay_core.engine.index.selectors import (
+    count_slots_guessed,
+    first_in_order,
+    guess_slot,
+    mass_of,
+    probability_of,
+    select_uniform,
+)
+from replay_core.engine.index.state import DRAWABLE, LEASED, NO_SLOT, RING, Item, TableState, item_at, random_unit
 from replay_core.engine.index.sum_tree import SumTree, descend, total_weight, weight_of
 from replay_core.jit import Array, Int32, Matrix, ReadOnly, helper, inlined, kernel
 from replay_core.protocol.sample_info import KEY, PRIORITY, PROBABILITY, SIZE, TIMES
 
-HEAD, LAYOUT, ROW, SLOT = range(4)  # SLOT has every row of an independent draw or a look-up
-FOUND_LINES = 4
+# A linked item that is used up gives up its slot, so its head and layout are listed too.
+ROW, SLOT, HEAD, LAYOUT = range(4)
+DRAWN = 4  # the slot of every row of an independent draw, listed or not
+FOUND_LINES = 5
 _MOST_TIMES = 2**31 - 1
-_ITEMS_AHEAD = 16
+_ITEMS_AHEAD = 24
 
 
 @inlined
-def report(item: Item, info: Matrix[Array[int]], row: int, size: int, probability: float) -> None:
-    info[KEY][row] = item.key
+def report(table: TableState, slot: int, info: Matrix[Array[int]], row: int, size: int, probability: float) -> None:
+    item = item_at(table, slot)
+    info[KEY][row] = key_at(table, slot)
     info[TIMES][row] = item.times
     info[SIZE][row] = size
     info[PROBABILITY].cast(np.float64)[row] = probability
@@ -30,10 +40,12 @@ def report(item: Item, info: Matrix[Array[int]], row: int, size: int, probabilit
 
 
 @inlined
-def list_item(item: Item, found: Matrix[Array[Int32]], column: int, row: int) -> None:
-    found[HEAD][column] = item.head
-    found[LAYOUT][column] = item.layout
+def list_item(table: TableState, slot: int, found: Matrix[Array[Int32]], column: int, row: int) -> None:
     found[ROW][column] = row
+    found[SLOT][column] = slot
+    if not table.holds_steps:
+        found[HEAD][column] = table.items[slot].head
+        found[LAYOUT][column] = table.items[slot].layout
 
 
 @inlined
@@ -47,7 +59,7 @@ def count_sample(table: TableState, item: Item) -> None:
 @inlined
 def is_held(table: TableState, held: ReadOnly[int], version: int, row: int, slot: int) -> bool:
     """Whether the caller has read this item ahead for this row, and it is unchanged since that `version`."""
-    return row < len(held) and held[row] == table.items[slot].key and not _changed_since(table, slot, version)
+    return row < len(held) and held[row] == key_at(table, slot) and not _changed_since(table, slot, version)
 
 
 @helper
@@ -64,6 +76,9 @@ def _draw_independently(table: TableState, slots: Array[Int32], scratch: Array[f
         _draw_from(table, table.sampler.tree, mass, slots, scratch)
     elif table.uses_census:
         _draw_from(table, table.census, total_weight(table.census), slots, scratch)
+    elif table.size == count_slots_guessed(table):  # every guess is right, so none waits for its slot's memory
+        for index in range(len(slots)):
+            slots[index] = guess_slot(table)
     else:
         for index in range(len(slots)):
             slots[index] = select_uniform(table)
@@ -72,7 +87,7 @@ def _draw_independently(table: TableState, slots: Array[Int32], scratch: Array[f
 @inlined
 def _changed_since(table: TableState, slot: int, version: int) -> bool:
     """Exact for the last 2**32 versions. An older item may pass for changed, which costs a read but biases nothing."""
-    return (table.version - table.items[slot].version) & 0xFFFFFFFF < table.version - version
+    return (table.version - table.versions[slot]) & 0xFFFFFFFF < table.version - version
 
 
 @helper
@@ -83,17 +98,16 @@ def _draw_first(
     missing = 0
     for row in range(info.width):
         slot = first_in_order(table, table.sampler)
-        item = table.items[slot]
-        count_sample(table, item)
-        report(item, info, row, table.size, 1.0)
+        count_sample(table, item_at(table, slot))
+        report(table, slot, info, row, table.size, 1.0)
         if not is_held(table, held, version, row, slot):
-            list_item(item, found, missing, row)
+            list_item(table, slot, found, missing, row)
             missing += 1
     return missing
 
 
-@kernel
-def draw(
+@helper
+def draw_rows(
     table: TableState, held: ReadOnly[int], version: int, info: Matrix[Array[int]], found: Matrix[Array[Int32]]
 ) -> int:
     """Draw and count a batch. Returns how many rows must be read; the others are the caller's `held` candidates.
@@ -108,7 +122,7 @@ def draw(
     if sampler.is_ordered:
         return _draw_first(table, held, version, info, found)
     mass = mass_of(sampler)
-    slots = found[SLOT]
+    slots = found[DRAWN]
     _draw_independently(table, slots, info[PROBABILITY].cast(np.float64))
     candidates = found[ROW].part(0, min(len(held), count))  # `list_item` overwrites only those already used
     find_all(table, held.part(0, len(candidates)), candidates)
@@ -120,28 +134,35 @@ def draw(
             prefetch_item(table, slots[row + _ITEMS_AHEAD])
         slot = slots[row]
         candidate = NO_SLOT
-        if row < len(candidates) and not is_hidden(table.items[candidates[row]]):  # a deleted step keeps its key
+        if row < len(candidates) and item_at(table, candidates[row]).stage == DRAWABLE:
             candidate = candidates[row]
         if candidate and not _changed_since(table, candidate, version) and not _changed_since(table, slot, version):
             slot = candidate
             slots[row] = slot
         else:
-            list_item(table.items[slot], found, missing, row)
+            list_item(table, slot, found, missing, row)
             missing += 1
-        item = table.items[slot]
-        count_sample(table, item)
-        report(item, info, row, table.size, probability_of(table, sampler, slot, mass))
+        count_sample(table, item_at(table, slot))
+        report(table, slot, info, row, table.size, probability_of(table, sampler, slot, mass))
     return missing
+
+
+@kernel
+def draw(
+    table: TableState, held: ReadOnly[int], version: int, info: Matrix[Array[int]], found: Matrix[Array[Int32]]
+) -> int:
+    return draw_rows(table, held, version, info, found)
 
 
 @kernel
 def draw_ahead(table: TableState, keys: Array[int], scratch: Array[Int32]) -> bool:
     """Guess the next batch without counting it. Returns False where no good guess can be made."""
+    table.notes_versions = True
     sampler = table.sampler
     if table.size and table.max_times == 0 and not sampler.is_ordered:
         _draw_independently(table, scratch, keys.cast(np.float64))
         for index in range(len(keys)):
-            keys[index] = table.items[scratch[index]].key
+            keys[index] = key_at(table, scratch[index])
         return True
     if table.max_times == 1 and sampler.is_ordered and not sampler.is_heap and table.size >= len(keys):
         item = table.items[RING]
@@ -168,11 +189,10 @@ def look_up(
     live = 0
     for row in range(len(keys)):
         slot = find(table, keys[row])
-        item = table.items[slot]
-        if slot == NO_SLOT or (is_hidden(item) and not is_leased(item) and not all_steps):
+        stage = item_at(table, slot).stage
+        if slot == NO_SLOT or (stage != DRAWABLE and stage != LEASED and not all_steps):
             continue
-        found[SLOT][live] = slot
-        if is_hidden(item):
+        if stage != DRAWABLE:
             probability = 0.0
         elif not sampler.is_ordered:
             probability = probability_of(table, sampler, slot, mass)
@@ -180,16 +200,21 @@ def look_up(
             probability = 1.0
         else:
             probability = 0.0
-        report(item, info, live, table.size, probability)
-        list_item(item, found, live, row)
+        report(table, slot, info, live, table.size, probability)
+        list_item(table, slot, found, live, row)
         live += 1
     return live
 
 
+@inlined
+def least_weight(table: TableState) -> float:
+    """The sampler's smallest positive weight, or 0 if there is none."""
+    if mass_of(table.sampler) > 0.0:
+        return weight_of(table.sampler.tree, lowest_positive_priority(table))
+    return 0.0
+
+
 @kernel
 def measure(table: TableState, with_least: bool) -> tuple[float, float]:
-    """The sampler's total weight and, if asked for, its smallest positive weight. Either is 0 if there is none."""
-    mass = mass_of(table.sampler)
-    if with_least and mass > 0.0:
-        return mass, weight_of(table.sampler.tree, lowest_positive_priority(table))
-    return mass, 0.0
+    """The sampler's total weight and, if asked for, its `least_weight`."""
+    return mass_of(table.sampler), least_weight(table) if with_least else 0.0

@@ -1,15 +1,15 @@
 """A live table. The engine holds its lock around every call here."""
 
-import contextlib
+import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from replay_core.engine import mutation
 from replay_core.engine.admission import AdmissionControl
-from replay_core.engine.index.arrays import Slots
+from replay_core.engine.index.arrays import Change, LinkedSlots, Slots, StepSlots
 from replay_core.engine.index.state import TableState
 from replay_core.engine.leases import Leases
 from replay_core.engine.remains import Remains
@@ -18,7 +18,7 @@ from replay_core.engine.waiters import Waiter, Waiters
 from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.limits import MAX_BATCH_ROWS
 from replay_core.protocol.calls import TableStatus
-from replay_core.protocol.sample_info import INFO_LINES
+from replay_core.protocol.sample_info import INFO_LINES, PRIORITY
 from replay_core.spec.kinds import Steps, check_same_returns
 from replay_core.spec.limiters import UNLIMITED
 from replay_core.spec.selectors import Fifo, priority_limit
@@ -27,11 +27,24 @@ from replay_core.spec.table import Table, TableInfo
 from replay_core.spec.views import parse_view
 from replay_core.storage.blobs import LARGEST_SMALL_BLOB
 from replay_core.storage.layout import TEXT, Layout
+from replay_core.storage.rows import RowFormat
 from replay_core.storage.service_store import ServiceStore
 from replay_core.sync import complete, ensure
 
 if TYPE_CHECKING:
     from replay_core.engine.steps.store import StepStore
+
+
+@functools.cache
+def import_steps() -> "type[StepStore]":
+    """Only programs with steps wait for their kernels to compile. Call it first without the engine's lock."""
+    from replay_core.engine.steps.store import StepStore
+
+    return StepStore
+
+
+def _sizes_vary(layout: Layout) -> bool:
+    return layout.signature.ragged or any(place.codec == TEXT for place in layout.places)
 
 
 def _largest_batch(config: Table) -> int:
@@ -61,7 +74,8 @@ class LiveTable:
             max_times=config.max_times_sampled or 0,
             keeps_all=config.limiter.keeps_all_items,
         )
-        self.slots = Slots(config, self.state, store)
+        self.slots: Slots = LinkedSlots(config, self.state)
+        self.slots.reserve(1)
         self.waiters = Waiters()
         self.admission = AdmissionControl(config, self.state, self.waiters)
         self.leases = Leases(self.state)
@@ -98,15 +112,22 @@ class LiveTable:
                     "with view="
                 )
         if not self.config.flexible:
-            for layout in layouts:
-                if conflict := (self.signature or layouts[0].signature).conflict(layout.signature):
+            signatures = [self._signature_of(layout) for layout in layouts]
+            for signature in signatures:
+                if conflict := (self.signature or signatures[0]).conflict(signature):
                     raise SignatureError(conflict)
+
+    def _signature_of(self, layout: Layout) -> Signature:
+        if not layout.stream:
+            return layout.signature
+        transition = RowFormat(layout).transition
+        return transition.nested_as(self.signature) if self.signature else transition
 
     def _check_can_hold_steps(self, kind: Steps) -> None:
         config = self.config
         horizon = kind.horizon
         if self.steps is not None:
-            check_same_returns(self.steps.nodes.kind, kind.default_view)
+            check_same_returns(self.steps.rows.kind, kind.default_view)
         if self.holds_items:
             cause = "its first write was of other items"
         elif config.limiter.keeps_all_items:
@@ -133,76 +154,52 @@ class LiveTable:
     def shows_all_steps(self, view: str) -> bool:
         return self.steps is not None and self.steps.views.get(view).shows_all
 
-    def steps_for(self, transition: Layout, number_layout: Callable[[Layout], int]) -> "StepStore":
-        """The store for a writer's steps. After a clear, the first writer chooses anew how they are stored."""
-        assert transition.stream is not None
+    def steps_for(self, layout: Layout) -> "StepStore":
+        """The store for a writer's rows. After a clear, the first writer chooses anew how steps are stored."""
+        rows = RowFormat(layout)
         steps = self.steps
-        if steps is None or (steps.is_new and steps.nodes.kind.default_view == transition.stream.kind.default_view):
-            return self.begin_steps(transition, number_layout)
+        if steps is None or (steps.is_new and steps.rows.kind.default_view == rows.kind.default_view):
+            return self.begin_steps(rows)
+        if conflict := steps.rows.conflict(rows):
+            raise InvalidInputError(conflict)
         return steps
 
-    def begin_steps(self, transition: Layout, number_layout: Callable[[Layout], int]) -> "StepStore":
-        """`transition` is the layout of the first writer's steps."""
-        # Imported here, so that only programs with steps wait for their kernels to compile.
-        from replay_core.engine.steps.nodes import NodeFormat
-        from replay_core.engine.steps.store import StepStore
-
-        nodes = NodeFormat(transition)
-        layout_id = number_layout(nodes.layout)
-        steps = StepStore(nodes, layout_id, self.state, self.slots, self.store)
-        complete(self._begin_steps, steps, layout_id)
+    def begin_steps(self, rows: RowFormat) -> "StepStore":
+        """For a table that is empty. The caller has run `import_steps`."""
+        slots = self.slots if isinstance(self.slots, StepSlots) else StepSlots(self.config, self.state)
+        steps = self._new_steps(rows, slots)
+        complete(self._begin_steps, steps, slots.plan_emptying())
         return steps
 
-    def _begin_steps(self, steps: "StepStore", layout_id: int) -> None:
-        self.signature = self.signature or steps.nodes.transition.signature
+    def _new_steps(self, rows: RowFormat, slots: StepSlots) -> "StepStore":
+        return import_steps()(rows, self.signature or rows.transition, self.state, slots, self.store)
+
+    def _begin_steps(self, steps: "StepStore", empty_slots: Change) -> None:
+        self.signature = self.signature or steps.rows.transition
         self.routes = {}
-        self.layouts = {}
-        self.state.holds_steps = True
+        empty_slots()
+        self.slots = steps.slots
         self.steps = steps
-        self.accept_layout(layout_id, steps.nodes.layout)
+        self.sizes_vary = _sizes_vary(steps.rows.layout)
+        if steps.rows.layout.tracks:
+            self.store.expect_mixed_blobs()
 
     def delete(self, keys: np.ndarray) -> int:
         return ensure(lambda: mutation.delete(self.state, keys), self._drop_steps_if_empty)
 
     def _drop_steps_if_empty(self) -> None:
         if self.steps is not None and not self.size and not self.state.waiting:
-            self.steps.clear()
-
-    def adapt_slots(self) -> None:
-        """Keep the slots that gone or hidden items have left from costing memory, or slowing random choices.
-
-        What it does follows from the table's state alone, so that a restored table makes the same draws.
-        """
-        state = self.state
-        if state.high <= self.slots.sparse_from + 4 * state.size:
-            state.uses_census = False
-            return
-        with contextlib.suppress(MemoryError):  # the table works as it is
-            stored = state.size + state.leased + state.waiting + state.retired
-            if state.high > self.slots.sparse_from + 4 * stored:
-                self.condense()
-            is_sparse = state.high > self.slots.sparse_from + 4 * state.size and not self.config.sampler.is_ordered
-            if is_sparse and not state.keeps_census:
-                self.slots.start_census()
-            state.uses_census = is_sparse
-
-    def condense(self) -> None:
-        plan = self.slots.plan_condensing()
-        if self.steps is None:
-            complete(plan.carry_out)
-        else:
-            self.steps.condense(plan)
+            self.steps.evict(is_emptied=True)
 
     def accept_layout(self, layout_id: int, layout: Layout) -> None:
         self.item_bytes = max(self.item_bytes, layout.signature.nbytes)
-        if layout.signature.ragged or any(place.codec == TEXT for place in layout.places):
-            self.sizes_vary = True
+        self.sizes_vary |= _sizes_vary(layout)
         if layout.tracks or layout.inline > LARGEST_SMALL_BLOB or self.config.flexible:
             self.store.expect_mixed_blobs()
         if self.signature is None and not self.config.flexible:
             self.signature = layout.signature
         self.layouts[layout_id] = layout
-        self.holds_items = self.steps is None
+        self.holds_items = True
 
     def keep_layouts(self, layout_ids: set[int]) -> None:
         """Forget the others, which no item has any more."""
@@ -214,11 +211,11 @@ class LiveTable:
 
     def clear(self, remains: dict[Remains, None]) -> None:
         """What it held is added to `remains`."""
-        steps = self.steps and self.steps.emptied()
+        steps = self.steps and self._new_steps(self.steps.rows, self.steps.slots)
         complete(self._clear, self.slots.plan_emptying(), remains, Remains(self), steps)
 
     def _clear(
-        self, empty_slots: Callable[[], None], remains: dict[Remains, None], own: Remains, steps: "StepStore | None"
+        self, empty_slots: Change, remains: dict[Remains, None], own: Remains, steps: "StepStore | None"
     ) -> None:
         remains[own] = None
         self.clears += 1
@@ -226,9 +223,8 @@ class LiveTable:
         empty_slots()
         self.layouts = {}
         self.item_bytes = 1
-        self.sizes_vary = False
-        if steps is not None:
-            self._begin_steps(steps, steps.state.node_layout)
+        self.sizes_vary &= steps is not None
+        self.steps = steps
         self.state.num_unique_sampled = 0
         self.state.num_deleted_episodes = 0
         self.admission.set_counts(inserts=0, samples=0)
@@ -237,7 +233,12 @@ class LiveTable:
         """The `info` and `found` lines of the live items among `keys`, and how many those are."""
         info = np.empty((INFO_LINES, len(keys)), np.int64)
         found = np.empty((FOUND_LINES, len(keys)), np.int32)
-        return info, found, look_up(self.state, keys, self.shows_all_steps(view), info, found)
+        shows_all = self.shows_all_steps(view)
+        live = look_up(self.state, keys, shows_all, info, found)
+        if shows_all and self.state.waiting:  # those without a priority would now get this one
+            priorities = info[PRIORITY, :live].view(np.float64)
+            priorities[priorities < 0] = mutation.largest_priority(self.state)
+        return info, found, live
 
     def brief_status(self) -> TableStatus:
         """Just what it takes to divide a batch among shards."""
@@ -265,7 +266,7 @@ class LiveTable:
             name=self.name,
             size=self.size,
             leased=state.leased,
-            steps=None if self.steps is None else self.steps.nodes.kind,
+            steps=None if self.steps is None else self.steps.rows.kind,
             pending_steps=state.waiting,
             num_expired=state.num_expired,
             max_size=config.max_size,

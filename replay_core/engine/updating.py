@@ -8,6 +8,7 @@ from replay_core.engine import mutation
 from replay_core.engine.pieces import has_many_keys, slices
 from replay_core.engine.rewriting import plan_rewrite
 from replay_core.errors import InvalidInputError
+from replay_core.limits import MIN_KEY
 from replay_core.protocol.calls import Action, Update
 from replay_core.spec.keys import check_priorities
 from replay_core.sync import complete
@@ -43,12 +44,17 @@ def _plan_updates(engine: "Engine", updates: Sequence[Update]) -> dict[int, Call
 
 
 def apply_locked(engine: "Engine", updates: Sequence[Update]) -> int:
-    rewrites = _plan_updates(engine, updates)
+    is_checked_in_kernel = len(updates) == 1 and updates[0].action == Action.PRIORITIZE
+    rewrites = {} if is_checked_in_kernel else _plan_updates(engine, updates)
     count = 0
     for index, update in enumerate(updates):
-        table = engine.tables[update.table]
+        table = engine.table(update.table)
         if update.action == Action.PRIORITIZE:
-            count += mutation.update(table.state, update.keys, update.priorities, engine.scratch)
+            live = engine.update_at_once(update.table, update.keys, update.priorities)
+            if live == mutation.REFUSED:
+                check_priorities(update.priorities, table.priority_limit)
+                raise table.naming(InvalidInputError(f"keys must be at least {MIN_KEY}, each with a priority"))
+            count += live
         elif update.action == Action.WRITE:
             count += complete(rewrites[index])
         elif update.action == Action.ACK:

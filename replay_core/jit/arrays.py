@@ -26,7 +26,7 @@ class ReadOnly(Generic[_Value]):
         self.address = address
         self._element = element
         self._length = length
-        self._owner = owner
+        self.owner = owner  # for a record's field, the NumPy array that it was set from
 
     def __len__(self) -> int:
         return self._length
@@ -47,7 +47,7 @@ class ReadOnly(Generic[_Value]):
         """The `count` elements from `start` on."""
         if start < 0 or count < 0 or start + count > self._length:
             raise IndexError(f"{count} elements from {start} are out of range for length {self._length}")
-        return type(self)(self._element, self.address + start * self._element.dtype.itemsize, count, self._owner)
+        return type(self)(self._element, self.address + start * self._element.dtype.itemsize, count, self.owner)
 
     def after(self: _Self, start: int) -> _Self:
         """All elements from `start` on."""
@@ -63,7 +63,7 @@ class ReadOnly(Generic[_Value]):
         """The same bytes, as whole elements of a NumPy number type or a `Record` class. They need no alignment."""
         other = element_of(element)
         length = self._length * self._element.dtype.itemsize // other.dtype.itemsize
-        return type(self)(other, self.address, length, self._owner)
+        return type(self)(other, self.address, length, self.owner)
 
     def prefetch(self, index: int) -> None:
         """Start loading an element into the CPU's cache. Any index is harmless."""
@@ -93,6 +93,10 @@ class Array(ReadOnly[_Value]):
         def cast(self, element: type[_Other]) -> "Array[_Other]": ...
 
 
+class Objects(ReadOnly[int]):
+    """A tuple, which a kernel sees as the addresses of its members. `jit/objects.py` reads those."""
+
+
 Bytes = Array[UInt8]
 ReadOnlyBytes = ReadOnly[UInt8]
 
@@ -120,8 +124,11 @@ class ArrayForm(NamedTuple):
     element: Element
     is_writable: bool
     ndim: int
+    is_tuple: bool = False
 
     def __str__(self) -> str:
+        if self.is_tuple:
+            return "a tuple"
         access = "writable " if self.is_writable else ""
         return f"a {access}C-ordered {self.ndim}-D array of {self.element}"
 
@@ -137,6 +144,8 @@ class ArrayForm(NamedTuple):
 
 def array_form(annotation: Any) -> ArrayForm | None:
     """None if the annotation is not of an array or a matrix."""
+    if annotation is Objects:
+        return ArrayForm(element_of(int), False, 1, is_tuple=True)
     origin = typing.get_origin(annotation)
     if origin is Matrix:
         line = array_form(typing.get_args(annotation)[0])

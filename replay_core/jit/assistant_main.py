@@ -8,10 +8,13 @@ from replay_core.jit import loading
 from replay_core.jit.functions import Function
 from replay_core.threads import start_thread
 
+# The starts of kernels' names. Those of the first come last in most programs, and few programs import the second.
+_FIRST = ("replay_core.writers.env.", "replay_core.engine.steps.")
+_LAST = ("replay_core.checkpoint.step", "replay_core.storage.disk", "replay_core.protocol.polling")
 
-def _is_for_steps(function: Function) -> bool:
-    """These come last, since a program imports them only once it writes `Steps`."""
-    return function.name.startswith(("replay_core.engine.steps.", "replay_core.checkpoint.step"))
+
+def _rank(function: Function) -> int:
+    return function.name.startswith(_LAST) - function.name.startswith(_FIRST)
 
 
 def _end_with_parent() -> None:
@@ -26,5 +29,5 @@ def main() -> None:
         if not filelock.lock_descriptor(lock.fileno(), blocking=False):
             return  # of many actors that start together, one has an assistant
         last_to_first = loading.list_kernels()[::-1]
-        for function in sorted(last_to_first, key=_is_for_steps):
+        for function in sorted(last_to_first, key=_rank):
             loading.cached_code(function)

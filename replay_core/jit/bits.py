@@ -21,6 +21,12 @@ def lowest_one(word: int) -> int:
     return (word & -word).bit_length() - 1
 
 
+@intrinsic(lambda builder, word: builder.sub(INT64(63), builder.ctlz(word, BIT(1))))
+def highest_one(word: int) -> int:
+    """The position of the highest set bit of a word that is not 0."""
+    return (word & _ALL_BITS).bit_length() - 1
+
+
 @intrinsic(lambda builder, word: builder.and_(word, builder.sub(word, INT64(1))))
 def without_lowest_one(word: int) -> int:
     return _signed(word & (word - 1))
@@ -30,6 +36,11 @@ def without_lowest_one(word: int) -> int:
 def shift_right(word: int, bits: int) -> int:
     """`word >> bits`, filling with zeros."""
     return _signed((word & _ALL_BITS) >> bits)
+
+
+@intrinsic(lambda builder, word, bits: builder.shl(word, bits))
+def shift_left(word: int, bits: int) -> int:
+    return _signed(word << bits)
 
 
 @intrinsic(lambda builder, first, second: builder.add(first, second))

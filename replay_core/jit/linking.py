@@ -3,7 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from llvmlite import binding
@@ -12,7 +12,10 @@ from replay_core.jit.arrays import array_form
 from replay_core.jit.functions import Function
 from replay_core.jit.instructions import ERROR_SYMBOLS
 
+_Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 _METH_FASTCALL = 0x80
+
+_twins: dict[Any, Any] = {}
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -52,7 +55,10 @@ def _expected_objects(function: Function) -> tuple[Any, ...]:
     expected: list[Any] = [np.ndarray]
     for annotation in function.parameters.values():
         form = array_form(annotation)
-        expected.append(annotation if form is None else form.element.dtype)
+        if form is None:
+            expected.append(annotation)
+        else:
+            expected.append(tuple if form.is_tuple else form.element.dtype)
     return tuple(expected)
 
 
@@ -69,4 +75,15 @@ def link(function: Function, symbol: str, code: bytes) -> Callable[..., Any]:
     if not address:
         raise RuntimeError(f"the machine code of {function.name} has no entry point")
     definition = _keep_for_ever(_MethodDefinition(function.python.__name__.encode(), address, _METH_FASTCALL))
-    return _new_function(ctypes.addressof(definition), _expected_objects(function), None)
+    expected = _expected_objects(function)
+    compiled = _new_function(ctypes.addressof(definition), (*expected, None), None)
+    _twins[compiled] = _new_function(ctypes.addressof(definition), (*expected, np.ndarray), None)
+    return compiled
+
+
+def keeping_gil(kernel: _Kernel) -> _Kernel:
+    """The kernel's twin that keeps the GIL, for a call that takes microseconds.
+
+    Beside a busy thread, getting the GIL back takes far longer than such a call.
+    """
+    return _twins.get(kernel, kernel)

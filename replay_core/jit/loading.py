@@ -133,6 +133,10 @@ def _interpreted(function: Function) -> Callable[..., Any]:
 def _as_kernels_see_it(name: str, annotation: Any, value: Any) -> Any:
     """The plain twin of `compiler/entry.py`."""
     if form := array_form(annotation):
+        if form.is_tuple:
+            if type(value) is not tuple:
+                raise TypeError(f"{name} must be {form}")
+            return form.wrap(id(value) + tuple.__basicsize__, len(value), value)
         form.check(name, value)
         cells = form.wrap(value.ctypes.data, value.size, value)
         if form.ndim == 2:

@@ -92,8 +92,11 @@ def copy(target: Bytes, source: ReadOnlyBytes) -> None:
     count = len(source)
     to = target.part(0, count).address
     origin = source.address
-    if count > 64:
+    if count > 128:
         _memcpy(to, origin, count)
+    elif count >= 64:
+        _memcpy(to, origin, 64)
+        _memcpy(to + count - 64, origin + count - 64, 64)
     elif count >= 32:
         _memcpy(to, origin, 32)
         _memcpy(to + count - 32, origin + count - 32, 32)

@@ -60,9 +60,12 @@ class RecordClass(type(ctypes.Structure)):  # type: ignore[misc]
         annotations = typing.get_type_hints(cls, include_extras=True)
         if not annotations:
             return
+        inherited = getattr(cls, "record_fields", {})
         contents: dict[str, Element | ArrayForm] = {}
         members = []
         for field, annotation in annotations.items():
+            if field in inherited:
+                continue
             if form := array_form(annotation):
                 contents[field] = form
                 members.append((f"_{field}", _Link))
@@ -76,12 +79,21 @@ class RecordClass(type(ctypes.Structure)):  # type: ignore[misc]
                 members.append((field, element.ctype))
         cls._fields_ = members
         offsets = [getattr(cls, member).offset for member, _ in members]
-        cls.record_fields = dict(zip(contents, map(RecordField, offsets, contents.values())))
+        cls.record_fields = {**inherited, **dict(zip(contents, map(RecordField, offsets, contents.values())))}
         if all(ctype is not _Link for _, ctype in members):
-            formats = [ctype for _, ctype in members]
-            cls.dtype = np.dtype(
-                {"names": list(contents), "formats": formats, "offsets": offsets, "itemsize": ctypes.sizeof(cls)}
-            )
+            cls.dtype = _dtype_of(cls)
+
+
+def _dtype_of(record_class: Any) -> np.dtype:
+    fields = record_class.record_fields
+    return np.dtype(
+        {
+            "names": list(fields),
+            "formats": [field.content.dtype for field in fields.values()],
+            "offsets": [field.offset for field in fields.values()],
+            "itemsize": ctypes.sizeof(record_class),
+        }
+    )
 
 
 if TYPE_CHECKING:  # to a type checker, a ctypes structure has every attribute, also a misspelt one
@@ -89,7 +101,7 @@ if TYPE_CHECKING:  # to a type checker, a ctypes structure has every attribute, 
     class Record:
         dtype: ClassVar[np.dtype]
 
-        def __init__(self, **fields: Any) -> None: ...
+        def __init__(self, *in_order: Any, **fields: Any) -> None: ...
         def __init_subclass__(cls, packed: bool = False) -> None: ...
         @classmethod
         def array(cls, records: Iterable["Record"]) -> np.ndarray: ...
@@ -102,7 +114,8 @@ else:
         """Subclass it, and annotate the fields. They start at zero, and `packed=True` leaves no padding between them.
 
         A field holds a number, an array or another record. Only Python sets the last two, and the record then keeps
-        them alive. A record of numbers alone has a `dtype`, with which NumPy makes arrays of it.
+        them alive. A record of numbers alone has a `dtype`, with which NumPy makes arrays of it. A record may be
+        subclassed in turn. Its fields then come first, and the subclass passes where it is expected.
         """
 
         @classmethod

@@ -11,7 +11,7 @@ from replay_core.client.handover import Handover
 from replay_core.client.state import ClientState
 from replay_core.errors import SignatureError, WaitTimeoutError
 from replay_core.loader.mix import BatchMix
-from replay_core.protocol.calls import NO_PRIORITIES, Candidates, SampleRequest, SampleResult
+from replay_core.protocol.calls import NO_PRIORITIES, Candidates, DrawShape, SampleRequest, SampleResult
 from replay_core.protocol.sample_info import INFO_LINES
 from replay_core.spec.batch import MixedInfo, SampleInfo
 from replay_core.storage.reading import Block, assemble
@@ -37,6 +37,8 @@ class Draws:
         self._workers = Workers("read-ahead")
         self._read_ahead: Task[Held | None] | None = None
         self.rows_kept = 0
+        self.shape: DrawShape | None = None  # of the last batch's draw, if that may be bound
+        self._may_bind = client.embedded and not lease and not mix.mixed
 
     def next(
         self, owner: UpdateOwner, beta: float, view: str, deadline: Deadline, handover: Handover
@@ -44,6 +46,10 @@ class Draws:
         if not self._checked:
             self._check_tables(deadline)
         is_new_view = view != self._view and self._change_view(view)
+        if self.shape is not None:
+            self._client.backlog.deliver(deadline)
+            if not owner.refusals and (drawn := self._client.backlog.draw_bound(self.shape, beta)):
+                return drawn
         task = self._read_ahead
         held = None if task is None else self._await_read_ahead(task, deadline)
         requests = self._plain
@@ -74,6 +80,9 @@ class Draws:
         elif self._prefetch is None:
             nbytes = sum(array.nbytes for array in block.arrays)
             self._prefetch = nbytes >= self._client.backend.read_ahead_bytes
+        if self._may_bind and not self._prefetch:
+            self.shape = self._mix.tables[0], self._mix.total, view, self._mix.shape[-1], self._by_table
+            self._client.backlog.note_draw(self.shape)
         return info, block
 
     def _change_view(self, view: str) -> bool:
@@ -81,6 +90,7 @@ class Draws:
         had_one = self._view is not None
         self._read_ahead = None
         self._plain = [request._replace(view=view) for request in self._plain]
+        self.shape = None
         self._view = view
         return had_one
 
@@ -127,6 +137,8 @@ class Draws:
         return MixedInfo(*described, mix.table_of_row.copy()) if mix.mixed else described
 
     def close(self) -> None:
+        self._may_bind = False
+        self.shape = None
         self._read_ahead = None
         self._workers.close()
 

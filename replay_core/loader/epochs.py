@@ -64,6 +64,7 @@ class _Place(NamedTuple):
 class Epochs:
     """An epoch covers the items that are live when it starts. Each batch is read when it is handed over."""
 
+    shape = None  # no draw of its is bound
     rows_kept = 0
 
     def __init__(

@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from replay_core.client import batches
 from replay_core.client.backlog import QueuedUpdate, UpdateOwner
 from replay_core.client.handover import Handover, hand_over
@@ -17,16 +19,19 @@ from replay_core.loader.draws import Draws
 from replay_core.loader.epochs import Epochs
 from replay_core.loader.mix import BatchMix
 from replay_core.loader.updates import keys_on_host, priority_update
-from replay_core.loader.views import ViewSchedule
+from replay_core.loader.views import BatchView, ViewSchedule
 from replay_core.protocol.calls import Action, Update
-from replay_core.spec.batch import Batch
+from replay_core.spec.batch import Batch, MixedInfo, SampleInfo
+from replay_core.spec.signature import Signature
 from replay_core.spec.views import View
-from replay_core.storage.reading import finish
+from replay_core.storage.reading import Block, finish
 from replay_core.sync import Flag, Turn
 from replay_core.waiting import Deadline
 
 _MAX_PENDING_ENTRIES = 1024
 _STATE_VERSION = 1
+_MOST_KEYS_AT_ONCE = 2**13  # more are queued, and the engine takes them in pieces
+_FLOAT32 = np.dtype(np.float32)
 
 
 class Loader:
@@ -64,8 +69,10 @@ class Loader:
         self._timeout = check_timeout(timeout)
         self._max_lag = check_int("max_lag", max_lag, 0)
         self._beta = beta if callable(beta) else check_float("beta", beta)
+        self._betas_at_hand: dict[int, float] = {}  # by step; so that a schedule is called once for each
         self._views = ViewSchedule(view)
         self._packed = packed
+        self._is_steady = self._views.is_fixed and not packed  # a batch needs nothing that the last one did not
         self._lease = lease
         by_table = batches.wants_floor(normalize)
         if prefetch is not None and not isinstance(prefetch, bool):
@@ -105,7 +112,30 @@ class Loader:
 
     def __next__(self) -> Batch:
         """Blocks until the limiter admits the batch."""
+        step = self.step
+        try:
+            if self._source.shape and (batch := self._turn.try_run(self._draw_bound)):
+                return batch
+        except BaseException:
+            self._step_back(step)
+            raise
         return hand_over(self._next)
+
+    def _draw_bound(self) -> Batch | None:
+        """A draw that takes no item away and waits for nothing, so it needs no hand-over and no deadline."""
+        if not self._is_steady or self.step >= self._end or self._owner.refusals or self._owes_priority_check:
+            return None
+        self._client.check_usable()
+        if self._backlog.entries:
+            return None
+        beta = check_float("beta", self._beta(self.step)) if callable(self._beta) else self._beta
+        drawn = self._backlog.draw_bound(self._source.shape, beta)
+        if drawn is None:
+            self._betas_at_hand = {self.step: beta}
+            return None
+        batch = self._finish(*drawn, self._views.latest, ())
+        self.step += 1
+        return batch
 
     def _next(self, handover: Handover) -> Batch:
         deadline = self._begin(self._what, self._timeout)
@@ -119,22 +149,30 @@ class Loader:
         try:
             if self.step >= self._end:
                 raise StopIteration
-            beta = check_float("beta", self._beta(self.step)) if callable(self._beta) else self._beta
+            beta = self._betas_at_hand.pop(self.step, None)
+            if beta is None:
+                beta = check_float("beta", self._beta(self.step)) if callable(self._beta) else self._beta
             view = self._views.at(self.step)
             declared = batches.declared_by(self._client, self.tables, view.view, deadline) if self._packed else ()
             info, block = self._source.next(self._owner, beta, view.text, deadline, handover)
         except StopIteration:
             self._deliver(deadline)
             raise
+        batch = self._finish(info, block, view, declared)
+        handover.on_failure(functools.partial(self._step_back, self.step))
+        self.step += 1
+        return batch
+
+    def _finish(
+        self, info: SampleInfo | MixedInfo, block: Block, view: BatchView, declared: Sequence[Signature]
+    ) -> Batch:
         if self._views.is_in_use:
             block = finish_block(block, view.view)
             self._views.note_batch(view, info.key, block)
         if self._packed or not block.is_plain:
             block = finish(block, self._packed, declared)
-        handover.on_failure(functools.partial(self._step_back, self.step))
-        self.step += 1
         self._rows += len(info.key)
-        batch = Batch(info, block.signature.nest(block.arrays))
+        batch = tuple.__new__(Batch, (info, block.signature.nest(block.arrays)))
         return batch if len(self.batch_shape) == 1 else batches.reshape(batch, block, self.batch_shape)
 
     def _step_back(self, step: int) -> None:
@@ -156,11 +194,28 @@ class Loader:
 
         It arrives before whatever the client does next, and at the latest at `flush` or `close`.
         """
+        if self._source.shape and self._has_checked_priorities and not self._max_lag and self._apply(keys, priorities):
+            return
         self._check_open()
         self._backlog.add(priority_update(self._owner, keys, priorities), self._max_lag)
         if not self._has_checked_priorities:
             self._check_priorities_count(None)
         self._flush_if_many()
+
+    def _apply(self, keys: Any, priorities: Any) -> bool:
+        """Update an embedded table now, if nothing is pending and the values are valid arrays on the host."""
+        backlog = self._backlog
+        if type(keys) is not np.ndarray or type(priorities) is not np.ndarray or backlog.entries or backlog.lagging:
+            return False
+        self._client.check_usable()
+        engine: Any = self._client.backend.engine
+        if priorities.dtype is _FLOAT32:
+            priorities = priorities.astype(np.float64)
+        try:
+            is_small = len(keys) <= _MOST_KEYS_AT_ONCE
+            return is_small and engine.lock.run(engine.update_at_once, self.tables[0], keys, priorities) >= 0
+        except TypeError:  # the kernel takes only flat arrays of int64 and float64
+            return False
 
     def _check_priorities_count(self, deadline: Deadline | None) -> None:
         self._owes_priority_check = False  # so that a check that fails holds up no later batch

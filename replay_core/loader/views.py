@@ -44,16 +44,17 @@ class ViewSchedule:
         if callable(view) and not isinstance(view, type):  # a class without its parentheses is refused
             self._schedule = view
             fixed = None
-        self._latest = BatchView(fixed, describe_view(fixed))
+        self.latest = BatchView(fixed, describe_view(fixed))
         self.is_in_use = view is not None
+        self.is_fixed = self._schedule is None
         self._recent: collections.deque[_Given] = collections.deque(maxlen=_RECENT_BATCHES)
         self._older: collections.deque[_Given] = collections.deque(maxlen=_OLDER_BATCHES)
 
     def at(self, step: int) -> BatchView:
         if self._schedule is not None:
             view = self._schedule(step)
-            self._latest = BatchView(view, describe_view(view))
-        return self._latest
+            self.latest = BatchView(view, describe_view(view))
+        return self.latest
 
     def note_batch(self, view: BatchView, keys: np.ndarray, block: Block) -> None:
         """Steps may arrive between a draw and its write-back. A place that was padding must not be written to them."""
@@ -83,7 +84,7 @@ class ViewSchedule:
         """
         given = [*self._older.copy(), *self._recent.copy()][::-1]
         if not given:
-            return fields, self._latest.text or self.at(step).text
+            return fields, self.latest.text or self.at(step).text
         sources = _find_sources(given, to_numpy(keys, "keys"), flat_keys)
         text = (sources or given)[0].text
         readings = [[batch] for batch in sources if batch.text == text]

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay_core.storage.packed import NO_INT32, EpisodeEnd, PackedItems
+from replay_core.storage.packed import NO_INT32, ItemView, PackedItems
+from replay_core.storage.rows import EpisodeEnd
+from replay_core.storage.stamped import StampedRows
 
 NO_KEYS = np.empty(0, np.int64)
 NO_PRIORITIES = np.empty(0, np.float64)
@@ -20,9 +22,18 @@ class Admission(enum.IntEnum):
     BULK = 2  # offline data: a ratio limiter neither holds it nor is put in debt by it
 
 
+Items = PackedItems | ItemView | StampedRows  # only an embedded writer gives the last two
+
+
+def count_items(items: Items) -> int:
+    if isinstance(items, ItemView):
+        return len(items.heads)
+    return len(items.stamps) or getattr(items, "count", 0)
+
+
 class Write(NamedTuple):
     table: str
-    packed: PackedItems | None  # None to send just `drop` or `ends`
+    packed: Items | None  # None to send just `drop` or `ends`
     priorities: np.ndarray = NO_PRIORITIES  # empty for the largest live priority
     admission: Admission = Admission.ASK
     drop: np.ndarray = NO_INT32  # names of held blobs that the writer is done with
@@ -31,6 +42,7 @@ class Write(NamedTuple):
         None  # a session and serial of the writer's own, under which to remember the result
     )
     updates: Sequence["Update"] = ()  # that a server applies before it inserts the items
+    are_defaults: bool = False  # each of `priorities` is the largest live one of all shards
 
 
 class Written(NamedTuple):
@@ -84,6 +96,9 @@ class Candidates(NamedTuple):
     stamp: Any  # the engine's (run id, version); over shards, one of those for each
 
 
+DrawShape = tuple[str, int, str, int, bool]  # table, rows, view, the rows that are weighed together, and `want_floor`
+
+
 class SampleRequest(NamedTuple):
     """One table's part of a draw."""
 
@@ -96,6 +111,10 @@ class SampleRequest(NamedTuple):
     lease: float = 0.0  # seconds; 0 for none
     view: str = ""  # from `describe_view`
     client: int = 0  # who holds the lease; a server fills this in
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.held or self.ahead or self.want_floor or self.lease)
 
 
 @dataclass(slots=True)

@@ -25,12 +25,14 @@ from replay_core.protocol.calls import (
 from replay_core.spec.arrays import as_bytes, dtype_from_name, dtype_name, is_text
 from replay_core.spec.keys import check_priorities
 from replay_core.storage.layout import parse_layout
-from replay_core.storage.packed import NO_INT32, EpisodeEnd, PackedItems
+from replay_core.storage.packed import NO_INT32, NO_STAMPS, PackedItems
+from replay_core.storage.rows import EpisodeEnd, StepStamp
+from replay_core.storage.step_columns import PackedColumns
 
 Message = Any
 _ADMISSIONS = tuple(Admission)
 _MAX_ENTRIES = 2**16  # tables or updates in one request
-_MOST_ROWS_IN_MESSAGE = 2**15  # protobuf copies a field several times, under the GIL
+_MOST_ROWS_IN_MESSAGE = 2**7  # protobuf copies a field several times, under the GIL
 
 
 def get_list(field: Message) -> list[Any]:
@@ -55,13 +57,19 @@ def get_keys(raw: bytes) -> np.ndarray:
 
 def put_packed(message: Message, packed: PackedItems) -> None:
     """The caller sends `packed.data` in the payload."""
-    message.layouts.extend([layout.text for layout in packed.layouts])
+    for layout in packed.layouts:
+        message.layouts.append(layout.text)
     message.count = packed.count
-    message.lengths = packed.lengths.tobytes()
+    if len(packed.lengths):
+        message.lengths = packed.lengths.tobytes()
     message.data_size = len(packed.data)
     if len(packed.layout_of) or len(packed.names):
         message.layout_of = packed.layout_of.tobytes()
         message.names = packed.names.tobytes()
+    if len(packed.stamps):
+        message.stamps = packed.stamps.tobytes()
+    elif type(packed) is PackedColumns:
+        message.by_column = True
 
 
 def get_packed(message: Message, payload: np.ndarray) -> PackedItems:
@@ -71,13 +79,16 @@ def get_packed(message: Message, payload: np.ndarray) -> PackedItems:
     names = message.names
     if message.data_size > len(payload) or message.count > MAX_BATCH_ROWS or len(texts) > MAX_LAYOUTS:
         raise InvalidInputError("malformed items: it claims more bytes, items or layouts than it can have")
-    return PackedItems(
-        [parse_layout(text) for text in texts],
+    stamps = message.stamps
+    lengths = message.lengths
+    return (PackedColumns if message.by_column else PackedItems)(
+        list(map(parse_layout, texts)),
         get_array(layout_of, np.int32) if layout_of else NO_INT32,
         message.count,
-        get_array(message.lengths, np.int32),
+        get_array(lengths, np.int32) if lengths else NO_INT32,
         payload[: message.data_size],
         get_array(names, np.int32) if names else NO_INT32,
+        get_array(stamps, StepStamp.dtype) if stamps else NO_STAMPS,
     )
 
 
@@ -88,6 +99,7 @@ def put_write(message: Message, write: Write) -> list[np.ndarray]:
         message.admission = write.admission
     if len(write.priorities):
         message.priorities = write.priorities.tobytes()
+        message.are_defaults = write.are_defaults
     if len(write.drop):
         message.drop = write.drop.tobytes()
     if len(write.ends):
@@ -96,8 +108,18 @@ def put_write(message: Message, write: Write) -> list[np.ndarray]:
         put_updates(message.updates, write.updates)
     if write.packed is None:
         return []
+    assert isinstance(write.packed, PackedItems)
     put_packed(message.packed, write.packed)
     return [write.packed.data]
+
+
+def _get_items(message: Message, payload: np.ndarray) -> PackedItems | None:
+    """The `packed` of a write or a variable."""
+    if not message.HasField("packed"):
+        return None
+    if message.packed.by_column:
+        raise InvalidInputError("malformed items: only a reply's come by column")
+    return get_packed(message.packed, payload)
 
 
 def get_write(message: Message, payload: np.ndarray, client: int) -> Write:
@@ -108,12 +130,13 @@ def get_write(message: Message, payload: np.ndarray, client: int) -> Write:
     ends = message.ends
     return Write(
         message.table,
-        get_packed(message.packed, payload) if message.HasField("packed") else None,
+        _get_items(message, payload),
         get_array(priorities, np.float64) if priorities else NO_PRIORITIES,
         _ADMISSIONS[message.admission],
         get_array(drop, np.int32) if drop else NO_INT32,
         get_array(ends, EpisodeEnd.dtype) if ends else NO_ENDS,
         updates=get_updates(message.updates, client) if message.updates else (),
+        are_defaults=message.are_defaults,
     )
 
 
@@ -272,7 +295,7 @@ def put_variable(message: Message, variable: Variable) -> list[np.ndarray]:
 
 
 def get_variable(message: Message, payload: np.ndarray) -> Variable:
-    packed = get_packed(message.packed, payload) if message.HasField("packed") else None
+    packed = _get_items(message, payload)
     if packed is not None and packed.count != 1:
         raise InvalidInputError("malformed variable: it must be one item")
     return Variable(message.version, message.stamp, packed)

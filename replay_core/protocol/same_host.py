@@ -21,7 +21,7 @@ from replay_core.protocol.framing import Payload
 from replay_core.protocol.shared_memory import create_memory_file, is_safe_to_map
 
 HAS_SAME_HOST = sys.platform == "linux"
-SHARED_FROM = 2**17
+SHARED_FROM = 2**14
 SHARED_BYTES = 2**26
 _IS_SHARED = 1 << 63  # in the payload's size
 _BUFFER_BYTES = 2**22
@@ -88,7 +88,9 @@ class SameHostChannel(Channel):
     ) -> tuple[bytes, np.ndarray]:
         if self._shared is None or not _IS_SHARED <= payload_size <= _IS_SHARED + SHARED_BYTES:
             return super()._receive_rest(start, size, payload_size, limit, watch)
-        message, _ = super()._receive_rest(start, size, 0, limit, watch)
+        message = start[SIZES.size :]
+        if len(message) != size:
+            message, _ = super()._receive_rest(start, size, 0, limit, watch)
         return message, self._shared[: payload_size - _IS_SHARED]
 
     def close_file(self) -> None:

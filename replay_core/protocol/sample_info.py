@@ -1,25 +1,56 @@
 """What a draw says about its rows: an int64 matrix with a column for each row, and the lines named here."""
 
 import math
+import operator
+from typing import Any
 
 import numpy as np
 
-from replay_core.jit import Array, Float32, Matrix, ReadOnly, kernel
+from replay_core.jit import Array, Float32, Matrix, ReadOnly, helper, kernel
+from replay_core.spec.batch import SampleInfo
 
 KEY, TIMES, SIZE, PROBABILITY, PRIORITY = range(5)  # the last two hold the bits of float64s
 INFO_LINES = 5
+_fields_of_record = operator.itemgetter(*SampleInfo._fields)
 
 
-@kernel
-def importance(
-    info: Matrix[ReadOnly[int]], beta: float, group: int, floors: ReadOnly[float], out: Array[Float32]
+class InfoArrays:
+    """Makes the `info` of batches of one size, in one buffer that also shows it as the matrix."""
+
+    def __init__(self, rows: int) -> None:
+        lines = {
+            "key": KEY,
+            "probability": PROBABILITY,
+            "priority": PRIORITY,
+            "times_sampled": TIMES,
+            "table_size": SIZE,
+        }
+        fields: Any = {
+            name: ((np.float64 if line >= PROBABILITY else np.int64, (rows,)), 8 * rows * line)
+            for name, line in lines.items()
+        }
+        fields["weight"] = ((np.float32, (rows,)), 8 * rows * INFO_LINES)
+        fields["matrix"] = ((np.int64, (INFO_LINES, rows)), 0)
+        self._record = np.dtype(fields, align=True)
+
+    def allocate(self) -> tuple[np.ndarray, SampleInfo]:
+        record = np.empty((), self._record)
+        return record["matrix"], tuple.__new__(SampleInfo, _fields_of_record(record))
+
+
+@helper
+def weigh_rows(
+    sizes: ReadOnly[int],
+    probabilities: ReadOnly[float],
+    beta: float,
+    group: int,
+    floors: ReadOnly[float],
+    out: Array[Float32],
 ) -> None:
     """`(size * probability) ** -beta`, over the largest such value in each `group` rows.
 
     `floors`, unless empty, gives each row the smallest `size * probability` to normalise by instead.
     """
-    sizes = info[SIZE]
-    probabilities = info[PROBABILITY].cast(np.float64)
     for start in range(0, len(out), group):
         floor = math.inf
         for row in range(start, start + group):
@@ -36,3 +67,10 @@ def importance(
                 out[row] = float(np.float32(ratio) ** np.float32(beta))
             else:
                 out[row] = ratio**beta
+
+
+@kernel
+def importance(
+    info: Matrix[ReadOnly[int]], beta: float, group: int, floors: ReadOnly[float], out: Array[Float32]
+) -> None:
+    weigh_rows(info[SIZE], info[PROBABILITY].cast(np.float64), beta, group, floors, out)

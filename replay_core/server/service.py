@@ -10,19 +10,29 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from replay_core.engine.bound_draws import BoundDraws
 from replay_core.engine.engine import Engine
 from replay_core.engine.intake import HeldBlobs
 from replay_core.errors import AuthenticationError, ClosedError, InvalidInputError, OutOfMemoryError, ReplayError, log
 from replay_core.limits import MAX_MESSAGE_BYTES
 from replay_core.protocol import codec, table_info
-from replay_core.protocol.calls import Blocked, VariableRequest, Write, Written
+from replay_core.protocol.calls import (
+    Blocked,
+    SampleRequest,
+    SampleResult,
+    Update,
+    VariableRequest,
+    Write,
+    Written,
+    count_items,
+)
 from replay_core.protocol.credentials import TOKEN_VARIABLE
 from replay_core.protocol.framing import Payload
 from replay_core.protocol.greeting import NONCE_BYTES, PROTOCOL, SECRET_BYTES, protocol_mismatch, server_proof
 from replay_core.protocol.schema import Reply, Request
 from replay_core.server.auth import TokenChecker
 from replay_core.server.sessions import Answer, ServedSession, Sessions
-from replay_core.storage.packed import pack
+from replay_core.storage.delivery import pack
 
 GREETING_SECONDS = 10.0  # a peer that has yet to show who it is keeps its thread no longer
 _MAX_GREETING_BYTES = 2**14
@@ -38,6 +48,7 @@ class Service:
     def __init__(self, engine: Engine, tokens: TokenChecker, save: Callable[[], str], restored: bool = False) -> None:
         self.save = save
         self.engine = engine
+        self.bound_draws = BoundDraws(engine)
         self.tokens = tokens
         self.secret = secrets.token_bytes(SECRET_BYTES)
         self.welcome: dict[str, Any] = {"run_id": engine.run_id, "restored": restored, "secret": self.secret}
@@ -206,17 +217,36 @@ class Connection:
         if message.write_session:
             write, written = self._write(message.write, payload, message.write_session, message.write_serial)
             reply.first_key, reply.count = written
-            if write.packed is None or written.inserted < write.packed.count:
+            if write.packed is None or written.inserted < count_items(write.packed):
                 return ()
         requests = codec.get_requests(message.asks, self._client)
-        updates = codec.get_updates(message.updates, self._client)
-        result = self._engine.draw(requests, updates, pack, message.handover)
+        updates = codec.get_updates(message.updates, self._client) if message.updates else []
+        result = self._draw(requests, updates, message.handover)
         if isinstance(result, Blocked):
             reply.blocked.table, reply.blocked.rows, reply.blocked.reason = result
             return ()
         if (metrics := self._service.metrics) is not None:
             metrics.note_draw(requests, result)
         return codec.put_results(reply.drawn, result)
+
+    def _draw(
+        self, requests: list[SampleRequest], updates: list[Update], handover: int
+    ) -> list[SampleResult] | Blocked:
+        if len(requests) != 1 or not requests[0].is_plain:
+            return self._engine.draw(requests, updates, pack, handover)
+        (request,) = requests
+        shape = request.table, request.rows, request.view, request.rows, False
+        bound_draws = self._service.bound_draws
+        if (bound := bound_draws.get(shape)) is not None:
+            if updates:
+                self._engine.update(updates)
+                updates = []
+            if (drawn := bound.run(bound.draw_packed)) is not None:
+                return [drawn]
+        result = self._engine.draw(requests, updates, pack, handover)
+        if not isinstance(result, Blocked):
+            bound_draws.note(shape)
+        return result
 
     def _on_update(self, request: Any, reply: Any, payload: np.ndarray) -> None:
         reply.count = self._engine.update(codec.get_updates(request.update.updates, self._client))

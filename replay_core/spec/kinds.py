@@ -25,7 +25,8 @@ class ItemKind:
         stack_padding: What stands before an episode's first frame: that "first" frame, or "zeros".
         stacked: The env makes the stacks itself, on a field's first axis. Each frame is stored once, and reads give
             exactly what the env gave. `frame_stack` then says which fields are stacks; without it, all are.
-        priority: A function from a batch of new items to their priorities. It runs on the writer's thread.
+        priority: A function from a batch of new items to their priorities. It runs on the writer's thread, or on that
+            of a client call that needs the pending items.
     """
 
     frame_stack: int | Mapping[str, int] | None = None

@@ -114,6 +114,13 @@ class Signature:
                 return f"{describe(name)} has shape {have.shape}, expected {want.shape}"
         return None
 
+    def nested_as(self, other: "Signature") -> "Signature":
+        """These fields in the containers of `other`, such as a namedtuple, if the two have the same paths."""
+        if set(other.paths) != set(self.paths):
+            return self
+        by_path = dict(zip(self.paths, self.fields))
+        return Signature(other.node, [by_path[path] for path in other.paths])
+
     def spec(self) -> Any:
         """The nest of `Field`s that users see."""
         return self.nest(self.fields)

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -148,7 +149,7 @@ def builder(node: Node) -> Callable[[Sequence[Any]], Any]:
 def _builder(node: Node, start: int) -> tuple[Callable[[Sequence[Any]], Any], int]:
     """Also returns the index of the first leaf after this node's, which begin at `start`."""
     if node.kind == "leaf":
-        return (lambda leaves: leaves[start]), start + 1
+        return operator.itemgetter(start), start + 1
     if node.kind == "none":
         return (lambda leaves: None), start
     parts = {}
@@ -156,10 +157,11 @@ def _builder(node: Node, start: int) -> tuple[Callable[[Sequence[Any]], Any], in
     for key, child in zip(node.keys, node.children):
         parts[key], end = _builder(child, end)
     if node.kind == "dict":
-        if all(child.kind == "leaf" for child in node.children):
+        if len(node.keys) > 1 and all(child.kind == "leaf" for child in node.children):
             position = {key: start + index for index, key in enumerate(node.keys)}
-            places = [(key, position[key]) for key in node.shown]
-            return (lambda leaves: {key: leaves[index] for key, index in places}), end
+            keys = tuple(node.shown)
+            values_in = operator.itemgetter(*(position[key] for key in keys))
+            return (lambda leaves: dict(zip(keys, values_in(leaves)))), end
         named = [(key, parts[key]) for key in node.shown]
         return (lambda leaves: {key: build(leaves) for key, build in named}), end
     builds = list(parts.values())

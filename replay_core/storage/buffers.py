@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 
-from replay_core.jit import ReadOnlyBytes, kernel
+from replay_core.jit import ReadOnlyBytes, keeping_gil, kernel
 from replay_core.sync import Mutex
 
 _SMALLEST = 2**17
@@ -16,9 +16,11 @@ _lock = Mutex()
 
 
 @kernel
-def address_of(array: ReadOnlyBytes) -> int:
-    """Where a flat uint8 array starts; several times quicker than `array.ctypes.data`."""
+def _address_of(array: ReadOnlyBytes) -> int:
     return array.address
+
+
+address_of = keeping_gil(_address_of)  # where a flat uint8 array starts; several times quicker than `ctypes.data`
 
 
 def _references(buffers: list[np.ndarray], index: int) -> int:

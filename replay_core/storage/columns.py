@@ -14,7 +14,7 @@ import numpy as np
 
 from replay_core.errors import InvalidInputError, ReplayError
 from replay_core.limits import MAX_BATCH_BYTES
-from replay_core.spec.arrays import STR, as_bytes, is_text
+from replay_core.spec.arrays import as_bytes, is_text
 from replay_core.spec.ragged import Ragged, offsets_of, pad
 from replay_core.spec.signature import Field
 from replay_core.spec.tree import describe
@@ -117,16 +117,6 @@ def _distinct_blobs(blobs: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, lis
     lengths, data = join(blobs, distinct)
     ends = np.cumsum(lengths).tolist()
     return data, list(map(slice, [0, *ends], ends)), places.reshape(ids.shape)
-
-
-def read_texts(blobs: np.ndarray, ids: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    data, parts, places = _distinct_blobs(blobs, ids)
-    cells: list[Any] = list(map(data.tobytes().__getitem__, parts))
-    if dtype == STR:
-        cells = [cell.decode(errors="replace") for cell in cells]
-    texts = np.empty(len(cells), object)
-    texts[:] = cells
-    return texts[places]
 
 
 def read_coded(blobs: np.ndarray, ids: np.ndarray, codec: int, frame: Field, name: str) -> Coded:

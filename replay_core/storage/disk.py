@@ -10,7 +10,9 @@ import resource
 import shutil
 import tempfile
 import weakref
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,10 +20,14 @@ from replay_core.errors import InvalidInputError, OutOfMemoryError
 from replay_core.jit import Int32, ReadOnly, Ref, helper, kernel
 from replay_core.jit.system import advise
 from replay_core.storage.blobs import Blob
-from replay_core.storage.packed import ItemView, plans_of
+from replay_core.storage.delivery import Found
+from replay_core.storage.packed import plans_of
 from replay_core.storage.plans import Plan, layout_index, refs_of
 from replay_core.storage.space import Mapping
-from replay_core.storage.store import join
+from replay_core.storage.spots import ReadPlan, row_at
+from replay_core.storage.step_columns import LocatedSteps
+
+Result = TypeVar("Result")
 
 _WILL_NEED = mmap.MADV_WILLNEED
 _REMOVE = mmap.MADV_REMOVE
@@ -38,17 +44,32 @@ def _punch_hole(address: int, nbytes: int) -> None:
 
 
 @helper
-def _request_blob(blob: Blob) -> None:
-    """Have the system start reading a blob, if it is not in the page cache."""
-    end = blob.address + blob.length
-    for start in range(blob.address & -_SYSTEM_PAGE, end, _ADVISED_AT_ONCE):
+def _request_bytes(address: int, nbytes: int) -> None:
+    """Have the system start reading them, if they are not in the page cache."""
+    end = address + nbytes
+    for start in range(address & -_SYSTEM_PAGE, end, _ADVISED_AT_ONCE):
         advise(start, min(end - start, _ADVISED_AT_ONCE), _WILL_NEED)
 
 
+@helper
+def _request_blob(blob: Blob) -> None:
+    _request_bytes(blob.address, blob.length)
+
+
 @kernel
-def _request_blobs(blobs: ReadOnly[Blob], ids: ReadOnly[Int32]) -> None:
-    for blob_id in ids:
-        _request_blob(blobs[blob_id])
+def _request_rows(blobs: ReadOnly[Blob], plan: ReadPlan, lines: ReadOnly[int]) -> None:
+    """The rows at the lines' spots, and then their blobs."""
+    for are_blobs in range(1 + int(plan.refs_start < plan.row_bytes)):
+        last_page = 0
+        for start in range(0, len(lines), plan.width):
+            for spot in lines.part(start, plan.spot_count):
+                row = row_at(plan, spot)
+                if are_blobs:
+                    for blob_id in row.after(plan.refs_start).cast(np.int32):
+                        _request_blob(blobs[blob_id])
+                elif (row.address + len(row) - 1) & -_SYSTEM_PAGE != last_page:
+                    last_page = (row.address + len(row) - 1) & -_SYSTEM_PAGE
+                    _request_bytes(row.address, len(row))
 
 
 @kernel
@@ -120,32 +141,36 @@ class Disk:
         """Whether recent reads have met data that was not in the page cache."""
         return self._wary_reads > 0
 
-    def start_read(self) -> int:
-        """Returns what `end_read` takes."""
-        usage = resource.getrusage(resource.RUSAGE_THREAD)
-        return usage.ru_inblock + usage.ru_majflt
+    def read(self, found: Found, deliver: Callable[[Found], Result]) -> Result:
+        """`deliver`, once the disk has been asked for all that it reads.
 
-    def request(self, view: ItemView, started: int) -> None:
-        """Have the disk read all the items at once. That is a call for each blob, so it is left out while none miss."""
+        That is a call for each blob, so it is left out while none miss.
+        """
+        started = _count_disk_reads()
+        request = _request_steps if isinstance(found, LocatedSteps) else _request_items_of
         if not self.is_cold:
-            _request(view.select(slice(_PROBED_ITEMS)))
-        if self.is_cold or self.start_read() != started:
-            _request(view)
+            request(found, _PROBED_ITEMS)
+        if self.is_cold or _count_disk_reads() != started:
+            request(found, None)
+        result = deliver(found)
+        self._wary_reads = _READS_AFTER_A_MISS if _count_disk_reads() != started else max(self._wary_reads - 1, 0)
+        return result
 
-    def request_blobs(self, blobs: np.ndarray, ids: np.ndarray) -> None:
-        _request_blobs(blobs, ids)
-
-    def load_blobs(self, blobs: np.ndarray, ids: np.ndarray) -> None:
-        """Wait until small blobs are in the page cache."""
-        _request_blobs(blobs, ids)
-        join(blobs, ids)
-
-    def end_read(self, started: int) -> None:
-        if self.start_read() != started:
-            self._wary_reads = _READS_AFTER_A_MISS
-        else:
-            self._wary_reads = max(self._wary_reads - 1, 0)
+    def request_steps(self, steps: LocatedSteps) -> None:
+        if self.is_cold:
+            _request_steps(steps, None)
 
 
-def _request(view: ItemView) -> None:
+def _count_disk_reads() -> int:
+    usage = resource.getrusage(resource.RUSAGE_THREAD)
+    return usage.ru_inblock + usage.ru_majflt
+
+
+def _request_items_of(view: Any, most: int | None) -> None:
+    view = view.select(slice(most))
     _request_items(view.blobs, view.heads, plans_of(view.layouts), view.layout_of)
+
+
+def _request_steps(steps: Any, most: int | None) -> None:
+    plan = steps.plan.record
+    _request_rows(steps.blobs, plan, steps.lines[: most and most * plan.width])

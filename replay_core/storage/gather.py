@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from replay_core.jit import Bytes, Int32, ReadOnly, Record, helper, inlined, kernel
+from replay_core.jit import Bytes, Int32, ReadOnly, helper, inlined, kernel
 from replay_core.jit.memory import bytes_at, copy, fill_zeros
+from replay_core.storage.arrangement import Column, aligned, array_of
 from replay_core.storage.blobs import NO_BLOB, Blob, data_of, prefetch_blob
 from replay_core.storage.frames import decode
 from replay_core.storage.plans import FRAME, INLINE, RAW, FieldPlan, Plan, refs_of, refs_of_track
@@ -16,22 +17,9 @@ _SHARED_AHEAD = 2
 _MOST_REFS_PREFETCHED = 24
 
 
-class Column(Record):
-    """The array of one field in a batch."""
-
-    offset: int  # in the batch's common buffer
-    own_address: int  # or else, unless this is 0, of a buffer of its own
-    nbytes: int
-    row_bytes: int  # or, with offsets, the bytes of one entry of a row
-    offsets_address: int  # if it is packed: of each row's first entry as an int64, and the end; otherwise 0
-
-
 @inlined
 def _row_of(common: Bytes, column: Column, row: int) -> Bytes:
-    if column.own_address:
-        array = bytes_at(column.own_address, column.nbytes)
-    else:
-        array = common.part(column.offset, column.nbytes)
+    array = array_of(common, column)
     if column.offsets_address:
         offsets = bytes_at(column.offsets_address + 8 * row, 16).cast(np.int64)
         return array.part(offsets[0] * column.row_bytes, (offsets[1] - offsets[0]) * column.row_bytes)
@@ -69,6 +57,20 @@ def _read_frames_or_ids(blobs: ReadOnly[Blob], field: FieldPlan, refs: ReadOnly[
     return out.after(len(ids))
 
 
+@kernel
+def read_column(blobs: ReadOnly[Blob], plan: Plan, number: int, refs: ReadOnly[Int32], out: Bytes) -> None:
+    """Write the cells of one field, RAW or FRAME, end to end."""
+    field = plan.fields[number]
+    width = 2 if field.codec == FRAME else 1
+    for index in range(-_HEAD_AHEAD * width, len(refs), width):
+        for ahead in range(index + _HEAD_AHEAD * width, min(index + (_HEAD_AHEAD + 1) * width, len(refs))):
+            blobs.prefetch(refs[ahead])
+        for ahead in range(max(index + _SHARED_AHEAD * width, 0), min(index + (_SHARED_AHEAD + 1) * width, len(refs))):
+            prefetch_blob(blobs[refs[ahead]], 512)
+        if index >= 0:
+            _read_cells(blobs, field, refs.part(index, width), out.part(index // width * field.size, field.size))
+
+
 @inlined
 def _first_refs(plan: Plan, head: Blob) -> ReadOnly[Int32]:
     refs = refs_of(plan, head)
@@ -97,12 +99,13 @@ def gather(
     blobs: ReadOnly[Blob],
     heads: ReadOnly[Int32],
     plan: Plan,
-    common: Bytes,
+    buffer: Bytes,
     columns: ReadOnly[Column],
     rows: ReadOnly[int],
 ) -> None:
     """Write items of one layout into a batch. `rows` gives each item's row, or is empty if they come in order."""
     fields = plan.fields
+    common = aligned(buffer)
     for index in range(-_HEAD_RECORD_AHEAD, len(heads)):
         _prefetch(blobs, heads, plan, index)
         if index < 0:

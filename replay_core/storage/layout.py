@@ -72,7 +72,7 @@ class Layout:
     """A signature with a place for each field. A field on a VARYING track has `None` as its first axis.
 
     If it is `episodic`, an item's first reference is a blob that its whole episode shares. Tables count those blobs.
-    With `stream`, an item is a one-step transition for a table of `Steps`, and its head starts with a `StepStamp`.
+    With `stream`, it is the layout of a row of a table of `Steps`, which `storage/rows.py` describes.
     """
 
     def __init__(
@@ -97,6 +97,7 @@ class Layout:
             check_int("a track's references", refs, VARYING, MAX_ITEM_BYTES // 4)
         if episodic and not (self.tracks and self.tracks[0] > 0):
             raise InvalidInputError("an episodic layout needs a first track of fixed length")
+        self.on_tracks = [index for index, place in enumerate(self.places) if place.track != INLINE]
         self.in_own_blobs = [index for index, place in enumerate(self.places) if place.codec >= TEXT]
         self.newest_codec = max(place.codec for place in self.places)
         self.has_new_codecs = self.newest_codec > TEXT  # which decides the format of a file
@@ -125,13 +126,9 @@ class Layout:
 
     def nested_as(self, other: Signature) -> "Layout":
         """This layout with the containers of `other`, such as a namedtuple, if the two have the same fields."""
-        own = self.signature
-        if set(other.paths) != set(own.paths):
-            return self
-        order = [own.paths.index(path) for path in other.paths]
-        signature = Signature(other.node, [own.fields[index] for index in order])
-        places = [self.places[index] for index in order]
-        return Layout(signature, places, self.tracks, self.inline, self.episodic, self.stream)
+        signature = self.signature.nested_as(other)
+        places = dict(zip(self.signature.paths, self.places))
+        return Layout(signature, [places[path] for path in signature.paths], self.tracks, self.inline, self.episodic)
 
     def _check(self, index: int) -> int:
         """Refuse a place that would make `gather` read or write out of bounds. Returns the field's entry of `steps`."""
@@ -267,10 +264,10 @@ class LayoutBuilder:
         self._fields.append(field)
         self._places.append(Place(track, codec, offset, size))
 
-    def build(self, node: Node, stream: StreamOptions | None = None) -> Layout:
+    def build(self, node: Node) -> Layout:
         if self._inline > MAX_ITEM_BYTES:
             raise InvalidInputError(f"an item may take {MAX_ITEM_BYTES} bytes, but this one takes {self._inline}")
-        return Layout(Signature(node, self._fields), self._places, self._tracks, self._inline, self._episodic, stream)
+        return Layout(Signature(node, self._fields), self._places, self._tracks, self._inline, self._episodic)
 
 
 @functools.lru_cache(maxsize=1024)

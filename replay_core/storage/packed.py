@@ -7,21 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from replay_core.errors import InvalidInputError
-from replay_core.jit import Record, record_address
+from replay_core.jit import record_address
 from replay_core.storage import packed_kernels as kernels
-from replay_core.storage.blobs import NO_BLOB, Blob, join_blobs, measure_blobs
+from replay_core.storage.blobs import Blob, join_blobs, measure_blobs
 from replay_core.storage.buffers import allocate
 from replay_core.storage.layout import Layout
 from replay_core.storage.plans import count_well_formed
+from replay_core.storage.rows import StepStamp
 
 NO_INT32 = np.empty(0, np.int32)
-
-
-class EpisodeEnd(Record):
-    """An episode of a table of `Steps` that was cut off after its last step had been sent."""
-
-    stream: int
-    position: int  # of its final observation
+NO_STAMPS = np.empty(0, StepStamp.dtype)
 
 
 class ItemView(NamedTuple):
@@ -32,10 +27,11 @@ class ItemView(NamedTuple):
     layouts: Sequence[Layout]
     layout_of: np.ndarray = NO_INT32  # each item's index into `layouts`; empty if there is one layout
     owner: object = None
+    shared: np.ndarray | None = None  # the blobs that the references name, if those are not among `blobs`
 
     def select(self, chosen: slice | np.ndarray) -> "ItemView":
         layout_of = self.layout_of[chosen] if len(self.layout_of) else NO_INT32
-        return ItemView(self.blobs, self.heads[chosen], self.layouts, layout_of, self.owner)
+        return ItemView(self.blobs, self.heads[chosen], self.layouts, layout_of, self.owner, self.shared)
 
 
 @dataclass(slots=True)
@@ -43,7 +39,7 @@ class PackedItems:
     """`data` joins the shared blobs and then `count` heads, whose references number the shared blobs from 1.
 
     A writer gives its shared blobs `names`, under which the receiver holds them. A blob that it sent before has the
-    length OMITTED and no bytes.
+    length OMITTED and no bytes. For a table of `Steps` the heads are rows, and the items are the `stamps`.
     """
 
     layouts: Sequence[Layout]
@@ -52,6 +48,7 @@ class PackedItems:
     lengths: np.ndarray  # int32
     data: np.ndarray  # uint8
     names: np.ndarray = field(default_factory=lambda: NO_INT32)
+    stamps: np.ndarray = field(default_factory=lambda: NO_STAMPS)
 
     @property
     def shared(self) -> int:
@@ -63,6 +60,8 @@ class PackedItems:
             raise InvalidInputError("malformed items: its counts of items, blobs and names disagree")
         if len(self.layout_of) not in (0, count) or (count and not self.layouts):
             raise InvalidInputError("malformed items: not every item has a layout")
+        if count and bool(len(self.stamps)) != bool(self.layouts[0].stream):
+            raise InvalidInputError("malformed items: stamps go with the rows of steps, and only with those")
 
     def open(self) -> ItemView:
         """The items, checked so that they are safe to read. No blob may be omitted."""
@@ -104,25 +103,14 @@ def pack(view: ItemView) -> PackedItems:
         return PackedItems(view.layouts, view.layout_of, count, lengths, data, NO_INT32)
     heads, shared = _pack_heads(view)
     if not len(shared):
-        return PackedItems(view.layouts, view.layout_of, count, _lengths(view, view.heads), heads, NO_INT32)
-    lengths = _lengths(view, np.concatenate([shared, view.heads]))
+        return PackedItems(view.layouts, view.layout_of, count, _lengths(view.blobs, view.heads), heads, NO_INT32)
+    blobs = view.blobs if view.shared is None else view.shared
+    lengths = np.concatenate([_lengths(blobs, shared), _lengths(view.blobs, view.heads)])
     shared_bytes = int(lengths[: len(shared)].sum(dtype=np.int64))
     data = allocate(shared_bytes + len(heads))
-    join_blobs(view.blobs, shared, data)
+    join_blobs(blobs, shared, data)
     data[shared_bytes:] = heads
     return PackedItems(view.layouts, view.layout_of, count, lengths, data, NO_INT32)
-
-
-def with_heads(view: ItemView, heads: np.ndarray) -> ItemView:
-    """The items with a table of blobs of their own. `heads` has each head's `Blob`, which the view's table may lack."""
-    numbered = view._replace(blobs=heads, heads=np.arange(len(heads), dtype=np.int32))
-    if not any(layout.tracks for layout in view.layouts):
-        return numbered
-    data, shared = _pack_heads(numbered)
-    blobs = np.empty(1 + len(shared) + len(heads), Blob.dtype)
-    kernels.index_blobs(np.ascontiguousarray(heads["length"]), data, blobs[len(shared) :])
-    blobs[: 1 + len(shared)] = view.blobs.take(np.append(NO_BLOB, shared))
-    return view._replace(blobs=blobs, heads=numbered.heads + np.int32(1 + len(shared)), owner=(view.owner, data))
 
 
 def _pack_heads(view: ItemView) -> tuple[np.ndarray, np.ndarray]:
@@ -131,12 +119,12 @@ def _pack_heads(view: ItemView) -> tuple[np.ndarray, np.ndarray]:
     refs, nbytes = kernels.measure_heads(view.blobs, view.heads, plans, view.layout_of)
     heads = allocate(nbytes)
     shared = np.empty(refs, np.int32)
-    hash_table = np.zeros(1 << (refs + refs // 2).bit_length(), np.int32)
+    hash_table = kernels.new_hash_table(refs)
     count = kernels.pack_heads(view.blobs, view.heads, plans, view.layout_of, hash_table, shared, heads)
     return heads, shared[:count]
 
 
-def _lengths(view: ItemView, ids: np.ndarray) -> np.ndarray:
+def _lengths(blobs: np.ndarray, ids: np.ndarray) -> np.ndarray:
     lengths = np.empty(len(ids), np.int64)
-    measure_blobs(view.blobs, ids, lengths)
+    measure_blobs(blobs, ids, lengths)
     return lengths.astype(np.int32)

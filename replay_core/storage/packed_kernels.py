@@ -62,6 +62,35 @@ def _find_bucket(numbers: ReadOnly[Int32], shared: ReadOnly[Int32], blob_id: int
     return bucket
 
 
+def new_hash_table(refs: int) -> np.ndarray:
+    """The `numbers` for packing so many references."""
+    return np.zeros(1 << (refs + refs // 2).bit_length(), np.int32)
+
+
+@inlined
+def _number_refs(
+    blobs: ReadOnly[Blob], refs: Array[Int32], numbers: Array[Int32], shared: Array[Int32], count: int
+) -> int:
+    """Put each blob's number in the place of its id. New ones join the `count` in `shared`; returns the new count."""
+    for position in range(len(refs)):
+        blob_id = refs[position]
+        if blob_id == NO_BLOB:
+            continue
+        bucket = _find_bucket(numbers, shared, blob_id)
+        if numbers[bucket] == 0:
+            blobs.prefetch(blob_id)
+            shared[count] = blob_id
+            count += 1
+            numbers[bucket] = count
+        refs[position] = numbers[bucket]
+    return count
+
+
+@kernel
+def number_column(blobs: ReadOnly[Blob], refs: Bytes, numbers: Array[Int32], shared: Array[Int32], count: int) -> int:
+    return _number_refs(blobs, refs.cast(np.int32), numbers, shared, count)
+
+
 @kernel
 def pack_heads(
     blobs: ReadOnly[Blob],
@@ -72,10 +101,7 @@ def pack_heads(
     shared: Array[Int32],
     out: Bytes,
 ) -> int:
-    """Join the heads in `out`, numbering the blobs they refer to from 1. Lists those in `shared`; returns their count.
-
-    `numbers` is a zeroed hash table, a power of two in size and larger than the number of distinct blobs.
-    """
+    """Join the heads in `out`, numbering their blobs from 1. Lists those in `shared`, and returns their count."""
     count = 0
     for index in range(len(heads)):
         if index + 8 < len(heads):
@@ -86,17 +112,7 @@ def pack_heads(
         head = data_of(blobs[heads[index]])
         copy(out, head)
         refs = out.part(0, len(head)).after(plans[layout_index(layout_of, index)].refs_start).cast(np.int32)
-        for position in range(len(refs)):
-            blob_id = refs[position]
-            if blob_id == NO_BLOB:
-                continue
-            bucket = _find_bucket(numbers, shared, blob_id)
-            if numbers[bucket] == 0:
-                blobs.prefetch(blob_id)
-                shared[count] = blob_id
-                count += 1
-                numbers[bucket] = count
-            refs[position] = numbers[bucket]
+        count = _number_refs(blobs, refs, numbers, shared, count)
         out = out.after(len(head))
     return count
 

@@ -106,20 +106,37 @@ def _holds_cell(blob: Blob, field: FieldPlan, position: int) -> bool:
     return blob.length == field.size
 
 
-@helper
-def _is_well_formed(blobs: ReadOnly[Blob], last_id: int, plan: Plan, head: Blob) -> bool:
-    if not _has_its_length(plan, head):
-        return False
-    for blob_id in refs_of(plan, head):
+@inlined
+def _are_in_range(last_id: int, refs: ReadOnly[Int32]) -> bool:
+    for blob_id in refs:
         if not 0 <= blob_id <= last_id:
             return False
+    return True
+
+
+@helper
+def _hold_cells(blobs: ReadOnly[Blob], field: FieldPlan, refs: ReadOnly[Int32]) -> bool:
+    if field.codec == TEXT or field.codec > ARRAY:  # readers check what libraries decode
+        return True
+    for position in range(len(refs)):
+        if refs[position] != NO_BLOB and not _holds_cell(blobs[refs[position]], field, position):
+            return False
+    return True
+
+
+@kernel
+def are_cells_sound(blobs: ReadOnly[Blob], plan: Plan, number: int, refs: ReadOnly[Int32]) -> bool:
+    """Whether the references are safe to read as cells of that field."""
+    return _are_in_range(len(blobs) - 1, refs) and _hold_cells(blobs, plan.fields[number], refs)
+
+
+@helper
+def is_well_formed(blobs: ReadOnly[Blob], last_id: int, plan: Plan, head: Blob) -> bool:
+    if not _has_its_length(plan, head) or not _are_in_range(last_id, refs_of(plan, head)):
+        return False
     for field in plan.fields:
-        if field.track == INLINE or field.codec == TEXT or field.codec > ARRAY:  # readers check what libraries decode
-            continue
-        refs = refs_of_track(plan, plan.tracks[field.track], head)
-        for position in range(len(refs)):
-            if refs[position] != NO_BLOB and not _holds_cell(blobs[refs[position]], field, position):
-                return False
+        if field.track != INLINE and not _hold_cells(blobs, field, refs_of_track(plan, plan.tracks[field.track], head)):
+            return False
     return True
 
 
@@ -137,7 +154,7 @@ def first_malformed(
         if len(plan.tracks) == 0:
             if head.length != plan.refs_start:
                 return index
-        elif not _is_well_formed(blobs, last_id, plan, head):
+        elif not is_well_formed(blobs, last_id, plan, head):
             return index
     return len(heads)
 

@@ -1,7 +1,6 @@
 """Turning items into arrays."""
 
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,19 +11,19 @@ from replay_core.errors import SignatureError
 from replay_core.spec.ragged import Ragged, offsets_of
 from replay_core.spec.signature import Field, Signature
 from replay_core.storage import columns
-from replay_core.storage.buffers import address_of, allocate
-from replay_core.storage.columns import Coded, Padded, Rows, check_batch_bytes
-from replay_core.storage.gather import Column, gather
+from replay_core.storage.arrangement import Arrangement
+from replay_core.storage.columns import Coded, Padded, Rows
+from replay_core.storage.gather import gather
 from replay_core.storage.layout import ARRAY, TEXT, Layout, entry_bytes_of
 from replay_core.storage.packed import ItemView
 from replay_core.storage.plans import count_track_refs
+from replay_core.storage.texts import read_texts
 
 _IN_ORDER = np.empty(0, np.int64)
 # Items are read with their padding if that makes a small batch, or else a few times their size up to a limit.
 _SMALL_PADDED_BYTES = 2**21
 _MOST_PADDING = 4
 _MOST_PADDED_BYTES = 2**30
-_SHARE_BELOW = 2**17  # larger fields get their own memory, so that keeping one small field does not keep them
 
 
 @dataclass(slots=True)
@@ -64,63 +63,23 @@ class Block:
         return Block(self.signature, arrays, block.is_plain, rows)
 
 
-class _Arrangement:
-    """Where the arrays that `gather` fills lie: small ones side by side in one buffer, at multiples of 64 bytes."""
-
-    def __init__(
-        self, layout: Layout, count: int, longest: tuple[int, ...] = (), offsets: dict[int, np.ndarray] | None = None
-    ) -> None:
-        """The fields on varying tracks are padded to their `longest`, or else packed at their rows' `offsets`."""
-        padded_to = dict(zip(layout.on_varying_tracks, longest))
-        self.fields: list[tuple[tuple[Any, ...], np.dtype, int]] = []  # shape, dtype, offset
-        self.large: list[tuple[int, int]] = []  # field, bytes
-        described = []
-        self.nbytes = 0
-        total = 0
-        for index, field in enumerate(layout.gathered):
-            shape: Any = (count, *field.shape)
-            column = Column(offset=self.nbytes)
-            if index in padded_to:
-                shape = (count, padded_to[index], *field.shape[1:])
-            elif offsets and index in offsets:
-                shape = (int(offsets[index][-1]), *field.shape[1:])
-                column.offsets_address = address_of(offsets[index].view(np.uint8))
-            row_bytes = math.prod(shape[1:]) * field.dtype.itemsize
-            nbytes = shape[0] * row_bytes
-            total += nbytes
-            check_batch_bytes(total)
-            column.nbytes = nbytes
-            column.row_bytes = row_bytes
-            described.append(column)
-            self.fields.append((shape, field.dtype, self.nbytes))
-            if nbytes >= _SHARE_BELOW:
-                self.large.append((index, nbytes))
-            else:
-                self.nbytes += -(-nbytes // 64) * 64
-        self.columns = Column.array(described)
-
-    def allocate(self) -> tuple[np.ndarray, np.ndarray, list[Any]]:
-        """The common buffer and the columns that `gather` takes, and the arrays that it fills."""
-        common = np.empty(self.nbytes + 64, np.uint8)
-        common = common[-address_of(common) % 64 :]
-        if not self.large:
-            arrays = [np.ndarray(shape, dtype, common, offset) for shape, dtype, offset in self.fields]
-            return common, self.columns, arrays
-        own = {index: allocate(nbytes) for index, nbytes in self.large}
-        described = np.frombuffer(bytearray(self.columns.tobytes()), Column.dtype)  # `copy` goes field by field
-        own_addresses = described["own_address"]
-        arrays = []
-        for index, (shape, dtype, offset) in enumerate(self.fields):
-            if index in own:
-                own_addresses[index] = address_of(own[index])
-                arrays.append(np.ndarray(shape, dtype, own[index]))
-            else:
-                arrays.append(np.ndarray(shape, dtype, common, offset))
-        return common, described, arrays
+def _arrange(
+    layout: Layout, count: int, longest: tuple[int, ...] = (), offsets: dict[int, np.ndarray] | None = None
+) -> Arrangement:
+    """The fields on varying tracks are padded to their `longest`, or else packed at their rows' `offsets`."""
+    padded_to = dict(zip(layout.on_varying_tracks, longest))
+    arrays = []
+    for index, field in enumerate(layout.gathered):
+        shape = (count, *field.shape)
+        if index in padded_to:
+            shape = (count, padded_to[index], *field.shape[1:])
+        elif offsets and index in offsets:
+            shape = (int(offsets[index][-1]), *field.shape[1:])
+        arrays.append((shape, field.dtype))
+    return Arrangement(arrays, offsets)
 
 
-_arrangement = functools.lru_cache(maxsize=512)(_Arrangement)
-
+_arrangement = functools.lru_cache(maxsize=512)(_arrange)
 
 # The items of a block that have one layout: that, their heads, and their rows, or _IN_ORDER if they are all of it.
 _Part = tuple[Layout, np.ndarray, np.ndarray]
@@ -161,14 +120,14 @@ def _read_block(blobs: np.ndarray, count: int, parts: Sequence[_Part]) -> Block:
             arrangement = _arrangement(first, count, longest)
         else:
             offsets = {index: offsets_of(each) for index, each in lengths.items()}
-            arrangement = _Arrangement(first, count, (), offsets)
+            arrangement = _arrange(first, count, (), offsets)
     common, described, arrays = arrangement.allocate()
     for layout, heads, rows in parts:
         gather(blobs, heads, layout.plan, common, described, rows)
     if not (first.in_own_blobs or lengths):
         return Block(first.signature, arrays)
     for index in first.in_own_blobs:
-        arrays[index] = _read_own_blobs(blobs, arrays[index], first, index)
+        arrays[index] = read_own_blobs(blobs, arrays[index], first, index)
     for index, own in lengths.items():
         if not offsets:
             arrays[index] = Padded(arrays[index], own)
@@ -197,12 +156,12 @@ def _measure(blobs: np.ndarray, count: int, parts: Sequence[_Part]) -> tuple[dic
     return dict(zip(first.on_varying_tracks, lengths)), tuple(longest) if is_padded else ()
 
 
-def _read_own_blobs(blobs: np.ndarray, ids: np.ndarray, layout: Layout, index: int) -> Any:
+def read_own_blobs(blobs: np.ndarray, ids: np.ndarray, layout: Layout, index: int) -> Any:
     place = layout.places[index]
     cell = layout.cells[index]
     name = layout.signature.names[index]
     if place.codec == TEXT:
-        return columns.read_texts(blobs, ids, cell.dtype)
+        return read_texts(blobs, ids, cell.dtype)
     if place.codec != ARRAY:
         return columns.read_coded(blobs, ids, place.codec, cell, name)
     if entry_bytes_of(cell):

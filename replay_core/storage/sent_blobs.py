@@ -8,9 +8,9 @@ import numpy as np
 
 from replay_core.jit import Array, Bytes, Int8, Int32, ReadOnly, Record, Ref, inlined, kernel
 from replay_core.jit.memory import copy
-from replay_core.storage.blobs import NO_BLOB, StoreState, data_of, is_live
+from replay_core.storage.blobs import NO_BLOB, Blob, StoreState, data_of, is_live
 from replay_core.storage.buffers import allocate
-from replay_core.storage.packed import NO_INT32, ItemView, PackedItems, plans_of
+from replay_core.storage.packed import NO_INT32, NO_STAMPS, ItemView, PackedItems, plans_of
 from replay_core.storage.packed_kernels import OMITTED
 from replay_core.storage.pages import grown
 from replay_core.storage.plans import Plan, layout_index, refs_of
@@ -64,7 +64,11 @@ def _review(ledger: Ledger) -> int:
 
 @kernel
 def plan_message(
-    ledger: Ledger, heads: ReadOnly[Int32], plans: ReadOnly[Ref[Plan]], layout_of: ReadOnly[Int32]
+    ledger: Ledger,
+    head_blobs: ReadOnly[Blob],
+    heads: ReadOnly[Int32],
+    plans: ReadOnly[Ref[Plan]],
+    layout_of: ReadOnly[Int32],
 ) -> tuple[int, int, int]:
     """Number the items' shared blobs. Returns how many there are, the names to drop, and the bytes to send."""
     blobs = ledger.store.blobs
@@ -74,7 +78,7 @@ def plan_message(
     count = 0
     nbytes = 0
     for index in range(len(heads)):
-        head = blobs[heads[index]]
+        head = head_blobs[heads[index]]
         nbytes += head.length
         for blob_id in refs_of(plans[layout_index(layout_of, index)], head):
             name = ledger.names[blob_id]
@@ -101,6 +105,7 @@ def _note_sent(ledger: Ledger, blob_id: int) -> None:
 @kernel
 def write_message(
     ledger: Ledger,
+    head_blobs: ReadOnly[Blob],
     heads: ReadOnly[Int32],
     plans: ReadOnly[Ref[Plan]],
     layout_of: ReadOnly[Int32],
@@ -126,7 +131,7 @@ def write_message(
             data = data.after(numbers[index])
             _note_sent(ledger, blob_id)
     for index in range(len(heads)):
-        head = blobs[heads[index]]
+        head = head_blobs[heads[index]]
         plan = plans[layout_index(layout_of, index)]
         numbers[shared + index] = head.length
         copy(data, data_of(head).part(0, plan.refs_start))
@@ -151,7 +156,7 @@ class SentBlobs:
         self._shared = shared
         self._names = names
 
-    def pack(self, view: ItemView) -> tuple[PackedItems, np.ndarray]:
+    def pack(self, view: ItemView, stamps: np.ndarray = NO_STAMPS) -> tuple[PackedItems, np.ndarray]:
         """The items, and the names that the service is to drop first. Set `ledger.is_answered` once it has."""
         capacity = len(self._store.blobs)
         if len(self._names) < capacity:
@@ -160,20 +165,20 @@ class SentBlobs:
             )
         plans = plans_of(view.layouts)
         count = len(view.heads)
-        shared, dead, nbytes = plan_message(self.ledger, view.heads, plans, view.layout_of)
+        shared, dead, nbytes = plan_message(self.ledger, view.blobs, view.heads, plans, view.layout_of)
         numbers = np.empty(2 * shared + count + dead, np.int32)
         data = allocate(nbytes)
-        write_message(self.ledger, view.heads, plans, view.layout_of, numbers, data)
+        write_message(self.ledger, view.blobs, view.heads, plans, view.layout_of, numbers, data)
         names_start = shared + count
         drop_start = names_start + shared
         packed = PackedItems(
-            view.layouts, view.layout_of, count, numbers[:names_start], data, numbers[names_start:drop_start]
+            view.layouts, view.layout_of, count, numbers[:names_start], data, numbers[names_start:drop_start], stamps
         )
         return packed, numbers[drop_start:]
 
     def list_dead(self) -> np.ndarray:
         """The names that the service is to drop. If there are any, set `ledger.is_answered` once it has."""
-        _, drop = self.pack(ItemView(NO_INT32, NO_INT32, ()))
+        _, drop = self.pack(ItemView(self._store.blobs, NO_INT32, ()))
         if not len(drop):
             self.ledger.is_answered = True
         return drop

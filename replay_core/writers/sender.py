@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from replay_core import exiting
 from replay_core.client.backend import Rider
@@ -29,6 +29,7 @@ from replay_core.waiting import Deadline
 from replay_core.writers.jobs import Job
 from replay_core.writers.worker import ABSENT_SECONDS, FLUSH_SECONDS, Worker
 
+Result = TypeVar("Result")
 _TICK_SECONDS = 0.1
 _SHORT_OF_MEMORY_SECONDS = 5.0  # after which a call without a timeout says so
 # While an exception is on its way: how long items may be held up, and how long they may take while they move.
@@ -106,23 +107,27 @@ class Sender:
             complete(self._mark_closed, False)
             raise
 
-    def stage(self, change: Callable[..., object], *arguments: Any) -> None:
+    def stage(self, change: Callable[..., Result], *arguments: Any) -> Result:
         """Call `change` with `lock` held. Raises past errors first, and blocks while the buffer is full."""
         worker = self.worker
         if worker.error or worker.closed or worker.deadline.unreachable_since or self.client.inherited:
             self.check(self.timeout)
         if worker.jobs.nbytes >= self.max_buffer_bytes:
             self._await(lambda: worker.jobs.nbytes < self.max_buffer_bytes, Deadline("the writer's step", self.timeout))
-        self.lock.run(self._stage, change, arguments)
+        return self.lock.run(self._stage, change, arguments)
 
-    def _stage(self, change: Callable[..., object], arguments: tuple[Any, ...]) -> None:
+    def _stage(self, change: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
         worker = self.worker
         backlog = self._backlog
         if backlog.open.get(threading.get_ident()) != worker.place or worker.place not in backlog.entries:
             self._take_place()
         if worker.is_idle:
             worker.start_timer()
-        change(*arguments)
+        return change(*arguments)
+
+    def hand_over_rest(self) -> None:
+        """Give a place in the client's queue to what a writer has made without staging it, and could not deliver."""
+        self.lock.run(self._stage, int, ())
 
     def _take_place(self) -> None:
         """Move to the end of the client's queue. What is staged so far keeps its place."""

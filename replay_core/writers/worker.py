@@ -7,13 +7,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from replay_core.client.pending import PendingBlobs
+from replay_core.client.backend import PendingItems
 from replay_core.client.state import ClientState
 from replay_core.errors import ClosedError
 from replay_core.protocol.calls import NO_KEYS, Admission
-from replay_core.storage.packed import ItemView
 from replay_core.storage.store import BlobStore
-from replay_core.sync import Flag, Mutex, Notifier, Turn
+from replay_core.sync import Flag, Mutex, Notifier, Turn, ensure
 from replay_core.waiting import SLICE, Deadline
 from replay_core.writers.jobs import Job, JobQueue
 
@@ -133,12 +132,12 @@ class Worker:
         self.deadline.unreachable_since = None
 
     def _next_job(self) -> Job | None:
-        while not self.jobs and not self.closed:
+        while not self._has_work():
             if self.is_idle:
                 self._work.wait(lambda: self._has_work() or not self.is_idle, _IDLE_SECONDS)
             elif not self._await_work():
                 self.lock.run(self._collect_or_rest)
-        return None if self.closed else self.jobs.oldest()
+        return None if self.closed or self.error else self.jobs.oldest()
 
     def _await_work(self) -> bool:
         """For one flush interval. A long one goes in slices, in case an interrupt has cut a wake-up short."""
@@ -149,7 +148,7 @@ class Worker:
         return True
 
     def _has_work(self) -> bool:
-        return bool(self.jobs) or self.closed
+        return bool(self.jobs) or self.closed or self.error is not None
 
     def _collect_or_rest(self) -> None:
         self._collect()
@@ -178,6 +177,24 @@ class Worker:
         if self.closed:
             raise ClosedError("the writer is closed")
 
+    def run_here(self, function: Callable[[], np.ndarray]) -> np.ndarray | None:
+        """Call a user's function for a reader that does a job's work. If it raises, the writer has failed."""
+        threads = self._backlog.writer_threads
+        ident = threading.get_ident()
+        if ident in threads:  # another writer's thread, which must outlast this failure
+            return None
+
+        def call() -> np.ndarray:
+            threads.add(ident)
+            return function()
+
+        try:
+            return ensure(call, lambda: threads.discard(ident))
+        except Exception as error:
+            self.error = error
+            self.wake()
+            return None
+
     # What jobs call.
 
     def tidy(self) -> None:
@@ -193,19 +210,21 @@ class Worker:
         self._check_open()
         self._outlast_memory_errors(lambda: self.inserter.end_episodes(table, ends, self.deadline))
 
-    def put(self, table: str, view: ItemView, priorities: np.ndarray, streams: np.ndarray | None = None) -> np.ndarray:
+    def put(
+        self, table: str, pending: PendingItems, priorities: np.ndarray, streams: np.ndarray | None = None
+    ) -> np.ndarray:
         """Insert items of `store`, and return their keys. Empty `priorities` mean the largest live one."""
         self._check_open()
-        keys = np.zeros(len(view.heads), np.int64)
+        keys = np.zeros(len(pending), np.int64)
         self.deadline.what = f"insert({len(keys)}) into {table!r}"
         self.table = table
         self._keys = keys
 
         def put_rest() -> None:
             try:
-                self._put_rest(view, priorities, streams)
+                self._put_rest(pending, priorities, streams)
             except _GoOnCredit:
-                self._put_rest(view, priorities, streams)
+                self._put_rest(pending, priorities, streams)
 
         try:
             self._outlast_memory_errors(put_rest)
@@ -215,12 +234,12 @@ class Worker:
                 self.on_keys(table, keys[keys != 0])
         return keys
 
-    def _put_rest(self, view: ItemView, priorities: np.ndarray, streams: np.ndarray | None) -> None:
+    def _put_rest(self, pending: PendingItems, priorities: np.ndarray, streams: np.ndarray | None) -> None:
         """Insert those items that have no key yet."""
         keys = self._keys
         admission = Admission.CONTINUE if self._is_on_credit else self._admission
         if not keys.any():
-            self.inserter.put(self.table, PendingBlobs(view), priorities, keys, self.deadline, admission, streams)
+            self.inserter.put(self.table, pending, priorities, keys, self.deadline, admission, streams)
             return
         left = np.flatnonzero(keys == 0)
         rest = keys[left]
@@ -229,9 +248,7 @@ class Worker:
         if streams is not None:
             streams = streams[left]
         try:
-            self.inserter.put(
-                self.table, PendingBlobs(view.select(left)), priorities, rest, self.deadline, admission, streams
-            )
+            self.inserter.put(self.table, pending.select(left), priorities, rest, self.deadline, admission, streams)
         finally:
             keys[left] = rest
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import replay_core as rc
+from replay_core.checkpoint import step_migration
 from tests.compat import specimens, stored, stored_adapters
 from tests.compat.processes import Process
 
@@ -60,6 +61,31 @@ def test_restored_steps_are_written_to_and_leave_in_their_turn():
         stored.Envs(client, {"vector": kind}, [40], stored.vectors, stored.with_state, first=2000).run(40)
         data = client.get("vector", client.keys("vector")).data
         assert data["obs"]["count"].tolist() == list(range(2000, 2040))
+
+
+@pytest.mark.parametrize("service", stored.SERVICES)
+def test_steps_are_converted_whole_across_the_edges_of_chunks(service, monkeypatch):
+    monkeypatch.setattr(step_migration, "MOST_CHUNK_BITS", 1)
+    monkeypatch.setattr(step_migration, "_BYTES_AT_ONCE", 500)
+    with rc.open_checkpoint(FOLDER / service / "checkpoints") as client:
+        assert_as_recorded(stored.state(client), service, CHECKPOINTS[-1])
+        for name in client.info():
+            client.clear(name)
+        assert client.info(name).service_rows == 0
+
+
+@pytest.mark.parametrize("service", ["format-2", "format-3"])
+def test_todays_writers_write_to_restored_tables_as_to_new_ones(service):
+    tables, fill = stored.SERVICES[service]
+    shown = []
+    for restore in (None, FOLDER / service / "checkpoints"):
+        with rc.local(tables(), restore=restore) as client:
+            for envs in fill(client):
+                envs.run(60)
+                envs.writer.close()
+            names = [name for name, info in client.info().items() if info.steps is not None]
+            shown.append(stored.flatten({name: stored.contents(client, name).get("views", {}) for name in names}))
+    np.testing.assert_equal(*shown)
 
 
 def test_variables():

@@ -112,6 +112,22 @@ def test_a_loader_stays_fresh_and_loses_no_update(serve, prefetch):
     at_each_line(trial, at_least=100)
 
 
+def test_a_loader_of_steps_counts_only_the_batches_that_arrive():
+    with rc.local([rc.Table("t", 8)]) as client:
+        rc.load(client, "t", {"obs": np.arange(9), "action": np.arange(8), "reward": np.zeros(8)}, item=rc.Steps())
+        loader = client.loader("t", 4)
+        for _ in range(3):
+            next(loader)
+
+        def trial(interrupt):
+            step = loader.step
+            batch = interrupt.call(next, loader) or in_thread(next, loader).result(LONG)
+            assert (batch.data["next_obs"] == batch.data["action"] + 1).all()
+            assert loader.step == step + 1
+
+        at_each_line(trial, at_least=30)
+
+
 def test_an_epoch_skips_no_batch(serve_both):
     client = serve_both(rc.Table("t", 6))
     client.insert("t", numbers(6))
@@ -126,11 +142,16 @@ def test_an_epoch_skips_no_batch(serve_both):
 
 
 @pytest.mark.parametrize(
-    ("serve", "autoreset"),
-    [("embedded", "next_step"), ("embedded", "same_step"), ("socket", "same_step")],
+    ("serve", "autoreset", "kind"),
+    [
+        ("embedded", "next_step", rc.Transitions),
+        ("embedded", "next_step", rc.Steps),
+        ("embedded", "same_step", rc.Transitions),
+        ("socket", "same_step", rc.Transitions),
+    ],
     indirect=["serve"],
 )
-def test_an_env_writer_keeps_the_steps_that_it_accepted(serve, autoreset):
+def test_an_env_writer_keeps_the_steps_that_it_accepted(serve, autoreset, kind):
     client = serve(rc.Table("t", 100))
     no = np.zeros(2, bool)
 
@@ -139,7 +160,7 @@ def test_an_env_writer_keeps_the_steps_that_it_accepted(serve, autoreset):
 
     def trial(interrupt):
         client.clear("t")
-        writer = client.env_writer({"t": rc.Transitions()}, num_envs=2, autoreset=autoreset, max_buffer_bytes=2**16)
+        writer = client.env_writer({"t": kind()}, num_envs=2, autoreset=autoreset, max_buffer_bytes=2**16)
         accepted = []
 
         def play():
@@ -166,10 +187,14 @@ def test_an_env_writer_keeps_the_steps_that_it_accepted(serve, autoreset):
     at_each_line(trial, at_least=300)
 
 
-@pytest.mark.parametrize("kind", [rc.Steps(), rc.Transitions()], ids=["steps", "transitions"])
-def test_a_read_that_sends_the_pending_step_stores_it_once(serve_both, kind):
+@pytest.mark.parametrize(
+    ("kind", "priority"),
+    [(rc.Steps(), lambda batch: batch["action"] + 1), (rc.Transitions(), None)],
+    ids=["steps", "transitions"],
+)
+def test_a_read_that_sends_the_pending_step_stores_it_once(serve_both, kind, priority):
     client = serve_both(rc.Table("t", 4))
-    writer = client.env_writer({"t": kind}, autoreset="disabled")
+    writer = client.env_writer({"t": kind}, autoreset="disabled", priority=priority)
     writer.reset(0)
     writer.step(0, 1, 0.0, False, False)
     writer.flush()
@@ -184,6 +209,24 @@ def test_a_read_that_sends_the_pending_step_stores_it_once(serve_both, kind):
         assert client.info("t").num_inserted == time + 1
 
     at_each_line(trial, at_least=100)
+
+
+def test_a_step_that_takes_turns_with_draws_is_stored_once_or_not_at_all():
+    with rc.local([rc.Table("t", 4, sampler=rc.Prioritized())]) as client:
+        writer = client.env_writer({"t": rc.Steps()}, autoreset="disabled", priority=lambda batch: batch["action"] + 1)
+
+        def trial(interrupt):
+            writer.reset(0)
+            for time in range(3):
+                writer.step(time, time + 1, 0.0, False, False)
+                client.sample("t", 1)
+            interrupt.call(writer.step, 3, 4, 0.0, False, False)
+            writer.flush()
+            info, data = client.get("t", client.keys("t"))
+            assert data["action"].tolist()[-3:] in ([0, 1, 2], [1, 2, 3])
+            assert info.priority.tolist() == data["next_obs"].tolist() == (data["obs"] + 1).tolist()
+
+        at_each_line(trial, at_least=80)
 
 
 def test_a_draw_that_rides_with_the_pending_step_loses_and_doubles_nothing():

@@ -125,7 +125,7 @@ numba.njit(lambda: 0)()
 from replay_core.storage.buffers import address_of
 address_of(None)
 """
-    assert "TypeError: replay_core.storage.buffers.address_of: array must be" in python("-c", source, code=1).stderr
+    assert "TypeError: replay_core.storage.buffers._address_of: array must be" in python("-c", source, code=1).stderr
 
 
 def test_only_jit_emits_instructions():

@@ -81,7 +81,7 @@ def test_steps_are_viewed_written_saved_and_exported_from_a_cold_disk(tmp_path):
         with rc.local(tables, disk_dir=disk_dir) as client:
             Counting(client, rc.Steps(mutable=["extras/state"]), num_envs=2, length=9).step(30).writer.close()
             if disk := client._backend._engine.store.disk:
-                disk.end_read(-1)  # as after a read that has waited for the disk
+                disk._wary_reads = 99  # as after a read that has waited for the disk
             client.update("t", client.keys("t"), {"extras/state": np.arange(40, dtype=np.float32)})
             with client.loader("t", 8, view=rc.Sequences(4), prefetch=True) as loader:
                 windows = [next(loader).data for _ in range(3)]

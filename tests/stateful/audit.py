@@ -8,23 +8,28 @@ import numpy as np
 
 from replay_core.engine import large_writes
 from replay_core.engine.intake import HeldBlobs
-from replay_core.engine.steps.streams import Position
+from replay_core.engine.steps.streams import CHUNK_BYTES, Chunk
 from replay_core.storage.space_kernels import PAGE_BYTES, Claim, Extent, Holes
 from replay_core.storage.store import join
 
 
-def heads_of_steps(table):
-    """The blobs of which a table of steps has the one use, as pairs of a layout and ids.
+def rows_of_steps(table, blobs):
+    """The chunks of a table of steps, and a line of bytes for each of its rows.
 
     This is all that the audit knows of how steps are stored.
     """
-    nodes = [np.empty(0, np.int32)]
-    for stream in table.steps.streams[: table.steps.state.stream_high]:
-        if stream["count"]:
-            start = int(stream["address"] + stream["start"] * Position.dtype.itemsize)
-            positions = ctypes.string_at(start, int(stream["count"]) * Position.dtype.itemsize)
-            nodes.append(np.frombuffer(positions, Position.dtype)["node"])
-    return [(table.steps.nodes.layout, np.concatenate(nodes))]
+    row_bytes = table.steps.rows.row_bytes
+    ids = []
+    rows = []
+    for stream in table.steps.streams[1 : table.steps.state.stream_high]:
+        oldest, newest, bits, size = (int(stream[name]) for name in ("oldest", "newest", "chunk_bits", "chunks_size"))
+        if oldest <= newest:
+            ring = np.frombuffer(ctypes.string_at(int(stream["chunks_address"]), size * CHUNK_BYTES), Chunk.dtype)
+            own = ring["blob"][np.arange(oldest >> bits, (newest >> bits) + 1) % size]
+            assert own[-1] == stream["last_blob"]
+            ids += own.tolist()
+            rows.append(join(blobs, own)[1].reshape(-1, row_bytes)[oldest % (1 << bits) :][: newest - oldest + 1])
+    return np.array(ids, np.int32), np.concatenate([np.empty((0, row_bytes), np.uint8), *rows])
 
 
 def _heads_by_layout(engine, records):
@@ -143,19 +148,23 @@ def _audit_ids(store, blobs):
 
 
 def _uses_by_table(engine, table):
-    """A table has one use of each head, and one of each shared blob however many of its items refer to that."""
+    """A table has one use of each head or chunk, and one of each shared blob however many items refer to that."""
     blobs = engine.store.blobs
     if table.steps is not None:
-        groups = heads_of_steps(table)
+        heads, rows = rows_of_steps(table, blobs)
+        refs = np.frombuffer(rows[:, table.steps.rows.layout.refs_start :].tobytes(), np.int32)
+        refs = refs[refs != 0]
+        own_bytes = rows.size
     else:
         items = table.slots.items[1 : table.state.high]
         groups = _heads_by_layout(engine, items[items["key"] != 0])
-    nothing = np.empty(0, np.int32)
-    heads = np.concatenate([nothing, *(heads for _, heads in groups)])
-    refs = np.concatenate([nothing, *(_refs_of(blobs, *group) for group in groups)])
+        nothing = np.empty(0, np.int32)
+        heads = np.concatenate([nothing, *(heads for _, heads in groups)])
+        refs = np.concatenate([nothing, *(_refs_of(blobs, *group) for group in groups)])
+        own_bytes = blobs["length"][heads].sum()
     shared, counts = np.unique(refs, return_counts=True)
     counted = table.slots.uses[: engine.store.state.high]
     np.testing.assert_array_equal(np.flatnonzero(counted), shared, f"the shared blobs of {table.name}")
     np.testing.assert_array_equal(counted[shared], counts, f"the references of {table.name}")
-    assert table.state.nbytes == blobs["length"][heads].sum() + blobs["length"][shared].sum()
+    assert table.state.nbytes == own_bytes + blobs["length"][shared].sum()
     return heads, shared

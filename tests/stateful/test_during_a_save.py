@@ -42,11 +42,12 @@ def test_write_back_copies_each_blob_once_also_between_large_draws(tmp_path, hol
         else:
             client.insert("t", {"extras": {"state": np.zeros(100, np.float32)}})
         keys = client.keys("t")
+        blobs = store_of(client).state.live
         with Held(lambda: client.checkpoint(tmp_path)):
             for value in range(1, 6):
                 client.update("t", keys, {"extras/state": np.full(100, value)})
                 assert (client.sample("t", MOST_ROWS_AT_ONCE + 1).data["extras"]["state"] == value).all()
-                assert store_of(client).state.deferred == 100
+                assert store_of(client).state.deferred == blobs
         assert store_of(client).state.deferred == 0
     with rc.open_checkpoint(tmp_path) as restored:
         assert not restored.get("t", keys).data["extras"]["state"].any()

@@ -3,9 +3,9 @@
 import contextlib
 import json
 import random
+import shutil
 import struct
 import zlib
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,10 +17,11 @@ from replay_core.protocol.schema import Reply, Request
 from replay_core.server.auth import TokenChecker
 from replay_core.server.service import Connection, Service
 from replay_core.spec.views import describe_view
-from replay_core.storage.reading import read
+from replay_core.storage.delivery import read
 from tests.ops.mangling import mangle_bytes, mangle_json
 from tests.ops.test_protocol import mangle
 from tests.steps.test_step_model import Run
+from tests.steps.test_step_services import FORMAT_2
 
 TABLE = rc.Table("t", 12, sampler=rc.Prioritized())
 VIEWS = [
@@ -82,11 +83,16 @@ def test_mangled_requests(monkeypatch, caplog):
     assert 0.05 < np.mean(refused) < 0.8 and "a request failed" not in caplog.text
 
 
-def test_mangled_checkpoints(tmp_path):
-    with rc.local([TABLE]) as client:
-        run = play(client)
-        path = Path(client.checkpoint(tmp_path))
-        run.close()
+@pytest.mark.parametrize("is_old", [False, True])
+def test_mangled_checkpoints(tmp_path, is_old):
+    if is_old:
+        shutil.copytree(FORMAT_2, tmp_path, dirs_exist_ok=True)
+    else:
+        with rc.local([TABLE]) as client:
+            run = play(client)
+            client.checkpoint(tmp_path)
+            run.close()
+    path = tmp_path / "checkpoint-00000001.ckpt"
     whole = path.read_bytes()
     end = 24 + struct.unpack_from("<Q", whole, 16)[0]
     segment = tmp_path / "rows-00000001.seg"

@@ -179,7 +179,7 @@ def test_only_a_checkpoint_with_steps_takes_the_newer_format(tmp_path):
         formats = [Path(client.checkpoint(tmp_path / "plain")).read_bytes()[12]]
         fill(client)
         formats.append(Path(client.checkpoint(tmp_path / "steps")).read_bytes()[12])
-    assert formats == [1, 2]
+    assert formats == [1, 5]
 
 
 def test_the_stored_checkpoint_of_format_2_opens(tmp_path):
@@ -220,5 +220,6 @@ def test_an_export_of_shards_keeps_each_stream_whole(shards, tmp_path):
 def test_the_stored_export_of_version_3_loads():
     with rc.local([table()]) as client, rc.local([table()]) as loaded:
         fill(client).writer.close()
+        client.update_priorities("t", client.keys("t")[-2:], 1.0)  # as in the file
         rc.load(loaded, "t", Path(__file__).with_name("export-3.npz"))
         np.testing.assert_equal(as_loaded(loaded), as_loaded(client))

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -126,7 +126,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def add(
         self, obs: Any, next_obs: Any, action: np.ndarray, reward: np.ndarray, done: np.ndarray, infos: Sequence[Any]
     ) -> None:
-        terminated = np.asarray(done, bool).reshape(-1)
+        terminated = np.asarray(done, bool).ravel()
         truncated = None
         if 1 in terminated.tobytes():  # several times quicker than `any`
             truncated = np.zeros(len(terminated), bool)
@@ -136,8 +136,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
             terminated = terminated ^ truncated
         self._recorder_for(len(terminated)).add(
             _spaces.map_fields(_spaces.as_rows, obs, self.observation_space),
-            np.asarray(action, _spaces.action_dtype(self.action_space)).reshape(-1, *self.action_space.shape),
-            np.asarray(reward, np.float32).reshape(-1),
+            _spaces.as_rows(action, self.action_space, _spaces.action_dtype(self.action_space)),
+            np.asarray(reward, np.float32).ravel(),
             _spaces.map_fields(_spaces.as_rows, next_obs, self.observation_space),
             None if truncated is None else (terminated, truncated),
         )
@@ -193,8 +193,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
             if self._address is None and not self.client.can_sample(self.table):  # it would wait for ever
                 raise rc.InvalidInputError(self._why_empty())
             beta = functools.partial(_current_beta, weakref.proxy(self))  # no cycle: a dropped table is freed at once
+            is_uniform = self._address is None and isinstance(self._settings.sampler, rc.Uniform)  # so all weigh 1
             self._loader = self.client.loader(
-                self.table, batch_size, beta=beta, view=self._view(), timeout=self._timeout
+                self.table, batch_size, beta=1.0 if is_uniform else beta, view=self._view(), timeout=self._timeout
             )
         return self._loader
 
@@ -227,21 +228,22 @@ class ReplayBuffer(buffers.ReplayBuffer):
             rewards = (self._normalize_reward(data["reward"], env) * mask * powers[:-1]).sum(axis=1, keepdims=True)
             discounts = self._tensor(powers[mask.sum(axis=1, keepdims=True)])
         actions = data["action"].astype(_spaces.action_dtype(self.action_space), copy=False)
+        tensor = torch.from_numpy if self.device == _CPU else self._tensor
         kind = DictReplayBufferSamples if isinstance(obs, dict) else ReplayBufferSamples
         return kind(
-            observations=self._observations(obs, env),
-            actions=self._tensor(actions.reshape(-1, self.action_dim)),
-            next_observations=self._observations(next_obs, env),
-            dones=self._tensor(data["terminated"].astype(np.float32).reshape(-1, 1)),
-            rewards=self._tensor(rewards),
-            discounts=discounts,
+            self._observations(obs, env, tensor),
+            tensor(actions.reshape(-1, self.action_dim)),
+            self._observations(next_obs, env, tensor),
+            tensor(data["terminated"].astype(np.float32)[:, None]),
+            tensor(rewards),
+            discounts,
         )
 
-    def _observations(self, obs: Any, env: VecNormalize | None) -> Any:
-        normalized = self._normalize_obs(_spaces.map_fields(_spaces.as_trained, obs, self.observation_space), env)
-        if isinstance(normalized, dict):
-            return {key: self._tensor(each) for key, each in normalized.items()}
-        return self._tensor(normalized)
+    def _observations(self, obs: Any, env: VecNormalize | None, tensor: Callable[[np.ndarray], torch.Tensor]) -> Any:
+        obs = _spaces.map_fields(_spaces.as_trained, obs, self.observation_space)
+        if env is not None:
+            obs = self._normalize_obs(obs, env)
+        return {key: tensor(each) for key, each in obs.items()} if isinstance(obs, dict) else tensor(obs)
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         """A batch is ours to keep, so on the CPU it needs no copy."""

@@ -16,13 +16,17 @@ def map_fields(function: Callable[[np.ndarray, Any], Any], value: Any, space: An
     return function(value, space)
 
 
-def as_rows(array: Any, space: Any) -> np.ndarray:
-    return np.asarray(array, space.dtype).reshape(-1, *space.shape)
+def as_rows(array: Any, space: Any, dtype: Any = None) -> np.ndarray:
+    rows = np.asarray(array, space.dtype if dtype is None else dtype)
+    shape = space.shape
+    return rows if rows.ndim and rows.shape[1:] == shape else rows.reshape(-1, *shape)
 
 
 def as_trained(array: np.ndarray, space: Any) -> np.ndarray:
     """Stable-Baselines3 gives a discrete observation an axis of its own."""
-    return array.astype(space.dtype, copy=False).reshape(len(array), *(space.shape or (1,)))
+    array = np.asarray(array, space.dtype)
+    shape = space.shape or (1,)
+    return array if array.shape[1:] == shape else array.reshape(len(array), *shape)
 
 
 def action_dtype(space: Any) -> Any:

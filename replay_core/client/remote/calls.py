@@ -1,6 +1,7 @@
 """The engine's calls as requests, each with the way to read its reply. A `Call` is made once."""
 
 import functools
+import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -24,12 +25,13 @@ from replay_core.protocol.calls import (
     VariableRequest,
     Write,
     Written,
+    count_items,
 )
 from replay_core.protocol.framing import Payload
 from replay_core.protocol.same_host import SHARED_FROM
 from replay_core.protocol.schema import Request
 from replay_core.spec.table import TableInfo
-from replay_core.storage.reading import read
+from replay_core.storage import delivery
 from replay_core.waiting import Deadline
 
 
@@ -70,7 +72,7 @@ def write_and_draw(write: Write, rider: Rider, session: Session, note_written: C
     def take(reply: Any, payload: np.ndarray) -> list[SampleResult] | Blocked:
         assert write.packed is not None
         note_written(Written(reply.first_key, reply.count))
-        return _drawn(rider.requests, unpack, reply, payload) if reply.count == write.packed.count else []
+        return _drawn(rider.requests, unpack, reply, payload) if reply.count == count_items(write.packed) else []
 
     call = draw(rider.requests, rider.updates, rider.handover)
     message = call.request.draw
@@ -160,15 +162,16 @@ def _drawn(
     if reply.HasField("blocked"):
         return Blocked(reply.blocked.table, reply.blocked.rows, reply.blocked.reason)
     parts = get_parts(reply, payload)
-    if [part.info.shape[1] for part in parts] != [request.rows for request in requests]:
-        raise InvalidInputError("malformed reply: it does not hold the rows that were asked for")
+    for part, request in itertools.zip_longest(parts, requests):
+        if part is None or request is None or part.info.shape[1] != request.rows:
+            raise InvalidInputError("malformed reply: it does not hold the rows that were asked for")
     return parts
 
 
 def unpack(reply: Any, payload: np.ndarray) -> list[SampleResult]:
     parts = codec.get_results(reply.drawn, payload)
     for part in parts:
-        part.data = read(part.data.open())
+        part.data = delivery.unpack(part.data)
     return parts
 
 
@@ -179,7 +182,7 @@ def _unpack_most(reply: Any, payload: np.ndarray) -> list[SampleResult]:
     for part in parts:
         packed = part.data
         if len(packed.layouts) != 1 or packed.layouts[0].tracks or packed.count != len(packed.lengths):
-            part.data = read(packed.open())
+            part.data = delivery.unpack(packed)
     return parts
 
 

@@ -32,10 +32,12 @@ class RemoteInserter(DirectInserter):
     def _write_with(self, rider: Rider, write: Write, deadline: Deadline) -> Written:
         return self._route.write_with(rider, write, deadline)
 
-    def offer_call(self, table: str, pending: PendingItems, priorities: np.ndarray, admission: Admission) -> Call:
+    def offer_call(
+        self, table: str, pending: PendingItems, priorities: np.ndarray, admission: Admission, are_defaults: bool
+    ) -> Call:
         """One try of `offer`. After a `RowsLostError`, the next one sends everything anew."""
         write, sent = self._plan_offer(table, pending, priorities, admission)
-        call = self.call_of(write)
+        call = self.call_of(write._replace(are_defaults=are_defaults))
         return call if sent is None else _noting_answer(call, sent)
 
     def tidy_call(self) -> Call | None:

@@ -19,6 +19,7 @@ from replay_core.client.remote.sessions import Session
 from replay_core.errors import InvalidInputError, NotFoundError, ReplayError, UnavailableError, log
 from replay_core.limits import SHARD_SHIFT
 from replay_core.protocol.calls import Admission, Write
+from replay_core.storage.stamped import StampedRows
 from replay_core.sync import Turn, complete
 from replay_core.waiting import Deadline
 
@@ -73,7 +74,8 @@ class OwedItems:
         self.what = f"{len(items)} items for {table!r}"
         self.nbytes = len(packed.data)
         self.keys = backlog.new_stand_ins(len(items))
-        self._items = PendingBlobs(dataclasses.replace(packed, data=packed.data.copy()).open())
+        packed = dataclasses.replace(packed, data=packed.data.copy())
+        self._items = StampedRows.of_packed(packed) if len(packed.stamps) else PendingBlobs(packed.open())
         self._priorities = priorities.copy()
         self._admission = admission
         self._real_keys = backlog.real_keys

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replay_core.client.backend import Backend, PendingItems, Rider
-from replay_core.client.pending import PendingBlobs
 from replay_core.client.remote import calls
 from replay_core.client.remote.calls import Call
 from replay_core.client.sharded.backlog import OwedCall, OwedItems
@@ -20,12 +19,9 @@ from replay_core.client.sharded.pool import ShardPool
 from replay_core.client.sharded.streams import StreamPlaces, choose_shards
 from replay_core.client.sharded.tables import Catalog, ShardedTable
 from replay_core.errors import RowsLostError
-from replay_core.jit import Array, Int32, ReadOnly, kernel
 from replay_core.protocol.calls import Admission, TableStatus, Update, Write, Written
 from replay_core.spec.limiters import UNLIMITED
-from replay_core.storage.blobs import Blob, data_of
-from replay_core.storage.cutting import StepStamp
-from replay_core.storage.packed import ItemView
+from replay_core.storage.stamped import StampedRows
 from replay_core.waiting import Deadline
 
 _ITEMS_A_TURN = 256  # a writer with fewer envs than there are shards moves on after at most so many
@@ -41,6 +37,7 @@ class _Put(NamedTuple):
     keys: np.ndarray
     are_steps: bool = False
     late_admission: Admission = Admission.CONTINUE  # of a message that has had to wait in a backlog
+    are_defaults: bool = False  # as in a `Write`
 
 
 class ShardedInserter:
@@ -76,7 +73,7 @@ class ShardedInserter:
         known = self._catalog.table(table, deadline)
         put = _Put(table, pending, priorities, keys)
         self._awaited_shard = None
-        if streams is None or not isinstance(pending, PendingBlobs) or not pending.view.layouts[0].stream:
+        if streams is None or not isinstance(pending, StampedRows):
             streams = None if admission == Admission.BULK else streams
             self._place(put, self._homes(known, len(keys), streams), streams is None, admission, deadline)
             return
@@ -86,7 +83,8 @@ class ShardedInserter:
         try:
             self._place(put, streams.astype(np.int64) + self._first, False, admission, deadline)
         finally:
-            names, reached = _stamps_of(pending.view)
+            names = pending.stamps["stream"]
+            reached = pending.stamps["position"] + 1
             for shard, rows in by_shard(np.where(keys, keys, -1), len(self._inserters)).items():
                 self._places[table].note_steps(shard, names[rows], reached[rows])
         self._send_ends(table, deadline)
@@ -112,7 +110,9 @@ class ShardedInserter:
             if not plan:
                 self._await_shard(int(shards[0]), table, len(left), deadline)
             with contextlib.suppress(RowsLostError):  # a connection is a new one, so its shard's rows are sent anew
-                self._send(put._replace(priorities=priorities), plan, admission, deadline)
+                self._send(
+                    put._replace(priorities=priorities, are_defaults=not len(put.priorities)), plan, admission, deadline
+                )
             if len(left := np.flatnonzero(put.keys == 0)) < len(put.keys):
                 admission = max(admission, Admission.CONTINUE)
 
@@ -144,7 +144,9 @@ class ShardedInserter:
 
         def make_call(shard: int) -> Call:
             rows, items = parts[shard]
-            call = self._inserters[shard].offer_call(put.table, items, put.priorities[rows], admission)
+            call = self._inserters[shard].offer_call(
+                put.table, items, put.priorities[rows], admission, put.are_defaults
+            )
             call.then = functools.partial(note_keys, shard, rows)
             return call
 
@@ -186,7 +188,13 @@ class ShardedInserter:
         return any(status.room for shard, status in statuses.items() if awaited in (None, shard))
 
     def offer_once(
-        self, table: str, view: ItemView, ticket: object, deadline: Deadline, rider: Rider | None = None
+        self,
+        table: str,
+        pending: PendingItems,
+        priorities: np.ndarray,
+        ticket: object,
+        deadline: Deadline,
+        rider: Rider | None,
     ) -> int:
         raise NotImplementedError("a write to shards takes several messages")
 
@@ -221,21 +229,6 @@ class ShardedInserter:
     def close(self) -> None:
         for inserter in self._inserters:
             inserter.close()
-
-
-def _stamps_of(steps: ItemView) -> tuple[np.ndarray, np.ndarray]:
-    """Each step's stream, and the position that it leads to."""
-    names, reached = np.empty((2, len(steps.heads)), np.int64)
-    _read_stamps(steps.blobs, steps.heads, names, reached)
-    return names, reached
-
-
-@kernel
-def _read_stamps(blobs: ReadOnly[Blob], heads: ReadOnly[Int32], names: Array[int], reached: Array[int]) -> None:
-    for index in range(len(heads)):
-        stamp = data_of(blobs[heads[index]]).cast(StepStamp)[0]
-        names[index] = stamp.stream
-        reached[index] = stamp.position + 1
 
 
 def _as_slice(rows: np.ndarray) -> slice | np.ndarray:

@@ -7,7 +7,7 @@ Nothing here knows the form in which steps travel.
 
 import numpy as np
 
-from replay_core.storage.packed import EpisodeEnd
+from replay_core.storage.rows import EpisodeEnd
 
 _NOWHERE = -1
 

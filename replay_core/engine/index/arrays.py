@@ -1,17 +1,25 @@
-"""The arrays behind a table's kernels: its slots, and the indexes that find and choose among them."""
+"""A table's slots, and their replacement as the table grows, shrinks or is cleared."""
 
-import functools
-import itertools
+import abc
+import contextlib
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
 from replay_core.engine import mutation
-from replay_core.engine.index.state import NO_SLOT, SPARE_SLOTS, Item, SelectorState, TableState
-from replay_core.engine.index.sum_tree import SumTree
-from replay_core.spec.selectors import Selector
+from replay_core.engine.index.indexes import Indexes, start_census
+from replay_core.engine.index.state import (
+    DRAWABLE,
+    LEASED,
+    NO_SLOT,
+    SPARE_SLOTS,
+    KeyRun,
+    LinkedItem,
+    StepItem,
+    TableState,
+)
 from replay_core.spec.table import Table
+from replay_core.storage.packed import NO_INT32
 from replay_core.storage.pages import grown, lazy_zeros
 from replay_core.storage.store import BlobStore
 from replay_core.sync import complete
@@ -23,123 +31,87 @@ _LEAP_FROM = 2**15
 _LEAP_FROM_IF_HELD_BACK = 2**21  # for a table that may never come near its `max_size`
 _SPARSE_FROM = 2**10  # slots; fewer are quick to guess among
 _SPARSE_FROM_IF_ORDERED = 2**17  # fewer take little memory
-_MOST_TOUCHED = 1024  # blocks of leaves that a sum tree notes before it recomputes their ancestors
-_NO_USES = np.zeros(0, np.int32)
+_STEPS_SPARSE_FROM = 32
+
+Change = Callable[[], None]  # it cannot fail, and may run twice
 
 
-class Condensing(NamedTuple):
-    """A table's items in the fewest slots, ready to take the place of its own."""
+class Slots(abc.ABC):
+    """Gives a table's state its arrays. The engine holds its lock around every call here."""
 
-    items: np.ndarray
-    high: int
-    carry_out: Callable[[], None]  # it cannot fail, and may run twice
-
-
-class Slots:
-    """Gives a table's state its arrays, and replaces them as the table grows."""
-
-    def __init__(self, config: Table, state: TableState, store: BlobStore) -> None:
+    def __init__(self, config: Table, state: TableState, dtype: np.dtype) -> None:
         self._config = config
         self._state = state
-        self._store = store
-        self.sparse_from = _SPARSE_FROM
-        if config.sampler.is_ordered and config.remover.is_ordered:
-            self.sparse_from = _SPARSE_FROM_IF_ORDERED
-        self.items = np.zeros(1, Item.dtype)
-        self._switch_uses(_NO_USES)
-        self.reserve(1)
+        self.items = np.zeros(1, dtype)
+        self.leases = NO_INT32
+        self.uses = NO_INT32
 
-    def oldest_first(self) -> np.ndarray:
-        """The slots of the items that can be drawn."""
-        slots = np.empty(self._state.size, np.int32)
-        mutation.list_slots(self._state, slots)
-        return slots
+    @property
+    def stored(self) -> int:
+        """The items of every stage."""
+        state = self._state
+        return state.size + state.leased + state.waiting + state.retired
 
     def reserve(self, count: int, past_max_size: bool = False) -> None:
         """Make room for `count` more items."""
-        state = self._state
-        needed = state.size + state.leased + state.waiting + state.retired + count + SPARE_SLOTS
+        needed = self.stored + count + SPARE_SLOTS
         full = self._config.max_size + SPARE_SLOTS
         if past_max_size:
             full = max(full, needed)
         needed = min(needed, full)
-        if needed <= len(self.items):
-            return
-        self.adopt(grown(self.items[: state.high], self._capacity_for(needed, full)), self.oldest_first())
+        if needed > len(self.items):
+            capacity = self._capacity_for(needed)
+            complete(self._plan_growing(full if 2 * capacity >= full else capacity))
 
-    def _capacity_for(self, needed: int, full: int) -> int:
+    def _capacity_for(self, needed: int) -> int:
         config = self._config
-        capacity = max(4 * needed, _FIRST_CAPACITY)
         if (config.max_bytes or config.max_times_sampled) and needed < _LEAP_FROM_IF_HELD_BACK:
-            capacity = max(2 * needed, _FIRST_CAPACITY)
-        elif capacity >= _LEAP_FROM:
-            capacity = max(capacity, _SECOND_CAPACITY)
-        if 2 * capacity >= full:
-            return full
-        return capacity
+            return max(2 * needed, _FIRST_CAPACITY)
+        capacity = max(4 * needed, _FIRST_CAPACITY)
+        return capacity if capacity < _LEAP_FROM else max(capacity, _SECOND_CAPACITY)
 
-    def plan_condensing(self) -> Condensing:
-        state = self._state
-        drawable = self.oldest_first()
-        kept = drawable
-        if state.leased or state.waiting or state.retired:
-            used = self.items[: state.high]
-            kept = np.concatenate([drawable, np.flatnonzero((used["key"] != 0) & (used["older"] < 0))])
-        return self._plan_keeping(kept, len(drawable))
-
-    def plan_emptying(self) -> Callable[[], None]:
-        """Returns what gives the table new, empty arrays. That cannot fail, and may run twice."""
-        keep_none = self._plan_keeping(np.zeros(0, np.int32), 0)
+    def plan_emptying(self) -> Change:
+        """Returns what gives the table new, empty arrays."""
+        keep_none = self._plan_keeping(NO_INT32, NO_INT32)
 
         def empty() -> None:
             mutation.forget_all(self._state)
-            keep_none.carry_out()
-            self._switch_uses(_NO_USES)
+            keep_none()
+            self._switch_uses(NO_INT32)
 
         return empty
 
-    def _plan_keeping(self, kept: np.ndarray, drawable: int) -> Condensing:
+    def _plan_keeping(self, kept: np.ndarray, linked: np.ndarray, capacity: int = 0) -> Change:
+        """Move the items of the slots `kept` to the first slots of a new array, where the drawable are `linked`."""
         needed = len(kept) + SPARE_SLOTS
-        capacity = max(min(2 * needed + _FIRST_CAPACITY, self._config.max_size + SPARE_SLOTS), needed)
-        items = lazy_zeros(capacity, Item.dtype)
-        whole = f"V{Item.dtype.itemsize}"  # NumPy would copy field by field
+        capacity = capacity or max(min(2 * needed + _FIRST_CAPACITY, self._config.max_size + SPARE_SLOTS), needed)
+        items = lazy_zeros(capacity, self.items.dtype)
+        whole = f"V{items.itemsize}"  # NumPy would copy field by field
         items.view(whole)[1 : len(kept) + 1] = self.items.view(whole)[kept]
-        order = np.arange(1, drawable + 1, dtype=np.int32)
-        switch = functools.partial(
-            self._switch_items, items, _Indexes(self._config, capacity), order, self._state.indexes_number + 1
-        )
+        leases = np.append(0, self.leases[kept]) if self._state.leased else NO_INT32
+        adopt = self.plan_adopting(items, linked, leases)
 
         def keep() -> None:
             self._state.high = len(kept) + 1
             self._state.free_slot = NO_SLOT
-            switch()
+            self._state.oldest_slot = 1
+            adopt()
 
-        return Condensing(items, len(kept) + 1, keep)
+        return keep
 
-    def start_census(self) -> None:
-        self._state.census = _sum_tree(len(self.items), 1.0)
-        mutation.take_census(self._state)
+    def plan_adopting(self, items: np.ndarray, linked: np.ndarray = NO_INT32, leases: np.ndarray = NO_INT32) -> Change:
+        """Returns what makes `items` the slots, and indexes them. `Indexes` describes the arguments."""
+        indexes = Indexes(self._config, self._state, items, leases)
 
-    def adopt(self, items: np.ndarray, oldest_first: np.ndarray) -> None:
-        """Take `items` as the slots, and index the live ones."""
-        indexes = _Indexes(self._config, len(items))
-        complete(self._switch_items, items, indexes, oldest_first, self._state.indexes_number + 1)
+        def adopt() -> None:
+            self.items = items
+            self.leases = indexes.leases
+            indexes.install(linked)
 
-    def _switch_items(self, items: np.ndarray, indexes: "_Indexes", oldest_first: np.ndarray, number: int) -> None:
-        state = self._state
-        self.items = items
-        state.items = items
-        state.buckets = indexes.buckets
-        state.bucket_bits = indexes.bucket_bits
-        state.bounds = indexes.bounds
-        state.bound_levels = indexes.bound_levels
-        state.sampler = indexes.sampler
-        state.remover = indexes.remover
-        mutation.relink(state, oldest_first, number)
+        return adopt
 
-    def reserve_uses(self) -> None:
+    def reserve_uses(self, store: BlobStore) -> None:
         """Make room to count this table's references to every blob id."""
-        store = self._store
         if len(self.uses) < len(store.blobs):
             complete(self._switch_uses, grown(self.uses[: store.state.high], len(store.blobs)))
 
@@ -147,64 +119,127 @@ class Slots:
         self._state.uses = uses
         self.uses = uses
 
+    def _use_census_if(self, is_sparse: bool) -> None:
+        state = self._state
+        is_sparse = is_sparse and not self._config.sampler.is_ordered
+        if is_sparse and not state.keeps_census:
+            start_census(state, len(self.items))
+        state.uses_census = is_sparse
 
-class _Indexes:
-    """Empty indexes for `capacity` slots, which `relink` fills."""
+    @abc.abstractmethod
+    def _plan_growing(self, capacity: int) -> Change: ...
 
-    def __init__(self, config: Table, capacity: int) -> None:
-        self.sampler = _selector_state(config.sampler, capacity)
-        self.remover = _selector_state(config.remover, capacity)
-        self.bucket_bits = max(capacity - SPARE_SLOTS - 1, 1).bit_length()
-        self.buckets = lazy_zeros(1 << self.bucket_bits, np.int32)
-        nodes = [_blocks(capacity, 16)]  # on each level
-        while nodes[-1] > 1:
-            nodes.append(_blocks(nodes[-1], 16))
-        starts = _starts([2 * 16 * _blocks(count, 16) for count in nodes])  # a node has two bounds
-        self.bounds = _aligned_zeros(starts[-1], tail=starts[-1] - starts[1])
-        self.bounds[starts[1] :] = -np.inf  # `open_bounds` does the lowest level
-        self.bound_levels = starts[:-1]
+    @abc.abstractmethod
+    def condense(self) -> None:
+        """Move the items into the fewest slots."""
 
+    @abc.abstractmethod
+    def adapt(self) -> None:
+        """Keep the slots that gone or hidden items have left from costing memory, or slowing random choices.
 
-def _selector_state(selector: Selector, capacity: int) -> SelectorState:
-    state = SelectorState(
-        is_weighted=selector.is_weighted,
-        is_ordered=selector.is_ordered,
-        is_heap=selector.is_heap,
-        is_reversed=selector.is_reversed,
-    )
-    if selector.is_weighted:
-        state.tree = _sum_tree(capacity, selector.weight_exponent)
-    if selector.is_heap:
-        state.heap = np.zeros(capacity, np.int32)
-        state.heap_places = np.zeros(capacity, np.int32)
-    return state
+        What it does follows from the table's state alone, so that a restored table makes the same draws.
+        """
+
+    @abc.abstractmethod
+    def keys(self, all_stages: bool) -> np.ndarray:
+        """In no order, and with zeros among them. Unless `all_stages`, only those that are drawable or leased."""
 
 
-def _sum_tree(capacity: int, exponent: float) -> SumTree:
-    sizes = [8 * _blocks(capacity, 8)]
-    while sizes[-1] > 8:
-        sizes.append(8 * _blocks(sizes[-1], 64))
-    starts = _starts(sizes)
-    return SumTree(
-        nodes=_aligned_zeros(starts[-1], tail=sum(sizes[1:])),
-        level_starts=starts,
-        depth=len(sizes),
-        touched=np.empty(_MOST_TOUCHED, np.int32),
-        exponent=exponent,
-    )
+class LinkedSlots(Slots):
+    def __init__(self, config: Table, state: TableState) -> None:
+        super().__init__(config, state, LinkedItem.dtype)
+        self._sparse_from = _SPARSE_FROM
+        if config.sampler.is_ordered and config.remover.is_ordered:
+            self._sparse_from = _SPARSE_FROM_IF_ORDERED
+
+    def _oldest_first(self) -> np.ndarray:
+        """The slots of the items that can be drawn."""
+        slots = np.empty(self._state.size, np.int32)
+        mutation.list_slots(self._state, slots)
+        return slots
+
+    def _plan_growing(self, capacity: int) -> Change:
+        high = self._state.high
+        leases = self.leases[:high] if self._state.leased else NO_INT32
+        return self.plan_adopting(grown(self.items[:high], capacity), self._oldest_first(), leases)
+
+    def condense(self) -> None:
+        drawable = self._oldest_first()
+        leased = np.flatnonzero(self.items["stage"][: self._state.high] == LEASED)
+        linked = np.arange(1, len(drawable) + 1, dtype=np.int32)
+        complete(self._plan_keeping(np.concatenate([drawable, leased]), linked))
+
+    def adapt(self) -> None:
+        state = self._state
+        if state.high <= self._sparse_from + 4 * state.size:
+            state.uses_census = False
+            return
+        with contextlib.suppress(MemoryError):  # the table works as it is
+            if state.high > self._sparse_from + 4 * self.stored:
+                self.condense()
+            self._use_census_if(state.high > self._sparse_from + 4 * state.size)
+
+    def keys(self, all_stages: bool) -> np.ndarray:
+        return self.items["key"][: self._state.high].copy()
 
 
-def _blocks(count: int, block_size: int) -> int:
-    return -(-count // block_size)
+class StepSlots(Slots):
+    """A ring of slots, and the runs of their keys. `index/arrivals.py` has the arithmetic."""
 
+    def __init__(self, config: Table, state: TableState) -> None:
+        super().__init__(config, state, StepItem.dtype)
+        self.key_runs = np.zeros(0, KeyRun.dtype)
 
-def _starts(sizes: list[int]) -> np.ndarray:
-    """Where each level starts, and then where the last one ends."""
-    return np.array([*itertools.accumulate(sizes, initial=0)], np.int64)
+    def oldest_first(self) -> np.ndarray:
+        """The slots of all steps."""
+        state = self._state
+        slots = np.arange(state.oldest_slot, state.oldest_slot + self.stored, dtype=np.int64)
+        slots[len(self.items) - state.oldest_slot :] -= len(self.items) - 1
+        return slots
 
+    def _capacity_for(self, needed: int) -> int:
+        if self._config.max_bytes:  # the ring comes to every slot in time, however few steps it holds
+            return max(needed + needed // 2, _FIRST_CAPACITY)
+        return super()._capacity_for(needed)
 
-def _aligned_zeros(count: int, tail: int = 0) -> np.ndarray:
-    """float64s that start a cache line, so that a block of children takes no more lines than it must."""
-    array = lazy_zeros(int(count) + 8, np.float64, tail)
-    start = -array.ctypes.data % 64 // 8
-    return array[start : start + count]
+    def _plan_growing(self, capacity: int) -> Change:
+        return self._plan_keeping(self.oldest_first(), NO_INT32, capacity)
+
+    def condense(self) -> None:
+        complete(self._plan_keeping(self.oldest_first(), NO_INT32))
+
+    def adapt(self) -> None:
+        with contextlib.suppress(MemoryError):  # the table works as it is
+            self._use_census_if(self.stored > _STEPS_SPARSE_FROM + 4 * self._state.size)
+
+    def add_keys(self, first_key: int, count: int) -> None:
+        """Give the next `count` steps the keys from `first_key` on."""
+        state = self._state
+        runs = self.key_runs
+        runs = runs[max(np.searchsorted(runs["serial"], state.oldest_serial, "right") - 1, 0) :]
+        if not len(runs) or first_key - runs["key"][-1] != state.next_serial - runs["serial"][-1]:
+            runs = np.append(
+                runs[runs["serial"] < state.next_serial], KeyRun.array([KeyRun(state.next_serial, first_key)])
+            )
+        complete(self.set_key_runs, runs, state.next_serial + count)
+
+    def set_key_runs(self, runs: np.ndarray, serial_limit: int) -> None:
+        self._state.key_runs = self.key_runs = runs
+        self._state.serial_limit = serial_limit
+
+    def key_of(self, serial: int) -> int:
+        """For a serial in the last run."""
+        first_serial, first_key = self.key_runs[-1].item()
+        return int(first_key + serial - first_serial)
+
+    def keys(self, all_stages: bool) -> np.ndarray:
+        state = self._state
+        runs = self.key_runs
+        ends = np.maximum(np.append(runs["serial"], state.next_serial), state.oldest_serial)
+        keys = np.arange(state.oldest_serial, state.next_serial) + np.repeat(
+            runs["key"] - runs["serial"], np.diff(ends)
+        )
+        if all_stages or not state.waiting + state.retired:
+            return keys
+        stages = self.items["stage"][self.oldest_first()]
+        return keys[(stages == DRAWABLE) | (stages == LEASED)]

@@ -1,4 +1,4 @@
-"""The largest and the smallest positive live priority.
+"""The largest and the smallest positive priority among the items that are drawable or leased.
 
 A 16-way tree keeps two upper bounds for each block of slots, side by side: of the priority, and of its negative.
 Raising a bound is cheap and done at once. A bound that has become too high is mended only when it reaches the top.
@@ -6,7 +6,7 @@ Raising a bound is cheap and done at once. A bound that has become too high is m
 
 import math
 
-from replay_core.engine.index.state import RETIRED, WAITING, TableState
+from replay_core.engine.index.state import DRAWABLE, LEASED, NO_SLOT, Item, TableState, item_at
 from replay_core.jit import helper, inlined
 
 _PRIORITY, _NEGATED = range(2)  # the two sides
@@ -60,17 +60,27 @@ def _best_child(table: TableState, level: int, parent: int, side: int) -> int:
 
 
 @inlined
-def _largest_in_block(table: TableState, block: int, side: int) -> float:
-    value = -math.inf
+def _value_of(item: Item, side: int) -> float:
+    if item.stage != DRAWABLE and item.stage != LEASED:
+        return -math.inf
+    if side == _PRIORITY:
+        return item.priority
+    if item.priority > 0.0:
+        return -item.priority
+    return -math.inf
+
+
+@inlined
+def _largest_in_block(table: TableState, block: int, side: int) -> tuple[float, int]:
+    """The value, and the last slot that has it."""
+    largest = -math.inf
+    best = NO_SLOT
     for slot in range(16 * block, min(16 * block + 16, table.high)):
-        item = table.items[slot]
-        if item.key == 0 or item.older == RETIRED:
-            continue
-        if side == _PRIORITY:
-            value = max(value, item.priority)
-        elif item.priority > 0.0 and item.older != WAITING:
-            value = max(value, -item.priority)
-    return value
+        value = _value_of(item_at(table, slot), side)
+        if value >= largest:
+            largest = value
+            best = slot
+    return largest, best
 
 
 @helper
@@ -83,8 +93,10 @@ def _largest(table: TableState, side: int) -> float:
         node = 0
         for level in range(top - 1, -1, -1):
             node = _best_child(table, level, node, side)
-        value = _largest_in_block(table, node, side)
+        value, slot = _largest_in_block(table, node, side)
         if value == bounds[root]:
+            if side == _PRIORITY:
+                table.highest_slot = slot
             return value
         bounds[_index(table, 0, node, side)] = value
         for level in range(top):
@@ -96,6 +108,10 @@ def _largest(table: TableState, side: int) -> float:
 
 @inlined
 def highest_priority(table: TableState) -> float:
+    """New items get it, so it is asked for at every insert, and mostly lies where it last did."""
+    bound = table.bounds[_index(table, len(table.bound_levels) - 1, 0, _PRIORITY)]
+    if table.highest_slot < table.high and _value_of(item_at(table, table.highest_slot), _PRIORITY) == bound:
+        return bound
     return _largest(table, _PRIORITY)
 
 

@@ -1,15 +1,17 @@
 """An indexed binary heap of a table's slots, by priority. Among equal priorities the oldest item comes first."""
 
-from replay_core.engine.index.state import SelectorState, TableState
+from replay_core.engine.index.keys import key_at
+from replay_core.engine.index.state import SelectorState, TableState, item_at
 from replay_core.jit import helper, inlined
 
 
-@inlined
+@helper
 def _comes_first(table: TableState, selector: SelectorState, slot: int, other_slot: int) -> bool:
-    item = table.items[slot]
-    other = table.items[other_slot]
-    if item.priority == other.priority:
-        return item.key < other.key
+    item = item_at(table, slot)
+    other = item_at(table, other_slot)
+    if selector.is_by_age or item.priority == other.priority:
+        is_older = key_at(table, slot) < key_at(table, other_slot)
+        return is_older != (selector.is_by_age and selector.is_reversed)
     return (item.priority > other.priority) == selector.is_reversed
 
 

@@ -1,7 +1,8 @@
 """All selectors, behind four operations: add, change, remove and select."""
 
+from replay_core.engine.index.arrivals import count_steps, slot_after
 from replay_core.engine.index.heap import sift
-from replay_core.engine.index.state import RING, SelectorState, TableState, is_hidden, random_unit
+from replay_core.engine.index.state import DRAWABLE, RING, SelectorState, TableState, item_at, random_unit
 from replay_core.engine.index.sum_tree import descend_one, set_weight, total_weight, weight_of
 from replay_core.jit import helper, inlined
 
@@ -58,21 +59,34 @@ def probability_of(table: TableState, selector: SelectorState, slot: int, mass: 
     return 1.0 / table.size
 
 
+@inlined
+def count_slots_guessed(table: TableState) -> int:
+    """The slots among which a uniform choice guesses."""
+    if table.holds_steps:
+        return count_steps(table)
+    return table.high - 1
+
+
+@inlined
+def guess_slot(table: TableState) -> int:
+    place = int(random_unit(table) * count_slots_guessed(table))
+    if table.holds_steps:
+        return slot_after(table, place)
+    return 1 + place
+
+
 @helper
 def select_uniform(table: TableState) -> int:
     if table.uses_census:
         return descend_one(table.census, random_unit(table) * total_weight(table.census))
-    if table.size * table.size < table.high:  # so few items are left that walking them beats guessing slots
+    if table.size * table.size < table.high and not table.holds_steps:  # walking so few beats guessing slots
         slot = RING
         for _ in range(int(random_unit(table) * table.size) + 1):
             slot = table.items[slot].newer
         return slot
     while True:
-        slot = 1 + int(random_unit(table) * (table.high - 1))
-        if table.size == table.high - 1:  # every slot is filled, so there is no need to wait for its memory
-            return slot
-        item = table.items[slot]
-        if item.key and not is_hidden(item):
+        slot = guess_slot(table)
+        if item_at(table, slot).stage == DRAWABLE:
             return slot
 
 

@@ -1,31 +1,55 @@
 """The memory of a table, which kernels and the engine share."""
 
 from replay_core.engine.index.sum_tree import SumTree
-from replay_core.jit import Array, Int32, ReadOnly, Record, Ref, inlined
+from replay_core.jit import Array, Bytes, Int8, Int32, ReadOnly, Record, Ref, inlined
 from replay_core.jit.bits import shift_right, wrapping_add, wrapping_multiply
 from replay_core.storage.blobs import StoreState
 from replay_core.storage.plans import Plan
 
 NO_SLOT = 0  # items lie in slots from 1
 RING = 0  # this slot closes the ring of insertion order: its `newer` is the oldest item, and its `older` the newest
-# In place of `older`, these mark an item that is outside the ring and the selectors.
-LEASED = -1
-WAITING = -2  # a step whose horizon has yet to arrive
-RETIRED = -3  # a step that was deleted or used up, and stays only for the views of others
 SPARE_SLOTS = 2  # slot 0 is not an item, and one item is inserted before another is evicted
 RANDOM_STEP = -0x61C8864680B583EB
 
+# An item's stage. Only the selectors know those that are DRAWABLE.
+FREE = 0
+DRAWABLE = 1
+LEASED = 2
+WAITING = 3  # a step whose horizon has yet to arrive
+RETIRED = 4  # a step that was deleted or used up, and stays only for the views of others
+
 
 class Item(Record, packed=True):
-    key: int  # 0 in a free slot
+    """What a slot holds in every table."""
+
     priority: float
-    chain: Int32  # the next slot in its hash bucket, or among the free slots
-    version: Int32  # the table's version at its last change, modulo 2**32
     times: Int32  # sampled
+    stage: Int8
+
+
+class LinkedItem(Item, packed=True):
+    """An item with a head blob. Its key is hashed, and the drawable ones are linked in insertion order."""
+
+    key: int  # 0 in a free slot
     head: Int32
     layout: Int32
+    chain: Int32  # the next slot in its hash bucket, or among the free slots
     older: Int32
-    newer: Int32  # for a leased item, the number of its lease
+    newer: Int32
+
+
+class StepItem(Item, packed=True):
+    """An item of a table of `Steps`: the address of a row. `index/arrivals.py` gives it its slot and its key."""
+
+    stream: Int32
+    position: Int32  # the low bits
+
+
+class KeyRun(Record):
+    """Steps that arrived one after another with consecutive keys. It ends where the next run starts."""
+
+    serial: int  # of its first step
+    key: int
 
 
 class SelectorState(Record):
@@ -34,6 +58,7 @@ class SelectorState(Record):
     is_weighted: bool  # it draws from `tree`
     is_ordered: bool  # it takes the first item of an order: of `heap` if it `is_heap`, and otherwise of insertion
     is_heap: bool
+    is_by_age: bool  # the heap ignores priorities. It stands in for the links that steps lack.
     is_reversed: bool  # the newest item, or the highest priority, comes first
     tree: SumTree
     heap: Array[Int32]  # slots
@@ -41,27 +66,46 @@ class SelectorState(Record):
 
 
 class TableState(Record):
-    items: Array[Item]  # by slot
+    slots: Bytes  # an `Item` every `slot_bytes`
+    slot_bytes: int
+    holds_steps: bool
     high: int  # no slot from here on has been used
-    free_slot: int  # the first of a list
     size: int  # the items that can be drawn
     leased: int
     waiting: int
     retired: int
     nbytes: int
-    version: int
     random: int
     draws_used: int  # the sum of `times` over the items that can be drawn
+    leases: Array[Int32]  # by slot: the number of a leased item's lease
+
+    # Unless it holds steps.
+    items: Array[LinkedItem]  # the same memory as `slots`
+    free_slot: int  # the first of a list
+    buckets: Array[Int32]  # the first slot of each hash bucket
+    bucket_bits: int
+    plans: ReadOnly[Ref[Plan]]  # by an item's `layout`
+
+    # If it holds steps. A step's serial counts the steps that arrived before it.
+    steps: Array[StepItem]  # the same memory as `slots`
+    oldest_serial: int
+    next_serial: int
+    oldest_slot: int
+    key_runs: ReadOnly[KeyRun]
+    serial_limit: int  # the last run has keys for the serials below this
+
+    version: int
+    versions: Array[Int32]  # by slot: the version at the item's last change, modulo 2**32
+    notes_versions: bool  # from the first read-ahead on; until then `versions` takes no memory
+    versions_from: int  # `versions` knows nothing of earlier changes
 
     store: StoreState
-    plans: ReadOnly[Ref[Plan]]  # by an item's `layout`
     uses: Array[Int32]  # by blob id: this table's references to it
 
     indexes_number: int  # changes when the indexes are replaced
-    buckets: Array[Int32]  # the first slot of each hash bucket
-    bucket_bits: int
     bounds: Array[float]  # see `extremes.py`
     bound_levels: ReadOnly[int]
+    highest_slot: int  # where the largest priority was last found
     sampler: SelectorState
     remover: SelectorState
     # Where few slots hold a drawable item, guessing one is slow. A tree that weighs each as 1 then finds them.
@@ -72,7 +116,6 @@ class TableState(Record):
     max_size: int
     max_bytes: int
     max_times: int  # 0 for no limit
-    holds_steps: bool  # see `engine/steps/streams.py`
     keeps_all: bool  # a queue: it refuses new items rather than evict old ones
 
     num_inserted: int
@@ -86,13 +129,15 @@ class TableState(Record):
 
 
 @inlined
-def is_hidden(item: Item) -> bool:
-    return item.older < 0
+def item_at(table: TableState, slot: int) -> Item:
+    return table.slots.part(slot * table.slot_bytes, table.slot_bytes).cast(Item)[0]
 
 
 @inlined
-def is_leased(item: Item) -> bool:
-    return item.older == LEASED
+def note_change(table: TableState, slot: int) -> None:
+    """Keep what was read ahead of this item from being used."""
+    if table.notes_versions:
+        table.versions[slot] = table.version
 
 
 @inlined

@@ -85,17 +85,22 @@ def total_weight(tree: SumTree) -> float:
 def _choose_child(nodes: ReadOnly[float], block: int, target: float) -> tuple[int, float]:
     """The node of a positive block that holds `target`, and the offset within that node."""
     weights = nodes.part(8 * block, 8)
-    child = 0
-    before = 0.0
-    running = 0.0
-    for index in range(7):
-        running += weights[index]
-        passed = int(running <= target)  # a branch on a random number would be mispredicted half the time
-        child += passed
-        before = max(before, running * passed)
+    # A branch on a random number would be mispredicted half the time.
+    left = (weights[0] + weights[1]) + (weights[2] + weights[3])
+    is_right = int(left <= target)
+    child = 4 * is_right
+    target -= left * is_right
+    left = weights[child] + weights[child + 1]
+    is_right = int(left <= target)
+    child += 2 * is_right
+    target -= left * is_right
+    is_right = int(weights[child] <= target)
+    target -= weights[child] * is_right
+    child += is_right
     while weights[child] == 0.0 and child > 0:  # rounding ran past the last child that can be drawn
         child -= 1
-    return 8 * block + child, target - before
+        target = weights[child]
+    return 8 * block + child, target
 
 
 @helper

@@ -1,1 +1,1 @@
-"""Tables of `Steps`: each env's steps in order, and views that are cut from them at each draw."""
+"""Tables of `Steps`: each env's rows in order, and the views that show them."""

@@ -1,164 +1,166 @@
 """The steps of one table. The engine holds its lock around every call here."""
 
-import functools
 import weakref
-from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from replay_core.engine.index.arrays import Condensing, Slots
-from replay_core.engine.index.state import RETIRED, TableState
-from replay_core.engine.sampling import HEAD, SLOT
-from replay_core.engine.steps import streams, view_kernels
-from replay_core.engine.steps.intake import has_room_for_steps, insert_steps
-from replay_core.engine.steps.nodes import NodeFormat
-from replay_core.engine.steps.short_rows import ShortRows
-from replay_core.engine.steps.streams import POSITION_MASK, StepsState, Stream
-from replay_core.engine.steps.view_kernels import FieldWrite
+from replay_core.engine.index.arrays import StepSlots
+from replay_core.engine.index.state import TableState
+from replay_core.engine.intake_kernels import KeyCount, Receipt
+from replay_core.engine.sampling import SLOT
+from replay_core.engine.steps import appending, locating, streams, write_back
+from replay_core.engine.steps.appending import MOST_CHUNK_BYTES, Newcomer
+from replay_core.engine.steps.streams import MOST_CHUNK_BITS, StepsState, Stream
 from replay_core.engine.steps.views import ReadyView, Views
-from replay_core.errors import InvalidInputError, OutOfMemoryError
-from replay_core.storage.buffers import allocate
-from replay_core.storage.cutters import STORED_PREFIX, check_returns
-from replay_core.storage.layout import Layout
-from replay_core.storage.packed import ItemView
+from replay_core.engine.steps.write_back import FieldWrite, ShortRows
+from replay_core.errors import OutOfMemoryError
+from replay_core.jit import keeping_gil
+from replay_core.spec.signature import Signature
+from replay_core.storage.columns import check_batch_bytes
 from replay_core.storage.pages import grown, lazy_zeros
-from replay_core.storage.reading import check_batch_bytes
+from replay_core.storage.rows import RowFormat
 from replay_core.storage.service_store import ServiceStore
+from replay_core.storage.step_columns import BRIEF_BYTES, NO_STEPS, LocatedSteps
 from replay_core.sync import complete
 
 _BUCKETS = 2**16
-_MOST_NODES_LISTED = 2**15
-_NODES_A_STEP = 3  # its own, its episode's first, and a copy of the last episode's last
+_LEAST_KEYS_RESERVED = 2**12
+_SPARE_CHUNKS = 4  # enough for any one step
+_MOST_BYTES_RESERVED = 2**23  # a kernel that needs more stops short, and is called again
+_has_room = keeping_gil(appending.has_room_for_steps)
+_insert_briefly = keeping_gil(appending.insert_steps)
+_locate_briefly = keeping_gil(locating.locate)
 
 
 class StepStore:
-    def __init__(self, nodes: NodeFormat, layout_id: int, table: TableState, slots: Slots, store: ServiceStore) -> None:
-        """`layout_id` is the engine's for the nodes."""
-        self.nodes = nodes
-        self.views = Views(nodes)
-        self._slots = slots
+    def __init__(
+        self, rows: RowFormat, signature: Signature, table: TableState, slots: StepSlots, store: ServiceStore
+    ) -> None:
+        """`signature` is the table's."""
+        self.rows = rows
+        self.views = Views(rows, signature)
+        self.slots = slots
         self._store = store
         self.state = StepsState(
             table=table,
+            store=store.state,
             stream_high=1,
             buckets=lazy_zeros(_BUCKETS, np.int32),
-            node_layout=layout_id,
-            version_offset=nodes.version_offset,
+            row_bytes=rows.row_bytes,
+            obs_start=rows.obs_start,
+            refs_start=rows.layout.refs_start,
+            obs_refs_start=rows.obs_refs_start,
             random=~table.random,
         )
-        self._short_rows = ShortRows(self.state)
-        self.has_room = functools.partial(has_room_for_steps, self.state)
+        self.newcomer = Newcomer(priority=appending.NO_PRIORITY)
+        self.chunk_bytes = max(min(rows.row_bytes << MOST_CHUNK_BITS, MOST_CHUNK_BYTES), rows.row_bytes)  # at most
+        self.short_rows = ShortRows(self.state)
         self._switch_streams(np.zeros(16, Stream.dtype))
-        self._switch_later(np.zeros(0, np.int32))
-        weakref.finalize(self, streams.free_buffers, self.state).atexit = False
+        weakref.finalize(self, streams.free_all_rings, self.state).atexit = False
 
     @property
     def is_new(self) -> bool:
         """Whether it has never held a step."""
         return self.state.stream_high == 1
 
-    def emptied(self) -> "StepStore":
-        """A new store for the same kind of steps."""
-        return StepStore(self.nodes, self.state.node_layout, self.state.table, self._slots, self._store)
-
     def _switch_streams(self, array: np.ndarray) -> None:
         self.state.streams = array
         self.streams = array
 
-    def _switch_later(self, array: np.ndarray) -> None:
-        self.state.later = array
-        self._later = array
+    def reserve(self, stamps: np.ndarray, keys: KeyCount, blobs: int = 0, nbytes: int = 0) -> None:
+        """Make room for these steps, and for their shared `blobs`. It suffices for at least the first."""
+        count = len(stamps)
+        self.reserve_steps(count, min(count, max(int(stamps[0]["envs"]), 1)) if count > 1 else 1, keys, blobs, nbytes)
 
-    def inserter_for(self, transition: Layout) -> Callable[..., int]:
-        """`insert_steps` for a writer's steps. Their fields have been checked against the table's."""
-        nodes = self.nodes if transition.text == self.nodes.transition.text else NodeFormat(transition)
-        if conflict := self.nodes.conflict(nodes):
-            raise InvalidInputError(conflict)
-        return functools.partial(insert_steps, self.state, nodes.intake)
+    def reserve_steps(self, count: int, envs: int, keys: KeyCount, blobs: int = 0, nbytes: int = 0) -> None:
+        chunks = _SPARE_CHUNKS + envs + 2 * count * self.rows.row_bytes // self.chunk_bytes
+        chunk_bytes = min(chunks * self.chunk_bytes, max(_MOST_BYTES_RESERVED, _SPARE_CHUNKS * self.chunk_bytes))
+        blobs += _SPARE_CHUNKS + 2 * count
+        if _has_room(self.state, count, envs, blobs, nbytes + chunk_bytes):
+            return
+        self.slots.reserve(count)
+        self._reserve_keys(count, keys)
+        self.reserve_streams(envs)
+        self._store.reserve(blobs, nbytes + chunk_bytes)
+        if self.rows.layout.tracks:
+            self.slots.reserve_uses(self._store)
 
-    def reserve(self, count: int) -> None:
-        """Make room for `count` more steps, once the table has slots for them."""
+    def reserve_streams(self, count: int) -> None:
         high = self.state.stream_high
         if high + count > len(self.streams):
             complete(self._switch_streams, grown(self.streams[:high], 2 * (high + count)))
-        if len(self._later) < len(self._slots.items):
-            used = self._later[: self.state.table.high]
-            complete(self._switch_later, grown(used, len(self._slots.items)))
 
-    def room_for(self, count: int) -> tuple[int, int]:
-        """The blobs, and their bytes, that so many steps may add."""
-        return _NODES_A_STEP * count, _NODES_A_STEP * count * self.nodes.intake.node_bytes
+    def _reserve_keys(self, count: int, keys: KeyCount) -> None:
+        """As many as the table has steps, so that it has few runs even beside other tables."""
+        table = self.state.table
+        if table.next_serial + count <= table.serial_limit:
+            return
+        reserved = max(count, self.slots.stored, _LEAST_KEYS_RESERVED)
+        first_key = keys.next
+        if table.serial_limit and self.slots.key_of(table.serial_limit) == first_key:  # the last run can go on
+            first_key = self.slots.key_of(table.next_serial)
+        keys.next = max(keys.next, first_key + reserved)
+        self.slots.add_keys(first_key, reserved)
+
+    def insert(
+        self, stamps: np.ndarray, sent: tuple[Any, ...], priorities: np.ndarray, largest: float, receipt: Receipt
+    ) -> None:
+        """`insert_steps` describes the arguments; `sent` are its `rows` to `held`."""
+        is_brief = len(stamps) * self.rows.row_bytes <= BRIEF_BYTES and not len(sent[3])
+        insert = _insert_briefly if is_brief else appending.insert_steps
+        insert(self.state, stamps, *sent, priorities, self.newcomer, largest, receipt)
+
+    def _reserve_copies(self, chunks: int) -> None:
+        """Make room to change chunks that a reader has pinned."""
+        if self._store.state.frozen:
+            self._store.reserve(chunks + 1, (chunks + 1) * self.chunk_bytes)
 
     def end_episodes(self, ends: np.ndarray) -> None:
-        if self._store.state.frozen:
-            self._store.reserve(*self.room_for(len(ends)))
-        if not streams.end_episodes(self.state, ends):
+        self._reserve_copies(len(ends))
+        if appending.end_episodes(self.state, ends, self.newcomer) < len(ends):
             raise OutOfMemoryError("no memory to end an episode")
 
-    def cut(self, view: ReadyView, found: np.ndarray, count: int, keys: np.ndarray) -> ItemView:
-        """The first `count` steps in `found`, as the view shows them. `keys` are those of the whole batch."""
-        store = self._store
-        nbytes = count * view.state.head_bytes
-        check_batch_bytes(nbytes)
-        store.reserve_ids(count)
-        scratch = allocate(nbytes)
-        if view.shows_all and count:
-            self._describe_stored(
-                found[SLOT, :count], np.ndarray(count, STORED_PREFIX, scratch, 0, view.state.head_bytes)
-            )
-        cutter = view.state.cutter
-        cutter.has_overflowed = False
-        if self.nodes.mutable and not cutter.is_transition:
-            self._short_rows.note_read(view.state, keys)
-        disk = store.disk
-        if disk is None:
-            view_kernels.cut_found(self.state, view.state, found, count, scratch)
-        else:
-            started = disk.start_read()
-            if disk.is_cold:
-                disk.request_blobs(store.blobs, self.nodes_around(view, found, count))
-            view_kernels.cut_found(self.state, view.state, found, count, scratch)
-            disk.end_read(started)
-        check_returns(cutter)
-        return ItemView(store.blobs, found[HEAD, :count], view.layouts, owner=scratch)
+    def summed_steps(self, view: ReadyView) -> int:
+        """The most steps that one of the view's returns is summed from."""
+        return min(view.state.n_step, max(self.slots.stored, 1))
 
-    def nodes_around(self, view: ReadyView, found: np.ndarray, count: int) -> np.ndarray:
-        """The ids of the nodes that `cut` would read, or of many of them."""
-        ids = np.empty(_MOST_NODES_LISTED, np.int32)
-        return ids[: view_kernels.list_nodes(self.state, view.state, found, count, ids)]
+    def locate(self, view: ReadyView, found: np.ndarray, count: int, keys: np.ndarray) -> LocatedSteps:
+        """The first `count` steps in `found`, as the view shows them. `keys` has theirs."""
+        n_step = self.summed_steps(view)
+        words = count * view.plan.record.width
+        check_batch_bytes(8 * (words + count * n_step))
+        lines = np.empty(words, np.int64)
+        summed = np.empty(count * n_step, np.int64) if n_step else NO_STEPS
+        locate = _locate_briefly if lines.nbytes + summed.nbytes <= BRIEF_BYTES // 8 else locating.locate
+        locate(self.state, view.state, found[SLOT, :count], lines, summed)
+        if self.rows.mutable and not n_step:
+            self.short_rows.note_read(view.state, keys)
+        return LocatedSteps(view.plan, lines, self._store.blobs, summed, view.state.gamma)
 
     def list_changed(self, view: str, version: int, found: np.ndarray, listed: int) -> int:
-        return view_kernels.list_changed(self.state, self.views.get(view).state, version, found, listed)
+        return locating.list_changed(self.state, self.views.get(view).state, version, found, listed)
 
     def check_unmasked(self, view: str, write: FieldWrite, keys: np.ndarray) -> None:
-        self._short_rows.check_unmasked(self.views.get(view).state, keys, int(np.asarray(write.offsets).max()))
+        self.short_rows.check_unmasked(self.views.get(view).state, keys, int(np.asarray(write.offsets).max()))
 
-    def write_field(self, view: str, write: FieldWrite, keys: np.ndarray, *rows: np.ndarray) -> tuple[int, bool]:
-        written = view_kernels.write_field(self.state, self.views.get(view).state, write, keys, *rows)
+    def write_field(self, view: str, write: FieldWrite, keys: np.ndarray, *rows: np.ndarray) -> int:
+        """Returns how many keys were live. It may run twice."""
+        state = self.views.get(view).state
+        chunks = 1
+        while True:
+            live, had_room = write_back.write_field(self.state, state, write, keys, *rows)
+            if had_room:
+                break
+            chunks *= 16
+            self._reserve_copies(min(chunks, _MOST_BYTES_RESERVED // self.chunk_bytes + 1))
         if len(write.offsets) > 1:
-            self._short_rows.note_written(keys)
-        return written
+            self.short_rows.note_written(keys)
+        return live
 
-    def _describe_stored(self, slots: np.ndarray, out: np.ndarray) -> None:
-        items = self._slots.items[slots]
-        own = self.streams[items["layout"]]
-        out["stream"] = own["name"]
-        out["position"] = own["oldest"] + ((items["head"] - own["oldest"]) & POSITION_MASK)
-        out["deleted"] = items["older"] == RETIRED
+    def release_rows(self, remains: TableState, most_rows: int) -> bool:
+        return streams.release_rows(self.state, remains, most_rows)
 
-    def condense(self, plan: Condensing) -> None:
-        later = lazy_zeros(len(plan.items), np.int32)
-        by_arrival = np.argsort(plan.items["key"][1 : plan.high], kind="stable").astype(np.int32) + 1
-
-        def carry_out() -> None:
-            plan.carry_out()
-            self._switch_later(later)
-            streams.link_steps(self.state, by_arrival)
-
-        complete(carry_out)
-
-    def release_nodes(self, remains: TableState, most_blobs: int) -> bool:
-        return streams.release_nodes(self.state, remains, most_blobs)
-
-    def clear(self) -> None:
-        streams.evict_all(self.state)
+    def evict(self, *, is_emptied: bool) -> None:
+        """Bring the table within its bounds, or empty it."""
+        appending.evict_steps(self.state, is_emptied)

@@ -1,127 +1,189 @@
-"""Streams: the steps of one env, in order, and their items.
+"""Streams: the rows of one env, in order. `storage/rows.py` describes a row.
 
-A stream is a list of positions, as `storage/cutting.py` describes them. Each has one blob, its *node*, which holds the
-observation and the step that led to it. So an episode's first node holds no step, and nor does a stream's oldest.
+A row's *position* counts the rows before it in its stream, across episodes. A step is known by the position of the
+observation that it was taken from, and lies in the next row. An episode's first row therefore holds no step.
 
-Every step has an item, whose `layout` is the number of its stream and whose `head` is its position. A step stays until
-it is the table's oldest and must make room, also if its item was deleted or has yet to be drawable.
+A *chunk* is a run of a stream's rows, a power of two in number, stored as one blob.
 """
 
 import numpy as np
 
-from replay_core.engine.index.extremes import note_priority
-from replay_core.engine.index.selectors import weigh
-from replay_core.engine.index.slots import discharge, free_item, retire, show
-from replay_core.engine.index.state import NO_SLOT, RETIRED, RING, WAITING, TableState
-from replay_core.engine.remains import release_item
-from replay_core.jit import Array, Int32, ReadOnly, Record, helper, inlined, kernel
-from replay_core.jit.memory import bytes_at, copy_long, free, malloc
-from replay_core.storage.blobs import NO_BLOB, data_of, make_writable
-from replay_core.storage.cutting import StepHeader
-from replay_core.storage.packed import EpisodeEnd
+from replay_core.engine.index.slots import discharge_refs
+from replay_core.engine.index.state import StepItem, TableState
+from replay_core.jit import Array, Bytes, Int8, Int32, Record, helper, inlined, kernel
+from replay_core.jit.bits import highest_one, shift_left, shift_right
+from replay_core.jit.memory import bytes_at, copy, free, malloc
+from replay_core.storage.blobs import NO_BLOB, StoreState, data_of, make_writable, release
 
 NO_STREAM = 0
-NO_VERSION = -1
 POSITION_MASK = 2**31 - 1  # an item keeps this much of its position
+MOST_CHUNK_BITS = 6  # a chunk has a bit for each row in one word
 _FIRST_STRIDE = 64
 
 
-class Position(Record):
-    node: Int32
-    age: Int32
+class Chunk(Record):
+    firsts: int  # a bit for each row that starts an episode
+    episode_start: int  # the position at which the episode of its first row starts
+    blob: Int32
+    written_at: Int32  # the table's version at its last `update`, modulo 2**32
 
 
-_POSITION_BYTES = Position.dtype.itemsize
+CHUNK_BYTES = Chunk.dtype.itemsize
 
 
 class Stream(Record):
     name: int
-    address: int  # of `capacity` positions from malloc, of which `count` from `start` on are in use
-    capacity: int
-    start: int
-    count: int  # 0 in a free stream
-    oldest: int  # the writer's number for the first position
-    horizon: int
-    # The table's version when the stream last grew or ended, lost its oldest step, and was written to.
+    origin: int  # the writer's number for position 0
+    oldest: int  # the positions of its rows; `newest` is below `oldest` if it has none
+    newest: int
+    revealed: int  # the steps from here on wait for their horizon
+    episode_start: int  # of the newest row
+    # Two rings from malloc, each a power of two in size: a `Chunk` by position, and the serial of each waiting step.
+    chunks_address: int
+    waiting_address: int
+    chunks_size: Int32
+    waiting_size: Int32
+    # The table's version when the stream last grew or ended, lost a row, and was written to.
     grown_at: int
     trimmed_at: int
     written_at: int
+    horizon: Int32
     chain: Int32  # the next stream in its hash bucket, or among the free ones
-    first_waiting: Int32  # a list of the slots whose horizon has yet to arrive, linked by their `newer`
-    last_waiting: Int32
+    last_blob: Int32  # of the newest row's chunk
+    chunk_bits: Int8
     is_named: bool  # it can be found by its name; after a gap, a new stream takes that over
     is_running: bool  # its last episode has not ended
+    is_saved: bool  # a checkpoint has its newest chunk as it is now
 
 
 class StepsState(Record):
     table: TableState
+    store: StoreState
     streams: Array[Stream]
     stream_high: int  # no stream from here on has been used
     free_stream: int  # the first of a list
     buckets: Array[Int32]
-    later: Array[Int32]  # by slot: that of the step that arrived next
-    oldest_slot: int
-    newest_slot: int
-    node_layout: int
-    version_offset: int  # in a node, of the table's version at its last `update`; NO_VERSION if nothing is mutable
-    frozen_at: int  # the table's version when the store was last frozen
-    random: int
+    # As in `RowFormat`.
+    row_bytes: int
+    obs_start: int
+    refs_start: int
+    obs_refs_start: int
+    random: int  # for hindsight goals
 
 
 @inlined
-def _buffer(stream: Stream) -> Array[Position]:
-    return bytes_at(stream.address, stream.capacity * _POSITION_BYTES).cast(Position)
+def chunk_at(stream: Stream, position: int) -> Chunk:
+    chunks = bytes_at(stream.chunks_address, stream.chunks_size * CHUNK_BYTES).cast(Chunk)
+    return chunks[(position >> stream.chunk_bits) & (stream.chunks_size - 1)]
 
 
 @inlined
-def positions_of(stream: Stream) -> Array[Position]:
-    return _buffer(stream).part(stream.start, stream.count)
+def prefetch_chunk(stream: Stream, position: int) -> None:
+    number = (position >> stream.chunk_bits) & (stream.chunks_size - 1)
+    bytes_at(stream.chunks_address, 0).prefetch((number + 1) * CHUNK_BYTES - 1)
 
 
 @inlined
-def index_of(stream: Stream, item_head: int) -> int:
-    """Where a step's observation stands in `positions_of`."""
-    return (item_head - stream.oldest) & POSITION_MASK
+def index_in_chunk(stream: Stream, position: int) -> int:
+    return position & ((1 << stream.chunk_bits) - 1)
 
 
 @inlined
-def episode_end(positions: ReadOnly[Position], index: int, limit: int) -> int:
-    """The last position, up to `limit`, of the episode that holds position `index`."""
-    limit = min(limit, len(positions) - 1)
+def row_in(steps: StepsState, blob_id: int, index: int) -> Bytes:
+    return data_of(steps.store.blobs[blob_id]).part(index * steps.row_bytes, steps.row_bytes)
+
+
+@inlined
+def row_at(steps: StepsState, stream: Stream, position: int) -> Bytes:
+    return row_in(steps, chunk_at(stream, position).blob, index_in_chunk(stream, position))
+
+
+@inlined
+def refs_in(steps: StepsState, row: Bytes) -> Array[Int32]:
+    return row.after(steps.refs_start).cast(np.int32)
+
+
+@inlined
+def has_refs(steps: StepsState) -> bool:
+    return steps.refs_start < steps.row_bytes
+
+
+@inlined
+def position_of(stream: Stream, item: StepItem) -> int:
+    return stream.oldest + ((item.position - stream.oldest) & POSITION_MASK)
+
+
+@inlined
+def starts_episode(stream: Stream, position: int) -> bool:
+    return shift_right(chunk_at(stream, position).firsts, index_in_chunk(stream, position)) & 1 != 0
+
+
+@inlined
+def episode_start(stream: Stream, position: int) -> int:
+    """It may lie before the stream's oldest row."""
+    chunk = chunk_at(stream, position)
+    up_to_here = shift_left(chunk.firsts, 63 - index_in_chunk(stream, position))
+    if up_to_here == 0:
+        return chunk.episode_start
+    return position - 63 + highest_one(up_to_here)
+
+
+@inlined
+def episode_end(stream: Stream, position: int, limit: int) -> int:
+    """The last position, up to `limit`, of the episode that holds `position`."""
+    limit = min(limit, stream.newest)
     stride = _FIRST_STRIDE
-    end = min(index + stride, limit)
-    while end < limit and positions[end].age >= end - index:
+    end = min(position + stride, limit)
+    start = episode_start(stream, end)
+    while end < limit and start <= position:
         stride *= 2
-        end = min(index + stride, limit)
-    while positions[end].age < end - index:  # a later episode, so go to the position before its first
-        end -= positions[end].age + 1
+        end = min(position + stride, limit)
+        start = episode_start(stream, end)
+    while start > position:  # a later episode, so go to the position before its first
+        end = start - 1
+        start = episode_start(stream, end)
     return end
 
 
-@helper
-def reserve_positions(stream: Stream, more: int) -> bool:
-    """Returns False if memory ran out. A buffer is never more than a quarter larger than it had to be."""
-    if stream.start + stream.count + more <= stream.capacity:
-        return True
-    capacity = stream.count + more + (stream.count >> 2) + 16
-    address = malloc(capacity * _POSITION_BYTES)
-    if address == 0:
-        return False
-    used = bytes_at(stream.address + stream.start * _POSITION_BYTES, stream.count * _POSITION_BYTES)
-    copy_long(bytes_at(address, capacity * _POSITION_BYTES), used)
-    free(stream.address)
-    stream.address = address
-    stream.capacity = capacity
-    stream.start = 0
-    return True
-
-
 @inlined
-def append_position(stream: Stream, node: int, age: int) -> None:
-    position = _buffer(stream)[stream.start + stream.count]
-    position.node = node
-    position.age = age
-    stream.count += 1
+def oldest_step(stream: Stream) -> int:
+    """An episode's final observation stays until the next step is evicted, but no view shows it meanwhile."""
+    return stream.oldest + int(starts_episode(stream, stream.oldest + 1))
+
+
+@helper
+def writable_chunk(steps: StepsState, stream: Stream, position: int) -> int:
+    """The blob of a position's chunk, for a change to rows that it has. NO_BLOB if there is no room for a copy."""
+    store = steps.store
+    chunk = chunk_at(stream, position)
+    if store.frozen and store.high >= len(store.blobs):
+        return NO_BLOB
+    blob_id = make_writable(store, chunk.blob)
+    if blob_id:
+        if stream.last_blob == chunk.blob:
+            stream.last_blob = blob_id
+        chunk.blob = blob_id
+    return blob_id
+
+
+@helper
+def grown_ring(address: int, size: int, entry_bytes: int, first: int, last: int) -> tuple[int, int]:
+    """The address and size of a ring with room for the entries from `first` up to and including `last`.
+
+    It takes the place of the given one. If memory ran out, the address is 0 and that one stays.
+    """
+    new_size = max(size, 2)
+    while new_size <= last - first:
+        new_size *= 2
+    new_address = malloc(new_size * entry_bytes)
+    if new_address:
+        old = bytes_at(address, size * entry_bytes)
+        new = bytes_at(new_address, new_size * entry_bytes)
+        for number in range(first, first + size):
+            entry = old.part((number & (size - 1)) * entry_bytes, entry_bytes)
+            copy(new.after((number & (new_size - 1)) * entry_bytes), entry)
+        free(address)
+    return new_address, new_size
 
 
 @inlined
@@ -138,12 +200,11 @@ def find_stream(steps: StepsState, name: int) -> int:
 
 
 @inlined
-def name_stream(steps: StepsState, number: int, name: int) -> None:
+def name_stream(steps: StepsState, number: int) -> None:
     stream = steps.streams[number]
-    stream.name = name
     stream.is_named = True
-    stream.chain = steps.buckets[_bucket(steps, name)]
-    steps.buckets[_bucket(steps, name)] = number
+    stream.chain = steps.buckets[_bucket(steps, stream.name)]
+    steps.buckets[_bucket(steps, stream.name)] = number
 
 
 @helper
@@ -163,191 +224,67 @@ def unname_stream(steps: StepsState, number: int) -> None:
 
 @inlined
 def take_stream(steps: StepsState) -> int:
+    """NO_STREAM if there is no room for one."""
     number = steps.free_stream
     if number:
         steps.free_stream = steps.streams[number].chain
         return number
+    if steps.stream_high == len(steps.streams):
+        return NO_STREAM
     steps.stream_high += 1
     return steps.stream_high - 1
 
 
+@inlined
+def _free_rings(stream: Stream) -> None:
+    free(stream.chunks_address)
+    free(stream.waiting_address)
+    stream.chunks_address = 0
+    stream.waiting_address = 0
+    stream.chunks_size = 0
+    stream.waiting_size = 0
+
+
+@inlined
+def drop_oldest_row(steps: StepsState, table: TableState, stream: Stream) -> None:
+    """`table` is the one whose bytes and uses count the row."""
+    position = stream.oldest
+    if has_refs(steps):
+        discharge_refs(table, refs_in(steps, row_at(steps, stream, position)))
+    table.nbytes -= steps.row_bytes
+    stream.oldest += 1
+    if index_in_chunk(stream, stream.oldest) == 0 or position == stream.newest:
+        release(steps.store, chunk_at(stream, position).blob)
+
+
 @helper
 def free_stream(steps: StepsState, number: int) -> None:
-    """Give up a stream that has no positions."""
+    """Give up a stream, with the rows that it has left."""
     stream = steps.streams[number]
+    while stream.oldest <= stream.newest:
+        drop_oldest_row(steps, steps.table, stream)
     unname_stream(steps, number)
-    free(stream.address)
-    stream.address = 0
-    stream.capacity = 0
-    stream.start = 0
+    _free_rings(stream)
     stream.is_running = False
     stream.chain = steps.free_stream
     steps.free_stream = number
 
 
-@inlined
-def note_arrival(steps: StepsState, slot: int) -> None:
-    steps.later[slot] = NO_SLOT
-    if steps.oldest_slot:
-        steps.later[steps.newest_slot] = slot
-    else:
-        steps.oldest_slot = slot
-    steps.newest_slot = slot
-
-
-@inlined
-def make_wait(table: TableState, stream: Stream, slot: int) -> None:
-    """Keep an item that is outside the selectors there, until `reveal`."""
-    item = table.items[slot]
-    item.older = WAITING
-    item.newer = NO_SLOT
-    table.waiting += 1
-    if stream.first_waiting:
-        table.items[stream.last_waiting].newer = slot
-    else:
-        stream.first_waiting = slot
-    stream.last_waiting = slot
-
-
-@helper
-def reveal(table: TableState, stream: Stream) -> None:
-    """Make the steps drawable whose horizon, or whose episode's end, has arrived."""
-    while stream.first_waiting:
-        slot = stream.first_waiting
-        item = table.items[slot]
-        if stream.is_running and stream.count - 1 - index_of(stream, item.head) < stream.horizon:
-            return
-        stream.first_waiting = item.newer
-        if item.older == WAITING:  # unless it was deleted
-            table.waiting -= 1
-            item.version = table.version
-            note_priority(table, slot, item.priority)  # while it waited, it did not count as the smallest
-            newest = table.items[RING].older
-            show(table, slot, newest, weigh(table.sampler, item.priority), weigh(table.remover, item.priority))
-
-
-@inlined
-def node_version(steps: StepsState, node: int) -> Array[Int32]:
-    return data_of(steps.table.store.blobs[node]).part(steps.version_offset, 4).cast(np.int32)
-
-
-@inlined
-def is_written_since(steps: StepsState, node: int, version: int) -> bool:
-    """As for items, a node may pass for written when it is 2**32 versions old."""
-    now = steps.table.version
-    return (now - node_version(steps, node)[0]) & 0xFFFFFFFF < now - version
-
-
-@helper
-def truncate(steps: StepsState, stream: Stream) -> bool:
-    """End the stream's running episode at its last step. Returns False if memory ran out."""
-    table = steps.table
-    last = positions_of(stream)[stream.count - 1]
-    node = make_writable(table.store, last.node)
-    if node == NO_BLOB:
-        return False
-    last.node = node
-    data_of(table.store.blobs[node]).cast(StepHeader)[0].truncated = True
-    table.version += 1
-    stream.grown_at = table.version
-    stream.is_running = False
-    reveal(table, stream)
-    return True
-
-
 @kernel
-def end_episodes(steps: StepsState, ends: ReadOnly[EpisodeEnd]) -> bool:
-    """An end that its stream has passed does nothing. Returns False if memory ran out."""
-    for end in ends:
-        stream = steps.streams[find_stream(steps, end.stream)]
-        if stream.is_running and stream.oldest + stream.count - 1 <= end.position and not truncate(steps, stream):
-            return False
-    return True
-
-
-@inlined
-def _drop_position(steps: StepsState, stream: Stream) -> None:
-    discharge(steps.table, positions_of(stream)[0].node, steps.node_layout)
-    stream.start += 1
-    stream.count -= 1
-    stream.oldest += 1
-
-
-@helper
-def _evict_oldest(steps: StepsState) -> None:
-    table = steps.table
-    slot = steps.oldest_slot
-    steps.oldest_slot = steps.later[slot]
-    item = table.items[slot]
-    stream = steps.streams[item.layout]
-    if stream.first_waiting == slot:
-        stream.first_waiting = item.newer
-    if item.older != RETIRED:
-        retire(table, slot)
-    table.retired -= 1
-    _drop_position(steps, stream)
-    if stream.count == 1 or positions_of(stream)[1].age == 0:  # no step is taken from the next observation
-        _drop_position(steps, stream)
-    stream.trimmed_at = table.version
-    if stream.count == 0:
-        free_stream(steps, item.layout)
-    free_item(table, slot)
-
-
-@inlined
-def evict_steps(steps: StepsState) -> None:
-    """Evict the oldest steps until the table is within its bounds."""
-    table = steps.table
-    while steps.oldest_slot and (
-        table.size + table.leased + table.waiting + table.retired > table.max_size or table.nbytes > table.max_bytes
-    ):
-        _evict_oldest(steps)
-
-
-@kernel
-def evict_all(steps: StepsState) -> None:
-    table = steps.table
-    table.version += 1
-    while steps.oldest_slot:
-        _evict_oldest(steps)
-    table.high = 1
-    table.free_slot = NO_SLOT
-    table.keeps_census = False
-    table.uses_census = False
-
-
-@kernel
-def link_steps(steps: StepsState, order: ReadOnly[Int32]) -> None:
-    """Note the order in which the steps of these slots arrived, and which of them wait."""
-    table = steps.table
-    steps.oldest_slot = NO_SLOT
-    table.waiting = 0
-    for stream in steps.streams.part(0, steps.stream_high):
-        stream.first_waiting = NO_SLOT
-    for slot in order:
-        note_arrival(steps, slot)
-        if table.items[slot].older == WAITING:
-            make_wait(table, steps.streams[table.items[slot].layout], slot)
-
-
-@kernel
-def release_nodes(steps: StepsState, remains: TableState, most_blobs: int) -> bool:
+def release_rows(steps: StepsState, remains: TableState, most_rows: int) -> bool:
     """Take apart the streams of a table that was cleared. Returns whether any are left."""
-    while steps.stream_high > 1 and most_blobs > 0:
+    while steps.stream_high > 1 and most_rows > 0:
         stream = steps.streams[steps.stream_high - 1]
-        most_blobs -= 1
-        if stream.count:
-            most_blobs -= release_item(remains, positions_of(stream)[stream.count - 1].node, steps.node_layout)
-            stream.count -= 1
+        most_rows -= 1 + (steps.row_bytes - steps.refs_start) // 4
+        if stream.oldest <= stream.newest:
+            drop_oldest_row(steps, remains, stream)
         else:
-            free(stream.address)
-            stream.address = 0
+            _free_rings(stream)
             steps.stream_high -= 1
     return steps.stream_high > 1
 
 
 @kernel
-def free_buffers(steps: StepsState) -> None:
+def free_all_rings(steps: StepsState) -> None:
     for stream in steps.streams.part(0, steps.stream_high):
-        free(stream.address)
-        stream.address = 0
+        _free_rings(stream)

@@ -1,30 +1,33 @@
-"""A view, made ready for one table's nodes."""
+"""A view, made ready for one table's rows."""
 
 import numpy as np
 
-from replay_core.engine.steps.nodes import NodeFormat
-from replay_core.engine.steps.view_kernels import FieldWrite, ViewState
+from replay_core.engine.steps.locating import ViewState
+from replay_core.engine.steps.write_back import FieldWrite
 from replay_core.errors import InvalidInputError
-from replay_core.limits import MAX_ITEM_BYTES
-from replay_core.spec.kinds import Sequences, Transitions
+from replay_core.limits import MAX_TABLE_ITEMS
+from replay_core.spec.kinds import Sequences, Transitions, default_view_of
 from replay_core.spec.paths import covers, matches
+from replay_core.spec.signature import Signature
 from replay_core.spec.views import Hindsight, StoredSteps, View, Window, parse_view
-from replay_core.storage.cutters import CutPlan, StepField, plan_cut
-from replay_core.storage.cutting import MOST_AGE, Cut
+from replay_core.storage.rows import RowField, RowFormat
+from replay_core.storage.views import ViewPlan
 
 _MOST_KEPT = 32
 
 
 class ReadyView:
-    def __init__(self, view: View | StoredSteps, plan: CutPlan) -> None:
+    def __init__(self, view: View | StoredSteps, plan: ViewPlan) -> None:
         self.view = view
+        self.plan = plan
         self.shows_all = isinstance(view, StoredSteps)
-        self.layouts = (plan.layout,)
         self.item_bytes = plan.layout.signature.nbytes
-        self.state = state = ViewState(cutter=plan.cutter, cut=Cut(ring_mask=-1), steps=1, after=1)
-        if isinstance(view, Sequences):
-            state.steps = view.burn_in + view.length
-            state.burn_in = view.burn_in
+        self.state = state = ViewState(plan=plan.record, after=1, shows_all=self.shows_all)
+        if isinstance(view, Transitions):
+            state.n_step = view.n_step
+            state.gamma = view.gamma
+            state.after = view.n_step
+        elif isinstance(view, Sequences):
             state.before = view.burn_in
             state.after = view.length
             state.across_episodes = view.across_episodes
@@ -33,21 +36,16 @@ class ReadyView:
             state.before = max(-min(offsets), 0)
             state.after = max(max(offsets) + 1, 1)
         elif isinstance(view, Hindsight):
-            state.after = MOST_AGE
+            state.n_step = 1
+            state.gamma = view.gamma
+            state.after = MAX_TABLE_ITEMS
             state.has_goal = True
             state.goal_is_final = view.strategy == "final"
             state.share = view.share
-        state.head_bytes = plan.layout.refs_start + 4 * sum(plan.layout.tracks)
-        if state.head_bytes > MAX_ITEM_BYTES:
-            raise InvalidInputError(f"the view refers to too many steps or frames: {state.head_bytes // 4}")
+        else:
+            state.n_step = 1
 
-    def set_transitions(self, view: Transitions) -> None:
-        self.view = view
-        self.state.steps = view.n_step
-        self.state.after = view.n_step
-        self.state.cutter.gamma = view.gamma
-
-    def plan_write(self, field: StepField) -> tuple[FieldWrite, tuple[int | None, ...]]:
+    def plan_write(self, field: RowField) -> tuple[FieldWrite, tuple[int | None, ...]]:
         """Where the field's values go, and the shape that this view gives one row of them."""
         view = self.view
         write = FieldWrite(target=field.offset, size=field.size)
@@ -73,29 +71,20 @@ class ReadyView:
 
 
 class Views:
-    """The views that were last asked for. All `Transitions` share one, so that a schedule costs nothing."""
+    """The views that were last asked for. All `Transitions` share one plan, so that a schedule costs little."""
 
-    def __init__(self, nodes: NodeFormat) -> None:
-        self._nodes = nodes
-        plan = plan_cut(nodes.step, Transitions())
-        plan = plan._replace(layout=plan.layout.nested_as(nodes.transition.signature))
-        self._transitions = ReadyView(Transitions(), plan)
-        self._transitions_text: str | None = None
-        self._others: dict[str, ReadyView] = {}
+    def __init__(self, rows: RowFormat, signature: Signature) -> None:
+        self._rows = rows
+        self._signature = signature
+        self._transitions = ViewPlan(rows, signature, Transitions())
+        self._ready: dict[str, ReadyView] = {}
 
     def get(self, text: str) -> ReadyView:
-        """A `Transitions` view lasts until the next call."""
-        if text == self._transitions_text:
-            return self._transitions
-        if text in self._others:
-            return self._others[text]
-        view = parse_view(text) if text else self._nodes.kind.default_view or Transitions()
-        if isinstance(view, Transitions):
-            self._transitions_text = None
-            self._transitions.set_transitions(view)
-            self._transitions_text = text
-            return self._transitions
-        if len(self._others) == _MOST_KEPT:
-            del self._others[next(iter(self._others))]
-        self._others[text] = ReadyView(view, plan_cut(self._nodes.step, view))
-        return self._others[text]
+        ready = self._ready.get(text)
+        if ready is None:
+            view = parse_view(text) if text else default_view_of(self._rows.kind)
+            plan = self._transitions if isinstance(view, Transitions) else ViewPlan(self._rows, self._signature, view)
+            if len(self._ready) >= _MOST_KEPT:
+                del self._ready[next(iter(self._ready))]
+            ready = self._ready[text] = ReadyView(view, plan)
+        return ready

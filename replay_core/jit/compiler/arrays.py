@@ -11,7 +11,14 @@ from numba.extending import lower_builtin, lower_cast, lower_getattr
 
 from replay_core.jit import settings
 from replay_core.jit.compiler import elements
-from replay_core.jit.compiler.types import ArrayIteratorType, ArrayType, MatrixType, RecordClassType, value_type
+from replay_core.jit.compiler.types import (
+    ArrayIteratorType,
+    ArrayType,
+    MatrixType,
+    RecordClassType,
+    RecordType,
+    value_type,
+)
 from replay_core.jit.elements import element_of
 from replay_core.jit.instructions import INT32, INT64, VOID, call_c, set_python_error
 
@@ -132,6 +139,13 @@ def _address(context: Any, builder: Any, array_type: ArrayType, array: Any) -> A
 @lower_getattr(MatrixType, "width")
 def _width(context: Any, builder: Any, matrix_type: MatrixType, matrix: Any) -> Any:
     return builder.extract_value(matrix, _WIDTH)
+
+
+@lower_cast(RecordType, RecordType)
+def _to_base_record(context: Any, builder: Any, given_type: RecordType, wanted_type: RecordType, record: Any) -> Any:
+    if not issubclass(given_type.record, wanted_type.record):
+        raise TypeError(f"{given_type} is not {wanted_type}")
+    return record
 
 
 @lower_cast(ArrayType, ArrayType)

@@ -24,31 +24,42 @@ from replay_core.jit.instructions import (
     load_at,
     set_python_error,
 )
+from replay_core.jit.objects import (
+    ARRAY_DATA,
+    ARRAY_DTYPE,
+    ARRAY_FLAGS,
+    ARRAY_NDIM,
+    ARRAY_SHAPE,
+    C_CONTIGUOUS,
+    HEADER,
+    SIZE,
+    TYPE,
+)
 
-# Offsets in objects. NumPy's are those of `PyArrayObject_fields`, which every extension module has compiled in.
-_HEADER = object.__basicsize__
-_TYPE = _HEADER - 8
 _TUPLE_ITEMS = tuple.__basicsize__
-_CTYPES_DATA = _HEADER
-_ARRAY_DATA = _HEADER
-_ARRAY_NDIM = _HEADER + 8
-_ARRAY_SHAPE = _HEADER + 16
-_ARRAY_DTYPE = _HEADER + 40
-_ARRAY_FLAGS = _HEADER + 48
-_C_CONTIGUOUS = 0x1
+_CTYPES_DATA = HEADER
 _WRITEABLE = 0x400
 _PY_EQ = 2
 
 
 def add_entry(context: Any, module: Any, symbol: str, function: Function, descriptor: Any) -> None:
-    """Add a METH_FASTCALL function whose `self` is the tuple that `linking.py` makes."""
+    """Add a METH_FASTCALL function whose `self` is the tuple that `linking.py` makes.
+
+    It keeps the GIL if that tuple's last member is also its first.
+    """
     entry = ir.Function(module, ir.FunctionType(POINTER, [POINTER, POINTER, INT64]), symbol)
     builder = ir.IRBuilder(entry.append_basic_block())
     values = _Arguments(builder, function, *entry.args).unpack()
-    thread = call_c(builder, "PyEval_SaveThread", POINTER)
+    first = load_at(builder, entry.args[0], _TUPLE_ITEMS, POINTER)
+    last = load_at(builder, entry.args[0], _TUPLE_ITEMS + 8 * (len(function.parameters) + 1), POINTER)
+    lets_go = builder.icmp_unsigned("!=", first, last)
+    thread = cgutils.alloca_once(builder, POINTER)
+    with builder.if_then(lets_go):
+        builder.store(call_c(builder, "PyEval_SaveThread", POINTER), thread)
     callee = context.declare_function(module, descriptor)
     status, result = context.call_conv.call_function(builder, callee, descriptor.restype, descriptor.argtypes, values)
-    call_c(builder, "PyEval_RestoreThread", VOID, thread)
+    with builder.if_then(lets_go):
+        call_c(builder, "PyEval_RestoreThread", VOID, builder.load(thread))
     with builder.if_then(status.is_error, likely=False):
         with builder.if_then(builder.not_(status.is_python_exc)):
             set_python_error(builder, RuntimeError, f"{function.name} raised an exception")
@@ -75,7 +86,8 @@ class _Arguments:
             expected = load_at(builder, self._expected, _TUPLE_ITEMS + 8 * (index + 1), POINTER)
             fault = f"{self._function.name}: {name} must be"
             if form := array_form(annotation):
-                values.append(self._array(given, expected, form, f"{fault} {form}"))
+                unpack = self._tuple if form.is_tuple else self._array
+                values.append(unpack(given, expected, form, f"{fault} {form}"))
             elif is_record(annotation):
                 values.append(self._record(given, expected, f"{fault} a {annotation.__name__}"))
             else:
@@ -90,18 +102,24 @@ class _Arguments:
 
     def _record(self, given: Any, record_class: Any, fault: str) -> Any:
         builder = self._builder
-        self._require(builder.icmp_unsigned("==", load_at(builder, given, _TYPE, POINTER), record_class), fault)
+        self._require(builder.icmp_unsigned("==", load_at(builder, given, TYPE, POINTER), record_class), fault)
         return load_at(builder, given, _CTYPES_DATA, POINTER)
+
+    def _tuple(self, given: Any, tuple_class: Any, form: ArrayForm, fault: str) -> Any:
+        builder = self._builder
+        self._require(builder.icmp_unsigned("==", load_at(builder, given, TYPE, POINTER), tuple_class), fault)
+        members = builder.gep(given, [INT64(_TUPLE_ITEMS)])
+        return cgutils.make_anonymous_struct(builder, [members, load_at(builder, given, SIZE, INT64)])
 
     def _array(self, given: Any, dtype: Any, form: ArrayForm, fault: str) -> Any:
         builder = self._builder
         ndarray = load_at(builder, self._expected, _TUPLE_ITEMS, POINTER)
-        flags = _C_CONTIGUOUS | _WRITEABLE if form.is_writable else _C_CONTIGUOUS
+        flags = C_CONTIGUOUS | _WRITEABLE if form.is_writable else C_CONTIGUOUS
         arguments = [given, ndarray, dtype, INT32(form.ndim), INT32(flags)]
         self._require(builder.call(_array_test(builder.module), arguments), fault)
-        shape = load_at(builder, given, _ARRAY_SHAPE, POINTER)
+        shape = load_at(builder, given, ARRAY_SHAPE, POINTER)
         sizes = [load_at(builder, shape, 8 * axis, INT64) for axis in range(form.ndim)]
-        return cgutils.make_anonymous_struct(builder, [load_at(builder, given, _ARRAY_DATA, POINTER), *sizes])
+        return cgutils.make_anonymous_struct(builder, [load_at(builder, given, ARRAY_DATA, POINTER), *sizes])
 
     def _number(self, given: Any, annotation: type) -> Any:
         """Each of these functions returns -1 if it has set an exception."""
@@ -136,12 +154,12 @@ def _array_test(module: Any) -> Any:
         with builder.if_then(builder.icmp_unsigned("!=", first, second), likely=False):
             builder.ret(cgutils.false_bit)
 
-    given_type = load_at(builder, given, _TYPE, POINTER)
+    given_type = load_at(builder, given, TYPE, POINTER)
     with builder.if_then(builder.icmp_unsigned("!=", given_type, ndarray), likely=False):
         refuse_unless_equal(call_c(builder, "PyType_IsSubtype", INT32, given_type, ndarray), INT32(1))
-    refuse_unless_equal(load_at(builder, given, _ARRAY_NDIM, INT32), ndim)
-    refuse_unless_equal(builder.and_(load_at(builder, given, _ARRAY_FLAGS, INT32), flags), flags)
-    given_dtype = load_at(builder, given, _ARRAY_DTYPE, POINTER)
+    refuse_unless_equal(load_at(builder, given, ARRAY_NDIM, INT32), ndim)
+    refuse_unless_equal(builder.and_(load_at(builder, given, ARRAY_FLAGS, INT32), flags), flags)
+    given_dtype = load_at(builder, given, ARRAY_DTYPE, POINTER)
     with builder.if_then(builder.icmp_unsigned("!=", given_dtype, dtype), likely=False):
         is_equal = call_c(builder, "PyObject_RichCompareBool", INT32, given_dtype, dtype, INT32(_PY_EQ))
         refuse_unless_equal(is_equal, INT32(1))

@@ -5,6 +5,7 @@ then again inside each caller. Here a helper has one signature and stops at LLVM
 """
 
 import functools
+import gc
 import inspect
 from typing import Any, NamedTuple
 
@@ -45,6 +46,16 @@ class _Lowered(NamedTuple):
 
 
 def compile_kernel(function: Function, symbol: str) -> bytes:
+    was_collecting = gc.isenabled()
+    gc.disable()  # numba makes so many objects that collecting would take a good part of the time
+    try:
+        return _compile(function, symbol)
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+def _compile(function: Function, symbol: str) -> bytes:
     with global_compiler_lock:
         context = _TARGET.target_context
         generator = context.codegen()

@@ -27,6 +27,9 @@ class RecordType(types.Type):
     def key(self) -> Any:
         return self.record
 
+    def can_convert_to(self, context: Any, other: Any) -> Any:
+        return Conversion.safe if isinstance(other, RecordType) and issubclass(self.record, other.record) else None
+
 
 class RecordClassType(types.Dummy):
     """The class itself, as the argument of `cast`."""

@@ -70,7 +70,7 @@ class BlobPart(Part):
             if None in field.shape:
                 column = np.array([_as_blob(cell, field, name) for cell in column], object)
             elif name not in self._coded:
-                column = arrays.cast(column, field.dtype, name)
+                column = self.recast(column, field, name)
             adopted.append(column)
         return adopted
 
@@ -112,6 +112,7 @@ def _as_blob(value: Any, field: Field, name: str) -> bytes:
     array = arrays.to_numpy(value, name)
     if array.shape != (0,) and (not array.ndim or array.shape[1:] != field.shape[1:]):
         raise SignatureError(f"field {name} has shape {array.shape}, expected {field.shape}")
+    arrays.check_fits_an_item(array, name)
     return arrays.cast(array, field.dtype, name).tobytes()
 
 
@@ -178,7 +179,7 @@ class PartMaker:
         for kind, signature in self._tables:
             first_only = getattr(kind, "first_only", ())
             for path, name, field in zip(signature.paths, signature.names, signature.fields):
-                if path[:1] == ("obs",) and (kind.stacked or kind.frame_stack is not None):
+                if path[:1] == ("obs",) and _is_stacked(kind, name):
                     continue
                 has_time = isinstance(kind, (Sequences, Episodes)) and not any(matches(p, name) for p in first_only)
                 found.append((path, name, Field(field.shape[1:], field.dtype) if has_time else field))
@@ -211,6 +212,12 @@ class PartMaker:
             if values and piece.has_this_form(values[0], lead):
                 found[path] = piece
         return found
+
+
+def _is_stacked(kind: ItemKind, name: str) -> bool:
+    if isinstance(kind.frame_stack, Mapping):
+        return any(matches(pattern, name) for pattern in kind.frame_stack)
+    return kind.stacked or kind.frame_stack is not None
 
 
 def loosened(part: Part, value: Any, lead: tuple[int, ...]) -> Part:

@@ -7,14 +7,13 @@ import numpy as np
 from replay_core.errors import InvalidInputError, warn
 from replay_core.writers.env import envs as conventions
 from replay_core.writers.env.envs import NEXT_STEP, SAME_STEP, Games
-from replay_core.writers.env.parts import FLAG
 
 _UNSURE = "Is the mode right? Mark an end that has no reset with continues="
 _NO_ROWS = np.empty(0, np.int64)
 
 
 class EnvStates(NamedTuple):
-    """Where each env stands. It is never changed, only replaced, so a call that is cut short leaves it whole."""
+    """Where each env stands. It is replaced as a whole, but the kernel that writes a plain step sets `waiting`."""
 
     started: np.ndarray  # whether the env has ever had a first observation
     all_started: bool
@@ -33,7 +32,6 @@ class Boundaries:
         self._autoreset = autoreset
         self._is_mode_sure = is_mode_sure
         self._has_warned = False
-        self._no_flags = bytes(num_envs)
 
     def at_start(self) -> EnvStates:
         count = len(self.all_envs)
@@ -44,24 +42,6 @@ class Boundaries:
         started = _with(states.started, envs, True)
         games = states.games and states.games.after(envs, None)
         return EnvStates(started, bool(started.all()), _with(states.waiting, envs, False), rows, games)
-
-    def all_go_on(self, states: EnvStates, lead: tuple[int, ...], terminated: Any, truncated: Any, info: Any) -> bool:
-        """Whether a step of all envs plainly neither ends nor starts an episode, and so leaves `states` as they are.
-
-        That is most steps. In any doubt it is False, and `find` decides.
-        """
-        for flags in (terminated, truncated):
-            if type(flags) is np.ndarray:
-                if flags.shape != lead or flags.dtype != FLAG or flags.tobytes() != self._no_flags:
-                    return False
-            elif lead or not (flags is False or flags is np.False_):
-                return False
-        return (
-            states.waiting.tobytes() == self._no_flags
-            and states.games is None
-            and states.latest is self.all_envs
-            and not (type(info) is dict and "final_obs" in info)
-        )
 
     def find(
         self,

@@ -2,18 +2,17 @@
 
 import numpy as np
 
-from replay_core.jit import Array, Bytes, Int32, ReadOnly, ReadOnlyBytes, Record, Ref, inlined, kernel
-from replay_core.jit.memory import bytes_at, copy, fill_zeros
-from replay_core.spec import arrays
-from replay_core.storage.blobs import NO_BLOB, StoreState, allocate, data_of
-from replay_core.storage.buffers import address_of
+from replay_core.jit import Array, Bytes, Int32, ReadOnly, ReadOnlyBytes, Record, Ref, inlined
+from replay_core.jit.memory import bytes_at, copy
+from replay_core.jit.objects import content_of
+from replay_core.storage.blobs import NO_BLOB, StoreState, add_blob, allocate, data_of
 from replay_core.storage.stack_kernels import StackState, add_stack
 
 STEP = 0  # an action, and what followed it
 RESET = 1  # the first observation of an episode
 END = 2  # the end of the env's stream
 ENVS, KINDS, FIRST_FIELD = range(3)  # a block's columns
-PACKED, STACKS, TEXTS = range(3)  # how a group of fields is stored
+PACKED, STACKS, TEXTS, CODED = range(4)  # how a group of fields is stored; varying arrays are as texts
 
 
 class Staged(Record):
@@ -22,16 +21,17 @@ class Staged(Record):
     first: int
     count: int
     capacity: int
-    addresses: ReadOnly[int]  # of the columns; 0 for text
-    texts: ReadOnly[Int32]  # a line of references for each entry, in which those of its texts are filled in
+    addresses: Array[int]  # of the columns. One of texts holds `bytes` objects.
+    bytes_type: int  # the address of `bytes`
+    coded: ReadOnly[Int32]  # a line of references for each entry, in which those of its coded frames are filled in
 
 
 class Block:
     def __init__(self, columns: list[np.ndarray], count: int = 0) -> None:
         self.columns = columns
         self.capacity = len(columns[ENVS])
-        addresses = [0 if column.dtype.hasobject else address_of(arrays.as_bytes(column)) for column in columns]
-        self.staged = Staged(count=count, capacity=self.capacity, addresses=np.array(addresses, np.int64))
+        addresses = np.array([column.ctypes.data for column in columns], np.int64)
+        self.staged = Staged(count=count, capacity=self.capacity, addresses=addresses, bytes_type=id(bytes))
 
     def unbuilt(self) -> list[np.ndarray]:
         rows = slice(self.staged.first, self.staged.count)
@@ -67,25 +67,16 @@ def cell_of(staged: Staged, column: int, cell_bytes: int, entry: int) -> ReadOnl
 
 
 @inlined
-def _new_cells(staged: Staged, column: int, cell_bytes: int, count: int) -> Bytes:
-    column_bytes = bytes_at(staged.addresses[column], staged.capacity * cell_bytes)
-    return column_bytes.part(staged.count * cell_bytes, count * cell_bytes)
+def copy_fields(staged: Staged, fields: ReadOnly[StagedField], entry: int, out: Bytes) -> None:
+    for field in fields:
+        copy(out.after(field.offset), cell_of(staged, field.column, field.cell_bytes, entry))
 
 
-@kernel
-def add_plain_steps(staged: Staged, num_envs: int) -> None:
-    """Count in a step of each env that ends no episode and has no discount. Its other columns are filled already."""
-    envs = _new_cells(staged, ENVS, 4, num_envs).cast(np.int32)
-    kinds = _new_cells(staged, KINDS, 1, num_envs)
+@inlined
+def has_ended(staged: Staged, entry: int) -> bool:
+    """The last three columns are terminated, truncated and the discount."""
     columns = len(staged.addresses)
-    discounts = _new_cells(staged, columns - 1, 4, num_envs).cast(np.float32)
-    for env in range(num_envs):
-        envs[env] = env
-        kinds[env] = STEP
-        discounts[env] = 1.0
-    for flags in range(columns - 3, columns - 1):  # terminated and truncated
-        fill_zeros(_new_cells(staged, flags, 1, num_envs))
-    staged.count += num_envs
+    return cell_of(staged, columns - 3, 1, entry)[0] | cell_of(staged, columns - 2, 1, entry)[0] != 0
 
 
 @inlined
@@ -110,13 +101,17 @@ def add_entry_blobs(
             out[0] = allocate(store, group.size)
             if out[0] == NO_BLOB:
                 return False
-            data = data_of(store.blobs[out[0]])
-            for field in group.fields:
-                copy(data.after(field.offset), cell_of(staged, field.column, field.cell_bytes, entry))
+            copy_fields(staged, group.fields, entry, data_of(store.blobs[out[0]]))
         elif group.form == STACKS:
             field = group.fields[0]
             if not add_stack(store, group.stack, env, cell_of(staged, field.column, field.cell_bytes, entry), out):
                 return False
+        elif group.form == TEXTS:
+            texts = cell_of(staged, group.fields[0].column, 8 * group.width, entry).cast(np.int64)
+            for index in range(group.width):
+                out[index] = add_blob(store, content_of(texts[index], staged.bytes_type))
+                if out[index] == NO_BLOB:
+                    return False
         else:
-            copy(out.cast(np.uint8), staged.texts.part(entry * len(refs) + group.column, group.width).cast(np.uint8))
+            copy(out.cast(np.uint8), staged.coded.part(entry * len(refs) + group.column, group.width).cast(np.uint8))
     return True

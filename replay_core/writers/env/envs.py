@@ -17,6 +17,7 @@ SAME_STEP = "same_step"
 DISABLED = "disabled"
 MODES = (NEXT_STEP, SAME_STEP, DISABLED)
 _FINAL_OBS_KEYS = ("final_obs", "final_observation", "terminal_observation")
+FINAL_OBS_KEYS = frozenset(_FINAL_OBS_KEYS)
 _INT = np.dtype(np.int64)
 
 

@@ -7,21 +7,27 @@ from typing import Any
 
 import numpy as np
 
-from replay_core.client.inserting import Piece
+from replay_core.client.inserting import Piece, TableRules
 from replay_core.client.state import ClientState
-from replay_core.errors import ReplayError
+from replay_core.errors import InvalidInputError, ReplayError
 from replay_core.protocol.calls import Admission
-from replay_core.spec.kinds import Steps
+from replay_core.spec.compression import Codecs
+from replay_core.spec.paths import covers
 from replay_core.sync import ensure
 from replay_core.waiting import Deadline
 from replay_core.writers.env.offline import FlatWriter
 
 
 def insert_as_steps(
-    client: ClientState, table: str, steps: Steps, pieces: Sequence[Piece], deadline: Deadline
+    client: ClientState, table: str, rules: TableRules, pieces: Sequence[Piece], codecs: Codecs, deadline: Deadline
 ) -> np.ndarray:
-    """Returns the keys. `steps` is the table's kind, whose `default_view` shows each reward and discount as given."""
-    assert steps.default_view is not None
+    """Returns the keys. The table's `default_view` shows each reward and discount as given."""
+    steps = rules.info.steps
+    assert steps is not None and steps.default_view is not None and rules.signature is not None
+    if rules.signature.ragged:
+        raise InvalidInputError(f"table {table!r} holds rc.Steps of varying lengths, which only a writer can add")
+    if not pieces:
+        return np.empty(0, np.int64)
     gamma = steps.default_view.gamma
     priorities = np.concatenate([given for _, given in pieces])
     keys: list[int] = []
@@ -41,6 +47,7 @@ def insert_as_steps(
         {table: kind},
         on_keys=lambda _, new: keys.extend(new.tolist()),
         timeout=None if deadline.end == np.inf else max(deadline.end - time.monotonic(), 0),
+        codecs={path: codec for path, codec in codecs.items() if not covers("next_obs", path)},
         admission=Admission.ASK,
     )
 

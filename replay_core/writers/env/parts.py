@@ -44,6 +44,8 @@ class Part:
                 array = arrays.to_numpy(leaf, path)
                 if array.shape[: len(lead)] != lead:
                     raise SignatureError(f"{tree.describe(path)} has shape {array.shape}, which must start with {lead}")
+                if array.size:
+                    arrays.check_fits_an_item(array[(0,) * len(lead) + (...,)], path)
                 fields.append(Field(array.shape[len(lead) :], arrays.dtype_of(array, path)))
             return cls(name, Signature(node, fields))
         except SignatureError as error:
@@ -55,7 +57,7 @@ class Part:
         return Part(self.name, Signature(self.signature.node, fields))
 
     def columns(self, value: Any, lead: tuple[int, ...]) -> list[np.ndarray]:
-        """Its arrays, checked and cast, with the axes `lead` made into one."""
+        """Its arrays, checked and cast, with the axes `lead` made into one. Texts become `bytes` objects."""
         if type(value) is np.ndarray and value.dtype == self._dtype and value.shape == lead + self._shape:
             return [value if len(lead) == 1 else value.reshape(math.prod(lead), *self._shape)]
         try:
@@ -64,7 +66,7 @@ class Part:
             raise SignatureError(f"{self.name}: {error}") from None
         for index, (field, name) in enumerate(zip(self.signature.fields, self.names)):
             array = leaves[index]
-            is_ready = type(array) is np.ndarray and array.dtype == field.dtype and len(lead) == 1
+            is_ready = type(array) is np.ndarray and array.dtype == field.dtype != object and len(lead) == 1
             if not (is_ready and array.shape == lead + field.shape):
                 leaves[index] = self.column(array, field, name, lead)
         return leaves
@@ -79,12 +81,17 @@ class Part:
             raise SignatureError(fault)
         array = arrays.cast(array, field.dtype, name)
         if array.dtype == object:
-            arrays.encode_text(array, name)  # refuses now what could not be stored later
+            array = _encoded(array, name)
         return array if len(lead) == 1 else array.reshape(math.prod(lead), *array.shape[len(lead) :])
 
     def adopt(self, earlier: "Part", columns: list[np.ndarray]) -> list[np.ndarray]:
         """Columns that an `earlier` guess at this part has made, as this one makes them."""
-        return list(map(arrays.cast, columns, [field.dtype for field in self.signature.fields], self.names))
+        return list(map(self.recast, columns, self.signature.fields, self.names))
+
+    @staticmethod
+    def recast(column: np.ndarray, field: Field, name: str) -> np.ndarray:
+        cast = arrays.cast(column, field.dtype, name)
+        return _encoded(cast, name) if cast.dtype == object else cast
 
 
 class StepParts(NamedTuple):
@@ -113,14 +120,6 @@ class StepParts(NamedTuple):
             columns += self.extras.columns(extras, lead)
         return columns
 
-    def plain_columns(self, obs: Any, action: Any, extras: Any, reward: Any, lead: tuple[int, ...]) -> list[Any]:
-        """A step's columns, up to the reward."""
-        columns: list[Any] = self.obs.columns(obs, lead) + self.acted(action, extras, lead)
-        is_one_number = type(reward) is float and not lead and not self.reward_shape
-        is_ready = is_one_number and abs(reward) <= self.largest_reward
-        columns.append(reward if is_ready else self.rewards(reward, lead))
-        return columns
-
     def rewards(self, reward: Any, lead: tuple[int, ...]) -> np.ndarray:
         if not self.reward_shape:
             return scalars("reward", reward, lead, FLOAT, self.largest_reward)
@@ -144,6 +143,14 @@ def discounts(discount: Any, lead: tuple[int, ...]) -> np.ndarray:
     if not ((array >= 0) & (array < np.inf)).all():
         raise SignatureError(f"discount must be finite and not negative, got {array}")
     return array
+
+
+def _encoded(texts: np.ndarray, name: str) -> np.ndarray:
+    try:
+        encoded = [str.encode(text) if isinstance(text, str) else bytes(text) for text in texts.flat]
+    except UnicodeError as error:
+        raise SignatureError(f"{tree.describe(name)} cannot be stored as UTF-8: {error}") from None
+    return np.fromiter(encoded, object, len(encoded)).reshape(texts.shape)
 
 
 def _is_texts(value: Any) -> bool:

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,11 +12,12 @@ from replay_core.spec.arrays import is_text
 from replay_core.spec.compression import Codec, Codecs, check_paths, codec_for
 from replay_core.spec.kinds import MAX_STACK, ItemKind, Sequences, Steps
 from replay_core.spec.paths import check_patterns, covers, matches, names_step_field
-from replay_core.spec.signature import Field
+from replay_core.spec.signature import Field, Signature
 from replay_core.storage import coding
-from replay_core.storage.cutters import HEADER_FIELDS, Refs, StepField, StepFormat, nbytes_of, plan_cut
+from replay_core.storage.cutters import CutPlan, Refs, StepFormat, plan_cut
 from replay_core.storage.cutting import REWARD_START, StepHeader
-from replay_core.storage.layout import ARRAY, FRAME, RAW, TEXT, entry_bytes_of
+from replay_core.storage.layout import ARRAY, FRAME, RAW, TEXT, StreamOptions, entry_bytes_of, nbytes_of
+from replay_core.storage.rows import HEADER_FIELDS, BlobField, RowFormat, lay_out_row
 from replay_core.writers.env.parts import Part
 
 _MOST_CHANNELS = 24
@@ -62,6 +63,14 @@ class Source:
     @property
     def nbytes(self) -> int:
         return nbytes_of(self.spec)
+
+
+class RowPlan(NamedTuple):
+    """How the rows of a table of `Steps` are made."""
+
+    rows: RowFormat
+    tracks: list[Any]  # the `Refs` of each
+    signature: Signature  # of a one-step transition
 
 
 def _depth(kind: ItemKind, name: str) -> int | None:
@@ -121,20 +130,36 @@ class Schema:
         self._add_source("reward", reward, step, REWARD_START)
         for name in ("terminated", "truncated", "discount"):
             self._add_source(name, HEADER_FIELDS[name], step, StepHeader.offset_of(name))
-        self.has_whole_blobs = any(group.codec >= TEXT for group in self.groups)  # which Python code makes
+        self.has_texts = any(group.codec >= TEXT for group in self.groups)  # or other blobs of any size
+        self.has_coders = any(group.coder for group in self.groups)  # which are Python code
+        self.deepest = max(self._stack_depth(kind, source) or 1 for kind in kinds for source in self.sources)
+
+        def plan(kind: ItemKind) -> CutPlan | RowPlan:
+            if not isinstance(kind, Steps):
+                return plan_cut(StepFormat(self._fields_for(kind), reward, shows_discount, step.column), kind)
+            options = StreamOptions(replace(kind, priority=None), shows_discount)
+            layout, tracks = lay_out_row(self._fields_for(kind), reward, options)
+            rows = RowFormat(layout)
+            return RowPlan(rows, tracks, rows.transition)
 
         # The step's own blob comes first after the observation's, where the kernels look for it.
-        self.groups = sorted((group for group in self.groups if group.members), key=lambda group: not group.is_obs)
+        self._keep_groups(sorted((group for group in self.groups if group.members), key=lambda each: not each.is_obs))
+        self.plans = list(map(plan, kinds))
+        row_plans = [each for each in self.plans if isinstance(each, RowPlan)]
+        if len(row_plans) == len(kinds):  # what all rows hold themselves needs no blob
+            columns = {refs.column for each in row_plans for refs in each.tracks}
+            self._keep_groups([group for group in self.groups if group.column in columns])
+            self.plans = list(map(plan, kinds))
+
+    def _keep_groups(self, groups: list[Group]) -> None:
+        for number, group in enumerate(self.groups):
+            group.column = -1 - number
+        self.groups = groups
         self.width = 0
-        for group in self.groups:
+        for group in groups:
             group.column = self.width
             self.width += group.width
-        self.obs_width = step.column
-        self.deepest = max(self._stack_depth(kind, source) or 1 for kind in kinds for source in self.sources)
-        self.plans = [
-            plan_cut(StepFormat(self._fields_for(kind), reward, shows_discount, self.width + 1, step.column, 0), kind)
-            for kind in kinds
-        ]
+        self.obs_width = sum(group.width for group in groups if group.is_obs)
 
     def _check_options(self, specs: Mapping[str, list[tuple[str, Field]]]) -> None:
         names = [name for named in specs.values() for name, _ in named]
@@ -166,7 +191,9 @@ class Schema:
             return self._place_varying(name, spec, is_obs, codec)
         frames = self._frames_in(name, spec) if is_obs else 0
         if codec is not None:
-            axes = self._frame_axes.get(name, coding.frame_axes(codec, spec, name, is_stack=frames > 0))
+            axes = self._frame_axes.get(name)
+            if axes is None:
+                axes = coding.frame_axes(codec, spec, name, is_stack=frames > 0)
             if nbytes_of(spec):
                 return self._place_coded(name, spec, is_obs, codec, axes)
         size = nbytes_of(spec) // (frames or 1)
@@ -241,7 +268,7 @@ class Schema:
             for part, sources in self._sources_of.items()
         }
 
-    def _field_for(self, kind: ItemKind, source: Source) -> StepField:
+    def _field_for(self, kind: ItemKind, source: Source) -> BlobField:
         group = source.group
         spec = source.spec
         refs = Refs(group.column, width=group.width, is_obs=group.is_obs)
@@ -249,4 +276,4 @@ class Schema:
             spec = Field((depth, *spec.shape), spec.dtype)
             refs = refs._replace(depth=depth, stacks_zeros=kind.stack_padding == "zeros")
         size = source.nbytes if group.is_packed else group.size
-        return StepField(source.name, spec, refs, group.codec, source.offset, size)
+        return BlobField(source.name, spec, refs, refs.width * refs.depth, group.codec, source.offset, size)

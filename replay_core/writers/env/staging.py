@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -22,12 +22,17 @@ from replay_core.sync import complete
 from replay_core.waiting import Deadline
 from replay_core.writers.env.blob_parts import PartMaker
 from replay_core.writers.env.builder import Builder
-from replay_core.writers.env.entries import END, ENVS, FIRST_FIELD, KINDS, RESET, STEP, Block, add_plain_steps
+from replay_core.writers.env.entries import END, ENVS, FIRST_FIELD, KINDS, RESET, STEP, Block
 from replay_core.writers.env.parts import StepParts
-from replay_core.writers.env.schema import Schema
+from replay_core.writers.env.plain import PlainSteps
+from replay_core.writers.env.schema import RowPlan, Schema
+from replay_core.writers.env.targets import StepTarget
 from replay_core.writers.jobs import Job
 from replay_core.writers.sender import Sender
 from replay_core.writers.worker import FLUSH_SECONDS
+
+if TYPE_CHECKING:
+    from replay_core.writers.env.direct import DirectSteps
 
 # The env of each entry; their kinds, or one for all; and their columns, which for resets are just the observation's.
 Entries = tuple[np.ndarray, Any, Sequence[Any]]
@@ -138,9 +143,15 @@ class StepLog:
         )
         for index, table in enumerate(self._items):
             if table in signatures:
-                layout = schema.plans[index].layout.nested_as(signatures[table])
-                schema.plans[index] = schema.plans[index]._replace(layout=layout)
-                if conflict := signatures[table].conflict(layout.signature):
+                plan = schema.plans[index]
+                if isinstance(plan, RowPlan):
+                    signature = plan.signature.nested_as(signatures[table])
+                    schema.plans[index] = plan._replace(signature=signature)
+                else:
+                    layout = plan.layout.nested_as(signatures[table])
+                    signature = layout.signature
+                    schema.plans[index] = plan._replace(layout=layout)
+                if conflict := signatures[table].conflict(signature):
                     raise SignatureError(f"table {table!r} cannot take the writer's items: {conflict}")
         self.sender.lock.run(complete, self._set_fields, schema)
         return parts
@@ -150,7 +161,7 @@ class StepLog:
         self._builder = Builder(self.sender.worker, self._items, schema, self._num_envs, self._priority)
         self._fields = [Field((), np.int32), Field((), np.int8), *(source.staged for source in schema.sources)]
         self._entry_bytes = sum(_cell_bytes(field) for field in self._fields)
-        most = _TEXT_BLOCK_ENTRIES if schema.has_whole_blobs else _BLOCK_ENTRIES
+        most = _TEXT_BLOCK_ENTRIES if schema.has_texts else _BLOCK_ENTRIES
         block_bytes = min(_BLOCK_BYTES, self.sender.max_buffer_bytes // 4)
         self.block_entries = max(min(block_bytes // self._entry_bytes, most), 1)
 
@@ -164,6 +175,7 @@ class StepLog:
     def _append(self, runs: Sequence[Entries], commit: Callable[..., None], arguments: tuple[Any, ...]) -> None:
         if self._finished:
             raise ClosedError("the writer is being closed")
+        self._fall_behind()
         added = 0
         for envs, _, _ in runs:
             added += len(envs)
@@ -184,22 +196,64 @@ class StepLog:
             count = rows.stop
         complete(_commit, block, count, commit, arguments)
 
-    def append_plain(self, values: Sequence[Any]) -> None:
-        """`append` for a step of each env that ends no episode. `values` are its columns, up to the reward."""
-        self.sender.stage(self._append_plain, values)
+    def plain_steps(self, parts: StepParts, lead: tuple[int, ...], **options: bool) -> PlainSteps:
+        """Call after `plan`."""
+        return PlainSteps(parts, [_new_column(field, 0) for field in self._fields], lead, **options)
 
-    def _append_plain(self, values: Sequence[Any]) -> None:
+    def append_plain(self, plain: PlainSteps, values: tuple[Any, ...], are_columns: bool, waiting: np.ndarray) -> int:
+        """Call through the sender's `stage`. `plain.read_step` describes the arguments and the result."""
         if self._finished:
             raise ClosedError("the writer is being closed")
-        added = self._num_envs
+        assert self._builder is not None
+        self._builder.state.is_caught_up = False
         block = self._block
-        if block is None or block.staged.count + added > block.capacity:
-            block = self._start_block(added)
-        count = block.staged.count
-        rows = slice(count, count + added)
-        for column, value in zip(block.columns[FIRST_FIELD:], values):
-            column[rows] = value
-        add_plain_steps(block.staged, added)
+        if block is None or block.staged.count + self._num_envs > block.capacity:
+            block = self._start_block(self._num_envs)
+        return plain.stage(values, are_columns, waiting, block)
+
+    def _fall_behind(self) -> None:
+        if self._builder is not None:
+            self._builder.state.is_caught_up = False
+
+    def direct_steps(self, plain: PlainSteps) -> "DirectSteps | None":
+        """None unless the service is in this process and in memory, and no Python code makes the steps' blobs."""
+        builder = self._builder
+        engine = self._client.backend.engine
+        worker = self.sender.worker
+        assert builder is not None
+        target, *others = builder.targets
+        if engine is None or engine.store.disk or others or not isinstance(target, StepTarget):
+            return None
+        from replay_core.writers.env import direct  # only programs with steps compile its kernels
+
+        max_bytes = engine.tables[target.table].config.max_bytes or math.inf
+        if (
+            not builder.can_work_here
+            or plain.nbytes > direct.MOST_BYTES
+            or self._num_envs > builder.state.outbox_limit
+            or (builder.state.width and max_bytes < direct.LEAST_MAX_BYTES)
+        ):
+            return None
+        return direct.DirectSteps(engine, plain, builder.state, target, worker)
+
+    def catch_up(self) -> bool:
+        """Deliver what is pending, unless a thread or a device is at it. Returns whether nothing is left."""
+        sender = self.sender
+        if sender.worker.jobs or self._client.backlog.waits_for_device():
+            return False
+        sender.check(sender.timeout)
+        if self._client.backlog.entries:
+            self._client.backlog.deliver(self._client.begin("the writer's step", sender.timeout))
+        return not self._client.backlog.entries and sender.lock.run(self._note_caught_up)
+
+    def _note_caught_up(self) -> bool:
+        builder = self._builder
+        worker = self.sender.worker
+        assert builder is not None
+        is_staged = self._block is not None and self._block.staged.count
+        is_over = self._finished or worker.closed or worker.error
+        builder.state.is_caught_up = not (is_over or is_staged or worker.jobs or builder.has_unsent())
+        return builder.state.is_caught_up
 
     def _start_block(self, entries: int) -> Block:
         """Hand the present block over, and make one with room for at least so many entries."""
@@ -253,7 +307,7 @@ class StepLog:
         if builder is None:
             return
         if block is None or not block.staged.count:
-            if builder.state.unsent and not self.sender.worker.jobs:  # a reader has left them
+            if not self.sender.worker.jobs and builder.has_unsent():  # a reader has left them
                 self.sender.submit(builder.send, 0)
             return
         columns = block.unbuilt()

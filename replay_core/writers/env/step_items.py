@@ -1,7 +1,8 @@
-"""Following each env's episodes, and having items cut as they become complete.
+"""Following each env's episodes, and making its rows and items as they become complete.
 
 An env's history is a ring of positions, as `storage/cutting.py` describes them. A position's record holds the
-references of its observation, then those of the step taken from it, and last its age.
+references of its observation, then those of the step taken from it, and last its age. A writer whose fields all lie in
+rows has no references, and so keeps no ring.
 """
 
 import numpy as np
@@ -20,12 +21,30 @@ from replay_core.storage.blobs import (
     release_all,
     retain_all,
 )
-from replay_core.storage.cutting import MOST_AGE, Cut, Cutter, StepHeader, StepStamp, cut_item, head_bytes
-from replay_core.storage.packed import EpisodeEnd
-from replay_core.writers.env.entries import END, ENVS, KINDS, STEP, GroupPlan, Staged, add_entry_blobs, cell_of
+from replay_core.storage.cutting import MOST_AGE, Cut, StepHeader, cut_item, head_bytes, write_position
+from replay_core.writers.env.entries import (
+    END,
+    ENVS,
+    KINDS,
+    STEP,
+    GroupPlan,
+    Staged,
+    add_entry_blobs,
+    cell_of,
+    copy_fields,
+    has_ended,
+)
+from replay_core.writers.env.outboxes import (
+    NO_ROW,
+    WHOLE_EPISODE,
+    ItemOutbox,
+    StepOutbox,
+    refs_of_row,
+    release_row,
+    take_row,
+)
 
 ALL_TAKEN, OUTBOX_FULL, STORE_FULL, OUT_OF_MEMORY = range(4)  # why `build` returns
-WHOLE_EPISODE = 0
 _BYTES_AT_ONCE = 2**22
 _SPARE_POSITIONS = 3  # an entry adds up to two
 _LARGEST_KEPT_RING = 128
@@ -40,40 +59,14 @@ class History(Record):
     last: int
     episode_start: int
     is_running: bool
-    home: int  # items with the same number go to the same shard
-
-
-class Cursor(Record):
-    """How far one table's items have come in one env."""
-
-    next: int  # where the next item starts
-    covered: int  # where the last item ended
-
-
-class Outbox(Record):
-    """When one table's items are cut, and those that wait to be sent."""
-
-    cutter: Cutter
-    length: int  # or WHOLE_EPISODE
-    stride: int
-    burn_in: int
-    pad: bool
-    across_episodes: bool
-    is_stream: bool  # the table holds `Steps`
-    cursors: Array[Cursor]  # by env
-    heads: Array[Int32]  # each holds a use of its references
-    homes: Array[Int32]
-    count: int
-    ends: Array[EpisodeEnd]
-    end_count: int
-    confirmed: int  # items in all
-    ticket: int  # changes with each `confirm`
+    home: int  # as in an `Outbox`
 
 
 class BuilderState(Record):
     store: StoreState
     groups: ReadOnly[Ref[GroupPlan]]
-    outboxes: ReadOnly[Ref[Outbox]]
+    item_outboxes: ReadOnly[Ref[ItemOutbox]]
+    step_outboxes: ReadOnly[Ref[StepOutbox]]
     width: int  # the references of a position,
     obs_width: int  # of which these come first and are the observation's
     deepest: int  # of all stacks
@@ -84,10 +77,10 @@ class BuilderState(Record):
     cut: Cut
     outbox_limit: int  # an outbox has room beyond this for the items of one more entry
     blobs_an_entry: int  # at most, its items included
-    unsent: int  # the items and ends in all outboxes
     entries_taken: int
     steps_taken: int
     is_out_of_memory: bool
+    is_caught_up: bool  # all that the writer was given is in its tables, and its thread has no job
 
 
 @inlined
@@ -150,7 +143,7 @@ def _step_header(state: BuilderState, env: int, position: int) -> StepHeader:
 
 
 @helper
-def _make_item(state: BuilderState, outbox: Outbox, env: int, first: int, steps: int, low: int) -> None:
+def _make_item(state: BuilderState, outbox: ItemOutbox, env: int, first: int, steps: int, low: int) -> None:
     """Make an item of `steps` steps from position `first`. Positions before `low` are padding."""
     store = state.store
     cutter = outbox.cutter
@@ -168,21 +161,13 @@ def _make_item(state: BuilderState, outbox: Outbox, env: int, first: int, steps:
     cut.ring_mask = history.ring_size - 1
     cut_item(cutter, store.blobs, _records(state, env), cut, head)
     retain_all(store, head.after(cutter.refs_start).cast(np.int32))
-    if outbox.is_stream:
-        fill_zeros(head.part(0, cutter.header_start))  # the padding between the stamp's fields is sent too
-        stamp = head.cast(StepStamp)[0]
-        stamp.stream = state.first_stream + env
-        stamp.position = first
-        stamp.discount = _step_header(state, env, first).discount
-        stamp.first = first == history.episode_start
     outbox.heads[outbox.count] = head_id
     outbox.homes[outbox.count] = history.home
     outbox.count += 1
-    state.unsent += 1
 
 
 @inlined
-def _make_last_items(state: BuilderState, outbox: Outbox, env: int, low: int) -> None:
+def _make_last_items(state: BuilderState, outbox: ItemOutbox, env: int, low: int) -> None:
     """Make the items that the end of an episode, or of the stream, cuts short."""
     cursor = outbox.cursors[env]
     last = state.histories[env].last
@@ -211,7 +196,7 @@ def _make_due_items(state: BuilderState, env: int, episode_is_over: bool, stream
     history = state.histories[env]
     last = history.last
     needed = last
-    for outbox in state.outboxes:
+    for outbox in state.item_outboxes:
         cursor = outbox.cursors[env]
         low = history.episode_start
         is_over = episode_is_over
@@ -241,16 +226,15 @@ def _truncate_episode(state: BuilderState, env: int) -> None:
     history = state.histories[env]
     history.is_running = False
     if history.last == history.episode_start:  # no step was taken, so the observation goes
-        release_all(store, _record(state, env, history.last).part(0, state.obs_width))
+        if state.width:
+            release_all(store, _record(state, env, history.last).part(0, state.obs_width))
         history.last -= 1
         return
-    for outbox in state.outboxes:
-        if outbox.is_stream:
-            outbox.ends[outbox.end_count].stream = state.first_stream + env
-            outbox.ends[outbox.end_count].position = history.last
-            outbox.end_count += 1
-            state.unsent += 1
-    if history.last > history.oldest:
+    for outbox in state.step_outboxes:
+        outbox.ends[outbox.end_count].stream = state.first_stream + env
+        outbox.ends[outbox.end_count].position = history.last
+        outbox.end_count += 1
+    if len(state.item_outboxes) and history.last > history.oldest:
         record = _record(state, env, history.last - 1)
         old = record[state.obs_width]
         new = add_blob(store, data_of(store.blobs[old]))
@@ -262,10 +246,52 @@ def _truncate_episode(state: BuilderState, env: int) -> None:
         _step_header(state, env, history.last - 1).truncated = True
 
 
+@helper
+def _fill_row_refs(state: BuilderState, outbox: StepOutbox, env: int, row: int) -> None:
+    """For the row of the env's last position."""
+    history = state.histories[env]
+    refs = refs_of_row(outbox, row)
+    state.cut.ring_mask = history.ring_size - 1
+    rest = refs
+    for track in outbox.tracks:
+        count = track.depth * track.width
+        if track.is_obs:
+            write_position(_records(state, env), state.cut, track, history.last, rest)
+        elif history.last > history.episode_start:
+            write_position(_records(state, env), state.cut, track, history.last - 1, rest)
+        else:
+            fill_zeros(rest.part(0, count).cast(np.uint8))
+        rest = rest.after(count)
+    retain_all(state.store, refs)
+
+
+@inlined
+def _add_step(state: BuilderState, outbox: StepOutbox, staged: Staged, entry: int, env: int) -> None:
+    history = state.histories[env]
+    row = take_row(outbox)
+    data = data_of(outbox.rows[row])
+    copy_fields(staged, outbox.step_fields, entry, data)
+    copy_fields(staged, outbox.obs_fields, entry, data)
+    if len(outbox.tracks):
+        _fill_row_refs(state, outbox, env, row)
+    stamp = outbox.stamps[outbox.count]
+    stamp.stream = state.first_stream + env
+    stamp.position = history.last - 1
+    stamp.before = outbox.last_rows[env]  # the stamp takes over the env's use
+    stamp.row = row
+    stamp.horizon = outbox.horizon
+    stamp.envs = len(state.histories)
+    stamp.first = history.last - 1 == history.episode_start
+    outbox.rows[row].uses = 2
+    outbox.last_rows[env] = row
+    outbox.homes[outbox.count] = history.home
+    outbox.count += 1
+
+
 @inlined
 def _append_observation(state: BuilderState, env: int, refs: ReadOnly[Int32]) -> None:
+    """`history.last` is its position already."""
     history = state.histories[env]
-    history.last += 1
     record = _record(state, env, history.last)
     for column in range(state.width):
         if column < state.obs_width:
@@ -276,102 +302,134 @@ def _append_observation(state: BuilderState, env: int, refs: ReadOnly[Int32]) ->
 
 
 @helper
-def _start_episode(state: BuilderState, env: int, refs: ReadOnly[Int32]) -> None:
-    """It makes no item: a second reset may yet replace this observation."""
+def _start_episode(state: BuilderState, staged: Staged, entry: int, env: int, is_reset: bool) -> None:
+    """Unless the entry is a reset, the last episode's final observation starts this one.
+
+    It makes no item: a second reset may yet replace this observation.
+    """
     history = state.histories[env]
-    history.episode_start = history.last + 1
+    refs = state.entry_refs
+    if state.width and not is_reset:
+        refs = _record(state, env, history.last).part(0, state.obs_width)
+        retain_all(state.store, refs)
+    history.last += 1
+    history.episode_start = history.last
     history.is_running = True
-    if state.spreads_episodes:
-        history.home += 1
-    _append_observation(state, env, refs)
+    history.home += int(state.spreads_episodes)
+    if state.width:
+        _append_observation(state, env, refs)
+    for outbox in state.step_outboxes:
+        row = take_row(outbox)
+        data = data_of(outbox.rows[row])
+        if is_reset:
+            copy_fields(staged, outbox.obs_fields, entry, data)
+        else:
+            copy(data, data_of(outbox.rows[outbox.last_rows[env]]))
+        fill_zeros(data.part(0, outbox.obs_start))
+        if len(outbox.tracks):
+            _fill_row_refs(state, outbox, env, row)
+        release_row(state.store, outbox, outbox.last_rows[env])
+        outbox.last_rows[env] = row
+
+
+@helper
+def _record_step(state: BuilderState, env: int) -> None:
+    """Put the entry's references in the records of the last two positions."""
+    history = state.histories[env]
+    record = _record(state, env, history.last - 1)
+    for column in range(state.obs_width, state.width):
+        record[column] = state.entry_refs[column]
+    if len(state.item_outboxes):
+        header = _step_header(state, env, history.last - 1)
+        header.mask = True
+        header.first = history.last - 1 == history.episode_start
+    _append_observation(state, env, state.entry_refs)
 
 
 @inlined
-def _take_step(state: BuilderState, env: int, refs: ReadOnly[Int32]) -> None:
+def _take_step(state: BuilderState, staged: Staged, entry: int, env: int) -> None:
     history = state.histories[env]
-    if not history.is_running:  # no reset came, so the last episode's final observation starts this one
-        final = _record(state, env, history.last).part(0, state.obs_width)
-        retain_all(state.store, final)
-        _start_episode(state, env, final)
-    record = _record(state, env, history.last)
-    for column in range(state.obs_width, state.width):
-        record[column] = refs[column]
-    header = _step_header(state, env, history.last)
-    header.mask = True
-    header.first = history.last == history.episode_start
-    has_ended = header.terminated or header.truncated
-    history.is_running = not has_ended
-    _append_observation(state, env, refs)
-    _make_due_items(state, env, has_ended, False)
+    if not history.is_running:
+        _start_episode(state, staged, entry, env, False)
+    history.last += 1
+    history.is_running = not has_ended(staged, entry)
+    if state.width:
+        _record_step(state, env)
+    for outbox in state.step_outboxes:
+        _add_step(state, outbox, staged, entry, env)
+    if state.width:
+        _make_due_items(state, env, not history.is_running, False)
     state.steps_taken += 1
 
 
-@inlined
-def _take_boundary(state: BuilderState, env: int, refs: ReadOnly[Int32], is_end: bool) -> None:
+@helper
+def _take_boundary(state: BuilderState, staged: Staged, entry: int, env: int, is_end: bool) -> None:
     """A reset, or the end of the env's stream."""
     was_running = state.histories[env].is_running
     if was_running:
         _truncate_episode(state, env)
-    if was_running or is_end:
+    if state.width and (was_running or is_end):
         _make_due_items(state, env, was_running, is_end)
     if not is_end:
-        _start_episode(state, env, refs)
+        _start_episode(state, staged, entry, env, True)
+        return
+    for outbox in state.step_outboxes:
+        release_row(state.store, outbox, outbox.last_rows[env])
+        outbox.last_rows[env] = NO_ROW
+
+
+@helper
+def _add_blobs(state: BuilderState, staged: Staged, entry: int, env: int, kind: int) -> bool:
+    """Give the env's ring room for the entry, and fill `entry_refs`. Returns False if memory ran out."""
+    history = state.histories[env]
+    _shrink_ring(state, history)
+    if _positions_needed(history) > history.ring_size and not _resize_ring(state, history):
+        return False
+    return kind == END or add_entry_blobs(state.store, state.groups, staged, entry, env, kind, state.entry_refs)
+
+
+@helper
+def take_entries(state: BuilderState, staged: Staged, start: int, stop: int) -> None:
+    """The outboxes and the store have room for what these entries make."""
+    for entry in range(start, stop):
+        env = cell_of(staged, ENVS, 4, entry).cast(np.int32)[0]
+        kind = cell_of(staged, KINDS, 1, entry)[0]
+        if state.width and (state.is_out_of_memory or not _add_blobs(state, staged, entry, env, kind)):
+            state.is_out_of_memory = True
+        elif kind == STEP:
+            _take_step(state, staged, entry, env)
+        else:
+            _take_boundary(state, staged, entry, env, kind == END)
+    state.entries_taken += stop - start
 
 
 @inlined
-def _find_obstacle(state: BuilderState, env: int) -> int:
-    """Why one more entry of the env cannot be taken, or ALL_TAKEN."""
-    store = state.store
-    history = state.histories[env]
-    if state.unsent >= state.outbox_limit:
-        return OUTBOX_FULL
-    if _positions_needed(history) > history.ring_size and not _resize_ring(state, history):
-        return OUT_OF_MEMORY
-    if not has_room_for(store, state.blobs_an_entry, state.blobs_an_entry * LARGEST_SMALL_BLOB):
-        return STORE_FULL
-    return ALL_TAKEN
+def _fullest_outbox(state: BuilderState) -> int:
+    most = 0
+    for items in state.item_outboxes:
+        most = max(most, items.count)
+    for steps in state.step_outboxes:
+        most = max(most, steps.count + steps.end_count)
+    return most
 
 
 @kernel
 def build(state: BuilderState, staged: Staged) -> int:
-    """Take entries out of a block, and put the items that they complete in the outboxes. Returns why it stopped."""
-    refs = state.entry_refs
-    byte_limit = state.store.nbytes + _BYTES_AT_ONCE
+    """Take entries out of a block, and put what they complete in the outboxes. Returns why it stopped."""
+    store = state.store
+    byte_limit = store.nbytes + _BYTES_AT_ONCE
     while staged.first < staged.count and not state.is_out_of_memory:
-        entry = staged.first
-        env = cell_of(staged, ENVS, 4, entry).cast(np.int32)[0]
-        kind = cell_of(staged, KINDS, 1, entry)[0]
-        obstacle = _find_obstacle(state, env)
-        if obstacle != ALL_TAKEN:
-            return obstacle
-        if state.store.nbytes > byte_limit:
+        count = min(state.outbox_limit - _fullest_outbox(state), staged.count - staged.first)
+        if count <= 0 or store.nbytes > byte_limit:
             return OUTBOX_FULL
-        if kind != END and not add_entry_blobs(state.store, state.groups, staged, entry, env, kind, refs):
-            state.is_out_of_memory = True
-        elif kind == STEP:
-            _take_step(state, env, refs)
-        else:
-            _take_boundary(state, env, refs, kind == END)
-        _shrink_ring(state, state.histories[env])
-        staged.first += 1
-        state.entries_taken += 1
+        if state.width:
+            count = 1
+            if not has_room_for(store, state.blobs_an_entry, state.blobs_an_entry * LARGEST_SMALL_BLOB):
+                return STORE_FULL
+        take_entries(state, staged, staged.first, staged.first + count)
+        staged.first += count
     if state.is_out_of_memory:
         return OUT_OF_MEMORY
     staged.first = 0
     staged.count = 0
     return ALL_TAKEN
-
-
-@kernel
-def confirm(state: BuilderState, outbox: Outbox, count: int) -> None:
-    """Take the first `count` items out of the outbox, since they are in their table."""
-    for head_id in outbox.heads.part(0, count):
-        release_all(state.store, data_of(state.store.blobs[head_id]).after(outbox.cutter.refs_start).cast(np.int32))
-        release(state.store, head_id)
-    outbox.count -= count
-    for index in range(outbox.count):
-        outbox.heads[index] = outbox.heads[count + index]
-        outbox.homes[index] = outbox.homes[count + index]
-    outbox.confirmed += count
-    outbox.ticket += 1
-    state.unsent -= count

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,20 +16,25 @@ from replay_core.writers.env import envs as conventions
 from replay_core.writers.env.blob_parts import loosened
 from replay_core.writers.env.boundaries import Boundaries, EnvStates
 from replay_core.writers.env.entries import RESET, STEP
-from replay_core.writers.env.envs import SAME_STEP, SentActions
+from replay_core.writers.env.envs import FINAL_OBS_KEYS, NEXT_STEP, SAME_STEP, SentActions, has_final_obs
 from replay_core.writers.env.missed import Misses
 from replay_core.writers.env.parts import FLAG, NO_DISCOUNT, Part, StepParts, discounts, reward_shape_of, scalars
+from replay_core.writers.env.plain import LEFT_IN_OUTBOX, NOT_PLAIN, TAKEN, TO_CONVERT, TO_PREPARE, TO_STAGE, PlainSteps
 from replay_core.writers.env.staging import Entries, StepLog, with_resets
 from replay_core.writers.worker import FLUSH_SECONDS
+
+if TYPE_CHECKING:
+    from replay_core.writers.env.direct import DirectSteps
 
 
 class EnvWriter:
     """Turns the steps of environments into items. Get one from `Client.env_writer`; use it from one thread at a time.
 
-    Steps are copied at the call and sent in the background. A call blocks only while the buffer is full, and an error
-    of the background surfaces at the next call. A call that raises has written nothing; one that Ctrl-C interrupts has
-    written all or nothing. After a step that raised, repeat it or call `reset`; after Ctrl-C, call `reset`. Any other
-    step is refused, since it would be joined across the one that is missing. A writer that is dropped closes itself.
+    Steps are copied at the call, into an embedded table or into a buffer that is sent in the background. A call blocks
+    only while that is full, and an error of the background surfaces at the next call. A call that raises has written
+    nothing; one that Ctrl-C interrupts has written all or nothing. After a step that raised, repeat it or call `reset`;
+    after Ctrl-C, call `reset`. Any other step is refused, since it would be joined across the one that is missing.
+    A writer that is dropped closes itself.
 
     Args:
         items: For each table, the kind of item to make. The tables share their steps.
@@ -61,6 +66,7 @@ class EnvWriter:
         self.num_envs, self.autoreset = conventions.read_env(env, num_envs, autoreset)
         count = self.num_envs or 1
         self._env = env
+        self._client = client
         self._lead: tuple[int, ...] = () if self.num_envs is None else (count,)
         self._boundaries = Boundaries(env, count, self.autoreset, conventions.tells_mode(env, autoreset))
         self._all = self._boundaries.all_envs
@@ -70,6 +76,10 @@ class EnvWriter:
         self._sent: SentActions | None = None
         self._obs: Part | None = None
         self._parts: StepParts | None = None  # from the first step on
+        self._plain: PlainSteps | None = None  # likewise
+        self._direct: DirectSteps | None = None
+        self._takes_turns = False  # as `DirectSteps` has found for this step
+        self._planned: tuple[PlainSteps | None, DirectSteps | None] = None, None
         self._early: list[Entries] = []  # resets from before the first step, which fixes the log's fields
         self._log = StepLog(
             client,
@@ -162,21 +172,59 @@ class EnvWriter:
         try:
             if env_ids is not None or action_ids is not None or (type(info) is dict and "env_id" in info):
                 envs, lead, sent_to = self._route(info, env_ids, action_ids)
-            elif (
-                self._parts is not None
-                and discount is None
-                and continues is None
-                and final_obs is None
-                and not self._misses.open
-                and self._boundaries.all_go_on(self._states, lead, terminated, truncated, info)
-            ):
-                self._log.append_plain(self._parts.plain_columns(obs, action, extras, reward, lead))
-                return
+            elif self._plain and discount is None and continues is None and final_obs is None:
+                is_clear = info is None or (type(info) is dict and FINAL_OBS_KEYS.isdisjoint(info))
+                if is_clear or (type(info) is not dict and (self.autoreset != NEXT_STEP or not has_final_obs(info))):
+                    plain = self._plain
+                    if self._direct and self._direct.has_priority:
+                        self._takes_turns = self._direct.takes_turns()
+                    if type(action) is int and plain.has_int_action and action.bit_length() < 64:
+                        action = np.int64(action)
+                    values: tuple[Any, ...] = (obs, action, reward, terminated, truncated)
+                    if not plain.is_flat or extras is not None:
+                        values = (*plain.leaves_of(obs, action, extras), reward, terminated, truncated)
+                    status = self._write_plain(plain, values, False)
+                    if status == TO_CONVERT:
+                        values = plain.convert(obs, action, extras, reward, terminated, truncated)
+                        status = self._write_plain(plain, values, True)
+                    if status == TAKEN:
+                        return
             results = (reward, terminated, truncated, discount, continues)
             self._write(envs, lead, sent_to, action, extras, obs, results, info, final_obs)
         except BaseException as error:
             self._misses.note(self._envs_of(env_ids, envs), error, (obs, action, reward))
             raise
+
+    def _write_plain(self, plain: PlainSteps, values: tuple[Any, ...], are_columns: bool) -> int:
+        """`plain.read_step` describes the arguments and the result."""
+        states = self._states
+        if self._misses.open or states.games or states.latest is not self._all or not states.all_started:
+            return NOT_PLAIN
+        direct = self._direct
+        if direct is not None and (not direct.has_priority or self._takes_turns):
+            self._client.check_usable()
+            status = TO_STAGE
+            if not self._client.backlog.entries:
+                status = direct.run(direct.write, values, are_columns, states.waiting)
+            if status == TO_STAGE and self._log.catch_up():
+                status = direct.run(direct.write, values, are_columns, states.waiting)
+            if status == TO_PREPARE:
+                direct.prepare(len(self._all))
+                status = direct.run(direct.write, values, are_columns, states.waiting)
+            if status == LEFT_IN_OUTBOX:
+                self._finish_step(direct)
+                return TAKEN
+            if status <= NOT_PLAIN:
+                return status
+        return self._sender.stage(self._log.append_plain, plain, values, are_columns, states.waiting)
+
+    def _finish_step(self, direct: "DirectSteps") -> None:
+        is_appended = False
+        try:
+            is_appended = direct.has_priority and direct.append_weighed(self._states.waiting)
+        finally:
+            if not is_appended:
+                self._sender.hand_over_rest()
 
     def steps(
         self,
@@ -206,6 +254,8 @@ class EnvWriter:
             if reward.ndim <= len(lead):
                 raise SignatureError(f"reward has shape {reward.shape}, but steps() needs a time axis before {lead}")
             if len(reward):
+                if self._direct is not None:  # or blocks would pile up, and the process would keep their memory
+                    self._log.catch_up()
                 results = (reward, terminated, truncated, discount, continues)
                 self._write(envs, (len(reward), *lead), None, action, extras, obs, results, info, final_obs)
         except BaseException as error:
@@ -300,6 +350,7 @@ class EnvWriter:
         if parts is not self._parts:
             self._obs = parts.obs
             self._early = []
+            self._plain, self._direct = self._planned
             self._parts = parts
 
     def _plan(
@@ -317,6 +368,10 @@ class EnvWriter:
             has_discount=discount is not None,
         )
         parts = self._log.plan(parts)
+        has_resets = self.autoreset != SAME_STEP and not self._boundaries.is_ale
+        takes_firsts = has_resets and self.autoreset == NEXT_STEP
+        plain = self._log.plain_steps(parts, self._lead, takes_ends=has_resets, takes_firsts=takes_firsts)
+        self._planned = plain, self._log.direct_steps(plain)
         if self._early:
             early = [(envs, kind, parts.obs.adopt(first_obs, list(columns))) for envs, kind, columns in self._early]
             complete(self._commit_reset, parts.obs, self._states, early)

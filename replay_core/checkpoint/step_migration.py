@@ -1,0 +1,152 @@
+"""Reading a table of `Steps` from formats 2 to 4, by turning it into what format 5 stores.
+
+Those formats keep each row as a blob of its own, a *node*, and each step in a slot as other items are.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from replay_core.checkpoint.files import Damaged, Reader
+from replay_core.checkpoint.kernels import SavedSlot, are_blobs
+from replay_core.checkpoint.step_kernels import SavedChunk, SavedStream
+from replay_core.checkpoint.steps import SavedSteps, check_key_runs, read_random
+from replay_core.engine.index.state import DRAWABLE, RETIRED, SPARE_SLOTS, WAITING, KeyRun, StepItem
+from replay_core.engine.steps.appending import MOST_CHUNK_BYTES
+from replay_core.engine.steps.streams import MOST_CHUNK_BITS, POSITION_MASK
+from replay_core.engine.table import LiveTable
+from replay_core.limits import MAX_TABLE_ITEMS, check_int
+from replay_core.spec import tree
+from replay_core.spec.paths import covers
+from replay_core.storage.layout import INLINE, Layout, nbytes_of, parse_layout
+from replay_core.storage.pages import lazy_zeros
+from replay_core.storage.rows import BlobField, RowFormat, lay_out_row, place_fields
+from replay_core.storage.store import join
+
+_OLD_STREAM = np.dtype(
+    [("name", "i8"), ("oldest", "i8"), ("count", "i8"), ("horizon", "i8"), ("is_named", "i1"), ("is_running", "i1")]
+)
+_OLD_POSITION = np.dtype([("node", "i4"), ("age", "i4")])
+_STAGES = np.array([DRAWABLE, WAITING, RETIRED], np.int8)  # by their numbers in the file
+_NODE_HEADER = {"terminated": 0, "truncated": 1, "discount": 4, "reward": 8}  # offsets
+_NODE_FIRST = 3  # the offset of the flag that the node's step is the first of its episode
+_BYTES_AT_ONCE = 2**22
+
+
+class _NodeFormat:
+    """Where a node has each field of a row. Both follow from the layout of the transitions that writers sent.
+
+    After its header, a node has an int32 if anything is mutable. Then come the plain fields of the action, the extras
+    and the observation, padding to a multiple of 4 bytes, and their references.
+    """
+
+    def __init__(self, transition: Layout) -> None:
+        signature = transition.signature
+        if transition.stream is None:
+            raise ValueError("a table of steps has the layout of other items")
+        nests = dict(zip(signature.node.keys, signature.node.children))
+        fields = {part: _fields_of(transition, part) for part in ("action", "extras", "obs") if part in nests}
+        parts = {part: tree.builder(nests[part])(each) for part, each in fields.items()}
+        reward = signature.fields[signature.names.index("reward")]
+        self.rows = RowFormat(lay_out_row(parts, reward, transition.stream)[0])
+
+        start = _NODE_HEADER["reward"] + nbytes_of(reward) + 4 * bool(transition.stream.kind.mutable)
+        places, tracks, end = place_fields([field for each in fields.values() for field in each], start)
+        starts = end + -end % 4 + 4 * np.cumsum([0, *tracks.values()])
+        self.node_bytes = int(starts[-1])
+        self.offsets = _NODE_HEADER | {
+            name: place.offset if place.track == INLINE else int(starts[place.track]) for name, place in places.items()
+        }
+
+    def rows_of(self, nodes: np.ndarray) -> np.ndarray:
+        """Both have a line of bytes for each position."""
+        rows = np.zeros((len(nodes), self.rows.row_bytes), np.uint8)
+        for name, field in self.rows.fields.items():
+            start = self.offsets[name]
+            rows[:, field.offset : field.offset + field.size] = nodes[:, start : start + field.size]
+        return rows
+
+
+def _fields_of(transition: Layout, part: str) -> list[BlobField]:
+    signature = transition.signature
+    return [
+        BlobField(name, spec, place.track, transition.tracks[place.track], *place[1:])
+        for name, spec, place in zip(signature.names, signature.fields, transition.places)
+        if covers(part, name)
+    ]
+
+
+@dataclass
+class _OldSteps(SavedSteps):
+    """Its chunks are made once the store has the nodes."""
+
+    node_format: _NodeFormat
+    nodes: np.ndarray  # ids, stream by stream
+    chunk_bits: int
+
+    def attach(self, table: LiveTable) -> None:
+        store = table.store
+        node_bytes = self.node_format.node_bytes
+        if not are_blobs(store.state, self.nodes) or (store.blobs["length"][self.nodes] != node_bytes).any():
+            raise Damaged(f"a step of table {table.name!r} does not follow its layout")
+        counts = self.streams["rows"]
+        positions = np.arange(len(self.nodes)) - np.repeat(np.cumsum(counts) - counts, counts)
+        in_chunk = positions & ((1 << self.chunk_bits) - 1)
+        bounds = np.append(np.flatnonzero(in_chunk == 0), len(positions))
+        self.chunks = np.zeros(len(bounds) - 1, SavedChunk.dtype)
+        holds_first_step = np.zeros(len(positions), bool)
+        at_once = max(_BYTES_AT_ONCE // (node_bytes << self.chunk_bits), 1)
+        for first in range(0, len(self.chunks), at_once):
+            some = bounds[first : first + at_once + 1]
+            nodes = join(store.blobs, self.nodes[some[0] : some[-1]])[1].reshape(-1, node_bytes)
+            holds_first_step[some[0] : some[-1]] = nodes[:, _NODE_FIRST]
+            rows = self.node_format.rows_of(nodes)
+            self.chunks["blob"][first : first + at_once] = store.add(rows.ravel(), np.diff(some) * rows.shape[1])
+        starts_episode = np.roll(holds_first_step & (positions > 0), -1)
+        self.chunks["firsts"] = np.bitwise_or.reduceat(starts_episode << in_chunk, bounds[:-1])
+        super().attach(table)
+
+
+def read_old_steps(table: dict[str, Any], reader: Reader, size: int, slots: int, next_key: int) -> SavedSteps:
+    """`read_steps`, for these formats."""
+    entry = table["steps"]
+    node_format = _NodeFormat(parse_layout(entry["transition"]))
+    old_items = reader.read(slots, SavedSlot.dtype)
+    stages = reader.read(slots, np.uint8)
+    old_streams = reader.read(check_int("streams", entry["streams"], 1, MAX_TABLE_ITEMS), _OLD_STREAM)
+    nodes = reader.read(check_int("positions", entry["positions"], 0, 2**32), _OLD_POSITION)["node"].copy()
+    counts = old_streams["count"][1:]
+    if ((counts < 0) | (counts > len(nodes))).any() or counts.sum() != len(nodes):
+        raise ValueError("a table's streams do not have its positions")
+    if np.count_nonzero(old_items["key"]) != size:
+        raise ValueError("a table of steps has malformed keys")
+
+    order = np.argsort(old_items["key"], kind="stable")[slots - size :]
+    old_items = old_items[order]
+    items = lazy_zeros(size + SPARE_SLOTS, StepItem.dtype)
+    used = items[1 : size + 1]
+    used["priority"] = old_items["priority"]
+    used["times"] = old_items["times"]
+    used["stage"] = _STAGES[stages[order]]
+    used["stream"] = old_items["layout"]
+    used["position"] = (old_items["head"] - old_streams["oldest"][old_items["layout"]]) & POSITION_MASK
+
+    serials = np.flatnonzero(np.diff(old_items["key"], prepend=old_items["key"][:1]) != 1)
+    key_runs = np.empty(len(serials), KeyRun.dtype)
+    key_runs["serial"] = serials
+    key_runs["key"] = old_items["key"][serials]
+    check_key_runs(key_runs, size, next_key)
+
+    rows = node_format.rows
+    chunk_bits = min((MOST_CHUNK_BYTES // rows.row_bytes | 1).bit_length() - 1, MOST_CHUNK_BITS)
+    streams = np.zeros(len(counts), SavedStream.dtype)
+    for name in ("name", "horizon", "is_named", "is_running"):
+        streams[name] = old_streams[name][1:]
+    streams["origin"] = old_streams["oldest"][1:]
+    streams["rows"] = counts
+    streams["chunk_bits"] = chunk_bits
+    no_chunks = np.zeros(0, SavedChunk.dtype)
+    return _OldSteps(
+        rows, size, items, size + 1, 1, key_runs, streams, no_chunks, read_random(entry), node_format, nodes, chunk_bits
+    )

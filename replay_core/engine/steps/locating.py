@@ -1,0 +1,257 @@
+"""Which rows a view shows of a step. It takes the engine's lock, and reads no row. `storage/spots.py` does the rest."""
+
+import numpy as np
+
+from replay_core.engine.index.selectors import mass_of
+from replay_core.engine.index.state import RANDOM_STEP, RETIRED, unit_of
+from replay_core.engine.sampling import DRAWN, ROW, SLOT, draw_rows, least_weight, list_item
+from replay_core.engine.steps.streams import (
+    StepsState,
+    Stream,
+    chunk_at,
+    episode_end,
+    episode_start,
+    oldest_step,
+    position_of,
+    prefetch_chunk,
+    row_at,
+    starts_episode,
+)
+from replay_core.jit import Array, Bytes, Float32, Int32, Matrix, ReadOnly, Record, helper, inlined, kernel
+from replay_core.jit.bits import wrapping_add
+from replay_core.jit.memory import fill_zeros
+from replay_core.protocol.sample_info import PROBABILITY, SIZE, weigh_rows
+from replay_core.storage.arrangement import Column, aligned
+from replay_core.storage.cutting import last_shown
+from replay_core.storage.rows import DISCOUNT_START
+from replay_core.storage.spots import (
+    AT_GOAL,
+    AT_LAST,
+    AT_OBS,
+    AT_STEP,
+    IS_FIRST,
+    IS_REAL,
+    MARK,
+    POSITION,
+    STREAM,
+    ReadPlan,
+    fill_columns,
+    prefetch_rows,
+    rows_in_tile,
+    spot_of,
+)
+
+_ROWS_A_PASS = 256
+_FEW_STREAMS = 64
+
+
+class ViewState(Record):
+    plan: ReadPlan
+    n_step: int  # of a transition; 0 for a window
+    gamma: float
+    before: int  # how far back from the drawn step it reads,
+    after: int  # and up to which later observation
+    across_episodes: bool
+    has_goal: bool
+    goal_is_final: bool
+    share: float  # of the rows whose goal is to be replaced
+    shows_all: bool  # it is `StoredSteps`
+
+
+@inlined
+def highest_shown(view: ViewState, stream: Stream, position: int) -> int:
+    """The last observation that the view of the step at `position` reaches."""
+    if view.across_episodes or view.after == 1:
+        return min(position + view.after, stream.newest)
+    return episode_end(stream, position, position + view.after)
+
+
+@inlined
+def lowest_shown(view: ViewState, stream: Stream, position: int) -> int:
+    if view.before == 0:
+        return position
+    if view.across_episodes:
+        return oldest_step(stream)
+    return max(episode_start(stream, position), stream.oldest)
+
+
+@inlined
+def _random_unit(steps: StepsState) -> float:
+    """From a stream of its own, so that reading leaves the table's draws as they would be."""
+    steps.random = wrapping_add(steps.random, RANDOM_STEP)
+    return unit_of(steps.random)
+
+
+@helper
+def _choose_goal(steps: StepsState, view: ViewState, stream: Stream, position: int, line: Array[int]) -> None:
+    high = highest_shown(view, stream, position)
+    goal = high
+    if not view.goal_is_final:
+        goal = position + 1 + int(_random_unit(steps) * (high - position))
+    line[AT_GOAL] = spot_of(row_at(steps, stream, goal).address, IS_REAL)
+    line[MARK] = int(_random_unit(steps) < view.share)
+    if view.goal_is_final and stream.is_running and high == stream.newest:  # it has no final goal yet
+        line[MARK] = 0
+
+
+@inlined
+def _locate_transition(steps: StepsState, view: ViewState, slot: int, line: Array[int], summed: Array[int]) -> None:
+    """`summed` gets the addresses that the return is summed from, and then zeros."""
+    item = steps.table.steps[slot]
+    stream = steps.streams[item.stream]
+    position = position_of(stream, item)
+    address = row_at(steps, stream, position + 1).address
+    line[AT_OBS] = spot_of(row_at(steps, stream, position).address, IS_REAL)
+    line[AT_STEP] = spot_of(address, IS_REAL)
+    summed[0] = address + DISCOUNT_START
+    if len(summed) > 1:
+        count = episode_end(stream, position, position + len(summed)) - position
+        for index in range(1, len(summed)):
+            summed[index] = 0
+            if index < count:
+                address = row_at(steps, stream, position + 1 + index).address
+                summed[index] = address + DISCOUNT_START
+    line[AT_LAST] = spot_of(address, IS_REAL)
+    if view.has_goal:
+        _choose_goal(steps, view, stream, position, line)
+    elif view.shows_all:
+        line[AT_STEP] |= IS_FIRST * int(starts_episode(stream, position))
+        line[MARK] = int(item.stage == RETIRED)
+        line[STREAM] = stream.name
+        line[POSITION] = stream.origin + position
+
+
+@helper
+def _locate_window(steps: StepsState, view: ViewState, slot: int, line: Array[int]) -> None:
+    item = steps.table.steps[slot]
+    stream = steps.streams[item.stream]
+    position = position_of(stream, item)
+    low = lowest_shown(view, stream, position)
+    high = highest_shown(view, stream, position)
+    reaches = view.plan.reaches
+    padding = spot_of(view.plan.zeros.address, 0)
+    for index in range(len(reaches)):
+        reach = reaches[index]
+        wanted = position + reach.offset
+        nearest = min(max(wanted, low), last_shown(high, reach.is_obs))
+        bits = IS_REAL * int(nearest == wanted)
+        if nearest != wanted and not reach.takes_nearest:
+            line[index] = padding
+        elif reach.is_obs:
+            line[index] = spot_of(row_at(steps, stream, nearest).address, bits)
+        elif view.across_episodes and starts_episode(stream, nearest + 1):  # an episode's final observation
+            line[index] = padding
+        else:
+            bits |= IS_FIRST * int(starts_episode(stream, nearest))
+            line[index] = spot_of(row_at(steps, stream, nearest + 1).address, bits)
+
+
+@helper
+def _locate(steps: StepsState, view: ViewState, slots: ReadOnly[Int32], lines: Array[int], summed: Array[int]) -> None:
+    """Fill in a line for each slot. `summed` has the same number of entries for each."""
+    table = steps.table
+    width = view.plan.width
+    n_step = len(summed) // max(len(slots), 1)
+    for start in range(0, len(slots), _ROWS_A_PASS):
+        some = slots.part(start, min(_ROWS_A_PASS, len(slots) - start))
+        # Each loop starts one kind of cache miss, so that those overlap.
+        for slot in some.part(0, len(some) if steps.stream_high > _FEW_STREAMS else 0):
+            item = table.steps[slot]
+            stream = steps.streams[item.stream]
+            prefetch_chunk(stream, position_of(stream, item))
+        for slot in some:
+            item = table.steps[slot]
+            stream = steps.streams[item.stream]
+            steps.store.blobs.prefetch(chunk_at(stream, position_of(stream, item)).blob)
+        for row in range(start, start + len(some)):
+            line = lines.part(row * width, width)
+            if n_step:
+                _locate_transition(steps, view, slots[row], line, summed.part(row * n_step, n_step))
+            else:
+                _locate_window(steps, view, slots[row], line)
+
+
+@kernel
+def locate(steps: StepsState, view: ViewState, slots: ReadOnly[Int32], lines: Array[int], summed: Array[int]) -> None:
+    _locate(steps, view, slots, lines, summed)
+
+
+class BoundState(Record):
+    """All that stays the same from one draw of a loader to the next."""
+
+    steps: StepsState
+    shown: ViewState  # numba takes an attribute named `view` for NumPy's method
+    group: int  # the rows whose weights are normalised together
+    by_table: bool
+    floors: Array[float]  # for each row, if `by_table`
+    lines: Array[int]
+    summed: Array[int]
+    mass: float  # the sampler's total weight at the last draw
+
+
+@kernel
+def draw_batch(
+    bound: BoundState,
+    beta: float,
+    found: Matrix[Array[Int32]],
+    info: Matrix[Array[int]],
+    weights: Array[Float32],
+    buffer: Bytes,
+    columns: ReadOnly[Column],
+    align: bool,
+) -> bool:
+    """Draw steps, and fill in a batch's arrays. Returns False if a return has overflowed."""
+    table = bound.steps.table
+    view = bound.shown
+    plan = view.plan
+    count = info.width
+    draw_rows(table, bound.summed.part(0, 0), 0, info, found)
+    _locate(bound.steps, view, found[SLOT], bound.lines, bound.summed)
+    prefetch_rows(plan, bound.lines, 0, min(rows_in_tile(plan), count))  # they arrive while the rows are weighed
+    bound.mass = mass_of(table.sampler)
+    if bound.by_table:
+        least = least_weight(table)
+        for row in range(count):
+            bound.floors[row] = table.size * least / bound.mass if least else np.inf
+    weigh_rows(info[SIZE], info[PROBABILITY].cast(np.float64), beta, bound.group, bound.floors, weights)
+    return fill_columns(plan, bound.lines, bound.summed, view.gamma, aligned(buffer) if align else buffer, columns)
+
+
+@helper
+def _may_have_changed(steps: StepsState, view: ViewState, slot: int, version: int) -> bool:
+    """Whether the view of a step may differ from what it was at `version`."""
+    item = steps.table.steps[slot]
+    stream = steps.streams[item.stream]
+    position = position_of(stream, item)
+    high = highest_shown(view, stream, position)
+    elapsed = steps.table.version - version  # the stream has gained no more rows than this
+    if stream.grown_at > version and high + elapsed >= stream.newest:
+        return True
+    if stream.trimmed_at > version and position - oldest_step(stream) < view.before:
+        return True
+    if stream.written_at > version:
+        low = max(position - view.before, lowest_shown(view, stream, position))
+        for number in range((low + 1) >> stream.chunk_bits, (high >> stream.chunk_bits) + 1):
+            # As for items, a chunk may pass for written when it is 2**32 versions old.
+            if (steps.table.version - chunk_at(stream, number << stream.chunk_bits).written_at) & 0xFFFFFFFF < elapsed:
+                return True
+    return False
+
+
+@kernel
+def list_changed(steps: StepsState, view: ViewState, version: int, found: Matrix[Array[Int32]], listed: int) -> int:
+    """After a draw that has `listed` the rows to read, add the kept ones whose view has changed. Returns their number.
+
+    Such a row keeps its step, and is only sent again, so the draw stays exact.
+    """
+    is_listed = found[SLOT]  # `list_item` overwrites only the rows already looked at
+    fill_zeros(is_listed.cast(np.uint8))
+    for row in found[ROW].part(0, listed):
+        is_listed[row] = 1
+    count = 0
+    for row in range(found.width):
+        slot = found[DRAWN][row]
+        if is_listed[row] or _may_have_changed(steps, view, slot, version):
+            list_item(steps.table, slot, found, count, row)
+            count += 1
+    return count

@@ -1,0 +1,131 @@
+"""`update` in a table of steps: new values go to the rows that a view shows."""
+
+import numpy as np
+
+from replay_core.engine.index.arrivals import find_step
+from replay_core.engine.index.state import NO_SLOT, RETIRED
+from replay_core.engine.steps.locating import ViewState, highest_shown, lowest_shown
+from replay_core.engine.steps.streams import (
+    StepsState,
+    chunk_at,
+    index_in_chunk,
+    position_of,
+    row_in,
+    starts_episode,
+    writable_chunk,
+)
+from replay_core.errors import InvalidInputError
+from replay_core.jit import Array, ReadOnly, ReadOnlyBytes, Record, kernel
+from replay_core.jit.memory import copy
+from replay_core.storage.blobs import NO_BLOB
+
+_FEWEST_TO_PRUNE = 1024
+
+
+class FieldWrite(Record):
+    """Where one field's values go."""
+
+    offsets: ReadOnly[int]  # from the drawn step, of the places in a batch's row
+    starts_late: bool  # the one place is the first that is no padding, as for `first_only`
+    target: int  # in a stored row
+    size: int
+
+
+@kernel
+def write_field(
+    steps: StepsState,
+    view: ViewState,
+    write: FieldWrite,
+    keys: ReadOnly[int],
+    values: ReadOnlyBytes,
+    mask: ReadOnly[bool],
+) -> tuple[int, bool]:
+    """Write each key's row of values, but for padding and where a `mask` that is not empty is false.
+
+    Returns how many keys were live, and False if there was no room to copy a chunk that is being read.
+    """
+    table = steps.table
+    table.version += 1
+    live = 0
+    for row in range(len(keys)):
+        slot = find_step(table, keys[row])
+        item = table.steps[slot]
+        if slot == NO_SLOT or item.stage == RETIRED:
+            continue
+        live += 1
+        stream = steps.streams[item.stream]
+        drawn = position_of(stream, item)
+        low = lowest_shown(view, stream, drawn)
+        high = highest_shown(view, stream, drawn)
+        for number in range(len(write.offsets)):
+            place = row * len(write.offsets) + number
+            position = drawn + write.offsets[number]
+            if write.starts_late:
+                position = max(position, low)
+            if not low <= position < high or (len(mask) and not mask[place]):
+                continue
+            if starts_episode(stream, position + 1):  # an episode's final observation
+                continue
+            blob_id = writable_chunk(steps, stream, position + 1)
+            if blob_id == NO_BLOB:
+                return live, False
+            stored = row_in(steps, blob_id, index_in_chunk(stream, position + 1))
+            copy(stored.after(write.target), values.part(place * write.size, write.size))
+            chunk_at(stream, position + 1).written_at = table.version
+            stream.written_at = table.version
+    return live, True
+
+
+@kernel
+def _measure(steps: StepsState, view: ViewState, keys: ReadOnly[int], shown: Array[int], may_grow: Array[bool]) -> None:
+    """Count the steps that the view shows from each key's on, and tell whether more may arrive."""
+    for row in range(len(keys)):
+        slot = find_step(steps.table, keys[row])
+        if slot == NO_SLOT:
+            continue
+        item = steps.table.steps[slot]
+        stream = steps.streams[item.stream]
+        position = position_of(stream, item)
+        high = highest_shown(view, stream, position)
+        shown[row] = high - position
+        may_grow[row] = high - position < view.after and high == stream.newest
+
+
+class ShortRows:
+    """The windows that were read before all their steps had arrived. Writing one back needs its mask."""
+
+    def __init__(self, steps: StepsState) -> None:
+        self._steps = steps
+        self._shown: dict[int, int] = {}  # by key: the fewest steps that its window was read with
+        self._prune_at = _FEWEST_TO_PRUNE
+
+    def _measure(self, view: ViewState, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        shown = np.zeros(len(keys), np.int64)
+        may_grow = np.zeros(len(keys), bool)
+        _measure(self._steps, view, keys, shown, may_grow)
+        return shown, may_grow
+
+    def note_read(self, view: ViewState, keys: np.ndarray) -> None:
+        shown, may_grow = self._measure(view, keys)
+        for row in may_grow.nonzero()[0].tolist():
+            self._shown.setdefault(int(keys[row]), int(shown[row]))
+        if len(self._shown) > self._prune_at:
+            live, _ = self._measure(view, np.fromiter(self._shown, np.int64))
+            self._shown = {key: count for (key, count), is_live in zip(self._shown.items(), live) if is_live}
+            self._prune_at = 2 * len(self._shown) + _FEWEST_TO_PRUNE
+
+    def check_unmasked(self, view: ViewState, keys: np.ndarray, last_offset: int) -> None:
+        """Refuse to write where a reader saw padding, and a step has since arrived."""
+        if self._shown.keys().isdisjoint(keys.tolist()):
+            return
+        shown, _ = self._measure(view, keys)
+        for key, now in zip(keys.tolist(), shown.tolist()):
+            if self._shown.get(key, now) < min(now, last_offset + 1):
+                raise InvalidInputError(
+                    f"the window of key {key} was read with padding where steps have since arrived, and this update "
+                    'would overwrite those: pass its batch\'s mask, as in update(..., mask=data["mask"])'
+                )
+
+    def note_written(self, keys: np.ndarray) -> None:
+        for key in self._shown.keys() & keys.tolist():
+            del self._shown[key]

@@ -1,0 +1,245 @@
+"""A plain step: one of all envs, in which nothing but their flags says where episodes end. That is most steps.
+
+A kernel checks the caller's arrays, and reads them where they lie, as the columns of a block.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from replay_core.errors import SignatureError
+from replay_core.jit import Array, Float32, Int8, Objects, ReadOnly, Record, helper, inlined, keeping_gil, kernel
+from replay_core.jit.memory import bytes_at, copy
+from replay_core.jit.objects import content_of, data_if_like, number_in, type_of
+from replay_core.spec import tree
+from replay_core.spec.signature import Field
+from replay_core.writers.env.blob_parts import BlobPart
+from replay_core.writers.env.entries import ENVS, FIRST_FIELD, KINDS, Block, Staged
+from replay_core.writers.env.parts import FLAG, Part, StepParts, scalars
+
+# What becomes of a step that is offered as plain. All but the first three are for `direct`.
+TAKEN = 0
+TO_CONVERT = 1  # these four change nothing
+NOT_PLAIN = 2
+TO_STAGE = 3
+TO_PREPARE = 4
+LEFT_IN_OUTBOX = 5  # it is taken, but the table had no room for all of it
+_LAST_COLUMNS = 4  # the reward, the two flags and the discount
+_MOST_TEXT_BYTES = 2**20
+
+
+class PlainState(Record):
+    block: Staged  # its columns are the caller's arrays, but for these two
+    rewards: Array[Float32]
+    flags: Array[Int8]  # for a single env, whose flags may be Python's
+    # The addresses of an array like each value, and last of one like float64 rewards. Then the same for columns.
+    models: ReadOnly[int]
+    cell_bytes: ReadOnly[int]  # by column; 0 for one of `bytes` objects
+    text_cells: ReadOnly[int]  # the objects in each column
+    largest_reward: float
+    is_single: bool  # its values have no batch axis
+    takes_ends: bool  # after an end, an env waits for its first observation
+    takes_firsts: bool  # which comes as the next step's row
+    float_type: int  # three addresses of Python's
+    true: int
+    false: int
+
+
+@inlined
+def _keep_reward(plain: PlainState, index: int, reward: float) -> bool:
+    plain.rewards[index] = reward
+    return not plain.largest_reward < abs(reward) < math.inf
+
+
+@inlined
+def _read_rewards(plain: PlainState, given: int, models: ReadOnly[int], number: int) -> bool:
+    count = len(plain.rewards)
+    kept = 0
+    address = data_if_like(given, models[len(models) - 1])
+    if address:
+        for index in range(count):
+            kept += int(_keep_reward(plain, index, bytes_at(address, 8 * count).cast(np.float64)[index]))
+    elif plain.is_single and count == 1 and type_of(given) == plain.float_type:
+        kept = int(_keep_reward(plain, 0, number_in(given)))
+    else:
+        address = data_if_like(given, models[number])
+        for index in range(count if address else 0):
+            kept += int(_keep_reward(plain, index, bytes_at(address, 4 * count).cast(np.float32)[index]))
+    return kept == count
+
+
+@inlined
+def _flags_in(plain: PlainState, column: int) -> ReadOnly[Int8]:
+    return bytes_at(plain.block.addresses[column], plain.block.capacity).cast(np.int8)
+
+
+@helper
+def read_step(plain: PlainState, values: Objects, are_columns: bool, waiting: ReadOnly[bool]) -> int:
+    """Make the block show the step: its fields' values, the reward and the flags. `waiting` is as in `EnvStates`."""
+    addresses = plain.block.addresses
+    half = len(plain.models) // 2
+    models = plain.models.part(half * int(are_columns), half)
+    fields = half - _LAST_COLUMNS
+    if len(values) != half - 1 or not _read_rewards(plain, values[fields], models, fields):
+        return TO_CONVERT
+    text_bytes = 0
+    for index in range(fields):
+        address = data_if_like(values[index], models[index])
+        cells = plain.text_cells[FIRST_FIELD + index]
+        if address == 0:
+            return TO_CONVERT
+        addresses[FIRST_FIELD + index] = address
+        for text in bytes_at(address, 8 * cells).cast(np.int64):
+            if type_of(text) != plain.block.bytes_type:
+                return TO_CONVERT
+            text_bytes += len(content_of(text, plain.block.bytes_type))
+    for index in range(fields + 1, fields + 3):
+        address = data_if_like(values[index], models[index])
+        if plain.is_single and (values[index] == plain.true or values[index] == plain.false):
+            plain.flags[index - fields - 1] = values[index] == plain.true
+            address = plain.flags.after(index - fields - 1).address
+        if address == 0:
+            return TO_CONVERT
+        addresses[FIRST_FIELD + index] = address
+    addresses[KINDS] = waiting.address  # True and False are RESET and STEP
+
+    terminated = _flags_in(plain, FIRST_FIELD + fields + 1)
+    truncated = _flags_in(plain, FIRST_FIELD + fields + 2)
+    width = len(plain.rewards) // len(waiting)
+    faults = int(text_bytes > _MOST_TEXT_BYTES)
+    for env in range(len(waiting)):
+        has_ended = terminated[env] | truncated[env] != 0
+        faults += int(has_ended & (not plain.takes_ends))
+        if waiting[env]:
+            faults += int(has_ended or not plain.takes_firsts)
+            for reward in plain.rewards.part(env * width, width):
+                faults += int(reward != 0.0)
+    return NOT_PLAIN if faults else TAKEN
+
+
+@inlined
+def note_ends(plain: PlainState, waiting: Array[bool]) -> None:
+    """After the step that `read_step` has read is written."""
+    columns = len(plain.block.addresses)
+    terminated = _flags_in(plain, columns - 3)
+    truncated = _flags_in(plain, columns - 2)
+    for env in range(len(waiting)):
+        waiting[env] = terminated[env] | truncated[env] != 0
+
+
+@kernel
+def _stage_step(plain: PlainState, values: Objects, are_columns: bool, waiting: Array[bool], staged: Staged) -> int:
+    """Copy the step to the end of a block, which has its texts already."""
+    status = read_step(plain, values, are_columns, waiting)
+    if status == TAKEN:
+        count = len(waiting)
+        for column in range(len(plain.cell_bytes)):
+            size = plain.cell_bytes[column]
+            cells = bytes_at(staged.addresses[column], staged.capacity * size).part(staged.count * size, count * size)
+            copy(cells, bytes_at(plain.block.addresses[column], count * size))
+        staged.count += count
+        note_ends(plain, waiting)
+    return status
+
+
+_stage_briefly = keeping_gil(_stage_step)
+
+
+class PlainSteps:
+    """If it `is_flat`, the observation and the action are one array of numbers each, and there are no extras."""
+
+    def __init__(self, parts: StepParts, columns: Sequence[np.ndarray], lead: tuple[int, ...], **options: bool) -> None:
+        """`columns` are those of an empty block. The `options` are `takes_ends` and `takes_firsts`."""
+        count = math.prod(lead)
+        self._parts = parts
+        self._lead = lead
+        self._block = block = Block([np.zeros((count, *column.shape[1:]), column.dtype) for column in columns])
+        self._text_columns = [index for index, column in enumerate(columns) if column.dtype.hasobject]
+        block.columns[ENVS][:] = np.arange(count)
+        block.columns[-1][:] = 1
+        rewards = block.columns[-_LAST_COLUMNS]
+        flat = [*block.columns[FIRST_FIELD:-1], np.empty(rewards.shape)]
+        self._models = [column.reshape(*lead, *column.shape[1:]) if lead else column[0, ...] for column in flat] + flat
+        self.state = PlainState(
+            block=block.staged,
+            rewards=rewards.reshape(-1),
+            flags=np.zeros(2, np.int8),
+            models=np.array(list(map(id, self._models)), np.int64),
+            cell_bytes=np.array([0 if each.dtype.hasobject else each[:1].nbytes for each in block.columns], np.int64),
+            text_cells=np.array([each.size if each.dtype.hasobject else 0 for each in block.columns], np.int64),
+            largest_reward=parts.largest_reward,
+            is_single=not lead and not parts.reward_shape,
+            float_type=id(float),
+            true=id(True),
+            false=id(False),
+            **options,
+        )
+        self.nbytes = sum(column.nbytes for column in block.columns)
+        self._has_blob_parts = any(isinstance(part, BlobPart) for part in parts.nests())
+        are_leaves = all(part.signature.node.kind == "leaf" for part in parts.nests())
+        self.is_flat = are_leaves and parts.extras is None and not self._text_columns
+        self.has_int_action = not lead and parts.action.signature.fields == (Field((), np.int64),)
+        self._getters = [_leaf_getter(part) for part in parts.nests()]
+        self._stage = _stage_briefly if self.nbytes <= _MOST_TEXT_BYTES else _stage_step
+
+    def leaves_of(self, *nests: Any) -> tuple[Any, ...]:
+        """The values of the fields of the observation, the action and the extras. Empty if their nests are others."""
+        leaves: tuple[Any, ...] = ()
+        if self._has_blob_parts or (nests[-1] is None) != (self._parts.extras is None):
+            return ()
+        for nest, (keys, get) in zip(nests, self._getters):
+            if get is None:
+                leaves += (nest,)
+            elif keys is None or (type(nest) is dict and nest.keys() == keys):
+                leaves += get(nest)
+        return self._with_texts_encoded(list(leaves)) if self._text_columns else leaves
+
+    def _with_texts_encoded(self, leaves: list[Any]) -> tuple[Any, ...]:
+        try:
+            for column in self._text_columns:
+                texts = np.asarray(leaves[column - FIRST_FIELD], object)
+                encoded = np.fromiter(map(str.encode, texts.flat), object, texts.size)
+                leaves[column - FIRST_FIELD] = encoded.reshape(texts.shape)
+        except (TypeError, ValueError, IndexError):  # they are not all `str`s, and `convert` knows what to do
+            return ()
+        return tuple(leaves)
+
+    def convert(
+        self, obs: Any, action: Any, extras: Any, reward: Any, terminated: Any, truncated: Any
+    ) -> tuple[np.ndarray, ...]:
+        """The step's columns, checked and cast."""
+        parts = self._parts
+        lead = self._lead
+        columns = parts.obs.columns(obs, lead) + parts.acted(action, extras, lead)
+        columns.append(parts.rewards(reward, lead))
+        columns += [scalars("terminated", terminated, lead, FLAG), scalars("truncated", truncated, lead, FLAG)]
+        return tuple(map(np.ascontiguousarray, columns))
+
+    def stage(self, values: tuple[Any, ...], are_columns: bool, waiting: np.ndarray, block: Block) -> int:
+        """Copy the step to the end of a block that has room."""
+        for index in self._text_columns:
+            cells = block.columns[index][block.staged.count :][: len(waiting)]
+            if len(values) != len(block.columns) - FIRST_FIELD - 1 or values[index - FIRST_FIELD].size != cells.size:
+                return TO_CONVERT
+            cells.flat = values[index - FIRST_FIELD].flat
+        return int(self._stage(self.state, values, are_columns, waiting, block.staged))
+
+
+def _leaf_getter(part: Part) -> tuple[Any, Callable[[Any], tuple[Any, ...]] | None]:
+    """The keys that a nest must have, if it is a flat dict, and what takes its leaves. None for a leaf."""
+    node = part.signature.node
+    if node.kind == "leaf":
+        return None, None
+    if node.kind == "dict" and node.keys and all(child.kind == "leaf" for child in node.children):
+        return set(node.keys), operator.itemgetter(*node.keys) if len(node.keys) > 1 else lambda nest: (*nest.values(),)
+
+    def flatten(nest: Any) -> tuple[Any, ...]:
+        try:
+            return tuple(tree.flatten_as(node, nest))
+        except SignatureError:
+            return ()
+
+    return None, flatten

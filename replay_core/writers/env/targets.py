@@ -1,0 +1,212 @@
+"""A writer's tables, each with its outbox."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from replay_core.client.backend import PendingItems
+from replay_core.client.pending import PendingBlobs
+from replay_core.jit import keeping_gil
+from replay_core.protocol.calls import NO_ENDS, NO_PRIORITIES
+from replay_core.spec.keys import as_priorities
+from replay_core.spec.kinds import Episodes, ItemKind, Sequences, Steps, Transitions, default_view_of
+from replay_core.spec.signature import Signature
+from replay_core.storage.blobs import Blob
+from replay_core.storage.cutters import CutPlan
+from replay_core.storage.cutting import Track
+from replay_core.storage.layout import INLINE
+from replay_core.storage.packed import ItemView
+from replay_core.storage.pages import lazy_zeros
+from replay_core.storage.reading import Block, finish, read
+from replay_core.storage.returns import overflow_error
+from replay_core.storage.rows import MOST_HORIZON, EpisodeEnd, StepStamp
+from replay_core.storage.spots import locate_stamped
+from replay_core.storage.stamped import StampedRows
+from replay_core.storage.step_columns import NO_STEPS, LocatedSteps
+from replay_core.storage.store import BlobStore
+from replay_core.storage.views import ViewPlan
+from replay_core.writers.env.entries import FIRST_FIELD, StagedField
+from replay_core.writers.env.outboxes import (
+    WHOLE_EPISODE,
+    Cursor,
+    ItemOutbox,
+    Outbox,
+    StepOutbox,
+    confirm_items,
+    confirm_steps,
+)
+from replay_core.writers.env.schema import RowPlan, Source
+
+Priority = Callable[[Any], Any]
+# Of a batch for a priority function.
+_BATCH_BYTES = 2**25
+_EPISODES_AT_ONCE = 16
+_locate_stamped = keeping_gil(locate_stamped)
+
+
+class Target(abc.ABC):
+    """Attributes:
+    signature: Of an item, as a priority function gets it.
+    item_bytes: What an item takes in the outbox.
+    items_an_entry: The most that one entry completes.
+    """
+
+    outbox: Outbox
+    signature: Signature
+    item_bytes: int
+    items_an_entry: int
+
+    def __init__(self, table: str, store: BlobStore, priority: Priority | None) -> None:
+        self.table = table
+        self.priority = priority
+        self._store = store
+
+    def allocate(self, limit: int, num_envs: int) -> None:
+        """The outbox has room for `limit` items, and for those of one more entry."""
+        self.homes = self.outbox.homes = np.empty(limit + self.items_an_entry, np.int32)
+        self._batch_size = _EPISODES_AT_ONCE
+        if not self.signature.ragged:
+            self._batch_size = max(_BATCH_BYTES // max(self.signature.nbytes, 1), 1)
+        self._priorities = self.outbox.priorities = np.empty(len(self.homes) if self.priority else 0)
+
+    @abc.abstractmethod
+    def pending(self) -> PendingItems:
+        """The items in the outbox."""
+
+    @abc.abstractmethod
+    def confirm(self, count: int) -> None:
+        """Take the first `count` items out, since they are in their table."""
+
+    @abc.abstractmethod
+    def _read(self, start: int, stop: int) -> list[Block]: ...
+
+    def ends(self) -> np.ndarray:
+        """The `EpisodeEnd`s that are to follow the items."""
+        return NO_ENDS
+
+    def confirm_ends(self) -> None:  # noqa: B027
+        """They have been sent."""
+
+    def priorities(self) -> np.ndarray:
+        """Of the items in the outbox. Items share their steps but batches don't, so they are read a few at a time."""
+        if self.priority is None:
+            return NO_PRIORITIES
+        outbox = self.outbox
+        while (start := outbox.weighed) < outbox.count:
+            stop = min(start + self._batch_size, outbox.count)
+            (block,) = self._read(start, stop)
+            if not block.is_plain:
+                block = finish(block)
+            given = self.priority(block.signature.nest(block.arrays))
+            if type(given) is not np.ndarray or given.dtype.kind != "f" or given.shape != (stop - start,):
+                given = as_priorities(given, stop - start)  # in any case, the table checks the values
+            self._priorities[start:stop] = given
+            outbox.weighed = stop
+        return self._priorities[: outbox.count]
+
+
+class ItemTarget(Target):
+    """Its items are cut when they are written."""
+
+    outbox: ItemOutbox
+
+    def __init__(self, table: str, store: BlobStore, priority: Priority | None, kind: ItemKind, plan: CutPlan) -> None:
+        super().__init__(table, store, priority)
+        self._layouts = (plan.layout,)
+        self.signature = plan.layout.signature
+        self.outbox = outbox = ItemOutbox(cutter=plan.cutter, length=1, stride=1)
+        self.items_an_entry = 4
+        if isinstance(kind, Transitions):
+            outbox.length = kind.n_step
+            self.items_an_entry += kind.n_step  # an episode's end completes so many at once
+        elif isinstance(kind, Sequences):
+            outbox.length = kind.length
+            outbox.stride = kind.stride or kind.length
+            outbox.burn_in = kind.burn_in
+            outbox.pad = kind.pad
+            outbox.across_episodes = kind.across_episodes
+        elif isinstance(kind, Episodes):
+            outbox.length = WHOLE_EPISODE
+        self.item_bytes = 4 * (1 + plan.cutter.fixed_refs + (outbox.length + outbox.burn_in) * plan.cutter.step_refs)
+
+    def allocate(self, limit: int, num_envs: int) -> None:
+        super().allocate(limit, num_envs)
+        self._heads = self.outbox.heads = np.empty(len(self.homes), np.int32)
+        self.outbox.cursors = np.zeros(num_envs, Cursor.dtype)
+
+    def pending(self) -> PendingBlobs:
+        if self.outbox.cutter.has_overflowed:
+            raise overflow_error()
+        return PendingBlobs(ItemView(self._store.blobs, self._heads[: self.outbox.count], self._layouts))
+
+    def confirm(self, count: int) -> None:
+        confirm_items(self._store.state, self.outbox, count)
+
+    def _read(self, start: int, stop: int) -> list[Block]:
+        return read(ItemView(self._store.blobs, self._heads[start:stop], self._layouts))
+
+
+class StepTarget(Target):
+    """A table of `Steps`. Its priority function gets one-step transitions."""
+
+    outbox: StepOutbox
+    items_an_entry = 1
+
+    def __init__(
+        self, table: str, store: BlobStore, priority: Priority | None, kind: Steps, plan: RowPlan, sources: list[Source]
+    ) -> None:
+        super().__init__(table, store, priority)
+        self.rows = rows = plan.rows
+        self._layouts = (rows.layout,)
+        self.signature = plan.signature
+        self.item_bytes = rows.row_bytes
+        self._view = priority and ViewPlan(rows, plan.signature, Transitions())
+        self._gamma = default_view_of(kind).gamma
+        inline: dict[bool, list[StagedField]] = {True: [], False: []}
+        for source in sources:
+            field = rows.fields[source.name]
+            if field.place.track == INLINE:
+                staged = StagedField(column=FIRST_FIELD + source.index, cell_bytes=field.size, offset=field.offset)
+                inline[field.is_obs].append(staged)
+        self.outbox = StepOutbox(
+            row_bytes=rows.row_bytes,
+            obs_start=rows.obs_start,
+            refs_start=rows.layout.refs_start,
+            horizon=kind.horizon if isinstance(kind.horizon, int) else MOST_HORIZON,
+            obs_fields=StagedField.array(inline[True]),
+            step_fields=StagedField.array(inline[False]),
+            tracks=Track.array(Track(*refs) for refs in plan.tracks),
+            rows_high=1,
+        )
+
+    def allocate(self, limit: int, num_envs: int) -> None:
+        super().allocate(limit, num_envs)
+        outbox = self.outbox
+        capacity = num_envs + 2 * len(self.homes) + 2
+        outbox.pool = lazy_zeros(capacity * outbox.row_bytes, np.uint8)
+        outbox.free_rows = np.empty(capacity, np.int32)
+        outbox.last_rows = np.zeros(num_envs, np.int32)
+        self._rows = outbox.rows = lazy_zeros(capacity, Blob.dtype)
+        self._stamps = outbox.stamps = np.empty(len(self.homes), StepStamp.dtype)
+        self._ends = outbox.ends = np.empty(len(self.homes), EpisodeEnd.dtype)
+
+    def pending(self) -> StampedRows:
+        return StampedRows(self._stamps[: self.outbox.count], self._rows, self._store.blobs, self._layouts)
+
+    def confirm(self, count: int) -> None:
+        confirm_steps(self._store.state, self.outbox, count)
+
+    def ends(self) -> np.ndarray:
+        count = self.outbox.end_count
+        return self._ends[:count].copy() if count else NO_ENDS
+
+    def confirm_ends(self) -> None:
+        self.outbox.end_count = 0
+
+    def _read(self, start: int, stop: int) -> list[Block]:
+        assert self._view is not None
+        lines = np.empty((stop - start) * self._view.record.width, np.int64)
+        _locate_stamped(self._view.record, self._rows, self._stamps[start:stop], self._gamma, lines)
+        return LocatedSteps(self._view, lines, self._store.blobs, NO_STEPS).read()
