@@ -11,9 +11,10 @@ import statistics
 import sys
 
 from benchmarks import release, workloads
-from benchmarks.run import OURS, WORKLOADS, Worker
+from benchmarks.run import OUR_STEPS, OURS, WORKLOADS, Worker
 
 OUR_WORKLOADS = [name for name in WORKLOADS if not name.endswith("_trips")]
+WAYS = [*OURS, *OUR_STEPS]
 WORST_RATIO = 0.95
 
 
@@ -40,14 +41,14 @@ def report(way, workload, pairs):
     before, now = map(statistics.median, zip(*pairs))
     spread = f"({min(ratios):.2f} to {max(ratios):.2f})"
     verdict = "worse" if ratio < WORST_RATIO else ""
-    print(f"{way:9} {WORKLOADS[workload]:33} {before:12,.0f} {now:12,.0f} {ratio:6.2f} {spread} {verdict}", flush=True)
+    print(f"{way:12} {WORKLOADS[workload]:33} {before:12,.0f} {now:12,.0f} {ratio:6.2f} {spread} {verdict}", flush=True)
     return ratio
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--ways", nargs="+", choices=OURS, default=list(OURS))
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
     parser.add_argument("--workloads", nargs="+", choices=OUR_WORKLOADS, default=OUR_WORKLOADS)
     parser.add_argument("--commit", default=release.RELEASE)
     options = parser.parse_args()
@@ -55,7 +56,7 @@ def main():
     tree = workloads.CACHE / f"tree-{options.commit}"
     if not tree.exists():  # it is kept, with its compiled kernels
         release.unpack(options.commit, tree)
-    print(f"{'':43} {options.commit:>12} {'now':>12}  ratio")
+    print(f"{'':46} {options.commit:>12} {'now':>12}  ratio")
     ratios = []
     for way in options.ways:
         with contextlib.closing(Worker(way, tree)) as released, contextlib.closing(Worker(way)) as current:
