@@ -21,7 +21,7 @@ TABLE = rc.Table("replay", 100_000, sampler=rc.Prioritized(0.6), limiter=LIMITER
 
 def act(client, seed):
     envs, rng = gym.make_vec(num_envs=ENVS, **LAKE), np.random.default_rng(seed)
-    items = {"replay": rc.Transitions(gamma=0.9)}
+    items = {"replay": rc.Steps(default_view=rc.Transitions(gamma=0.9))}
     # A small buffer keeps an actor from running far ahead while the limiter holds its items.
     with client, client.env_writer(items, env=envs, max_buffer_bytes=2**14) as writer:
         obs, _ = envs.reset(seed=seed * ENVS)

@@ -43,7 +43,7 @@ def main():
     random, returns, running = np.random.default_rng(SEED), collections.deque([0.0] * 100, 100), np.zeros(NUM_ENVS)
     with (
         rc.local([rc.Table("replay", 100_000, sampler=rc.Prioritized(0.6), seed=SEED)]) as client,
-        client.env_writer({"replay": rc.Transitions(n_step=5, gamma=0.99)}, env=envs) as writer,
+        client.env_writer({"replay": rc.Steps(default_view=rc.Transitions(n_step=5, gamma=0.99))}, env=envs) as writer,
         tqdm(total=MAX_STEPS, unit="step") as bar,
     ):
         obs, _ = envs.reset(seed=SEED)

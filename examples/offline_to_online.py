@@ -13,7 +13,7 @@ import numpy as np
 import replay_core as rc
 
 ENV, NUM_ENVS, ONLINE_STEPS, GOAL = "FrozenLake-v1", 16, 4000, 0.6
-ITEM = rc.Transitions(gamma=0.99)  # one kind for both tables, so that their items can share a batch
+ITEM = rc.Steps(default_view=rc.Transitions(gamma=0.99))  # the same for both tables, so that they can share a batch
 
 
 def play(policy, steps):
