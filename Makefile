@@ -11,7 +11,7 @@ QUICK_TESTS := tests/core tests/writers
 CHECKED_TESTS := $(wildcard tests/*/test_*kernels.py) tests/core/test_model.py tests/core/test_leases.py \
 	tests/ops/test_protocol.py tests/ops/test_damage.py tests/ops/test_format.py \
 	tests/writers/test_env_properties.py tests/writers/test_env_frames.py tests/steps/test_step_model.py \
-	tests/stateful/test_stateful.py
+	tests/steps/test_plain_steps.py tests/stateful/test_stateful.py
 
 .PHONY: test test-checked check lint demo bench proto clean
 
@@ -34,6 +34,7 @@ demo: $(VENV)/demo-installed
 
 bench: $(VENV)/dev-installed
 	$(BIN)/python -m benchmarks.run
+	$(BIN)/python -m benchmarks.steps
 	$(BIN)/python -m benchmarks.details
 	$(BIN)/python -m benchmarks.ragged
 	$(BIN)/python -m benchmarks.memory

@@ -22,6 +22,13 @@ Result = TypeVar("Result")
 class QueuedWriter(Protocol):
     """A writer that keeps writes back. Each place that it has taken stands for a run of consecutive writes."""
 
+    @property
+    def is_quick(self) -> bool:
+        """As in `Backlog.is_quick_to_deliver`."""
+
+    def deliver_at_once(self, place: int) -> bool:
+        """`deliver`, for an embedded step that lacks only its priorities. False for anything else."""
+
     def deliver(self, place: int, deadline: Deadline) -> bool:
         """Block until the writes up to this place are in their tables. Returns False if a limiter holds them."""
 
@@ -42,6 +49,10 @@ class QueuedUpdate:
     owner: UpdateOwner
     updates: Sequence[Update]  # one for each of the owner's tables
     fetch: Callable[[], Sequence[Update]] | None = None  # gives `updates`, while their values are still on a device
+
+    @property
+    def is_quick(self) -> bool:
+        return self.fetch is None
 
 
 Entries = dict[int, QueuedUpdate | QueuedWriter]
@@ -113,8 +124,18 @@ class Backlog:
     def count(self, owner: UpdateOwner) -> int:
         return len(_owned(self.entries, owner)) + len(_owned(self.lagging, owner))
 
-    def waits_for_device(self) -> bool:
-        return any(isinstance(entry, QueuedUpdate) and entry.fetch for entry in self.entries.copy().values())
+    def is_quick_to_deliver(self) -> bool:
+        """Whether a delivery would wait for no thread and no device, and call no function of the user's."""
+        return all(entry.is_quick for entry in self.entries.copy().values())
+
+    def deliver_at_once(self) -> bool:
+        """Try `QueuedWriter.deliver_at_once`, if nothing else is pending. Returns whether nothing is left."""
+        entries = self._seal()
+        if len(entries) == 1:
+            ((place, entry),) = entries.items()
+            if not isinstance(entry, QueuedUpdate) and entry.deliver_at_once(place):
+                self.entries.pop(place, None)
+        return not self.entries
 
     def owners(self) -> set[UpdateOwner]:
         """The loaders that have updates pending."""

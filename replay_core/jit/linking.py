@@ -81,6 +81,12 @@ def link(function: Function, symbol: str, code: bytes) -> Callable[..., Any]:
     return compiled
 
 
+def with_twin(kernel: _Kernel, twin: _Kernel) -> _Kernel:
+    """The kernel, for which `keeping_gil` then gives `twin`."""
+    _twins[kernel] = twin
+    return kernel
+
+
 def keeping_gil(kernel: _Kernel) -> _Kernel:
     """The kernel's twin that keeps the GIL, for a call that takes microseconds.
 

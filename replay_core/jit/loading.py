@@ -18,7 +18,7 @@ from replay_core.jit.cache import Cache
 from replay_core.jit.elements import is_record
 from replay_core.jit.fingerprint import fingerprint
 from replay_core.jit.functions import Function
-from replay_core.jit.linking import link
+from replay_core.jit.linking import keeping_gil, link, with_twin
 from replay_core.sync import ensure, on_main_thread
 
 _Result = TypeVar("_Result")
@@ -77,7 +77,7 @@ def cached_code(function: Function) -> tuple[str, bytes]:
 def _load(function: Function) -> Callable[..., Any]:
     compiled = link(function, *cached_code(function))
     if settings.CHECK_BOUNDS:
-        return _logging_overruns(compiled)
+        return with_twin(_logging_overruns(compiled), _logging_overruns(keeping_gil(compiled)))
     return compiled
 
 

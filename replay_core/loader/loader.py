@@ -126,7 +126,7 @@ class Loader:
         if not self._is_steady or self.step >= self._end or self._owner.refusals or self._owes_priority_check:
             return None
         self._client.check_usable()
-        if self._backlog.entries:
+        if self._backlog.entries and not self._backlog.deliver_at_once():
             return None
         beta = check_float("beta", self._beta(self.step)) if callable(self._beta) else self._beta
         drawn = self._backlog.draw_bound(self._source.shape, beta)

@@ -207,10 +207,11 @@ def copy_all_rows(
 
 @kernel
 def locate_stamped(
-    plan: ReadPlan, rows: ReadOnly[Blob], stamps: ReadOnly[StepStamp], gamma: float, lines: Array[int]
+    plan: ReadPlan, rows: ReadOnly[Blob], stamps: ReadOnly[StepStamp], start: int, gamma: float, lines: Array[int]
 ) -> None:
-    """Fill in the lines of one-step transitions, for steps that are yet to enter a table."""
-    for index in range(len(stamps)):
+    """Fill in the lines of one-step transitions, for the steps from `start` on, which are in no table yet."""
+    stamps = stamps.after(start)
+    for index in range(len(lines) // plan.width):
         line = lines.part(index * plan.width, plan.width)
         step = rows[stamps[index].row].address
         line[AT_STEP] = step + DISCOUNT_START

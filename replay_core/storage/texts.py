@@ -12,6 +12,8 @@ from replay_core.spec.arrays import STR
 from replay_core.storage.blobs import Blob, data_of, join_blobs
 
 _FEW_TEXTS = 1024
+_LONGEST_COMPARED = 2**10  # bytes; a longer text is told by its blob alone
+_FEW_BYTES = 2**19
 _MOST_PROBES = 16  # after which a text passes for a new one, so that no input makes the search slow
 
 
@@ -43,12 +45,14 @@ def _find_distinct(
     nbytes = 0
     for index in range(len(ids)):
         text = data_of(blobs[ids[index]])
-        cell = _hash_of(text) % len(table)
+        is_short = len(text) <= _LONGEST_COMPARED
+        cell = (_hash_of(text) if is_short else ids[index] * 0x9E3779B1 >> 7) % len(table)
         place = count
         for _ in range(_MOST_PROBES):
             if table[cell] == 0:
                 break
-            if are_equal(text, data_of(blobs[work[table[cell] - 1]])):
+            listed = work[table[cell] - 1]
+            if listed == ids[index] or (is_short and are_equal(text, data_of(blobs[listed]))):
                 place = table[cell] - 1
                 break
             cell = (cell + 1) % len(table)
@@ -73,7 +77,7 @@ def read_texts(blobs: np.ndarray, ids: np.ndarray, dtype: np.dtype) -> np.ndarra
     work = np.empty(4 * size, np.int32)
     count, nbytes = (_find_briefly if size <= _FEW_TEXTS else _find_distinct)(blobs, ids.ravel(), places, work)
     data = np.empty(nbytes, np.uint8)
-    (_join_briefly if size <= _FEW_TEXTS else join_blobs)(blobs, work[:count], data)
+    (_join_briefly if nbytes <= _FEW_BYTES else join_blobs)(blobs, work[:count], data)
     joined = data.tobytes()
     if count == 1:
         texts = np.empty(ids.shape, object)

@@ -93,6 +93,9 @@ class Sender:
         self._finish = finish
         self._tally = tally
         self._send_here = send_here if admission == Admission.ASK and client.backend.can_offer_once else None
+        # An embedded writer of steps sets these two.
+        self.is_plain = False  # it needs no Python code for its steps
+        self.append_step: Callable[[], bool] | None = None  # as `DirectSteps.append_weighed`
         self._backlog = client.backlog
         self._is_error_known = False  # a call has raised it, or the client's next one will
         self._last_place = 0  # of a dropped writer's close
@@ -127,7 +130,7 @@ class Sender:
 
     def hand_over_rest(self) -> None:
         """Give a place in the client's queue to what a writer has made without staging it, and could not deliver."""
-        self.lock.run(self._stage, int, ())
+        complete(self.lock.run, self._stage, int, ())
 
     def _take_place(self) -> None:
         """Move to the end of the client's queue. What is staged so far keeps its place."""
@@ -197,13 +200,24 @@ class Sender:
             worker.wake()  # in case an interrupt cut an earlier wake-up short
         return worker.jobs.submitted
 
+    @property
+    def is_quick(self) -> bool:
+        return self.is_plain and not self.worker.jobs
+
+    def deliver_at_once(self, place: int) -> bool:
+        append = self.append_step
+        return append is not None and self.lock.run(self._holds_only, place) and append()
+
+    def _holds_only(self, place: int) -> bool:
+        return place == self.worker.place and not (self.worker.jobs or self.worker.closed or self.worker.error)
+
     def deliver(self, place: int, deadline: Deadline) -> bool:
         """Block until the writes up to this place are in their tables, and return whether they are.
 
         It does not wait for a limiter, which may be waiting for the caller, nor for memory, which the caller may free.
         """
         worker = self.worker
-        if not deadline.persistent and self._try_here(place, deadline, (), None):
+        if not deadline.persistent and (self.deliver_at_once(place) or self._try_here(place, deadline, (), None)):
             return True
         if not worker.closed and worker.error is None:
             self.lock.run(self._submit_through, place)

@@ -12,7 +12,7 @@ from replay_core.client.state import ClientState
 from replay_core.errors import ClosedError
 from replay_core.protocol.calls import NO_KEYS, Admission
 from replay_core.storage.store import BlobStore
-from replay_core.sync import Flag, Mutex, Notifier, Turn, ensure
+from replay_core.sync import Flag, Mutex, Notifier, Turn
 from replay_core.waiting import SLICE, Deadline
 from replay_core.writers.jobs import Job, JobQueue
 
@@ -184,13 +184,15 @@ class Worker:
         if ident in threads:  # another writer's thread, which must outlast this failure
             return None
 
-        def call() -> np.ndarray:
-            threads.add(ident)
-            return function()
-
         try:
-            return ensure(call, lambda: threads.discard(ident))
-        except Exception as error:
+            threads.add(ident)
+            result = function()
+            threads.discard(ident)
+            return result
+        except BaseException as error:
+            threads.discard(ident)
+            if not isinstance(error, Exception):
+                raise
             self.error = error
             self.wake()
             return None

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import replay_core as rc
+from replay_core.jit import settings
 from replay_core.spec import tree
 
 LONG = 30
@@ -104,6 +105,7 @@ def test_a_bad_step_among_plain_ones_is_refused_and_writes_nothing(serve_both, c
     assert actions(client) == list(range(5))
 
 
+@pytest.mark.skipif(settings.CHECK_BOUNDS, reason="each kernel then has a wrapper")
 def test_a_turn_makes_few_python_calls():
     with rc.local([rc.Table("t", 100, sampler=rc.Prioritized())]) as client:
         writer, _ = counting(client)
@@ -198,6 +200,31 @@ def test_a_priority_function_that_fails_in_a_read_fails_its_writer(serve_both):
     with pytest.raises(ZeroDivisionError):
         writer.close()
     assert actions(client) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("kind", [rc.Steps, rc.Transitions])
+def test_no_step_calls_a_priority_function_or_waits_for_one(kind):
+    lock = threading.Lock()
+
+    def priority(batch):
+        assert lock.acquire(timeout=LONG)
+        lock.release()
+        return batch["action"] + 1.0
+
+    with rc.local([rc.Table("t", 100, sampler=rc.Prioritized()), rc.Table("other", 100)]) as client:
+        writer, step = counting(client, kind(), priority=priority)
+        other = client.env_writer({"other": rc.Steps()}, autoreset="disabled")
+        other.reset(0)
+        other.step(0, 0, 0.0, False, False)  # a first step asks the service for its table
+        loader = client.loader("t", 1)
+        for time in range(20):
+            with lock:
+                step()
+                if time >= 10:
+                    other.step(0, 0, 0.0, False, False)
+            next(loader)
+        writer.close()
+        assert client.get("t", client.keys("t")).info.priority.tolist() == list(range(1, 22))
 
 
 def test_a_step_that_waited_gets_the_largest_priority_of_the_moment(serve_both):

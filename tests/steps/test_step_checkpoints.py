@@ -75,7 +75,8 @@ def test_the_unused_part_of_a_chunk_has_nothing_of_evicted_steps(tmp_path):
         Counting(client).step(1001)
         client.checkpoint(tmp_path)
     data = (tmp_path / "rows-00000001.seg").read_bytes()
-    assert [step for step in range(600, 1002) if np.float32(step).tobytes() in data] == list(range(872, 1002))
+    kept = range(864, 1002)  # from the start of the oldest chunk
+    assert [step for step in range(600, 1002) if np.float32(step).tobytes() in data] == list(kept)
 
 
 @pytest.mark.parametrize("sampler", [rc.Uniform(), rc.Prioritized(), rc.Fifo(), rc.MaxHeap()])

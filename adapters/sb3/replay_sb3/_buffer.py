@@ -135,10 +135,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
                     truncated[index] = infos[index].get("TimeLimit.truncated", False)
             terminated = terminated ^ truncated
         self._recorder_for(len(terminated)).add(
-            _spaces.map_fields(_spaces.as_rows, obs, self.observation_space),
+            _spaces.as_rows(obs, self.observation_space),
             _spaces.as_rows(action, self.action_space, _spaces.action_dtype(self.action_space)),
             np.asarray(reward, np.float32).ravel(),
-            _spaces.map_fields(_spaces.as_rows, next_obs, self.observation_space),
+            _spaces.as_rows(next_obs, self.observation_space),
             None if truncated is None else (terminated, truncated),
         )
         self.pos = (self.pos + 1) % self.buffer_size
@@ -219,7 +219,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
         if self.n_steps == 1:
             obs = data["obs"]
             next_obs = data["next_obs"]
-            rewards = self._normalize_reward(data["reward"][:, None], env)
+            rewards = data["reward"][:, None]
+            if env is not None:
+                rewards = self._normalize_reward(rewards, env)
         else:
             obs = _spaces.map_fields(lambda pairs, _: pairs[:, 0], data["obs"], self.observation_space)
             next_obs = _spaces.map_fields(lambda pairs, _: pairs[:, 1], data["obs"], self.observation_space)
@@ -227,20 +229,20 @@ class ReplayBuffer(buffers.ReplayBuffer):
             powers = self.gamma ** np.arange(self.n_steps + 1, dtype=np.float32)
             rewards = (self._normalize_reward(data["reward"], env) * mask * powers[:-1]).sum(axis=1, keepdims=True)
             discounts = self._tensor(powers[mask.sum(axis=1, keepdims=True)])
-        actions = data["action"].astype(_spaces.action_dtype(self.action_space), copy=False)
+        actions = np.asarray(data["action"], _spaces.action_dtype(self.action_space))
         tensor = torch.from_numpy if self.device == _CPU else self._tensor
         kind = DictReplayBufferSamples if isinstance(obs, dict) else ReplayBufferSamples
         return kind(
             self._observations(obs, env, tensor),
-            tensor(actions.reshape(-1, self.action_dim)),
+            tensor(actions if actions.ndim == 2 else actions.reshape(-1, self.action_dim)),
             self._observations(next_obs, env, tensor),
-            tensor(data["terminated"].astype(np.float32)[:, None]),
+            tensor(data["terminated"].astype(np.float32).reshape(-1, 1)),
             tensor(rewards),
             discounts,
         )
 
     def _observations(self, obs: Any, env: VecNormalize | None, tensor: Callable[[np.ndarray], torch.Tensor]) -> Any:
-        obs = _spaces.map_fields(_spaces.as_trained, obs, self.observation_space)
+        obs = _spaces.as_trained(obs, self.observation_space)
         if env is not None:
             obs = self._normalize_obs(obs, env)
         return {key: tensor(each) for key, each in obs.items()} if isinstance(obs, dict) else tensor(obs)

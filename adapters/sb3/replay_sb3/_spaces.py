@@ -7,6 +7,8 @@ import numpy as np
 from gymnasium import spaces
 
 _MOST_CHANNELS = 64
+_FLOAT32 = np.dtype(np.float32)
+_FLOAT64 = np.dtype(np.float64)
 
 
 def map_fields(function: Callable[[np.ndarray, Any], Any], value: Any, space: Any) -> Any:
@@ -16,21 +18,25 @@ def map_fields(function: Callable[[np.ndarray, Any], Any], value: Any, space: An
     return function(value, space)
 
 
-def as_rows(array: Any, space: Any, dtype: Any = None) -> np.ndarray:
+def as_rows(array: Any, space: Any, dtype: Any = None) -> Any:
+    if isinstance(array, dict):
+        return map_fields(as_rows, array, space)
     rows = np.asarray(array, space.dtype if dtype is None else dtype)
     shape = space.shape
     return rows if rows.ndim and rows.shape[1:] == shape else rows.reshape(-1, *shape)
 
 
-def as_trained(array: np.ndarray, space: Any) -> np.ndarray:
+def as_trained(array: Any, space: Any) -> Any:
     """Stable-Baselines3 gives a discrete observation an axis of its own."""
+    if isinstance(array, dict):
+        return map_fields(as_trained, array, space)
     array = np.asarray(array, space.dtype)
     shape = space.shape or (1,)
     return array if array.shape[1:] == shape else array.reshape(len(array), *shape)
 
 
 def action_dtype(space: Any) -> Any:
-    return np.float32 if space.dtype == np.float64 else space.dtype
+    return _FLOAT32 if space.dtype == _FLOAT64 else space.dtype
 
 
 def stack_depths(space: Any, frame_stack: int | Mapping[str, int] | None) -> dict[str, int]:

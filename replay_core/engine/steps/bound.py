@@ -23,7 +23,8 @@ _NO_WEIGHTS = np.empty(0, np.float32)
 class BoundDraw:
     """Call `draw` and `draw_packed` through `run`.
 
-    They return None, with nothing changed, if the draw must wait, is outdated, or may meet a lease that has ended.
+    They return None, with nothing changed, if the draw must wait, is outdated, has become large, or may meet a lease
+    that has ended.
     """
 
     def __init__(self, engine: Engine, table: LiveTable, rows: int, view: str, group: int, by_table: bool) -> None:
@@ -82,6 +83,8 @@ class BoundDraw:
         if table.steps is not self._steps or self._engine.closed or state.leased:
             return False
         if table.admission.drawable() < self._rows:
+            return False
+        if table.sizes_vary and self._engine.is_large(self._rows, state.nbytes // state.size):
             return False
         if state.waiting or state.retired or state.uses_census:
             table.slots.adapt()

@@ -137,12 +137,13 @@ class DirectSteps:
         )
         self._steps_a_round = max(min(_STEPS_A_ROUND, MOST_BYTES * plain.state.block.capacity // plain.nbytes // 8), 1)
         self._target = target
+        self._no_waiting = np.zeros(plain.state.block.capacity, bool)
         self._draws = (-1, -1)  # the table's count of sampled rows at the last two steps
         self.run = engine.lock.run
         self.has_priority = target.priority is not None
 
     def write(self, values: tuple[object, ...], are_columns: bool, waiting: np.ndarray) -> int:
-        """With the engine's lock held. With a priority function, the step is left in the outbox."""
+        """With the engine's lock held. With a priority function, the step is left in the outbox for a reader."""
         table = self._table
         route = table.routes.get(self._layout)  # a write through the log opens it, and a `clear` closes it
         if route is None or self._engine.closed:
@@ -164,14 +165,13 @@ class DirectSteps:
         self._draws = last, self._table.state.num_sampled
         return before != last != self._draws[1]
 
-    def append_weighed(self, waiting: np.ndarray) -> bool:
-        """Call the priority function for the outbox, and append it. Returns whether nothing is left."""
+    def append_weighed(self) -> bool:
+        """Call the priority function for a step that `write` has left, and append it. Returns whether that was all."""
+        return bool(self._state.builder.is_caught_up and self._worker.turn.try_run(self._append_weighed))
 
-        def in_turn() -> None:
-            if self._worker.run_here(self._target.priorities) is not None:
-                self.run(self.write, (), False, waiting)
-
-        self._worker.turn.try_run(in_turn)
+    def _append_weighed(self) -> bool:
+        if self._worker.run_here(self._target.priorities) is not None:
+            self.run(self.write, (), False, self._no_waiting)
         return not self._target.outbox.count
 
     def prepare(self, envs: int) -> None:

@@ -224,7 +224,7 @@ class PlainSteps:
             cells = block.columns[index][block.staged.count :][: len(waiting)]
             if len(values) != len(block.columns) - FIRST_FIELD - 1 or values[index - FIRST_FIELD].size != cells.size:
                 return TO_CONVERT
-            cells.flat = values[index - FIRST_FIELD].flat
+            cells[...] = values[index - FIRST_FIELD].reshape(cells.shape)
         return int(self._stage(self.state, values, are_columns, waiting, block.staged))
 
 

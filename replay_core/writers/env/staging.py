@@ -157,6 +157,8 @@ class StepLog:
         return parts
 
     def _set_fields(self, schema: Schema) -> None:
+        self.sender.is_plain = False
+        self.sender.append_step = None
         self._block = None
         self._builder = Builder(self.sender.worker, self._items, schema, self._num_envs, self._priority)
         self._fields = [Field((), np.int32), Field((), np.int8), *(source.staged for source in schema.sources)]
@@ -234,12 +236,15 @@ class StepLog:
             or (builder.state.width and max_bytes < direct.LEAST_MAX_BYTES)
         ):
             return None
-        return direct.DirectSteps(engine, plain, builder.state, target, worker)
+        steps = direct.DirectSteps(engine, plain, builder.state, target, worker)
+        self.sender.is_plain = not target.priority
+        self.sender.append_step = steps.append_weighed if target.priority else None
+        return steps
 
     def catch_up(self) -> bool:
-        """Deliver what is pending, unless a thread or a device is at it. Returns whether nothing is left."""
+        """Deliver what is pending, if that is quick. Returns whether nothing is left."""
         sender = self.sender
-        if sender.worker.jobs or self._client.backlog.waits_for_device():
+        if sender.worker.jobs or not self._client.backlog.is_quick_to_deliver():
             return False
         sender.check(sender.timeout)
         if self._client.backlog.entries:

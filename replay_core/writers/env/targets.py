@@ -208,5 +208,5 @@ class StepTarget(Target):
     def _read(self, start: int, stop: int) -> list[Block]:
         assert self._view is not None
         lines = np.empty((stop - start) * self._view.record.width, np.int64)
-        _locate_stamped(self._view.record, self._rows, self._stamps[start:stop], self._gamma, lines)
+        _locate_stamped(self._view.record, self._rows, self._stamps, start, self._gamma, lines)
         return LocatedSteps(self._view, lines, self._store.blobs, NO_STEPS).read()

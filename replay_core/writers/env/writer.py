@@ -212,19 +212,11 @@ class EnvWriter:
                 direct.prepare(len(self._all))
                 status = direct.run(direct.write, values, are_columns, states.waiting)
             if status == LEFT_IN_OUTBOX:
-                self._finish_step(direct)
+                self._sender.hand_over_rest()
                 return TAKEN
             if status <= NOT_PLAIN:
                 return status
         return self._sender.stage(self._log.append_plain, plain, values, are_columns, states.waiting)
-
-    def _finish_step(self, direct: "DirectSteps") -> None:
-        is_appended = False
-        try:
-            is_appended = direct.has_priority and direct.append_weighed(self._states.waiting)
-        finally:
-            if not is_appended:
-                self._sender.hand_over_rest()
 
     def steps(
         self,
