@@ -4,7 +4,7 @@ import statistics
 
 from matplotlib.figure import Figure
 
-SHOWN = ("step_loop", "uniform_loop", "vector_loop", "atari_32", "envs", "bulk")
+SHOWN = ("step_loop", "uniform_loop", "windows", "written_windows", "hindsight", "envs")
 NAMES = {"reverb": "Reverb (served)", "torchrl": "TorchRL", "sb3": "Stable-Baselines3"}
 
 

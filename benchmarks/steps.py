@@ -167,37 +167,42 @@ def options():
 
 
 def uniform():
-    """A step and a uniform batch of 256, as torch tensors."""
+    """A step and a uniform batch of 256 as torch tensors: through a loader, and through our buffer for SB3."""
     import gymnasium
     import torch
     from stable_baselines3.common.buffers import ReplayBuffer
 
-    stock = ReplayBuffer(SIZE, *(gymnasium.spaces.Box(0, 1, (width,)) for width in (OBS, ACTION)), "cpu")
+    import replay_sb3
+
+    spaces = [gymnasium.spaces.Box(0, 1, (width,)) for width in (OBS, ACTION)]
+    stock, ours = (kind(SIZE, *spaces, "cpu") for kind in (ReplayBuffer, replay_sb3.ReplayBuffer))
+    fill(ours.client).close()
     for array in (stock.observations, stock.next_observations, stock.actions, stock.rewards, stock.dones):
         array[:] = 1
     stock.full = True
-    rows = itertools.cycle(list(zip(*env_steps(1))))
+    action, obs, reward, done, _ = env_steps(1)
+    rows = list(zip(np.roll(obs, 1, axis=0), obs, action, reward, done))
 
-    def stock_turn():
-        action, obs, reward, done, _ = next(rows)
-        stock.add(obs, obs, action, reward, done, [{}])
-        stock.sample(256)
+    def buffer_turn(buffer):
+        own_rows = itertools.cycle(rows)
+
+        def turn():
+            buffer.add(*next(own_rows), [{}])
+            buffer.sample(256)
+
+        return turn
 
     with rc.local([rc.Table("replay", SIZE)]) as client:
         step = filled_writer(client)
         loader = client.loader("replay", 256)
 
-        def as_arrays():
-            step()
-            next(loader)
-
-        def as_tensors():
+        def loader_turn():
             step()
             data = next(loader).data
             return [torch.from_numpy(data[name]) for name in ("obs", "action", "next_obs", "discount", "reward")]
 
-        times = race(sb3=stock_turn, arrays=as_arrays, tensors=as_tensors)
-    return times | {f"{name} over sb3": round(times["sb3"] / times[name], 2) for name in ("arrays", "tensors")}
+        times = race(sb3=buffer_turn(stock), loader=loader_turn, buffer=buffer_turn(ours))
+    return times | {f"{name} over sb3": round(times["sb3"] / times[name], 2) for name in ("loader", "buffer")}
 
 
 def envs():
