@@ -84,7 +84,7 @@ class Inserter(Protocol):
         deadline: Deadline,
         rider: Rider | None,
     ) -> int:
-        """Send one message of a writer's items, and return how many the table took. Needs `can_offer_once`."""
+        """Send one message of a writer's items, and return how many the table took. Not over shards."""
 
     def recall(self, ticket: object, deadline: Deadline) -> int:
         """What the last `offer_once` returned or, if it was cut short, would have; 0 if it had another ticket."""
@@ -105,15 +105,11 @@ class Backend(abc.ABC):
     longest_wait = 5.0  # seconds in one request; a connection notices a close meanwhile by itself
     connect_timeout: float | None = None
     known_tables: Sequence[str] = ()  # without asking a server
-    can_offer_once = True  # its inserters have `offer_once`
-    takes_riders = False  # which can carry a `Rider`
+    is_sharded = False
+    takes_riders = False  # its inserters' `offer_once` can carry a `Rider`
     # If the service is in this process.
     engine: "Engine | None" = None
     bound_draws: "BoundDraws | None" = None
-
-    @property
-    def is_sharded(self) -> bool:
-        return not self.can_offer_once
 
     @abc.abstractmethod
     def inserter(self, store: object = None) -> Inserter:

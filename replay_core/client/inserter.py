@@ -112,7 +112,7 @@ class DirectInserter:
         planned, sent = self._plan_offer(table, pending, priorities, Admission.ASK)
         serial = self._last_offer[1] + 1
         self._last_offer = ticket, serial
-        write = Write(*planned[:6], (self._session, serial), self._first)
+        write = planned._replace(receipt=(self._session, serial), updates=self._first)
         self._first = ()
         written = self._write(write, deadline) if rider is None else self._write_with(rider, write, deadline)
         if sent is not None:

@@ -28,7 +28,9 @@ Items = PackedItems | ItemView | StampedRows  # only an embedded writer gives th
 def count_items(items: Items) -> int:
     if isinstance(items, ItemView):
         return len(items.heads)
-    return len(items.stamps) or getattr(items, "count", 0)
+    if isinstance(items, StampedRows):
+        return len(items.stamps)
+    return len(items.stamps) or items.count
 
 
 class Write(NamedTuple):

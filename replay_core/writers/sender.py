@@ -41,14 +41,6 @@ _EMBEDDED_EXIT_SECONDS = 3.0  # only a daemon thread could still read
 _BUSY_EXIT_SECONDS = 120.0  # for a job that waits for nothing
 
 
-class _TurnTaken(Exception):
-    """Another thread is sending."""
-
-
-def _give_way() -> float:
-    raise _TurnTaken
-
-
 class Sender:
     """Keeps a writer's work in the client's order, and hands it to the writer's thread.
 
@@ -92,7 +84,7 @@ class Sender:
         self._unsent = unsent
         self._finish = finish
         self._tally = tally
-        self._send_here = send_here if admission == Admission.ASK and client.backend.can_offer_once else None
+        self._send_here = send_here if admission == Admission.ASK and not client.backend.is_sharded else None
         # An embedded writer of steps sets these two.
         self.is_plain = False  # it needs no Python code for its steps
         self.append_step: Callable[[], bool] | None = None  # as `DirectSteps.append_weighed`
@@ -280,11 +272,13 @@ class Sender:
                 worker.inserter.send_first(first)
             return send(deadline, rider)
 
+        if worker.turn.is_mine():
+            raise ReentrantCallError()
         try:
-            return worker.turn.run(_give_way, send_if_staged)
+            return bool(worker.turn.try_run(send_if_staged))
         except (UnavailableError, ClosedError, ReentrantCallError):  # the caller would meet these too
             raise
-        except (_TurnTaken, ReplayError, MemoryError):  # the thread waits these out, or keeps them for the writer
+        except (ReplayError, MemoryError):  # the thread waits these out, or keeps them for the writer
             return False
 
     def _explain(self) -> str:

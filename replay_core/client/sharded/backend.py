@@ -37,7 +37,7 @@ _WAIT_SECONDS = 0.05  # shards are waited for together, so one that is ready is 
 
 
 class Sharded(Backend):
-    can_offer_once = False
+    is_sharded = True
 
     def __init__(self, shards: Sequence[Remote], *, tolerant: bool) -> None:
         self._pool = ShardPool(shards, tolerant)

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +18,7 @@ from replay_core.client.sharded.pool import ShardPool
 from replay_core.client.sharded.streams import StreamPlaces, choose_shards
 from replay_core.client.sharded.tables import Catalog, ShardedTable
 from replay_core.errors import RowsLostError
-from replay_core.protocol.calls import Admission, TableStatus, Update, Write, Written
+from replay_core.protocol.calls import Admission, TableStatus, Write, Written
 from replay_core.spec.limiters import UNLIMITED
 from replay_core.storage.stamped import StampedRows
 from replay_core.waiting import Deadline
@@ -197,9 +196,6 @@ class ShardedInserter:
         rider: Rider | None,
     ) -> int:
         raise NotImplementedError("a write to shards takes several messages")
-
-    def send_first(self, updates: Sequence[Update]) -> None:
-        raise NotImplementedError("nothing rides with a write to shards")
 
     def recall(self, ticket: object, deadline: Deadline) -> int:
         return 0
