@@ -103,24 +103,26 @@ class Embedded(Backend):
         if not self._engine.uses_items_up:  # so there is never anything to take back
             return self._engine.draw(requests, updates, deliver)
         self._report()
-        begun = self._handovers.begin(handover, self._report)
-        drawn = self._engine.draw(requests, updates, deliver, begun.number)
-        self._handovers.note_result(begun, not isinstance(drawn, Blocked) and any(map(_can_undo, drawn)))
+        number = self._handovers.begin(handover, self._report)
+        drawn = self._engine.draw(requests, updates, deliver, number)
+        if isinstance(drawn, Blocked) or not any(map(_can_undo, drawn)):
+            self._handovers.forget(number)
         return drawn
 
     def take_bound(self, bound: BoundItems, beta: float, handover: Handover) -> tuple[SampleInfo, Block] | None:
         """As `draw`, for a bound draw that uses items up."""
         self._report()
-        begun = self._handovers.begin(handover, self._report)
+        number = self._handovers.begin(handover, self._report)
         with bound.lock:
-            drawn = bound.take(beta, self._engine.handovers, begun.number)
-        self._handovers.note_result(begun, drawn is not None)
+            drawn = bound.take(beta, self._engine.handovers, number)
+        if drawn is None:
+            self._handovers.forget(number)
         return drawn
 
     def _report(self) -> None:
-        report = self._handovers.due()
-        if report is not None:
-            self._engine.settle(report.delivered, report.failed)
+        """Tell the engine how hand-overs have ended."""
+        if (report := self._handovers.due()) is not None:
+            self._engine.settle(*report)
             self._handovers.confirm(report)
 
     def run(self, call: ServiceCall[Any], deadline: Deadline) -> Any:

@@ -9,46 +9,31 @@ import functools
 import itertools
 import secrets
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from replay_core.errors import ClosedError, OutOfMemoryError, ReplayError, SignatureError
+from replay_core.errors import OutOfMemoryError, ReplayError, SignatureError
 from replay_core.gate import gated
 
 Result = TypeVar("Result")
+Report = tuple[list[int], list[int]]  # the numbers of the draws that were delivered, and of those that failed
 _MAX_REPORTS = 1024  # of each kind, in one request
 
 
 class Handover:
     """One batch on its way to the caller, and what to undo if it never arrives."""
 
-    __slots__ = ("_undos", "delivered", "failed")
+    __slots__ = ("delivered", "undos")
 
     def __init__(self) -> None:
         self.delivered = False
-        self.failed = False
-        self._undos: list[Callable[[], object]] = []
-
-    def on_failure(self, undo: Callable[[], object]) -> None:
-        """Call before the change that `undo` reverses."""
-        self._undos.append(undo)
-
-    def withdraw(self, undo: Callable[[], object]) -> None:
-        try:  # noqa: SIM105 - `suppress` would slow every draw
-            self._undos.remove(undo)
-        except ValueError:  # it has run
-            pass
-
-    def take_back(self) -> None:
-        """Undo what was done so far, newest first. The batch may then be drawn again."""
-        for undo in self._undos[::-1]:
-            undo()
-            self.withdraw(undo)
+        self.undos: list[Callable[[], object]] = []  # add each before the change that it reverses
 
     @gated
-    def fail(self) -> None:
-        self.delivered = False
-        self.failed = True
-        self.take_back()
+    def take_back(self) -> None:
+        """Undo what was done so far, newest first. The batch may then be drawn again."""
+        while self.undos:
+            self.undos[-1]()
+            self.undos.pop()
 
 
 def hand_over(make_batch: Callable[..., Result], *arguments: Any) -> Result:
@@ -66,25 +51,11 @@ def hand_over(make_batch: Callable[..., Result], *arguments: Any) -> Result:
         if isinstance(error, SignatureError) and error.items is not None:
             handover.delivered = True  # the error carries the items
             raise
-        handover.fail()
+        handover.delivered = False
+        handover.take_back()
         if isinstance(error, MemoryError) and not isinstance(error, ReplayError):
             raise OutOfMemoryError(f"there is no memory for the batch, and its items stay put: {error}") from None
         raise
-
-
-class HandoverReport(NamedTuple):
-    """The numbers of draws whose hand-over has ended."""
-
-    delivered: list[int]
-    failed: list[int]
-
-
-class NumberedDraw(NamedTuple):
-    """A draw that has its number, and has yet to return."""
-
-    number: int
-    handover: Handover
-    undo: Callable[[], object]
 
 
 class HandoverLog:
@@ -92,51 +63,41 @@ class HandoverLog:
 
     def __init__(self) -> None:
         self._numbers = itertools.count(secrets.randbits(62) + 1)  # apart from those of other clients
-        self._drawn: dict[int, Handover] = {}
+        self._open: dict[int, Handover] = {}
         self._failed: dict[int, None] = {}
 
-    def begin(self, handover: Handover, send_report: Callable[[], object]) -> NumberedDraw:
+    def begin(self, handover: Handover, send_report: Callable[[], object]) -> int:
         """Give a draw its number. If the hand-over fails, `send_report` is to tell the engine at once."""
         number = next(self._numbers)
-        undo = functools.partial(self._fail, number, send_report)
-        handover.on_failure(undo)
-        if handover.failed:  # a thread that calls a shard can outlive its caller
-            raise ClosedError("the draw was given up")
-        return NumberedDraw(number, handover, undo)
+        self._open[number] = handover
+        handover.undos.append(functools.partial(self.fail, number, send_report))
+        return number
 
-    def note_unreachable(self, draw: NumberedDraw) -> None:
-        """No use in trying now: the report rides with a later call."""
-        self._failed[draw.number] = None
-        draw.handover.withdraw(draw.undo)
+    def forget(self, number: int) -> None:
+        """The draw has used no item up, so the engine waits for no report."""
+        self._open.pop(number, None)
 
-    def note_result(self, draw: NumberedDraw, can_undo: bool) -> None:
-        number, handover, undo = draw
-        if not can_undo:
-            handover.withdraw(undo)
-        else:
-            self._drawn[number] = handover
-            if handover.failed:
-                self._drawn.pop(number, None)
+    def fail(self, number: int, send_report: Callable[[], object] | None = None) -> None:
+        """Have a draw undone. Unless `send_report` succeeds, the report rides with a later call."""
+        if number in self._open:
+            self._failed[number] = None
+            if send_report is not None:
+                with contextlib.suppress(ReplayError, MemoryError):
+                    send_report()
+            self.forget(number)
 
-    def _fail(self, number: int, send_report: Callable[[], object]) -> None:
-        self._failed[number] = None
-        self._drawn.pop(number, None)
-        with contextlib.suppress(ReplayError, MemoryError):  # the report rides with a later call
-            send_report()
-
-    def due(self) -> HandoverReport | None:
+    def due(self) -> Report | None:
         """What the engine should hear. It stays due until `confirm`."""
-        if not self._drawn and not self._failed:
+        if not self._open and not self._failed:
             return None
         failed = self._failed.copy()
-        delivered = [number for number, each in self._drawn.copy().items() if each.delivered and number not in failed]
+        delivered = [number for number, each in self._open.copy().items() if each.delivered and number not in failed]
         if not delivered and not failed:
             return None
-        return HandoverReport(delivered[:_MAX_REPORTS], list(failed)[:_MAX_REPORTS])
+        return delivered[:_MAX_REPORTS], list(failed)[:_MAX_REPORTS]
 
-    def confirm(self, report: HandoverReport) -> None:
-        for number in report.delivered:
-            self._drawn.pop(number, None)
-        for number in report.failed:
-            self._drawn.pop(number, None)
+    def confirm(self, report: Report) -> None:
+        """The engine has heard this."""
+        for number in itertools.chain(*report):
+            self._open.pop(number, None)
             self._failed.pop(number, None)

@@ -89,7 +89,7 @@ class Epochs:
     def next(self, owner: UpdateOwner, view: str, deadline: Deadline, handover: Handover) -> tuple[SampleInfo, Block]:
         self._client.backlog.deliver(deadline)
         self._client.backlog.raise_errors(owner)
-        handover.on_failure(functools.partial(setattr, self, "_place", self._place))
+        handover.undos.append(functools.partial(setattr, self, "_place", self._place))
         if self._place.was_loaded:
             self._match_table(view, deadline)
         while True:

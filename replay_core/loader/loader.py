@@ -218,7 +218,7 @@ class Loader:
                 self._deliver(deadline)
                 raise
             batch = self._finish(info, block, view, declared)
-            handover.on_failure(functools.partial(self._step_back, self.step))
+            handover.undos.append(functools.partial(self._step_back, self.step))
             self.step += 1
             return batch
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from replay_core.client.backend import Backend
-from replay_core.client.handover import HandoverLog, NumberedDraw
+from replay_core.client.handover import HandoverLog
 from replay_core.client.remote.inserter import RemoteInserter
 from replay_core.client.remote.links import LinkDown, ServerLink
 from replay_core.client.remote.sessions import Endpoint, SessionPool, parse_reply
@@ -74,14 +74,15 @@ class PendingCall:
         self._expected_silence = request.seconds
         if call.kind is calls.checkpoint and deadline.end == math.inf:  # saving takes as long as it takes
             self._expected_silence = math.inf
-        self._draw: NumberedDraw | None = None
-        if call.kind.is_draw:
-            self._draw = remote.handovers.begin(call.arguments[2], functools.partial(remote.send_report, deadline))
-            request.handover = self._draw.number
         self._report = remote.handovers.due()
         if self._report is not None:
-            request.delivered.extend(self._report.delivered)
-            request.undelivered.extend(self._report.failed)
+            delivered, failed = self._report
+            request.delivered.extend(delivered)
+            request.undelivered.extend(failed)
+        self._draw = 0  # its number as a hand-over
+        if call.kind.is_draw:
+            send_report = functools.partial(remote.send_report, deadline)
+            self._draw = request.handover = remote.handovers.begin(call.arguments[2], send_report)
         session = self._session = call.session or remote.sessions.take()
         self._borrowed = [] if call.session else [session]  # popped, so that it is never given back twice
         session.serial += 1
@@ -165,8 +166,8 @@ class PendingCall:
         result = codec.RESULTS[call.kind.result].get(reply, payload, call)
         if self._borrowed:
             remote.sessions.give_back(self._borrowed.pop())
-        if self._draw is not None:
-            remote.handovers.note_result(self._draw, reply.can_undo)
+        if self._draw and not reply.can_undo:
+            remote.handovers.forget(self._draw)
         for follower in call.followers:
             result = follower(result)
         self.result = result
@@ -196,11 +197,9 @@ class PendingCall:
             link.close()
 
     def _fail(self, error: BaseException) -> None:
-        draw = self._draw
-        if draw is not None and isinstance(error, UnavailableError):
-            self._remote.handovers.note_unreachable(draw)
-            draw = None
+        remote = self._remote
         self.end()
-        if draw is not None and self._call.session is not None:  # a rider's caller goes on, and draws again
-            draw.undo()
-            draw.handover.withdraw(draw.undo)
+        if isinstance(error, UnavailableError):  # no use in reporting now
+            remote.handovers.fail(self._draw)
+        elif self._call.session is not None:  # a rider's caller goes on, and draws again
+            remote.handovers.fail(self._draw, functools.partial(remote.send_report, self._deadline))

@@ -85,7 +85,7 @@ class ShardedDraws:
     def _owe_reports(self) -> None:
         """A shard takes its rows back only when it hears that they did not arrive. That rides with any call."""
         for shard, remote in enumerate(self._pool.shards):
-            if (report := remote.handovers.due()) is not None and report.failed:
+            if (report := remote.handovers.due()) is not None and report[1]:
                 owed = OwedCall("the return of drawn items that never arrived", lambda: calls.status([]))
                 self._pool.owe(shard, owed, topic=("report",))
 
