@@ -71,6 +71,11 @@ class Client(TableClient):
         """What `connect` was given; None if the service is embedded."""
         return self._address
 
+    @property
+    def token(self) -> str | None:
+        """What `connect` was given, or found in REPLAY_CORE_TOKEN; None if there is none."""
+        return self._options.get("token")
+
     def _insert_as_steps(
         self, table: str, rules: TableRules, pieces: list[Piece], codecs: Codecs, deadline: Deadline
     ) -> np.ndarray:
@@ -210,11 +215,20 @@ class Client(TableClient):
             raise errors[-1]
 
     @gated
-    def _take_over(self, other: "Client") -> None:
-        """Close these embedded tables, and go on with those of `other`. RLlib restores a buffer so."""
-        replaced = Client(self._state)
-        TableClient.__init__(self, other._state)
-        replaced.close()
+    def take_over(self, other: "Client") -> None:
+        """Close these embedded tables, with their writers and loaders, and go on with those of `other`.
+
+        So a restore can replace the tables of a client that others hold. `other` is closed afterwards. It blocks and
+        raises as `close` does.
+
+        Raises:
+            InvalidInputError: One of the two clients is not embedded, or they are the same.
+        """
+        if not isinstance(other, Client) or other is self or not (self._state.embedded and other._state.embedded):
+            raise InvalidInputError(f"take_over needs two embedded clients, got {self!r} and {other!r:.200}")
+        other._state.check_usable()
+        self.__dict__, other.__dict__ = other.__dict__, self.__dict__
+        other.close()
 
     def __enter__(self) -> "Client":
         return self

@@ -341,3 +341,19 @@ def test_transposed_priorities_are_refused(serve):
                 update(keys, priorities.T)
             update(keys, priorities[..., None])
     assert client.get("t", keys).info.priority.tolist() == [0, 1, 2, 3, 4, 5]
+
+
+def test_a_client_takes_over_the_tables_of_another_embedded_one():
+    with rc.local([rc.Table("old", 10)]) as client, rc.local([rc.Table("new", 10)]) as other:
+        loader = client.loader("old", 1)
+        other.insert("new", [7])
+        client.take_over(other)
+        assert list(client.info()) == ["new"] and client.sample("new", 1).data == [7] and client.token is None
+        for closed in (other.info, loader.__next__, lambda: client.take_over(other)):
+            with pytest.raises(rc.ClosedError):
+                closed()
+        with rc.connect("127.0.0.1:1", token="s3cret") as remote:
+            assert remote.token == "s3cret"
+            for refused in (client, remote, None):
+                with pytest.raises(rc.InvalidInputError, match="two embedded clients"):
+                    client.take_over(refused)

@@ -43,7 +43,7 @@ class Service:
     @property
     def token(self) -> str | None:
         """What the shards ask of clients; None on loopback, unless one was given."""
-        return self._client._options["token"]
+        return self._client.token
 
     @property
     def addresses(self) -> list[str]:

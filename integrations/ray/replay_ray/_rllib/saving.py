@@ -105,7 +105,7 @@ def restore_tables(
         target = rc.local(embedded) if embedded else client
         yield target
         if embedded:
-            client._take_over(target)
+            client.take_over(target)
 
     if folder.has(_TABLES_FOLDER):
         with folder.reading(_TABLES_FOLDER) as path:
@@ -114,7 +114,7 @@ def restore_tables(
                     for module_id, name in names.items():
                         _restore_export(target, name, _export_path(path, module_id), settings.timeout)
             elif embedded:
-                client._take_over(rc.local(embedded, restore=path))
+                client.take_over(rc.local(embedded, restore=path))
             else:
                 _serve_checkpoint(client, list(names.values()), path, settings.timeout)
     elif folder.has(_ITEMS_FILE):
