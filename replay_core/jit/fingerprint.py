@@ -24,7 +24,7 @@ from llvmlite import binding
 from replay_core.jit import settings
 from replay_core.jit.arrays import ArrayForm, array_form
 from replay_core.jit.elements import Element, element_of, is_record
-from replay_core.jit.functions import Function
+from replay_core.jit.functions import Function, kernels
 
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
@@ -51,7 +51,7 @@ def values_used(python: Any) -> list[Any]:
             values[-1] = getattr(values[-1], name, None)
         elif instruction.opname != "EXTENDED_ARG":
             follows_value = False
-    return values
+    return [kernels.get(id(value), value) for value in values]
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:

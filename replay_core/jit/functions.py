@@ -17,6 +17,7 @@ class Function:
         self.python = python
         self.inline = inline
         self.emit = emit
+        self.kernel: Any = None  # what Python calls, if it may
         self.name = f"{python.__module__}.{python.__qualname__}"
         annotations = typing.get_type_hints(python, include_extras=True)
         names = python.__code__.co_varnames[: python.__code__.co_argcount]
@@ -27,6 +28,9 @@ class Function:
 
     def __call__(self, *arguments: Any) -> Any:
         raise TypeError(f"only kernels can call {self.name}")
+
+
+kernels: dict[int, Function] = {}  # by the id of what Python calls, so that other kernels can call that too
 
 
 def helper(python: _Plain) -> _Plain:

@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 from replay_core.errors import log
 from replay_core.gate import gated, handle_signals
 from replay_core.jit import assistant, settings
-from replay_core.jit.arrays import Matrix, array_form
+from replay_core.jit.arrays import Matrix, ReadOnly, array_form
 from replay_core.jit.cache import Cache
 from replay_core.jit.elements import is_record
 from replay_core.jit.fingerprint import fingerprint
-from replay_core.jit.functions import Function
+from replay_core.jit.functions import Function, kernels
 from replay_core.jit.linking import keeping_gil, link, with_twin
 
 _Result = TypeVar("_Result")
@@ -28,7 +28,7 @@ _listed: list[Function] | None = None  # set by `list_kernels`
 
 
 def kernel(python: Callable[..., _Result]) -> Callable[..., _Result]:
-    """Compile a function that Python calls, with positional arguments. It runs without the GIL.
+    """Compile a function that Python and other kernels call, with positional arguments. It runs without the GIL.
 
     That happens at import, so no later call stalls on the compiler while it holds a lock or has a deadline.
     """
@@ -37,9 +37,12 @@ def kernel(python: Callable[..., _Result]) -> Callable[..., _Result]:
         return _interpreted(function)
     if _listed is not None:
         _listed.append(function)
-        return lambda *arguments: _load(function)(*arguments)  # a module may call its kernel while it is imported
-    handle_signals()  # an import of many kernels may be part of a gated call
-    return _load(function)
+        function.kernel = lambda *arguments: _load(function)(*arguments)  # a module may call it while it is imported
+    else:
+        handle_signals()  # an import of many kernels may be part of a gated call
+        function.kernel = _load(function)
+    kernels[id(function.kernel)] = function
+    return function.kernel
 
 
 def import_all_kernels() -> None:
@@ -117,6 +120,8 @@ def _interpreted(function: Function) -> Callable[..., Any]:
 
 def _as_kernels_see_it(name: str, annotation: Any, value: Any) -> Any:
     """The plain twin of `compiler/entry.py`."""
+    if isinstance(value, (ReadOnly, Matrix)):  # from another kernel
+        return value
     if form := array_form(annotation):
         if form.is_tuple:
             if type(value) is not tuple:

@@ -43,6 +43,23 @@ from tests.conftest import no_kernel_overruns
 def test_it():
     import tests.jit.overruns
 """
+NESTED = """
+import numpy as np
+from replay_core.jit import ReadOnly, kernel
+
+@kernel
+def total(values: ReadOnly[int]) -> int:
+    result = 0
+    for value in values:
+        result += value
+    return result
+
+@kernel
+def twice_the_rest(values: ReadOnly[int]) -> int:
+    return 2 * total(values.after(1))
+
+print(total(np.arange(4)), twice_the_rest(np.array([9, 2, 3])))
+"""
 TRACED = """
 import sys, replay_core as rc
 client = rc.local([rc.Table("t", 10, sampler=rc.Prioritized(1))])
@@ -110,3 +127,9 @@ def test_kernels_compile_though_a_program_has_turned_numba_off_for_its_own(tmp_p
         "from numba import config; config.DISABLE_JIT = 1; import small; print(small.total(5), config.DISABLE_JIT)"
     )
     assert python("-c", program, cwd=tmp_path, NUMBA_CACHE_DIR=tmp_path).stdout == "10 1\n"
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_kernel_can_call_another(mode, tmp_path):
+    (tmp_path / "nested.py").write_text(NESTED)
+    assert python(str(tmp_path / "nested.py"), **MODES[mode]).stdout.split() == ["6", "10"]

@@ -115,6 +115,9 @@ def _hide_all_but(symbol: str, module: Any) -> None:
 
 @functools.cache
 def _lower(function: Function) -> _Lowered:
+    for callee in values_used(function.python):
+        if isinstance(callee, Function) and callee.kernel:
+            _function_type(callee)  # numba sees only what Python calls, which tells it no type
     flags = compiler.Flags()
     flags.no_compile = True
     flags.no_cpython_wrapper = True
@@ -175,4 +178,6 @@ def _function_type(function: Function) -> Any:
 
     lower_builtin(function, *signature.args)(call)
     _TARGET.target_context.refresh()
+    if function.kernel:
+        _TARGET.typing_context.insert_global(function.kernel, types.Function(Call))
     return types.Function(Call)
