@@ -166,42 +166,76 @@ def game_config():
     return config.multi_agent(policies={"p"}, policy_mapping_fn=lambda *_, **__: "p")
 
 
+def check_every_move(client, games):
+    data = everything(client, "replay/p", rc.Transitions()).data
+    moves = collections.Counter(zip(data["obs"].argmax(1), data["reward"], data["terminated"]))
+    assert moves == dict.fromkeys([(0, 0, False), (1, 0, False), (2, 0, False), (3, -10, True), (4, 10, True)], games)
+
+
 def test_every_move_of_a_turn_based_game_is_stored(build):
     created = []
     config = replay_ray.use_replay(game_config()).callbacks(on_episode_created=lambda **_: created.append(1))
     algo = build(config)
     algo.train()
-    data = everything(algo.local_replay_buffer.client, "replay/p").data
-    moves = collections.Counter(zip(data["obs"].argmax(1), data["reward"], data["terminated"]))
-    assert moves == dict.fromkeys([(0, 0, False), (1, 0, False), (2, 0, False), (3, -10, True), (4, 10, True)], 8)
+    check_every_move(algo.local_replay_buffer.client, 8)
     assert created
 
 
-def test_a_game_whose_last_move_was_dropped_ends_with_a_warning():
+def test_a_remote_runner_of_the_stock_class_keeps_every_move():
+    from ray.rllib.algorithms.dqn import DQN
+
+    config = replay_ray.use_replay(game_config().env_runners(num_env_runners=1))
+    algo = DQN(config=config.callbacks(on_episode_created=lambda **_: None).to_dict())
+    algo.train()
+    check_every_move(algo.local_replay_buffer.client, 8)
+    algo.stop()
+
+
+@pytest.fixture
+def runner_and_buffer():
     from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 
-    runner = MultiAgentEnvRunner(game_config())
-    with rc.local([rc.Table("replay/p", 100)]) as client, pytest.warns(rc.ReplayWarning, match="last move"):
-        buffer = replay_ray.EpisodeBuffer(client, modules={"p": (None, None)}, n_step=3)
-        for _ in range(15):
-            buffer.add(runner.sample())
-        info = client.info("replay/p")
-        assert (info.size, info.pending_steps) == (12, 0)
-        data = everything(client, "replay/p", rc.Transitions()).data
-        assert data["obs"][data["truncated"]].argmax(1).tolist() == [2] * 3
+    with rc.local([rc.Table("replay/p", 100)]) as client:
+        yield (
+            MultiAgentEnvRunner(game_config()),
+            replay_ray.EpisodeBuffer(client, modules={"p": (None, None)}, n_step=3),
+        )
+
+
+def test_a_runner_made_without_use_replay_keeps_every_move(runner_and_buffer):
+    runner, buffer = runner_and_buffer
+    for _ in range(15):
+        buffer.add(runner.sample())
+    check_every_move(buffer.client, 3)
+
+
+def test_a_dropped_move_is_refused_and_a_missing_chunk_is_not(runner_and_buffer, monkeypatch):
+    from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
+
+    runner, buffer = runner_and_buffer
+    monkeypatch.setattr(MultiAgentEpisode, "cut", MultiAgentEpisode.cut.__wrapped__)  # as in another process
+    with pytest.raises(rc.ReplayError, match="last move of agent 'a'"):
+        buffer.add([chunk for _ in range(15) for chunk in runner.sample()])
+    info = buffer.client.info("replay/p")
+    assert (info.size, info.pending_steps) == (12, 0)
+    data = everything(buffer.client, "replay/p", rc.Transitions()).data
+    assert data["obs"][data["truncated"]].argmax(1).tolist() == [2] * 3
+
+    chunks = [chunk for _ in range(5) for chunk in runner.sample()]
+    del chunks[3]
+    buffer.add(chunks)
+    assert buffer.client.info("replay/p").pending_steps == 0
 
 
 def play_in_chunks(seed, chunk_steps):
     """Each agent's steps in a random game, in which agents move in any order, are paid at any time, and may leave."""
     from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
-    from replay_ray._rllib.turns import keep_last_moves
-
+    replay_ray.use_replay(dqn())
     random = np.random.default_rng(seed)
     alive = list("abc")
     movers = list(alive)
     chunks = [MultiAgentEpisode()]
-    keep_last_moves(episode=chunks[0])
     chunks[0].add_env_reset(observations=dict.fromkeys(movers, 0.5))
     for t in range(1, 10):
         actions = dict.fromkeys(movers, t)

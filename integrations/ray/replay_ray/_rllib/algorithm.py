@@ -18,7 +18,6 @@ from replay_ray._rllib.connectors import takes_columns
 from replay_ray._rllib.preloading import preload
 from replay_ray._rllib.samples import Sample
 from replay_ray._rllib.saving import AlgorithmFolder, restore_tables, save_tables
-from replay_ray._rllib.turns import keep_last_moves
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,10 +36,9 @@ class Settings:
 
 
 def add_callbacks(config: Any) -> None:
-    """Put the callbacks that every algorithm needs before the user's."""
-    for event, callback in (("on_algorithm_init", attach_on_init), ("on_episode_created", keep_last_moves)):
-        others = [each for each in force_list(getattr(config, f"callbacks_{event}")) if each is not callback]
-        config.callbacks(**{event: [callback, *others]})
+    """Put `attach_on_init` before the user's callbacks."""
+    others = [each for each in force_list(config.callbacks_on_algorithm_init) if each is not attach_on_init]
+    config.callbacks(on_algorithm_init=[attach_on_init, *others])
 
 
 class WithReplay(Algorithm):
@@ -53,10 +51,7 @@ class WithReplay(Algorithm):
         if getattr(config, "replay_core", None) is None:
             raise rc.InvalidInputError(f"{type(self).__name__} needs a config that went through use_replay")
         check_supported(config)  # it may have changed since
-        self.config = config.copy(copy_frozen=False)
-        add_callbacks(self.config)  # a later `config.callbacks` may have replaced them
-        self.config.freeze()
-        super().setup(self.config)
+        super().setup(config)
 
     def _create_local_replay_buffer_if_necessary(self, config: Any) -> None:
         """The buffer needs the spaces, which come later in `setup`."""

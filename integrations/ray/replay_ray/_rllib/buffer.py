@@ -1,7 +1,6 @@
 """Tables behind the interface of RLlib's prioritized episode buffer."""
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,16 +12,12 @@ from ray.rllib.utils import metrics as names
 from ray.rllib.utils.replay_buffers.prioritized_episode_buffer import PrioritizedEpisodeReplayBuffer
 
 import replay_core as rc
+from replay_ray._rllib import turns  # noqa: F401 (it mends the runners of this process)
 from replay_ray._rllib.chunks import chunk_of
 from replay_ray._rllib.samples import Sample, columns_of
 from replay_ray._rllib.table import ModuleTable
 
 _UNSUPPORTED_OPTIONS = ("include_infos", "include_extra_model_outputs", "modules_to_sample", "replay_mode")
-_LOST_MOVE = (
-    "a game has ended without the last move of one of its agents, which RLlib's env runner has dropped with its "
-    "reward. Make the runner from a config that went through use_replay, and set on_episode_created before that call; "
-    "or let the env give every agent a last observation"
-)
 
 
 def table_of(table: str, module_id: str) -> str:
@@ -87,6 +82,7 @@ class EpisodeBuffer(PrioritizedEpisodeReplayBuffer):  # RLlib sends priorities t
         self.capacity = sum(each.capacity for each in self._tables.values())
         # A table does not know which agent took a step. So a module that several share goes by its own id.
         self._agent_of: dict[str, Any] = {}
+        self._game_steps: dict[str, int] = {}  # of each running game that lacks no chunk
         self._added = 0
         self._added_reported = 0
         self._sampled_reported = 0
@@ -94,7 +90,9 @@ class EpisodeBuffer(PrioritizedEpisodeReplayBuffer):  # RLlib sends priorities t
     def add(self, episodes: Any, weight: float | None = None) -> None:
         """Store chunks of episodes, at priority `weight` or else the largest live one.
 
-        It raises `WaitTimeoutError` if a limiter holds it for longer than the buffer's `timeout`.
+        Raises:
+            WaitTimeoutError: A limiter has held it for longer than the buffer's `timeout`.
+            ReplayError: A runner in another process has dropped a game's last move. All that it gave is stored.
         """
         if not isinstance(episodes, (list, tuple)):
             episodes = [episodes]
@@ -102,14 +100,21 @@ class EpisodeBuffer(PrioritizedEpisodeReplayBuffer):  # RLlib sends priorities t
             raise rc.InvalidInputError(f"weight must be a finite number of at least 0, got {weight!r}")
         for episode in episodes:
             self._check_episode(episode)
+        cut_short = []
         for episode in episodes:
             if self._is_multi_agent:
-                self._add_agents(episode, weight)
+                cut_short += self._add_game(episode, weight)
             elif len(episode):
                 self._tables[DEFAULT_MODULE_ID].write(chunk_of(episode.id_, episode), weight)
             self._added += episode.env_steps()
         for table in self._tables.values():
             table.flush()
+        if cut_short:
+            raise rc.ReplayError(
+                f"a game has ended without the last move of agent {cut_short[0]!r}, which RLlib's env runner has "
+                "dropped with its reward. Make the runner from a config that went through use_replay, or let the env "
+                "give every agent a last observation"
+            )
 
     def _check_episode(self, episode: Any) -> None:
         if not self._is_multi_agent:
@@ -125,25 +130,28 @@ class EpisodeBuffer(PrioritizedEpisodeReplayBuffer):  # RLlib sends priorities t
                     "name every module in the config's policies"
                 )
 
-    def _add_agents(self, episode: MultiAgentEpisode, weight: float | None) -> None:
-        for agent_id, own in episode.agent_episodes.items():
-            module_id = episode.module_for(agent_id)
+    def _add_game(self, game: MultiAgentEpisode, weight: float | None) -> list[Any]:
+        """Store a chunk of a multi-agent episode. Returns the agents whose last move its runner has dropped."""
+        has_all_chunks = self._game_steps.pop(game.id_, 0) == game.env_t_started
+        for agent_id, own in game.agent_episodes.items():
+            module_id = game.module_for(agent_id)
             if module_id in self._tables and len(own):
                 if self._agent_of.setdefault(module_id, agent_id) != agent_id:
                     self._agent_of[module_id] = module_id
-                self._tables[module_id].write(chunk_of((episode.id_, agent_id), own), weight)
-        if episode.is_done:
-            self._end_game(episode)
-
-    def _end_game(self, episode: MultiAgentEpisode) -> None:
-        """End the steps of the agents whose last move never came. RLlib may have left those out of the last chunk."""
-        unfinished = [
-            (table, name) for table in self._tables.values() for name in table.open_episodes() if name[0] == episode.id_
-        ]
-        for table, name in unfinished:
-            table.abandon(name)
-        if unfinished and episode.is_terminated:
-            warnings.warn(_LOST_MOVE, rc.ReplayWarning, stacklevel=4)
+                self._tables[module_id].write(chunk_of((game.id_, agent_id), own), weight)
+        if not game.is_done:
+            if has_all_chunks:
+                self._game_steps[game.id_] = game.env_t
+            return []
+        unfinished = []
+        for table in self._tables.values():
+            for game_id, agent_id in table.open_episodes():
+                if game_id == game.id_:
+                    table.abandon((game_id, agent_id))
+                    unfinished.append(agent_id)
+        if not has_all_chunks or not game.is_terminated:
+            return []
+        return [agent_id for agent_id in unfinished if not game.agent_episodes.get(agent_id)]
 
     def sample(
         self,

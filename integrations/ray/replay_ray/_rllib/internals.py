@@ -12,14 +12,15 @@ from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
 import replay_core as rc
+from replay_ray._rllib.turns import LAST_ADDED
 
 TESTED = "2.60 and 2.61"
-_OF_CONFIGS = ("callbacks_on_algorithm_init", "callbacks_on_episode_created", "callbacks_on_sample_end")
+_OF_CONFIGS = ("callbacks_on_algorithm_init", "callbacks_on_sample_end")
 _REPLACED = ("_create_local_replay_buffer_if_necessary", "_set_up_metrics")
 _USED = {
     DQN: ("local_replay_buffer", "learner_group", "update_priorities_in_episode_replay_buffer"),
     Learner: ("_learner_connector",),
-    MultiAgentEpisode: ("_last_added_observation", "_last_added_infos"),
+    MultiAgentEpisode: LAST_ADDED,
     SingleAgentEnvRunner: ("_env_to_module",),
 }
 

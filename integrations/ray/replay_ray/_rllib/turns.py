@@ -2,30 +2,32 @@
 
 An env need not give a last observation to an agent whose game is over. RLlib then closes the agent's move with the
 observation before it. But it forgets that observation when it cuts an episode into chunks, and so drops the move.
+
+Importing this module mends `MultiAgentEpisode.cut`. A remote runner imports it as it unpickles the config.
 """
 
+import functools
 from typing import Any
 
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
+from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+
+LAST_ADDED = ("_last_added_observation", "_last_added_infos")  # as the env gave them, before any connector
+_stock_cut = MultiAgentEpisode.cut
 
 
-class WholeMoves(MultiAgentEpisode):
-    """A multi-agent episode whose chunks together hold the same steps as if it had not been cut."""
-
-    __slots__ = ()
-
-    def cut(self, len_lookback_buffer: int = 0) -> MultiAgentEpisode:
-        successor = super().cut(len_lookback_buffer)
-        successor.__class__ = WholeMoves
-        for agent_id, own in successor.agent_episodes.items():
-            before = self.agent_episodes[agent_id]
-            own._last_added_observation = before._last_added_observation  # as the env gave it, before any connector
-            own._last_added_infos = before._last_added_infos
-        return successor
+@functools.wraps(_stock_cut)
+def _cut(self: MultiAgentEpisode, *arguments: Any, **options: Any) -> MultiAgentEpisode:
+    successor = _stock_cut(self, *arguments, **options)
+    for agent_id, own in successor.agent_episodes.items():
+        for name in LAST_ADDED:
+            setattr(own, name, getattr(self.agent_episodes[agent_id], name))
+    return successor
 
 
-# Checkpoints name this function and this module.
-def keep_last_moves(*, episode: Any, **others: Any) -> None:
-    """The callback for `on_episode_created`."""
-    if type(episode) is MultiAgentEpisode:
-        episode.__class__ = WholeMoves
+if all(hasattr(SingleAgentEpisode, name) for name in LAST_ADDED):  # or else `use_replay` refuses this release of RLlib
+    MultiAgentEpisode.cut = _cut  # type: ignore[method-assign]
+
+
+def keep_last_moves(**arguments: Any) -> None:
+    """The `on_episode_created` callback that stored configs name. Importing it has done its work."""
