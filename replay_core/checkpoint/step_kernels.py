@@ -3,7 +3,7 @@
 import math
 
 from replay_core.checkpoint.kernels import MALFORMED, OUT_OF_MEMORY, PLACED, are_present
-from replay_core.engine.index.arrivals import count_steps
+from replay_core.engine.index.keys import count_steps
 from replay_core.engine.index.slots import charge_refs
 from replay_core.engine.index.state import DRAWABLE, RETIRED, WAITING, StepItem
 from replay_core.engine.steps.revealing import NO_PRIORITY

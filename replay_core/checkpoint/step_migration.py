@@ -13,8 +13,7 @@ from replay_core.checkpoint.kernels import SavedSlot, are_blobs
 from replay_core.checkpoint.step_kernels import SavedChunk, SavedStream
 from replay_core.checkpoint.steps import SavedSteps, check_key_runs, read_random
 from replay_core.engine.index.state import DRAWABLE, RETIRED, SPARE_SLOTS, WAITING, KeyRun, StepItem
-from replay_core.engine.steps.appending import MOST_CHUNK_BYTES
-from replay_core.engine.steps.streams import MOST_CHUNK_BITS, POSITION_MASK
+from replay_core.engine.steps.streams import MOST_CHUNK_BITS, MOST_CHUNK_BYTES, POSITION_MASK
 from replay_core.engine.table import LiveTable
 from replay_core.limits import MAX_TABLE_ITEMS, check_int
 from replay_core.spec import tree

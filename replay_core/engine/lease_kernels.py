@@ -16,7 +16,7 @@ from replay_core.engine.index.state import (
     note_change,
     outdate_subsets,
 )
-from replay_core.engine.sampling import count_sample, is_held, list_item, report
+from replay_core.engine.sampling import changed_since, count_sample, list_item, report
 from replay_core.jit import Array, Int32, Matrix, ReadOnly, Record, helper, inlined, kernel
 from replay_core.protocol.sample_info import TIMES
 from replay_core.storage.items.plans import refs_of
@@ -36,29 +36,6 @@ class TakenItem(Record):
 
 
 @helper
-def _use_up(table: TableState, slot: int, taken: TakenItem) -> None:
-    if table.holds_steps:  # the step stays, so nothing need be held for it
-        remove_item(table, slot)
-        return
-    item = table.items[slot]
-    taken.priority = item.priority
-    taken.head = item.head
-    taken.layout = item.layout
-    retain_all(table.store, refs_of(table.plans[item.layout], table.store.blobs[item.head]))
-    retain(table.store, item.head)
-    remove_item(table, slot)
-
-
-@helper
-def _forget(table: TableState, taken: TakenItem) -> None:
-    if taken.head:
-        release_all(table.store, refs_of(table.plans[taken.layout], table.store.blobs[taken.head]))
-        release(table.store, taken.head)
-    taken.key = 0
-    taken.head = NO_BLOB
-
-
-@helper
 def take_row(
     table: TableState,
     slot: int,
@@ -69,7 +46,7 @@ def take_row(
     probability: float,
     taken: TakenItem,
 ) -> None:
-    """Report a chosen item, and count or lease it."""
+    """Report a chosen item, and lease it, count it, or use it up."""
     report(table, slot, info, row, size, probability)
     info[TIMES][row] += 1
     taken.key = key_at(table, slot)
@@ -80,8 +57,16 @@ def take_row(
         return
     item = item_at(table, slot)
     count_sample(table, item)
-    if item.times >= table.max_times:
-        _use_up(table, slot, taken)
+    if item.times < table.max_times:
+        return
+    if not table.holds_steps:  # a step stays, so nothing need be held for it
+        linked = table.items[slot]
+        taken.priority = linked.priority
+        taken.head = linked.head
+        taken.layout = linked.layout
+        retain_all(table.store, refs_of(table.plans[linked.layout], table.store.blobs[linked.head]))
+        retain(table.store, linked.head)
+    remove_item(table, slot)
 
 
 @kernel
@@ -96,6 +81,7 @@ def take(
 ) -> int:
     """`sampling.draw` for a table with `max_times_sampled`. It fills in a record for each row.
 
+    A row need not be read if the caller has `held` its very item since `version`, and that is unchanged.
     With a `lease` number the items are hidden instead, and counted as sampled only when they are acknowledged.
     """
     reported_size = table.size
@@ -105,7 +91,7 @@ def take(
         slot, probability = select(table, table.sampler)
         if not table.sampler.is_ordered:  # the size that the probability belongs to
             reported_size = table.size
-        if not is_held(table, held, version, row, slot):
+        if row >= len(held) or held[row] != key_at(table, slot) or changed_since(table, slot, version):
             list_item(table, slot, found, missing, row)
             missing += 1
         take_row(table, slot, lease, info, row, reported_size, probability, records[row])
@@ -116,7 +102,11 @@ def take(
 def forget_taken(table: TableState, records: Array[TakenItem]) -> None:
     """Make a draw final."""
     for taken in records:
-        _forget(table, taken)
+        if taken.head:
+            release_all(table.store, refs_of(table.plans[taken.layout], table.store.blobs[taken.head]))
+            release(table.store, taken.head)
+        taken.key = 0
+        taken.head = NO_BLOB
 
 
 @inlined
@@ -207,7 +197,7 @@ def take_back(table: TableState, records: Array[TakenItem], order: ReadOnly[int]
             table.draws_used -= 1
             if item.times == 0:
                 table.num_unique_sampled -= 1
-        _forget(table, taken)
+    forget_taken(table, records)
     evict_excess(table)
 
 

@@ -1,36 +1,19 @@
 """Changing a table: insert, update, delete, and rebuilding its indexes."""
 
-from replay_core.engine.index.extremes import (
-    SLOTS_OPENED_AT_ONCE,
-    highest_priority,
-    note_priority,
-    open_bounds,
-    prefetch_bounds,
-)
-from replay_core.engine.index.keys import find, find_all, hash_key
+from replay_core.engine.index.extremes import highest_priority, note_priority, prefetch_bounds
+from replay_core.engine.index.keys import find, find_all
 from replay_core.engine.index.selectors import change, weigh
-from replay_core.engine.index.slots import (
-    charge,
-    discharge,
-    evict_excess,
-    link,
-    remove_item,
-    show,
-    take_slot,
-)
+from replay_core.engine.index.slots import charge, discharge, evict_excess, link, remove_item, take_slot
 from replay_core.engine.index.state import (
     DRAWABLE,
-    LEASED,
     NO_SLOT,
     PRIORITIZED,
     RETIRED,
-    RING,
     WAITING,
     TableState,
     item_at,
     log_change,
     note_change,
-    outdate_subsets,
 )
 from replay_core.jit import Array, Int32, Objects, ReadOnly, ReadOnlyBytes, Record, helper, inlined, kernel
 from replay_core.jit.memory import bytes_at, copy
@@ -257,21 +240,6 @@ def delete(table: TableState, keys: ReadOnly[int]) -> int:
     return deleted
 
 
-@kernel
-def forget_all(table: TableState) -> None:
-    """Count all items as removed. Their blobs, slots and indexes are the caller's concern."""
-    table.num_removed += table.size + table.leased + table.waiting
-    table.version += 1
-    table.size = 0
-    table.leased = 0
-    table.waiting = 0
-    table.retired = 0
-    table.draws_used = 0
-    table.oldest_serial = table.next_serial
-    table.nbytes = 0
-    table.num_episodes = 0
-
-
 @helper
 def largest_live_priority(table: TableState) -> float:
     if table.size + table.leased == 0:
@@ -291,42 +259,3 @@ def default_priority(table: TableState, priorities: ReadOnly[float]) -> float:
 def largest_priority(table: TableState) -> float:
     """The priority that an insert gets by default."""
     return largest_live_priority(table)
-
-
-@kernel
-def list_slots(table: TableState, out: Array[Int32]) -> None:
-    """The first `len(out)` slots, oldest first."""
-    slot = RING
-    for index in range(len(out)):
-        slot = table.items[slot].newer
-        out[index] = slot
-
-
-@kernel
-def reindex(table: TableState, linked: ReadOnly[Int32]) -> None:
-    """Fill empty indexes with the items. `linked` lists the drawable linked ones, oldest first."""
-    table.size = 0
-    table.draws_used = 0
-    outdate_subsets(table)
-    for slot in range(0, table.high, SLOTS_OPENED_AT_ONCE):
-        open_bounds(table, slot)
-    weighed_priority = -1.0
-    weight = 0.0
-    for slot in range(1, table.high):
-        item = item_at(table, slot)
-        if item.stage == LEASED:
-            note_priority(table, slot, item.priority)
-            if not table.holds_steps:
-                hash_key(table, slot)
-        elif item.stage == DRAWABLE and table.holds_steps:
-            if item.priority != weighed_priority:
-                weighed_priority = item.priority
-                weight = weigh(table.sampler, item.priority)
-            show(table, slot, weight, 0.0)
-    if table.holds_steps:
-        return
-    table.items[RING].older = RING
-    table.items[RING].newer = RING
-    for slot in linked:
-        priority = table.items[slot].priority
-        link(table, slot, weigh(table.sampler, priority), weigh(table.remover, priority))

@@ -28,8 +28,8 @@ from replay_core.engine.index.state import (
     random_unit,
 )
 from replay_core.engine.index.sum_tree import SumTree, descend, weight_of
-from replay_core.jit import Array, Int32, Matrix, ReadOnly, helper, inlined, kernel
-from replay_core.protocol.sample_info import KEY, PRIORITY, PROBABILITY, SIZE, TIMES
+from replay_core.jit import Array, Float32, Int32, Matrix, ReadOnly, helper, inlined, kernel
+from replay_core.protocol.sample_info import KEY, PRIORITY, PROBABILITY, SIZE, TIMES, importance
 
 # A linked item that is used up gives up its slot, so its head and layout are listed too.
 ROW, SLOT, HEAD, LAYOUT = range(4)
@@ -66,12 +66,6 @@ def count_sample(table: TableState, item: Item) -> None:
         table.draws_used += 1
 
 
-@inlined
-def is_held(table: TableState, held: ReadOnly[int], version: int, row: int, slot: int) -> bool:
-    """Whether the caller has read this item ahead for this row, and it is unchanged since that `version`."""
-    return row < len(held) and held[row] == key_at(table, slot) and not _changed_since(table, slot, version)
-
-
 @helper
 def draw_by_weight(table: TableState, tree: SumTree, mass: float, slots: Array[Int32], scratch: Array[float]) -> None:
     for index in range(len(slots)):
@@ -93,26 +87,9 @@ def _draw_independently(table: TableState, slots: Array[Int32], scratch: Array[f
 
 
 @inlined
-def _changed_since(table: TableState, slot: int, version: int) -> bool:
+def changed_since(table: TableState, slot: int, version: int) -> bool:
     """Exact for the last 2**32 versions. An older item may pass for changed, which costs a read but biases nothing."""
     return (table.version - table.versions[slot]) & 0xFFFFFFFF < table.version - version
-
-
-@helper
-def _draw_first(
-    table: TableState, held: ReadOnly[int], version: int, info: Matrix[Array[int]], found: Matrix[Array[Int32]]
-) -> int:
-    """An ordered sampler that uses no item up gives the same one in every row."""
-    table.num_sampled += info.width
-    missing = 0
-    for row in range(info.width):
-        slot = first_in_order(table, table.sampler)
-        count_sample(table, item_at(table, slot))
-        report(table, slot, info, row, table.size, 1.0)
-        if not is_held(table, held, version, row, slot):
-            list_item(table, slot, found, missing, row)
-            missing += 1
-    return missing
 
 
 @helper
@@ -147,7 +124,7 @@ def count_chosen(
         candidate = NO_SLOT
         if row < len(candidates) and item_at(table, candidates[row]).stage == DRAWABLE:
             candidate = candidates[row]
-        if candidate and not _changed_since(table, candidate, version) and not _changed_since(table, slot, version):
+        if candidate and not changed_since(table, candidate, version) and not changed_since(table, slot, version):
             slot = candidate
             slots[row] = slot
         else:
@@ -158,25 +135,23 @@ def count_chosen(
     return missing
 
 
-@helper
-def draw_rows(
-    table: TableState, held: ReadOnly[int], version: int, info: Matrix[Array[int]], found: Matrix[Array[Int32]]
-) -> int:
-    """Draw a batch by the table's own sampler, and count it as `count_chosen` does. It uses no item up."""
-    if table.sampler.is_ordered:
-        return _draw_first(table, held, version, info, found)
-    chances = info[PROBABILITY].cast(np.float64)
-    _draw_independently(table, found[DRAWN], chances)
-    for row in range(len(chances)):
-        chances[row] = 1.0 / table.size
-    return count_chosen(table, table.sampler, held, version, info, found)
-
-
 @kernel
 def draw(
     table: TableState, held: ReadOnly[int], version: int, info: Matrix[Array[int]], found: Matrix[Array[Int32]]
 ) -> int:
-    return draw_rows(table, held, version, info, found)
+    """Draw a batch by the table's own sampler, and count it as `count_chosen` does. It uses no item up."""
+    slots = found[DRAWN]
+    chances = info[PROBABILITY].cast(np.float64)
+    if table.sampler.is_ordered:  # it gives the same item in every row, and no candidate can stand in for that
+        for row in range(len(slots)):
+            slots[row] = first_in_order(table, table.sampler)
+            chances[row] = 1.0
+        held = held.part(0, 0)
+    else:
+        _draw_independently(table, slots, chances)
+        for row in range(len(chances)):
+            chances[row] = 1.0 / table.size
+    return count_chosen(table, table.sampler, held, version, info, found)
 
 
 @kernel
@@ -218,14 +193,7 @@ def look_up(
         stage = item_at(table, slot).stage
         if slot == NO_SLOT or (stage != DRAWABLE and stage != LEASED and not all_steps):
             continue
-        if stage != DRAWABLE:
-            probability = 0.0
-        elif not sampler.is_ordered:
-            probability = probability_of(table, sampler, slot, mass)
-        elif slot == first_in_order(table, sampler):
-            probability = 1.0
-        else:
-            probability = 0.0
+        probability = probability_of(table, sampler, slot, mass) if stage == DRAWABLE else 0.0
         report(table, slot, info, live, table.size, probability)
         list_item(table, slot, found, live, row)
         live += 1
@@ -244,3 +212,13 @@ def least_weight(table: TableState) -> float:
 def measure(table: TableState, with_least: bool) -> tuple[float, float]:
     """The sampler's total weight and, if asked for, its `least_weight`."""
     return mass_of(table.sampler), least_weight(table) if with_least else 0.0
+
+
+@inlined
+def weigh_drawn(
+    table: TableState, info: Matrix[Array[int]], beta: float, group: int, by_table: bool, weights: Array[Float32]
+) -> None:
+    """The importance weights of rows, normalised within each `group`, or `by_table` for the table's own sampler."""
+    mass = mass_of(table.sampler)
+    floor = table.size * least_weight(table) / mass if by_table and mass else 0.0
+    importance(info[SIZE], info[PROBABILITY].cast(np.float64), beta, group, floor, weights)

@@ -1,12 +1,12 @@
-"""A table's slots, and their replacement as the table grows, shrinks or is cleared."""
+"""The arrays of a table's slots and indexes, which are replaced together as the table grows, shrinks or is cleared."""
 
 import abc
 import contextlib
 
 import numpy as np
 
-from replay_core.engine import mutation
-from replay_core.engine.index.indexes import Indexes
+from replay_core.engine.index.extremes import new_bounds
+from replay_core.engine.index.slots import list_slots, reindex
 from replay_core.engine.index.state import (
     DRAWABLE,
     LEASED,
@@ -14,9 +14,12 @@ from replay_core.engine.index.state import (
     SPARE_SLOTS,
     KeyRun,
     LinkedItem,
+    SelectorState,
     StepItem,
     TableState,
 )
+from replay_core.engine.index.sum_tree import new_sum_tree
+from replay_core.spec.selectors import Selector
 from replay_core.spec.table import Table
 from replay_core.storage.items.packed import NO_INT32
 from replay_core.storage.pool.pages import grown, lazy_zeros
@@ -68,38 +71,58 @@ class Slots(abc.ABC):
         return capacity if capacity < _LEAP_FROM else max(capacity, _SECOND_CAPACITY)
 
     def empty(self) -> None:
-        """Give the table new, empty arrays. If there is no memory for them, nothing changes."""
-        indexes = self._copy(NO_INT32)
-        mutation.forget_all(self._state)
-        self._install_copy(indexes, 0, NO_INT32)
-        self._state.uses = self.uses = NO_INT32
+        """Count all items as removed. Their blobs are the caller's concern. If memory runs out, nothing changes."""
+        state = self._state
+        live = self.stored - state.retired
+        self._move(NO_INT32, NO_INT32)
+        state.num_removed += live
+        state.version += 1
+        state.leased = state.waiting = state.retired = state.nbytes = state.num_episodes = 0
+        state.oldest_serial = state.next_serial
+        state.uses = self.uses = NO_INT32
 
-    def _copy(self, kept: np.ndarray, capacity: int = 0) -> Indexes:
-        """A new array that has the items of the slots `kept` in its first slots."""
+    def _move(self, kept: np.ndarray, linked: np.ndarray, capacity: int = 0) -> None:
+        """Move the items of the slots `kept` into the first slots of new arrays. `linked` is as for `adopt`."""
+        state = self._state
         needed = len(kept) + SPARE_SLOTS
         capacity = capacity or max(min(2 * needed + _FIRST_CAPACITY, self._config.max_size + SPARE_SLOTS), needed)
-        items = lazy_zeros(capacity, self.items.dtype)
-        whole = f"V{items.itemsize}"  # NumPy would copy field by field
-        items.view(whole)[1 : len(kept) + 1] = self.items.view(whole)[kept]
-        leases = np.append(0, self.leases[kept]) if self._state.leased else NO_INT32
-        versions = np.append(0, self.versions[kept]) if self._state.notes_versions else NO_INT32
-        return Indexes(self._config, self._state, items, leases, versions)
-
-    def _install_copy(self, indexes: Indexes, count: int, linked: np.ndarray) -> None:
-        self._state.high = count + 1
-        self._state.free_slot = NO_SLOT
-        self._state.oldest_slot = 1
-        self._install(indexes, linked)
+        self._install(_moved(self.items, kept, capacity), kept)
+        state.high = len(kept) + 1
+        state.free_slot = NO_SLOT
+        state.oldest_slot = 1
+        reindex(state, linked)
 
     def adopt(self, items: np.ndarray, linked: np.ndarray = NO_INT32) -> None:
-        """Make `items` the slots, and index them. `Indexes` describes the arguments."""
-        self._install(Indexes(self._config, self._state, items, NO_INT32, NO_INT32), linked)
+        """Make `items` the slots, and index them. `linked` lists the drawable linked items, oldest first."""
+        self._install(items, NO_INT32)
+        reindex(self._state, linked)
 
-    def _install(self, indexes: Indexes, linked: np.ndarray) -> None:
-        self.items = indexes.items
-        self.leases = indexes.leases
-        self.versions = indexes.versions
-        indexes.install(linked)
+    def _install(self, items: np.ndarray, kept: np.ndarray) -> None:
+        """Give the table these slots, with empty indexes. The first slots have the items of the old slots `kept`."""
+        config = self._config
+        state = self._state
+        capacity = len(items)
+        holds_steps = items.dtype == StepItem.dtype
+        sampler = _selector_state(config.sampler, capacity, holds_steps)
+        remover = _selector_state(config.remover, capacity, False)
+        bucket_bits = 0 if holds_steps else max(capacity - SPARE_SLOTS - 1, 1).bit_length()
+        buckets = lazy_zeros(1 << bucket_bits, np.int32)
+        leases = _moved(self.leases, kept if state.leased else NO_INT32, capacity if state.max_times else 0)
+        versions = _moved(self.versions, kept if state.notes_versions else NO_INT32, capacity)
+        state.bounds, state.bound_levels = new_bounds(capacity)  # the last that can run out of memory
+        state.holds_steps = holds_steps
+        state.slots = items.view(np.uint8)
+        state.slot_bytes = items.itemsize
+        if holds_steps:
+            state.steps = self.items = items
+        else:
+            state.items = self.items = items
+        state.buckets = buckets
+        state.bucket_bits = bucket_bits
+        state.leases = self.leases = leases
+        state.versions = self.versions = versions
+        state.sampler = sampler
+        state.remover = remover
 
     def reserve_uses(self, store: BlobStore) -> None:
         """Make room to count this table's references to every blob id."""
@@ -113,11 +136,15 @@ class Slots(abc.ABC):
     def condense(self) -> None:
         """Move the items into the fewest slots."""
 
-    def adapt(self) -> None:  # noqa: B027
-        """Keep the slots that gone items have left from costing memory, or slowing random choices.
+    def is_wasteful(self) -> bool:
+        """Whether the slots that gone items have left cost much memory, or slow random choices."""
+        return False
 
-        What it does follows from the table's state alone, so that a restored table makes the same draws.
-        """
+    def adapt(self) -> None:
+        """Condense wasteful slots. That follows from the table's state alone, so a restored table draws the same."""
+        if self.is_wasteful():
+            with contextlib.suppress(MemoryError):  # the table works as it is
+                self.condense()
 
     @abc.abstractmethod
     def is_sparse(self) -> bool:
@@ -140,27 +167,22 @@ class LinkedSlots(Slots):
     def _oldest_first(self) -> np.ndarray:
         """The slots of the items that can be drawn."""
         slots = np.empty(self._state.size, np.int32)
-        mutation.list_slots(self._state, slots)
+        list_slots(self._state, slots)
         return slots
 
     def _grow(self, capacity: int) -> None:
-        high = self._state.high
-        leases = self.leases[:high] if self._state.leased else NO_INT32
-        versions = self.versions[:high] if self._state.notes_versions else NO_INT32
-        indexes = Indexes(self._config, self._state, grown(self.items[:high], capacity), leases, versions)
-        self._install(indexes, self._oldest_first())
+        state = self._state
+        free_slot = state.free_slot  # each item keeps its slot, so the free ones stay as they are
+        self._move(np.arange(1, state.high), self._oldest_first(), capacity)
+        state.free_slot = free_slot
 
     def condense(self) -> None:
         drawable = self._oldest_first()
         leased = np.flatnonzero(self.items["stage"][: self._state.high] == LEASED)
-        linked = np.arange(1, len(drawable) + 1, dtype=np.int32)
-        kept = np.concatenate([drawable, leased])
-        self._install_copy(self._copy(kept), len(kept), linked)
+        self._move(np.concatenate([drawable, leased]), np.arange(1, len(drawable) + 1, dtype=np.int32))
 
-    def adapt(self) -> None:
-        if self._state.high > self._sparse_from + 4 * self.stored:
-            with contextlib.suppress(MemoryError):  # the table works as it is
-                self.condense()
+    def is_wasteful(self) -> bool:
+        return self._state.high > self._sparse_from + 4 * self.stored
 
     def is_sparse(self) -> bool:
         return self._state.high > self._sparse_from + 4 * self._state.size
@@ -170,7 +192,7 @@ class LinkedSlots(Slots):
 
 
 class StepSlots(Slots):
-    """A ring of slots, and the runs of their keys. `index/arrivals.py` has the arithmetic."""
+    """A ring of slots, and the runs of their keys. `index/keys.py` has the arithmetic."""
 
     def __init__(self, config: Table, state: TableState) -> None:
         super().__init__(config, state, StepItem.dtype)
@@ -189,10 +211,10 @@ class StepSlots(Slots):
         return super()._capacity_for(needed)
 
     def _grow(self, capacity: int) -> None:
-        self._install_copy(self._copy(self.oldest_first(), capacity), self.stored, NO_INT32)
+        self._move(self.oldest_first(), NO_INT32, capacity)
 
     def condense(self) -> None:
-        self._install_copy(self._copy(self.oldest_first()), self.stored, NO_INT32)
+        self._move(self.oldest_first(), NO_INT32)
 
     def is_sparse(self) -> bool:
         return self.stored > _STEPS_SPARSE_FROM + 4 * self._state.size
@@ -228,3 +250,28 @@ class StepSlots(Slots):
             return keys
         stages = self.items["stage"][self.oldest_first()]
         return keys[(stages == DRAWABLE) | (stages == LEASED)]
+
+
+def _moved(by_slot: np.ndarray, kept: np.ndarray, capacity: int) -> np.ndarray:
+    """A new array that has the entries of the slots `kept` from slot 1 on."""
+    new = lazy_zeros(capacity, by_slot.dtype)
+    if len(kept):
+        by_slot.take(kept, out=new[1 : len(kept) + 1], mode="clip")  # in any other mode it would copy twice
+    return new
+
+
+def _selector_state(selector: Selector, capacity: int, lacks_links: bool) -> SelectorState:
+    is_by_age = lacks_links and selector.is_ordered and not selector.is_heap
+    state = SelectorState(
+        is_weighted=selector.is_weighted,
+        is_ordered=selector.is_ordered,
+        is_heap=selector.is_heap or is_by_age,
+        is_by_age=is_by_age,
+        is_reversed=selector.is_reversed,
+    )
+    if selector.is_weighted:
+        state.tree = new_sum_tree(capacity, selector.weight_exponent)
+    if state.is_heap:
+        state.heap = np.zeros(capacity, np.int32)
+        state.heap_places = np.zeros(capacity, np.int32)
+    return state

@@ -1,16 +1,39 @@
 """The largest and the smallest positive priority among the items that are drawable or leased.
 
-A 16-way tree keeps two upper bounds for each block of slots, side by side: of the priority, and of its negative.
+A 16-way tree keeps two upper bounds for each block of slots, side by side: of the priority, and of its opposite.
 Raising a bound is cheap and done at once. A bound that has become too high is mended only when it reaches the top.
+
+A priority counts as the integer that its bits spell, which has the same order. Its opposite is what that lacks to the
+bits of infinity. So 0 is the lowest bound of both, and the bounds of unused slots take no memory.
 """
 
-import math
+import numpy as np
 
 from replay_core.engine.index.state import DRAWABLE, LEASED, NO_SLOT, Item, TableState, item_at
+from replay_core.engine.index.sum_tree import new_levels
 from replay_core.jit import helper, inlined
 
-_PRIORITY, _NEGATED = range(2)  # the two sides
-SLOTS_OPENED_AT_ONCE = 256  # their bounds have one parent
+_PRIORITY, _OPPOSITE = range(2)  # the two sides
+_INFINITY = 0x7FF << 52
+
+
+def new_bounds(capacity: int) -> tuple[np.ndarray, np.ndarray]:
+    """The `bounds` and the `bound_levels` of so many empty slots."""
+    nodes = [-(-capacity // 16)]  # on each level
+    while nodes[-1] > 1:
+        nodes.append(-(-nodes[-1] // 16))
+    bounds, starts = new_levels([2 * 16 * -(-count // 16) for count in nodes], np.int64)
+    return bounds, starts[:-1]
+
+
+@inlined
+def _bits_of(priority: float) -> int:
+    return int(np.float64(priority).view(np.int64))
+
+
+@inlined
+def _float_of(bits: int) -> float:
+    return float(np.int64(bits).view(np.float64))
 
 
 @inlined
@@ -19,16 +42,8 @@ def _index(table: TableState, level: int, node: int, side: int) -> int:
     return table.bound_levels[level] + 2 * node + side
 
 
-@helper
-def open_bounds(table: TableState, first_slot: int) -> None:
-    """Set the lowest bounds of empty slots, before the first of them is used. Until then they take no memory."""
-    bounds = table.bounds.part(_index(table, 0, first_slot >> 4, _PRIORITY), 2 * 16)
-    for index in range(len(bounds)):
-        bounds[index] = -math.inf
-
-
 @inlined
-def _raise(table: TableState, slot: int, side: int, value: float) -> None:
+def _raise(table: TableState, slot: int, side: int, value: int) -> None:
     node = slot
     for level in range(len(table.bound_levels)):
         node >>= 4
@@ -40,9 +55,9 @@ def _raise(table: TableState, slot: int, side: int, value: float) -> None:
 
 @inlined
 def note_priority(table: TableState, slot: int, priority: float) -> None:
-    _raise(table, slot, _PRIORITY, priority)
     if priority > 0.0:
-        _raise(table, slot, _NEGATED, -priority)
+        _raise(table, slot, _PRIORITY, _bits_of(priority))
+        _raise(table, slot, _OPPOSITE, _INFINITY - _bits_of(priority))
 
 
 @inlined
@@ -60,20 +75,16 @@ def _best_child(table: TableState, level: int, parent: int, side: int) -> int:
 
 
 @inlined
-def _value_of(item: Item, side: int) -> float:
-    if item.stage != DRAWABLE and item.stage != LEASED:
-        return -math.inf
-    if side == _PRIORITY:
-        return item.priority
-    if item.priority > 0.0:
-        return -item.priority
-    return -math.inf
+def _value_of(item: Item, side: int) -> int:
+    if (item.stage != DRAWABLE and item.stage != LEASED) or item.priority == 0.0:
+        return 0
+    return _bits_of(item.priority) if side == _PRIORITY else _INFINITY - _bits_of(item.priority)
 
 
 @inlined
-def _largest_in_block(table: TableState, block: int, side: int) -> tuple[float, int]:
+def _largest_in_block(table: TableState, block: int, side: int) -> tuple[int, int]:
     """The value, and the last slot that has it."""
-    largest = -math.inf
+    largest = 0
     best = NO_SLOT
     for slot in range(16 * block, min(16 * block + 16, table.high)):
         value = _value_of(item_at(table, slot), side)
@@ -84,12 +95,12 @@ def _largest_in_block(table: TableState, block: int, side: int) -> tuple[float, 
 
 
 @helper
-def _largest(table: TableState, side: int) -> float:
-    """The largest value of a side, or -inf."""
+def _largest(table: TableState, side: int) -> int:
+    """The largest value of a side."""
     bounds = table.bounds
     top = len(table.bound_levels) - 1
     root = _index(table, top, 0, side)
-    while bounds[root] > -math.inf:
+    while bounds[root]:
         node = 0
         for level in range(top - 1, -1, -1):
             node = _best_child(table, level, node, side)
@@ -103,7 +114,7 @@ def _largest(table: TableState, side: int) -> float:
             node >>= 4
             best = _best_child(table, level, node, side)
             bounds[_index(table, level + 1, node, side)] = bounds[_index(table, level, best, side)]
-    return -math.inf
+    return 0
 
 
 @inlined
@@ -111,10 +122,10 @@ def highest_priority(table: TableState) -> float:
     """New items get it, so it is asked for at every insert, and mostly lies where it last did."""
     bound = table.bounds[_index(table, len(table.bound_levels) - 1, 0, _PRIORITY)]
     if table.highest_slot < table.high and _value_of(item_at(table, table.highest_slot), _PRIORITY) == bound:
-        return bound
-    return _largest(table, _PRIORITY)
+        return _float_of(bound)
+    return _float_of(_largest(table, _PRIORITY))
 
 
 @inlined
 def lowest_positive_priority(table: TableState) -> float:
-    return -_largest(table, _NEGATED)
+    return _float_of(_INFINITY - _largest(table, _OPPOSITE))

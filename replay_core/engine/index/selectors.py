@@ -1,10 +1,47 @@
-"""All selectors, behind four operations: add, change, remove and select."""
+"""All selectors, behind four operations: add, change, remove and select. A heap is an indexed binary one."""
 
-from replay_core.engine.index.arrivals import count_steps, slot_after
-from replay_core.engine.index.heap import sift
+from replay_core.engine.index.keys import count_steps, key_at, slot_after
 from replay_core.engine.index.state import DRAWABLE, RING, SelectorState, TableState, item_at, random_unit
 from replay_core.engine.index.sum_tree import descend_one, set_weight, total_weight, weight_of
 from replay_core.jit import helper, inlined
+
+
+@helper
+def _comes_first(table: TableState, selector: SelectorState, slot: int, other_slot: int) -> bool:
+    """The order of a heap: by priority, and among equal priorities the oldest item first."""
+    item = item_at(table, slot)
+    other = item_at(table, other_slot)
+    if selector.is_by_age or item.priority == other.priority:
+        is_older = key_at(table, slot) < key_at(table, other_slot)
+        return is_older != (selector.is_by_age and selector.is_reversed)
+    return (item.priority > other.priority) == selector.is_reversed
+
+
+@inlined
+def _put(selector: SelectorState, slot: int, place: int) -> None:
+    selector.heap[place] = slot
+    selector.heap_places[slot] = place
+
+
+@helper
+def _sift(table: TableState, selector: SelectorState, slot: int, place: int) -> None:
+    """Put `slot` into the hole at `place` of a heap of `table.size` entries, and restore the order."""
+    heap = selector.heap
+    while place > 0:
+        parent = (place - 1) >> 1
+        if not _comes_first(table, selector, slot, heap[parent]):
+            break
+        _put(selector, heap[parent], place)
+        place = parent
+    while 2 * place + 1 < table.size:
+        child = 2 * place + 1
+        if child + 1 < table.size and _comes_first(table, selector, heap[child + 1], heap[child]):
+            child += 1
+        if not _comes_first(table, selector, heap[child], slot):
+            break
+        _put(selector, heap[child], place)
+        place = child
+    _put(selector, slot, place)
 
 
 @inlined
@@ -21,7 +58,7 @@ def add(table: TableState, selector: SelectorState, slot: int, weight: float) ->
     if selector.is_weighted:
         set_weight(selector.tree, slot, weight)
     elif selector.is_heap:
-        sift(table, selector, slot, table.size - 1)
+        _sift(table, selector, slot, table.size - 1)
 
 
 @inlined
@@ -29,7 +66,7 @@ def change(table: TableState, selector: SelectorState, slot: int, priority: floa
     if selector.is_weighted:
         set_weight(selector.tree, slot, weight_of(selector.tree, priority))
     elif selector.is_heap:
-        sift(table, selector, slot, selector.heap_places[slot])
+        _sift(table, selector, slot, selector.heap_places[slot])
 
 
 @inlined
@@ -40,7 +77,7 @@ def remove(table: TableState, selector: SelectorState, slot: int) -> None:
     elif selector.is_heap:
         last = selector.heap[table.size]
         if last != slot:
-            sift(table, selector, last, selector.heap_places[slot])
+            _sift(table, selector, last, selector.heap_places[slot])
 
 
 @inlined
@@ -52,8 +89,20 @@ def mass_of(selector: SelectorState) -> float:
 
 
 @inlined
+def first_in_order(table: TableState, selector: SelectorState) -> int:
+    """The choice of an ordered selector, in a table that is not empty."""
+    if selector.is_heap:
+        return selector.heap[0]
+    if selector.is_reversed:
+        return table.items[RING].older
+    return table.items[RING].newer
+
+
+@inlined
 def probability_of(table: TableState, selector: SelectorState, slot: int, mass: float) -> float:
-    """For a selector that is not ordered."""
+    """The chance that one draw gives a drawable item. `mass` is the selector's."""
+    if selector.is_ordered:
+        return 1.0 if slot == first_in_order(table, selector) else 0.0
     if mass > 0.0:
         return selector.tree.nodes[slot] / mass
     return 1.0 / table.size
@@ -86,16 +135,6 @@ def select_uniform(table: TableState) -> int:
         slot = guess_slot(table)
         if item_at(table, slot).stage == DRAWABLE:
             return slot
-
-
-@inlined
-def first_in_order(table: TableState, selector: SelectorState) -> int:
-    """The choice of an ordered selector, in a table that is not empty."""
-    if selector.is_heap:
-        return selector.heap[0]
-    if selector.is_reversed:
-        return table.items[RING].older
-    return table.items[RING].newer
 
 
 @helper

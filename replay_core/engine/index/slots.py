@@ -1,7 +1,7 @@
 """An item's place in a table: its slot, its stage, its turn in insertion order, and the blobs that it uses."""
 
 from replay_core.engine.index import selectors
-from replay_core.engine.index.extremes import SLOTS_OPENED_AT_ONCE, note_priority, open_bounds
+from replay_core.engine.index.extremes import note_priority
 from replay_core.engine.index.keys import hash_key, unhash_key
 from replay_core.engine.index.state import (
     ARRIVED,
@@ -15,29 +15,22 @@ from replay_core.engine.index.state import (
     TableState,
     item_at,
     log_change,
+    outdate_subsets,
 )
-from replay_core.jit import Int32, ReadOnly, helper, inlined
+from replay_core.jit import Array, Int32, ReadOnly, helper, inlined, kernel
 from replay_core.storage.items.plans import episode_blob, refs_of
 from replay_core.storage.pool.blobs import NO_BLOB, release, retain
 
 
 @inlined
-def open_slot(table: TableState) -> int:
-    """The lowest slot that has never been used."""
-    if table.high % SLOTS_OPENED_AT_ONCE == 0:
-        open_bounds(table, table.high)
-    table.high += 1
-    return table.high - 1
-
-
-@inlined
 def take_slot(table: TableState) -> int:
-    """For a linked item."""
+    """For a linked item: a free slot, or else the lowest that has never been used."""
     slot = table.free_slot
     if slot:
         table.free_slot = table.items[slot].chain
         return slot
-    return open_slot(table)
+    table.high += 1
+    return table.high - 1
 
 
 @inlined
@@ -177,3 +170,40 @@ def evict_excess(table: TableState) -> None:
     while table.size and (table.size + table.leased > table.max_size or table.nbytes > table.max_bytes):
         slot, _ = selectors.select(table, table.remover)
         remove_item(table, slot)
+
+
+@kernel
+def list_slots(table: TableState, out: Array[Int32]) -> None:
+    """The first `len(out)` slots, oldest first."""
+    slot = RING
+    for index in range(len(out)):
+        slot = table.items[slot].newer
+        out[index] = slot
+
+
+@kernel
+def reindex(table: TableState, linked: ReadOnly[Int32]) -> None:
+    """Fill empty indexes with the items. `linked` lists the drawable linked ones, oldest first."""
+    table.size = 0
+    table.draws_used = 0
+    outdate_subsets(table)
+    weighed_priority = -1.0
+    weight = 0.0
+    for slot in range(1, table.high):
+        item = item_at(table, slot)
+        if item.stage == LEASED:
+            note_priority(table, slot, item.priority)
+            if not table.holds_steps:
+                hash_key(table, slot)
+        elif item.stage == DRAWABLE and table.holds_steps:
+            if item.priority != weighed_priority:
+                weighed_priority = item.priority
+                weight = selectors.weigh(table.sampler, item.priority)
+            show(table, slot, weight, 0.0)
+    if table.holds_steps:
+        return
+    table.items[RING].older = RING
+    table.items[RING].newer = RING
+    for slot in linked:
+        priority = table.items[slot].priority
+        link(table, slot, selectors.weigh(table.sampler, priority), selectors.weigh(table.remover, priority))

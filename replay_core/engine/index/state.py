@@ -42,7 +42,7 @@ class LinkedItem(Item, packed=True):
 
 
 class StepItem(Item, packed=True):
-    """An item of a table of `Steps`: the address of a row. `index/arrivals.py` gives it its slot and its key."""
+    """An item of a table of `Steps`: the address of a row. `index/keys.py` gives it its slot and its key."""
 
     stream: Int32
     position: Int32  # the low bits
@@ -117,7 +117,7 @@ class TableState(Record):
     store: StoreState
     uses: Array[Int32]  # by blob id: this table's references to it
 
-    bounds: Array[float]  # see `extremes.py`
+    bounds: Array[int]  # see `extremes.py`
     bound_levels: ReadOnly[int]
     highest_slot: int  # where the largest priority was last found
     sampler: SelectorState

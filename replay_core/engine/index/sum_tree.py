@@ -4,10 +4,16 @@ A *block* is the 8 children of one node, and fills one cache line. A batch desce
 cache misses overlap.
 """
 
+import itertools
+
+import numpy as np
+
 from replay_core.jit import Array, Int32, ReadOnly, Record, helper, inlined
+from replay_core.storage.pool.pages import lazy_zeros
 
 _SMALLEST_WEIGHT = 2.3e-308  # a positive priority must not underflow to "never"
 _DESCENTS_AT_ONCE = 256
+_MOST_TOUCHED = 1024  # blocks of leaves that a tree notes before it recomputes their ancestors
 
 
 class SumTree(Record):
@@ -19,6 +25,23 @@ class SumTree(Record):
     touched: Array[Int32]  # blocks of leaves whose ancestors are out of date
     touched_count: int
     exponent: float
+
+
+def new_levels(sizes: list[int], dtype: type) -> tuple[np.ndarray, np.ndarray]:
+    """A tree's nodes of 8 bytes, all zero; and where each level starts, and then where the last one ends."""
+    starts = [*itertools.accumulate(sizes, initial=0)]
+    nodes = lazy_zeros(starts[-1] + 8, dtype, sum(sizes[1:]))
+    first = -nodes.ctypes.data % 64 // 8  # on a cache line, so that a block takes no more lines than it must
+    return nodes[first : first + starts[-1]], np.array(starts, np.int64)
+
+
+def new_sum_tree(capacity: int, exponent: float) -> SumTree:
+    sizes = [8 * -(-capacity // 8)]
+    while sizes[-1] > 8:
+        sizes.append(8 * -(-sizes[-1] // 64))
+    nodes, starts = new_levels(sizes, np.float64)
+    touched = np.empty(_MOST_TOUCHED, np.int32)
+    return SumTree(nodes=nodes, level_starts=starts, depth=len(sizes), touched=touched, exponent=exponent)
 
 
 @inlined

@@ -1,31 +1,38 @@
-"""Appending steps to a table: each joins its stream or starts one, and gets a slot and a key."""
+"""Appending steps to a table: each joins its stream or starts one, and gets a slot and a key.
 
-from replay_core.engine.index.arrivals import count_steps, slot_after
-from replay_core.engine.index.slots import open_slot
-from replay_core.engine.index.state import GREW, WAITING, TableState, log_change
+The oldest steps leave to make room, and their rows leave their streams.
+"""
+
+from replay_core.engine.index.keys import count_steps, slot_after
+from replay_core.engine.index.slots import show, withdraw
+from replay_core.engine.index.state import FREE, GREW, RETIRED, TRIMMED, WAITING, TableState, log_change, note_change
 from replay_core.engine.intake_kernels import Receipt, WriteScratch, adopt_shared, release_shared
-from replay_core.engine.steps.chunks import MOST_CHUNK_BYTES, append_row, has_room_for_row, reserve_chunks, take_refs
-from replay_core.engine.steps.evicting import evict_excess_steps
-from replay_core.engine.steps.revealing import NO_PRIORITY, Newcomer, reveal, reveal_due, set_newcomer, truncate
+from replay_core.engine.steps.revealing import NO_PRIORITY, reveal, reveal_due, set_new_priority, truncate
 from replay_core.engine.steps.streams import (
     MOST_CHUNK_BITS,
+    MOST_CHUNK_BYTES,
     NO_STREAM,
     POSITION_MASK,
     StepsState,
     Stream,
+    append_row,
     chunk_at,
+    drop_oldest_row,
     find_stream,
     free_stream,
     has_refs,
+    has_room_for_row,
     index_in_chunk,
     name_stream,
     note_serial,
     prefetch_chunk,
+    reserve_chunks,
     reserve_serial,
+    take_refs,
     take_stream,
     unname_stream,
 )
-from replay_core.jit import Array, Int32, ReadOnly, helper, inlined, kernel
+from replay_core.jit import Array, Bytes, Int32, ReadOnly, helper, inlined, kernel
 from replay_core.jit.bits import highest_one, shift_left
 from replay_core.jit.memory import fill_zeros
 from replay_core.storage.pool.blobs import NO_BLOB, Blob, data_of, has_room_for
@@ -37,6 +44,59 @@ _LAST_POSITION = 2**62 - 1
 _STEPS_A_PASS = 32
 _CACHE_LINE = 64
 _MOST_PREFETCHED_BYTES = 512  # of a row; the CPU follows a longer copy by itself
+
+
+@inlined
+def _evict_oldest(steps: StepsState, table: TableState) -> None:
+    slot = table.oldest_slot
+    item = table.steps[slot]
+    if item.stage == RETIRED:
+        table.retired -= 1
+        item.stage = FREE
+    else:
+        withdraw(table, slot, FREE)
+    table.oldest_slot = slot_after(table, 1)
+    table.oldest_serial += 1
+    stream = steps.streams[item.stream]
+    if stream.oldest & POSITION_MASK != item.position:  # the final observation of the episode before
+        drop_oldest_row(steps, table, stream)
+    drop_oldest_row(steps, table, stream)
+    stream.revealed = max(stream.revealed, stream.oldest)
+    stream.trimmed_at = table.version
+    log_change(table, TRIMMED, item.stream, stream.oldest)
+    if stream.oldest == stream.newest:
+        free_stream(steps, item.stream)
+
+
+@inlined
+def _evict_excess(steps: StepsState, table: TableState) -> None:
+    while count_steps(table) > table.max_size or table.nbytes > table.max_bytes:
+        _evict_oldest(steps, table)
+
+
+@kernel
+def evict_steps(steps: StepsState, is_emptied: bool) -> None:
+    """Bring the table within its bounds, or empty it."""
+    table = steps.table
+    table.version += 1
+    while is_emptied and count_steps(table):
+        _evict_oldest(steps, table)
+    _evict_excess(steps, table)
+
+
+@inlined
+def _add_item(table: TableState, number: int, position: int, priority: float) -> int:
+    """Give the step at this position of a stream the next slot and the next key. Returns the slot."""
+    slot = slot_after(table, count_steps(table))
+    if slot == table.high:
+        table.high += 1
+    item = table.steps[slot]
+    item.priority = priority
+    item.times = 0
+    item.stream = number
+    item.position = position & POSITION_MASK
+    table.next_serial += 1
+    return slot
 
 
 @inlined
@@ -67,16 +127,14 @@ def _horizon_of(steps: StepsState, stamp: StepStamp) -> int:
 
 
 @helper
-def _start_episode(
-    steps: StepsState, number: int, stamp: StepStamp, source: Blob, ids: ReadOnly[Int32], newcomer: Newcomer
-) -> int:
+def _start_episode(steps: StepsState, number: int, stamp: StepStamp, source: Blob, ids: ReadOnly[Int32]) -> int:
     """Give the step's observation a row, as it goes on with no running episode. Returns its stream, or NO_STREAM.
 
     `number` is the stream of its name, if any. A running episode there ends as truncated.
     """
     if number:
         stream = steps.streams[number]
-        if stream.is_running and not truncate(steps, number, newcomer):
+        if stream.is_running and not truncate(steps, number):
             return NO_STREAM
         if not stamp.first or stamp.position != stream.origin + stream.newest + 1:
             unname_stream(steps, number)  # steps were lost, as in a restart, and no view may join the two sides
@@ -118,14 +176,13 @@ def _append_step(
     rows: ReadOnly[Blob],
     ids: ReadOnly[Int32],
     priority: float,
-    newcomer: Newcomer,
 ) -> bool:
     """Returns False if there is no room."""
     number = find_stream(steps, stamp.stream)
     stream = steps.streams[number]
     goes_on = stream.is_running and not stamp.first and stamp.position == stream.origin + stream.newest
     if not goes_on:
-        number = _start_episode(steps, number, stamp, rows[stamp.before], ids, newcomer)
+        number = _start_episode(steps, number, stamp, rows[stamp.before], ids)
         if number == NO_STREAM:
             return False
         stream = steps.streams[number]
@@ -144,27 +201,18 @@ def _append_step(
     stream.horizon = horizon
     table.version += 2  # so versions bound how many rows a stream has gained
     stream.grown_at = table.version
-
-    slot = slot_after(table, count_steps(table))
-    if slot == table.high:
-        open_slot(table)
-    item = table.steps[slot]
-    item.priority = priority
-    item.times = 0
-    item.stream = number
-    item.position = position & POSITION_MASK
     if notes_serial:
         note_serial(stream, position, table.next_serial)
+    slot = _add_item(table, number, position, priority)
     log_change(table, GREW, number, stream.newest)
-    table.next_serial += 1
     table.num_inserted += 1
     if waits:
-        item.stage = WAITING
+        table.steps[slot].stage = WAITING
         table.waiting += 1
-        reveal_due(table, stream, newcomer)
+        reveal_due(steps, stream)
     else:
         stream.revealed = stream.newest
-        reveal(table, slot, newcomer)
+        reveal(steps, table, slot)
     return True
 
 
@@ -215,7 +263,6 @@ def append_steps(
     rows: ReadOnly[Blob],
     ids: ReadOnly[Int32],
     priorities: ReadOnly[float],
-    newcomer: Newcomer,
 ) -> int:
     """Append steps, evicting after each, until the store has no room. Returns how many went in.
 
@@ -226,9 +273,9 @@ def append_steps(
         if index % _STEPS_A_PASS == 0 and len(stamps) - index > 1:
             _prefetch_for(steps, stamps.part(index, min(_STEPS_A_PASS, len(stamps) - index)))
         priority = priorities[index] if len(priorities) else NO_PRIORITY
-        if not _append_step(steps, table, stamps[index], rows, ids, priority, newcomer):
+        if not _append_step(steps, table, stamps[index], rows, ids, priority):
             return index
-        evict_excess_steps(steps, table)
+        _evict_excess(steps, table)
     return len(stamps)
 
 
@@ -258,7 +305,6 @@ def insert_steps(
     names: ReadOnly[Int32],
     held: Array[Int32],
     priorities: ReadOnly[float],
-    newcomer: Newcomer,
     largest: float,
     receipt: Receipt,
 ) -> None:
@@ -270,8 +316,42 @@ def insert_steps(
             return
         rows = scratch.blobs.part(scratch.shared + 1, len(lengths) - scratch.shared)
         ids = scratch.ids.part(0, scratch.shared + 1)
-    set_newcomer(steps.table, newcomer, largest)
-    inserted = append_steps(steps, stamps, rows, ids, priorities, newcomer)
+    set_new_priority(steps, largest)
+    inserted = append_steps(steps, stamps, rows, ids, priorities)
     if is_in_scratch:
         release_shared(steps.store, scratch)
     _fill_receipt(steps.table, receipt, inserted)
+
+
+@inlined
+def free_rows(steps: StepsState, number: int) -> Bytes:
+    """The rest of a stream's newest chunk, as far as steps may go there that neither wait nor evict.
+
+    A step has just been appended to the stream, and its rows have no references.
+    """
+    stream = steps.streams[number]
+    chunk = data_of(steps.store.blobs[stream.last_blob])
+    is_followed = steps.keeps_serials or len(steps.table.log) > 0  # by draws that must hear of each step
+    if not stream.is_running or stream.horizon > 1 or is_followed:
+        return chunk.part(0, 0)
+    rest = chunk.after((index_in_chunk(stream, stream.newest) + 1) * steps.row_bytes)
+    return rest.part(0, min(len(rest), (steps.table.max_size - count_steps(steps.table)) * steps.row_bytes))
+
+
+@inlined
+def extend_stream(steps: StepsState, number: int, count: int) -> None:
+    """Make steps of the first `count` of the `free_rows`, which have been filled in. None ends its episode."""
+    table = steps.table
+    stream = steps.streams[number]
+    priority = steps.new_priority
+    weight = steps.new_weight
+    table.version += 2 * count
+    for index in range(count):
+        slot = _add_item(table, number, stream.newest + index, priority)
+        note_change(table, slot)
+        show(table, slot, weight, 0.0)
+    table.num_inserted += count
+    table.nbytes += count * steps.row_bytes
+    stream.newest += count
+    stream.revealed = stream.newest
+    stream.grown_at = table.version

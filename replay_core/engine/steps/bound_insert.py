@@ -90,7 +90,7 @@ class BoundStepInsert(BoundInsert):
             return False
         _insert_steps(
             contents.state, self._stamps[:count], self._rows, self._scratch, NO_INT32, NO_INT32, self._held, priorities,
-            contents.newcomer, -1.0, self._receipt,
+            -1.0, self._receipt,
         )  # fmt: skip
         self._steps.position += 2 * count
         return True

@@ -21,11 +21,10 @@ from replay_core.engine.index.state import TableState
 from replay_core.engine.intake_kernels import KeyCount, Receipt, WriteScratch
 from replay_core.engine.mutation import REFUSED
 from replay_core.engine.sampling import SLOT
-from replay_core.engine.steps import appending, evicting, locating, revealing, streams, write_back
-from replay_core.engine.steps.chunks import MOST_CHUNK_BYTES
+from replay_core.engine.steps import appending, locating, revealing, streams, write_back
 from replay_core.engine.steps.locating import BoundState
-from replay_core.engine.steps.revealing import NO_PRIORITY, Newcomer
-from replay_core.engine.steps.streams import MOST_CHUNK_BITS, StepsState, Stream
+from replay_core.engine.steps.revealing import NO_PRIORITY
+from replay_core.engine.steps.streams import MOST_CHUNK_BITS, MOST_CHUNK_BYTES, StepsState, Stream
 from replay_core.engine.steps.views import ReadyView, Views
 from replay_core.engine.steps.write_back import FieldWrite, ShortRows
 from replay_core.errors import InvalidInputError, OutOfMemoryError, SignatureError
@@ -94,8 +93,8 @@ class StepContents(Contents):
             obs_refs_start=rows.obs_refs_start,
             default_horizon=default_view_of(rows.kind).n_step,
             random=~table.random,
+            new_priority=NO_PRIORITY,
         )
-        self.newcomer = Newcomer(priority=NO_PRIORITY)
         self.chunk_bytes = max(min(rows.row_bytes << MOST_CHUNK_BITS, MOST_CHUNK_BYTES), rows.row_bytes)  # at most
         self.short_rows = ShortRows(self.state)
         self._switch_streams(np.zeros(16, Stream.dtype))
@@ -146,7 +145,7 @@ class StepContents(Contents):
             rows, lengths, names = items.rows, NO_INT32, NO_INT32
         is_brief = count * self.rows.row_bytes <= BRIEF_BYTES and not len(names)
         insert = _insert_briefly if is_brief else appending.insert_steps
-        insert(self.state, stamps, rows, scratch, lengths, names, held, priorities, self.newcomer, largest, receipt)
+        insert(self.state, stamps, rows, scratch, lengths, names, held, priorities, largest, receipt)
         if not receipt.inserted:  # after some, the caller meets this with the rest
             raise OutOfMemoryError("no memory for more steps")
         return False
@@ -189,7 +188,7 @@ class StepContents(Contents):
 
     def end_episodes(self, ends: np.ndarray) -> None:
         self._reserve_copies(len(ends))
-        if revealing.end_episodes(self.state, ends, self.newcomer) < len(ends):
+        if revealing.end_episodes(self.state, ends) < len(ends):
             raise OutOfMemoryError("no memory to end an episode")
 
     def row_bytes(self, view: str) -> int:
@@ -214,11 +213,7 @@ class StepContents(Contents):
 
     def prepare_keys(self, view: ReadyView) -> None:
         """Before a view that shows keys is located."""
-        if (
-            view.plan.record.key_count
-            and not self.state.keeps_serials
-            and not locating.start_keeping_serials(self.state)
-        ):
+        if view.plan.record.key_count and not self.state.keeps_serials and not streams.keep_serials(self.state):
             raise OutOfMemoryError("no memory to find the keys of a window's steps")
 
     def locate(self, view: str, keys: np.ndarray, found: np.ndarray, count: int) -> LocatedSteps:
@@ -371,4 +366,4 @@ class StepContents(Contents):
 
     def evict(self, *, is_emptied: bool) -> None:
         """Bring the table within its bounds, or empty it."""
-        evicting.evict_steps(self.state, is_emptied)
+        appending.evict_steps(self.state, is_emptied)

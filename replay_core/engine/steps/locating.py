@@ -5,10 +5,10 @@ It takes the engine's lock, and reads no row. `storage/steps/spots.py` does the 
 
 import numpy as np
 
-from replay_core.engine.index.arrivals import count_steps, key_of_serial
+from replay_core.engine.index.keys import count_steps, key_of_serial
 from replay_core.engine.index.selectors import mass_of
 from replay_core.engine.index.state import RANDOM_STEP, RETIRED, TableState, unit_of
-from replay_core.engine.sampling import DRAWN, ROW, SLOT, draw_rows, least_weight, list_item
+from replay_core.engine.sampling import DRAWN, ROW, SLOT, draw, least_weight, list_item
 from replay_core.engine.steps.streams import (
     StepsState,
     Stream,
@@ -16,7 +16,6 @@ from replay_core.engine.steps.streams import (
     count_older,
     episode_end,
     episode_start,
-    keep_serials,
     last_observed,
     oldest_step,
     position_of,
@@ -166,8 +165,8 @@ def _locate_window(steps: StepsState, view: ViewState, slot: int, line: Array[in
         line[len(reaches) + index] = key
 
 
-@helper
-def _locate(steps: StepsState, view: ViewState, slots: ReadOnly[Int32], lines: Array[int], summed: Array[int]) -> None:
+@kernel
+def locate(steps: StepsState, view: ViewState, slots: ReadOnly[Int32], lines: Array[int], summed: Array[int]) -> None:
     """Fill in a line for each slot. `summed` has the same number of entries for each."""
     table = steps.table
     width = view.plan.width
@@ -192,11 +191,6 @@ def _locate(steps: StepsState, view: ViewState, slots: ReadOnly[Int32], lines: A
 
 
 @kernel
-def locate(steps: StepsState, view: ViewState, slots: ReadOnly[Int32], lines: Array[int], summed: Array[int]) -> None:
-    _locate(steps, view, slots, lines, summed)
-
-
-@kernel
 def keys_at(table: TableState, places: ReadOnly[int], keys: Array[int]) -> bool:
     """The keys at these places among the steps, oldest first. Returns False if some are hidden, or a place is amiss."""
     count = count_steps(table)
@@ -207,11 +201,6 @@ def keys_at(table: TableState, places: ReadOnly[int], keys: Array[int]) -> bool:
             return False
         keys[index] = key_of_serial(table, table.oldest_serial + places[index] + count * int(places[index] < 0))
     return True
-
-
-@kernel
-def start_keeping_serials(steps: StepsState) -> bool:
-    return keep_serials(steps)
 
 
 class BoundState(Record):
@@ -247,8 +236,8 @@ def draw_batch(
     view = bound.shown
     plan = view.plan
     if not is_drawn:
-        draw_rows(table, bound.summed.part(0, 0), 0, info, found)
-    _locate(bound.steps, view, found[SLOT], bound.lines, bound.summed)
+        draw(table, bound.summed.part(0, 0), 0, info, found)
+    locate(bound.steps, view, found[SLOT], bound.lines, bound.summed)
     prefetch_rows(plan, bound.lines, 0, min(rows_in_tile(plan), info.width))  # they arrive while the rows are weighed
     bound.mass = mass_of(table.sampler)
     floor = table.size * least_weight(table) / bound.mass if bound.by_table and bound.mass else 0.0
@@ -261,7 +250,7 @@ def draw_batch(
 def read_steps(bound: BoundState, found: Matrix[Array[Int32]], buffer: Bytes, columns: ReadOnly[Column]) -> bool:
     """Fill in a batch's arrays from the steps that were `found`. Returns False if a return has overflowed."""
     view = bound.shown
-    _locate(bound.steps, view, found[SLOT], bound.lines, bound.summed)
+    locate(bound.steps, view, found[SLOT], bound.lines, bound.summed)
     prefetch_rows(view.plan, bound.lines, 0, min(rows_in_tile(view.plan), found.width))
     return fill_columns(view.plan, bound.lines, bound.summed, view.gamma, aligned(buffer), columns, 0)
 

@@ -8,18 +8,19 @@ A *chunk* is a run of a stream's rows, a power of two in number, stored as one b
 
 import numpy as np
 
-from replay_core.engine.index.arrivals import count_steps, slot_after
-from replay_core.engine.index.slots import discharge_refs
+from replay_core.engine.index.keys import count_steps, slot_after
+from replay_core.engine.index.slots import charge_refs, discharge_refs
 from replay_core.engine.index.state import StepItem, TableState
-from replay_core.jit import Array, Bytes, Int8, Int32, Record, helper, inlined, kernel
+from replay_core.jit import Array, Bytes, Int8, Int32, ReadOnly, Record, helper, inlined, kernel
 from replay_core.jit.bits import highest_one, shift_left, shift_right
-from replay_core.jit.memory import bytes_at, copy, free, malloc
-from replay_core.storage.pool.blobs import NO_BLOB, StoreState, data_of, make_writable, release
+from replay_core.jit.memory import bytes_at, copy, copy_long, fill_zeros, free, malloc
+from replay_core.storage.pool.blobs import NO_BLOB, Blob, StoreState, allocate, data_of, make_writable, release
 from replay_core.storage.steps.rows import DISCOUNT_START
 
 NO_STREAM = 0
 POSITION_MASK = 2**31 - 1  # an item keeps this much of its position
 MOST_CHUNK_BITS = 6  # a chunk has a bit for each row in one word
+MOST_CHUNK_BYTES = 2**13  # unless one row is larger
 _FIRST_STRIDE = 64
 _NOT_OBSERVED = -(2**31)  # the bits of a discount of -0.0, by which a load marks a step whose result it lacks
 
@@ -80,6 +81,8 @@ class StepsState(Record):
     obs_refs_start: int
     default_horizon: int
     random: int  # for hindsight goals
+    new_priority: float  # what a step gets as it becomes drawable, if it came without a priority
+    new_weight: float  # the sampler's, of that priority
     keeps_serials: bool  # from the first view that has to find a row's item
 
 
@@ -207,6 +210,100 @@ def grown_ring(address: int, size: int, entry_bytes: int, first: int, last: int)
 
 
 @inlined
+def _new_blob(steps: StepsState, rows: int) -> int:
+    if steps.store.high >= len(steps.store.blobs):
+        return NO_BLOB
+    return allocate(steps.store, rows * steps.row_bytes)
+
+
+@helper
+def reserve_chunks(stream: Stream, position: int) -> bool:
+    """Make room in the ring of chunks for the rows up to `position`. Returns False if memory ran out."""
+    first = stream.oldest >> stream.chunk_bits
+    last = position >> stream.chunk_bits
+    if last - first < stream.chunks_size:
+        return True
+    address, size = grown_ring(stream.chunks_address, stream.chunks_size, CHUNK_BYTES, first, last)
+    if address:
+        stream.chunks_address = address
+        stream.chunks_size = size
+    return address != 0
+
+
+@inlined
+def _add_chunk(steps: StepsState, stream: Stream, position: int) -> bool:
+    """For the row at `position`, which is the stream's next."""
+    if not reserve_chunks(stream, position):
+        return False
+    is_first = stream.newest < stream.oldest
+    rows = 1 << stream.chunk_bits
+    if is_first:  # it grows, so that a stream of a few steps takes little
+        rows = min(index_in_chunk(stream, position) + 2, rows)
+    blob_id = _new_blob(steps, rows)
+    if blob_id == NO_BLOB:
+        return False
+    if is_first:
+        fill_zeros(data_of(steps.store.blobs[blob_id]))
+    chunk = chunk_at(stream, position)
+    chunk.firsts = 0
+    chunk.episode_start = stream.episode_start
+    chunk.blob = blob_id
+    chunk.written_at = 0
+    stream.last_blob = blob_id
+    return True
+
+
+@helper
+def _prepare_chunk(steps: StepsState, stream: Stream) -> bool:
+    """Make room in the stream's chunks for one more row. Returns False if there is none."""
+    store = steps.store
+    position = stream.newest + 1
+    index = index_in_chunk(stream, position)
+    if index == 0 or stream.newest < stream.oldest:
+        if not _add_chunk(steps, stream, position):
+            return False
+    elif store.blobs[stream.last_blob].length < (index + 1) * steps.row_bytes:
+        blob_id = _new_blob(steps, min(4 * index, 1 << stream.chunk_bits))
+        if blob_id == NO_BLOB:
+            return False
+        copy_long(data_of(store.blobs[blob_id]), data_of(store.blobs[stream.last_blob]))
+        release(store, stream.last_blob)
+        chunk_at(stream, position).blob = blob_id
+        stream.last_blob = blob_id
+    elif stream.is_saved and writable_chunk(steps, stream, position) == NO_BLOB:
+        return False
+    stream.is_saved = False
+    return True
+
+
+@inlined
+def has_room_for_row(steps: StepsState, stream: Stream) -> bool:
+    """Readers without the lock keep to the rows that they were given, so a row is appended in place."""
+    index = index_in_chunk(stream, stream.newest + 1)
+    if index and not stream.is_saved and steps.store.blobs[stream.last_blob].length > index * steps.row_bytes:
+        return True
+    return _prepare_chunk(steps, stream)
+
+
+@inlined
+def append_row(steps: StepsState, stream: Stream, source: Blob) -> Bytes:
+    stream.newest += 1
+    row = row_in(steps, stream.last_blob, index_in_chunk(stream, stream.newest))
+    copy(row, data_of(source))
+    steps.table.nbytes += steps.row_bytes
+    return row
+
+
+@helper
+def take_refs(steps: StepsState, row: Bytes, ids: ReadOnly[Int32]) -> None:
+    """`ids` has the store's id for each number that a reference may be."""
+    refs = refs_in(steps, row)
+    for index in range(len(refs)):
+        refs[index] = ids[refs[index]]
+    charge_refs(steps.table, refs)
+
+
+@inlined
 def _serials(stream: Stream) -> Array[Int32]:
     """By position, in a ring; of each serial, the low bits."""
     return bytes_at(stream.serials_address, 4 * stream.serials_size).cast(np.int32)
@@ -239,7 +336,7 @@ def reserve_serial(steps: StepsState, stream: Stream, position: int) -> bool:
     return position - first < stream.serials_size or _grow_serials(stream, first, position)
 
 
-@helper
+@kernel
 def keep_serials(steps: StepsState) -> bool:
     """Note the serial of every step, from now on too. Returns False if memory ran out."""
     for stream in steps.streams.part(1, steps.stream_high - 1):

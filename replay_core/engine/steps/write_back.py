@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from replay_core.engine.index.arrivals import find_step
+from replay_core.engine.index.keys import find_step
 from replay_core.engine.index.state import NO_SLOT, RETIRED
 from replay_core.engine.mutation import REFUSED, BoundValues, can_write_as_given, given_bytes
 from replay_core.engine.steps.locating import ViewState, highest_shown, lowest_shown

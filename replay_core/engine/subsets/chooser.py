@@ -5,14 +5,13 @@ import math
 import numpy as np
 
 from replay_core.engine.index.arrays import Slots
-from replay_core.engine.index.indexes import sum_tree
 from replay_core.engine.index.state import LogEntry, SelectorState, TableState
+from replay_core.engine.index.sum_tree import new_sum_tree
 from replay_core.engine.own_chooser import Chooser
 from replay_core.engine.sampling import SLOT
 from replay_core.engine.steps.streams import StepsState
 from replay_core.engine.subsets import choosing, members
-from replay_core.engine.subsets.ages import AgeWeights
-from replay_core.engine.subsets.choosing import OUTDATED, Choice
+from replay_core.engine.subsets.choosing import OUTDATED
 from replay_core.engine.subsets.members import Subset
 from replay_core.engine.subsets.ranked_bits import new_bits
 from replay_core.errors import InvalidInputError, OutOfMemoryError
@@ -47,10 +46,9 @@ class SubsetChooser(Chooser):
         self._needs_whole = extent != ANY_STEP
         weights = SelectorState()
         if exponent is not None:
-            weights = SelectorState(is_weighted=True, tree=sum_tree(len(slots.items), exponent))
+            weights = SelectorState(is_weighted=True, tree=new_sum_tree(len(slots.items), exponent))
         drawable = new_bits(most_places)
         subset = Subset(table=state, drawable=drawable, members=drawable, sampler=weights, most_places=most_places)
-        ages = AgeWeights()
         if self._needs_whole:
             assert steps is not None
             subset.steps = steps
@@ -59,9 +57,9 @@ class SubsetChooser(Chooser):
             subset.members = new_bits(most_places)
             words = most_places // 64 + 2
             subset.word_weights = lazy_zeros(words, np.float64)
-            ages = AgeWeights(
-                falls=np.empty(65), scales=lazy_zeros(words, np.float64), sums=lazy_zeros(words, np.float64)
-            )
+            subset.scales = lazy_zeros(words, np.float64)
+            subset.sums = lazy_zeros(words, np.float64)
+            subset.falls = np.empty(65)
         if not state.holds_steps:
             by_place = lazy_zeros(most_places + 1, np.int32)
             by_place[1 : stored + 1] = np.argsort(slots.keys(all_stages=True), kind="stable")[state.high - stored :]
@@ -71,21 +69,21 @@ class SubsetChooser(Chooser):
         _lengthen_log(state, stored)
         if not members.fill(subset):
             raise OutOfMemoryError("no memory to find the steps whose view is whole")
-        self._choice = Choice(subset=subset, ages=ages)
+        self._subset = subset
 
     def prepare(self, sampler: Selector) -> bool:
         """Make the next calls those of this sampler. Returns False if the subset is outdated."""
         self._is_independent = not sampler.is_ordered and type(sampler) is not Recent
         if type(sampler) is Recent:
-            count = _prepare(self._choice, sampler.newest or 0, sampler.half_life or 0.0, False, False)
+            count = _prepare(self._subset, sampler.newest or 0, sampler.half_life or 0.0, False, False)
         else:
-            count = _prepare(self._choice, 0, 0.0, sampler.is_ordered, sampler.is_reversed)
+            count = _prepare(self._subset, 0, 0.0, sampler.is_ordered, sampler.is_reversed)
         self.population = min(count, 1) if sampler.is_ordered else count
         return count != OUTDATED
 
     def rows_left(self, enough: int) -> int:
         if self._needs_whole and self._state.max_times:
-            return choosing.rows_left(self._choice, enough)
+            return choosing.rows_left(self._subset, enough)
         return UNLIMITED if self.population else 0
 
     @property
@@ -95,11 +93,11 @@ class SubsetChooser(Chooser):
 
     def measure(self, with_least: bool) -> tuple[float, float]:
         self._check_weights()
-        return choosing.measure(self._choice, with_least)
+        return choosing.measure(self._subset, with_least)
 
     def _check_weights(self) -> None:
         """A table bounds its priorities only for its own exponent."""
-        if self._exponent and self._choice.mass == math.inf:
+        if self._exponent and self._subset.mass == math.inf:
             raise InvalidInputError(f"the priorities overflow at exponent={self._exponent}: scale them down")
 
     def draw(self, held: np.ndarray, version: int, info: np.ndarray, found: np.ndarray) -> int:
@@ -107,29 +105,29 @@ class SubsetChooser(Chooser):
             return 0
         self._check_weights()
         draw = _draw_briefly if found.shape[1] <= _BRIEF_ROWS else choosing.draw
-        return draw(self._choice, held.copy() if len(held) else NO_KEYS, version, info, found)
+        return draw(self._subset, held.copy() if len(held) else NO_KEYS, version, info, found)
 
     def take(
         self, held: np.ndarray, version: int, info: np.ndarray, found: np.ndarray, lease: int, taken: np.ndarray
     ) -> int:
-        choosing.take(self._choice, lease, info, found, taken)
+        choosing.take(self._subset, lease, info, found, taken)
         return found.shape[1]
 
     def draw_ahead(self, keys: np.ndarray) -> bool:
         if self.population:
-            choosing.guess(self._choice, keys, np.empty(len(keys), np.int32))
+            choosing.guess(self._subset, keys, np.empty(len(keys), np.int32))
         return self.population > 0
 
     def correct_chances(self, info: np.ndarray, found: np.ndarray, count: int) -> None:
         """After `sampling.look_up`, which takes `Recent` for uniform."""
-        choosing.find_chances(self._choice, found[SLOT, :count], info[PROBABILITY].view(np.float64))
+        choosing.find_chances(self._subset, found[SLOT, :count], info[PROBABILITY].view(np.float64))
 
     def keys_at(self, ranks: np.ndarray) -> np.ndarray:
         """The keys of the members with these ranks, oldest first."""
         if not len(ranks):
             return NO_KEYS
         keys = np.empty(len(ranks), np.int64)
-        (_keys_briefly if len(ranks) <= _BRIEF_ROWS else choosing.keys_at)(self._choice, ranks.astype(np.int32), keys)
+        (_keys_briefly if len(ranks) <= _BRIEF_ROWS else choosing.keys_at)(self._subset, ranks.astype(np.int32), keys)
         return keys
 
 

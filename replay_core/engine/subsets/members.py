@@ -4,8 +4,7 @@ An item's *place* counts the arrivals before it. Writes only add to the table's 
 it is next drawn from. Each entry makes it look at some items again, as they are by then.
 """
 
-from replay_core.engine.index.arrivals import count_steps, serial_at, slot_after
-from replay_core.engine.index.keys import find
+from replay_core.engine.index.keys import count_steps, find, serial_at, slot_after
 from replay_core.engine.index.state import (
     ARRIVED,
     DRAWABLE,
@@ -54,7 +53,6 @@ class Subset(Record):
     drawable: RankedBits
     members: RankedBits  # the same record, unless it `needs_whole`
     sampler: SelectorState  # if it is weighted, its tree has the weights of the members
-    word_weights: Array[float]  # for each word of `members`: see `ages.py`. 0 once the word has changed
 
     most_places: int
     next_place: int
@@ -62,6 +60,25 @@ class Subset(Record):
     evicted: int  # the places of steps that are gone
     slots: Array[Int32]  # of linked items, by place. Place 0 stays empty.
     places: Array[Int32]  # by slot
+
+    # The sampler of the next draw, which `choosing.prepare` sets.
+    newest: int  # 0 for all
+    half_life: float  # 0 for none
+    is_ordered: bool
+    is_reversed: bool
+    first: int  # the rank of the oldest member that it can choose
+    count: int  # of those that it can
+    mass: float  # their total weight; 0 if all have the same chance
+
+    # The weights by age that `ages.py` sums. Words are counted back from `top_word`, and ages from its upper end.
+    rate: float  # the logarithm of a weight's fall with each item of age
+    falls: Array[float]  # by age, up to 64
+    word_weights: Array[float]  # for each word of `members`; 0 once the word has changed
+    top_word: int
+    top_age: int
+    words: int
+    scales: Array[float]  # by word: the fall from `top_word` to it
+    sums: Array[float]  # by word: the weight of all before it, and then of all
 
 
 @inlined

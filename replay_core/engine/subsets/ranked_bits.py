@@ -2,8 +2,15 @@
 
 import numpy as np
 
-from replay_core.engine.index.indexes import sum_tree
-from replay_core.engine.index.sum_tree import SumTree, descend, descend_one, set_weight, total_weight, weight_before
+from replay_core.engine.index.sum_tree import (
+    SumTree,
+    descend,
+    descend_one,
+    new_sum_tree,
+    set_weight,
+    total_weight,
+    weight_before,
+)
 from replay_core.jit import Array, Int32, Record, helper, inlined
 from replay_core.jit.bits import count_ones, shift_left, shift_right
 from replay_core.storage.pool.pages import lazy_zeros
@@ -21,7 +28,9 @@ class RankedBits(Record):
 
 def new_bits(places: int) -> RankedBits:
     words = places // 64 + 1
-    return RankedBits(words=lazy_zeros(words, np.int64), counts=sum_tree(words, 1.0), ranks=np.empty(_SEARCHES_AT_ONCE))
+    return RankedBits(
+        words=lazy_zeros(words, np.int64), counts=new_sum_tree(words, 1.0), ranks=np.empty(_SEARCHES_AT_ONCE)
+    )
 
 
 @inlined

@@ -6,25 +6,21 @@ import numpy as np
 
 from replay_core.engine.steps.appending import append_steps, has_slots_and_keys
 from replay_core.engine.steps.contents import StepContents
-from replay_core.engine.steps.revealing import Newcomer, set_newcomer
+from replay_core.engine.steps.revealing import set_new_priority
 from replay_core.engine.steps.streams import StepsState
 from replay_core.gate import run_locked
 from replay_core.jit import Array, Objects, inlined, keeping_gil, kernel
 from replay_core.storage.sending.mirror import copy_blobs, drop_dead
 from replay_core.writers.env.direct import DirectState, DirectWrites, begin_step, end_step
 from replay_core.writers.env.outboxes import drop_steps, refs_of_row
-from replay_core.writers.env.plain import (
-    LEFT_IN_OUTBOX,
-    TAKEN,
-    TO_STAGE,
-)
+from replay_core.writers.env.plain import LEFT_IN_OUTBOX, TAKEN, TO_STAGE
 from replay_core.writers.env.step_items import take_entries
 
 _ENVS_AT_ONCE = 128  # their rows stay in the cache
 
 
 @inlined
-def _append_outbox(direct: DirectState, steps: StepsState, newcomer: Newcomer) -> None:
+def _append_outbox(direct: DirectState, steps: StepsState) -> None:
     outbox = direct.builder.step_outboxes[0]
     count = outbox.count
     if len(outbox.tracks):
@@ -38,9 +34,7 @@ def _append_outbox(direct: DirectState, steps: StepsState, newcomer: Newcomer) -
                 count = index
                 break
     stamps = outbox.stamps.part(0, count)
-    count = append_steps(
-        steps, stamps, outbox.rows, direct.mirror.copies, outbox.priorities.part(0, outbox.weighed), newcomer
-    )
+    count = append_steps(steps, stamps, outbox.rows, direct.mirror.copies, outbox.priorities.part(0, outbox.weighed))
     direct.tally.count += count
     drop_steps(direct.builder.store, outbox, count)
 
@@ -57,7 +51,7 @@ def _are_ready(direct: DirectState, steps: StepsState) -> bool:
 
 @kernel
 def _write_step(
-    direct: DirectState, steps: StepsState, newcomer: Newcomer, values: Objects, are_columns: bool, waiting: Array[bool]
+    direct: DirectState, steps: StepsState, values: Objects, are_columns: bool, waiting: Array[bool]
 ) -> int:
     """With no envs `waiting`, it appends the steps that are left in the outbox, if they have their priorities."""
     builder = direct.builder
@@ -68,12 +62,12 @@ def _write_step(
             return status
     elif not _are_ready(direct, steps):
         return LEFT_IN_OUTBOX
-    set_newcomer(steps.table, newcomer, -1.0)
+    set_new_priority(steps, -1.0)
     at_once = max(envs, 1) if builder.width else _ENVS_AT_ONCE
     for start in range(0, max(envs, 1), at_once):
         take_entries(builder, direct.plain.block, start, min(start + at_once, envs))
         if len(builder.step_outboxes[0].priorities) == 0 or envs == 0:
-            _append_outbox(direct, steps, newcomer)
+            _append_outbox(direct, steps)
     return end_step(direct, waiting)
 
 
@@ -91,7 +85,7 @@ class DirectSteps(DirectWrites):
         if table.admission.may_block_inserts and table.admission.room(by_bytes=False) < len(self.all_envs):
             return TO_STAGE
         steps: Any = table.contents
-        status: int = _write_step_with_gil(self._state, steps.state, steps.newcomer, values, are_columns, waiting)
+        status: int = _write_step_with_gil(self._state, steps.state, values, are_columns, waiting)
         if table.waiters.by_need:
             self._tables.wake(table)
         return status

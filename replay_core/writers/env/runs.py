@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from replay_core.engine.engine import Engine
-from replay_core.engine.steps.appending import append_steps
-from replay_core.engine.steps.extending import extend_stream, free_rows
-from replay_core.engine.steps.revealing import Newcomer, set_newcomer
+from replay_core.engine.steps.appending import append_steps, extend_stream, free_rows
+from replay_core.engine.steps.revealing import set_new_priority
 from replay_core.engine.steps.streams import StepsState, find_stream
 from replay_core.jit import Array, Bytes, ReadOnly, Record, helper, inlined, kernel
 from replay_core.jit.memory import bytes_at, copy
@@ -59,7 +58,7 @@ def _copy_columns(entries: Staged, fields: ReadOnly[StagedField], count: int, ro
 
 
 @inlined
-def _take_plain_steps(run: RunState, steps: StepsState, newcomer: Newcomer, stop: int) -> None:
+def _take_plain_steps(run: RunState, steps: StepsState, stop: int) -> None:
     """Take the next steps that lie inside their episode and fit the stream's chunk."""
     builder = run.builder
     entries = run.entries
@@ -73,7 +72,7 @@ def _take_plain_steps(run: RunState, steps: StepsState, newcomer: Newcomer, stop
         return
     _copy_columns(entries, run.outbox.step_fields, count, rows, steps.row_bytes)
     _copy_columns(entries, run.outbox.obs_fields, count, rows, steps.row_bytes)
-    extend_stream(steps, number, count, newcomer)
+    extend_stream(steps, number, count)
     # The writer goes on from the last of them.
     copy(data_of(run.outbox.rows[run.outbox.last_rows[0]]), rows.part((count - 1) * steps.row_bytes, steps.row_bytes))
     builder.histories[0].last += count
@@ -84,21 +83,21 @@ def _take_plain_steps(run: RunState, steps: StepsState, newcomer: Newcomer, stop
 
 
 @kernel
-def _take_steps(run: RunState, steps: StepsState, newcomer: Newcomer, stop: int) -> None:
+def _take_steps(run: RunState, steps: StepsState, stop: int) -> None:
     """Up to entry `stop`, or until something is left in the outbox. The table has slots and keys for all."""
     builder = run.builder
     outbox = run.outbox
     entries = run.entries
-    set_newcomer(steps.table, newcomer, -1.0)
+    set_new_priority(steps, -1.0)
     while entries.first < stop and outbox.count + outbox.end_count == 0:
         if run.starts[entries.first]:
             take_entries(builder, run.resets, entries.first, entries.first + 1)
         take_entries(builder, entries, entries.first, entries.first + 1)
         entries.first += 1
         stamps = outbox.stamps.part(0, 1)
-        if append_steps(steps, stamps, outbox.rows, builder.entry_refs, outbox.priorities, newcomer):
+        if append_steps(steps, stamps, outbox.rows, builder.entry_refs, outbox.priorities):
             drop_steps(builder.store, outbox, 1)
-            _take_plain_steps(run, steps, newcomer, stop)
+            _take_plain_steps(run, steps, stop)
 
 
 class DirectRun:
@@ -166,7 +165,7 @@ class DirectRun:
         steps.reserve_steps(count, 1, self._engine.intake.keys)
         serial = table.state.next_serial
         counted = table.admission.counts().inserts
-        _take_steps(self._state, steps.state, steps.newcomer, entries.first + count)
+        _take_steps(self._state, steps.state, entries.first + count)
         inserted = table.state.next_serial - serial
         table.admission.note_bulk(inserted, counted)
         if table.waiters.by_need:
