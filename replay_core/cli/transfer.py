@@ -72,7 +72,7 @@ def _add_dataset(parser: argparse.ArgumentParser) -> None:
     flag("--episodes", action="store_true", help="each file is one whole episode")
     flag("--only", metavar="EPISODES", help="only these episodes, by number, as in 0,2,10:20")
     flag("--max-episode-steps", type=number, metavar="N", help="the time limit if the data does not mark it; or inf")
-    flag("--alignment", metavar="NAME", help="departure, arrival, mixed or rlds (default: the layout's own)")
+    flag("--alignment", metavar="NAME", help="departure, arrival, mixed, rlds or next_step (default: the layout's own)")
 
 
 def _dataset_of(arguments: argparse.Namespace, open_dataset: Callable[..., "rc.Dataset"]) -> "rc.Dataset":

@@ -4,7 +4,8 @@ import collections
 import math
 import mmap
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -20,9 +21,82 @@ _FIRST_TEXT_ROWS = 16
 _LISTED_NAMES = 40
 
 
+@dataclass(eq=False, slots=True)
+class LazyColumn:
+    """A column whose rows are read only when it is sliced.
+
+    Attributes:
+        read: Gives the rows from a start to a stop.
+        check: Raises if they cannot be read. It is called before the first insert, and only if the column is wanted.
+        cell_shape: If each row is an array of its own: their shape, with None for each axis that varies.
+    """
+
+    shape: tuple[int, ...]
+    dtype: Any
+    read: Callable[[int, int], Any]
+    check: Callable[[], object] | None = None
+    cell_shape: tuple[int | None, ...] | None = None
+
+    def __getitem__(self, rows: slice) -> Any:
+        start, stop, _ = rows.indices(self.shape[0])
+        return self.read(start, stop)
+
+
+def unreadable(shape: tuple[int, ...], fault: str) -> LazyColumn:
+    """Stands in for a column that a dataset promises and cannot give. Only a load that wants it is refused."""
+
+    def refuse(*rows: int) -> NoReturn:
+        raise InvalidInputError(fault)
+
+    return LazyColumn(shape, np.dtype(np.uint8), refuse, check=refuse)
+
+
+def converted(column: Any, convert: Callable[[np.ndarray], np.ndarray]) -> LazyColumn:
+    """A column whose rows pass through a function as they are read. It must have a row."""
+    first = convert(first_row(column))
+
+    def read(start: int, stop: int) -> np.ndarray:
+        if stop <= 1 or start == stop:
+            return first[: stop - start].copy()
+        return convert(to_numpy(column[start:stop]))
+
+    return LazyColumn((column.shape[0], *first.shape[1:]), first.dtype, read)
+
+
+def rows_of(nest: Any, start: int, count: int) -> Any:
+    """Some consecutive rows of each column, without reading them."""
+
+    def cut(column: Any) -> Any:
+        if isinstance(column, np.ndarray):
+            return column[start : start + count]
+        return LazyColumn(
+            (count, *column.shape[1:]),
+            column.dtype,
+            lambda first, stop: column[start + first : start + stop],
+            column.check if isinstance(column, LazyColumn) else None,
+            getattr(column, "cell_shape", None),
+        )
+
+    return map_leaves(cut, nest)
+
+
+def check_readable(nest: Any) -> None:
+    for column in leaves_of(nest).values():
+        if isinstance(column, LazyColumn) and column.check is not None:
+            column.check()
+
+
+def is_readable(nest: Any) -> bool:
+    try:
+        check_readable(nest)
+    except InvalidInputError:
+        return False
+    return True
+
+
 def leaves_of(nest: Any) -> dict[str, Any]:
     """The columns by their paths."""
-    if type(nest) in (np.ndarray, RowRange):  # a dataset of short episodes asks this very often
+    if type(nest) in (np.ndarray, LazyColumn):  # a dataset of short episodes asks this very often
         return {"": nest}
     if type(nest) is dict and all(type(key) is str and key for key in nest):
         children = ((key, leaves_of(nest[key])) for key in sorted(nest) if nest[key] is not None)
@@ -32,7 +106,7 @@ def leaves_of(nest: Any) -> dict[str, Any]:
 
 
 def map_leaves(function: Callable[..., Any], nest: Any, *others: Any) -> Any:
-    if type(nest) in (np.ndarray, RowRange):
+    if type(nest) in (np.ndarray, LazyColumn):
         return function(nest, *others)
     if type(nest) is dict and not others:  # every chunk passes here several times
         return {key: None if child is None else map_leaves(function, child) for key, child in nest.items()}
@@ -45,6 +119,13 @@ def map_named(function: Callable[[str, Any], Any], nest: Any) -> Any:
     """Like `map_leaves`, for a function of a column's path and the column."""
     node, leaves = tree.flatten(nest)
     return tree.builder(node)(list(map(function, map(tree.path_name, node.paths()), leaves)))
+
+
+def take(nest: Any, rows: slice | np.ndarray) -> Any:
+    """Some rows of each array."""
+    if isinstance(rows, slice) or rows.dtype == bool:
+        return map_leaves(lambda array: array[rows], nest)
+    return map_leaves(lambda array: array.take(rows, axis=0), nest)  # several times as fast as indexing
 
 
 def nest_by_slashes(columns: Mapping[str, Any]) -> dict[str, Any]:
@@ -63,6 +144,7 @@ def nest_by_slashes(columns: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def listing(names: list[str]) -> str:
+    """The first of these names, for a message."""
     text = ", ".join(names[:_LISTED_NAMES])
     if len(names) > _LISTED_NAMES:
         text += f" and {len(names) - _LISTED_NAMES} more"
@@ -90,12 +172,11 @@ def look_up(nest: Any, path: str) -> Any:
     if path in children:
         return children[path]
     key, _, rest = path.partition("/")
-    if key not in children:
-        return None
-    return look_up(children[key], rest)
+    return look_up(children[key], rest) if key in children else None
 
 
 def find(nest: Any, path: str) -> Any:
+    """Like `look_up`, for a column that must be there."""
     found = look_up(nest, path)
     if found is None:
         raise InvalidInputError(f"there is no column {path!r}; the columns are {listing(list(leaves_of(nest)))}")
@@ -159,21 +240,18 @@ def row_shapes(nest: Any) -> dict[str, tuple[int, ...]]:
     return {name: tuple(column.shape[1:]) for name, column in leaves_of(nest).items()}
 
 
+def check_same_columns(before: dict[str, Any], after: dict[str, Any]) -> None:
+    """Refuse a batch whose `row_shapes` differ from those before it."""
+    if before != after:
+        old = dict(before.items() - after.items())
+        new = dict(after.items() - before.items())
+        raise InvalidInputError(f"the columns change from one batch to the next: from {old} to {new}")
+
+
 def has_one_value_a_row(column: Any) -> bool:
     """Whether it is a column with a single number or text in each row. False for a group."""
     shape = getattr(column, "shape", ())
     return len(shape) > 0 and math.prod(shape[1:]) == 1
-
-
-def fault_of(column: Any) -> str | None:
-    """Why a file's column cannot be read. That is harmless, unless the column is wanted."""
-    return getattr(column, "fault", None)
-
-
-def check_readable(nest: Any) -> None:
-    for column in leaves_of(nest).values():
-        if fault := fault_of(column):
-            raise InvalidInputError(fault)
 
 
 def first_row(column: Any) -> np.ndarray:
@@ -217,7 +295,7 @@ def size_of(array: Any) -> int:
 
 
 def read_chunks(nest: Any) -> Iterator[Any]:
-    """The rows, in nests of arrays of a bounded size. Those of arrays in memory are views."""
+    """The rows, in nests of native arrays of a bounded size. Those of arrays in memory are views."""
     total = count_rows(nest)
     node, columns = tree.flatten(nest)
     build = tree.builder(node)
@@ -226,7 +304,7 @@ def read_chunks(nest: Any) -> Iterator[Any]:
     rows = _rows_in_first_chunk(columns)
     while start < total:
         stop = min(start + rows, total)
-        arrays = [to_numpy(column[start:stop], name) for column, name in zip(columns, names)]
+        arrays = [_native(to_numpy(column[start:stop], name)) for column, name in zip(columns, names)]
         yield build(arrays)
         for column in columns:
             drop_pages(column)
@@ -236,6 +314,17 @@ def read_chunks(nest: Any) -> Iterator[Any]:
         start = stop
 
 
+def is_small(nest: Any) -> bool:
+    """Whether it is known to take no more memory than a chunk."""
+    columns = leaves_of(nest).values()
+    nbytes = sum(math.prod(column.shape) * getattr(column.dtype, "itemsize", 8) for column in columns)
+    return nbytes <= CHUNK_BYTES and not any(getattr(column.dtype, "kind", "") == "O" for column in columns)
+
+
+def _native(array: np.ndarray) -> np.ndarray:
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
 def _rows_for(row_bytes: int) -> int:
     return min(max(CHUNK_BYTES // max(row_bytes, 1), 1), _CHUNK_ROWS)
 
@@ -243,72 +332,13 @@ def _rows_for(row_bytes: int) -> int:
 def _rows_in_first_chunk(columns: list[Any]) -> int:
     """The size of objects shows only once they are read."""
     has_objects = any(getattr(column.dtype, "kind", "") == "O" for column in columns)
-    return min(_rows_for(sum(map(row_bytes_of, columns))), _FIRST_TEXT_ROWS if has_objects else _CHUNK_ROWS)
-
-
-def row_bytes_of(column: Any) -> int:
-    """The size of a column's row, without reading it."""
-    return math.prod(column.shape[1:]) * getattr(column.dtype, "itemsize", 8)
+    row_bytes = sum(math.prod(column.shape[1:]) * getattr(column.dtype, "itemsize", 8) for column in columns)
+    return min(_rows_for(row_bytes), _FIRST_TEXT_ROWS if has_objects else _CHUNK_ROWS)
 
 
 def drop_pages(column: Any) -> None:
     """Keep a memory map from growing the process. A copy-on-write map would lose its changes."""
-    while isinstance(column, RowRange):
-        column = column.whole
     if isinstance(column, np.memmap) and column.mode in ("r", "r+", "w+") and hasattr(mmap, "MADV_DONTNEED"):
         mapping = getattr(column, "_mmap", None)
         if mapping is not None:
             mapping.madvise(mmap.MADV_DONTNEED)
-
-
-class RowRange:
-    """Some consecutive rows of a column, read only when they are sliced."""
-
-    def __init__(self, whole: Any, start: int, count: int) -> None:
-        self.whole = whole
-        self._start = start
-        self.shape = (count, *whole.shape[1:])
-        self.dtype = whole.dtype
-        self.cell_shape = getattr(whole, "cell_shape", None)
-
-    @property
-    def fault(self) -> str | None:
-        return fault_of(self.whole)
-
-    def __getitem__(self, rows: slice) -> Any:
-        start, stop, _ = rows.indices(self.shape[0])
-        return self.whole[self._start + start : self._start + stop]
-
-
-def rows_of(nest: Any, start: int, count: int) -> Any:
-    return map_leaves(lambda column: RowRange(column, start, count), nest)
-
-
-class ConvertedColumn:
-    """A column whose rows pass through a function as they are read."""
-
-    def __init__(self, column: Any, convert: Callable[[np.ndarray], np.ndarray]) -> None:
-        """The column must have a row."""
-        self._column = column
-        self._convert = convert
-        self._first = convert(first_row(column))
-        self.shape = (column.shape[0], *self._first.shape[1:])
-        self.dtype = self._first.dtype
-
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        start, stop, _ = rows.indices(self.shape[0])
-        if stop <= 1 or start == stop:
-            return self._first[: stop - start].copy()
-        return self._convert(to_numpy(self._column[start:stop]))
-
-
-class UnreadableColumn:
-    """Stands in for a column that a dataset promises and cannot give. Only a load that wants it is refused."""
-
-    def __init__(self, shape: tuple[int, ...], fault: str) -> None:
-        self.shape = shape
-        self.dtype = np.dtype(np.uint8)
-        self.fault = fault
-
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        raise InvalidInputError(self.fault)

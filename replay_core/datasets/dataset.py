@@ -13,11 +13,9 @@ from replay_core.datasets import columns, opening
 from replay_core.datasets.faults import naming
 from replay_core.datasets.options import OpenOptions
 from replay_core.datasets.reading import DatasetReader
+from replay_core.datasets.steps import summary
 from replay_core.datasets.steps.roles import ROLES
-from replay_core.datasets.steps.summary import StepSummary, describe_step
 from replay_core.errors import ClosedError, InvalidInputError, printable
-
-_SHOWN_STEPS = 3
 
 
 class Dataset:
@@ -48,7 +46,6 @@ class Dataset:
             self._reader = DatasetReader(self.name, opened, options)
             self._stack = stack.pop_all()
         self.format = opened.format
-        self._loaded: StepSummary | None = None  # of the last load as steps
 
     @functools.cached_property
     def layout(self) -> str:
@@ -80,13 +77,13 @@ class Dataset:
         if source.once or source.episodes is not None:
             return source.episodes
         if source.steps is not None:
-            return len(source.steps.episode_lengths(source.parts()))
+            return source.steps.measure(source.parts(), None)[0]
         try:
             _ = reader.layout
             reader = copy.copy(reader)  # it reads as with `episodes=[...]`; rewards make no difference
             fields = {**reader.options.named(ROLES), "reward": None}
             reader.options = dataclasses.replace(reader.options, fields=fields, chosen=np.zeros(1, int))
-            return reader.summarise().found_episodes
+            return reader.audit().counts["starts"]
         except InvalidInputError:
             return None
 
@@ -102,50 +99,35 @@ class Dataset:
         It reads the whole dataset once, but of an iterator only the first batch.
         """
         heading = f"{self.name}: {self.format}"
-        lines = []
         with contextlib.suppress(InvalidInputError):  # the rows may make steps, although they are no items
             if self.num_rows is not None:
                 heading += f", {self.num_rows:,} rows"
         try:
-            lines = self._describe_steps()
+            audit = self._reader.audit()
+            lines = summary.describe(audit, self._reader.steps(audit, peek=True))
         except InvalidInputError as error:
-            lines = [("layout", self.layout), *self._describe_rows(), ("no steps", str(error))]
+            fields = columns.leaves_of(self.fields)
+            lines = [("column", f"{name or 'data'}  {field}") for name, field in fields.items()]
+            lines = [("layout", self.layout), *lines, ("no steps", str(error))]
         width = max(len(label) for label, _ in lines)
         return "\n".join(map(printable, [heading, *(f"  {label:{width}}  {text}" for label, text in lines)]))
 
-    def _describe_rows(self) -> list[tuple[str, str]]:
-        fields = columns.leaves_of(self.fields)
-        return [("column", f"{name or 'data'}  {field}") for name, field in fields.items()]
-
-    def _describe_steps(self) -> list[tuple[str, str]]:
-        summary = self._reader.summarise()
-        if not summary.steps:
-            raise InvalidInputError("no row starts a step")
-        lines = summary.lines()
-        lines.append(("first batch" if self._reader.source.once else "counts", summary.counts()))
-        shown: list[str] = []
-        for steps, _ in self._reader.steps(StepSummary(), checked=summary, peek=True):
-            shown += [describe_step(steps, row) for row in range(min(len(steps["first"]), _SHOWN_STEPS - len(shown)))]
-            if len(shown) == _SHOWN_STEPS:
-                break
-        return lines + [(f"step {index}", text) for index, text in enumerate(shown)]
-
     def _describe_load(self) -> str:
         """The last load, in short."""
-        if self._loaded is not None:
-            return self._loaded.in_short()
-        return f"read as {self.layout}: each row is an item"
+        audit = self._reader.loaded
+        if audit is None or not audit.counts["rows"]:
+            return f"read as {self.layout}: each row is an item"
+        return summary.in_short(audit)
 
     def _check(self) -> None:
         """Refuse a dataset that gives neither rows nor steps."""
         try:
             _ = self.num_rows, self.fields
-        except InvalidInputError as error:
-            try:
-                if not self._reader.summarise().rows:
-                    raise error
-            except InvalidInputError:
-                raise error from None
+        except InvalidInputError:
+            with contextlib.suppress(InvalidInputError):
+                if self._reader.audit().counts["rows"]:
+                    return
+            raise
 
     def close(self) -> None:
         """Close the dataset's file. The end of a `with` block does so too."""
@@ -190,7 +172,8 @@ def open_dataset(
             each batch of an iterator, or each file, is one whole episode.
         max_episode_steps: The time limit, for data that does not mark where it struck; `math.inf` if there was none.
         alignment: "departure" if a row's action was taken from its observation, "arrival" if its action and reward led
-            to it, "mixed" if only its reward did, or "rlds". By default the layout's own, or else "departure".
+            to it, "mixed" if only its reward did, "rlds", or "next_step" if the row after each end is a reset.
+            By default the layout's own, or else "departure".
 
     Raises:
         InvalidInputError: The source is damaged or of no known format, or an option does not fit it.

@@ -5,7 +5,7 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from replay_core.datasets.exports.archive_versions import join_exports
 from replay_core.datasets.faults import MissingFileError, decoding, naming
@@ -25,20 +25,12 @@ from replay_core.datasets.formats import (
 )
 from replay_core.datasets.formats.folders import check_shards, find_files
 from replay_core.datasets.formats.ragged_lists import find_ragged
-from replay_core.datasets.source import DataPart, DataSource, refuse_split
+from replay_core.datasets.source import DataPart, DataSource, of_one_part, refuse_split
 from replay_core.errors import InvalidInputError
 from replay_core.spec.containers import unwrap
 
 _FILE_KINDS = ((".npz",), (".h5", ".hdf5", ".hdf"), (".arrow", ".feather"))  # of which a folder may hold one
 _SUFFIXES = (".npy", ".zarr", ".zarr.zip", *parquet.SUFFIXES, *itertools.chain(*_FILE_KINDS))
-
-
-class _ListedFile(NamedTuple):
-    """One of the several files of a dataset."""
-
-    label: str
-    path: "str | os.PathLike[str]"
-    keys: Mapping[str, Any] = {}  # of its Parquet partition
 
 
 def name_of(source: Any) -> str:
@@ -71,7 +63,7 @@ def open_source(source: Any, split: str | None, stack: contextlib.ExitStack) -> 
     if _is_path(source):
         return find_ragged(_open_path(source, split, stack))
     if _is_list_of_paths(source):
-        return find_ragged(_open_each([_ListedFile(os.fspath(path), path) for path in source], split))
+        return find_ragged(_open_each(source, split))
     if zarr.is_group(source):
         return zarr.source_of_group(source, split)
     refuse_split(split)
@@ -84,8 +76,7 @@ def open_source(source: Any, split: str | None, stack: contextlib.ExitStack) -> 
     if isinstance(source, list) and (not source or nests.is_batch(source[0]) or arrow.is_table(source[0])):
         return DataSource("batches", lambda: _batches(source))
     if isinstance(unwrap(source), (Mapping, tuple, list)) or hasattr(source, "shape"):
-        data = nests.columns_of(source)
-        return DataSource("arrays", lambda: [DataPart(data)])
+        return of_one_part("arrays", DataPart(nests.columns_of(source)))
     if not isinstance(source, Iterable) or isinstance(source, bytes):
         raise InvalidInputError(f"expected a path, arrays, or an iterator of batches, got {source!r:.100}")
     return DataSource("batches", lambda: _batches(source), once=True)
@@ -95,52 +86,58 @@ def _batches(batches: Iterable[Any]) -> Iterator[DataPart]:
     """The parts of an iterator's batches. It may also give paths, as `Path.glob` does."""
     for index, batch in enumerate(batches):
         if _is_path(batch):
-            yield from find_ragged(_open_each([_ListedFile(os.fspath(batch), batch)], None)).parts()
+            yield from find_ragged(_open_each([batch], None)).parts()
         elif arrow.is_table(batch):
             yield from (part.within(f"batch {index}") for part in find_ragged(arrow.source_of_table(batch)).parts())
         else:
             yield nests.part_of(batch, index)
 
 
-def _open_each(files: Sequence[_ListedFile], split: str | None) -> DataSource:
-    """Several files as one dataset. One is open at a time.
+def _open_each(
+    paths: Sequence[Any], split: str | None, folder: Path | None = None, partitions: Mapping[Path, Any] = {}
+) -> DataSource:
+    """Several files as one dataset. One is open at a time. `partitions` has the keys of a folder's Parquet files.
 
     Only the Parquet or Arrow files of one partition continue one another's episodes.
     """
 
+    def label_of(path: Any) -> str:
+        return os.fspath(path if folder is None else path.relative_to(folder))
+
     @contextlib.contextmanager
-    def opened(file: _ListedFile) -> Iterator[DataSource]:
-        with contextlib.ExitStack() as stack, naming(file.label):
-            yield _open_path(file.path, split, stack)
-
-    def parts_of(file: _ListedFile, before: _ListedFile) -> Iterator[DataPart]:
-        with opened(file) as source:
-            continues = source.format in ("parquet", "arrow") and file.keys == before.keys
-            for part in source.parts():
-                yield parquet.with_keys(part, file.keys)._replace(continues=part.continues and continues)
-                continues = True
-
-    def parts_by_file() -> Iterator[Iterator[DataPart]]:
-        for file, before in zip(files, [files[0], *files]):
-            yield (part.within(file.label) for part in parts_of(file, before))
+    def opened(path: Any) -> Iterator[DataSource]:
+        with contextlib.ExitStack() as stack, naming(label_of(path)):
+            yield _open_path(path, split, stack)
 
     def parts() -> Iterator[DataPart]:
-        return itertools.chain.from_iterable(parts_by_file())
+        streams = 0  # in exports of steps: those of each file keep to themselves
+        for path, before in zip(paths, [paths[0], *paths]):
+            keys = partitions.get(path) if partitions else None
+            with opened(path) as source:
+                continues = source.format in ("parquet", "arrow") and (not partitions or keys == partitions[before])
+                for part in source.parts():
+                    data = parquet.with_keys(part.data, keys) if keys else part.data
+                    if streams:
+                        data = {**data, "stream": data["stream"] + streams}
+                    yield part._replace(data=data, continues=part.continues and continues).within(label_of(path))
+                    continues = True
+            streams += source.steps.streams if source.steps and first.steps else 0
 
     def choose(places: Sequence[int]) -> DataSource:
-        return _open_each([files[place] for place in places], split)
+        return _open_each([paths[place] for place in places], split, folder)
 
-    with opened(files[0]) as first:
+    with opened(paths[0]) as first:
         if first.episodes == 1 and all(part.layout == aloha.LAYOUT for part in first.parts()):
-            return DataSource(first.format, parts, episodes=len(files), choose=choose)
-    partition_keys = tuple(dict.fromkeys(key for file in files for key in file.keys))
+            return DataSource(first.format, parts, episodes=len(paths), choose=choose)
+    partition_keys = tuple(dict.fromkeys(itertools.chain(*partitions.values())))
+    joined = DataSource(first.format, parts, partition_keys=partition_keys)
     if first.format != "export":
-        return DataSource(first.format, parts, partition_keys=partition_keys)
+        return joined
     exports = []
-    for file in files:
-        with opened(file) as source:
+    for path in paths:
+        with opened(path) as source:
             exports.append(source)
-    return join_exports(exports, parts_by_file, partition_keys)
+    return join_exports(joined, exports)
 
 
 def _open_path(given: "str | os.PathLike[str]", split: str | None, stack: contextlib.ExitStack) -> DataSource:
@@ -188,7 +185,8 @@ def _open_folder(folder: Path, split: str | None) -> DataSource:
         has_parquet = any(map(parquet.is_parquet, find_files(folder, ("", *parquet.SUFFIXES))))
     if has_parquet:
         partitions = parquet.find_partitions(folder)
-        return _open_found(folder, list(partitions), split, partitions)
+        check_shards(partitions)
+        return _open_each(list(partitions), split, folder, partitions)
     kinds = [paths for suffixes in _FILE_KINDS if (paths := find_files(folder, suffixes))]
     if not kinds:
         raise InvalidInputError(others.about_folder(folder))
@@ -200,9 +198,5 @@ def _open_folder(folder: Path, split: str | None) -> DataSource:
         paths = [path for path in paths if not path.name.startswith("cache-")]
     if (folder / "dataset_dict.json").is_file():
         raise InvalidInputError("the folder holds a Hugging Face dataset for each split: give the folder of one")
-    return _open_found(folder, paths, split, {})
-
-
-def _open_found(folder: Path, paths: list[Path], split: str | None, keys: Mapping[Path, Any]) -> DataSource:
     check_shards(paths)
-    return _open_each([_ListedFile(str(path.relative_to(folder)), path, keys.get(path, {})) for path in paths], split)
+    return _open_each(paths, split, folder)

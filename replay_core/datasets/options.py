@@ -12,19 +12,23 @@ from replay_core.limits import check_int
 from replay_core.spec.arrays import to_numpy
 
 
-class Offsets(NamedTuple):
-    """The rows that hold a step's action and reward, counted from the row of the observation that it starts at."""
+class Alignment(NamedTuple):
+    """Which rows hold a step's action and reward, counted from the row of the observation that it starts at."""
 
     action: int
     reward: int
+    meaning: str
 
 
-# In all but the first, an episode's last row holds its final observation and its flags, and starts no step.
+# In the last three, an episode's last row holds its final observation and its flags, and starts no step.
 ALIGNMENTS = {
-    "departure": Offsets(action=0, reward=0),
-    "arrival": Offsets(action=1, reward=1),
-    "mixed": Offsets(action=0, reward=1),
-    "rlds": Offsets(action=0, reward=0),
+    "departure": Alignment(0, 0, "a row's action was taken from its observation"),
+    "next_step": Alignment(0, 0, "a row's action was taken from its observation, but the row after an end is a reset"),
+    "arrival": Alignment(1, 1, "a row's action and reward led to its observation"),
+    "mixed": Alignment(0, 1, "a row's reward led to its observation, and its action was taken from it"),
+    "rlds": Alignment(
+        0, 0, "a row's action was taken from its observation, and an episode's last row holds only the final one"
+    ),
 }
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,10 @@ from replay_core.datasets import columns
 from replay_core.datasets.faults import naming, unpacking_as
 from replay_core.datasets.options import OpenOptions
 from replay_core.datasets.source import DataPart, DataSource, check_count
-from replay_core.datasets.steps import layouts
+from replay_core.datasets.steps import layouts, unpacking
 from replay_core.datasets.steps.audit import RowAudit
-from replay_core.datasets.steps.flags import RowChunk
-from replay_core.datasets.steps.roles import STORED_ROLES
-from replay_core.datasets.steps.splitting import EpisodeSplitter, StepBatch, check_same_columns, make_steps, take
+from replay_core.datasets.steps.splitting import EpisodeSplitter, MarkedRows, StepBatch
 from replay_core.datasets.steps.step_plan import StepPlan
-from replay_core.datasets.steps.summary import StepSummary
-from replay_core.datasets.steps.unfolding import unfold
 from replay_core.errors import ClosedError, InvalidInputError
 
 
@@ -28,17 +24,19 @@ class DatasetReader:
     Attributes:
         chosen: The numbers of the episodes to keep, if they are yet to be found among the rows.
         partition_keys: Columns that rows leave out.
+        loaded: The audit of the last load as steps.
     """
 
     def __init__(self, name: str, source: DataSource, options: OpenOptions) -> None:
         self.chosen = options.chosen
         if self.chosen is not None and source.episodes is not None and source.choose is not None:
-            _check_all_exist(self.chosen, source.episodes)
+            self._check_chosen_exist(source.episodes)
             source = source.choose(self.chosen.tolist())
             self.chosen = None
         self.source = source
         self.options = options
         self.partition_keys: tuple[str, ...] = ()
+        self.loaded: RowAudit | None = None
         self.is_closed = False
         self._name = name
         self._is_spent = False
@@ -50,13 +48,19 @@ class DatasetReader:
     def layout(self) -> layouts.FileLayout:
         """The layout of the first part, which stands for all."""
         if self._layout is None:
-            with contextlib.closing(self._parts(as_steps=False, peek=True)) as parts:
+            with contextlib.closing(self._parts(peek=True)) as parts:
                 next(parts, None)
         return self._layout or layouts.PLAIN
 
     def check_open(self) -> None:
         if self.is_closed:
             raise ClosedError(f"{self._name} is closed")
+
+    def _check_chosen_exist(self, episodes: int) -> None:
+        if self.chosen is not None and self.chosen[-1] >= episodes:
+            raise InvalidInputError(
+                f"episodes= names episode {self.chosen[-1]}, but there are {episodes:,}, numbered from 0"
+            )
 
     def _raw_parts(self, peek: bool) -> Iterator[DataPart]:
         """The source's own parts. With `peek`, an iterator gives only its first, and keeps it for the load."""
@@ -70,53 +74,35 @@ class DatasetReader:
             return
         if self._is_spent:
             raise ClosedError("the dataset's iterator was already read")
-        if not self._peeked:
-            self._peeked = list(itertools.islice(self._iterator, 1))
+        self._peeked = self._peeked or list(itertools.islice(self._iterator, 1))
         self._is_spent = not peek
         yield from self._peeked
         if not peek:
             yield from self._iterator
 
-    def _parts(self, as_steps: bool, peek: bool = False) -> Generator[DataPart, None, None]:
+    def _parts(self, as_steps: bool = False, peek: bool = False) -> Generator[DataPart, None, None]:
         """Parts whose columns are plain, and of one length if all is well."""
         for raw in self._raw_parts(peek):
             if raw.episode and isinstance(raw.data, dict) and not raw.data and not raw.rows:
                 continue
             with naming(raw.label):
-                if self._layout is None:
-                    self._layout = layouts.recognise(raw, self.source.format, self.options)
-                layout = self._layout
-            for part in self._unpacked(raw, layout, as_steps or self.chosen is not None):
-                if layout.root is not None:
-                    part = self._rooted(part, layout.root, as_steps)
-                if self.options.episodes:
-                    part = part._replace(episode=True)
-                elif part.episode is False:
-                    part = part._replace(episode=layout.episode)
-                with naming(part.label):
-                    part = unfold(part, self.options.fields, layout.roles)
-                yield part
+                layout = self._layout = self._layout or layouts.recognise(raw, self.source.format, self.options)
+                unpack = layout.unpack or (layout.unpack_steps if as_steps or self.chosen is not None else None)
+                for part in _unpacked(raw, unpack, layout.name) if unpack else [raw._replace(label="")]:
+                    with naming(part.label):
+                        part = self._made_plain(part, layout, as_steps)
+                    yield part.within(raw.label)
 
-    def _unpacked(self, raw: DataPart, layout: layouts.FileLayout, by_episode: bool) -> Iterator[DataPart]:
-        unpack = layout.unpack or (layout.unpack_steps if by_episode else None)
-        if unpack is None:
-            yield raw
-            return
-        rows = raw.rows if raw.episode else None
-        with naming(raw.label), unpacking_as(layout.name):
-            yield from (part.within(raw.label)._replace(rows=rows) for part in unpack(raw))
+    def _made_plain(self, part: DataPart, layout: layouts.FileLayout, as_steps: bool) -> DataPart:
+        if layout.root is not None:  # what lies beside it describes the episode, and has no rows
+            steps = columns.find(part.data, layout.root)
+            by_short_paths = columns.children_of(steps) if as_steps or self.options.fields is not None else {}
+            part = part._replace(data={**by_short_paths, layout.root: steps})
+        if self.options.episodes or part.episode is False:
+            part = part._replace(episode=bool(self.options.episodes) or layout.episode)
+        return unpacking.unfold(part, self.options.fields, layout.roles)
 
-    def _rooted(self, part: DataPart, root: str, as_steps: bool) -> DataPart:
-        """The part's steps. What lies beside the root describes the episode, and has no rows."""
-        with naming(part.label):
-            steps = columns.find(part.data, root)
-        if as_steps or self.options.fields is not None:
-            return part._replace(data={**columns.children_of(steps), root: steps})
-        return part._replace(data={root: steps})
-
-    # As rows.
-
-    def _pick(self, data: Any) -> Any:
+    def _row_columns(self, data: Any) -> Any:
         """The columns that a row holds."""
         if self.options.fields is not None:
             data = columns.select(data, self.options.fields)
@@ -128,12 +114,12 @@ class DatasetReader:
     def row_fields(self) -> Any:
         """The nest of `Field`s of a row, or None if there are no parts."""
         if self.source.fields is not None:
-            return self._pick(self.source.fields)
+            return self._row_columns(self.source.fields)
         fields = None
-        with contextlib.closing(self._parts(as_steps=False, peek=True)) as parts:
+        with contextlib.closing(self._parts(peek=True)) as parts:
             for part in parts:
                 with naming(part.label):
-                    picked = self._pick(part.data)
+                    picked = self._row_columns(part.data)
                     has_rows = columns.count_rows(picked) > 0
                     fields = columns.fields_of(picked)
                 if has_rows:  # an empty column may not know its shape
@@ -145,38 +131,39 @@ class DatasetReader:
 
         Counting checks every part's columns; with `are_alike`, also against the first's.
         """
-        if self.source.once:
+        source = self.source
+        if source.once:
             return None
-        if self.source.steps is not None and self.chosen is not None:
-            lengths = self.source.steps.episode_lengths(self.source.parts())
-            _check_all_exist(self.chosen, len(lengths))
-            return int(lengths[self.chosen].sum())
-        if self.source.format == "export" and self.source.rows is not None and self.chosen is None:
-            return self.source.rows  # a walk would read everything, and reading checks the count anyway
+        if source.format == "export" and source.rows is not None and self.chosen is None:
+            return source.rows  # a walk would read everything, and reading checks the count anyway
+        if source.steps is not None:
+            episodes, steps = source.steps.measure(source.parts(), self.chosen)
+            self._check_chosen_exist(episodes)
+            return steps
         total = 0
         shapes = None
-        for part in self._parts(as_steps=False):
+        for part in self._parts():
             with naming(part.label):
-                picked = self._pick(part.data)
+                picked = self._row_columns(part.data)
                 rows = columns.count_rows(picked)
                 check_count("rows", part.rows, rows)
                 if rows and are_alike:
                     shapes = shapes or columns.row_shapes(picked)
-                    check_same_columns(shapes, columns.row_shapes(picked))
+                    columns.check_same_columns(shapes, columns.row_shapes(picked))
             total += rows
-        check_count("rows", self.source.rows, total)
-        if self.chosen is not None:
-            return sum(map(len, self._chosen_rows(lambda part: np.broadcast_to(False, self._count_of(part)))))
-        return total
-
-    def _count_of(self, part: DataPart) -> int:
-        return columns.count_rows(self._pick(part.data))
+        check_count("rows", source.rows, total)
+        if self.chosen is None:
+            return total
+        placeholders = self._chosen_rows(
+            lambda part: np.broadcast_to(False, columns.count_rows(self._row_columns(part.data)))
+        )
+        return sum(map(len, placeholders))
 
     def rows(self, priority_column: str | None = None) -> Iterator[tuple[Any, np.ndarray | None]]:
         """Chunks of rows, each with the priorities that the dataset has for it."""
 
         def columns_of(part: DataPart) -> tuple[Any, Any]:
-            picked = self._pick(part.data)
+            picked = self._row_columns(part.data)
             if priority_column is None:
                 return picked, part.priorities
             priorities = columns.find(part.data, priority_column)
@@ -185,7 +172,7 @@ class DatasetReader:
         if self.chosen is not None:
             yield from self._chosen_rows(columns_of)
             return
-        for part in self._parts(as_steps=False):
+        for part in self._parts():
             with naming(part.label):
                 picked, priorities = columns_of(part)
                 if priorities is None:
@@ -193,111 +180,72 @@ class DatasetReader:
                 else:
                     yield from columns.read_chunks((picked, priorities))
 
-    def _chosen_rows(self, columns_of: Any) -> Iterator[Any]:
+    def _chosen_rows(self, columns_of: Callable[[DataPart], Any]) -> Iterator[Any]:
         """Chunks of `columns_of(part)`, with the rows of the chosen episodes."""
-        plans = self._plans(self._parts(as_steps=False), columns_of)
-        first = next(plans, None)
-        chooser = RowChooser(self.chosen)
-        if first is not None:
-            audit = RowAudit(first, None)
-            for marked in EpisodeSplitter(first.rules).split(_read(first, plans)):
-                audit.watch_order(marked)
-                chosen = chooser.choose(marked.first[: marked.count])
-                if chosen is not None and chosen.any():
-                    yield take(marked.rows["row"], np.flatnonzero(chosen))
-            audit.check_order()
-        chooser.finish()
+        audit = RowAudit(is_strict=False)
+        splitter = EpisodeSplitter(self.chosen)
+        for marked in self._split(self._parts(), splitter, audit, columns_of=columns_of):
+            if marked.chosen.any():
+                yield columns.take(marked.rows["row"], np.flatnonzero(marked.chosen))
+        audit.check_order()
+        self._check_chosen_exist(splitter.episodes)
 
-    # As steps.
-
-    def _plans(self, parts: Iterator[DataPart], columns_of: Any = None) -> Iterator[StepPlan]:
-        """A plan for each part that has rows, held to the dataset's metadata and to the first one's shapes."""
-        shapes = None
-        total = 0
-        for part in parts:
-            with naming(part.label):
-                plan = StepPlan(part, self.layout, self.options, columns_of and columns_of(part))
-                check_count("rows", part.rows, plan.rows)
-                if not plan.rows:
-                    continue
-                own = columns.row_shapes({role: plan.columns.get(role) for role in STORED_ROLES})
-                shapes = shapes or own
-                check_same_columns(shapes, own)
-            total += plan.rows
-            yield plan
-        check_count("rows", self.source.rows, total)
-
-    def summarise(self) -> StepSummary:
+    def audit(self) -> RowAudit:
         """Check all steps, or look at an iterator's first part."""
-        summary = StepSummary()
-        for _ in self.steps(summary, flags_only=True, peek=True):
+        audit = RowAudit(is_strict=not self.source.once)
+        for _ in self.steps(audit, flags_only=True, peek=True):
             pass
-        return summary
+        return audit
 
-    def steps(
-        self,
-        summary: StepSummary,
-        *,
-        checked: StepSummary | None = None,
-        gamma: float | None = None,
-        flags_only: bool = False,
-        peek: bool = False,
-    ) -> Iterator[tuple[StepBatch, int]]:
-        """Steps, each batch with the number of rows that it used up. After the last, the audit may refuse them all.
+    def steps(self, audit: RowAudit, *, flags_only: bool = False, peek: bool = False) -> Iterator[StepBatch]:
+        """Batches of steps. After the last, the audit may refuse them all. One that is over watches no more.
 
         Args:
-            summary: It is filled in as they go by.
-            checked: The summary of an earlier walk, whose checks need no repeating.
-            gamma: Of the items that will be made.
             flags_only: Large columns are read only where a check needs them, and are otherwise zeros.
-            peek: An iterator gives only its first part, unchecked, and is not used up.
+            peek: An iterator gives only its first part, and is not used up.
         """
-        plans = self._plans(self._parts(as_steps=True, peek=peek))
-        first = next(plans, None)
-        chooser = RowChooser(self.chosen)
-        is_unchecked = peek and self.source.once
-        if first is not None:
-            summary.begin(first)
-            audit = None if checked or is_unchecked else RowAudit(first, gamma)
-            splitter = EpisodeSplitter(first.rules, may_jump=checked is None or checked.has_jumps)
-            for marked in splitter.split(_read(first, plans, flags_only, audit)):
-                if audit is not None:
-                    audit.watch(marked)
-                steps = make_steps(marked, first.rules.alignment, chooser.choose(marked.first[: marked.count]))
-                summary.add(marked, steps)
-                yield steps, marked.count
-            if audit is not None:
-                audit.conclude()
-        if not is_unchecked:
-            chooser.finish()
+        watcher = None if audit.is_over else audit
+        splitter = EpisodeSplitter(self.chosen, may_jump=not audit.is_over or audit.counts["jumps"] > 0)
+        for marked in self._split(self._parts(as_steps=True, peek=peek), splitter, watcher, flags_only):
+            steps = splitter.make_steps(marked)
+            if watcher is not None:
+                watcher.count_steps(steps)
+            yield steps
+        if watcher is not None:
+            watcher.conclude()
+        if not (peek and self.source.once):
+            self._check_chosen_exist(splitter.episodes)
+
+    def _split(
+        self,
+        parts: Iterator[DataPart],
+        splitter: EpisodeSplitter,
+        audit: RowAudit | None,
+        flags_only: bool = False,
+        columns_of: Callable[[DataPart], Any] | None = None,
+    ) -> Iterator[MarkedRows]:
+        """The parts' rows with their episodes, held to the dataset's metadata."""
+        total = 0
+        for part in parts:
+            layout = self.layout
+            is_only = self.source.only is not None and not layout.unpack and not layout.unpack_steps
+            with naming(part.label):
+                plan = StepPlan(part, layout, self.options, columns_of(part) if columns_of else None)
+                check_count("rows", part.rows, plan.rows)
+                total += plan.rows
+                if plan.rows:
+                    yield from _watched(splitter.begin(plan), audit)
+                    chunks = plan.read(flags_only, audit.admit(plan) if audit else [])
+                    yield from _watched(splitter.split(chunks, closes=is_only or plan.is_whole), audit)
+        check_count("rows", self.source.rows, total)
+        yield from _watched(splitter.finish(), audit)
 
 
-def _read(
-    first: StepPlan, others: Iterator[StepPlan], flags_only: bool = False, audit: RowAudit | None = None
-) -> Iterator[RowChunk]:
-    for plan in itertools.chain([first], others):
-        with naming(plan.part.label):
-            yield from plan.read(flags_only=flags_only, watched=audit and audit.admit(plan))
+def _watched(chunks: Iterator[MarkedRows], audit: RowAudit | None) -> Iterator[MarkedRows]:
+    return chunks if audit is None else map(audit.watch, chunks)
 
 
-def _check_all_exist(chosen: np.ndarray, episodes: int) -> None:
-    if chosen[-1] >= episodes:
-        raise InvalidInputError(f"episodes= names episode {chosen[-1]}, but there are {episodes:,}, numbered from 0")
-
-
-class RowChooser:
-    """Picks the rows of the chosen episodes, where episodes show only as the rows go by."""
-
-    def __init__(self, chosen: np.ndarray | None) -> None:
-        self._chosen = chosen
-        self.episodes = 0  # that have started
-
-    def choose(self, first: np.ndarray) -> np.ndarray | None:
-        """Which of the next rows are chosen, or None for all. `first` says which start an episode."""
-        before = self.episodes
-        self.episodes += int(np.count_nonzero(first))
-        return None if self._chosen is None else np.isin(np.cumsum(first) + before - 1, self._chosen)
-
-    def finish(self) -> None:
-        if self._chosen is not None:
-            _check_all_exist(self._chosen, self.episodes)
+def _unpacked(raw: DataPart, unpack: layouts.Unpack, layout: str) -> Iterator[DataPart]:
+    with unpacking_as(layout):
+        for part in unpack(raw):
+            yield part._replace(rows=raw.rows if raw.episode else None)

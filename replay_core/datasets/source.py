@@ -13,8 +13,7 @@ from replay_core.spec.kinds import Transitions
 class DataPart(NamedTuple):
     """A file, an episode or a batch.
 
-    A column costs nothing until it is sliced, and a load slices only those that it wants. One that cannot be read says
-    why in its `fault`, which is asked for before the first insert, and only if the column is wanted.
+    A column costs nothing until it is sliced, and a load slices only those that it wants.
     """
 
     data: Any  # a nest of columns
@@ -37,6 +36,7 @@ class DataSource:
 
     Attributes:
         parts: Walks over the dataset. A load calls it twice: to check everything, and to insert.
+        only: The part, if there is known to be just one.
         once: It is an iterator, so `parts` can be called only once.
         rows: As the metadata counts them, or None. A dataset whose parts hold another number is refused.
         episodes: The same for episodes. If it is given, each part is one episode, perhaps an empty one.
@@ -51,6 +51,7 @@ class DataSource:
 
     format: str
     parts: Callable[[], Iterable[DataPart]]
+    only: DataPart | None = None
     once: bool = False
     rows: int | None = None
     episodes: int | None = None
@@ -60,6 +61,19 @@ class DataSource:
     returns: Transitions | None = None
     packed: Any = None
     steps: Any = None
+
+
+def of_one_part(format: str, part: DataPart) -> DataSource:
+    return DataSource(format, lambda: [part], only=part)
+
+
+def of_episodes(format: str, keys: Sequence[Any], read: Callable[[Any], DataPart]) -> DataSource:
+    """The source that has an episode for each key."""
+
+    def choose(places: Sequence[int]) -> DataSource:
+        return of_episodes(format, [keys[place] for place in places], read)
+
+    return DataSource(format, lambda: map(read, keys), episodes=len(keys), choose=choose)
 
 
 def refuse_split(split: str | None) -> None:

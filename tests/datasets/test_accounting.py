@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+import gymnasium as gym
 import h5py
 import numpy as np
 import pytest
@@ -368,3 +369,65 @@ def test_episodes_are_not_chosen_among_shuffled_rows():
     order = np.random.default_rng(0).permutation(50)
     with pytest.raises(rc.InvalidInputError, match="shuffled"):
         load({name: column[order] for name, column in LOG.items()}, None, episodes=[1])
+
+
+def walks(envs, times=300):
+    """Observations of shape (times, envs, 4) that move little from step to step."""
+    random = np.random.default_rng(0)
+    return (random.normal(size=(envs, 4)) + 0.02 * random.normal(size=(times, envs, 4)).cumsum(0)).astype("f4")
+
+
+def log_of(obs, length=math.inf):
+    ones = np.ones(len(obs))
+    return {"obs": obs, "action": ones, "reward": ones, "timeouts": np.arange(len(obs)) % length == length - 1}
+
+
+@pytest.mark.parametrize("envs", [2, 5, 64])
+def test_observations_show_that_envs_take_turns(envs):
+    log = log_of(walks(envs).reshape(-1, 4))
+    assert_refused(log, f"continued {envs} rows later.*'episode': 'env_id'.*'episode': None")
+    assert rc.load(local(20_000), "t", log, item=rc.Steps(), fields={"episode": None}) == 300 * envs - 1
+    log["env_id"] = np.arange(300 * envs) % envs
+    assert rc.load(local(20_000), "t", log, item=rc.Steps(), fields={"episode": "env_id"}) == 299 * envs
+
+
+def test_one_env_that_oscillates_repeats_itself_or_is_noise_is_not_taken_for_several():
+    random = np.random.default_rng(0)
+    swinging = np.column_stack([walks(1)[:, 0], np.arange(300) % 2 + random.normal(0, 0.01, 300)])
+    repeating = np.tile(random.normal(size=(5, 3)), (60, 1))
+    for obs in (swinging, repeating, random.normal(size=(300, 1))):
+        assert len(steps_of(log_of(obs))["obs"]) == 299
+    assert len(steps_of(log_of(repeating + random.normal(0, 0.01, (300, 3)), 5))["obs"]) == 240
+
+
+def next_step_log(envs):
+    """What a Gymnasium vector env gives by default, env after env, and the rows that are resets."""
+    env = gym.make_vec("CartPole-v1", envs)
+    env.action_space.seed(0)
+    obs, _ = env.reset(seed=0)
+    rows = []
+    for _ in range(150):
+        next_obs, reward, terminated, truncated, _ = env.step(action := env.action_space.sample())
+        rows.append((obs, action, reward, terminated, truncated, next_obs, np.arange(envs)))
+        obs = next_obs
+    names = ("obs", "action", "reward", "terminated", "truncated", "next_obs", "env_id")
+    return {name: np.concatenate(np.stack(column, 1)) for name, column in zip(names, zip(*rows))}
+
+
+@pytest.mark.parametrize("chunk_bytes", [50, 2**24])
+@pytest.mark.parametrize("left_out", [(), ("next_obs",)], ids=str)
+def test_the_resets_of_next_step_autoreset_are_no_steps(left_out, chunk_bytes, monkeypatch):
+    monkeypatch.setattr(columns, "CHUNK_BYTES", chunk_bytes)
+    log = without(next_step_log(2), *left_out)
+    steps = {name: column[log["reward"] > 0] for name, column in log.items()}
+    fields = {"episode": "env_id"}
+    assert_refused(log, "alignment='next_step'.*alignment='departure'", fields=fields)
+    assert_same_tables(load(log, fields=fields, alignment="next_step"), load(steps, fields=fields))
+    assert (steps_of(log, fields=fields, alignment="departure")["reward"] == 0).any()
+
+
+def test_a_first_step_without_a_reward_is_no_reset():
+    assert len(steps_of({**LOG, "terminals": LAST, "reward": ROWS % 10 * 1.0})["obs"]) == 50
+    starts_late = {**chained(LAST), "terminals": LAST, "rewards": (ROWS % 10 > 0) + (ROWS == 0) * 1.0}
+    starts_late["next_observations"][LAST] = -1
+    assert len(steps_of(starts_late)["obs"]) == 50

@@ -13,7 +13,7 @@ import pytest
 
 import replay_core as rc
 from replay_core.datasets import columns
-from replay_core.datasets.formats.video import Video
+from replay_core.datasets.formats.video import Camera
 from tests.datasets.layout_support import (
     RECORDED,
     TRANSITIONS,
@@ -189,9 +189,10 @@ def test_a_seek_finds_every_frame(tmp_path, codec, interval):
         file.mux(stream.encode())
     with av.open(str(tmp_path / "a.mp4")) as file:
         frames = [frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)]
-    with contextlib.closing(Video(tmp_path, "a.mp4", 30, None)) as video:
+    with contextlib.closing(Camera(tmp_path, 30, None)) as camera:
+        column = camera.column("a.mp4", np.arange(40) / 30)
         for index in reversed(range(40)):
-            assert_same(video.frame_at(index / 30), frames[index])
-        video.check_reaches(39 / 30)
+            assert_same(column[index : index + 1][0], frames[index])
+        column.check()
         with pytest.raises(rc.InvalidInputError, match="no frame at"):
-            video.check_reaches(40 / 30)
+            camera.column("a.mp4", np.arange(41) / 30).check()

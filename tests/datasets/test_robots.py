@@ -152,3 +152,15 @@ def test_the_observation_is_every_array_without_another_role():
     buffer["data"].update(index_finger=pairs, mask=pairs, timestamp=numbers, score=numbers)
     steps = steps_of(buffer, rc.Steps(), fields={"reward": "score"})
     assert steps["obs"].keys() == {"img", "state", "index_finger", "mask"}
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_an_absent_chunk_of_zarr_3_is_lost_among_dense_rows_and_zeros_among_sparse_ones(tmp_path, zarr_format):
+    arrays = {"obs": np.arange(1.0, 37).reshape(12, 3), "done": np.arange(12) == 11, "force": np.eye(12, 3)}
+    root = zarr.open_group(str(store := tmp_path / "a.zarr"), mode="w", zarr_format=zarr_format)
+    for name, array in arrays.items():
+        root.create_array(name, shape=array.shape, chunks=(4, *array.shape[1:]), dtype=array.dtype)[:] = array
+    assert_same(steps_of(store, None), arrays)
+    (store / ("obs/c/1/0" if zarr_format == 3 else "obs/1.0")).unlink()
+    with pytest.raises(rc.InvalidInputError, match="obs has only 2 of its 3 chunks"):
+        load(store, None)

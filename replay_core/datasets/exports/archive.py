@@ -6,8 +6,8 @@ whose shape varies has a second stream with each item's shape, and one more stre
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from replay_core.datasets.source import DataPart, DataSource
 from replay_core.errors import InvalidInputError
 from replay_core.limits import check_int
 from replay_core.spec import tree
-from replay_core.spec.arrays import STR, is_text
+from replay_core.spec.arrays import STR, encode_text, is_text
 from replay_core.spec.ragged import Ragged
 from replay_core.spec.signature import Field, Signature
 from replay_core.storage.batches.reading import Block, assemble, split
@@ -35,22 +35,28 @@ class ValueStream(NamedTuple):
     varying: bool = False  # an item has any number of entries, not one
 
 
-class ExportSink(Protocol):
-    """Writes an export's streams in one file format."""
-
-    def append(self, stream: ValueStream, entries: np.ndarray, counts: np.ndarray) -> None:
-        """Add a batch to one stream; each stream is given the batch in turn. Item i has `counts[i]` entries."""
-
-    def finish(self, manifest: str) -> None: ...
-
-
+Entries = tuple[np.ndarray, np.ndarray]  # of one stream for a batch of items, and how many of them each item has
 Take = Callable[[int, int], np.ndarray]  # a stream's entries for the next so many items, which have so many entries
+_PRIORITIES = ValueStream("item.priority", np.dtype(np.float64), ())
 
 
-def _stream_of(name: str, field: Field) -> ValueStream:
+class ExportContent(NamedTuple):
+    """What a file format is given to write."""
+
+    streams: Sequence[ValueStream]
+    batches: Iterable[list[Entries]]  # each with the entries of every stream
+    manifest: dict[str, Any]  # it is complete once the batches are used up
+    expected: int  # about how many items the streams will hold
+    repeats_frames: bool = False  # so that the file format's own compression is worth its time
+
+
+def _streams_of(name: str, field: Field) -> list[ValueStream]:
+    """The stream of a field's values, and if its shape varies also that of the shapes."""
     fixed_from = max((axis + 1 for axis, length in enumerate(field.shape) if length is None), default=0)
     shape: Any = field.shape[fixed_from:]
-    return ValueStream(name, np.dtype(np.uint16) if field.dtype.kind == "V" else field.dtype, shape, fixed_from > 0)
+    values = ValueStream(name, np.dtype(np.uint16) if field.dtype.kind == "V" else field.dtype, shape, fixed_from > 0)
+    shapes = ValueStream(f"{name}.shape", np.dtype(np.int64), (len(field.shape),))
+    return [values, shapes] if values.varying else [values]
 
 
 def _column_names(signature: Signature) -> list[str]:
@@ -80,102 +86,76 @@ def columns_of_blocks(signature: Signature, blocks: Sequence[Block], count: int)
     return columns
 
 
-class Archive:
-    """Writes and reads the streams of items of one signature."""
+def plain_content(
+    signature: Signature | None, batches: Iterable[tuple[Sequence[np.ndarray], np.ndarray]], expected: int
+) -> ExportContent:
+    """The export of batches of columns and priorities. A table that never held an item has no signature."""
+    names = _column_names(signature) if signature else []
+    by_field = list(map(_streams_of, names, signature.fields if signature else []))
+    manifest: dict[str, Any] = {"items": 0, "largest_item": 1, "columns": names}
+    manifest["signature"] = signature and signature.to_json()
 
-    repeats_frames = False  # so that the file format's own compression is worth its time
-
-    def __init__(self, signature: Signature | None, names: Sequence[str] | None = None) -> None:
-        """A table that never held an item has no signature."""
-        self.signature = signature
-        self.items = 0
-        self._largest = 1  # the bytes of the largest item
-        self._fields: Sequence[Field] = ()
-        if signature is not None:
-            self._fields = signature.fields
-            names = names or _column_names(signature)
-        self._values = [_stream_of(name, field) for name, field in zip(names or (), self._fields, strict=True)]
-        self._shapes = {
-            stream.name: ValueStream(f"{stream.name}.shape", np.dtype(np.int64), (len(field.shape),))
-            for stream, field in zip(self._values, self._fields)
-            if stream.varying
-        }
-        self._priority = ValueStream("item.priority", np.dtype(np.float64), ())
-        self.streams = [*self._values, *self._shapes.values(), self._priority]
-
-    def write(self, sink: ExportSink, blocks: Sequence[Block], priorities: np.ndarray) -> None:
-        assert self.signature is not None
-        self._write_columns(sink, columns_of_blocks(self.signature, blocks, len(priorities)), priorities)
-
-    def _write_columns(self, sink: ExportSink, columns: Sequence[np.ndarray], priorities: np.ndarray) -> None:
-        """Add a batch to every stream. `columns` are as `columns_of_blocks` gives them."""
+    def entries_of(columns: Sequence[np.ndarray], priorities: np.ndarray) -> list[Entries]:
         ones = np.ones(len(priorities), np.int64)
         sizes = np.full(len(priorities), priorities.itemsize)
+        values = []
         shapes = []
-        for stream, field, column in zip(self._values, self._fields, columns):
+        for (stream, *_), column in zip(by_field, columns):
             entries = column
             counts = ones
             if stream.varying:
                 shapes.append(np.array([each.shape for each in column], np.int64))
                 counts = _count_entries(shapes[-1], stream)
                 entries = np.concatenate([each.reshape(n, *stream.shape) for each, n in zip(column, counts.tolist())])
-            if is_text(field.dtype):
+            if is_text(stream.dtype):
                 sizes += [size_of(np.asarray(each, object)) for each in column]
             else:
                 entries = entries.view(stream.dtype)
                 sizes += counts * (math.prod(stream.shape) * stream.dtype.itemsize)
-            sink.append(stream, entries, counts)
-        for stream, entries in zip(self.streams[len(self._values) :], [*shapes, priorities]):
-            sink.append(stream, entries, ones)
-        self.items += len(priorities)
-        self._largest = max(self._largest, int(sizes.max()))
+            values.append((entries, counts))
+        manifest["items"] += len(priorities)
+        manifest["largest_item"] = max(manifest["largest_item"], int(sizes.max()))
+        return [*values, *((each, ones) for each in (*shapes, priorities))]
 
-    def describe(self) -> dict[str, Any]:
-        """Its part of the manifest."""
-        return {
-            "items": self.items,
-            "largest_item": self._largest,
-            "signature": self.signature and self.signature.to_json(),
-            "columns": [stream.name for stream in self._values],
-        }
+    streams = [each[0] for each in by_field] + [shapes for each in by_field for shapes in each[1:]] + [_PRIORITIES]
+    return ExportContent(streams, (entries_of(*batch) for batch in batches), manifest, expected)
 
-    @classmethod
-    def from_manifest(cls, described: dict[str, Any]) -> "Archive":
-        archive = cls(described["signature"] and Signature.from_json(described["signature"]), described["columns"])
-        archive.items = check_int("the number of items", described["items"], 0)
-        archive._largest = check_int("the largest item's size", described["largest_item"])
-        return archive
 
-    def source(self, open_stream: Callable[[ValueStream], Take]) -> DataSource:
-        fields = self.signature and self.signature.spec()
-        return DataSource("export", lambda: self._read(open_stream), rows=self.items, fields=fields)
+def plain_source(manifest: dict[str, Any], open_stream: Callable[[ValueStream], Take]) -> DataSource:
+    signature = manifest["signature"] and Signature.from_json(manifest["signature"])
+    fields = signature.fields if signature else []
+    by_field = [_streams_of(name, field) for name, field in zip(manifest["columns"], fields, strict=True)]
+    items = check_int("the number of items", manifest["items"], 0)
+    largest = check_int("the largest item's size", manifest["largest_item"])
+    batch_size = min(max(CHUNK_BYTES // largest, 1), _MAX_BATCH)
 
-    def _read(self, open_stream: Callable[[ValueStream], Take]) -> Iterator[DataPart]:
+    def parts() -> Iterator[DataPart]:
         with decoding("the export"):
-            take = {stream.name: open_stream(stream) for stream in self.streams}
-        if self.signature is None:
-            return
-        batch_size = min(max(CHUNK_BYTES // self._largest, 1), _MAX_BATCH)
-        for start in range(0, self.items, batch_size):
-            count = min(batch_size, self.items - start)
+            take = {stream: open_stream(stream) for streams in (*by_field, [_PRIORITIES]) for stream in streams}
+        for start in range(0, items if signature else 0, batch_size):
+            count = min(batch_size, items - start)
             with decoding(f"the export's items from {start} on"):
-                columns = [self._read_field(take, *pair, count) for pair in zip(self._values, self._fields)]
-                priorities = take[self._priority.name](count, count).reshape(count)
-            yield DataPart(self.signature.nest(columns), priorities=priorities)
+                columns = [_read_field(take, streams, field, count) for streams, field in zip(by_field, fields)]
+                priorities = take[_PRIORITIES](count, count).reshape(count)
+            yield DataPart(signature.nest(columns), priorities=priorities)
 
-    def _read_field(self, take: dict[str, Take], stream: ValueStream, field: Field, count: int) -> np.ndarray:
-        counts = np.ones(count, np.int64)
-        if stream.varying:
-            shapes = take[self._shapes[stream.name].name](count, count).reshape(count, len(field.shape))
-            counts = _count_entries(shapes, stream)
-        total = int(counts.sum())
-        entries = take[stream.name](count, total).reshape(total, *stream.shape)
-        if not is_text(field.dtype):
-            entries = entries.astype(stream.dtype, casting="equiv", copy=False).view(field.dtype)
-        if not stream.varying:
-            return entries
-        pieces = np.split(entries, np.cumsum(counts)[:-1])
-        return np.fromiter((piece.reshape(shape) for piece, shape in zip(pieces, shapes)), object)
+    return DataSource("export", parts, rows=items, fields=signature and signature.spec())
+
+
+def _read_field(take: dict[ValueStream, Take], streams: list[ValueStream], field: Field, count: int) -> np.ndarray:
+    stream = streams[0]
+    counts = np.ones(count, np.int64)
+    if stream.varying:
+        shapes = take[streams[1]](count, count).reshape(count, len(field.shape))
+        counts = _count_entries(shapes, stream)
+    total = int(counts.sum())
+    entries = take[stream](count, total).reshape(total, *stream.shape)
+    if not is_text(field.dtype):
+        entries = entries.astype(stream.dtype, casting="equiv", copy=False).view(field.dtype)
+    if not stream.varying:
+        return entries
+    pieces = np.split(entries, np.cumsum(counts)[:-1])
+    return np.fromiter((piece.reshape(shape) for piece, shape in zip(pieces, shapes)), object)
 
 
 def _count_entries(shapes: np.ndarray, stream: ValueStream) -> np.ndarray:
@@ -184,16 +164,29 @@ def _count_entries(shapes: np.ndarray, stream: ValueStream) -> np.ndarray:
     return shapes[:, :flattened_axes].prod(1)
 
 
-def plain_arrays(stream: ValueStream) -> list[tuple[str, np.dtype, tuple[int, ...]]]:
+def plain_arrays(stream: ValueStream) -> list[ValueStream]:
     """A stream's arrays, in a format without exact text. Text is its cells' lengths, and their joined UTF-8 bytes."""
     if not is_text(stream.dtype):
-        return [(stream.name, stream.dtype, stream.shape)]
-    return [(f"{stream.name}.length", np.dtype(np.int64), stream.shape), (stream.name, np.dtype(np.uint8), ())]
+        return [stream]
+    lengths = ValueStream(f"{stream.name}.length", np.dtype(np.int64), stream.shape)
+    return [lengths, ValueStream(stream.name, np.dtype(np.uint8), ())]
+
+
+def plain_pieces(content: ExportContent) -> Iterator[tuple[ValueStream, np.ndarray, int]]:
+    """The content as pieces of `plain_arrays`, each with the number of items that it is of."""
+    for batch in content.batches:
+        for stream, (entries, counts) in zip(content.streams, batch):
+            pieces = [entries]
+            if is_text(stream.dtype):
+                lengths, joined = encode_text(entries)
+                pieces = [lengths.reshape(entries.shape), joined]
+            for array, piece in zip(plain_arrays(stream), pieces):
+                yield array, piece, len(counts)
 
 
 def take_from_arrays(stream: ValueStream, column_named: Callable[[str], Any]) -> Take:
     """Reads what was written as `plain_arrays`."""
-    cursors = [_cursor(column_named(name), name) for name, _, _ in plain_arrays(stream)]
+    cursors = [_cursor(column_named(array.name), array.name) for array in plain_arrays(stream)]
 
     def take(items: int, entries: int) -> np.ndarray:
         first = cursors[0](entries)

@@ -1,7 +1,6 @@
 """Writing a table to a file."""
 
 import contextlib
-import json
 import os
 import secrets
 from collections.abc import Callable, Iterator
@@ -14,23 +13,21 @@ from replay_core.api import Client
 from replay_core.checkpoint.files import copy_access, create_like, sync_file, sync_folder
 from replay_core.client.batches import info_of
 from replay_core.datasets.columns import CHUNK_BYTES, leaves_of, size_of
-from replay_core.datasets.exports.archive import Archive, ExportSink
+from replay_core.datasets.exports.archive import ExportContent, columns_of_blocks, plain_content
 from replay_core.datasets.exports.archive_versions import VERSION
-from replay_core.datasets.exports.packed_archive import PackedWriter
-from replay_core.datasets.exports.stored_steps import StepsArchive
+from replay_core.datasets.exports.packed_archive import packed_content
+from replay_core.datasets.exports.stored_steps import steps_content
 from replay_core.datasets.faults import MissingFileError
-from replay_core.datasets.formats.hdf5 import Hdf5Sink
-from replay_core.datasets.formats.npz import NpzSink
-from replay_core.datasets.formats.parquet import ParquetSink
+from replay_core.datasets.formats import hdf5, npz, parquet
 from replay_core.datasets.progress import ProgressLine
 from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.limits import MAX_BATCH_BYTES
 from replay_core.protocol.calls import SampleResult
 from replay_core.spec.kinds import Sequences
-from replay_core.spec.signature import Field, Signature
+from replay_core.spec.signature import Signature
 from replay_core.spec.table import TableInfo
 from replay_core.spec.views import StoredSteps, View
-from replay_core.storage.batches.reading import read
+from replay_core.storage.batches.reading import loosest, read
 from replay_core.storage.items.layout import ARRAY, RAW, TEXT
 from replay_core.storage.items.packed import PackedItems
 from replay_core.writers.bulk import BulkAccess
@@ -39,13 +36,7 @@ PACKED_CHUNK_BYTES = 2**22
 _BYTES_TO_FETCH_AN_ITEM = 256  # beside its data
 _JUDGED_ITEMS = 8
 _WORTH_PACKING = 2.5  # times the table's size; one-step transitions, which hold each observation twice, stay below it
-_MakeSink = Callable[..., ExportSink]
-_SINKS: dict[str, _MakeSink] = {
-    ".npz": NpzSink,
-    ".h5": Hdf5Sink,
-    ".hdf5": Hdf5Sink,
-    ".parquet": ParquetSink,
-}
+_WRITERS = {".npz": npz.write, ".h5": hdf5.write, ".hdf5": hdf5.write, ".parquet": parquet.write}
 
 
 def export(
@@ -77,8 +68,8 @@ def export(
         OSError: The file could not be written. An older one at that path stands.
     """
     target = Path(os.path.realpath(Path(path).expanduser()))
-    if (make_sink := _SINKS.get(Path(path).suffix.lower())) is None:
-        raise InvalidInputError(f"{os.fspath(path)}: the name must end in one of {', '.join(_SINKS)}")
+    if (write := _WRITERS.get(Path(path).suffix.lower())) is None:
+        raise InvalidInputError(f"{os.fspath(path)}: the name must end in one of {', '.join(_WRITERS)}")
     if not target.parent.is_dir():
         raise MissingFileError(f"{os.fspath(path)}: there is no folder {target.parent}")
     if target.is_dir():
@@ -87,43 +78,44 @@ def export(
     info = client.info(table, timeout=timeout)
     bulk = client.bulk(table, timeout=timeout)
     view: Any = StoredSteps() if info.steps else None
-    if info.steps is None:
-        writer = _writer_for_items(bulk, info, keys, packed)
-    elif packed:
+    if info.steps and packed:
         raise InvalidInputError(f"table {table!r} holds steps, which are exported as plain rows: leave packed= out")
-    else:  # steps that wait for their horizon, or were deleted, go too: the views of others need them
+    if info.steps:  # steps that wait for their horizon, or were deleted, go too: the views of others need them
         keys = client.keys(table, view=view, timeout=timeout)
+    shown = ProgressLine(f"exporting {table!r}", "items", len(keys), progress)
+
+    def batches(is_packed: bool) -> Iterator[tuple[Any, np.ndarray]]:
+        for drawn in _batches(bulk, keys, view, is_packed):
+            yield drawn.data, info_of(drawn.info).priority
+            shown.advance(drawn.info.shape[1])
+
+    if info.steps:
         no_steps = bulk.fetch(keys[:0], view)[0].data[0]
         shows_discount = "discount" in client.get(table, [], view=Sequences(1), timeout=timeout).data
-        writer = StepsArchive(info.steps, shows_discount, no_steps)
-    is_packed = isinstance(writer, PackedWriter)
-
-    def write(scratch: Path, stack: contextlib.ExitStack) -> None:
-        sink = make_sink(scratch, writer.streams, 1 if is_packed else len(keys), stack, writer.repeats_frames)
-        with ProgressLine(f"exporting {table!r}", "items", len(keys), progress) as shown:
-            for drawn in _batches(bulk, keys, view, is_packed) if writer.signature else ():
-                priorities = info_of(drawn.info).priority
-                writer.write(sink, drawn.data, priorities)
-                shown.advance(len(priorities))
-        manifest = {"version": VERSION, "table": table, **writer.describe()}
-        if info.transitions is not None:
-            manifest["returns"] = [info.transitions.n_step, info.transitions.gamma]
-        sink.finish(json.dumps(manifest))
-
-    _write_atomically(target, write)
-    return writer.items
+        content = steps_content(info.steps, shows_discount, no_steps, batches(False), len(keys))
+    else:
+        content = _items_content(bulk, info, keys, packed, batches)
+    content.manifest.update(version=VERSION, table=table)
+    if info.transitions is not None:
+        content.manifest["returns"] = [info.transitions.n_step, info.transitions.gamma]
+    with shown:
+        _write_atomically(target, write, content)
+    return content.manifest["items"]
 
 
-def _writer_for_items(
-    bulk: BulkAccess, info: TableInfo, keys: np.ndarray, packed: bool | None
-) -> Archive | PackedWriter:
+def _items_content(
+    bulk: BulkAccess, info: TableInfo, keys: np.ndarray, packed: bool | None, batches: Callable[[bool], Iterator[Any]]
+) -> ExportContent:
     if info.flexible:
         signature = _common_signature(info.name, _batches(bulk, keys))
     else:
         signature = None if info.signature is None else Signature.of_spec(info.signature)
-    if packed is None:
-        packed = _is_worth_packing(bulk, keys, info.bytes)
-    return PackedWriter(signature) if packed and signature and len(keys) else Archive(signature)
+    if signature is None or not len(keys):
+        return plain_content(signature, [], 0)
+    if packed or (packed is None and _is_worth_packing(bulk, keys, info.bytes)):
+        return packed_content(signature, batches(True))
+    plain = ((columns_of_blocks(signature, data, len(priorities)), priorities) for data, priorities in batches(False))
+    return plain_content(signature, plain, len(keys))
 
 
 def _batches(
@@ -178,21 +170,16 @@ def _common_signature(table: str, fetched: Iterator[SampleResult]) -> Signature 
                 f"table {table!r}: an export needs items of one structure, but some are "
                 f"{leaves_of(common.spec())} and others {leaves_of(signature.spec())}"
             )
-        fields = [
-            Field([n if n == m else None for n, m in zip(known.shape, new.shape)], known.dtype)
-            for known, new in zip(common.fields, signature.fields)
-        ]
-        common = Signature(common.node, fields)
+        common = loosest(common, signature)
     return common
 
 
-def _write_atomically(target: Path, write: Callable[[Path, contextlib.ExitStack], None]) -> None:
-    """Let a file appear only when it is whole. `write` makes a scratch file, and leaves its handles on the stack."""
+def _write_atomically(target: Path, write: Callable[[Path, ExportContent], None], content: ExportContent) -> None:
+    """Let a file appear only when it is whole."""
     scratch = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
     try:
         create_like(scratch, target)
-        with contextlib.ExitStack() as stack:
-            write(scratch, stack)
+        write(scratch, content)
         with scratch.open("rb+") as file:
             copy_access(target, scratch)
             sync_file(file.fileno())

@@ -7,13 +7,13 @@ repeats included, and a chunk says how far back the chunks after it may refer.
 
 import collections
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
 from replay_core.datasets.columns import CHUNK_BYTES
-from replay_core.datasets.exports.archive import ExportSink, Take, ValueStream, columns_of_blocks
+from replay_core.datasets.exports.archive import Entries, ExportContent, Take, ValueStream, columns_of_blocks
 from replay_core.datasets.faults import decoding
 from replay_core.datasets.source import DataPart, DataSource
 from replay_core.errors import InvalidInputError
@@ -38,73 +38,55 @@ _DATA = ValueStream("chunk.data", BYTES, ())
 STREAMS = (_COUNTS, _SOURCES, _LENGTHS, _LAYOUTS, _PRIORITIES, _DATA)
 
 
-class _RecentBlobs(NamedTuple):
-    """One chunk's shared blobs."""
+def packed_content(signature: Signature, batches: Iterable[tuple[PackedItems, np.ndarray]]) -> ExportContent:
+    """The export that has a chunk for each batch of items and priorities."""
+    manifest: dict[str, Any] = {"items": 0, "chunks": 0, "signature": signature.to_json()}
 
-    first_number: int
-    nbytes: int
-    blobs: list[bytes]
+    def chunks() -> Iterator[list[Entries]]:
+        layouts: dict[str, int] = {}
+        recent = _RecentBlobs()
+        for packed, priorities in batches:
+            data = packed.data.tobytes()
+            lengths = packed.lengths.copy()
+            edges = [0, *np.cumsum(lengths[: packed.shared], dtype=np.int64).tolist()]
+            blobs = [data[start:end] for start, end in itertools.pairwise(edges)]
+            sources = recent.add(blobs)
+            lengths[: packed.shared][sources != _NEW] = 0
+            new_blobs = itertools.compress(blobs, (sources == _NEW).tolist())
+            numbers = np.array([layouts.setdefault(each.text, len(layouts)) for each in packed.layouts], np.int32)
+            layout_of = numbers[packed.layout_of if len(packed.layout_of) else np.zeros(packed.count, np.int32)]
+            counts = np.array([[packed.count, packed.shared, recent.oldest]], np.int64)
+            joined = np.array([b"".join([*new_blobs, data[edges[-1] :]])], object)
+            yield [(each, np.array([len(each)])) for each in (counts, sources, lengths, layout_of, priorities, joined)]
+            manifest["items"] += packed.count
+            manifest["chunks"] += 1
+        manifest["layouts"] = list(layouts)
+
+    return ExportContent(STREAMS, chunks(), manifest, expected=1)
 
 
-class PackedWriter:
-    """Writes a packed export. It has the methods and attributes by which an `Archive` writes."""
+class _RecentBlobs:
+    """The shared blobs of the last chunks, from the number `oldest` on."""
 
-    streams = STREAMS
-    repeats_frames = False
+    def __init__(self) -> None:
+        self.oldest = 0
+        self._count = 0
+        self._numbers: dict[bytes, int] = {}
+        self._chunks: collections.deque[tuple[list[bytes], int]] = collections.deque()  # the blobs, and their bytes
 
-    def __init__(self, signature: Signature) -> None:
-        self.items = 0
-        self.signature = signature
-        self._chunks = 0
-        self._blobs = 0
-        self._layouts: dict[str, int] = {}
-        self._numbers: dict[bytes, int] = {}  # of the recent blobs, by their content
-        self._recent: collections.deque[_RecentBlobs] = collections.deque()
-
-    def write(self, sink: ExportSink, packed: PackedItems, priorities: np.ndarray) -> None:
-        data = packed.data.tobytes()
-        ends = np.cumsum(packed.lengths[: packed.shared], dtype=np.int64).tolist()
-        blobs = [data[start:end] for start, end in zip([0, *ends], ends)]
-        heads = data[ends[-1] :] if ends else data
+    def add(self, blobs: list[bytes]) -> np.ndarray:
+        """Remember a chunk's blobs. Returns for each the number of the earlier one that it repeats, or `_NEW`."""
+        self._numbers.pop(b"", None)  # an empty blob may stand for an episode, and is counted
         sources = np.array([self._numbers.get(blob, _NEW) for blob in blobs], np.int64)
-        sources[packed.lengths[: packed.shared] == 0] = _NEW  # an empty blob may stand for an episode, and is counted
-        self._remember(blobs)
-        lengths = packed.lengths.copy()
-        lengths[: packed.shared][sources != _NEW] = 0
-        new_blobs = [blobs[index] for index in np.flatnonzero(sources == _NEW).tolist()]
-        numbers = np.array([self._layouts.setdefault(each.text, len(self._layouts)) for each in packed.layouts])
-        layout_of = packed.layout_of if len(packed.layout_of) else np.zeros(packed.count, np.int32)
-        entries = [
-            np.array([[packed.count, packed.shared, self._recent[0].first_number]], np.int64),
-            sources,
-            lengths,
-            numbers[layout_of].astype(np.int32),
-            priorities,
-            np.array([b"".join([*new_blobs, heads])], object),
-        ]
-        for stream, array in zip(STREAMS, entries):
-            sink.append(stream, array, np.array([len(array)]))
-        self.items += packed.count
-        self._chunks += 1
-
-    def _remember(self, blobs: list[bytes]) -> None:
-        nbytes = sum(map(len, blobs)) + _BYTES_TO_REMEMBER_A_BLOB * len(blobs)
-        self._numbers.update(zip(blobs, itertools.count(self._blobs)))
-        self._recent.append(_RecentBlobs(self._blobs, nbytes, blobs))
-        self._blobs += len(blobs)
-        while len(self._recent) > 1 and sum(chunk.nbytes for chunk in self._recent) > _REMEMBERED_BYTES:
-            oldest = self._recent.popleft()
-            for number, blob in enumerate(oldest.blobs, oldest.first_number):
-                if self._numbers.get(blob) == number:
+        self._numbers.update(zip(blobs, itertools.count(self._count)))
+        self._count += len(blobs)
+        self._chunks.append((blobs, sum(map(len, blobs)) + _BYTES_TO_REMEMBER_A_BLOB * len(blobs)))
+        while len(self._chunks) > 1 and sum(nbytes for _, nbytes in self._chunks) > _REMEMBERED_BYTES:
+            for blob in self._chunks.popleft()[0]:
+                if self._numbers.get(blob) == self.oldest:
                     del self._numbers[blob]
-
-    def describe(self) -> dict[str, Any]:
-        return {
-            "items": self.items,
-            "chunks": self._chunks,
-            "signature": self.signature.to_json(),
-            "layouts": list(self._layouts),
-        }
+                self.oldest += 1
+        return sources
 
 
 class PackedReader:

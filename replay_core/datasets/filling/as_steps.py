@@ -1,93 +1,93 @@
-"""A load with `item=`: rows become steps, and go through the env writer's logic."""
+"""A load of steps, which go through the env writer's logic: those that rows make, or those of an export."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from replay_core.datasets.columns import fields_of, is_ragged, leaves_of
+from replay_core.datasets.columns import fields_of, is_ragged, is_small, leaves_of, map_named, take
+from replay_core.datasets.exports.stored_steps import OF_A_STEP
 from replay_core.datasets.filling.as_rows import load_rows
 from replay_core.datasets.filling.counting import ItemCounter
-from replay_core.datasets.filling.job import LoadJob
-from replay_core.datasets.filling.transforming import transform_steps
+from replay_core.datasets.filling.target import LoadTarget
+from replay_core.datasets.filling.transforming import Transform, transform_steps
+from replay_core.datasets.reading import DatasetReader
+from replay_core.datasets.steps.audit import RowAudit
 from replay_core.datasets.steps.roles import STORED_ROLES
 from replay_core.datasets.steps.splitting import StepBatch
-from replay_core.datasets.steps.summary import StepSummary
 from replay_core.errors import InvalidInputError
-from replay_core.spec import arrays, kinds, tree
-from replay_core.spec.kinds import Episodes, ItemKind, Sequences, Transitions
+from replay_core.spec import arrays, kinds
+from replay_core.spec.compression import Codec, Jpeg, Zstd
+from replay_core.spec.kinds import Episodes, ItemKind, Sequences, Steps, Transitions
 from replay_core.spec.signature import Field
+from replay_core.storage.items.layout import JPEG
 
 
-def load_steps(job: LoadJob, kind: ItemKind) -> None:
+def load_steps(reader: DatasetReader, target: LoadTarget, transform: Transform, kind: ItemKind) -> None:
     """Make items of the rows' steps. An iterator can be read only once, so it is checked as it goes in."""
-    target = job.target
-    reader = job.dataset._reader
-    if job.priorities.column is not None:
+    source = reader.source
+    if target.priorities.column is not None:
         raise InvalidInputError("with item=, priorities cannot be a column: give a function of a batch of items")
-    if (returns := reader.source.returns) is not None and returns.n_step > 1:
-        _load_finished(job, kind, returns)
+    if source.returns is not None and source.returns.n_step > 1:  # such an export can only give the same items again
+        if kind != source.returns or transform is not None or reader.options.fields is not None:
+            raise InvalidInputError(
+                f"its rows are finished n-step transitions, with n_step={source.returns.n_step} and "
+                f"gamma={source.returns.gamma}, and not steps. Load them as they are, without item="
+            )
+        if target.info.steps is not None:
+            kinds.check_same_returns(target.info.steps, source.returns)
+        load_rows(reader, target, None)
         return
-    if job.priorities.given is not None:
-        kind = dataclasses.replace(kind, priority=job.priorities)
-    checked, kept_steps = (None, 0) if reader.source.once else _check_everything(job, kind)
-    summary = StepSummary()
+    if target.priorities.given is not None:
+        kind = dataclasses.replace(kind, priority=target.priorities)
+    audit = RowAudit(_gamma_of(kind, target))
+    batches, items = (reader.steps(audit), 0) if source.once else _check_everything(reader, target, kind, audit)
+    total = audit.counts["steps"]
+    kept = int(total * min(target.capacity / max(items, 1), 1))
     counter = ItemCounter(kind)
     varying: dict[str, Any] = {}
-    borrows = not reader.source.once and job.transform is None
+    borrows = not source.once and transform is None
     writer = target.bulk.step_writer(kind, target.note, codecs=target.codecs, declared=varying, borrows=borrows)
-    with job.progress(checked.rows if checked else None) as progress, writer:
-        for steps, rows in reader.steps(summary, checked=checked, gamma=_gamma_of(kind, job)):
-            if len(steps["first"]):
-                counter.add(steps)
-                target.check_room(counter.count, so_far=True)
-                steps = transform_steps(steps, job.transform)
-                if summary.steps == len(steps["first"]):
-                    varying.update(_varying_fields(steps, summary))
-                    target.warn_of_memory(kept_steps, {role: steps.get(role) for role in STORED_ROLES})
-                writer.write(**_conformed(steps, target.info.signature, kind, reader.layout.keeps_action_axis))
-                target.check_nothing_evicted()
-            progress.advance(rows)
-    job.priorities.check_count(target.count)
-    job.dataset._loaded = summary
-
-
-def _load_finished(job: LoadJob, kind: ItemKind, returns: Transitions) -> None:
-    """Load an export of n-step transitions. It no longer holds the steps, and can only give the same items again."""
-    if kind != returns or job.transform is not None or job.dataset._reader.options.fields is not None:
-        raise InvalidInputError(
-            f"its rows are finished n-step transitions, with n_step={returns.n_step} and gamma={returns.gamma}, and "
-            "not steps. Load them as they are, without item="
-        )
-    if job.target.info.steps is not None:
-        kinds.check_same_returns(job.target.info.steps, returns)
-    load_rows(job)
-
-
-def _check_everything(job: LoadJob, kind: ItemKind) -> tuple[StepSummary, int]:
-    """Refuse all that can be refused before the first insert. Also returns how many steps the table will keep."""
-    summary = StepSummary()
-    counter = ItemCounter(kind)
-    with job.progress(job.dataset._reader.source.rows, "checking the data for") as progress:
-        for steps, rows in job.dataset._reader.steps(summary, gamma=_gamma_of(kind, job), flags_only=True):
+    with target.progress(total, "steps") as progress, writer:
+        for index, steps in enumerate(each for each in batches if len(each["first"])):
             counter.add(steps)
-            progress.advance(rows)
-    job.target.check_room(counter.count)
-    job.priorities.check_count(counter.count)
-    return summary, int(summary.steps * min(job.target.capacity / max(counter.count, 1), 1))
+            steps = transform_steps(steps, transform)
+            if not index:
+                varying.update(_varying_fields(steps, leaves_of(audit.plan.stored)))
+            target.admit(counter.count, kept, {role: steps.get(role) for role in STORED_ROLES})
+            writer.write(**_conformed(steps, target.info.signature, kind, reader.layout.keeps_action_axis))
+            progress.advance(len(steps["first"]))
+    reader.loaded = audit
 
 
-def _gamma_of(kind: ItemKind, job: LoadJob) -> float | None:
-    if isinstance(kind, kinds.Steps):
-        return kinds.default_view_of(job.target.info.steps or kind).gamma
+def _check_everything(
+    reader: DatasetReader, target: LoadTarget, kind: ItemKind, audit: RowAudit
+) -> tuple[Iterable[StepBatch], int]:
+    """Refuse all that can be refused before the first insert. Returns the steps, and the number of their items."""
+    only = reader.source.only
+    is_read_once = only is not None and is_small(only.data)
+    batches = list(reader.steps(audit)) if is_read_once else reader.steps(audit, flags_only=True)
+    counter = ItemCounter(kind)
+    with target.progress(reader.source.rows, "steps", "checking the data for") as progress:
+        for steps in batches:
+            counter.add(steps)
+            progress.advance(len(steps["first"]))
+    target.expect(counter.count)
+    return batches if is_read_once else reader.steps(audit), counter.count
+
+
+def _gamma_of(kind: ItemKind, target: LoadTarget) -> float | None:
+    if isinstance(kind, Steps):
+        return kinds.default_view_of(target.info.steps or kind).gamma
     return kind.gamma if isinstance(kind, Transitions) else None
 
 
-def _varying_fields(steps: StepBatch, summary: StepSummary) -> dict[str, Field]:
-    """The fields whose length differs from step to step. A file may know more than its first steps show."""
+def _varying_fields(steps: StepBatch, stored: Mapping[str, Any]) -> dict[str, Field]:
+    """The fields whose length differs from step to step. A file's `stored` columns may know more than a batch shows."""
     fields = fields_of({name: column for name, column in leaves_of(steps).items() if is_ragged(column)})
-    return {name: Field(summary.cell_shapes.get(name) or each.shape, each.dtype) for name, each in fields.items()}
+    shapes = {name: getattr(stored.get(name), "cell_shape", None) for name in fields}
+    return {name: Field(shapes[name] or each.shape, each.dtype) for name, each in fields.items()}
 
 
 def _conformed(steps: StepBatch, signature: Any, kind: ItemKind, keeps_action_axis: bool) -> StepBatch:
@@ -111,10 +111,74 @@ def _conformed(steps: StepBatch, signature: Any, kind: ItemKind, keeps_action_ax
 
 def _cast(key: str, nest: Any, fields: Mapping[str, Field]) -> Any:
     """The nest in these fields' dtypes. The table refuses those that it lacks, and the writer checks objects."""
-    columns = [
-        arrays.cast(array, fields[name].dtype, f"{key}/{name}".rstrip("/"))
-        if name in fields and array.dtype != object
-        else array
-        for name, array in leaves_of(nest).items()
-    ]
-    return tree.builder(tree.flatten(nest)[0])(columns)
+
+    def cast(name: str, array: np.ndarray) -> np.ndarray:
+        if name not in fields or array.dtype == object:
+            return array
+        return arrays.cast(array, fields[name].dtype, f"{key}/{name}".rstrip("/"))
+
+    return map_named(cast, nest)
+
+
+def load_exported_steps(reader: DatasetReader, target: LoadTarget, transform: Transform, item: ItemKind | None) -> None:
+    """Rebuild the streams of the export of a table of steps. Without other priorities, they get the export's own."""
+    source = reader.source
+    exported = source.steps
+    priorities = target.priorities
+    if transform is not None or priorities.column is not None or not isinstance(item, Steps | None):
+        raise InvalidInputError(
+            "it is the export of a table of steps, so it takes no transform and no column of priorities, and item= "
+            "can only be rc.Steps"
+        )
+    kind = exported.kind if item is None else _with_options(exported.kind, item, target.info.steps)
+    priority = item.priority if item and item.priority and priorities.given is None else priorities
+    holds_stacks = kind.stacked or kind.frame_stack is not None  # whoever made them
+    kind = dataclasses.replace(kind, stacked=holds_stacks, priority=priority)
+    total = reader.count_rows() or 0
+    target.expect(total)
+    codecs: dict[str, Codec] = dict(target.codecs)
+    for name, frames in exported.coded.items():
+        if not name.startswith("next_obs"):
+            codecs[name] = Jpeg() if frames.codec == JPEG else Zstd()
+    written = 0
+    deleted = np.empty(0, np.int64)  # the numbers of the steps that go in only for their neighbours' sake
+    keys_to_delete = [deleted]
+
+    def note(keys: np.ndarray) -> None:
+        start, stop = np.searchsorted(deleted, [target.count, target.count + len(keys)])
+        keys_to_delete.append(keys[deleted[start:stop] - target.count])
+        target.note(keys)
+
+    declared = {**leaves_of(source.fields), **exported.coded}
+    writer = target.bulk.step_writer(kind, note, streams=exported.streams, codecs=codecs, declared=declared)
+    with target.progress(total, "steps") as progress, writer:
+        for part, starts, episodes in exported.follow(source.parts()):
+            chosen = slice(None) if reader.chosen is None else np.isin(episodes, reader.chosen)
+            rows, starts, own_priorities = take((part.data, starts, part.priorities), chosen)
+            if not len(starts):
+                continue
+            if priority is priorities and priorities.given is None:
+                priorities.waiting.append(own_priorities)
+            deleted = np.append(deleted, written + np.flatnonzero(rows["deleted"]))
+            written += len(starts)
+            target.admit(written, min(total, target.capacity), {role: rows.get(role) for role in STORED_ROLES})
+            writer.write_streams(
+                rows["stream"],
+                starts,
+                *(rows[name] for name in OF_A_STEP),
+                extras=rows.get("extras"),
+                discount=rows["discount"],
+                shows_discount=exported.shows_discount,
+            )
+            progress.advance(len(starts))
+    if len(deleted):
+        target.delete(np.concatenate(keys_to_delete))
+
+
+def _with_options(exported: Steps, item: Steps, held: Steps | None) -> Steps:
+    """An export's kind with the options of `item`, for a table that has `held` such steps."""
+    for name in ("frame_stack", "stack_padding", "stacked"):
+        if getattr(item, name) not in (getattr(exported, name), getattr(Steps, name)):
+            raise InvalidInputError(f"its steps were exported with {name}={getattr(exported, name)!r}, which is final")
+    view = item.default_view or (held or exported).default_view
+    return dataclasses.replace(exported, horizon=item.horizon, mutable=item.mutable, default_view=view)

@@ -8,9 +8,7 @@ from replay_core.api import Client
 from replay_core.datasets.dataset import Dataset
 from replay_core.datasets.faults import naming
 from replay_core.datasets.filling.as_rows import load_rows
-from replay_core.datasets.filling.as_steps import load_steps
-from replay_core.datasets.filling.as_streams import load_streams
-from replay_core.datasets.filling.job import LoadJob
+from replay_core.datasets.filling.as_steps import load_exported_steps, load_steps
 from replay_core.datasets.filling.priorities import LoadPriorities
 from replay_core.datasets.filling.target import LoadTarget
 from replay_core.datasets.filling.transforming import Transform
@@ -75,25 +73,21 @@ def load(
         "max_episode_steps": max_episode_steps,
         "alignment": alignment,
     }
-
-    def fill(dataset: Dataset, target: LoadTarget) -> None:
-        dataset._reader.check_open()
-        with naming(dataset.name):
-            job = LoadJob(dataset, target, transform, LoadPriorities(priorities), progress)
-            if dataset._reader.source.steps is not None:
-                load_streams(job, item)
-            elif item is not None:
-                load_steps(job, item)
-            else:
-                load_rows(job)
-
-    def load_from(dataset: Dataset) -> int:
-        target = LoadTarget(client, table, evict, codecs, timeout)
-        return target.run(lambda: fill(dataset, target))
-
-    if not isinstance(source, Dataset):
-        with contextlib.closing(Dataset(source, **options)) as dataset:
-            return load_from(dataset)
-    if given := [name for name, value in options.items() if value is not None and value is not False]:
+    is_open = isinstance(source, Dataset)
+    if is_open and (given := [name for name, value in options.items() if value is not None and value is not False]):
         raise InvalidInputError(f"for an open dataset, give {' and '.join(given)} to open_dataset")
-    return load_from(source)
+
+    def fill() -> None:
+        reader = dataset._reader
+        reader.check_open()
+        with naming(dataset.name):
+            if reader.source.steps is not None:
+                load_exported_steps(reader, target, transform, item)
+            elif item is not None:
+                load_steps(reader, target, transform, item)
+            else:
+                load_rows(reader, target, transform)
+
+    with contextlib.nullcontext(source) if is_open else Dataset(source, **options) as dataset:
+        target = LoadTarget(client, table, LoadPriorities(priorities), codecs, evict, progress, timeout)
+        return target.run(fill)

@@ -8,6 +8,8 @@ import numpy as np
 
 from replay_core.api import Client
 from replay_core.datasets.columns import leaves_of, size_of
+from replay_core.datasets.filling.priorities import LoadPriorities
+from replay_core.datasets.progress import ProgressLine
 from replay_core.errors import InvalidInputError, ReplayError, UnavailableError, warn
 from replay_core.spec.compression import Codecs, codec_for
 from replay_core.spec.signature import Signature
@@ -28,9 +30,19 @@ class LoadTarget:
         room: How many items the load may add.
     """
 
-    def __init__(self, client: Client, table: str, evict: bool, codecs: Codecs, timeout: float | None) -> None:
+    def __init__(
+        self,
+        client: Client,
+        table: str,
+        priorities: LoadPriorities,
+        codecs: Codecs,
+        evict: bool,
+        shows_progress: bool | None,
+        timeout: float | None,
+    ) -> None:
         self.client = client
         self.table = table
+        self.priorities = priorities
         self.codecs = codecs
         self.timeout = timeout
         self.bulk = client.bulk(table, timeout=timeout)
@@ -39,20 +51,41 @@ class LoadTarget:
         self.count = 0
         self._deleted = 0
         self._evict = evict
+        self._shows_progress = shows_progress
+        self._has_begun = False
         self._shards = len(client.address) if isinstance(client.address, list) else 1
         self.capacity = min(self.info.max_size, self.info.limiter.most_items(self.info.max_size) * self._shards)
         self.room = math.inf if evict else self.capacity - self.info.size - self.info.pending_steps
-        self._runs: list[tuple[np.ndarray, np.ndarray]] = []  # first keys and lengths, so memory does not grow by item
+        # Of each run of keys: its first item's number in the load, and its first key. So memory does not grow by item.
+        self._runs = [np.empty((2, 0), np.int64)]
 
     def run(self, fill: Callable[[], None]) -> int:
         """Call `fill`, and return the number of items. If it fails, they are deleted."""
         try:
             fill()
-            self.check_nothing_evicted()
+            self._check_nothing_evicted()
+            self.priorities.check_count(self.count)
             return self.count
         except BaseException as error:
             self._undo(error)
             raise
+
+    def progress(self, total: int | None, unit: str = "rows", doing: str = "loading") -> ProgressLine:
+        return ProgressLine(f"{doing} {self.table!r}", unit, total, self._shows_progress)
+
+    def expect(self, items: int, item_bytes: int = 0) -> None:
+        """Refuse a load of this many items before its first insert, if they cannot go in."""
+        self.check_room(items, item_bytes=item_bytes)
+        self.priorities.check_count(items)
+
+    def admit(self, items: int, kept_rows: int = 0, batch: Any = None) -> None:
+        """Check before a batch that brings the load to so many `items`. The table will keep `kept_rows` like its."""
+        self.check_room(items, so_far=True)
+        if self._has_begun:
+            self._check_nothing_evicted()
+        elif kept_rows:
+            self._warn_of_memory(kept_rows, batch)
+        self._has_begun = True
 
     def check_room(self, items: int, *, so_far: bool = False, item_bytes: int = 0) -> None:
         info = self.info
@@ -68,7 +101,7 @@ class LoadTarget:
                 f"max_bytes={info.max_bytes:,}: {_ADVICE}"
             )
 
-    def warn_of_memory(self, rows: int, batch: Any) -> None:
+    def _warn_of_memory(self, rows: int, batch: Any) -> None:
         """Warn if this many rows like those of `batch` may not fit the service's memory."""
         row_bytes = {name: size_of(column) / len(column) for name, column in leaves_of(batch).items()}
         raw = {name: size for name, size in row_bytes.items() if not codec_for(self.codecs, name)}
@@ -84,7 +117,7 @@ class LoadTarget:
             "rc.Jpeg()}, or keep the table on disk with the service's disk_dir"
         )
 
-    def check_nothing_evicted(self) -> None:
+    def _check_nothing_evicted(self) -> None:
         """Refuse an eviction that could not be foreseen: by the size of compressed items, or by a full shard."""
         may_evict = self.info.max_bytes is not None or self._shards > 1
         if self._evict or not may_evict or self.info.max_times_sampled or not self._count_removed(self.timeout):
@@ -107,7 +140,7 @@ class LoadTarget:
             keys = np.sort(keys)
         is_one_run = keys[-1] - keys[0] == len(keys) - 1  # they rise
         starts = np.zeros(1, int) if is_one_run else np.append(0, np.flatnonzero(np.diff(keys) != 1) + 1)
-        self._runs.append((keys[starts], np.diff(starts, append=len(keys))))
+        self._runs.append(np.array([self.count + starts, keys[starts]]))
         self.count += len(keys)
 
     def _undo(self, error: BaseException) -> None:
@@ -115,50 +148,32 @@ class LoadTarget:
         is_server_lost = isinstance(error, UnavailableError)
         if not self.count and not is_server_lost:
             return
-        stayed, outcome = self._take_back(_LOST_SERVER_SECONDS if is_server_lost else _DELETE_SECONDS)
+        timeout = _LOST_SERVER_SECONDS if is_server_lost else _DELETE_SECONDS
+        outcome = all_is_well = f"the {self.count:,} items that had gone in were taken back"
+        stayed = gone = self.count
+        try:
+            for keys in self._keys():
+                gone -= self.client.delete(self.table, keys, timeout=timeout)
+                stayed -= len(keys)
+            if gone:
+                outcome += f", but for {gone:,} that were already evicted or used up"
+            if (others := self._count_removed(timeout) - self.count) > 0:
+                outcome += f"; {others:,} other items left the table meanwhile"
+        except ReplayError as failure:
+            if stayed:
+                outcome = f"{stayed:,} of the {self.count:,} items that went in stayed, as deleting failed: {failure}"
         if is_server_lost:
             outcome += "; a last batch that the server did not confirm may have gone in too"
         if isinstance(error, ReplayError):
             error.inserted = stayed
             error.args = (f"{error}; {outcome}",)
-        elif outcome != self._all_taken_back():
+        elif outcome != all_is_well:
             warn(f"the load into {self.table!r} failed: {outcome}")
-
-    def _all_taken_back(self) -> str:
-        return f"the {self.count:,} items that had gone in were taken back"
-
-    def _take_back(self, timeout: float) -> tuple[int, str]:
-        """Delete what went in. Returns the number of items that had to stay, and the outcome in words."""
-        stayed = self.count
-        deleted = 0
-        others = 0
-        try:
-            for keys in self._keys():
-                deleted += self.client.delete(self.table, keys, timeout=timeout)
-                stayed -= len(keys)
-            others = self._count_removed(timeout) - self.count
-        except ReplayError as error:
-            if stayed:
-                outcome = f"{stayed:,} of the {self.count:,} items that went in stayed, as deleting failed: {error}"
-                return stayed, outcome
-        outcome = self._all_taken_back()
-        if deleted < self.count:
-            outcome += f", but for {self.count - deleted:,} that were already evicted or used up"
-        if others > 0:
-            outcome += f"; {others:,} other items left the table meanwhile"
-        return 0, outcome
 
     def _keys(self) -> Iterator[np.ndarray]:
         """The keys that went in, in pieces that fit one request."""
-        pieces = []
-        count = 0
-        for firsts, lengths in self._runs:
-            run_starts = np.cumsum(lengths) - lengths
-            pieces.append(np.repeat(firsts - run_starts, lengths) + np.arange(lengths.sum()))
-            count += len(pieces[-1])
-            if count >= _DELETE_KEYS:
-                yield np.concatenate(pieces)
-                pieces = []
-                count = 0
-        if pieces:
-            yield np.concatenate(pieces)
+        first_numbers, first_keys = np.concatenate(self._runs, axis=1)
+        for start in range(0, self.count, _DELETE_KEYS):
+            numbers = np.arange(start, min(start + _DELETE_KEYS, self.count))
+            runs = np.searchsorted(first_numbers, numbers, "right") - 1
+            yield first_keys[runs] + numbers - first_numbers[runs]

@@ -8,19 +8,22 @@ import mmap
 import os
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
-from replay_core.datasets.columns import nest_by_slashes
+from replay_core.datasets.columns import nest_by_slashes, unreadable
 from replay_core.datasets.faults import decoding, require
 from replay_core.datasets.formats import inert_pickle
-from replay_core.datasets.source import DataPart, DataSource
+from replay_core.datasets.source import DataPart, DataSource, of_one_part
 from replay_core.errors import InvalidInputError
+from replay_core.spec.arrays import as_bytes
 
 BATCH_VALUES = 2**18  # decoding a list takes several times the memory of its values
 _RAY_TENSORS = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
+Batches = Callable[[int], Iterator[Any]]  # starts to read record batches of about so many rows
 
 
 def pyarrow() -> Any:
@@ -44,7 +47,7 @@ def leaf_fields(fields: Any, prefix: tuple[str, ...] = ()) -> Iterator[tuple[tup
 
 
 class ArrowCursor:
-    """The rows of one column, in order."""
+    """The rows of the column at `path` in record batches, in order."""
 
     def __init__(self, batches: Iterator[Any], path: tuple[str, ...]) -> None:
         self.position = 0
@@ -56,55 +59,64 @@ class ArrowCursor:
         """Arrow arrays that hold the next rows."""
         while rows:
             while not len(self._rest):
-                self._rest = self._next_array()
+                if (batch := next(self._batches, None)) is None:
+                    raise EOFError("the column ends early")
+                self._rest = batch.column(self._path[0])
+                for key in self._path[1:]:
+                    self._rest = self._rest.flatten()[self._rest.type.get_field_index(key)]
             piece = self._rest[:rows]
             self._rest = self._rest[rows:]
             rows -= len(piece)
             self.position += len(piece)
             yield piece
 
-    def _next_array(self) -> Any:
-        batch = next(self._batches, None)
-        if batch is None:
-            raise EOFError("the column ends early")
-        array = batch.column(self._path[0])
-        for key in self._path[1:]:
-            array = array.flatten()[array.type.get_field_index(key)]
-        return array
 
-
+@dataclass(eq=False)
 class ArrowColumn:
-    """A column of a Parquet or Arrow file, which is quick when read in order.
+    """A column of a Parquet or Arrow file, which is quick when read in order. Its rows have the shape of the first.
 
-    Its rows must have the shape of the first, except through `cells`.
+    Attributes:
+        most_values: To decode at a time.
+        value_count: In all rows, if the file tells.
+        spool: A temporary file that numbers are first copied to, so that only one column is decoded at a time.
+        ragged: The `ListLengths` of a column whose rows are arrays of their own.
     """
 
-    def __init__(self, batches: Callable[[int], Iterator[Any]], rows: int, path: tuple[str, ...], field: Any) -> None:
-        """`batches(size)` starts to read record batches, of about that many rows, that hold this column."""
-        self.fault: str | None = None
-        self.most_values = BATCH_VALUES
-        self.value_count: int | None = None  # in all rows, if the file tells
-        self.batches = batches
-        self.path = path
-        self.name = "/".join(path)
-        self.field = field
+    batches: Batches
+    rows: int
+    path: tuple[str, ...]
+    field: Any
+    most_values: int = BATCH_VALUES
+    value_count: int | None = None
+    spool: IO[bytes] | None = None
+    ragged: Any = None
+
+    def checked(self) -> Any:
+        """This column, once its first row is read, or one that says why it cannot be."""
+        self.name = "/".join(self.path)
         self._cursor: ArrowCursor | None = None
-        self._first: np.ndarray = np.empty(0)
+        self._spooled_at: int | None = None
         try:
-            if rows:
-                self._first = self._read(ArrowCursor(batches(1), path), 1).copy()
+            self._first: Any = self._read(ArrowCursor(self.batches(1), self.path), 1) if self.rows else np.empty(0)
         except InvalidInputError as error:
-            self.fault = str(error)
-        self.shape = (rows, *self._first.shape[1:])
+            return unreadable((self.rows,), str(error))
+        self.shape = (self.rows, *self._first.shape[1:])
         self.dtype = self._first.dtype
+        self.cell_shape = self.ragged and self.ragged.cell_shape
+        return self
 
     def __getitem__(self, rows: slice) -> np.ndarray:
-        if self.fault is not None:
-            raise InvalidInputError(self.fault)
-        start, stop, _ = rows.indices(self.shape[0])
+        start, stop, _ = rows.indices(self.rows)
         if start == stop or stop == 1:
             return self._first[: stop - start].copy()
-        return self._read_range(start, stop)
+        if self.spool is not None and self.dtype != object:
+            return self._read_spooled(self.spool, start, stop)
+        if self._cursor is None or self._cursor.position > start:
+            self._cursor = self.cursor()
+        with decoding(f"column {self.name}"):
+            for _ in self._cursor.take(start - self._cursor.position):
+                pass
+        return self._read(self._cursor, stop - start, self.shape[1:])
 
     @property
     def may_be_ragged(self) -> bool:
@@ -112,47 +124,44 @@ class ArrowColumn:
         kind = getattr(self.field.type, "storage_type", self.field.type)
         while pyarrow().types.is_fixed_size_list(kind):
             kind = kind.value_type
-        return self.fault is None and is_list(kind) and _tensor_shape(self.field, self.name) is None
-
-    def cells(self) -> Iterator[np.ndarray]:
-        """Each row by itself, whatever its shape."""
-        cursor = self._new_cursor()
-        for _ in range(self.shape[0]):
-            yield self._read(cursor, 1)[0]
+        return is_list(kind) and _tensor_shape(self.field, self.name) is None
 
     def batch_size(self) -> int:
-        values = max(math.prod(self.shape[1:]), 1)
-        if self.dtype != object:
+        values = max(math.prod(self.ragged.longest if self.ragged else self.shape[1:]), 1)
+        if self.dtype != object or self.ragged:
             return min(max(self.most_values // values, 1), 2**16)
         text_length = len(self._first.flat[0]) if self._first.size else 1
         return min(max(self.most_values // max(values, text_length), 1), 2**10)
 
-    def _new_cursor(self) -> ArrowCursor:
-        return ArrowCursor(self.batches(self.batch_size()), self.path)
+    def cursor(self, most_rows: int = 2**16) -> ArrowCursor:
+        return ArrowCursor(self.batches(min(self.batch_size(), most_rows)), self.path)
 
-    def _read_range(self, start: int, stop: int) -> np.ndarray:
-        if self._cursor is None or self._cursor.position > start:
-            self._cursor = self._new_cursor()
-        with decoding(f"column {self.name}"):
-            for _ in self._cursor.take(start - self._cursor.position):
-                pass
-        return self._read(self._cursor, stop - start, self.shape[1:])
+    def _read_spooled(self, spool: IO[bytes], start: int, stop: int) -> np.ndarray:
+        if self._spooled_at is None:
+            at = spool.seek(0, os.SEEK_END)
+            cursor = self.cursor()
+            while rest := self.rows - cursor.position:
+                spool.write(as_bytes(self._read(cursor, min(rest, self.batch_size()), self.shape[1:])).data)
+            self._spooled_at = at
+        spool.seek(self._spooled_at + start * self._first.nbytes)
+        data = bytearray(spool.read((stop - start) * self._first.nbytes))
+        return np.ndarray((stop - start, *self.shape[1:]), self.dtype, data)
 
     def _read(self, cursor: ArrowCursor, rows: int, row_shape: tuple[int, ...] | None = None) -> np.ndarray:
         arrays = []
         with decoding(f"column {self.name}"):
             for piece in cursor.take(rows):
                 where = f"column {self.name}, in rows {cursor.position - len(piece)} to {cursor.position - 1},"
-                array = self.convert(piece, where)
+                if self.ragged:
+                    array = self.ragged.cells_of(piece, where)
+                else:
+                    array = to_numpy(piece, _tensor_shape(self.field, where), where)
                 if row_shape not in (None, array.shape[1:]):
                     raise InvalidInputError(
                         f"{where} is uneven: its rows have shape {array.shape[1:]}, after {row_shape}"
                     )
                 arrays.append(array)
             return np.concatenate(arrays)
-
-    def convert(self, piece: Any, where: str) -> np.ndarray:
-        return to_numpy(piece, _tensor_shape(self.field, where), where)
 
 
 def _tensor_shape(field: Any, where: str) -> tuple[int, ...] | None:
@@ -263,8 +272,7 @@ def source_of_table(given: Any) -> DataSource:
 def _source_of(schema: Any, rows: int, batches: Callable[[str, int], Iterator[Any]]) -> DataSource:
     """The source of one table. `batches` gets the name of a column at the top of the schema."""
     columns = {
-        "/".join(path): ArrowColumn(functools.partial(batches, path[0]), rows, path, field)
+        "/".join(path): ArrowColumn(functools.partial(batches, path[0]), rows, path, field).checked()
         for path, field in leaf_fields(schema)
     }
-    data = nest_by_slashes(columns)
-    return DataSource("arrow", lambda: [DataPart(data)])
+    return of_one_part("arrow", DataPart(nest_by_slashes(columns)))

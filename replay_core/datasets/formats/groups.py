@@ -1,13 +1,13 @@
 """What HDF5, Zarr and `.npz` share: named arrays in groups, perhaps with a group or an end for each episode."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from replay_core.datasets.columns import UnreadableColumn, map_named, rows_of
-from replay_core.datasets.source import DataPart, DataSource, refuse_split
+from replay_core.datasets.columns import map_named, rows_of, unreadable
+from replay_core.datasets.source import DataPart, DataSource, of_episodes, of_one_part, refuse_split
 from replay_core.errors import InvalidInputError
 from replay_core.limits import MAX_DEPTH
 from replay_core.spec.arrays import to_numpy
@@ -26,7 +26,7 @@ def source_of(format: str, root: Mapping[str, Any], split: str | None) -> DataSo
     names = _episode_names(holder)
     if not names:
         refuse_split(split)
-        return DataSource(format, lambda: [part_of(root)])
+        return of_one_part(format, part_of(root))
     _refuse_other_rows(holder, names)
     if split is not None:
         names = _names_in_split(root.get("mask"), split, names)
@@ -59,15 +59,6 @@ def _held_to_total(parts: Iterable[DataPart], total: int) -> Iterator[DataPart]:
         )
 
 
-def of_episodes(format: str, keys: Sequence[Any], read: Callable[[Any], DataPart]) -> DataSource:
-    """The source that has an episode for each key."""
-
-    def choose(places: Sequence[int]) -> DataSource:
-        return of_episodes(format, [keys[place] for place in places], read)
-
-    return DataSource(format, lambda: map(read, keys), episodes=len(keys), choose=choose)
-
-
 def has_episode_ends(root: Mapping[str, Any]) -> bool:
     """Whether it is Diffusion Policy's buffer: all episodes joined under `data`, and `meta/episode_ends`."""
     has_groups = all(isinstance(root.get(name), Mapping) for name in ("data", "meta"))
@@ -86,7 +77,7 @@ def _cut_at_ends(format: str, data: dict[str, Any], column: Any) -> DataSource:
         if column.shape[0] == edges[-1]:
             return column
         fault = f"meta/episode_ends counts {edges[-1]:,} rows, but data/{name} has {column.shape[0]:,}"
-        return UnreadableColumn((edges[-1], *column.shape[1:]), fault)
+        return unreadable((edges[-1], *column.shape[1:]), fault)
 
     def read(index: int) -> DataPart:
         rows = rows_of(data, edges[index], edges[index + 1] - edges[index])
@@ -97,6 +88,7 @@ def _cut_at_ends(format: str, data: dict[str, Any], column: Any) -> DataSource:
 
 
 def part_of(group: Mapping[str, Any]) -> DataPart:
+    """The part that a group holds."""
     members = dict(group)
     settings = {name: each for name, each in members.items() if _is_single_value(each)}
     settings.update(getattr(group, "attributes", {}))

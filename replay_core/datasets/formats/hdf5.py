@@ -2,18 +2,19 @@
 
 import contextlib
 import functools
+import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from replay_core.datasets.columns import LazyColumn, unreadable
 from replay_core.datasets.exports import archive, archive_versions
 from replay_core.datasets.faults import decoding, require
 from replay_core.datasets.formats import aloha, groups
-from replay_core.datasets.source import DataSource
-from replay_core.spec.arrays import encode_text, is_text
+from replay_core.datasets.source import DataSource, of_episodes
 
 _CHUNK_BYTES = 2**16
 _ATTRIBUTES = ("_size", "success", "num_samples", "total")
@@ -21,29 +22,21 @@ _TIANSHOU_TYPE = "__data_type__"  # an attribute; any other type than these is p
 _TIANSHOU_ARRAYS = ("ndarray", "Tensor")
 
 
-class Hdf5Column:
-    """An array of an HDF5 file."""
+def _column_of(dataset: Any) -> Any:
+    """An array of the file as a column. A single number is read at once."""
+    name = dataset.name.lstrip("/")
+    if dataset.shape == () and dataset.dtype.kind in "biuf":
+        return np.asarray(dataset[()])
+    if dataset.dtype == np.int8 and dataset.attrs.get(_TIANSHOU_TYPE, "ndarray") not in _TIANSHOU_ARRAYS:
+        return unreadable(dataset.shape, f"array {name} holds pickled objects, which could run code when read")
+    text = require("h5py", "HDF5").check_string_dtype(dataset.dtype)
+    rows = dataset.asstr() if text and text.encoding == "utf-8" else dataset
 
-    def __init__(self, dataset: Any) -> None:
-        self.shape = dataset.shape
-        self.dtype = dataset.dtype
-        self.fault = None
-        self._name = dataset.name.lstrip("/")
-        self._rows = dataset
-        text = require("h5py", "HDF5").check_string_dtype(dataset.dtype)
-        if text and text.encoding == "utf-8":
-            self._rows = dataset.asstr()
-        if self.dtype == np.int8 and dataset.attrs.get(_TIANSHOU_TYPE, "ndarray") not in _TIANSHOU_ARRAYS:
-            self.fault = f"array {self._name} holds pickled objects, which could run code when read"
+    def read(start: int, stop: int) -> np.ndarray:
+        with decoding(f"array {name}"):
+            return rows[start:stop]
 
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        with decoding(f"array {self._name}"):
-            return self._rows[rows]
-
-    def value(self) -> Any:
-        """The value of an array without axes."""
-        with decoding(f"array {self._name}"):
-            return self._rows[()]
+    return LazyColumn(dataset.shape, dataset.dtype, read)
 
 
 class Hdf5Group(Mapping[str, Any]):
@@ -57,7 +50,7 @@ class Hdf5Group(Mapping[str, Any]):
             raise KeyError(name)
         with decoding(f"{name} in group {self._group.name}"):
             member = self._group[name]
-            return Hdf5Group(member) if isinstance(member, Mapping) else Hdf5Column(member)
+            return Hdf5Group(member) if isinstance(member, Mapping) else _column_of(member)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -84,55 +77,37 @@ def open_file(path: Path, split: str | None, stack: contextlib.ExitStack) -> Dat
         root = Hdf5Group(file)
         is_export = archive.MANIFEST in file.attrs
         if not is_export and split is None and aloha.is_episode(root):
-            return groups.of_episodes("hdf5", [root], lambda group: aloha.read(groups.part_of(group)))
+            return of_episodes("hdf5", [root], lambda group: aloha.read(groups.part_of(group)))
         if not is_export or split is not None:
             return groups.source_of("hdf5", root, split)
         return archive_versions.source_of(
-            file.attrs[archive.MANIFEST], lambda stream: archive.take_from_arrays(stream, lambda n: Hdf5Column(file[n]))
+            file.attrs[archive.MANIFEST], lambda stream: archive.take_from_arrays(stream, lambda n: _column_of(file[n]))
         )
 
 
-class Hdf5Sink:
-    """Writes an export as an HDF5 file."""
+def write(path: Path, content: archive.ExportContent) -> None:
+    """Write an export."""
+    options = {"fletcher32": True, "compression": "gzip" if content.repeats_frames else None}
+    datasets: dict[archive.ValueStream, Any] = {}
 
-    def __init__(
-        self,
-        path: Path,
-        streams: Sequence[archive.ValueStream],
-        items: int,
-        stack: contextlib.ExitStack,
-        compress: bool = False,
-    ) -> None:
-        # Attributes beyond 64 kB, as the manifest of many fields is, need the file format of HDF5 1.8.
-        self._file = stack.enter_context(require("h5py", "writing HDF5").File(path, "w", libver=("v108", "v110")))
-        self._streams = streams
-        self._items = items
-        self._compression = "gzip" if compress else None
-        self._datasets: dict[str, Any] = {}
-
-    def _dataset(self, name: str, dtype: np.dtype, shape: tuple[int, ...], rows: int) -> Any:
-        """An array, made at its first use. The guess `rows` keeps a small export's chunks small."""
-        if name not in self._datasets:
+    def dataset_of(array: archive.ValueStream, rows: int) -> Any:
+        """It is made at its first use. The guess `rows` keeps a small export's chunks small."""
+        if array not in datasets:
+            name, dtype, shape, _ = array
             cell = tuple(max(length, 1) for length in shape)
             chunks = (max(min(_CHUNK_BYTES // (math.prod(cell) * dtype.itemsize), max(rows, 64)), 1), *cell)
             most = (None, *(length or None for length in shape))
-            options = {"maxshape": most, "chunks": chunks, "fletcher32": True, "compression": self._compression}
-            self._datasets[name] = self._file.create_dataset(name, (0, *shape), dtype, **options)
-        return self._datasets[name]
+            datasets[array] = file.create_dataset(name, (0, *shape), dtype, maxshape=most, chunks=chunks, **options)
+        return datasets[array]
 
-    def append(self, stream: archive.ValueStream, entries: np.ndarray, counts: np.ndarray) -> None:
-        arrays = [entries]
-        if is_text(stream.dtype):
-            lengths, joined = encode_text(entries)
-            arrays = [lengths.reshape(entries.shape), joined]
-        for described, array in zip(archive.plain_arrays(stream), arrays):
-            dataset = self._dataset(*described, max(len(array) // len(counts), 1) * self._items)
-            dataset.resize(len(dataset) + len(array), axis=0)
-            if array.size:
-                dataset[-len(array) :] = array
-
-    def finish(self, manifest: str) -> None:
-        for described in (each for stream in self._streams for each in archive.plain_arrays(stream)):
-            self._dataset(*described, 0)
-        self._file.attrs[archive.MANIFEST] = manifest
-        self._file.close()
+    # Attributes beyond 64 kB, as the manifest of many fields is, need the file format of HDF5 1.8.
+    with require("h5py", "writing HDF5").File(path, "w", libver=("v108", "v110")) as file:
+        for array, piece, items in archive.plain_pieces(content):
+            dataset = dataset_of(array, max(len(piece) // items, 1) * content.expected)
+            dataset.resize(len(dataset) + len(piece), axis=0)
+            if piece.size:
+                dataset[-len(piece) :] = piece
+        for stream in content.streams:
+            for array in archive.plain_arrays(stream):
+                dataset_of(array, 0)
+        file.attrs[archive.MANIFEST] = json.dumps(content.manifest)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from replay_core.datasets.columns import ConvertedColumn, UnreadableColumn, fault_of
+from replay_core.datasets.columns import check_readable, converted, unreadable
 from replay_core.datasets.faults import decoding, require
 from replay_core.errors import InvalidInputError
 
@@ -23,13 +23,11 @@ def starts_like_an_image(cell: Any) -> bool:
 
 def decoded(column: Any, name: str, finish: Callable[[np.ndarray], np.ndarray] = np.asarray) -> Any:
     """The column's images as (height, width, channels), after `finish`. A cell is bytes or uint8, and may be padded."""
-    fault = fault_of(column)
-    if fault is None:
-        try:
-            return ConvertedColumn(column, lambda cells: finish(_decode(name, cells)))
-        except InvalidInputError as error:
-            fault = str(error)
-    return UnreadableColumn((column.shape[0], *UNKNOWN_FRAME), fault)
+    try:
+        check_readable(column)
+        return converted(column, lambda cells: finish(_decode(name, cells)))
+    except InvalidInputError as error:
+        return unreadable((column.shape[0], *UNKNOWN_FRAME), str(error))
 
 
 def _decode(name: str, cells: np.ndarray) -> np.ndarray:

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from replay_core.datasets.columns import UnreadableColumn, listing, rows_of
+from replay_core.datasets.columns import listing, rows_of, unreadable
 from replay_core.datasets.faults import naming, unpacking_as
 from replay_core.datasets.formats import images, parquet
 from replay_core.datasets.formats.lerobot_meta import LeRobotMeta
-from replay_core.datasets.formats.video import Camera, VideoColumn
+from replay_core.datasets.formats.video import Camera
 from replay_core.datasets.source import DataPart, DataSource
 from replay_core.errors import InvalidInputError
 
@@ -112,7 +112,7 @@ def _episodes_in(path: Path, meta: LeRobotMeta) -> Iterator[tuple[int, dict[str,
             data[name] = _image_column(meta, name, data.get(name), len(indices))
         for name in meta.features.keys() - data.keys() - set(meta.cameras("video")):
             if name.startswith(("observation.", "next.")):
-                data[name] = UnreadableColumn((len(indices),), f"meta/info.json lists {name}, which {path.name} lacks")
+                data[name] = unreadable((len(indices),), f"meta/info.json lists {name}, which {path.name} lacks")
         if "task_index" in data and "task" not in data and meta.tasks:
             data["task"] = np.array([meta.tasks[index] for index in data["task_index"][:].reshape(-1).tolist()], object)
         edges = [0, *(np.flatnonzero(np.diff(indices)) + 1).tolist(), len(indices)]
@@ -125,7 +125,7 @@ def _image_column(meta: LeRobotMeta, name: str, stored: Any, rows: int) -> Any:
     files = stored.get("bytes") if isinstance(stored, dict) else stored
     if files is None:
         fault = f"meta/info.json lists the camera {name}, but the data holds none of its images"
-        return UnreadableColumn((rows, *images.UNKNOWN_FRAME), fault)
+        return unreadable((rows, *images.UNKNOWN_FRAME), fault)
     if meta.about(name).get("depth_unit") == "m":
         return images.decoded(files, name, lambda metres: metres * np.float32(1000))
     return images.decoded(files, name)
@@ -139,10 +139,11 @@ def _video_columns(meta: LeRobotMeta, cameras: dict[str, Camera], episode: int, 
     columns = {}
     for name, camera in cameras.items():
         clip = meta.clip(episode, name)
-        columns[name] = VideoColumn(camera, clip.file, clip.start + times)
+        columns[name] = camera.column(clip.file, clip.start + times)
         if clip.start + times.max() > clip.end - 0.5 / meta.info["fps"]:  # the frames there are the next episode's
-            columns[name].fault = (
+            columns[name] = unreadable(
+                columns[name].shape,
                 f"its part of the video {clip.file} lasts {clip.end - clip.start:.3f} s, "
-                f"with no frame at {times.max():.3f}"
+                f"with no frame at {times.max():.3f}",
             )
     return columns

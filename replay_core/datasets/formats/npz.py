@@ -1,25 +1,26 @@
 """`.npz` and `.npy` files, read and written piece by piece: NumPy's own calls hold a whole array in memory."""
 
 import contextlib
+import json
 import math
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
 
-from replay_core.datasets.columns import nest_by_slashes
+from replay_core.datasets.columns import nest_by_slashes, unreadable
 from replay_core.datasets.exports import archive, archive_versions
 from replay_core.datasets.faults import decoding
 from replay_core.datasets.formats import groups, zarr
-from replay_core.datasets.source import DataPart, DataSource
+from replay_core.datasets.source import DataPart, DataSource, of_one_part
 from replay_core.errors import InvalidInputError
 from replay_core.gate import gated, handle_signals
-from replay_core.spec.arrays import as_bytes, encode_text, is_text
+from replay_core.spec.arrays import as_bytes
 
 _MANIFEST = f"{archive.MANIFEST}.json"
 _PIECE_BYTES = 2**20
@@ -35,68 +36,68 @@ class NpyColumn:
         self._open = open_file
         self._name = name
         self._size = size
+        self._stack = stack
         self._file: IO[bytes] | None = None
         stack.callback(self._close)
         with decoding(name), open_file() as file:
             read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
             self.shape, fortran, self.dtype = read_header(file)
             self._start = file.tell()
-            self._is_zipped = isinstance(file, zipfile.ZipExtFile)
         self._is_checked = False
         self._width = math.prod(self.shape[1:])
         self._fortran = fortran and self._width > 1
-        self.fault = None
-        if self.dtype.hasobject:
-            self.fault = (
-                f"{name} holds pickled objects, which could run code when read: save plain arrays, "
-                "with names such as 'obs/pixels' for nesting, or leave it out with fields="
-            )
-            self.shape = self.shape or (1,)  # a pickled dict may be all the data, so it is not skipped as a setting
-        elif size < (needed := self._start + math.prod(self.shape) * self.dtype.itemsize):
+        if not self.dtype.hasobject and size < (needed := self._start + math.prod(self.shape) * self.dtype.itemsize):
             raise InvalidInputError(f"{name} is truncated: it has {size} of {needed} bytes")
 
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        if self.fault is not None:
-            raise InvalidInputError(self.fault)
-        start, stop, _ = rows.indices(self.shape[0])
-        count = stop - start
-        size = self.dtype.itemsize
-        with decoding(self._name):
-            if self._fortran:
-                file = self._file = self._file or self._unpacked()
-                data = bytearray()
-                for column in range(self._width):
-                    file.seek(self._start + (column * self.shape[0] + start) * size)
-                    data += _read(file, count * size)
-            else:
-                file = self._file_at(self._start + start * self._width * size)
-                data = _read(file, count * self._width * size)
-                if self._is_zipped and not self._is_checked:
-                    self._check(file, stop)
-        if stop == self.shape[0]:
-            self._close()
-        return np.ascontiguousarray(
-            np.ndarray((count, *self.shape[1:]), self.dtype, data, order="F" if self._fortran else "C")
+    def checked(self) -> Any:
+        """This column, or one that is unreadable if it holds pickles."""
+        if not self.dtype.hasobject:
+            return self
+        return unreadable(
+            self.shape or (1,),  # a pickled dict may be all the data, so it is not skipped as a setting
+            f"{self._name} holds pickled objects, which could run code when read: save plain arrays, "
+            "with names such as 'obs/pixels' for nesting, or leave it out with fields=",
         )
 
-    def _file_at(self, position: int) -> IO[bytes]:
-        """The file at this position.
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        start, stop, _ = rows.indices(self.shape[0])
+        count = stop - start
+        with decoding(self._name):
+            if self._fortran:
+                pieces = (self._read(column * self.shape[0] + start, count) for column in range(self._width))
+                data = bytearray().join(pieces)
+            else:
+                data = bytearray(self._read(start * self._width, count * self._width))  # a transform may write to it
+                self._verify(stop)
+        if stop == self.shape[0]:
+            self._close()
+        shape = (count, *self.shape[1:])
+        return np.ascontiguousarray(np.ndarray(shape, self.dtype, data, order="F" if self._fortran else "C"))
+
+    def _read(self, first: int, count: int) -> bytes:
+        """The bytes of some values.
 
         It never seeks in a zip file: from Python 3.12 that drops the checksum, and some versions land elsewhere.
         """
-        if self._is_zipped and self._file is not None and self._file.tell() > position:
+        position = self._start + first * self.dtype.itemsize
+        if isinstance(self._file, zipfile.ZipExtFile) and self._file.tell() > position:
             self._close()
-        file = self._file = self._file or self._open()
-        if self._is_zipped:
+        file = self._file = self._file or (self._unpacked() if self._fortran else self._open())
+        if isinstance(file, zipfile.ZipExtFile):
             _skip(file, position - file.tell())
         else:
             file.seek(position)
-        return file
+        data = file.read(count * self.dtype.itemsize)
+        if len(data) < count * self.dtype.itemsize:
+            raise EOFError("the data ends early")
+        return data
 
-    def _check(self, file: IO[bytes], rows_read: int) -> None:
+    def _verify(self, rows_read: int) -> None:
         """Verify the checksum early. zipfile does so at a member's end, when a table would hold the damaged rows."""
+        if self._is_checked or not isinstance(self._file, zipfile.ZipExtFile):
+            return
         if rows_read == self.shape[0]:
-            _skip(file, self._size - file.tell())
+            _skip(self._file, self._size - self._file.tell())
         elif rows_read > 1:
             with self._open() as second:
                 _skip(second, self._size)
@@ -107,28 +108,17 @@ class NpyColumn:
     def _unpacked(self) -> IO[bytes]:
         """The array in a file that can seek, since rows in Fortran order lie all over it."""
         file = self._open()
-        if not self._is_zipped:
+        if not isinstance(file, zipfile.ZipExtFile):
             return file
+        copy = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         with file:
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115
-            try:
-                shutil.copyfileobj(file, self._file, _PIECE_BYTES)
-            except BaseException:
-                self._close()
-                raise
-        return self._file
+            shutil.copyfileobj(file, copy, _PIECE_BYTES)
+        return copy
 
     def _close(self) -> None:
         if self._file is not None:
             self._file.close()
             self._file = None
-
-
-def _read(file: IO[bytes], size: int) -> bytearray:
-    data = bytearray(file.read(size))  # writable, as a transform may expect
-    if len(data) < size:
-        raise EOFError("the data ends early")
-    return data
 
 
 def _skip(file: IO[bytes], size: int) -> None:
@@ -141,7 +131,7 @@ def _skip(file: IO[bytes], size: int) -> None:
 
 def open_npy(path: Path, stack: contextlib.ExitStack) -> DataSource:
     column = NpyColumn(lambda: path.open("rb"), path.stat().st_size, "the array", stack)
-    return DataSource("npy", lambda: [DataPart(column)])
+    return of_one_part("npy", DataPart(column.checked()))
 
 
 def open_npz(path: Path, split: str | None, stack: contextlib.ExitStack) -> DataSource:
@@ -152,10 +142,10 @@ def open_npz(path: Path, split: str | None, stack: contextlib.ExitStack) -> Data
     if zarr.is_store(names):
         return zarr.open_zip(path, file, split, stack)
 
-    def column_named(name: str) -> NpyColumn:
+    def column_named(name: str) -> Any:
         with decoding(f"array {name}"):
             member = file.getinfo(f"{name}.npy")
-            return NpyColumn(lambda: file.open(member), member.file_size, f"array {name}", stack)
+            return NpyColumn(lambda: file.open(member), member.file_size, f"array {name}", stack).checked()
 
     if manifest is not None and split is None:
         return archive_versions.source_of(manifest, lambda stream: archive.take_from_arrays(stream, column_named))
@@ -166,42 +156,29 @@ def open_npz(path: Path, split: str | None, stack: contextlib.ExitStack) -> Data
     return groups.source_of("npz", nest_by_slashes({name: column_named(name) for name in arrays}), split)
 
 
-class NpzSink:
-    """Writes an export as an `.npz` file.
-
-    A zip file takes one member at a time, so the arrays gather in a nameless file beside it.
-    """
-
-    def __init__(
-        self,
-        path: Path,
-        streams: Sequence[archive.ValueStream],
-        items: int,
-        stack: contextlib.ExitStack,
-        compress: bool = False,
-    ) -> None:
-        self._path = path
-        self._compression = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
-        self._arrays = [each for stream in streams for each in archive.plain_arrays(stream)]
-        self._spool = stack.enter_context(tempfile.TemporaryFile(dir=path.parent))  # noqa: SIM115
-        self._pieces: dict[str, list[tuple[int, int, int]]] = {name: [] for name, _, _ in self._arrays}
-
-    def append(self, stream: archive.ValueStream, entries: np.ndarray, counts: np.ndarray) -> None:
-        arrays = encode_text(entries) if is_text(stream.dtype) else [entries]
-        for (name, _, _), array, rows in zip(archive.plain_arrays(stream), arrays, (len(entries), len(arrays[-1]))):
-            self._pieces[name].append((self._spool.tell(), array.nbytes, rows))
-            self._spool.write(as_bytes(array).data)
+def write(path: Path, content: archive.ExportContent) -> None:
+    """Write an export. A zip file takes one member at a time, so the arrays gather in a nameless file beside it."""
+    arrays = [array for stream in content.streams for array in archive.plain_arrays(stream)]
+    rows = dict.fromkeys(arrays, 0)
+    places: dict[archive.ValueStream, list[tuple[int, int]]] = {array: [] for array in arrays}  # offsets and sizes
 
     @gated  # an interrupt within `zipfile` would come out as another error
-    def finish(self, manifest: str) -> None:
-        with zipfile.ZipFile(self._path, "w", self._compression) as file:
-            file.writestr(_MANIFEST, manifest)
-            for name, dtype, shape in self._arrays:
-                rows = sum(count for _, _, count in self._pieces[name])
-                header = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": (rows, *shape)}
-                with file.open(f"{name}.npy", "w", force_zip64=True) as member:
+    def pack(spool: IO[bytes]) -> None:
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED if content.repeats_frames else zipfile.ZIP_STORED) as file:
+            file.writestr(_MANIFEST, json.dumps(content.manifest))
+            for array in arrays:
+                shape = (rows[array], *array.shape)
+                header = {"descr": npy.dtype_to_descr(array.dtype), "fortran_order": False, "shape": shape}
+                with file.open(f"{array.name}.npy", "w", force_zip64=True) as member:
                     npy.write_array_header_1_0(member, header)
-                    for offset, size, _ in self._pieces[name]:
+                    for offset, size in places[array]:
                         handle_signals()
-                        self._spool.seek(offset)
-                        member.write(self._spool.read(size))
+                        spool.seek(offset)
+                        member.write(spool.read(size))
+
+    with tempfile.TemporaryFile(dir=path.parent) as spool:
+        for array, piece, _ in archive.plain_pieces(content):
+            rows[array] += len(piece)
+            places[array].append((spool.tell(), piece.nbytes))
+            spool.write(as_bytes(piece).data)
+        pack(spool)

@@ -3,31 +3,24 @@
 import collections
 import contextlib
 import functools
-import itertools
+import json
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
-from replay_core.datasets.columns import CHUNK_BYTES, leaves_of, nest_by_slashes
+from replay_core.datasets.columns import CHUNK_BYTES, leaves_of, nest_by_slashes, unreadable
 from replay_core.datasets.exports import archive, archive_versions
 from replay_core.datasets.faults import decoding, require
-from replay_core.datasets.formats.arrow import (
-    BATCH_VALUES,
-    ArrowColumn,
-    ArrowCursor,
-    is_list,
-    leaf_fields,
-    open_native,
-    pyarrow,
-)
+from replay_core.datasets.formats import arrow
+from replay_core.datasets.formats.arrow import ArrowColumn, ArrowCursor, is_list, open_native, pyarrow
 from replay_core.datasets.formats.folders import in_numeric_order
-from replay_core.datasets.source import DataPart, DataSource
-from replay_core.spec.arrays import STR, as_bytes, is_text
+from replay_core.datasets.source import DataPart, DataSource, of_one_part
+from replay_core.spec.arrays import STR, is_text
 
 MAGIC = b"PAR1"
 SUFFIXES = (".parquet", ".parq", ".pq")
@@ -36,26 +29,6 @@ _LIST_LEVELS = re.compile(r"(\.list\.(element|item))+$")
 
 def _batches(file: Any, path: tuple[str, ...], size: int) -> Iterator[Any]:
     yield from file.iter_batches(size, columns=[".".join(path)], use_threads=False)
-
-
-class SpooledColumn(ArrowColumn):
-    """A column of numbers that is first copied to a temporary file, so that only one is decoded at a time."""
-
-    spool: IO[bytes]
-    _spooled_at: int | None = None
-
-    def _read_range(self, start: int, stop: int) -> np.ndarray:
-        if self.dtype == object:
-            return super()._read_range(start, stop)
-        if self._spooled_at is None:
-            at = self.spool.seek(0, os.SEEK_END)
-            cursor = self._new_cursor()
-            while rest := self.shape[0] - cursor.position:
-                self.spool.write(as_bytes(self._read(cursor, min(rest, self.batch_size()), self.shape[1:])).data)
-            self._spooled_at = at
-        self.spool.seek(self._spooled_at + start * self._first.nbytes)
-        data = bytearray(self.spool.read((stop - start) * self._first.nbytes))
-        return np.ndarray((stop - start, *self.shape[1:]), self.dtype, data)
 
 
 def _is_wide(metadata: Any) -> bool:
@@ -82,23 +55,18 @@ def _columns_of(file: Any, stack: contextlib.ExitStack) -> dict[str, Any]:
     rows = file.metadata.num_rows
     values, missing = _count_values(file.metadata)
     spool = stack.enter_context(tempfile.TemporaryFile()) if _is_wide(file.metadata) else None  # noqa: SIM115
+    most_values = min(arrow.BATCH_VALUES, 4 * arrow.BATCH_VALUES // max(file.metadata.num_columns, 1))
     columns = {}
-    for path, field in leaf_fields(file.schema_arrow):
+    for path, field in arrow.leaf_fields(file.schema_arrow):
         name = "/".join(path)
-        count = missing.get(".".join(path), 0)
-        if count and count == rows:
-            continue
-        batches = functools.partial(_batches, file, path)
-        if spool is None:
-            column = ArrowColumn(batches, rows, path, field)
-        else:
-            column = SpooledColumn(batches, rows, path, field)
-            column.spool = spool
-        column.most_values = min(BATCH_VALUES, 4 * BATCH_VALUES // file.metadata.num_columns)
-        column.value_count = values.get(".".join(path))
-        if count:
-            column.fault = f"column {name} has missing values, in {count:,} rows; fields= can leave it out"
-        columns[name] = column
+        dotted = ".".join(path)
+        count = missing.get(dotted, 0)
+        if not count:
+            batches = functools.partial(_batches, file, path)
+            columns[name] = ArrowColumn(batches, rows, path, field, most_values, values.get(dotted), spool).checked()
+        elif count != rows:
+            fault = f"column {name} has missing values, in {count:,} rows; fields= can leave it out"
+            columns[name] = unreadable((rows,), fault)
     return nest_by_slashes(columns)
 
 
@@ -110,8 +78,7 @@ def open_file(path: Path, stack: contextlib.ExitStack) -> DataSource:
         manifest = (file.metadata.metadata or {}).get(archive.MANIFEST.encode())
         if manifest is not None:
             return archive_versions.source_of(manifest, lambda stream: _take_from(file, stream))
-        data = _columns_of(file, stack)
-    return DataSource("parquet", lambda: [DataPart(data)])
+        return of_one_part("parquet", DataPart(_columns_of(file, stack)))
 
 
 def read_rows(path: Path, without: str) -> list[dict[str, Any]]:
@@ -147,21 +114,14 @@ def is_parquet(path: Path) -> bool:
         return file.read(len(MAGIC)) == MAGIC
 
 
-def with_keys(part: DataPart, keys: Mapping[str, Any]) -> DataPart:
-    """The part with a column for each key of its partition."""
-    if not keys:
-        return part
-    rows = next((column.shape[0] for column in leaves_of(part.data).values()), 0)
+def with_keys(data: Any, keys: Mapping[str, Any]) -> dict[str, Any]:
+    """A file's columns, with one for each key of its partition."""
+    rows = next((column.shape[0] for column in leaves_of(data).values()), 0)
     added = {}
     for key, scalar in keys.items():
         if scalar.is_valid:
             added[key] = np.broadcast_to(pyarrow().repeat(scalar, 1).to_numpy(zero_copy_only=False), rows)
-    return part._replace(data={**added, **part.data})
-
-
-def _stored_dtype(stream: archive.ValueStream) -> np.dtype:
-    """The dtype in the file. Parquet has no complex numbers: they are stored as pairs."""
-    return np.finfo(stream.dtype).dtype if stream.dtype.kind == "c" else stream.dtype
+    return {**added, **data}
 
 
 def _take_from(file: Any, stream: archive.ValueStream) -> archive.Take:
@@ -178,56 +138,34 @@ def _take_from(file: Any, stream: archive.ValueStream) -> archive.Take:
     return take
 
 
-def _arrow_type(stream: archive.ValueStream) -> Any:
-    arrow = pyarrow()
-    if is_text(stream.dtype):
-        kind = arrow.large_string() if stream.dtype == STR else arrow.large_binary()
-    else:
-        kind = arrow.from_numpy_dtype(_stored_dtype(stream))
-    if stream.varying or stream.shape or stream.dtype.kind == "c":
-        return arrow.large_list(kind)
-    return kind
+def _arrow_array(stream: archive.ValueStream, entries: np.ndarray, counts: np.ndarray) -> Any:
+    """A batch of one stream. A field with axes is a flat list, whose shape the manifest has."""
+    library = pyarrow()
+    values = np.ascontiguousarray(entries).reshape(-1)
+    if stream.dtype.kind == "c":  # Parquet has no complex numbers: they are stored as pairs
+        values = values.view(np.finfo(stream.dtype).dtype)
+    text = library.large_string() if stream.dtype == STR else library.large_binary()
+    array = library.array(values, text if is_text(stream.dtype) else library.from_numpy_dtype(values.dtype))
+    if not (stream.varying or stream.shape or stream.dtype.kind == "c"):
+        return array
+    offsets = np.concatenate([[0], np.cumsum(counts)]) * (len(values) // max(len(entries), 1))
+    return library.LargeListArray.from_arrays(offsets, array)
 
 
-class ParquetSink:
-    """Writes an export as a Parquet file. A field with axes is a flat list, whose shape the manifest has."""
-
-    def __init__(
-        self,
-        path: Path,
-        streams: Sequence[archive.ValueStream],
-        items: int,
-        stack: contextlib.ExitStack,
-        compress: bool = False,
-    ) -> None:
-        parquet = require("pyarrow.parquet", "writing Parquet")
-        self._schema = pyarrow().schema([(stream.name, _arrow_type(stream)) for stream in streams])
-        self._types = itertools.cycle(self._schema.types)
-        self._columns: list[Any] = []  # of the batch that is being given
-        self._file = stack.enter_context(pyarrow().OSFile(os.fsencode(path), "wb"))
-        numbers = [stream.name for stream in streams if not is_text(stream.dtype)]  # of text, they would repeat cells
-        options = {"use_dictionary": False, "write_page_checksum": True, "write_statistics": numbers}
-        writer = parquet.ParquetWriter(
-            self._file, self._schema, compression="zstd" if compress else "snappy", **options
-        )
-        self._writer = stack.enter_context(writer)
-
-    def append(self, stream: archive.ValueStream, entries: np.ndarray, counts: np.ndarray) -> None:
-        arrow = pyarrow()
-        kind = next(self._types)
-        values = np.ascontiguousarray(entries).reshape(-1)
-        if stream.dtype.kind == "c":
-            values = values.view(_stored_dtype(stream))
-        if is_list(kind):
-            offsets = np.concatenate([[0], np.cumsum(counts)]) * (len(values) // max(len(entries), 1))
-            self._columns.append(arrow.LargeListArray.from_arrays(offsets, arrow.array(values, kind.value_type)))
-        else:
-            self._columns.append(arrow.array(values, kind))
-        if len(self._columns) == len(self._schema):
-            self._writer.write_batch(arrow.record_batch(self._columns, schema=self._schema))
-            self._columns = []
-
-    def finish(self, manifest: str) -> None:
-        self._writer.add_key_value_metadata({archive.MANIFEST: manifest})
-        self._writer.close()
-        self._file.close()
+def write(path: Path, content: archive.ExportContent) -> None:
+    """Write an export."""
+    parquet = require("pyarrow.parquet", "writing Parquet")
+    streams = content.streams
+    empty = [_arrow_array(stream, np.empty(0, stream.dtype), np.empty(0, np.int64)) for stream in streams]
+    schema = pyarrow().schema([(stream.name, array.type) for stream, array in zip(streams, empty)])
+    options = {
+        "compression": "zstd" if content.repeats_frames else "snappy",
+        "use_dictionary": False,
+        "write_page_checksum": True,
+        "write_statistics": [each.name for each in streams if not is_text(each.dtype)],  # of text, they repeat cells
+    }
+    with pyarrow().OSFile(os.fsencode(path), "wb") as file, parquet.ParquetWriter(file, schema, **options) as writer:
+        for batch in content.batches:
+            arrays = [_arrow_array(stream, *entries) for stream, entries in zip(streams, batch)]
+            writer.write_batch(pyarrow().record_batch(arrays, schema=schema))
+        writer.add_key_value_metadata({archive.MANIFEST: json.dumps(content.manifest)})

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from replay_core.datasets.columns import leaves_of, map_named
+from replay_core.datasets.columns import leaves_of, map_named, unreadable
 from replay_core.datasets.faults import decoding
 from replay_core.datasets.formats import arrow
-from replay_core.datasets.formats.arrow import ArrowColumn, ArrowCursor
+from replay_core.datasets.formats.arrow import ArrowColumn
 from replay_core.datasets.source import DataPart, DataSource
 from replay_core.errors import InvalidInputError
 
@@ -26,14 +26,14 @@ def find_ragged(source: DataSource) -> DataSource:
     survey = functools.cache(lambda: _survey(source))
 
     def converted(name: str, column: Any) -> Any:
-        return RaggedColumn(column, survey()[name]) if name in survey() and _has_lists(column) else column
+        return survey()[name].ragged(column) if name in survey() and _has_lists(column) else column
 
     def parts() -> Iterator[DataPart]:
         has_ragged = bool(survey())
         for part in source.parts():
             yield part._replace(data=map_named(converted, part.data)) if has_ragged else part
 
-    return dataclasses.replace(source, parts=parts)
+    return dataclasses.replace(source, parts=parts, only=None)
 
 
 def _has_lists(column: Any) -> bool:
@@ -77,7 +77,7 @@ class ListLengths:
         where = f"column {column.name}"
         own: dict[int, set[int]] = collections.defaultdict(set)
         with decoding(where):
-            for array in ArrowCursor(column.batches(min(column.batch_size(), _MEASURED_ROWS)), column.path).take(rows):
+            for array in column.cursor(_MEASURED_ROWS).take(rows):
                 owners = np.arange(len(array))  # the row of each list
                 for level, (lengths, entries) in enumerate(arrow.levels_of(array, where)):
                     own[level].update((int(lengths.min()), int(lengths.max())) if len(lengths) else ())
@@ -89,41 +89,41 @@ class ListLengths:
             self.is_ragged |= len(extremes) > 1
             self.extremes[level] |= extremes
 
+    @property
+    def longest(self) -> list[int]:
+        return [max(level, default=0) for level in self.extremes.values()]
 
-class RaggedColumn(ArrowColumn):
-    """A column whose rows are arrays of their own. `cell_shape` is theirs, with None for each axis that varies.
+    @property
+    def cell_shape(self) -> tuple[int | None, ...]:
+        """The shape of a row, with None for each axis that varies."""
+        return tuple(None if len(level) > 1 else max(level, default=0) for level in self.extremes.values())
 
-    A group, which is a fixed number of lists that each have their own length, is in turn an array of arrays.
-    """
-
-    def __init__(self, even: ArrowColumn, lengths: ListLengths) -> None:
-        levels = list(lengths.extremes.values()) or [set()]
-        self._longest = [max(level, default=0) for level in levels]
-        self.cell_shape = tuple(None if len(level) > 1 else length for level, length in zip(levels, self._longest))
+    @property
+    def _split_levels(self) -> int:
+        """1 if only the first axis varies, 2 for a group: a fixed number of lists that each have their own length."""
         varying = [axis for axis, length in enumerate(self.cell_shape) if length is None]
-        self._split_levels = 1 if varying == [0] else 0
-        if lengths.uneven and varying == [1]:
-            self._split_levels = 2
-        super().__init__(even.batches, even.shape[0], even.path, even.field)
-        self.dtype = np.dtype(object)
-        self.most_values = even.most_values
-        if lengths.uneven and not self._split_levels:
-            self.fault = (
-                f"column {self.name} is uneven: a row has lists of different lengths, which needs the same number "
+        if self.uneven and varying == [1]:
+            return 2
+        return 1 if varying == [0] else 0
+
+    def ragged(self, column: ArrowColumn) -> Any:
+        """The column with an array for each row. That of a group is in turn an array of arrays."""
+        fault = self.fault
+        if fault is None and self.uneven and not self._split_levels:
+            fault = (
+                f"column {column.name} is uneven: a row has lists of different lengths, which needs the same number "
                 "of them in every row; fields= can leave it out"
             )
-        self.fault = lengths.fault or self.fault
+        return unreadable((column.rows,), fault) if fault else dataclasses.replace(column, ragged=self).checked()
 
-    def batch_size(self) -> int:
-        return min(max(self.most_values // max(math.prod(self._longest), 1), 1), 2**16)
-
-    def convert(self, piece: Any, where: str) -> np.ndarray:
+    def cells_of(self, piece: Any, where: str) -> np.ndarray:
+        """An Arrow array as an array of its rows."""
         if not self._split_levels:
             cells = (arrow.to_numpy(piece[row : row + 1], None, where)[0] for row in range(len(piece)))
             return np.fromiter(cells, object, len(piece))
         levels = list(arrow.levels_of(piece, where))[: self._split_levels]
         entries = levels[-1][1]
-        values = arrow.to_numpy(entries, None, where).reshape(len(entries), *self._longest[len(levels) :])
+        values = arrow.to_numpy(entries, None, where).reshape(len(entries), *self.longest[len(levels) :])
         values = values.copy()  # a transform may write to it
         for lengths, _ in reversed(levels):
             values = np.fromiter(np.split(values, np.cumsum(lengths)[:-1]), object, len(lengths))

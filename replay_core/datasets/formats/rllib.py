@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from replay_core.datasets.columns import ConvertedColumn, fault_of, first_row, map_leaves, map_named, read_chunks
+from replay_core.datasets.columns import converted, first_row, is_readable, map_leaves, map_named, read_chunks
 from replay_core.datasets.faults import decoding, naming, require
 from replay_core.datasets.formats.inert_pickle import parse_array
 from replay_core.datasets.source import DataPart
@@ -16,7 +16,7 @@ _LZ4_IN_BASE64 = "BCJNG"
 
 
 def _first_cell(column: Any) -> Any:
-    if len(getattr(column, "shape", ())) != 1 or not column.shape[0] or fault_of(column):
+    if len(getattr(column, "shape", ())) != 1 or not column.shape[0] or not is_readable(column):
         return None
     return first_row(column)[0]
 
@@ -28,7 +28,7 @@ def is_packed(column: Any) -> bool:
 
 def unpack_columns(part: DataPart) -> Iterator[DataPart]:
     def unpacked(name: str, column: Any) -> Any:
-        return ConvertedColumn(column, _Unpacker(name)) if is_packed(column) else column
+        return converted(column, _Unpacker(name)) if is_packed(column) else column
 
     yield DataPart(map_named(unpacked, part.data), episode=part.episode, continues=part.continues)
 

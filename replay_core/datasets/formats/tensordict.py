@@ -12,7 +12,7 @@ import numpy as np
 
 from replay_core.datasets.columns import CHUNK_BYTES, leaves_of, map_leaves, nest_by_slashes
 from replay_core.datasets.faults import decoding, unpacking_as
-from replay_core.datasets.source import DataPart, DataSource
+from replay_core.datasets.source import DataPart, DataSource, of_one_part
 from replay_core.errors import InvalidInputError
 from replay_core.limits import MAX_DEPTH
 from replay_core.spec.arrays import as_bytes, dtype_from_name
@@ -38,7 +38,7 @@ def open_folder(folder: Path) -> DataSource:
             "its last steps are all zeros, as the unfilled slots of a buffer's scratch_dir are: give the folder that "
             "buffer.dumps writes, or pass TensorDict.load_memmap(path)[:length] in place of the path"
         )
-    return DataSource("tensordict", lambda: [DataPart(data)])
+    return of_one_part("tensordict", DataPart(data))
 
 
 def _ends_blank(column: np.ndarray) -> bool:

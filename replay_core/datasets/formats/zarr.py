@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import functools
 import json
+import math
 import os
 import posixpath
 import re
@@ -13,36 +15,31 @@ from typing import Any
 
 import numpy as np
 
-from replay_core.datasets.columns import UnreadableColumn, nest_by_slashes
+from replay_core.datasets.columns import LazyColumn, nest_by_slashes, unreadable
 from replay_core.datasets.faults import decoding, require
 from replay_core.datasets.formats import groups
-from replay_core.datasets.source import DataPart, DataSource
+from replay_core.datasets.source import DataPart, DataSource, of_one_part
 from replay_core.errors import InvalidInputError
 
 _DESCRIPTIONS = (".zgroup", ".zarray", "zarr.json")  # one of which each group and each array has
-_CHUNK = re.compile(r"\d+(\.\d+)*")
+_CHUNK = re.compile(r"(c\.)?\d+(\.\d+)*")
 
 
-class ZarrColumn:
-    """A Zarr array. It keeps the last chunk that it decoded, since one chunk may hold many episodes."""
+def _column_of(array: Any, name: str) -> LazyColumn:
+    """An array as a column. It keeps the last chunk that it decoded, since one chunk may hold many episodes."""
+    dtype = np.dtype(object) if array.dtype.kind == "T" else array.dtype
+    kept = np.empty((0, *array.shape[1:]), dtype)
+    first = 0  # the number of its first row
 
-    def __init__(self, array: Any, name: str) -> None:
-        self.shape = tuple(array.shape)
-        self.dtype = np.dtype(object) if array.dtype.kind == "T" else array.dtype
-        self._array = array
-        self._name = name
-        self._start = 0
-        self._kept = np.empty(0)
+    def read(start: int, stop: int) -> np.ndarray:
+        nonlocal kept, first
+        if start < stop and not first <= start <= stop <= first + len(kept):
+            with decoding(f"array {name}"):
+                kept = array[start : stop + -stop % array.chunks[0]]
+            first = start
+        return kept[start - first : stop - first].astype(dtype)
 
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        start, stop, _ = rows.indices(self.shape[0])
-        if start >= stop:
-            return np.empty((0, *self.shape[1:]), self.dtype)
-        if not self._start <= start <= stop <= self._start + len(self._kept):
-            with decoding(f"array {self._name}"):
-                self._kept = self._array[start : stop + -stop % self._array.chunks[0]]
-            self._start = start
-        return self._kept[start - self._start : stop - self._start].astype(self.dtype)
+    return LazyColumn(tuple(array.shape), dtype, read)
 
 
 def is_store(names: Iterable[str]) -> bool:
@@ -58,7 +55,7 @@ def source_of_group(group: Any, split: str | None) -> DataSource:
     """The source of a group that the user has opened."""
 
     def members(group: Any) -> dict[str, Any]:
-        arrays = {name: ZarrColumn(array, name) for name, array in group.arrays()}
+        arrays = {name: _column_of(array, name) for name, array in group.arrays()}
         return {**arrays, **{name: members(inner) for name, inner in group.groups()}}
 
     return groups.source_of("zarr", members(group), split)
@@ -95,6 +92,11 @@ def _source_of(store: Any, names: Iterable[str], read: Callable[[str], bytes], s
             has_attributes.add(path)
         elif _CHUNK.fullmatch(base):
             files[path] += 1
+    for folder in files.keys() - described.keys():  # an array may keep its chunks in folders of their own
+        owner = folder
+        while owner and owner not in described:
+            owner = posixpath.dirname(owner)
+        files[owner] += files[folder]
     root = min(described, key=len)  # a zip file may hold the store's folder
     columns = {}
     for path, about in sorted(described.items()):
@@ -102,33 +104,48 @@ def _source_of(store: Any, names: Iterable[str], read: Callable[[str], bytes], s
             raise InvalidInputError(f"it holds several Zarr stores, such as {root} and {path}: unpack it, and give one")
         if "shape" in about:
             name = path.removeprefix(root).lstrip("/")
-            columns[name] = _open_array(store, path, name, about, None if path in has_attributes else files[path])
+            columns[name] = _open_array(store, path, name, about, files[path], path in has_attributes)
     if "" in columns:
-        return DataSource("zarr", lambda: [DataPart(columns[""])])
+        return of_one_part("zarr", DataPart(columns[""]))
     return groups.source_of("zarr", nest_by_slashes(columns), split)
 
 
-def _open_array(store: Any, path: str, name: str, about: dict[str, Any], files: int | None) -> Any:
-    """An array as a column.
-
-    `files` counts its chunks, or is None where the writer may have left out some that hold only zeros.
+def _open_array(store: Any, path: str, name: str, about: dict[str, Any], files: int, has_attributes: bool) -> Any:
+    """An array that has so many `files` of chunks, as a column.
 
     The library reads any absent chunk as zeros. Its version 2 writes every chunk, and no attributes unless there are
-    some. Version 3 leaves chunks out, and always writes attributes.
+    some. Version 3 leaves out chunks of zeros, and always writes attributes.
     """
     with decoding(f"array {name}"):
         shape = tuple(about["shape"])
         codecs = re.findall(r'"(?:id|name)": "(?:numcodecs\.)?([^"]*)"', json.dumps(about))
         if "pickle" in codecs:
-            return UnreadableColumn(shape, f"array {name} holds pickled objects, which could run code when read")
+            return unreadable(shape, f"array {name} holds pickled objects, which could run code when read")
         if of_images := [codec for codec in codecs if codec.startswith("imagecodecs_")]:
             require("imagecodecs.numcodecs", f"reading array {name}", "zarr").register_codecs(of_images, verbose=False)
         array = require("zarr", f"reading {name}", "zarr").open_array(store, path=path, mode="r")
-        is_flat = about["zarr_format"] == 2 and about.get("dimension_separator") != "/"
-    if is_flat and shape and files is not None and files < array.nchunks:
-        return UnreadableColumn(
-            shape,
-            f"array {name} has only {files:,} of its {array.nchunks:,} chunks, so its copy may be incomplete. "
-            "If the others are meant to be empty, pass zarr.open(path, mode='r') in place of the path",
-        )
-    return ZarrColumn(array, name)
+        chunk_shape = getattr(array, "shards", None) or array.chunks
+        grid = [math.ceil(length / max(each, 1)) for length, each in zip(shape, chunk_shape)]
+    column = _column_of(array, name)
+    writes_all = about["zarr_format"] == 2 and about.get("dimension_separator") != "/" and not has_attributes
+    absent = math.prod(grid) - files
+
+    @functools.cache
+    def check() -> None:
+        if writes_all or (absent < grid[0] and _is_dense(column, array.chunks[0], array.fill_value)):
+            raise InvalidInputError(
+                f"array {name} has only {files:,} of its {math.prod(grid):,} chunks, so its copy may be incomplete. "
+                "If the others are meant to be empty, pass zarr.open(path, mode='r') in place of the path"
+            )
+
+    column.check = check if shape and absent > 0 else None
+    return column
+
+
+def _is_dense(column: LazyColumn, chunk_rows: int, empty: Any) -> bool:
+    """Whether its first stored rows are vectors or images that are mostly set, so that no chunk should be `empty`."""
+    for start in range(0, column.shape[0] if math.prod(column.shape[1:]) > 1 else 0, chunk_rows):
+        is_set = column[start : start + chunk_rows] != empty
+        if is_set.any():
+            return bool(is_set.reshape(len(is_set), -1).mean(1).min() > 0.5)
+    return False

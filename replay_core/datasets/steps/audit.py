@@ -2,12 +2,12 @@
 
 import collections
 import math
-from typing import Any
 
 import numpy as np
 
-from replay_core.datasets.steps.flag_checks import FlagColumnCheck
-from replay_core.datasets.steps.splitting import MarkedRows, are_blank, take
+from replay_core.datasets.columns import list_paths, take
+from replay_core.datasets.steps import interleaving, left_out
+from replay_core.datasets.steps.splitting import MarkedRows, StepBatch, are_blank, find_jumps
 from replay_core.datasets.steps.step_plan import StepPlan
 from replay_core.errors import InvalidInputError
 
@@ -23,58 +23,114 @@ _SIGNS = {
 
 
 class RowAudit:
-    """Checks all rows as they go by. `conclude` then refuses them, and names the option that settles the doubt."""
+    """Counts all rows as they go by. `conclude` then refuses them, and names the option that settles the doubt.
 
-    def __init__(self, plan: StepPlan, gamma: float | None) -> None:
-        """`plan` is the first part's. `gamma` is that of the items to be made, if they have one."""
-        self._flag_checks: dict[str, FlagColumnCheck] = {}  # by path
-        self._discount_path = plan.discount_path
-        self._mask_path = plan.doubtful_mask
+    Attributes:
+        plan: That of the first part with rows.
+        counts: Of rows, steps and episodes, and of the signs that the checks go by.
+        is_over: It has concluded.
+    """
+
+    plan: StepPlan
+
+    def __init__(self, gamma: float | None = None, is_strict: bool = True) -> None:
+        """`gamma` is that of the items to be made, if they have one. Unless it `is_strict`, it only counts."""
+        self.counts: collections.Counter[str] = collections.Counter()
+        self.is_strict = is_strict
+        self.is_over = False
+        self._gamma = gamma
+        self._flag_checks: dict[str, left_out.FlagColumnCheck] = {}  # by path
+        self._discount_path: str | None = None
+        self._discounts: set[float] = set()  # a few of those above 0
+        self._mask_path: str | None = None
         self._lengths: set[int] = set()  # a few of those of the episodes that a flag ends
         self._last_start = 0
-        self._plan = plan
-        self._gamma = gamma
-        self._discounts: set[float] = set()  # a few of those above 0
-        self._counts: collections.Counter[str] = collections.Counter()
+        self._period: int | None = None
+        self._may_hold_resets = False
         self._kept = _RewardSums()
         self._lost = _RewardSums()
 
-    def admit(self, plan: StepPlan) -> dict[str, Any]:
-        """Check a part before it is read. Returns the paths of the columns that `watch` needs, nested as in a chunk."""
-        plan.check_left_out()
-        for check in plan.flag_checks_for():
-            self._flag_checks.setdefault(check.path, check)
-        return {"flag_columns": {path: path for path in self._flag_checks}, "discount": self._discount_path}
+    def admit(self, plan: StepPlan) -> list[str]:
+        """Check a part before it is read. Returns the paths of the columns that `watch` needs."""
+        is_first = not hasattr(self, "plan")
+        if is_first:
+            self.plan = plan
+        if not self.is_strict:
+            return []
+        unexplained = left_out.unexplained(plan)
+        for path, column in unexplained.items():
+            if check := left_out.check(plan, path, column):
+                self._flag_checks.setdefault(path, check)
+        if is_first:
+            self._find_doubts(plan, list(unexplained))
+        return [*self._flag_checks, *list_paths(self._discount_path)]
 
-    def watch(self, marked: MarkedRows) -> None:
+    def _find_doubts(self, plan: StepPlan, unexplained: list[str]) -> None:
+        """Note what the columns leave open, and no option has settled."""
+        options = plan.options
+        path = plan.roles.get("not_done")
+        if path is None:
+            self._discount_path = next(
+                (each for each in unexplained if each.lower() in ("discount", "discounts")), None
+            )
+        elif not options.names_role("not_done"):
+            self._discount_path = None if path in list_paths(plan.roles.get("extras")) else path
+            decides_terminals = "done" in plan.roles and "truncated" not in plan.roles
+            if path.lower() == "masks" and decides_terminals and options.max_episode_steps is None:
+                self._mask_path = path
+        if plan.layout.alignment is None and plan.part.episode is not True:  # it may be anyone's log of a vector env
+            self._may_hold_resets = options.alignment is None
+            if not {"next_obs", "episode"} & plan.roles.keys() and not options.names_role("episode"):
+                self._period = interleaving.find_period(plan.columns["obs"])
+
+    def watch(self, marked: MarkedRows) -> MarkedRows:
         rows = marked.rows
         new = slice(marked.count)
-        for check in self._flag_checks.values():
-            check.watch(marked)
-        if rows["discount"] is not None and len(self._discounts) < 2:
-            discounts = rows["discount"].reshape(-1)[new][~marked.closing[new]]
-            self._discounts.update(np.unique(discounts[discounts > 0])[:2].tolist())
-        self.watch_order(marked)
-        if self._mask_path is not None:
-            self._watch_ends(marked)
-        if "next_obs" not in rows and "reward" in self._plan.roles:
-            self._watch_edges(marked)
-
-    def watch_order(self, marked: MarkedRows) -> None:
-        """Count the rows that join neither neighbour, for `check_order`."""
-        new = slice(marked.count)
+        if not self.counts["rows"] and not rows["reward"][0]:  # a log starts with a step, which is to be unlike a reset
+            self._may_hold_resets = False
+        self.counts["rows"] += marked.count
         is_open = ~marked.flagged[new]
         is_alone = marked.first[new] & marked.last[new] & (is_open | marked.closing[new])
-        self._count(rows=np.ones(marked.count, bool), open=is_open, jumps=marked.jumps[new], alone=is_alone)
+        self._count(starts=marked.first[new], closing=marked.closing[new], jumps=marked.jumps[new])
+        self._count(open=is_open, alone=is_alone)
+        for check in self._flag_checks.values():
+            check.watch(marked)
+        if self._discount_path is not None and len(self._discounts) < 2:
+            discounts = rows["watched"][self._discount_path].reshape(-1)[new][~marked.closing[new]]
+            self._discounts.update(np.unique(discounts[discounts > 0])[:2].tolist())
+        if self._mask_path is not None:
+            self._watch_ends(marked)
+        if self._may_hold_resets:
+            self._watch_resets(marked)
+        if "next_obs" not in rows and "reward" in self.plan.roles:
+            self._watch_edges(marked)
+        return marked
+
+    def count_steps(self, steps: StepBatch) -> None:
+        self.counts["steps"] += len(steps["first"])
+        is_truncated = steps["truncated"] & ~steps["terminated"]
+        self._count(episodes=steps["first"], terminated=steps["terminated"], truncated=is_truncated)
 
     def _count(self, **flags: np.ndarray) -> None:
-        self._counts.update({name: np.count_nonzero(flag) for name, flag in flags.items()})
+        for name, flag in flags.items():
+            self.counts[name] += int(np.count_nonzero(flag))
+
+    def _watch_resets(self, marked: MarkedRows) -> None:
+        """Note whether each row after an end is like Gymnasium's reset: at the final observation, with no reward."""
+        rows = marked.rows
+        ends = rows["last"][:-1].copy()
+        ends[marked.count :] = False
+        if self.plan.has_env_ids:
+            ends &= rows["episode"][1:] == rows["episode"][:-1]
+        self._count(resets=ends, unrewarded=rows["reward"][: marked.count] == 0)
+        if rows["reward"][1:][ends].any() or ("next_obs" in rows and find_jumps(rows, ends).any()):
+            self._may_hold_resets = False
 
     def _watch_ends(self, marked: MarkedRows) -> None:
         """Note whether a mask ever marks a terminal, and how long the episodes are."""
         new = slice(marked.count)
         self._count(masked=marked.terminated[new])
-        row = np.arange(self._counts["rows"] - marked.count, self._counts["rows"])
+        row = np.arange(self.counts["rows"] - marked.count, self.counts["rows"])
         starts = np.maximum.accumulate(np.where(marked.first[new], row, self._last_start))
         self._last_start = int(starts[-1])
         if len(self._lengths) < 3:
@@ -84,7 +140,7 @@ class RowAudit:
         """Count the rows with no action (idle), or no reward either (blank), which tell how rows are aligned."""
         rows = marked.rows
         new = slice(marked.count)
-        first = rows["first"] if "first" in self._plan.roles else marked.first  # a file may start mid-episode
+        first = rows["first"] if "first" in self.plan.roles else marked.first  # a file may start mid-episode
         inner = np.flatnonzero(~(first[new] | marked.last[new]))
         places = {
             "first": np.flatnonzero(first[new]),
@@ -95,7 +151,7 @@ class RowAudit:
             is_idle = are_blank(take(rows["action"], index))
             is_rewarded = ~are_blank(rows["reward"][index])
             is_blank = is_idle & ~is_rewarded
-            self._counts[name] += len(index)
+            self.counts[name] += len(index)
             self._count(**{f"idle {name}": is_idle, f"rewarded {name}": is_rewarded, f"blank {name}": is_blank})
             if name == "last":
                 self._count(terminals=marked.terminated[index], timeouts=rows["truncated"][index])
@@ -103,20 +159,23 @@ class RowAudit:
         self._kept.add(rows["reward"][new][~marked.closing[new]])
 
     def conclude(self) -> None:
-        self._check_discounts()
-        self._check_mask()
-        self.check_order()
-        for check in self._flag_checks.values():
-            check.conclude()
-        if self._plan.options.alignment is None:
-            self._check_alignment()
-        if self._plan.rules.alignment == "departure" and not self._plan.options.names_role("next_obs"):
-            self._check_last_rewards()
+        if self.is_strict and self.counts["rows"]:
+            self._check_discounts()
+            self._check_mask()
+            self.check_order()
+            for check in self._flag_checks.values():
+                check.conclude()
+            self._check_vector_env()
+            if self.plan.options.alignment is None:
+                self._check_alignment()
+            if self.plan.alignment == "departure" and not self.plan.options.names_role("next_obs"):
+                self._check_last_rewards()
+        self.is_over = True
 
     def _check_discounts(self) -> None:
         path = self._discount_path
-        counts = self._counts
-        is_unchained = 2 * counts["jumps"] >= counts["open"] and "next_obs" in self._plan.roles
+        counts = self.counts
+        is_unchained = 2 * counts["jumps"] >= counts["open"] and "next_obs" in self.plan.roles
         is_foreign = any(
             each < 1 and not math.isclose(each, self._gamma or each, rel_tol=1e-5) for each in self._discounts
         )
@@ -126,7 +185,7 @@ class RowAudit:
                 f"steps. Load them as they are, without item=, or give fields={{'ignore': {path!r}}} if they are steps"
             )
         if len(self._discounts) > 1:
-            role = "not_done" if "not_done" in self._plan.roles else "ignore"
+            role = "not_done" if "not_done" in self.plan.roles else "ignore"
             raise InvalidInputError(
                 f"column {path!r} varies between 0 and 1, but only its zeros would be read, as terminals. To keep it, "
                 f"give fields={{'extras': {path!r}}}; to do without its other values, fields={{{role!r}: {path!r}}}"
@@ -137,7 +196,7 @@ class RowAudit:
         path = self._mask_path
         # The end of the data may cut one episode short.
         are_time_limits = len(self._lengths) <= 2 and max(self._lengths, default=math.inf) >= _LEAST_TIME_LIMIT
-        if path is not None and not self._counts["masked"] and not are_time_limits:
+        if path is not None and not self.counts["masked"] and not are_time_limits:
             raise InvalidInputError(
                 f"column {path!r} is never 0, so no episode would be terminal. If all ends are time limits, give "
                 f"fields={{'not_done': {path!r}}}; if it only marks valid rows, fields={{'ignore': {path!r}}}"
@@ -145,8 +204,8 @@ class RowAudit:
 
     def check_order(self) -> None:
         """Refuse rows that are not in the order of their episodes."""
-        counts = self._counts
-        if 4 * counts["alone"] <= counts["rows"] or counts["alone"] < 3 or self._plan.rules.limit == 1:
+        counts = self.counts
+        if 4 * counts["alone"] <= counts["rows"] or counts["alone"] < 3 or self.plan.options.max_episode_steps == 1:
             return
         raise InvalidInputError(
             f"{counts['alone']:,} of {counts['rows']:,} rows neither continue the row before nor lead to the next, as "
@@ -154,9 +213,25 @@ class RowAudit:
             "item= and episodes=. With a next_obs column, max_episode_steps=1 makes each row an episode"
         )
 
+    def _check_vector_env(self) -> None:
+        """Refuse a vector env's log that would be read as one env's, or whose resets would be read as steps."""
+        counts = self.counts
+        if self._period is not None and 2 * self._period * counts["starts"] < counts["rows"]:  # not an episode's length
+            raise InvalidInputError(
+                f"each observation is continued {self._period} rows later, and not in the next row, as when several "
+                "envs take turns. Add a column env_id, and give fields={'episode': 'env_id'}. If the rows are those "
+                "of one env, give fields={'episode': None}"
+            )
+        chance = (counts["unrewarded"] - counts["resets"] + 1) / (counts["rows"] - counts["resets"] + 2)
+        if self._may_hold_resets and chance ** counts["resets"] < _CHANCE:
+            raise InvalidInputError(
+                "the row after each episode's end has no reward, as the resets of Gymnasium's next-step autoreset "
+                "have. If they are resets, give alignment='next_step'; if they are steps, alignment='departure'"
+            )
+
     def _check_alignment(self) -> None:
-        counts = self._counts
-        alignment = self._plan.rules.alignment
+        counts = self.counts
+        alignment = self.plan.alignment
         if alignment == "rlds" and counts["rewarded last"]:
             fault = "a reward in its last row"
             others = "If its reward led to it, give alignment='mixed' or alignment='arrival'. "
@@ -165,7 +240,7 @@ class RowAudit:
         elif alignment == "arrival" and counts["idle first"] < counts["first"]:
             fault, others = "an action in its first row", "If only its reward led to it, give alignment='mixed'. "
         else:
-            likely = self._likely_alignment() if self._plan.layout.alignment in (None, "rlds") else None
+            likely = self._likely_alignment() if self.plan.layout.alignment in (None, "rlds") else None
             if likely not in (None, alignment):
                 raise InvalidInputError(
                     f"{_SIGNS[likely]}. If so, give alignment={likely!r}; if not, alignment={alignment!r}"
@@ -177,7 +252,7 @@ class RowAudit:
         )
 
     def _likely_alignment(self) -> str | None:
-        counts = self._counts
+        counts = self.counts
         if self._is_no_accident("blank", "last"):
             return "rlds" if counts["terminals"] else None  # the last row of a truncated episode is no step anyway
         if counts["rewarded first"]:
@@ -188,7 +263,7 @@ class RowAudit:
 
     def _is_no_accident(self, trait: str, edge: str) -> bool:
         """Whether all first or last rows have a trait, which chance would not explain, to judge by the inner rows."""
-        counts = self._counts
+        counts = self.counts
         if counts[edge] < 2 or counts[f"{trait} {edge}"] < counts[edge]:
             return False
         return ((counts[f"{trait} inner"] + 1) / (counts["inner"] + 2)) ** counts[edge] < _CHANCE
@@ -198,8 +273,8 @@ class RowAudit:
         if not self._lost.stand_out_from(self._kept):
             return
         ends = "'terminated': True"
-        if self._counts["timeouts"] and "truncated" in self._plan.roles:
-            ends += f", 'last': {self._plan.roles['truncated']!r}, 'truncated': None"
+        if self.counts["timeouts"] and "truncated" in self.plan.roles:
+            ends += f", 'last': {self.plan.roles['truncated']!r}, 'truncated': None"
         raise InvalidInputError(
             f"the last rows of {self._lost.count:,} episodes hold rewards unlike the others, which would be lost: no "
             "column says that they are terminal, and none holds the observation that follows. If episodes end there "

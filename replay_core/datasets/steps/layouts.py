@@ -9,11 +9,10 @@ import numpy as np
 
 from replay_core.datasets.columns import (
     children_of,
-    fault_of,
     first_row,
     has_one_value_a_row,
+    is_readable,
     leaves_of,
-    look_up,
     read_chunks,
 )
 from replay_core.datasets.formats import rllib
@@ -21,6 +20,8 @@ from replay_core.datasets.options import OpenOptions
 from replay_core.datasets.source import DataPart
 from replay_core.datasets.steps import roles, unpacking
 from replay_core.spec.arrays import to_numpy
+
+Unpack = Callable[[DataPart], Iterable[DataPart]]
 
 
 class FirstPart(NamedTuple):
@@ -58,8 +59,8 @@ class FileLayout:
     marks: tuple[str, ...] = ()
     absent: tuple[str, ...] = ()
     test: Callable[[FirstPart], bool] | None = None
-    unpack: Callable[[DataPart], Iterable[DataPart]] | None = None
-    unpack_steps: Callable[[DataPart], Iterable[DataPart]] | None = None
+    unpack: Unpack | None = None
+    unpack_steps: Unpack | None = None
     root: str | None = None
     roles: Mapping[str, Any] = field(default_factory=dict)
     alignment: str | None = "departure"
@@ -82,11 +83,9 @@ class FileLayout:
 
 def _starts_with_a_reset(part: FirstPart) -> bool:
     """Whether the first row has neither an action nor a reward."""
-    columns = leaves_of([part.data["action"], part.data["reward"]]).values()
-    if any(map(fault_of, columns)):
-        return False
-    rows = [first_row(column) for column in columns]
-    return all(row.size and row.dtype.kind in "biuf" and not np.any(row) for row in rows)
+    columns = [part.data["action"], part.data["reward"]]
+    rows = map(first_row, leaves_of(columns).values())
+    return is_readable(columns) and all(row.size and row.dtype.kind in "biuf" and not np.any(row) for row in rows)
 
 
 def _is_dreamer(part: FirstPart) -> bool:
@@ -105,7 +104,7 @@ def _is_one_dm_env_episode(part: FirstPart) -> bool:
     discount = part.data["discount"]
     if part.format != "npz" or part.options.max_episode_steps is not None:
         return False
-    if not has_one_value_a_row(discount) or fault_of(discount):
+    if not has_one_value_a_row(discount) or not is_readable(discount):
         return False
     return _starts_with_a_reset(part) and bool(to_numpy(discount[:])[:-1].all())
 
@@ -132,7 +131,7 @@ def _has_terminal_masks(part: FirstPart) -> bool:
     names = [name for name in ("masks", "terminals", "rewards") if has_one_value_a_row(data.get(name))]
     if names[:2] != ["masks", "terminals"] or len({data[name].shape[0] for name in names}) > 1:
         return False
-    if any(fault_of(data[name]) or first_row(data[name]).dtype.kind not in "biuf" for name in names):
+    if any(not is_readable(data[name]) or first_row(data[name]).dtype.kind not in "biuf" for name in names):
         return False
     has_zeros = False
     lies_at_ends = True
@@ -163,7 +162,7 @@ def _torchrl_observation(data: Any) -> Any:
     if found := roles.spelt_like(data, "obs"):
         return found[0]
     own = {"done", "terminated", "truncated", "reward", "step_count", "is_init", "episode_reward"}
-    after = children_of(look_up(data, "next"))
+    after = children_of(data.get("next"))
     return {key: key for key in children_of(data) if key in after and key not in own}
 
 

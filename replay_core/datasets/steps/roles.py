@@ -155,7 +155,7 @@ def _add_other_spellings(data: Any, free: Mapping[str, Any], roles: dict[str, An
     usable = {
         key: column
         for key, column in free.items()
-        if columns.has_one_value_a_row(column) and steps in (None, column.shape[0]) and not columns.fault_of(column)
+        if columns.has_one_value_a_row(column) and steps in (None, column.shape[0]) and columns.is_readable(column)
     }
     for role, spellings in _OTHER_SPELLINGS.items():
         if role in roles or role in settled:

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay_core.datasets.columns import is_ragged, leaves_of, map_leaves, row_shapes
+from replay_core.datasets.columns import check_same_columns, is_ragged, leaves_of, map_leaves, row_shapes, take
 from replay_core.datasets.options import ALIGNMENTS
-from replay_core.datasets.steps.flags import RowChunk
-from replay_core.errors import InvalidInputError
+from replay_core.datasets.steps.step_plan import RowChunk, StepPlan
 from replay_core.jit import Array, ReadOnlyBytes, kernel
 from replay_core.jit.memory import are_equal
 from replay_core.spec.arrays import as_bytes
@@ -19,16 +18,6 @@ from replay_core.writers.env.offline import UNOBSERVED
 StepBatch = dict[str, Any]
 _HELD = 2  # a row's flags depend on whether the next row ends the episode, which the row after that tells
 _MOST_JOINED = 16  # rows; of a longer chunk, only the start is copied
-
-
-class EpisodeRules(NamedTuple):
-    """What the user, the layout and the roles say about episodes' ends."""
-
-    alignment: str
-    limit: float | None  # max_episode_steps
-    ends_are_terminal: bool  # unless a flag or the limit says that they are truncations
-    has_only_done: bool  # so a terminal at the limit is the limit's work
-    keeps_last_action: bool
 
 
 class MarkedRows(NamedTuple):
@@ -43,40 +32,71 @@ class MarkedRows(NamedTuple):
     flagged: np.ndarray  # a flag or the limit says that the episode ends here
     jumps: np.ndarray  # no flag or id does, but the next row does not start at this one's next_obs
     closing: np.ndarray  # the row holds an episode's final observation, and starts no step
+    chosen: np.ndarray  # for each of the `count` rows, whether its episode is wanted
 
 
 class EpisodeSplitter:
-    """Finds where episodes start and end, in chunks of rows that follow one another."""
+    """Finds where episodes start and end, in chunks of rows that follow one another, by the first part's plan.
 
-    def __init__(self, rules: EpisodeRules, may_jump: bool = True) -> None:
-        """Without `may_jump`, it is known that observations need no comparing."""
-        self._rules = rules
+    Attributes:
+        episodes: How many have started.
+    """
+
+    _plan: StepPlan
+
+    def __init__(self, chosen: np.ndarray | None, may_jump: bool = True) -> None:
+        """`chosen` numbers the episodes that are wanted. Without `may_jump`, observations need no comparing."""
+        self.episodes = 0
+        self._chosen = chosen
         self._may_jump = may_jump
-        self._most_rows = math.inf if rules.limit is None else rules.limit + (rules.alignment != "departure")
+        self._shapes: dict[str, Any] | None = None
+        self._held: RowChunk | None = None
         self._age = 0  # of the next row in its episode; without a limit, only 0 or 1
+        self._has_ended = False  # the last row so far is flagged as an end
 
-    def split(self, chunks: Iterable[RowChunk]) -> Iterator[MarkedRows]:
-        held: RowChunk | None = None
-        for rows in chunks:
-            if held is not None:
-                if rows["restarts"][0]:
-                    yield self._mark(held, len(held["first"]))
-                elif len(rows["first"]) <= _MOST_JOINED:
-                    rows = _join(held, rows)
-                else:
-                    yield self._mark(_join(held, take(rows, slice(_HELD))), len(held["first"]))
-            held = None
+    def begin(self, plan: StepPlan) -> Iterator[MarkedRows]:
+        """Start on a part. Gives the rows that are held back, if it cannot continue them."""
+        if self._shapes is None:
+            self._plan = plan
+            self._shapes = row_shapes(plan.stored)
+        else:
+            check_same_columns(self._shapes, row_shapes(plan.stored))
+        if plan.is_whole or not plan.part.continues:
+            yield from self.finish()
+
+    def split(self, chunks: Iterable[tuple[RowChunk, bool]], closes: bool) -> Iterator[MarkedRows]:
+        """Mark what `StepPlan.read` gives. Unless the part `closes` its last episode, its last rows are held back."""
+        for rows, is_final in chunks:
+            if self._plan.options.alignment == "next_step":
+                rows = self._without_resets(rows)
+            held, self._held = self._held, None
+            if held is not None and len(rows["first"]) <= _MOST_JOINED:
+                rows = _join(held, rows)
+            elif held is not None:
+                yield self._mark(_join(held, take(rows, slice(_HELD))), len(held["first"]))
             ready = len(rows["first"])
-            if not rows["closes"][-1]:
+            if ready and not (is_final and closes):
                 ready = max(ready - _HELD, 0)
-                held = map_leaves(np.copy, take(rows, slice(ready, None)))  # an iterator may reuse its arrays
+                self._held = map_leaves(np.copy, take(rows, slice(ready, None)))  # an iterator may reuse its arrays
             if ready:
                 yield self._mark(rows, ready)
+
+    def finish(self) -> Iterator[MarkedRows]:
+        """The rows that are held back, as the end of their episode."""
+        held, self._held = self._held, None
+        self._has_ended = False
         if held is not None:
             yield self._mark(held, len(held["first"]))
 
+    def _without_resets(self, rows: RowChunk) -> RowChunk:
+        """Drop each row that follows an end, unless it has a reward, as the first row of the next env's log may."""
+        follows_an_end = np.append(self._has_ended, rows["last"][:-1])
+        self._has_ended = bool(rows["last"][-1])
+        return take(rows, ~follows_an_end | (rows["reward"] != 0))
+
     def _mark(self, rows: RowChunk, count: int) -> MarkedRows:
         """Find the episodes in the first `count` rows. If that is all rows, the last one ends its episode."""
+        plan = self._plan
         flagged = rows["last"].copy()
         flagged[-1] = True
         flagged[:-1] |= rows["first"][1:]
@@ -85,20 +105,27 @@ class EpisodeSplitter:
             last[:-1] |= rows["episode"][1:] != rows["episode"][:-1]
         jumps = np.zeros_like(last)
         if "next_obs" in rows and self._may_jump:
-            jumps[find_jumps(rows["obs"], rows["next_obs"], last)] = True
+            jumps[:-1] = find_jumps(rows, ~last[:-1])
             last |= jumps
         starts_episode = self._age == 0
         at_limit = self._count_ages(last, count)
         last |= at_limit
         terminated = rows["terminated"]
-        if self._rules.has_only_done and self._most_rows > 1:
+        has_only_done = not plan.tells_terminals and "truncated" not in plan.roles
+        if has_only_done and self._most_rows > 1:  # so a terminal at the limit is the limit's work
             terminated = terminated & ~at_limit
-        if self._rules.ends_are_terminal:
+        if plan.ends_are_terminal:
             terminated = terminated | (last & ~rows["truncated"] & ~at_limit)
         truncated = last & (rows["truncated"] | ~terminated)
         first = np.append(starts_episode, last[:-1])
         closing = self._find_closing(rows, last, terminated)
-        return MarkedRows(rows, count, first, last, terminated, truncated, flagged | at_limit, jumps, closing)
+        chosen = self._choose(first[:count])
+        return MarkedRows(rows, count, first, last, terminated, truncated, flagged | at_limit, jumps, closing, chosen)
+
+    @property
+    def _most_rows(self) -> float:
+        """The rows of an episode that reaches the time limit."""
+        return (self._plan.options.max_episode_steps or math.inf) + (self._plan.alignment != "departure")
 
     def _count_ages(self, ends: np.ndarray, count: int) -> np.ndarray:
         """Go on to row `count`. Returns which rows reach the time limit."""
@@ -112,50 +139,45 @@ class EpisodeSplitter:
         return ages == self._most_rows - 1
 
     def _find_closing(self, rows: RowChunk, last: np.ndarray, terminated: np.ndarray) -> np.ndarray:
-        alignment = self._rules.alignment
-        if "next_obs" in rows or (alignment == "departure" and self._rules.keeps_last_action):
+        plan = self._plan
+        if "next_obs" in rows or (plan.alignment == "departure" and plan.keeps_last_action):
             return np.zeros_like(last)
-        if alignment == "departure":
+        if plan.alignment == "departure":
             return last & ~terminated  # a terminal step needs no true successor
         closing = last.copy()
-        if alignment == "rlds" and self._rules.keeps_last_action:
+        if plan.alignment == "rlds" and plan.keeps_last_action:
             closing[last] = are_blank(take(rows["action"], last))
         return closing
 
+    def _choose(self, first: np.ndarray) -> np.ndarray:
+        before = self.episodes
+        self.episodes += int(np.count_nonzero(first))
+        return np.ones_like(first) if self._chosen is None else np.isin(np.cumsum(first) + before - 1, self._chosen)
 
-def make_steps(marked: MarkedRows, alignment: str, chosen: np.ndarray | None) -> StepBatch:
-    """The steps that start at the new rows, or at the `chosen` ones among them."""
-    rows = marked.rows
-    starts = ~marked.closing[: marked.count]
-    if chosen is not None:
-        starts &= chosen
-    flags = {"terminated": marked.terminated, "truncated": marked.truncated, "first": marked.first}
-    if "next_obs" in rows:
-        steps = {key: rows[key] for key in ("obs", "action", "reward", "next_obs", "extras") if key in rows} | flags
-        return take(steps, slice(marked.count) if starts.all() else np.flatnonzero(starts))
-    index = np.flatnonzero(starts)
-    is_unobserved = marked.last[index]  # its own observation then stands in for the next
-    following = index + ~is_unobserved
-    ending = np.where(marked.closing[following], following, index)
-    offsets = ALIGNMENTS[alignment]
-    shifts = {"obs": 0, "action": offsets.action, "extras": offsets.action, "reward": offsets.reward}
-    is_every_row = len(index) == marked.count  # so nothing needs copying
-    steps = {
-        key: take(rows[key], slice(shift, marked.count + shift) if is_every_row else index + shift)
-        for key, shift in shifts.items()
-        if key in rows
-    }
-    steps.update({key: flag[index if key == "first" else ending] for key, flag in flags.items()})
-    steps["next_obs"] = take(rows["obs"], following)
-    steps["discount"] = np.where(is_unobserved, UNOBSERVED, np.float32(1))
-    return steps
-
-
-def take(nest: Any, rows: slice | np.ndarray) -> Any:
-    """Some rows of each array."""
-    if isinstance(rows, slice) or rows.dtype == bool:
-        return map_leaves(lambda array: array[rows], nest)
-    return map_leaves(lambda array: array.take(rows, axis=0), nest)  # several times as fast as indexing
+    def make_steps(self, marked: MarkedRows) -> StepBatch:
+        """The steps that start at the new rows of the chosen episodes."""
+        rows = marked.rows
+        starts = marked.chosen & ~marked.closing[: marked.count]
+        flags = {"terminated": marked.terminated, "truncated": marked.truncated, "first": marked.first}
+        if "next_obs" in rows:
+            given = {key: rows[key] for key in ("obs", "action", "reward", "next_obs", "extras") if key in rows}
+            return take(given | flags, slice(marked.count) if starts.all() else np.flatnonzero(starts))
+        index = np.flatnonzero(starts)
+        is_unobserved = marked.last[index]  # its own observation then stands in for the next
+        following = index + ~is_unobserved
+        ending = np.where(marked.closing[following], following, index)
+        offsets = ALIGNMENTS[self._plan.alignment]
+        shifts = {"obs": 0, "action": offsets.action, "extras": offsets.action, "reward": offsets.reward}
+        is_every_row = len(index) == marked.count  # so nothing needs copying
+        steps = {
+            key: take(rows[key], slice(shift, marked.count + shift) if is_every_row else index + shift)
+            for key, shift in shifts.items()
+            if key in rows
+        }
+        steps.update({key: flag[index if key == "first" else ending] for key, flag in flags.items()})
+        steps["next_obs"] = take(rows["obs"], following)
+        steps["discount"] = np.where(is_unobserved, UNOBSERVED, np.float32(1))
+        return steps
 
 
 def are_blank(nest: Any) -> np.ndarray:
@@ -168,26 +190,18 @@ def are_blank(nest: Any) -> np.ndarray:
     return np.logical_and.reduce(blank)
 
 
-def check_same_columns(before: dict[str, Any], after: dict[str, Any]) -> None:
-    """Refuse a batch whose `row_shapes` differ from those before it."""
-    if before != after:
-        old = dict(before.items() - after.items())
-        new = dict(after.items() - before.items())
-        raise InvalidInputError(f"the columns change from one batch to the next: from {old} to {new}")
-
-
 def _join(held: RowChunk, chunk: RowChunk) -> RowChunk:
     check_same_columns(row_shapes(held), row_shapes(chunk))
     return map_leaves(lambda before, after: np.concatenate([before, after]), held, chunk)
 
 
-def find_jumps(obs: Any, next_obs: Any, ends: np.ndarray) -> np.ndarray:
-    """The rows, apart from `ends`, whose next row starts elsewhere than they ended."""
-    jumps = np.zeros(len(ends) - 1, bool)
-    following = leaves_of(next_obs)
-    for name, starts in leaves_of(obs).items():
-        jumps |= differing_rows(starts[1:], following[name][:-1], ~ends[:-1])
-    return np.flatnonzero(jumps)
+def find_jumps(rows: RowChunk, among: np.ndarray) -> np.ndarray:
+    """For each row but the last: whether it is `among` those asked for, and the next starts elsewhere than it ended."""
+    jumps = np.zeros_like(among)
+    following = leaves_of(rows["next_obs"])
+    for name, starts in leaves_of(rows["obs"]).items():
+        jumps |= differing_rows(starts[1:], following[name][:-1], among)
+    return jumps
 
 
 @kernel

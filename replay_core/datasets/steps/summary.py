@@ -1,91 +1,61 @@
 """How a dataset was read as steps, in words."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from replay_core.datasets import columns
-from replay_core.datasets.steps.roles import STORED_ROLES
-from replay_core.datasets.steps.splitting import MarkedRows, StepBatch
+from replay_core.datasets.options import ALIGNMENTS
+from replay_core.datasets.steps import left_out
+from replay_core.datasets.steps.audit import RowAudit
+from replay_core.datasets.steps.splitting import StepBatch
 from replay_core.datasets.steps.step_plan import StepPlan
-from replay_core.errors import printable
+from replay_core.errors import InvalidInputError, printable
 
+_SHOWN_STEPS = 3
 _SHOWN_VALUES = 3
-_ALIGNMENTS = {
-    "departure": "a row's action was taken from its observation",
-    "arrival": "a row's action and reward led to its observation",
-    "mixed": "a row's reward led to its observation, and its action was taken from it",
-    "rlds": "a row's action was taken from its observation, and an episode's last row holds only the final one",
-}
 
 
-class StepSummary:
-    """The counts and roles of a dataset's steps, filled in as they go by."""
-
-    def __init__(self) -> None:
-        self.rows = 0  # that were read, whether chosen or not
-        self.found_episodes = 0  # the same
-        self.closing_rows = 0
-        self.has_jumps = False
-        self.cell_shapes: dict[str, Any] = {}  # by the name of a step's field whose length varies
-        self.steps = 0
-        self.episodes = 0
-        self.terminals = 0
-        self.truncations = 0
-        self._layout = ""
-        self._alignment = "departure"
-        self._roles: dict[str, str] = {}
-        self._shapes: dict[str, str] = {}
-        self._left_out: list[str] = []
-
-    def begin(self, plan: StepPlan) -> None:
-        self._layout = plan.layout.name
-        self._alignment = plan.rules.alignment
-        stored = columns.leaves_of({role: plan.columns.get(role) for role in STORED_ROLES})
-        self.cell_shapes = {name: getattr(column, "cell_shape", None) for name, column in stored.items()}
-        self._left_out = list(plan.unused())
-        for role, nest in plan.columns.items():
-            self._roles[role] = ", ".join(columns.list_paths(plan.roles[role]))
-            if role in STORED_ROLES:
-                self._shapes[role] = describe_columns(nest)
-        self._roles.setdefault("reward", "zeros")
-        self._roles.setdefault("next_obs", "the next row's obs")
-
-    def add(self, marked: MarkedRows, steps: StepBatch) -> None:
-        new = slice(marked.count)
-        self.rows += marked.count
-        self.found_episodes += int(np.count_nonzero(marked.first[new]))
-        self.closing_rows += int(np.count_nonzero(marked.closing[new]))
-        self.has_jumps |= bool(marked.jumps[new].any())
-        self.steps += len(steps["first"])
-        self.episodes += int(np.count_nonzero(steps["first"]))
-        self.terminals += int(np.count_nonzero(steps["terminated"]))
-        self.truncations += int(np.count_nonzero(steps["truncated"] & ~steps["terminated"]))
-
-    def counts(self) -> str:
-        closing = f"; {self.closing_rows:,} rows only give a final observation" if self.closing_rows else ""
-        return (
-            f"{self.steps:,} steps in {self.episodes:,} episodes: "
-            f"{self.terminals:,} terminated, {self.truncations:,} truncated{closing}"
-        )
-
-    def lines(self) -> list[tuple[str, str]]:
-        """Labels and their texts, without the counts."""
-        lines = [("layout", self._layout), ("alignment", f"{self._alignment}: {_ALIGNMENTS[self._alignment]}")]
-        for role, paths in self._roles.items():
-            lines.append((role, f"{paths}  {self._shapes.get(role, '')}".rstrip()))
-        lines.append(("left out", columns.listing(self._left_out) or "nothing"))
-        return lines
-
-    def in_short(self) -> str:
-        roles = "; ".join(f"{role}: {paths}" for role, paths in self._roles.items())
-        left_out = columns.listing(self._left_out) or "nothing"
-        heading = f"read as {self._layout}, {self._alignment}-aligned: {self.counts()}"
-        return heading + "\n" + printable(f"{roles}; left out: {left_out}")
+def describe(audit: RowAudit, batches: Iterator[StepBatch]) -> list[tuple[str, str]]:
+    """Labels and their texts: the layout, each role's column, the counts and the first steps."""
+    if not audit.counts["steps"]:
+        raise InvalidInputError("no row starts a step")
+    plan = audit.plan
+    alignment = plan.options.alignment or plan.alignment
+    lines = [("layout", plan.layout.name), ("alignment", f"{alignment}: {ALIGNMENTS[alignment].meaning}")]
+    for role, paths in _roles(plan).items():
+        nest = plan.stored.get(role)
+        lines.append((role, paths if nest is None else f"{paths}  {_describe_columns(nest)}"))
+    lines.append(("counts" if audit.is_strict else "first batch", _counts(audit)))
+    texts = (_describe_step(steps, row) for steps in batches for row in range(len(steps["first"])))
+    return lines + [(f"step {index}", text) for index, text in enumerate(itertools.islice(texts, _SHOWN_STEPS))]
 
 
-def describe_columns(nest: Any) -> str:
+def in_short(audit: RowAudit) -> str:
+    """The layout, the counts and the roles, in two lines."""
+    plan = audit.plan
+    heading = f"read as {plan.layout.name}, {plan.options.alignment or plan.alignment}-aligned: {_counts(audit)}"
+    return heading + "\n" + printable("; ".join(f"{role}: {paths}" for role, paths in _roles(plan).items()))
+
+
+def _roles(plan: StepPlan) -> dict[str, str]:
+    roles = {role: ", ".join(columns.list_paths(plan.roles[role])) for role in plan.columns}
+    roles.setdefault("reward", "zeros")
+    roles.setdefault("next_obs", "the next row's obs")
+    roles["left out"] = columns.listing(list(left_out.unused(plan))) or "nothing"
+    return roles
+
+
+def _counts(audit: RowAudit) -> str:
+    text = "{steps:,} steps in {episodes:,} episodes: {terminated:,} terminated, {truncated:,} truncated"
+    if audit.counts["closing"]:
+        text += "; {closing:,} rows only give a final observation"
+    return text.format_map(audit.counts)
+
+
+def _describe_columns(nest: Any) -> str:
     """The dtypes and shapes, such as "float32[17]", or "{pixels: uint8[64, 64], speed: float32[]}"."""
     texts = {}
     for name, column in columns.leaves_of(nest).items():
@@ -96,7 +66,7 @@ def describe_columns(nest: Any) -> str:
     return "{" + columns.listing([f"{name}: {text}" for name, text in texts.items()]) + "}"
 
 
-def describe_step(steps: StepBatch, row: int) -> str:
+def _describe_step(steps: StepBatch, row: int) -> str:
     parts = [f"{role} {_values(steps[role], row)}" for role in ("obs", "action", "reward", "next_obs")]
     parts += [flag for flag in ("terminated", "truncated") if steps[flag][row]]
     return ", ".join(parts)
