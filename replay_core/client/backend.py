@@ -26,7 +26,6 @@ from replay_core.storage.items.packed import PackedItems
 from replay_core.waiting import Deadline
 
 if TYPE_CHECKING:
-    from replay_core.engine.bound_draws import BoundDraws
     from replay_core.engine.bound_inserts import BoundInserts
     from replay_core.engine.engine import Engine
 
@@ -119,7 +118,6 @@ class Backend(abc.ABC):
     takes_riders = False  # its inserters' `offer_once` can carry a `Rider`
     # If the service is in this process.
     engine: "Engine | None" = None
-    bound_draws: "BoundDraws | None" = None
     bound_inserts: "BoundInserts | None" = None
 
     @abc.abstractmethod

@@ -10,12 +10,8 @@ from typing import Any, Protocol, TypeVar
 from replay_core.client.backend import Backend, Rider
 from replay_core.client.handover import Handover
 from replay_core.errors import InvalidInputError, NotFoundError, ReplayError
-from replay_core.gate import run_locked
 from replay_core.protocol import calls
-from replay_core.protocol.calls import Blocked, DrawShape, SampleRequest, SampleResult, Update
-from replay_core.spec.batch import SampleInfo
-from replay_core.spec.selectors import Selector
-from replay_core.storage.batches.reading import Block
+from replay_core.protocol.calls import Blocked, SampleRequest, SampleResult, Update
 from replay_core.waiting import Deadline, TimedLock
 
 Result = TypeVar("Result")
@@ -60,7 +56,7 @@ class QueuedUpdate:
 
 
 Entries = dict[int, QueuedUpdate | QueuedWriter]
-_NO_OWNER = UpdateOwner(())
+NO_OWNER = UpdateOwner(())
 
 
 class Backlog:
@@ -114,9 +110,9 @@ class Backlog:
             if update.owner is not owner and not set(update.owner.tables).isdisjoint(owner.tables):
                 self.end_lag([number])
 
-    def end_lag(self, numbers: Iterable[int]) -> None:
-        """Give these lagging updates their places."""
-        for number in numbers:
+    def end_lag(self, numbers: Iterable[int] | None = None) -> None:
+        """Give these lagging updates, or all, their places."""
+        for number in tuple(self.lagging) if numbers is None else numbers:
             if (update := self.lagging.get(number)) is not None:
                 self.open.clear()
                 self.entries[next(self._places)] = update
@@ -202,7 +198,7 @@ class Backlog:
                     held[entry] = place
         return updates
 
-    def raise_errors(self, owner: UpdateOwner = _NO_OWNER) -> None:
+    def raise_errors(self, owner: UpdateOwner = NO_OWNER) -> None:
         """Raise, once each, the refusal of one of this loader's updates, or the failure of a writer."""
         if owner.refusals:
             raise owner.refusals.pop(0)
@@ -212,32 +208,8 @@ class Backlog:
                     f"a writer of this client has failed, and its last items are lost: {error}"
                 ) from error
 
-    def draw_bound(
-        self, shape: DrawShape | None, beta: float, sampler: Selector | None, handover: Handover | None = None
-    ) -> tuple[SampleInfo, Block] | None:
-        """Draw from an embedded table. None if such a draw is not bound, if it must wait, or if anything is pending.
-
-        A draw that uses items up is made only with a `handover`, and so inside the gate.
-        """
-        draws = self._backend.bound_draws
-        bound = draws.get(shape) if draws and shape else None
-        if bound is None or self.entries:
-            return None
-        self.sampling_thread = get_ident()
-        if not bound.uses_items_up:
-            return run_locked(bound.lock, bound.draw, beta, sampler)
-        if handover is None or sampler is not None:
-            return None
-        embedded: Any = self._backend
-        return embedded.take_bound(bound, beta, handover)
-
-    def note_draw(self, shape: DrawShape) -> None:
-        """After a `sample`, so that `draw_bound` may make the next like it."""
-        if (draws := self._backend.bound_draws) is not None:
-            draws.note(shape)
-
     def sample(
-        self, requests: Sequence[SampleRequest], deadline: Deadline, handover: Handover, owner: UpdateOwner = _NO_OWNER
+        self, requests: Sequence[SampleRequest], deadline: Deadline, handover: Handover, owner: UpdateOwner = NO_OWNER
     ) -> list[SampleResult]:
         """Deliver the entries and draw, waiting until the draw is admitted."""
         self.sampling_thread = get_ident()

@@ -1,42 +1,31 @@
 """Making the batch that users see out of what a service returned."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from replay_core.client.state import ClientState
-from replay_core.client.views import finish_block
-from replay_core.errors import InvalidInputError, SignatureError
-from replay_core.protocol.sample_info import KEY, PRIORITY, PROBABILITY, SIZE, TIMES, importance
+from replay_core.client.views import with_new_goals
+from replay_core.errors import SignatureError
+from replay_core.protocol.sample_info import KEY, PRIORITY, PROBABILITY, SIZE, TIMES
 from replay_core.spec.batch import Batch, MixedInfo, SampleInfo
 from replay_core.spec.ragged import Ragged, regroup
 from replay_core.spec.signature import Signature
 from replay_core.spec.tree import describe
-from replay_core.spec.views import View
+from replay_core.spec.views import Hindsight, View
 from replay_core.storage.batches.columns import shapes_in
 from replay_core.storage.batches.reading import Block, assemble, finish, split
 from replay_core.waiting import Deadline
 
-
-def wants_floor(normalize: str) -> bool:
-    if normalize not in ("batch", "table"):
-        raise InvalidInputError(f"normalize must be 'batch' or 'table', got {normalize!r}")
-    return normalize == "table"
+Info = SampleInfo | MixedInfo
 
 
-def weights_of(info: np.ndarray, populations: np.ndarray, beta: float, group: int, floor: float) -> np.ndarray:
-    """`weigh_rows` describes the arguments."""
-    weights = np.empty(info.shape[1], np.float32)
-    importance(populations, info[PROBABILITY].view(np.float64), beta, group, floor, weights)
-    return weights
-
-
-def info_of(info: np.ndarray, weights: np.ndarray | None = None) -> SampleInfo:
-    floats = info.view(np.float64)
+def info_of(lines: np.ndarray, weights: np.ndarray | None = None) -> SampleInfo:
+    """A batch's `info`, out of the matrix that a service gives. By default all weights are 1."""
+    floats = lines.view(np.float64)
     if weights is None:
-        weights = np.ones(info.shape[1], np.float32)
-    return SampleInfo(info[KEY], floats[PROBABILITY], weights, floats[PRIORITY], info[TIMES], info[SIZE])
+        weights = np.ones(lines.shape[1], np.float32)
+    return SampleInfo(lines[KEY], floats[PROBABILITY], weights, floats[PRIORITY], lines[TIMES], lines[SIZE])
 
 
 def declared_by(client: ClientState, tables: Sequence[str], view: View | None, deadline: Deadline) -> list[Signature]:
@@ -48,24 +37,44 @@ def declared_by(client: ClientState, tables: Sequence[str], view: View | None, d
 
 
 def stack(
-    info: SampleInfo | MixedInfo,
+    info: Info,
     blocks: Sequence[Block],
-    pad: bool = True,
-    view: View | None = None,
-    declared: Sequence[Signature] | None = None,
+    view: View | None,
     shape: tuple[int, ...] = (),
+    declared: Sequence[Signature] | None = None,
+    pad: bool = True,
 ) -> Batch:
-    """With what is `declared`, the batch is packed. A `shape` of several axes takes the place of the rows'."""
-    block = finish_block(join(info, blocks, pad), view)
+    """The blocks as a batch of arrays. A `shape` of several axes takes the place of the rows'.
+
+    With what is `declared`, the batch is packed. Otherwise it is padded or, without `pad`, must need no padding.
+    """
+    block = blocks[0]
+    if len(blocks) > 1 or block.rows is not None or not block.is_plain:
+        block = join(info, blocks, pad or declared is not None)
+    if view is not None and isinstance(view, Hindsight):
+        block = with_new_goals(block, view)
     if declared is not None:
         block = finish(block, True, declared)
     elif not block.is_plain:
         block = finish(block)
-    batch = Batch(info, block.signature.nest(block.arrays))
-    return reshape(batch, block, shape) if len(shape) > 1 else batch
+    arrays = block.arrays
+    if len(shape) > 1:
+        info = tuple.__new__(type(info), [column.reshape(shape) for column in info])
+        arrays = [
+            regroup(array, shape) if type(array) is Ragged else array.reshape(shape + array.shape[1:])
+            for array in arrays
+        ]
+    return tuple.__new__(Batch, (info, block.signature.nest(arrays)))
 
 
-def join(info: SampleInfo | MixedInfo, blocks: Sequence[Block], pad: bool = True) -> Block:
+def as_list(info: Info, blocks: Sequence[Block], view: View | None = None) -> Batch:
+    """The blocks as a batch whose data is a list of items."""
+    if isinstance(view, Hindsight):
+        blocks = [with_new_goals(block, view) for block in blocks]
+    return Batch(info, split(blocks, len(info.key)))
+
+
+def join(info: Info, blocks: Sequence[Block], pad: bool = True) -> Block:
     """The blocks as one. Items that can't be stacked may have been used up, so they go with the error."""
     try:
         block = assemble(blocks, len(info.key))
@@ -73,23 +82,14 @@ def join(info: SampleInfo | MixedInfo, blocks: Sequence[Block], pad: bool = True
             check_unpadded(block)
         return block
     except SignatureError as error:
-        error.items = Batch(info, split(blocks, len(info.key)))
+        error.items = as_list(info, blocks)
         raise
 
 
 def check_unpadded(block: Block) -> None:
+    """Refuse a block whose items differ in shape."""
     for name, column in zip(block.signature.names, block.arrays):
         if len(shapes := sorted(shapes_in(column))) > 1:
             raise SignatureError(
                 f"items that differ cannot share a batch: {describe(name)} has shapes {shapes[0]} and {shapes[-1]}"
             )
-
-
-def reshape(batch: Batch, block: Block, shape: tuple[int, ...]) -> Batch:
-    """The batch with `shape` in place of its axis of rows. `block` holds its data."""
-    info = tuple.__new__(type(batch.info), [column.reshape(shape) for column in batch.info])
-    arrays: list[Any] = [
-        regroup(array, shape) if type(array) is Ragged else array.reshape(shape + array.shape[1:])
-        for array in block.arrays
-    ]
-    return Batch(info, block.signature.nest(arrays))

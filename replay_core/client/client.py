@@ -4,18 +4,17 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
 import numpy as np
 
 from replay_core.client import batches
-from replay_core.client.draw_plan import DrawPlan
+from replay_core.client.draw_plan import DrawPlan, find_plan
 from replay_core.client.handover import Handover, hand_over
 from replay_core.client.inserting import Piece, TableRules
-from replay_core.client.mix import BatchMix
 from replay_core.client.state import ClientState, check_name, check_renewal
 from replay_core.client.summary import TableSummary, summarize
-from replay_core.client.views import as_field_update, finish_block
+from replay_core.client.views import as_field_update
 from replay_core.errors import InvalidInputError, NotFoundError, ReplayError
 from replay_core.gate import gated, run_locked
 from replay_core.limits import (
@@ -23,25 +22,23 @@ from replay_core.limits import (
     MAX_VERSION,
     check_float,
     check_int,
-    check_lease,
     check_path,
     check_timeout,
     check_variable_name,
 )
 from replay_core.protocol import calls
-from replay_core.protocol.calls import NO_KEYS, Action, Admission, Need, SampleResult, Update
+from replay_core.protocol.calls import NO_KEYS, Action, Admission, Need, SampleResult, ServiceCall, Update
 from replay_core.spec.batch import Batch
 from replay_core.spec.compression import Codecs, check_codecs
 from replay_core.spec.keys import as_keys, as_places, as_update
 from replay_core.spec.kinds import Sequences
 from replay_core.spec.selectors import Selector, check_sampler
-from replay_core.spec.signature import Signature
 from replay_core.spec.table import TableInfo
 from replay_core.spec.views import View, Window, describe_view
-from replay_core.storage.batches.reading import empty_block, split
+from replay_core.storage.batches.reading import empty_block
 from replay_core.waiting import Deadline
 
-_MOST_PLANS = 64
+Result = TypeVar("Result")
 
 
 class TableClient:
@@ -193,17 +190,17 @@ class TableClient:
             InvalidInputError: The table can never serve this batch, such as 11 rows from a queue of 10.
             SignatureError: The drawn items cannot be stacked. The error's `items` holds them.
         """
-        plan = self._plan(table, batch_size, view, normalize, lease, packed)
+        plan = find_plan(self._plans, self._state, table, batch_size, view, normalize, lease, packed)
         beta = check_float("beta", beta)
         sampler = check_sampler(sampler)
-        deadline = self._state.begin(plan.mix.what, timeout)
-        if not packed and (batch := self._sample_bound(plan, beta, view, sampler, pad, None)):
+        deadline = self._state.begin(plan.what, timeout)
+        may_bind = plan.bound_shape and not packed and not self._state.backlog.lagging
+        if may_bind and (drawn := plan.draw_bound(beta, sampler)):  # it takes no item away, and so needs no gate
+            batch = batches.stack(drawn[0], drawn[1], view, plan.shape, None, pad)
             return batch if convert is None else convert(batch)
         if convert is None:
-            return hand_over(self._sample, plan, beta, view, sampler, deadline, pad, packed)
-        return hand_over(
-            lambda handover: convert(self._sample(handover, plan, beta, view, sampler, deadline, pad, packed))
-        )
+            return hand_over(self._sample, plan, beta, view, sampler, deadline, pad)
+        return hand_over(lambda handover: convert(self._sample(handover, plan, beta, view, sampler, deadline, pad)))
 
     def sample_items(
         self,
@@ -219,41 +216,9 @@ class TableClient:
     ) -> Batch:
         """Draw a batch whose `data` is a list of items, each with its own shapes. It blocks as `sample` does."""
         rows = None if batch_size is None else check_int("batch_size", batch_size)
-        plan = self._plan(table, rows, view, normalize, lease)
-        return hand_over(self._sample_items, plan, beta, view, sampler, timeout)
-
-    def _plan(
-        self, table: Any, batch_size: Any, view: View | None, normalize: str, lease: float | None, packed: bool = False
-    ) -> DrawPlan:
-        options = describe_view(view), batches.wants_floor(normalize), check_lease(lease), bool(packed)
-        tables = table if isinstance(table, str) else repr(table)
-        name = tables, batch_size if type(batch_size) is int else repr(batch_size), type(table), options
-        plan = self._plans.get(name)
-        if plan is None:
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
-            plan = self._plans[name] = DrawPlan(self._state, BatchMix(table, batch_size), *options)
-        return plan
-
-    def _sample_bound(
-        self,
-        plan: DrawPlan,
-        beta: float,
-        view: View | None,
-        sampler: Selector | None,
-        pad: bool,
-        declared: Sequence[Signature] | None,
-        handover: Handover | None = None,
-    ) -> Batch | None:
-        """Without a `handover` it takes no item away, and so needs no gate."""
-        backlog = self._state.backlog
-        if not plan.shape or backlog.lagging or not (bound := backlog.draw_bound(plan.shape, beta, sampler, handover)):
-            return None
-        info, block = bound
-        mix = plan.mix
-        if block.is_plain and view is None and declared is None and len(mix.shape) == 1 and not mix.mixed:
-            return tuple.__new__(Batch, (info, block.signature.nest(block.arrays)))
-        return batches.stack(plan.with_tables(info) if mix.mixed else info, [block], pad, view, declared, mix.shape)
+        plan = find_plan(self._plans, self._state, table, rows, view, normalize, lease)
+        deadline = self._state.begin(plan.what, timeout)
+        return hand_over(self._sample, plan, check_float("beta", beta), view, check_sampler(sampler), deadline, None)
 
     @gated
     def _sample(
@@ -264,44 +229,21 @@ class TableClient:
         view: View | None,
         sampler: Selector | None,
         deadline: Deadline,
-        pad: bool,
-        packed: bool,
+        pad: bool | None,
     ) -> Batch:
-        backlog = self._state.backlog
-        if backlog.lagging:
-            backlog.end_lag(tuple(backlog.lagging))
-        mix = plan.mix
-        declared = batches.declared_by(self._state, mix.tables, view, deadline) if packed else None
-        if plan.shape:
-            if backlog.entries:
-                backlog.deliver(deadline)
-            if batch := self._sample_bound(plan, beta, view, sampler, pad or packed, declared, handover):
-                return batch
-        parts = backlog.sample(plan.requests(sampler, deadline), deadline, handover)
-        if plan.shape:
-            backlog.note_draw(plan.shape)
-        return batches.stack(plan.describe(parts, beta), plan.place(parts), pad or packed, view, declared, mix.shape)
+        """The general way to a batch. Without a value for `pad`, it is a list of items."""
+        if self._state.backlog.lagging:
+            self._state.backlog.end_lag()
+        declared = batches.declared_by(self._state, plan.tables, view, deadline) if plan.is_packed else None
+        info, blocks = plan.draw(beta, sampler, deadline, handover)
+        if pad is None:
+            return batches.as_list(info, blocks, view)
+        return batches.stack(info, blocks, view, plan.shape, declared, pad)
 
     @gated
-    def _sample_items(
-        self,
-        handover: Handover,
-        plan: DrawPlan,
-        beta: float,
-        view: View | None,
-        sampler: Selector | None,
-        timeout: float | None,
-    ) -> Batch:
-        beta = check_float("beta", beta)
-        deadline = self._state.begin(plan.mix.what, timeout)
-        self._state.backlog.end_lag(tuple(self._state.backlog.lagging))
-        parts = self._state.backlog.sample(plan.requests(check_sampler(sampler), deadline), deadline, handover)
-        blocks = [finish_block(block, view) for block in plan.place(parts)]
-        return Batch(plan.describe(parts, beta), split(blocks, plan.mix.total))
-
-    def _begin(self, what: str, table: str, timeout: float | None) -> Deadline:
-        """Start a call on a table. `what` ends where the table's name goes."""
-        return self._state.begin_in_order(f"{what} {check_name(table)!r}", timeout)
+    def _run(self, what: str, table: str, call: ServiceCall[Result], timeout: float | None) -> Result:
+        """Make a call on a table, after all that is pending. `what` ends where the table's name goes."""
+        return self._backend.run(call, self._state.begin_in_order(f"{what} {check_name(table)!r}", timeout))
 
     @gated
     def update_priorities(self, table: str, keys: Any, priorities: Any, *, timeout: float | None = None) -> int:
@@ -354,31 +296,26 @@ class TableClient:
             raise InvalidInputError("mask= goes with a Sequences or a Window view; to skip rows, leave their keys out")
         flat, fields = as_field_update(keys, values, mask, functools.partial(self._state.has_field, [table], timeout))
         update = Update(table, flat, action=Action.WRITE, fields=fields, view=describe_view(view))
-        live: int = self._backend.run(calls.update((update,)), self._begin("update of", table, timeout))
+        live = self._run("update of", table, calls.update([update]), timeout)
         if mask is None and (bound := self._state.by_key(table, keys, None)):
             bound.note((table, update.view, len(keys), tuple(field.name for field in fields)))
         return live
 
-    @gated
     def ack(self, table: str, keys: Any, *, timeout: float | None = None) -> int:
         """End the leases of items that have been dealt with, and return how many of the keys were leased.
 
         The items are then gone for good.
         """
-        update = Update(check_name(table), as_keys(keys), action=Action.ACK)
-        return self._backend.run(calls.update((update,)), self._begin("ack in", table, timeout))
+        return self._run("ack in", table, calls.update([Update(table, as_keys(keys), action=Action.ACK)]), timeout)
 
-    @gated
     def nack(self, table: str, keys: Any, *, timeout: float | None = None) -> int:
         """Put items back in their place at once, and return how many of the keys this client still held."""
-        update = Update(check_name(table), as_keys(keys), action=Action.NACK)
-        return self._backend.run(calls.update((update,)), self._begin("nack in", table, timeout))
+        return self._run("nack in", table, calls.update([Update(table, as_keys(keys), action=Action.NACK)]), timeout)
 
-    @gated
     def renew(self, table: str, keys: Any, *, lease: float, timeout: float | None = None) -> int:
         """Let this client's leases end `lease` seconds from now, and return how many of the keys it still held."""
-        update = Update(check_name(table), as_keys(keys), action=Action.RENEW, seconds=check_renewal(lease))
-        return self._backend.run(calls.update((update,)), self._begin("renew in", table, timeout))
+        update = Update(table, as_keys(keys), action=Action.RENEW, seconds=check_renewal(lease))
+        return self._run("renew in", table, calls.update([update]), timeout)
 
     def get(
         self, table: str, keys: Any, *, view: View | None = None, packed: bool = False, timeout: float | None = None
@@ -391,48 +328,44 @@ class TableClient:
         if not packed and (bound := self._state.by_key(table, keys, timeout)):
             found = run_locked(bound.lock, bound.get, (table, describe_view(view), len(keys), ()), keys)
             if found is not None:
-                info, block = found
-                if view is None and block.is_plain:
-                    return Batch(info, block.signature.nest(block.arrays))
-                return batches.stack(info, [block], True, view)
-        return self._get_stacked(table, keys, view, packed, timeout)
-
-    @gated
-    def _get_stacked(self, table: str, keys: Any, view: View | None, packed: bool, timeout: float | None) -> Batch:
-        drawn = self._get(table, keys, view, timeout)
-        if not packed and (bound := self._state.by_key(table, keys, None)):
-            bound.note((table, describe_view(view), len(keys), ()))
-        if not drawn.data and view is None:
-            signature = self._state.rules(table, self._state.begin(f"get from {table!r}", timeout)).signature
-            drawn.data = [empty_block(signature)] if signature else []
-        if not drawn.data:  # nothing has come yet that would tell the fields
-            return Batch(batches.info_of(drawn.info), None)
-        return self._stack(table, drawn, view, packed, timeout)
-
-    def _stack(self, table: str, drawn: SampleResult, view: View | None, packed: bool, timeout: float | None) -> Batch:
-        declared = None
-        if packed:
-            deadline = self._state.begin(f"get from {table!r}", timeout)
-            declared = batches.declared_by(self._state, (table,), view, deadline)
-        return batches.stack(batches.info_of(drawn.info), drawn.data, True, view, declared)
+                return batches.stack(found[0], found[1:], view)
+        return self._get(table, keys, view, packed, timeout)
 
     @gated
     def get_items(self, table: str, keys: Any, *, view: View | None = None, timeout: float | None = None) -> Batch:
         """The items with these keys, as a list in which each has its own shapes. It raises as `get` does."""
-        drawn = self._get(table, keys, view, timeout)
-        blocks = [finish_block(block, view) for block in drawn.data]
-        return Batch(batches.info_of(drawn.info), split(blocks, drawn.info.shape[1]))
+        found = self._fetch(table, as_keys(keys), view, timeout)
+        return batches.as_list(batches.info_of(found.info), found.data, view)
 
-    def _get(self, table: str, keys: Any, view: View | None, timeout: float | None) -> SampleResult:
-        checked = as_keys(keys)
-        deadline = self._begin("get from", table, timeout)
-        drawn = self._backend.run(calls.fetch(table, checked, describe_view(view)), deadline)
-        if drawn.places is not None:
-            dead = np.delete(checked, drawn.places)
+    @gated
+    def _get(self, table: str, keys: Any, view: View | None, packed: bool, timeout: float | None) -> Batch:
+        found = self._fetch(table, as_keys(keys), view, timeout)
+        if not packed and (bound := self._state.by_key(table, keys, None)):
+            bound.note((table, describe_view(view), len(keys), ()))
+        if not found.data and view is None:
+            signature = self._state.rules(table, self._state.begin(f"get from {table!r}", timeout)).signature
+            found.data = [empty_block(signature)] if signature else []
+        return self._stack(table, found, view, packed, timeout)
+
+    def _fetch(self, table: str, keys: np.ndarray, view: View | None, timeout: float | None) -> SampleResult:
+        """The items with these keys, which must all be live."""
+        found = self._run("get from", table, calls.fetch(table, keys, describe_view(view)), timeout)
+        if found.places is not None:
+            dead = np.delete(keys, found.places)
             raise NotFoundError(
                 f"table {table!r} has no item with key {dead[0]} ({len(dead)} of the keys are not live)"
             )
-        return drawn
+        return found
+
+    @gated
+    def _stack(self, table: str, found: SampleResult, view: View | None, packed: bool, timeout: float | None) -> Batch:
+        info = batches.info_of(found.info)
+        if not found.data:  # nothing has come yet that would tell the fields
+            return Batch(info, None)
+        if not packed:
+            return batches.stack(info, found.data, view)
+        deadline = self._state.begin(f"get from {table!r}", timeout)
+        return batches.stack(info, found.data, view, declared=batches.declared_by(self._state, [table], view, deadline))
 
     def keys(self, table: str, *, at: Any = None, view: View | None = None, timeout: float | None = None) -> np.ndarray:
         """The live keys, oldest first; over shards, shard by shard.
@@ -444,15 +377,10 @@ class TableClient:
         bound = self._state.by_key(table, at, timeout) if view is None else None
         if bound and (keys := run_locked(bound.lock, bound.keys_at, table, at)) is not None:
             return keys
-        return self._keys(table, at, view, timeout)
-
-    @gated
-    def _keys(self, table: str, at: Any, view: View | None, timeout: float | None) -> np.ndarray:
-        text = describe_view(view)
         if at is None:
-            return self._backend.run(calls.keys(table, text), self._begin("keys of", table, timeout))
+            return self._run("keys of", table, calls.keys(table, describe_view(view)), timeout)
         places = as_places(at)
-        keys = self._backend.run(calls.keys(table, text, places.reshape(-1)), self._begin("keys of", table, timeout))
+        keys = self._run("keys of", table, calls.keys(table, describe_view(view), places.reshape(-1)), timeout)
         return keys.reshape(places.shape)
 
     def scan(
@@ -471,14 +399,9 @@ class TableClient:
         size = check_int("batch_size", batch_size, 1, MAX_BATCH_ROWS)
         text = describe_view(view)
         keys = self.keys(table, view=view, timeout=timeout)
-
-        @gated
-        def read(start: int) -> Batch | None:
-            deadline = self._begin("scan of", table, timeout)
-            drawn = self._backend.run(calls.fetch(table, keys[start : start + size], text), deadline)
-            return self._stack(table, drawn, view, packed, timeout) if drawn.info.shape[1] else None
-
-        return (batch for start in range(0, len(keys), size) if (batch := read(start)) is not None)
+        fetches = (calls.fetch(table, keys[start : start + size], text) for start in range(0, len(keys), size))
+        results = (self._run("scan of", table, fetch, timeout) for fetch in fetches)
+        return (self._stack(table, found, view, packed, timeout) for found in results if found.info.shape[1])
 
     @gated
     def can_sample(
@@ -492,38 +415,31 @@ class TableClient:
     ) -> bool:
         """Whether `sample` would return now without waiting. From one table, `batch_size` is 1 by default."""
         if isinstance(table, Mapping) or isinstance(batch_size, Sequence):
-            rows = {name: len(each) for name, each in BatchMix(table, batch_size).rows.items()}
+            rows = find_plan(self._plans, self._state, table, batch_size).row_counts
         else:
             rows = {check_name(table): 1 if batch_size is None else check_int("batch_size", batch_size)}
         needs = [Need(name, count, True, describe_view(view), check_sampler(sampler)) for name, count in rows.items()]
         deadline = self._state.begin_in_order(f"can_sample of {', '.join(map(repr, rows))}", timeout)
         self._state.backlog.sampling_thread = threading.get_ident()
-        return all(
-            status.drawable >= need.rows
-            for need, status in zip(needs, self._backend.run(calls.status(needs, ()), deadline))
-        )
+        statuses = self._backend.run(calls.status(needs, ()), deadline)
+        return all(status.drawable >= need.rows for need, status in zip(needs, statuses))
 
-    @gated
     def can_insert(self, table: str, count: int = 1, *, timeout: float | None = None) -> bool:
         """Whether an insert of `count` items would go in now without waiting."""
-        deadline = self._begin("can_insert of", table, timeout)
-        (status,) = self._backend.run(calls.status([Need(table, sampling=False)], ()), deadline)
+        (status,) = self._run("can_insert of", table, calls.status([Need(table, sampling=False)], ()), timeout)
         return status.room >= check_int("count", count)
 
-    @gated
     def delete(self, table: str, keys: Any, *, timeout: float | None = None) -> int:
         """Remove items, and return how many there were. Dead keys are skipped.
 
         A deleted step is no longer drawn, but the views of other steps still show it.
         """
-        return self._backend.run(
-            calls.delete(check_name(table), as_keys(keys)), self._begin("delete from", table, timeout)
-        )
+        return self._run("delete from", table, calls.delete(table, as_keys(keys)), timeout)
 
     @gated
     def clear(self, table: str, *, timeout: float | None = None) -> None:
         """Remove all items and reset the limiter. The signature stays."""
-        self._backend.run(calls.clear(table), self._begin("clear of", table, timeout))
+        self._run("clear of", table, calls.clear(table), timeout)
         self._state.clears += 1
 
     @overload
@@ -535,9 +451,8 @@ class TableClient:
     @gated
     def info(self, table: str | None = None, *, timeout: float | None = None) -> TableInfo | dict[str, TableInfo]:
         """The settings and state of one table or, without a name, of all tables by name."""
-        infos = self._backend.run(
-            calls.describe([] if table is None else [check_name(table)]), self._state.begin_in_order("info", timeout)
-        )
+        names = [] if table is None else [check_name(table)]
+        infos = self._backend.run(calls.describe(names), self._state.begin_in_order("info", timeout))
         return {info.name: info for info in infos} if table is None else infos[0]
 
     @gated
@@ -546,8 +461,7 @@ class TableClient:
 
         A notebook shows it as HTML. No counter moves.
         """
-        deadline = self._begin("summary of", table, timeout)
-        return summarize(self._state, self._backend.run(calls.describe([table]), deadline)[0], deadline)
+        return summarize(self._backend, table, self._state.begin_in_order(f"summary of {check_name(table)!r}", timeout))
 
     @gated
     def publish(self, name: str, nest: Any, *, timeout: float | None = None) -> int:
@@ -568,10 +482,8 @@ class TableClient:
             WaitTimeoutError: No such version was published in time.
         """
         newer_than = check_int("newer_than", newer_than, 0, MAX_VERSION)
-        deadline = self._state.begin_in_order(
-            f"latest({check_variable_name(name)!r}, newer_than={newer_than})", timeout
-        )
-        return self._state.variables.latest(name, newer_than, deadline)
+        what = f"latest({check_variable_name(name)!r}, newer_than={newer_than})"
+        return self._state.variables.latest(name, newer_than, self._state.begin_in_order(what, timeout))
 
     @gated
     def checkpoint(self, path: str | os.PathLike[str] | None = None, *, timeout: float | None = None) -> Any:

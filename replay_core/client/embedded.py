@@ -87,7 +87,6 @@ class Embedded(Backend):
     def __init__(self, engine: Engine, saver: Saver | None = None) -> None:
         """It owns both, and closes them."""
         self._engine = self.engine = engine
-        self.bound_draws = engine.bound_draws
         self.bound_inserts = engine.bound_inserts
         self.known_tables = list(engine.tables)
         self._saver = saver or Saver(engine)
@@ -144,7 +143,6 @@ class Embedded(Backend):
         with contextlib.suppress(ClosedError):  # from `_Gone`, if this has run before
             self._engine.close()
             self._saver.close()
-        self.bound_draws = None
         self.bound_inserts = None
         self._saver = cast(Saver, _Gone())
         self._engine = self.engine = cast(Engine, _Gone())

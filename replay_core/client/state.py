@@ -101,7 +101,7 @@ class ClientState:
         deadline = self.begin(what, timeout)
         backlog = self.backlog
         if backlog.lagging and ends_lag:
-            backlog.end_lag(tuple(backlog.lagging))
+            backlog.end_lag()
         if backlog.entries:
             backlog.deliver(deadline)
             backlog.raise_errors()
@@ -121,7 +121,7 @@ class ClientState:
         return engine.by_key
 
     def deliver_all(self, deadline: Deadline) -> None:
-        self.backlog.end_lag(tuple(self.backlog.lagging))
+        self.backlog.end_lag()
         self.backlog.deliver(deadline)
 
     def deliver_in_background(self, owner: UpdateOwner) -> None:
@@ -203,23 +203,20 @@ class ClientState:
         """A draw's own sampler reads the priorities of these tables."""
         self._updated.update([tables, *((table,) for table in tables)])
 
-    def warn_of_unused_priorities(self, tables: Sequence[str], deadline: Deadline | None) -> bool:
-        """Warn, once, if no selector of these tables reads priorities. Returns whether it could tell.
+    def warn_of_unused_priorities(self, tables: tuple[str, ...], deadline: Deadline | None) -> None:
+        """Warn, once, if no selector of these tables reads priorities.
 
         Without a deadline it goes only by what this client knows already, and so never waits.
         """
-        tables = tuple(tables)
         if tables in self._updated:
-            return True
-        infos = []
+            return
         for table in tables:
-            if table in self._rules:
-                infos.append(self._rules[table].info)
-            elif deadline is not None:
-                infos.append(self.rules(table, deadline).info)
-            else:
-                return False
+            if table not in self._rules:
+                if deadline is None:
+                    return
+                self.rules(table, deadline)
         self._updated.add(tables)
+        infos = [self._rules[table].info for table in tables]
         if not any(info.sampler.uses_priorities or info.remover.uses_priorities for info in infos):
             info = infos[0]
             warn(
@@ -227,7 +224,6 @@ class ClientState:
                 f"remover {info.remover} ignore priorities. To sample by them, give the table or the draw "
                 "sampler=rc.Prioritized()"
             )
-        return True
 
 
 def log_refusals(owner: UpdateOwner) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from replay_core.client import batches
-from replay_core.client.state import ClientState
+from replay_core.client.backend import Backend
 from replay_core.limits import SHARD_SHIFT
 from replay_core.protocol import calls
 from replay_core.spec.arrays import dtype_name
@@ -96,9 +96,10 @@ def _bars(title: str, histogram: Histogram) -> str:
     )
 
 
-def summarize(client: ClientState, info: TableInfo, deadline: Deadline) -> TableSummary:
-    """No counter moves."""
-    keys = client.backend.run(calls.keys(info.name), deadline)
+def summarize(backend: Backend, table: str, deadline: Deadline) -> TableSummary:
+    """What `Client.summary` returns."""
+    (info,) = backend.run(calls.describe([table]), deadline)
+    keys = backend.run(calls.keys(table), deadline)
     view = ""
     item_bytes = info.bytes // max(info.size, 1)
     if info.steps is not None:
@@ -108,7 +109,7 @@ def summarize(client: ClientState, info: TableInfo, deadline: Deadline) -> Table
         item_bytes = max(item_bytes, Signature.of_spec(info.signature).nbytes)
     count = min(len(keys), _MOST_ITEMS_READ, max(_MOST_BYTES_READ // max(item_bytes, 1), 1))
     chosen = keys[np.linspace(0, len(keys) - 1, count).astype(int)]
-    priorities = batches.info_of(client.backend.run(calls.fetch(info.name, chosen, view), deadline).info).priority
+    priorities = batches.info_of(backend.run(calls.fetch(table, chosen, view), deadline).info).priority
     return TableSummary(info, _histogram(priorities), _histogram(_ages(keys)))
 
 

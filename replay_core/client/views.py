@@ -17,17 +17,15 @@ from replay_core.spec.keys import as_keys, keys_as_given
 from replay_core.spec.paths import covers
 from replay_core.spec.ragged import Ragged, offsets_of, put_together, take_apart
 from replay_core.spec.signature import Signature
-from replay_core.spec.views import Hindsight, View
+from replay_core.spec.views import Hindsight
 from replay_core.storage.batches.reading import Block
 from replay_core.storage.steps.rows import FLAG, FLOAT
 
 _MOST_BYTES = MAX_MESSAGE_BYTES // 4  # of one update
 
 
-def finish_block(block: Block, view: View | None) -> Block:
-    """The block as users see it. For `Hindsight`, a goal, whether to use it, and gamma follow the transition."""
-    if not isinstance(view, Hindsight):
-        return block
+def with_new_goals(block: Block, view: Hindsight) -> Block:
+    """The block as users see it. In the service's, a goal, whether to use it, and gamma follow the transition."""
     if not block.is_plain:
         block = block.decoded()
     *columns, goals, is_replaced, gammas = block.arrays

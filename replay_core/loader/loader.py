@@ -12,35 +12,33 @@ import numpy as np
 
 from replay_core.client import batches
 from replay_core.client.backlog import QueuedUpdate, UpdateOwner
+from replay_core.client.draw_plan import DrawPlan, find_plan
 from replay_core.client.handover import Handover, hand_over
-from replay_core.client.mix import BatchMix
 from replay_core.client.state import ClientState, check_renewal
-from replay_core.client.views import as_field_update, finish_block
+from replay_core.client.views import as_field_update
 from replay_core.errors import ClosedError, InvalidInputError, ReplayError, log
-from replay_core.gate import gated, run_locked
-from replay_core.limits import check_float, check_int, check_lease, check_timeout
+from replay_core.gate import gated
+from replay_core.limits import check_float, check_int, check_timeout
+from replay_core.loader import forms
 from replay_core.loader.draws import Draws
 from replay_core.loader.epochs import Epochs
-from replay_core.loader.forms import BatchForms
-from replay_core.loader.options import LoaderOptions, Tables, with_defaults
+from replay_core.loader.given import GivenBatches
+from replay_core.loader.options import LoaderOptions, Tables, check_options
 from replay_core.loader.schedules import Schedule, mix_schedule
-from replay_core.loader.updates import from_jax, priority_update
-from replay_core.loader.views import BatchView, ViewSchedule
+from replay_core.loader.updates import from_jax, priority_update, set_at_once
 from replay_core.protocol import calls
 from replay_core.protocol.calls import Action, Need, Update
-from replay_core.spec.batch import Batch, MixedInfo, SampleInfo
+from replay_core.spec.batch import Batch
 from replay_core.spec.keys import as_keys
 from replay_core.spec.selectors import check_sampler
-from replay_core.spec.signature import Signature
-from replay_core.storage.batches.reading import Block, finish
+from replay_core.spec.views import View, describe_view
+from replay_core.storage.batches.reading import Block
 from replay_core.waiting import Deadline, TimedLock
 
 Result = TypeVar("Result")
 _MAX_PENDING_ENTRIES = 1024
 _STATE_VERSION = 2  # version 1 lacks `read_ahead`
-_MOST_KEYS_AT_ONCE = 2**13  # more are queued, and the engine takes them in pieces
 _INT64 = np.dtype(np.int64)
-_FLOAT32 = np.dtype(np.float32)
 
 
 class Loader:
@@ -58,52 +56,54 @@ class Loader:
     """
 
     def __init__(
-        self,
-        client: ClientState,
-        table: Tables,
-        batch_size: int | Sequence[int] | None,
-        options: LoaderOptions,
+        self, client: ClientState, table: Tables, batch_size: int | Sequence[int] | None, options: LoaderOptions
     ) -> None:
-        options = with_defaults(options)
-        self.step = check_int("start_step", options["start_step"], 0)  # the batch count of the next batch
-        self._mixes = mix_schedule(table, batch_size, self.step)
-        mix = self._mixes.at(self.step)
-        self.tables: tuple[str, ...] = mix.tables
-        self.batch_shape: tuple[int, ...] = mix.shape
+        options = self._options = check_options(options)
+        self.step = check_int("start_step", options["start_step"], 0)
         num_batches = options["num_batches"]
         self._end = math.inf if num_batches is None else self.step + check_int("num_batches", num_batches, 0)
-        self._client = client
         self._timeout = check_timeout(options["timeout"])
         self._max_lag = check_int("max_lag", options["max_lag"], 0)
+        self._client = client
+        self._backlog = client.backlog
+
         self._betas = Schedule(options["beta"], functools.partial(check_float, "beta"))
         self._samplers = Schedule(options["sampler"], check_sampler)
         self._fixed_weighing = None  # beta and the sampler, unless one of them changes
         if self._betas.is_fixed and self._samplers.is_fixed:
             self._fixed_weighing = self._betas.at(0), self._samplers.at(0)
-        self._views = ViewSchedule(options["view"])
-        self._packed = options["packed"]
-        self._may_differ = options["pad"] or self._packed  # whether the items of a batch may differ in length
-        self._is_steady = self._views.is_fixed and self._mixes.is_fixed and not self._packed  # one plan serves all
-        self._lease = options["lease"]
-        self._source = _open_source(client, mix, options, self.step)
-        self._what = mix.what
-        self._is_mixed = mix.mixed
-        self._owner = UpdateOwner(mix.tables)
-        self._backlog = client.backlog
+        self._mixes = mix_schedule(table, batch_size)
+        self._views = Schedule[View | None](options["view"])
+        self._view = self._views.at(0) if self._views.is_fixed else None  # unless it changes
+        self._find_plan = functools.partial(
+            find_plan, {}, client, normalize=options["normalize"], lease=options["lease"], packed=options["packed"]
+        )
+        plan = self._plan = self._find_plan(self._mixes.at(self.step), batch_size, self._view)  # of the last draw
+        self._has_one_plan = self._views.is_fixed and self._mixes.is_fixed
+        self.tables: tuple[str, ...] = plan.tables
+        self.batch_shape: tuple[int, ...] = plan.shape
+
+        self._owner = UpdateOwner(plan.tables)
+        self._source: Draws | Epochs
+        if (epochs := options["epochs"]) is None:
+            self._source = Draws(client, self._owner, options["prefetch"])
+        else:
+            self._source = Epochs(client, plan, epochs, options["drop_last"], options["seed"], self.step)
+        self._given = GivenBatches()
+        self._refuses_padding = not options["pad"] and not plan.is_packed
+        self._has_updated = False
+        self._is_direct = False  # its last draw was from embedded tables, without a lease or read-ahead
+        self._may_bind = False  # and the next is like it, so it may be made outside the gate
         self._turn = TimedLock()  # among the threads that draw
-        self._rows = 0
         self._lent: tuple[Batch, Callable[[], bool]] | None = None  # what `borrow` returns, and what refills it
         self._lending = TimedLock()  # among the threads that convert that batch
-        self._owes_priority_check = False
-        self._has_checked_priorities = False
         closed = self._closed = threading.Event()
         self._cancelled = lambda: closed.is_set() or client.closed
         weakref.finalize(self, client.deliver_in_background, self._owner).atexit = False
         client.add_loader(self)
 
     def __repr__(self) -> str:
-        is_closed = self._closed.is_set() or self._client.closed
-        state = "closed" if is_closed else f"{self._backlog.count(self._owner)} updates pending"
+        state = "closed" if self._cancelled() else f"{self._backlog.count(self._owner)} updates pending"
         return (
             f"<replay_core.Loader of {list(self.tables)}, batches of {self.batch_shape}, at step {self.step}, {state}>"
         )
@@ -115,7 +115,7 @@ class Loader:
         """Blocks until the limiter admits the batch."""
         step = self.step
         try:
-            if self._source.shape and (batch := self._turn.try_run(self._draw_bound)):
+            if self._may_bind and (batch := self._turn.try_run(self._draw_bound)):
                 return batch
         except BaseException:
             self._step_back(step)
@@ -133,13 +133,13 @@ class Loader:
         """
         step = self.step
         try:
-            if borrow and self._lent is None and self._source.shape:
+            if borrow and self._lent is None and self._may_bind:
                 self._lent = self._lend()
             if borrow and self._lent is not None:  # such a draw uses no item up
                 converted = self._lending.try_run(lambda: [convert(self.borrow())])
                 if converted:
                     return converted[0]
-            if self._source.shape and (batch := self._turn.try_run(self._draw_bound)):
+            if self._may_bind and (batch := self._turn.try_run(self._draw_bound)):
                 return convert(batch)
         except BaseException:
             self._step_back(step)
@@ -157,8 +157,7 @@ class Loader:
         """
         step = self.step
         try:
-            is_pending = self._backlog.entries or self._owner.refusals or self._owes_priority_check
-            if self._lent is not None and not is_pending and step < self._end:
+            if self._lent is not None and step < self._end and not (self._backlog.entries or self._owner.refusals):
                 batch, refill = self._lent
                 self._client.check_usable()
                 if refill():
@@ -168,82 +167,81 @@ class Loader:
         except BaseException:
             self._step_back(step)
             raise
-        if self._lent is None and self._source.shape:
+        if self._lent is None and self._may_bind:
             self._lent = self._lend()
         return next(self)
 
     def _lend(self) -> tuple[Batch, Callable[[], bool]] | None:
         """None unless the draw is bound, and its arrays are the batch as they are."""
-        if not self._is_steady or self._fixed_weighing is None:
+        plan = self._plan
+        if self._fixed_weighing is None or plan.view or plan.is_mixed or len(plan.shape) > 1:
             return None
-        if self._views.is_in_use or self._is_mixed or len(self.batch_shape) > 1:
-            return None
-        draws: Any = self._client.backend.bound_draws
-        bound = draws and draws.get(self._source.shape)
+        engine: Any = self._client.backend.engine
+        bound = engine.bound_draws.get(plan.bound_shape)
         if not bound or (lent := bound.lend(*self._fixed_weighing)) is None:
             return None
         info, block, refill = lent
-        return Batch(info, block.signature.nest(block.arrays)), refill
+        return batches.stack(info, [block], None), refill
 
     def _draw_bound(self) -> Batch | None:
         """A draw that takes no item away and waits for nothing, so it needs no gate, hand-over or deadline."""
-        if not self._is_steady or self.step >= self._end or self._owner.refusals or self._owes_priority_check:
+        if self.step >= self._end or self._owner.refusals:
             return None
         self._client.check_usable()
         if self._backlog.entries and not self._backlog.deliver_at_once():
             return None
-        source: Any = self._source
         beta, sampler = self._fixed_weighing or (self._betas.at(self.step), self._samplers.at(self.step))
-        drawn = self._backlog.draw_bound(source.shape, beta, sampler)
+        drawn = self._plan.draw_bound(beta, sampler)
         if drawn is None:
             return None
-        info, block = drawn
-        batch = self._finish(source.plan.with_tables(info) if self._is_mixed else info, block, self._views.latest, ())
+        info, blocks = drawn
+        if self._view is not None or self._refuses_padding:
+            self._note_batch(self._view, info, blocks[0])
+        batch = batches.stack(info, blocks, self._view, self.batch_shape)
         self.step += 1
         return batch
 
     @gated
     def _next(self, handover: Handover) -> Batch:
-        deadline = self._begin(self._what, self._timeout)
-        if self._owes_priority_check:
-            self._check_priorities_count(deadline)
+        """The general way to a batch."""
+        deadline = self._begin(self._plan.what, self._timeout)
+        self._warn_of_unused_priorities(deadline)
         with self._turn.taken(lambda: deadline.next_slice("another thread is using the loader")):
             try:
                 if self.step >= self._end:
                     raise StopIteration
                 view = self._views.at(self.step)
-                declared = batches.declared_by(self._client, self.tables, view.view, deadline) if self._packed else ()
-                info, block = self._read(view.text, deadline, handover)
+                if not self._has_one_plan:
+                    self._plan = self._find_plan(self._mixes.at(self.step), self.batch_shape, view)
+                plan = self._plan
+                declared = batches.declared_by(self._client, self.tables, view, deadline) if plan.is_packed else None
+                info, block = self._read(plan, deadline, handover)
             except StopIteration:
                 self._deliver(deadline)
                 raise
-            batch = self._finish(info, block, view, declared)
+            self._note_batch(view, info, block)
+            batch = batches.stack(info, [block], view, plan.shape, declared)
             handover.undos.append(functools.partial(self._step_back, self.step))
             self.step += 1
             return batch
 
-    def _read(self, view: str, deadline: Deadline, handover: Handover) -> tuple[SampleInfo | MixedInfo, Block]:
-        if isinstance(self._source, Epochs):
-            return self._source.next(self._owner, view, deadline, handover)
-        step = self.step
-        mix = self._mixes.at(step)
-        return self._source.next(
-            self._owner, mix, view, self._samplers.at(step), self._betas.at(step), deadline, handover
-        )
+    def _read(self, plan: DrawPlan, deadline: Deadline, handover: Handover) -> tuple[batches.Info, Block]:
+        source = self._source
+        if isinstance(source, Epochs):
+            self._backlog.deliver(deadline)
+            self._backlog.raise_errors(self._owner)
+            return source.next(plan.view, deadline, handover)
+        drawn = source.next(plan, self._betas.at(self.step), self._samplers.at(self.step), deadline, handover)
+        self._is_direct = bool(plan.bound_shape) and not source.reads_ahead and not self._closed.is_set()
+        self._may_bind = self._is_direct and self._has_one_plan and not plan.is_packed
+        return drawn
 
-    def _finish(
-        self, info: SampleInfo | MixedInfo, block: Block, view: BatchView, declared: Sequence[Signature]
-    ) -> Batch:
-        if self._views.is_in_use:
-            block = finish_block(block, view.view)
-            self._views.note_batch(view, info.key, block)
-        if self._packed or not block.is_plain:
-            if not self._may_differ:
-                batches.check_unpadded(block)
-            block = finish(block, self._packed, declared)
-        self._rows += len(info.key)
-        batch = tuple.__new__(Batch, (info, block.signature.nest(block.arrays)))
-        return batch if len(self.batch_shape) == 1 else batches.reshape(batch, block, self.batch_shape)
+    def _note_batch(self, view: View | None, info: batches.Info, block: Block) -> None:
+        """Remember it for `update`. Under `pad=False` it may be refused, and its items then go back."""
+        if self._refuses_padding and not block.is_plain:
+            batches.check_unpadded(block)
+        if self._options["view"] is not None:
+            self._given.add(view, self._plan.view, info.key, block)
 
     def _step_back(self, step: int) -> None:
         if self.step == step + 1:  # unless another thread has gone on
@@ -271,43 +269,27 @@ class Loader:
         """
         if type(keys) is not np.ndarray or keys.dtype is not _INT64 or type(priorities) is not np.ndarray:
             keys, priorities = from_jax(keys, priorities, may_wait=not self._max_lag)
-        if self._source.shape and self._has_checked_priorities and not self._max_lag and self._apply(keys, priorities):
-            return
-        self._queue_priorities(keys, priorities)
+        may_skip_queue = self._is_direct and self._has_updated and not self._max_lag
+        if not (may_skip_queue and set_at_once(self._client, self.tables, keys, priorities)):
+            self._queue_priorities(keys, priorities)
 
     @gated
     def _queue_priorities(self, keys: Any, priorities: Any) -> None:
         self._check_open()
-        self._backlog.add(priority_update(self._owner, keys, priorities), self._max_lag)
-        if not self._has_checked_priorities:
-            self._check_priorities_count(None)
-        self._flush_if_many()
+        self._queue(priority_update(self._owner, keys, priorities), self._max_lag)
+        if not self._has_updated:
+            self._has_updated = True
+            self._warn_of_unused_priorities(None)
 
-    def _apply(self, keys: Any, priorities: Any) -> bool:
-        """Update an embedded table now, if nothing is pending and the values are valid arrays on the host."""
-        backlog = self._backlog
-        if type(keys) is not np.ndarray or type(priorities) is not np.ndarray or backlog.entries or backlog.lagging:
-            return False
-        self._client.check_usable()
-        engine: Any = self._client.backend.engine
-        if priorities.dtype is _FLOAT32:
-            priorities = priorities.astype(np.float64)
-        if keys.ndim > 1 and keys.shape == priorities.shape:
-            keys = keys.ravel()
-            priorities = priorities.ravel()
-        try:
-            for table in self.tables:
-                set_priorities = engine.tables[table].set_priorities
-                if len(keys) > _MOST_KEYS_AT_ONCE or run_locked(engine.lock, set_priorities, keys, priorities) < 0:
-                    return False
-        except TypeError:  # the kernel takes only flat arrays of int64 and float64
-            return False
-        return True
+    def _queue(self, update: QueuedUpdate, max_lag: int = 0) -> None:
+        self._backlog.add(update, max_lag)
+        if len(self._backlog.entries) > _MAX_PENDING_ENTRIES:
+            self._backlog.deliver(self._begin("the loader's update", self._timeout))
 
-    def _check_priorities_count(self, deadline: Deadline | None) -> None:
-        self._owes_priority_check = False  # so that a check that fails holds up no later batch
-        self._has_checked_priorities = self._client.warn_of_unused_priorities(self.tables, deadline)
-        self._owes_priority_check = not self._has_checked_priorities
+    def _warn_of_unused_priorities(self, deadline: Deadline | None) -> None:
+        """An update that comes before the first draw cannot wait to look at the tables, so later calls do."""
+        if self._has_updated:
+            self._client.warn_of_unused_priorities(self.tables, deadline)
 
     @gated
     def update(self, keys: Any, values: Any, *, mask: Any = None) -> None:
@@ -317,17 +299,17 @@ class Loader:
         the loader no longer remembers may need its `mask`.
         """
         self._check_open()
-        flat, fields = as_field_update(
-            keys, values, mask, functools.partial(self._client.has_field, self.tables, self._timeout)
-        )
-        fields, view = self._views.as_given(keys, flat, fields, self.step)
-        of_items = self._source.plan.of_items if isinstance(self._source, Draws) else ()
+        is_field = functools.partial(self._client.has_field, self.tables, self._timeout)
+        flat, fields = as_field_update(keys, values, mask, is_field)
+        if self._given.recent:
+            fields, view = self._given.as_given(keys, flat, fields)
+        else:
+            view = describe_view(self._views.at(self.step))
         updates = [
-            Update(table, flat, action=Action.WRITE, fields=fields, view="" if table in of_items else view)
+            Update(table, flat, action=Action.WRITE, fields=fields, view="" if table in self._plan.of_items else view)
             for table in self.tables
         ]
-        self._backlog.add(QueuedUpdate(self._owner, updates))
-        self._flush_if_many()
+        self._queue(QueuedUpdate(self._owner, updates))
 
     def ack(self, keys: Any) -> int:
         """End the leases of items that have been dealt with, at once. Returns how many of the keys were leased."""
@@ -339,7 +321,8 @@ class Loader:
 
     def renew(self, keys: Any, *, lease: float | None = None) -> int:
         """Let leases end `lease` seconds from now, by default the loader's own. Returns how many were still held."""
-        return self._change_leases(keys, Action.RENEW, check_renewal(self._lease if lease is None else lease))
+        seconds = check_renewal(self._options["lease"] if lease is None else lease)
+        return self._change_leases(keys, Action.RENEW, seconds)
 
     @gated
     def _change_leases(self, keys: Any, action: Action, seconds: float = 0.0) -> int:
@@ -349,10 +332,6 @@ class Loader:
         self._backlog.raise_errors()  # the items' results may be what a failed writer has lost
         updates = [Update(table, keys, action=action, seconds=seconds) for table in self.tables]
         return self._client.backend.run(calls.update(updates), deadline)
-
-    def _flush_if_many(self) -> None:
-        if len(self._backlog.entries) > _MAX_PENDING_ENTRIES:
-            self._backlog.deliver(self._begin("the loader's update", self._timeout))
 
     @gated
     def flush(self, *, timeout: float | None = None) -> None:
@@ -364,8 +343,7 @@ class Loader:
         """
         deadline = self._begin("the loader's flush", self._timeout if timeout is None else timeout)
         self._deliver(deadline)
-        if self._owes_priority_check:
-            self._check_priorities_count(deadline)
+        self._warn_of_unused_priorities(deadline)
 
     def _deliver(self, deadline: Deadline) -> None:
         if last := self._backlog.place_all(self._owner):
@@ -380,7 +358,7 @@ class Loader:
         For a mix, it is that of the table in which the most axes may vary.
         """
         deadline = self._begin("the loader's signature", self._timeout)
-        signature = self._forms(deadline).signature()
+        signature = forms.next_signature(self._client, self._plan, self._views.at(self.step), deadline)
         return None if signature is None else signature.spec()
 
     @gated
@@ -390,13 +368,10 @@ class Loader:
         It holds zeros or, with `stored`, copies of the newest item. It waits for the signature, or for that item.
         """
         deadline = self._begin("the loader's example", self._timeout)
-        while (batch := self._forms(deadline).example(self.batch_shape, self._packed, stored)) is None:
+        view = self._views.at(self.step)
+        while (batch := forms.example(self._client, self._plan, view, stored, deadline)) is None:
             self._client.backend.await_rows(Need(self.tables[0], 1), "no table has an item yet", deadline)
         return batch
-
-    def _forms(self, deadline: Deadline) -> BatchForms:
-        self._backlog.deliver(deadline)
-        return BatchForms(self._client, self.tables, self._is_mixed, self._views.at(self.step), deadline)
 
     @gated
     def count_batches(self) -> float:
@@ -408,7 +383,7 @@ class Loader:
             return math.inf
         deadline = self._begin("the loader's count", self._timeout)
         self._backlog.deliver(deadline)
-        return self._source.count_batches(self._views.at(self.step).text, deadline)
+        return self._source.count_batches(describe_view(self._views.at(self.step)), deadline)
 
     @gated
     def state_dict(self) -> dict[str, Any]:
@@ -416,10 +391,8 @@ class Loader:
 
         It has the batch count, and either the place in the epochs or the keys that were read ahead.
         """
-        source = self._source
-        place = source.place() if isinstance(source, Epochs) else None
-        read_ahead = None if isinstance(source, Epochs) else source.describe()
-        return {"version": _STATE_VERSION, "step": self.step, "epochs": place, "read_ahead": read_ahead}
+        state = {"version": _STATE_VERSION, "step": self.step, "epochs": None, "read_ahead": None}
+        return {**state, self._source.state_key: self._source.state()}
 
     @gated
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -437,16 +410,15 @@ class Loader:
         step = check_int("the state's step", state["step"], 0)
         if isinstance(self._source, Epochs) != (state["epochs"] is not None):
             raise InvalidInputError("either this loader or the one that saved the state has epochs=, but not both")
-        if isinstance(self._source, Epochs):
-            self._source.go_to(state["epochs"])
-        else:
-            self._source.resume(state.get("read_ahead"))
+        self._source.load_state(state.get(self._source.state_key))
+        self._is_direct = self._may_bind = False
         self.step = step
 
     @property
     def hit_rate(self) -> float:
         """The share of rows so far that read-ahead had ready."""
-        return self._source.rows_kept / max(self._rows, 1)
+        source = self._source
+        return source.rows_kept / max(source.rows_given, 1) if isinstance(source, Draws) else 0.0
 
     def close(self) -> None:
         """Flush the updates and stop reading ahead. A `next` that waits in another thread raises `ClosedError`.
@@ -461,8 +433,10 @@ class Loader:
         if self._client.inherited:
             return
         self._closed.set()
-        self._source.close()
+        self._is_direct = self._may_bind = False
         self._lent = None
+        if isinstance(self._source, Draws):
+            self._source.close()
         if not self._client.closed:
             self._deliver(self._client.begin("the loader's last flush", timeout))
 
@@ -480,25 +454,3 @@ class Loader:
             if not issubclass(kind, SystemExit):  # which may stand for success, so the exit tries again
                 self._backlog.discard(self._owner)
             log.warning("the loader's last updates were not delivered: %s", error)
-
-
-def _open_source(client: ClientState, mix: BatchMix, options: LoaderOptions, start_step: int) -> Draws | Epochs:
-    by_table = batches.wants_floor(options["normalize"])
-    prefetch = options["prefetch"]
-    if prefetch is not None and not isinstance(prefetch, bool):
-        prefetch = check_int("prefetch", prefetch, 0) > 0
-    epochs = options["epochs"]
-    drop_last = options["drop_last"]
-    seed = options["seed"]
-    lease = options["lease"]
-    if epochs is None:
-        if drop_last or seed is not None:
-            raise InvalidInputError("drop_last and seed go with epochs=; sampling is seeded by the table")
-        return Draws(client, mix, prefetch, by_table, check_lease(lease), bool(options["packed"]))
-    if lease is not None:
-        raise InvalidInputError("lease= goes with sampling; epochs= reads items without taking them")
-    if options["sampler"] is not None:
-        raise InvalidInputError("sampler= goes with sampling; epochs= gives every item once")
-    count = epochs if epochs == math.inf else check_int("epochs", epochs)
-    seed = None if seed is None else check_int("seed", seed, 0)
-    return Epochs(client, mix, count, drop_last, seed, start_step)

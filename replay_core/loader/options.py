@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import TypedDict
 
+from replay_core.errors import InvalidInputError
+from replay_core.limits import check_int
 from replay_core.spec.options import unknown_option
 from replay_core.spec.selectors import Selector
 from replay_core.spec.views import View
@@ -79,9 +81,19 @@ _HINTS = {
 }
 
 
-def with_defaults(given: LoaderOptions) -> LoaderOptions:
-    """Every option. An unknown name raises `TypeError`, as a keyword does that a function lacks."""
+def check_options(given: LoaderOptions) -> LoaderOptions:
+    """Every option, unless some exclude each other. An unknown name raises `TypeError`, as an unknown keyword does."""
     for name in given:
         if name not in DEFAULTS:
             raise unknown_option("a loader", name, DEFAULTS, _HINTS)
-    return {**DEFAULTS, **given}
+    options: LoaderOptions = {**DEFAULTS, **given}
+    if options["epochs"] is None:
+        if options["drop_last"] or options["seed"] is not None:
+            raise InvalidInputError("drop_last and seed go with epochs=; sampling is seeded by the table")
+    elif options["lease"] is not None:
+        raise InvalidInputError("lease= goes with sampling; epochs= reads items without taking them")
+    elif options["sampler"] is not None:
+        raise InvalidInputError("sampler= goes with sampling; epochs= gives every item once")
+    if options["prefetch"] is not None and not isinstance(options["prefetch"], bool):
+        options["prefetch"] = check_int("prefetch", options["prefetch"], 0) > 0
+    return options

@@ -1,14 +1,17 @@
-"""A loader's updates, as snapshots for its client's queue."""
+"""A loader's priority updates: made at once, or as snapshots for its client's queue."""
 
 import functools
 import math
 import os
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from replay_core.client.backlog import QueuedUpdate, UpdateOwner
+from replay_core.client.state import ClientState
+from replay_core.gate import run_locked
 from replay_core.jit import ReadOnly, kernel
 from replay_core.limits import MAX_BATCH_ROWS, MIN_KEY
 from replay_core.protocol.calls import Update
@@ -16,7 +19,9 @@ from replay_core.spec.arrays import to_numpy
 from replay_core.spec.keys import as_priorities, as_update
 
 _INT64 = np.dtype(np.int64)
+_FLOAT32 = np.dtype(np.float32)
 _FLOAT64 = np.dtype(np.float64)
+_MOST_KEYS_AT_ONCE = 2**13  # more are queued, and the engine takes them in pieces
 _POLL_SECONDS = 5e-4  # a step on the CPU that ends this soon is cheaper to wait for than to come back to
 _yield_core = getattr(os, "sched_yield", int)
 
@@ -75,6 +80,28 @@ def from_jax(keys: Any, priorities: Any, may_wait: bool) -> tuple[Any, Any]:
     if type(keys) is np.ndarray and keys.dtype == np.uint32 and keys.shape[-1:] == (2,) and keys.size < MAX_BATCH_ROWS:
         keys = keys[..., ::-1].copy().view(np.int64)[..., 0]
     return keys, priorities
+
+
+def set_at_once(client: ClientState, tables: Sequence[str], keys: Any, priorities: Any) -> bool:
+    """Update embedded tables now, if nothing is pending and the values are valid arrays on the host."""
+    backlog = client.backlog
+    if type(keys) is not np.ndarray or type(priorities) is not np.ndarray or backlog.entries or backlog.lagging:
+        return False
+    client.check_usable()
+    engine: Any = client.backend.engine
+    if priorities.dtype is _FLOAT32:
+        priorities = priorities.astype(_FLOAT64)
+    if keys.ndim > 1 and keys.shape == priorities.shape:
+        keys = keys.ravel()
+        priorities = priorities.ravel()
+    try:
+        for table in tables:
+            set_priorities = engine.tables[table].set_priorities
+            if len(keys) > _MOST_KEYS_AT_ONCE or run_locked(engine.lock, set_priorities, keys, priorities) < 0:
+                return False
+    except TypeError:  # the kernel takes only flat arrays of int64 and float64
+        return False
+    return True
 
 
 def _snapshot(value: Any) -> tuple[Any, bool]:

@@ -1,18 +1,20 @@
-"""A loader's views: the one for each batch, and what its last batches looked like, for writing back."""
+"""What a loader's last batches looked like, for writing fields back.
+
+Steps may arrive between a draw and its write-back. A place that was padding must not be written to them.
+"""
 
 import collections
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from replay_core.client.views import mask_for
-from replay_core.loader.schedules import Schedule
 from replay_core.protocol.calls import FieldValues
 from replay_core.spec.arrays import to_numpy
 from replay_core.spec.kinds import Sequences
-from replay_core.spec.views import View, Window, describe_view
+from replay_core.spec.views import View, Window
 from replay_core.storage.batches.reading import Block
 
 _RECENT_BATCHES = 16
@@ -21,88 +23,65 @@ _OLDER_BATCHES = 1024
 _OLDER_BYTES = 2**22
 
 
-class BatchView(NamedTuple):
-    """A view, with the text in which it travels."""
-
-    view: View | None
-    text: str
-
-
 @dataclass(slots=True, eq=False)
 class _GivenBatch:
     """What a write-back needs to know of a batch that was handed over."""
 
     keys: np.ndarray  # the batch's own
-    text: str
+    view: str
     mask: Any  # None for a view without one
     was_written: bool = False
 
-    @property
-    def masks(self) -> list[np.ndarray]:
-        return list(self.mask.values()) if isinstance(self.mask, dict) else [self.mask]
 
+class GivenBatches:
+    """A loader's memory of the batches that it gave: the last few, and older ones that may yet be written back."""
 
-class ViewSchedule:
-    """A loader's view for each batch, and its memory of the batches that it gave."""
-
-    def __init__(self, view: View | Callable[[int], View] | None) -> None:
-        self._schedule = Schedule(view, lambda view: BatchView(view, describe_view(view)))
-        self.is_in_use = view is not None
-        self.is_fixed = self._schedule.is_fixed
-        self.latest = self._schedule.at(0) if self.is_fixed else BatchView(None, "")
-        self._recent: collections.deque[_GivenBatch] = collections.deque(maxlen=_RECENT_BATCHES)
+    def __init__(self) -> None:
+        self.recent: collections.deque[_GivenBatch] = collections.deque(maxlen=_RECENT_BATCHES)
         self._older: collections.deque[_GivenBatch] = collections.deque(maxlen=_OLDER_BATCHES)
 
-    def at(self, step: int) -> BatchView:
-        self.latest = self._schedule.at(step)
-        return self.latest
-
-    def note_batch(self, view: BatchView, keys: np.ndarray, block: Block) -> None:
-        """Steps may arrive between a draw and its write-back. A place that was padding must not be written to them."""
+    def add(self, view: View | None, text: str, keys: np.ndarray, block: Block) -> None:
         mask: Any = None
-        if isinstance(view.view, Window):
+        if isinstance(view, Window):
             mask = {name: each.copy() for name, each in block.signature.nest(block.arrays)["mask"].items()}
-        elif isinstance(view.view, Sequences):
+        elif isinstance(view, Sequences):
             mask = block.arrays[block.signature.names.index("mask")].copy()
-        if len(self._recent) == _RECENT_BATCHES:
-            self._keep_if_needed(self._recent[0])
-        self._recent.append(_GivenBatch(keys, view.text, mask))
+        if len(self.recent) == _RECENT_BATCHES:
+            self._keep_if_needed(self.recent[0])
+        self.recent.append(_GivenBatch(keys, text, mask))
 
     def _keep_if_needed(self, batch: _GivenBatch) -> None:
-        if batch.mask is None or batch.was_written or all(mask.all() for mask in batch.masks):
+        if batch.mask is None or batch.was_written:
             return
-        self._older.append(batch)
-        nbytes = batch.keys.nbytes + sum(mask.nbytes for mask in batch.masks)
-        while len(self._older) * nbytes > _OLDER_BYTES:
-            self._older.popleft()
+        masks = list(batch.mask.values()) if isinstance(batch.mask, dict) else [batch.mask]
+        if not all(mask.all() for mask in masks):
+            self._older.append(batch)
+            nbytes = batch.keys.nbytes + sum(mask.nbytes for mask in masks)
+            while len(self._older) * nbytes > _OLDER_BYTES:
+                self._older.popleft()
 
     def as_given(
-        self, keys: Any, flat_keys: np.ndarray, fields: tuple[FieldValues, ...], step: int
+        self, keys: Any, flat_keys: np.ndarray, fields: tuple[FieldValues, ...]
     ) -> tuple[tuple[FieldValues, ...], str]:
-        """The fields with the masks that their keys' batch had, and that batch's view.
+        """The fields with the masks that their keys' batch had, and that batch's view. There must be a `recent` one.
 
         Where the mask is unknown or in doubt, a field gets none. The table then refuses it if it would write padding.
         """
-        given = [*self._older.copy(), *self._recent.copy()][::-1]
-        if not given:
-            return fields, self.latest.text or self.at(step).text
+        given = [*self._older.copy(), *self.recent.copy()][::-1]
         sources = _find_sources(given, to_numpy(keys, "keys"), flat_keys)
-        text = (sources or given)[0].text
-        readings = [[batch] for batch in sources if batch.text == text]
+        view = (sources or given)[0].view
         if sources:
             sources[0].was_written = True
+            readings = [[batch] for batch in sources if batch.view == view]
         else:  # the keys of several batches
-            readings = [[batch for batch in given if batch.text == text]]
+            readings = [[batch for batch in given if batch.view == view]]
 
         def with_mask(field: FieldValues) -> FieldValues:
-            first, *others = (_mask_of(field.name, flat_keys, batches) for batches in readings)
-            return (
-                field._replace(mask=first)
-                if all(np.array_equal(np.asarray(first), np.asarray(each)) for each in others)
-                else field
-            )
+            masks: list[Any] = [_mask_of(field.name, flat_keys, batches) for batches in readings]
+            is_certain = all(np.array_equal(masks[0], each) for each in masks[1:])
+            return field._replace(mask=masks[0]) if is_certain else field
 
-        return tuple(with_mask(field) if field.mask is None else field for field in fields), text
+        return tuple(with_mask(field) if field.mask is None else field for field in fields), view
 
 
 def _find_sources(given: list[_GivenBatch], keys: np.ndarray, flat_keys: np.ndarray) -> list[_GivenBatch]:
