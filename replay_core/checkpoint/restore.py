@@ -11,9 +11,9 @@ from replay_core.checkpoint.segments import SegmentIndex
 from replay_core.checkpoint.tables import SavedTable
 from replay_core.checkpoint.variables import read_variables
 from replay_core.engine.engine import Engine
-from replay_core.engine.intake_kernels import Receipt
 from replay_core.errors import CheckpointError, log, warn
 from replay_core.limits import MIN_KEY, SHARD_SHIFT, check_float, check_int
+from replay_core.protocol.calls import Written
 from replay_core.spec.settings import make_table
 from replay_core.spec.table import Table
 from replay_core.storage.items.layout import parse_layout
@@ -78,7 +78,7 @@ def _restore(path: Path, reader: Reader, configs: Sequence[Table] | None, disk_d
             raise ValueError("a layout comes twice")
     for receipt in manifest["receipts"]:
         session, serial, first_key, count = (check_int("a receipt", number, 0, 2**64 - 1) for number in receipt)
-        engine.receipts[session] = serial, Receipt(first_key=first_key, inserted=count)
+        engine.receipts[session] = serial, Written(first_key=first_key, inserted=count)
     # The slots come first, so that the memory for sorting them is free again when the blobs need it.
     saved = [SavedTable(entry, reader, engine.layouts, engine.next_key) for entry in manifest["tables"]]
     homes = reader.read(check_int("row_ids", manifest["row_ids"], 1, 2**31 - 1))

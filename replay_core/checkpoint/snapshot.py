@@ -11,8 +11,8 @@ import numpy as np
 from replay_core.checkpoint.items import ItemsCopy
 from replay_core.checkpoint.versions import VersionsCopy, copy_versions
 from replay_core.engine.engine import Engine
-from replay_core.engine.intake_kernels import Receipt
 from replay_core.engine.table import LiveTable
+from replay_core.protocol.calls import Written
 from replay_core.spec.settings import describe_table
 from replay_core.spec.signature import Signature
 from replay_core.storage.items.layout import Layout
@@ -49,7 +49,7 @@ class _Moment:
     next_key: int
     writers_enrolled: int
     layouts: dict[int, Layout]
-    receipts: list[tuple[int, tuple[int, Receipt]]]
+    receipts: list[tuple[int, tuple[int, Written]]]
 
 
 @contextlib.contextmanager

@@ -3,17 +3,14 @@
 import abc
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from replay_core.client.handover import Handover
+from replay_core.client.inserter import Inserter
 from replay_core.errors import InvalidInputError
 from replay_core.protocol import calls
 from replay_core.protocol.calls import (
-    Admission,
     Drawn,
     Need,
     Result,
@@ -22,7 +19,6 @@ from replay_core.protocol.calls import (
     TableStatus,
     Update,
 )
-from replay_core.storage.items.packed import PackedItems
 from replay_core.waiting import Deadline
 
 if TYPE_CHECKING:
@@ -30,81 +26,6 @@ if TYPE_CHECKING:
     from replay_core.engine.engine import Engine
 
 _REDRAW_SECONDS = 2.0  # only a draw finds out that a batch has become impossible
-
-
-class PendingItems(Protocol):
-    """Items to be inserted."""
-
-    def __len__(self) -> int: ...
-
-    def select(self, chosen: slice | np.ndarray) -> "PendingItems": ...
-
-    def chunk(self) -> int:
-        """How many of the first items to send in one message."""
-
-    def pack(self) -> PackedItems: ...
-
-
-@dataclass(slots=True)
-class Rider:
-    """A draw that may travel with a writer's last items, which saves a round trip."""
-
-    requests: Sequence[SampleRequest]
-    updates: Sequence[Update]
-    handover: Handover
-    result: Drawn | None = None  # None unless it was made, after all those items went in
-
-
-class Inserter(Protocol):
-    """A way in for items. One thread uses it at a time."""
-
-    writer: int  # the name under which tables keep a tally of its items; 0 for none
-
-    def describe_shards(self) -> Any:
-        """Where a writer's items have gone and will go, as JSON. None unless there are shards."""
-
-    def resume(self, writer: int, shards: Any) -> None:
-        """Go on as the writer of that name, from what `describe_shards` gave. With None, its places are yet to come."""
-
-    def put(
-        self,
-        table: str,
-        pending: PendingItems,
-        priorities: np.ndarray,
-        keys: np.ndarray,
-        deadline: Deadline,
-        admission: Admission = Admission.ASK,
-        streams: np.ndarray | None = None,
-    ) -> None:
-        """Insert all items, waiting as needed. `keys`, zeroed, is filled in as they are confirmed.
-
-        Items with the same entry in `streams` share blobs, and go to the same shard.
-        """
-
-    def has_room(self, table: str, deadline: Deadline) -> bool:
-        """Whether a `put` that waits for the table's limiter could go on now. Any thread may ask."""
-
-    def offer_once(
-        self,
-        table: str,
-        pending: PendingItems,
-        priorities: np.ndarray,
-        ticket: object,
-        deadline: Deadline,
-        rider: Rider | None,
-    ) -> int:
-        """Send one message of a writer's items, and return how many the table took. Not over shards."""
-
-    def recall(self, ticket: object, deadline: Deadline) -> int:
-        """What the last `offer_once` returned or, if it was cut short, would have; 0 if it had another ticket."""
-
-    def end_episodes(self, table: str, ends: np.ndarray, deadline: Deadline) -> None:
-        """Send `EpisodeEnd`s to a table of `Steps`."""
-
-    def tidy(self, deadline: Deadline) -> None:
-        """Let the service know at once which blobs the writer is done with."""
-
-    def close(self) -> None: ...
 
 
 class Backend(abc.ABC):
@@ -160,10 +81,6 @@ class Backend(abc.ABC):
 
     def deliver_kept(self, deadline: Deadline) -> None:  # noqa: B027
         """Deliver what is kept for a server that was away."""
-
-    def await_turn(self, need: Need, reason: str, deadline: Deadline) -> TableStatus:
-        """Block until the table would admit the call, or for one slice of the caller's deadline."""
-        return self.wait(need, deadline.next_slice(reason), deadline)
 
     def await_rows(self, need: Need, reason: str, deadline: Deadline, in_mix: bool = False) -> None:
         """Block until a draw is worth trying. Waits grow longer, so that idle samplers cost a server little."""

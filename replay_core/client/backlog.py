@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from threading import get_ident
 from typing import Any, Protocol, TypeVar
 
-from replay_core.client.backend import Backend, Rider
+from replay_core.client.backend import Backend
 from replay_core.client.handover import Handover
+from replay_core.client.inserter import Rider
 from replay_core.errors import InvalidInputError, NotFoundError, ReplayError
 from replay_core.protocol import calls
 from replay_core.protocol.calls import Blocked, SampleRequest, SampleResult, Update

@@ -6,77 +6,27 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn, cast
 
-import numpy as np
-
 from replay_core.checkpoint.saver import Saver
-from replay_core.client.backend import Backend, PendingItems
+from replay_core.client.backend import Backend
+from replay_core.client.embedded_inserter import EmbeddedInserter
 from replay_core.client.handover import Handover, HandoverLog
-from replay_core.client.inserter import DirectInserter
-from replay_core.client.pending import PendingBlobs
 from replay_core.engine.bound_items import BoundItems
 from replay_core.engine.engine import Engine
-from replay_core.engine.intake import HeldBlobs
-from replay_core.engine.pieces import let_others_in
 from replay_core.errors import ClosedError
 from replay_core.protocol import calls
 from replay_core.protocol.calls import (
-    Admission,
     Blocked,
     Drawn,
     SampleRequest,
     ServiceCall,
     Update,
-    Write,
 )
 from replay_core.spec.batch import SampleInfo
 from replay_core.storage.batches.delivery import pack, read, read_unpadded
 from replay_core.storage.batches.reading import Block
-from replay_core.storage.pool.store import BlobStore
-from replay_core.storage.sending.mirror import Mirror
-from replay_core.storage.steps.stamped import StampedRows
 from replay_core.waiting import Deadline
 
 _can_undo = operator.attrgetter("can_undo")
-
-
-class EmbeddedInserter(DirectInserter):
-    """A writer's heads and rows go into the table as they are. Their blobs are copied first, through the `mirror`."""
-
-    def __init__(self, backend: Backend, engine: Engine, store: BlobStore | None) -> None:
-        held = HeldBlobs()
-        super().__init__(backend, lambda write, _: engine.write(write, held, *(write.receipt or ())), None, None)
-        self._engine = engine
-        self.mirror = None if store is None else Mirror(store, engine.store, held)
-
-    def _plan_offer(
-        self, table: str, pending: PendingItems, priorities: np.ndarray, admission: Admission
-    ) -> tuple[Write, None]:
-        if self.mirror is None or not isinstance(pending, (PendingBlobs, StampedRows)):
-            return Write(table, pending.pack(), priorities, admission, writer=self.writer), None
-        items = pending.view if isinstance(pending, PendingBlobs) else pending
-        if items.layouts[0].tracks or len(items.layouts) > 1:
-            view, _ = pending.as_heads()
-            done = 0
-            while True:
-                with self._engine.lock:
-                    done = self.mirror.copy_some(view, done)
-                if done >= len(view.heads):
-                    break
-                if not self.mirror.state.lacking:
-                    let_others_in()
-        return Write(table, items, priorities, admission, writer=self.writer), None
-
-    def tidy(self, deadline: Deadline) -> None:
-        if self.mirror is not None:
-            with self._engine.lock:
-                self.mirror.drop_dead()
-            self._engine.tidier.keep_pace()
-
-    def close(self) -> None:
-        if self.mirror is not None:
-            with self._engine.lock:
-                self.mirror.release()
-            self._engine.tidier.keep_pace()
 
 
 class Embedded(Backend):
@@ -92,8 +42,8 @@ class Embedded(Backend):
         self._saver = saver or Saver(engine)
         self._handovers = HandoverLog()
 
-    def inserter(self, store: Any = None) -> DirectInserter:
-        return EmbeddedInserter(self, self._engine, store)
+    def inserter(self, store: Any = None) -> EmbeddedInserter:
+        return EmbeddedInserter(self.run, self._engine, store)
 
     def draw(
         self, requests: Sequence[SampleRequest], updates: Sequence[Update], deadline: Deadline, handover: Handover

@@ -12,7 +12,7 @@ from replay_core.spec.ragged import Ragged, offsets_of
 from replay_core.storage.batches.columns import take_rows
 from replay_core.storage.items.flat import pack_columns
 from replay_core.storage.items.layout import ARRAY, INLINE, TEXT, Layout
-from replay_core.storage.items.packed import NO_STAMPS, ItemView, PackedItems, pack
+from replay_core.storage.items.packed import PackedItems
 
 _CHUNK_BYTES = 2**20  # bounds the extra memory of an insert, and how long it holds the service's lock
 _CHUNK_ITEMS = 2**15
@@ -92,26 +92,3 @@ def _blob_sizes(column: np.ndarray) -> np.ndarray:
     """For each row of texts or bytes, with their references."""
     lengths = (len(text.encode(errors="replace") if isinstance(text, str) else text) + 4 for text in column.flat)
     return np.fromiter(lengths, np.int64, column.size).reshape(column.shape).sum(tuple(range(1, column.ndim)))
-
-
-class PendingBlobs:
-    """Items as heads and blobs in a writer's store."""
-
-    def __init__(self, view: ItemView) -> None:
-        self.view = view
-
-    def __len__(self) -> int:
-        return len(self.view.heads)
-
-    def select(self, chosen: slice | np.ndarray) -> "PendingBlobs":
-        return PendingBlobs(self.view.select(chosen))
-
-    def chunk(self) -> int:
-        return _CHUNK_ITEMS
-
-    def as_heads(self) -> tuple[ItemView, np.ndarray]:
-        """As for `StampedRows`."""
-        return self.view, NO_STAMPS
-
-    def pack(self) -> PackedItems:
-        return pack(self.view)

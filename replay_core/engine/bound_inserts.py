@@ -1,7 +1,9 @@
 """Which tables have a bound insert, and of which kind."""
 
-from replay_core.engine.bound_insert import MOST_BYTES, BoundInsert, BoundItemInsert
-from replay_core.engine.intake_kernels import KeyCount
+from typing import Any
+
+from replay_core.engine.bound_insert import MOST_BYTES, BoundInsert
+from replay_core.engine.mutation import KeyCount
 from replay_core.engine.table import LiveTable
 from replay_core.engine.tables import Tables
 from replay_core.storage.items.layout import Layout
@@ -18,7 +20,7 @@ class BoundInserts(dict[str, BoundInsert]):
         """Items of the table's own signature have been inserted the general way, with this layout."""
         table = self._tables[name]
         bound = self.get(name)
-        if bound is None or bound.contents is not table.contents:
+        if bound is None or bound.routes is not table.routes:
             bound = self._bind(table, layout)
         if bound is not None:
             bound.start_round()
@@ -29,8 +31,11 @@ class BoundInserts(dict[str, BoundInsert]):
         if layout.tracks or not 0 < layout.inline <= MOST_BYTES // 4 or table.config.max_bytes or table.store.disk:
             return None
         if not table.state.holds_steps:
-            return BoundItemInsert(self._tables, table, self._keys, layout)
-        from replay_core.engine.steps.bound_insert import bind_step_insert  # before the lock, since it may compile
+            return BoundInsert(self._tables, table, self._keys, layout)
+        from replay_core.engine.steps.bound_insert import BoundStepInsert  # before the lock, since it may compile
 
         with self._tables.lock:
-            return bind_step_insert(self._tables, table, self._keys, layout.signature)
+            steps: Any = table.contents
+            if steps.kind.default_view is None or steps.rows.layout.tracks:  # it takes no transitions, or has blobs
+                return None
+            return BoundStepInsert(self._tables, table, self._keys, layout)

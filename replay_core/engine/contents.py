@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 
 from replay_core.engine.index.arrays import Slots
-from replay_core.engine.intake_kernels import Receipt, WriteScratch
-from replay_core.engine.mutation import BoundValues
+from replay_core.engine.mutation import BoundValues, KeyCount
 from replay_core.errors import SignatureError
-from replay_core.protocol.calls import FieldValues, Update, Write
+from replay_core.protocol.calls import FieldValues, Update, Write, Written
 from replay_core.spec import arrays
 from replay_core.spec.kinds import Steps
 from replay_core.spec.ragged import Ragged
@@ -68,18 +67,10 @@ class Contents(abc.ABC):
         """Refuse a write of the other kind."""
 
     @abc.abstractmethod
-    def insert(
-        self,
-        write: Write,
-        count: int,
-        layout_ids: np.ndarray,
-        held: np.ndarray,
-        scratch: WriteScratch,
-        receipt: Receipt,
-    ) -> bool:
-        """Insert the first `count` items of a write that has been checked. Returns whether a queue was found full.
+    def insert(self, items: Any, write: Write, layout_ids: np.ndarray, blob_ids: np.ndarray, keys: KeyCount) -> Written:
+        """Insert the first of a write's items, which have been checked: an `ItemView` or `StampedRows`.
 
-        `held` has the store's id for each blob that the writer has named.
+        `blob_ids` has the store's id for each of their references. A full queue, or a lack of memory, stops it short.
         """
 
     def end_episodes(self, ends: np.ndarray) -> None:  # noqa: B027

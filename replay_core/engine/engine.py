@@ -15,8 +15,7 @@ from replay_core.engine.bound_inserts import BoundInserts
 from replay_core.engine.bound_keys import BoundKeyCalls
 from replay_core.engine.drawing import Drawer
 from replay_core.engine.handovers import Handovers
-from replay_core.engine.intake import Intake
-from replay_core.engine.intake_kernels import Receipt
+from replay_core.engine.intake import NOTHING_WRITTEN, Intake
 from replay_core.engine.large_reads import Deliver, LargeReads
 from replay_core.engine.layouts import Layouts
 from replay_core.engine.memory import MemoryWatch, memory_limit
@@ -46,7 +45,7 @@ from replay_core.spec.selectors import Fifo, Selector
 from replay_core.spec.table import Table, TableInfo
 from replay_core.storage.pool.buffers import forget_buffers
 from replay_core.storage.pool.service_store import ServiceStore
-from replay_core.storage.sending.held import HeldBlobs, drop_held
+from replay_core.storage.sending.held import ALL_NAMES, HeldBlobs
 
 _MAX_RECEIPTS = 2**14
 FIRST_CLOCK_KEY = 2 * MIN_KEY  # the keys of a seeded embedded run start below
@@ -83,7 +82,7 @@ class Engine:
         )
         self.uses_items_up = any(config.max_times_sampled for config in configs)
         # The last write of each session, as (serial, result), so that a retry inserts nothing twice.
-        self.receipts: collections.OrderedDict[int, tuple[int, Receipt]] = collections.OrderedDict()
+        self.receipts: collections.OrderedDict[int, tuple[int, Written]] = collections.OrderedDict()
         self.writers_enrolled = 0
         self.variables = Variables()
         self.memory = MemoryWatch()
@@ -115,40 +114,42 @@ class Engine:
         if packed is not None and packed.layouts and packed.layouts[0].stream:
             import_steps()
         with self.lock:
-            receipt = self._write(write, held_blobs, session, serial)
-        if receipt.inserted and write.table in self.tables:
+            written = self._write(write, held_blobs, session, serial)
+        if written.inserted and write.table in self.tables:
             self.memory.check(self.tables[write.table])
         self.tidier.keep_pace()
-        return Written(receipt.first_key, receipt.inserted)
+        return written
 
-    def _write(self, write: Write, held_blobs: HeldBlobs, session: int, serial: int) -> Receipt:
-        table = self.table(write.table) if write.packed or len(write.ends) else None
-        receipt = Receipt()
+    def _write(self, write: Write, held_blobs: HeldBlobs, session: int, serial: int) -> Written:
+        table = self.table(write.table) if write.packed is not None or len(write.ends) else None
+        written = NOTHING_WRITTEN
         if session:
-            last, last_receipt = self.receipts.get(session, (-1, receipt))
+            last, receipt = self.receipts.get(session, (-1, written))
             if serial <= last:
-                return last_receipt if serial == last else receipt
-            self._keep_receipt(session, serial, receipt)  # first, so that a late twin cannot succeed where this fails
+                return receipt if serial == last else written
+            self._keep_receipt(session, serial, written)  # first, so that a late twin cannot succeed where this fails
         if len(write.drop):
-            drop_held(self.store.state, write.drop, held_blobs.ids)
+            held_blobs.drop(write.drop)
         if table is None:
-            return receipt
+            return written
         if len(write.ends):
             table.contents.end_episodes(write.ends)
         if write.packed is not None:
             try:
-                self.intake.insert(table, write, write.packed, held_blobs, receipt)
+                written = self.intake.insert(table, write, write.packed, held_blobs)
             except InvalidInputError as error:
                 raise table.naming(error) from None
+            if session:
+                self.receipts[session] = serial, written
             if table.config.max_bytes:  # larger items may have taken the place of many
                 table.slots.adapt()
         if write.writer:
-            table.tally_of(write.writer).count += receipt.inserted + len(write.ends)
+            table.tally_of(write.writer).count += written.inserted + len(write.ends)
         if table.waiters.by_need:
             self.wake(table)
-        return receipt
+        return written
 
-    def _keep_receipt(self, session: int, serial: int, receipt: Receipt) -> None:
+    def _keep_receipt(self, session: int, serial: int, receipt: Written) -> None:
         self.receipts[session] = serial, receipt
         self.receipts.move_to_end(session)
         if len(self.receipts) > _MAX_RECEIPTS:
@@ -175,7 +176,7 @@ class Engine:
 
     def release(self, held_blobs: HeldBlobs) -> None:
         with self.lock:
-            held_blobs.release(self.store)
+            held_blobs.drop(ALL_NAMES)
         self.tidier.keep_pace()
 
     def update(self, updates: Sequence[Update]) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from replay_core.engine import intake_kernels, mutation, varying
+from replay_core.engine import mutation, varying
 from replay_core.engine.contents import (
     NO_MEMORY_FOR_FIELDS,
     RELEASED_AT_ONCE,
@@ -19,19 +19,18 @@ from replay_core.engine.contents import (
 from replay_core.engine.index.arrays import Slots
 from replay_core.engine.index.slots import discharge
 from replay_core.engine.index.state import TableState
-from replay_core.engine.intake_kernels import Receipt, WriteScratch
-from replay_core.engine.mutation import OUT_OF_MEMORY, QUEUE_FULL, REFUSED
+from replay_core.engine.mutation import NO_ROOM, REFUSED, KeyCount
 from replay_core.engine.sampling import FOUND_LINES, HEAD, LAYOUT, ROW, look_up
 from replay_core.errors import InvalidInputError, OutOfMemoryError, SignatureError
 from replay_core.jit import helper, keeping_gil, kernel
-from replay_core.protocol.calls import FieldValues, Update, Write
+from replay_core.protocol.calls import FieldValues, Update, Write, Written
 from replay_core.protocol.sample_info import INFO_LINES
 from replay_core.spec.tree import describe
 from replay_core.spec.views import parse_view
 from replay_core.storage.batches.gather import gather
 from replay_core.storage.batches.reading import IN_ORDER, Block, arrangement_of
 from replay_core.storage.items.layout import ARRAY, INLINE, TEXT, Layout
-from replay_core.storage.items.packed import ItemView, PackedItems
+from replay_core.storage.items.packed import ItemView
 from replay_core.storage.items.plans import refs_of
 from replay_core.storage.pool.blobs import measure_blobs
 from replay_core.storage.pool.service_store import ServiceStore
@@ -40,7 +39,6 @@ from replay_core.storage.steps.step_columns import BRIEF_BYTES
 _KEYS_A_PASS = 64
 _gather_briefly = keeping_gil(gather)
 _overwrite_briefly = keeping_gil(mutation.overwrite_fields)
-_has_room = keeping_gil(intake_kernels.has_room)
 
 
 @helper
@@ -112,40 +110,17 @@ class ItemContents(Contents):
         self.layouts = kept
 
     def insert(
-        self,
-        write: Write,
-        count: int,
-        layout_ids: np.ndarray,
-        held: np.ndarray,
-        scratch: WriteScratch,
-        receipt: Receipt,
-    ) -> bool:
-        items = write.packed
-        if isinstance(items, PackedItems):
-            nbytes = len(items.data)
-            self._reserve(count, items.shared + count, nbytes)
-            status = intake_kernels.insert_items(
-                self._table, layout_ids, scratch, count, items.lengths, items.names, held, items.layout_of,
-                write.priorities, receipt,
-            )  # fmt: skip
-        else:
-            assert isinstance(items, ItemView)
-            nbytes = measure_blobs(items.blobs, items.heads[:count], np.empty(count, np.int64))
-            self._reserve(count, count, nbytes)
-            status = intake_kernels.insert_heads(
-                self._table, layout_ids, items.blobs, items.heads[:count], items.layout_of, held, write.priorities,
-                scratch, receipt,
-            )  # fmt: skip
-        if status == OUT_OF_MEMORY and not receipt.inserted:  # after some, the caller meets this with the rest
-            raise OutOfMemoryError(f"no memory for {nbytes} more bytes of items")
-        return status == QUEUE_FULL
-
-    def _reserve(self, count: int, blobs: int, nbytes: int) -> None:
-        if not _has_room(self._table, count, blobs, nbytes, self._has_refs):
-            self.slots.reserve(count)
-            self._store.reserve(blobs, nbytes)
+        self, items: ItemView, write: Write, layout_ids: np.ndarray, blob_ids: np.ndarray, keys: KeyCount
+    ) -> Written:
+        arguments = self._table, items.blobs, items.heads, items.layout_of, layout_ids, blob_ids, write.priorities, keys
+        first_key, inserted = mutation.insert(*arguments)
+        if inserted == NO_ROOM:
+            self.slots.reserve(len(items))
+            self._store.reserve(len(items), measure_blobs(items.blobs, items.heads, np.empty(len(items), np.int64)))
             if self._has_refs:
                 self.slots.reserve_uses(self._store)
+            first_key, inserted = mutation.insert(*arguments)
+        return Written(first_key, max(inserted, 0))
 
     def row_bytes(self, view: str) -> int:
         if view:  # a table that was never written may yet give any

@@ -9,6 +9,7 @@ from replay_core.engine.index.state import (
     NO_SLOT,
     PRIORITIZED,
     RETIRED,
+    SPARE_SLOTS,
     WAITING,
     TableState,
     item_at,
@@ -20,56 +21,86 @@ from replay_core.jit.memory import bytes_at, copy
 from replay_core.jit.objects import data_if_like
 from replay_core.limits import MIN_KEY
 from replay_core.storage.items.plans import layout_index, refs_of
-from replay_core.storage.pool.blobs import NO_BLOB, Blob, add_blob, data_of, make_writable
+from replay_core.storage.pool.blobs import NO_BLOB, Blob, add_blob, data_of, has_room_for, make_writable
 
-ALL_INSERTED, QUEUE_FULL, OUT_OF_MEMORY = range(3)  # how an insert ends
 REFUSED = -1
+NO_ROOM = -1
+
+
+class KeyCount(Record):
+    """The engine's next key."""
+
+    next: int
 
 
 @inlined
-def _add_head(table: TableState, packed_head: Blob, layout: int, blob_ids: ReadOnly[Int32]) -> int:
-    """Copy a head into the store, where its references are other numbers. Returns NO_BLOB if memory ran out."""
-    head_id = add_blob(table.store, data_of(packed_head))
-    if head_id:
-        refs = refs_of(table.plans[layout], table.store.blobs[head_id])
-        packed_refs = refs_of(table.plans[layout], packed_head)  # reading the copy would wait for its stores
-        for index in range(len(refs)):
-            refs[index] = blob_ids[packed_refs[index]]
+def has_room_for_items(table: TableState, items: int, nbytes: int, has_refs: bool) -> bool:
+    """Whether the table and its store have reserved room for so many more heads."""
+    return (
+        min(table.size + table.leased + items, table.max_size) + SPARE_SLOTS <= len(table.items)
+        and has_room_for(table.store, items, nbytes)
+        and (len(table.uses) >= len(table.store.blobs) or not has_refs)
+    )
+
+
+@kernel
+def largest_priority(table: TableState) -> float:
+    """The priority that an insert gets by default."""
+    if table.size + table.leased == 0:
+        return 1.0
+    return highest_priority(table)
+
+
+@inlined
+def _add_head(table: TableState, given: Blob, layout: int, blob_ids: ReadOnly[Int32]) -> int:
+    """Copy a head into the store, where its references are other numbers."""
+    head_id = add_blob(table.store, data_of(given))
+    refs = refs_of(table.plans[layout], table.store.blobs[head_id])
+    given_refs = refs_of(table.plans[layout], given)  # reading the copy would wait for its stores
+    for index in range(len(refs)):
+        refs[index] = blob_ids[given_refs[index]]
     return head_id
 
 
-@helper
+@kernel
 def insert(
     table: TableState,
-    packed: ReadOnly[Blob],
+    blobs: ReadOnly[Blob],
     heads: ReadOnly[Int32],
     layout_of: ReadOnly[Int32],
     layout_ids: ReadOnly[Int32],
     blob_ids: ReadOnly[Int32],
     priorities: ReadOnly[float],
-    default: float,
-    first_key: int,
+    keys: KeyCount,
 ) -> tuple[int, int]:
-    """Insert packed items, evicting after each. Returns how many went in, and how it ended.
+    """Insert items, evicting after each. Returns the first key, and how many went in or, with no change, NO_ROOM.
 
-    `layout_ids` and `blob_ids` translate the packed numbers into the engine's.
-    A table that `keeps_all` stops at the first item that would pass `max_bytes`.
+    `layout_ids` and `blob_ids` translate the items' numbers into the engine's. Without `priorities` they get the
+    largest live one. A table that `keeps_all` stops at the first item that would pass `max_bytes`.
     """
+    nbytes = 0
+    for head in heads:
+        nbytes += blobs[head].length
+    has_refs = False
+    for layout in layout_ids:
+        has_refs |= len(table.plans[layout].tracks) > 0
+    if not has_room_for_items(table, len(heads), nbytes, has_refs):
+        return 0, NO_ROOM
     table.version += 1
+    first_key = keys.next
+    default = 0.0 if len(priorities) else largest_priority(table)
     weighed_priority = -1.0
     sampler_weight = 0.0
     remover_weight = 0.0
     for index in range(len(heads)):
         layout = layout_ids[layout_index(layout_of, index)]
-        head_id = _add_head(table, packed[heads[index]], layout, blob_ids)
-        if head_id == NO_BLOB:
-            return index, OUT_OF_MEMORY
+        head_id = _add_head(table, blobs[heads[index]], layout, blob_ids)
         charge(table, head_id, layout)
         if table.keeps_all and table.nbytes > table.max_bytes:
             deleted_episodes = table.num_deleted_episodes
             discharge(table, head_id, layout)
             table.num_deleted_episodes = deleted_episodes  # the item never came in
-            return index, QUEUE_FULL
+            break
         priority = default
         if len(priorities):
             priority = priorities[index]
@@ -87,8 +118,9 @@ def insert(
         item.layout = layout
         link(table, slot, sampler_weight, remover_weight)
         table.num_inserted += 1
+        keys.next += 1
         evict_excess(table)
-    return len(heads), ALL_INSERTED
+    return first_key, keys.next - first_key
 
 
 @inlined
@@ -106,9 +138,21 @@ def _set_priority(table: TableState, slot: int, priority: float) -> None:
         log_change(table, PRIORITIZED, slot, 0)
 
 
-@helper
-def _update(table: TableState, keys: ReadOnly[int], priorities: ReadOnly[float], scratch: Array[Int32]) -> int:
-    """Set priorities in order, and return how many entries named a live item. It looks up `len(scratch)` at a time."""
+@kernel
+def update(
+    table: TableState, keys: ReadOnly[int], priorities: ReadOnly[float], limit: float, scratch: Array[Int32]
+) -> int:
+    """Set priorities in order, and return how many entries named a live item. It looks up `len(scratch)` at a time.
+
+    It returns REFUSED, with no change, unless all keys are valid and all priorities below `limit`. Key 0 is skipped,
+    whatever its priority.
+    """
+    faults = int(len(keys) != len(priorities))
+    for index in range(min(len(keys), len(priorities))):
+        is_faulty = int(keys[index] < MIN_KEY) | int(priorities[index] < 0.0) | int(not priorities[index] < limit)
+        faults += is_faulty & int(keys[index] != 0)
+    if faults:
+        return REFUSED
     table.version += 1
     live = 0
     for start in range(0, len(keys), len(scratch)):
@@ -127,26 +171,13 @@ def _update(table: TableState, keys: ReadOnly[int], priorities: ReadOnly[float],
 
 
 @kernel
-def update(
-    table: TableState, keys: ReadOnly[int], priorities: ReadOnly[float], limit: float, scratch: Array[Int32]
-) -> int:
-    """`_update`. It returns REFUSED, with no change, unless all keys are valid and all priorities below `limit`.
-
-    Key 0 is skipped, whatever its priority.
-    """
-    faults = int(len(keys) != len(priorities))
-    for index in range(min(len(keys), len(priorities))):
-        is_faulty = int(keys[index] < MIN_KEY) | int(priorities[index] < 0.0) | int(not priorities[index] < limit)
-        faults += is_faulty & int(keys[index] != 0)
-    if faults:
-        return REFUSED
-    return _update(table, keys, priorities, scratch)
-
-
-@helper
-def _overwrite(
+def overwrite(
     table: TableState, keys: ReadOnly[int], layout: int, offset: int, values: ReadOnlyBytes, scratch: Array[Int32]
 ) -> tuple[int, bool]:
+    """Put each key's equal share of `values` at `offset` in its head, if its item has that layout.
+
+    Returns how many had, and False if memory ran out. It looks up `len(scratch)` keys at a time.
+    """
     table.version += 1
     store = table.store
     size = len(values) // max(len(keys), 1)
@@ -174,17 +205,6 @@ def _overwrite(
             copy(data_of(store.blobs[head_id]).after(offset), values.part((start + index) * size, size))
             count += 1
     return count, True
-
-
-@kernel
-def overwrite(
-    table: TableState, keys: ReadOnly[int], layout: int, offset: int, values: ReadOnlyBytes, scratch: Array[Int32]
-) -> tuple[int, bool]:
-    """Put each key's equal share of `values` at `offset` in its head, if its item has that layout.
-
-    Returns how many had, and False if memory ran out. It looks up `len(scratch)` keys at a time.
-    """
-    return _overwrite(table, keys, layout, offset, values, scratch)
 
 
 class BoundValues(Record):
@@ -225,7 +245,7 @@ def overwrite_fields(
         return REFUSED
     live = 0
     for index in range(len(values)):
-        live, _ = _overwrite(table, keys, layout, offsets[index], given_bytes(bound, values, index), scratch)
+        live, _ = overwrite(table, keys, layout, offsets[index], given_bytes(bound, values, index), scratch)
     return live
 
 
@@ -238,24 +258,3 @@ def delete(table: TableState, keys: ReadOnly[int]) -> int:
             remove_item(table, slot)
             deleted += 1
     return deleted
-
-
-@helper
-def largest_live_priority(table: TableState) -> float:
-    if table.size + table.leased == 0:
-        return 1.0
-    return highest_priority(table)
-
-
-@inlined
-def default_priority(table: TableState, priorities: ReadOnly[float]) -> float:
-    """What items get if `priorities` is empty."""
-    if len(priorities):
-        return 0.0
-    return largest_live_priority(table)
-
-
-@kernel
-def largest_priority(table: TableState) -> float:
-    """The priority that an insert gets by default."""
-    return largest_live_priority(table)

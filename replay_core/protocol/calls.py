@@ -34,14 +34,6 @@ class Admission(enum.IntEnum):
 Items = PackedItems | ItemView | StampedRows  # only an embedded writer gives the last two
 
 
-def count_items(items: Items) -> int:
-    if isinstance(items, ItemView):
-        return len(items.heads)
-    if isinstance(items, StampedRows):
-        return len(items.stamps)
-    return len(items.stamps) or items.count
-
-
 class Write(NamedTuple):
     """One message of items for a table, which takes as many as it admits."""
 

@@ -33,7 +33,6 @@ from replay_core.protocol.calls import (
     VariableRequest,
     Write,
     Written,
-    count_items,
 )
 from replay_core.protocol.framing import Payload
 from replay_core.protocol.same_host import SHARED_FROM
@@ -407,7 +406,7 @@ def _put_written_and_drawn(reply: Message, result: tuple[Written, Drawn | None])
 
 def _get_written_and_drawn(reply: Message, payload: np.ndarray, call: ServiceCall[Any]) -> tuple[Written, Drawn | None]:
     written = Written(reply.first_key, reply.count)
-    if written.inserted < count_items(call.arguments[3].packed):
+    if written.inserted < len(call.arguments[3].packed):
         return written, None
     return written, _get_drawn(reply, payload, call)
 

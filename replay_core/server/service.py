@@ -10,7 +10,6 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from replay_core.engine.engine import Engine
-from replay_core.engine.intake import HeldBlobs
 from replay_core.errors import AuthenticationError, ClosedError, InvalidInputError, OutOfMemoryError, ReplayError, log
 from replay_core.gate import handle_signals, run_locked
 from replay_core.limits import MAX_MESSAGE_BYTES
@@ -24,7 +23,6 @@ from replay_core.protocol.calls import (
     Update,
     Write,
     Written,
-    count_items,
 )
 from replay_core.protocol.credentials import TOKEN_VARIABLE
 from replay_core.protocol.greeting import NONCE_BYTES, PROTOCOL, SECRET_BYTES, protocol_mismatch, server_proof
@@ -33,6 +31,7 @@ from replay_core.server.auth import TokenChecker
 from replay_core.server.sessions import Answer, ServedSession, Sessions
 from replay_core.spec.selectors import Selector
 from replay_core.storage.batches.delivery import pack
+from replay_core.storage.sending.held import HeldBlobs
 
 GREETING_SECONDS = 10.0  # a peer that has yet to show who it is keeps its thread no longer
 _MAX_GREETING_BYTES = 2**14
@@ -119,7 +118,7 @@ class Connection:
         self._service = service
         self._engine = service.engine
         self._greeting = _Greeting(service, service.secret if is_direct else b"", peer)
-        self._held_blobs = HeldBlobs()
+        self._held_blobs = HeldBlobs(service.engine.store)
         self._client = 0
         self.is_greeted = False
         self.is_refused = False  # the listener then hangs up, so a connection has one try at the token
@@ -217,7 +216,7 @@ class Connection:
         self, requests: list[SampleRequest], updates: list[Update], handover: int, write: Write
     ) -> tuple[Written, Drawn | None]:
         written = self._on_write(write)
-        if write.packed is None or written.inserted < count_items(write.packed):
+        if write.packed is None or written.inserted < len(write.packed):
             return written, None
         return written, self._on_draw(requests, updates, handover)
 

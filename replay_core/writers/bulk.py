@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from replay_core.client.backend import Inserter, PendingItems
-from replay_core.client.pending import PendingBlobs
+from replay_core.client.inserter import Inserter, PendingItems
 from replay_core.client.state import ClientState
 from replay_core.errors import InvalidInputError
 from replay_core.gate import gated
@@ -75,7 +74,7 @@ class BulkAccess:
         @gated
         def insert(items: ItemView, priorities: Any) -> None:
             rules = self._client.rules(self._table, self._client.begin(self._what, self._timeout))
-            self._put(inserter, PendingBlobs(items), rules.check_priorities(priorities, len(items.heads)), on_keys)
+            self._put(inserter, items, rules.check_priorities(priorities, len(items.heads)), on_keys)
 
         with contextlib.ExitStack() as stack:
             stack.callback(gated(inserter.close))

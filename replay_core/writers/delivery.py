@@ -5,8 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from replay_core.client.backend import Rider
-from replay_core.client.inserter import DirectInserter
+from replay_core.client.inserter import Rider
 from replay_core.client.state import ClientState
 from replay_core.errors import (
     ClosedError,
@@ -172,8 +171,7 @@ class Delivery:
         def send_if_staged() -> bool:
             if place != worker.place:
                 return False
-            if isinstance(worker.inserter, DirectInserter):
-                worker.inserter.send_first(first)
+            worker.inserter.send_first(first)
             return send(deadline, rider)
 
         if worker.turn.is_mine():

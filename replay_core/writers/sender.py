@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from replay_core import exiting
-from replay_core.client.backend import Rider
+from replay_core.client.inserter import Rider
 from replay_core.client.state import ClientState
 from replay_core.errors import (
     ClosedError,

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from replay_core.client.backend import PendingItems
+from replay_core.client.inserter import PendingItems
 from replay_core.client.state import ClientState
 from replay_core.errors import ClosedError
 from replay_core.gate import gated

@@ -9,14 +9,13 @@ import numpy as np
 import pytest
 
 import replay_core as rc
-from replay_core.client.pending import PendingBlobs
 from replay_core.jit import Bytes, ReadOnlyBytes, kernel
 from replay_core.protocol.calls import NO_PRIORITIES
 from replay_core.spec.signature import Signature
 from replay_core.storage.batches import reading
 from replay_core.storage.codecs import frames
 from replay_core.storage.items.layout import FRAME, INLINE, RAW, TEXT, VARYING, FieldPlace, Layout, parse_layout
-from replay_core.storage.items.packed import NO_INT32, PackedItems, pack
+from replay_core.storage.items.packed import NO_INT32, PackedItems
 from replay_core.storage.pool.store import BlobStore, join
 from replay_core.waiting import Deadline
 from tests.core import plain_rows
@@ -139,7 +138,7 @@ def test_gather_and_pack_agree_with_the_plain_reader(seed):
     items = Items(seed)
     chosen = np.random.default_rng(seed).integers(0, 40, 1 + 7 * seed)
     view = items.pack().open().select(chosen)
-    packed = pack(view)
+    packed = view.pack()
     assert (packed.shared, len(packed.data)) == (len(items.shared(chosen)), items.nbytes(chosen))
     for each in (view, packed.open()):
         (block,) = reading.read(each)
@@ -151,7 +150,7 @@ def test_gather_and_pack_agree_with_the_plain_reader(seed):
 def test_a_table_counts_shared_rows_and_episodes_once_and_frees_them(serve):
     items, client = Items(0), serve(rc.Table("t", 40))
     keys = np.zeros(40, np.int64)
-    client._backend.inserter().put("t", PendingBlobs(items.pack().open()), NO_PRIORITIES, keys, Deadline("put"))
+    client._backend.inserter().put("t", items.pack().open(), NO_PRIORITIES, keys, Deadline("put"))
     live = random.Random(0).sample(range(40), 40)
     while live:
         info, episodes = client.info("t"), {items.tracks[index][0][0] for index in live}

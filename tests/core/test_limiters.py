@@ -10,7 +10,7 @@ import pytest
 import replay_core as rc
 from replay_core import waiting
 from replay_core.protocol.calls import Blocked, SampleRequest
-from replay_core.storage.items.packed import pack
+from replay_core.storage.batches.delivery import pack
 from tests.core.support import LONG, contents, eventually, in_thread, numbers
 
 

@@ -6,10 +6,10 @@ from unittest import mock
 
 import numpy as np
 
-from replay_core.engine.intake import HeldBlobs
 from replay_core.engine.steps.streams import CHUNK_BYTES, Chunk
 from replay_core.storage.pool.space_kernels import PAGE_BYTES, ExtentBounds, Holes
 from replay_core.storage.pool.store import join
+from replay_core.storage.sending.held import HeldBlobs
 
 
 def rows_of_steps(table, blobs):
@@ -61,8 +61,8 @@ class Auditor:
         """An engine has no list of what its writers hold, so this keeps one."""
         start_holding = HeldBlobs.__init__
 
-        def note_held(held):
-            start_holding(held)
+        def note_held(held, store):
+            start_holding(held, store)
             self._held_blobs.append(held)
 
         with mock.patch.object(HeldBlobs, "__init__", note_held):

@@ -49,7 +49,7 @@ class Remote(Backend):
             self.run(calls.status([]), Deadline("the report of a hand-over", 0.0))
 
     def inserter(self, store: Any = None) -> RemoteInserter:
-        return RemoteInserter(self, self.sessions, store)
+        return RemoteInserter(self.run, self.sessions, store)
 
     def close(self) -> None:
         if self.sessions.is_connected():

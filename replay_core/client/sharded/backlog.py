@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from replay_core import exiting
-from replay_core.client.backend import PendingItems
-from replay_core.client.pending import PendingBlobs
+from replay_core.client.inserter import PendingItems
 from replay_core.client.remote.backend import Remote
 from replay_core.client.remote.sessions import Session
 from replay_core.errors import InvalidInputError, NotFoundError, ReplayError, UnavailableError, log
@@ -20,7 +19,7 @@ from replay_core.limits import SHARD_SHIFT
 from replay_core.protocol import calls
 from replay_core.protocol.calls import Admission, ServiceCall, Write
 from replay_core.storage.items.packed import NO_INT32
-from replay_core.storage.steps.stamped import StampedRows
+from replay_core.storage.steps.stamped import opened
 from replay_core.waiting import Deadline, TimedLock
 
 MAX_BYTES = 2**26  # for one shard; a call that would add more waits for it
@@ -68,7 +67,7 @@ class OwedItems:
         self.nbytes = len(packed.data)
         self.keys = backlog.new_stand_ins(len(items))
         packed = dataclasses.replace(packed, data=packed.data.copy())
-        self._items = StampedRows.of_packed(packed) if len(packed.stamps) else PendingBlobs(packed.open())
+        self._items = opened(packed)
         self._write = write._replace(packed=None, admission=admission, drop=NO_INT32)
         self._real_keys = backlog.real_keys
         self._own_session = secrets.randbits(63) | 1

@@ -4,11 +4,12 @@ import collections
 import contextlib
 import functools
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from replay_core.client.backend import Backend, PendingItems, Rider
+from replay_core.client.backend import Backend
+from replay_core.client.inserter import Inserter, PendingItems, Rider
 from replay_core.client.sharded.backlog import OwedCall, OwedItems
 from replay_core.client.sharded.keys import by_shard, tag
 from replay_core.client.sharded.pool import ShardPool
@@ -25,19 +26,7 @@ from replay_core.waiting import Deadline
 _ITEMS_A_TURN = 256  # a writer with fewer envs than there are shards moves on after at most so many
 
 
-class _Put(NamedTuple):
-    """The arguments of one `put`."""
-
-    table: str
-    pending: PendingItems
-    priorities: np.ndarray
-    keys: np.ndarray
-    are_steps: bool = False
-    late_admission: Admission = Admission.CONTINUE  # of a message that has had to wait in a backlog
-    are_defaults: bool = False  # as in a `Write`
-
-
-class ShardedInserter:
+class ShardedInserter(Inserter):
     """A way into all shards.
 
     Items go to their own shard while it is up and admits them, and otherwise to any that does.
@@ -48,13 +37,11 @@ class ShardedInserter:
     """
 
     def __init__(self, backend: Backend, pool: ShardPool, catalog: Catalog, store: Any) -> None:
-        self._backend = backend
+        super().__init__(backend.run, is_writer=store is not None)
         self._pool = pool
         self._catalog = catalog
-        self._is_writer = store is not None
         self._inserters = [shard.inserter(store) for shard in pool.shards]
-        self.writer = 0
-        self._first: int | None = None  # the home of a writer's first stream
+        self._first_home: int | None = None  # the home of a writer's first stream
         self._streams: collections.Counter[str] = collections.Counter()  # by table, as far as its items have shown
         self._places = collections.defaultdict[str, StreamPlaces](lambda: StreamPlaces(len(pool.shards)))
         self._awaited_shard: int | None = None  # by steps, which no other shard may take
@@ -62,25 +49,23 @@ class ShardedInserter:
 
     def describe_shards(self) -> dict[str, Any]:
         places = {table: each.describe() for table, each in self._places.items()}
-        return {"first": self._first, "streams": dict(self._streams), "items": dict(self._items), "places": places}
+        return {"first": self._first_home, "streams": dict(self._streams), "items": dict(self._items), "places": places}
 
     def resume(self, writer: int, shards: Any) -> None:
-        for inserter in self._inserters:
-            inserter.resume(writer, None)
         self.writer = writer
         if shards is not None:
-            self._first = shards["first"]
+            self._first_home = shards["first"]
             self._streams = collections.Counter(shards["streams"])
             self._items = collections.Counter(shards["items"])
             for table, places in shards["places"].items():
                 self._places[table].resume(places)
 
-    def _first_home(self, deadline: Deadline) -> int:
+    def _enroll(self, deadline: Deadline) -> int:
         """The shards number the writers, so that those start at different shards, and at the same ones in each run."""
-        if self._first is None:
+        if self._first_home is None:
             numbers = self._pool.ask_all(calls.enroll(), deadline)
-            self._first = int(numbers[min(numbers)])
-        return self._first
+            self._first_home = int(numbers[min(numbers)])
+        return self._first_home
 
     def put(
         self,
@@ -93,19 +78,17 @@ class ShardedInserter:
         streams: np.ndarray | None = None,
     ) -> None:
         known = self._catalog.table(table, deadline)
-        put = _Put(table, pending, priorities, keys)
+        write = Write(table, None, priorities, admission, are_defaults=not len(priorities), writer=self.writer)
         self._awaited_shard = None
-        first = self._first_home(deadline) if self._is_writer else known.turn
+        first = self._enroll(deadline) if self._is_writer else known.turn
         known.turn += len(keys)
         if streams is None or not isinstance(pending, StampedRows):
             streams = None if admission == Admission.BULK else streams
-            self._place(put, first + self._homes(known, len(keys), streams), streams is None, admission, deadline)
+            homes = first + self._homes(known, len(keys), streams)
+            self._place(known, write, pending, keys, homes, deadline, fill_first=streams is None)
             return
-        # A stream's later steps must not overtake those in a backlog, so no limiter may hold these.
-        late = Admission.CONTINUE if known.info.limiter.admits_whole_calls else Admission.BULK
-        put = put._replace(are_steps=True, late_admission=late)
         try:
-            self._place(put, first + streams.astype(np.int64), False, admission, deadline)
+            self._place(known, write, pending, keys, first + streams.astype(np.int64), deadline, fill_first=False)
         finally:
             names = pending.stamps["stream"]
             reached = pending.stamps["position"] + 1
@@ -113,76 +96,90 @@ class ShardedInserter:
                 self._places[table].note_steps(shard, names[rows], reached[rows])
         self._send_ends(table, deadline)
 
-    def _place(self, put: _Put, homes: np.ndarray, fill_first: bool, admission: Admission, deadline: Deadline) -> None:
+    def _place(
+        self,
+        table: ShardedTable,
+        write: Write,
+        pending: PendingItems,
+        keys: np.ndarray,
+        homes: np.ndarray,
+        deadline: Deadline,
+        fill_first: bool,
+    ) -> None:
         """Put every item in. With `fill_first`, the first round prefers shards that need not evict."""
-        table = put.table
-        known = self._catalog.table(table, deadline)
-        left = np.arange(len(put.keys))
+        are_steps = isinstance(pending, StampedRows)
+        # A stream's later steps must not overtake those in a backlog, so no limiter may hold these.
+        late = Admission.BULK if are_steps and not table.info.limiter.admits_whole_calls else Admission.CONTINUE
+        left = np.arange(len(keys))
         while len(left):
             handle_signals()
-            statuses = self._pool.status(table, deadline)
-            if not (rooms := _rooms(known, statuses, admission)):
-                reason = self._backend.wait(Need(table, len(left), sampling=False), 0.0, deadline).reason
-                self._backend.await_turn(Need(table, len(left), sampling=False), reason, deadline)
+            statuses = self._pool.status(write.table, deadline)
+            if not (rooms := _rooms(table, statuses, write.admission)):
+                self._await_room(write.table, len(left), deadline)
                 continue
             if fill_first:
-                rooms = _unused(known, statuses, rooms) or rooms
+                rooms = _unused(table, statuses, rooms) or rooms
                 fill_first = False
-            priorities = put.priorities if len(put.priorities) else np.full(len(put.keys), _largest(statuses))
-            now = left if put.are_steps else left[: sum(rooms.values())]
+            if write.are_defaults:
+                largest = max((status.largest for status in statuses.values() if status.size), default=1.0)
+                write = write._replace(priorities=np.full(len(keys), largest))
+            now = left if are_steps else left[: sum(rooms.values())]
             shards = choose_shards(homes[now], list(statuses), len(self._inserters))
-            plan = _at_home(now, shards, rooms) if put.are_steps else _fit(now, shards, rooms)
-            if not plan:
-                self._await_shard(int(shards[0]), table, len(left), deadline)
+            plan = {shard: now[shards == shard][:room] for shard, room in rooms.items()}
+            if not are_steps:
+                _share_rest(plan, now, rooms)
+            if not (plan := {shard: rows for shard, rows in plan.items() if len(rows)}):
+                self._await_shard(int(shards[0]), write.table, len(left), deadline)
             with contextlib.suppress(RowsLostError):  # a connection is a new one, so its shard's rows are sent anew
-                self._send(
-                    put._replace(priorities=priorities, are_defaults=not len(put.priorities)), plan, admission, deadline
-                )
-            if len(left := np.flatnonzero(put.keys == 0)) < len(put.keys):
-                admission = max(admission, Admission.CONTINUE)
+                self._send_plan(plan, write, pending, keys, late, deadline)
+            left = np.flatnonzero(keys == 0)
+            if 0 < len(left) < len(keys):
+                write = _continued(write)
 
-    def _send(self, put: _Put, plan: dict[int, np.ndarray], admission: Admission, deadline: Deadline) -> None:
-        """Each shard gets its rows of the `plan`, a message a round, until it takes only a part of one."""
-        pending = put.pending
+    def _send_plan(
+        self,
+        plan: dict[int, np.ndarray],
+        write: Write,
+        pending: PendingItems,
+        keys: np.ndarray,
+        late: Admission,
+        deadline: Deadline,
+    ) -> None:
+        """Each shard gets its rows, a message a round, until it takes only a part of one.
+
+        A message that has had to wait in a backlog has at least the admission `late`.
+        """
         rests = {s: (rows, pending.select(rows if self._is_writer else _as_slice(rows))) for s, rows in plan.items()}
-        while rests:
-            parts = {}
-            later = {}
-            for shard, (rows, rest) in rests.items():
-                count = min(rest.chunk(), len(rows))
-                parts[shard] = rows[:count], rest.select(slice(count))
-                if count < len(rows):
-                    later[shard] = rows[count:], rest.select(slice(count, None))
-            took_all = self._offer(put, parts, admission, deadline)
-            rests = {shard: rest for shard, rest in later.items() if took_all.get(shard)}
-            admission = max(admission, Admission.CONTINUE)
-
-    def _offer(
-        self, put: _Put, parts: dict[int, tuple[np.ndarray, PendingItems]], admission: Admission, deadline: Deadline
-    ) -> dict[int, bool]:
-        """Send each shard one message. Returns whether it took all, for those that answer."""
-
-        def note_keys(shard: int, rows: np.ndarray, written: Written) -> bool:
-            first, inserted = written
-            put.keys[rows[:inserted]] = tag(np.arange(first, first + inserted), shard)
-            return inserted == len(rows)
+        sent: dict[int, tuple[np.ndarray, PendingItems]] = {}
 
         def make_call(shard: int) -> ServiceCall[Any]:
-            rows, items = parts[shard]
-            call = self._inserters[shard].offer_call(
-                put.table, items, put.priorities[rows], admission, put.are_defaults
-            )
-            return call.then(functools.partial(note_keys, shard, rows))
+            rows, rest = rests[shard]
+            first = slice(rest.chunk())
+            rows, items = sent[shard] = rows[first], rest.select(first)
+            own = write._replace(packed=self._items_of(items), priorities=write.priorities[rows])
+            return self._inserters[shard].call_of(own).then(functools.partial(note_keys, shard, rows))
+
+        def note_keys(shard: int, rows: np.ndarray, written: Written) -> int:
+            first_key, inserted = written
+            keys[rows[:inserted]] = tag(np.arange(first_key, first_key + inserted), shard)
+            return inserted
 
         def owe(shard: int, lost: ServiceCall[Any] | None) -> None:
             if lost is not None:  # the shard may have the items, so no other may take them
-                rows, items = parts[shard]
-                late = max(admission, put.late_admission)
-                owed = OwedItems(lost, items, late, self._pool.backlogs[shard])
+                rows, items = sent[shard]
+                owed = OwedItems(lost, items, max(write.admission, late), self._pool.backlogs[shard])
                 self._pool.owe(shard, owed)
-                put.keys[rows] = tag(owed.keys, shard)
+                keys[rows] = tag(owed.keys, shard)
 
-        return self._pool.each(parts, make_call, deadline, on_missed=owe)
+        while rests:
+            taken = self._pool.each(rests, make_call, deadline, on_missed=owe)
+            rests = {
+                shard: (rows[taken[shard] :], rest.select(slice(taken[shard], None)))
+                for shard, (rows, rest) in rests.items()
+                if shard in taken and taken[shard] == len(sent[shard][0]) < len(rows)
+            }
+            if rests:
+                write = _continued(write)
 
     def _await_shard(self, shard: int, table: str, count: int, deadline: Deadline) -> None:
         """Block until the shard admits an insert, or for one slice of the deadline."""
@@ -213,19 +210,8 @@ class ShardedInserter:
         awaited = self._awaited_shard
         return any(status.room for shard, status in statuses.items() if awaited in (None, shard))
 
-    def offer_once(
-        self,
-        table: str,
-        pending: PendingItems,
-        priorities: np.ndarray,
-        ticket: object,
-        deadline: Deadline,
-        rider: Rider | None,
-    ) -> int:
+    def _send(self, write: Write, deadline: Deadline, rider: Rider | None = None) -> Written:
         raise NotImplementedError("a write to shards takes several messages")
-
-    def recall(self, ticket: object, deadline: Deadline) -> int:
-        return 0
 
     def end_episodes(self, table: str, ends: np.ndarray, deadline: Deadline) -> None:
         self._places[table].note_ends(ends)
@@ -260,8 +246,9 @@ def _as_slice(rows: np.ndarray) -> slice | np.ndarray:
     return slice(rows[0], rows[-1] + 1, step) if (np.diff(rows) == step).all() else rows
 
 
-def _largest(statuses: dict[int, TableStatus]) -> float:
-    return max((status.largest for status in statuses.values() if status.size), default=1.0)
+def _continued(write: Write) -> Write:
+    """For the rest of a call of which some items have gone in."""
+    return write._replace(admission=max(write.admission, Admission.CONTINUE))
 
 
 def _rooms(table: ShardedTable, statuses: dict[int, TableStatus], admission: Admission) -> dict[int, int]:
@@ -282,19 +269,13 @@ def _unused(table: ShardedTable, statuses: dict[int, TableStatus], rooms: dict[i
     return {shard: count for shard, count in free.items() if count > 0}
 
 
-def _at_home(rows: np.ndarray, shards: np.ndarray, rooms: dict[int, int]) -> dict[int, np.ndarray]:
-    """Each shard's own rows, as far as it has room."""
-    return {shard: own for shard, room in rooms.items() if len(own := rows[shards == shard][:room])}
-
-
-def _fit(rows: np.ndarray, shards: np.ndarray, rooms: dict[int, int]) -> dict[int, np.ndarray]:
-    """Each shard's rows: its own as far as it has room, and an even share of the others. The rooms must suffice."""
-    plan = {shard: rows[shards == shard][:room] for shard, room in rooms.items()}
-    if sum(map(len, plan.values())) < len(rows):
-        rest = np.setdiff1d(rows, np.concatenate(list(plan.values())), assume_unique=True)
-        spare = sorted((room - len(plan[shard]), shard) for shard, room in rooms.items())
-        for index, (room, shard) in enumerate(spare):
-            count = min(room, -(-len(rest) // (len(spare) - index)))
-            plan[shard] = np.sort(np.concatenate([plan[shard], rest[:count]]))
-            rest = rest[count:]
-    return {shard: own for shard, own in plan.items() if len(own)}
+def _share_rest(plan: dict[int, np.ndarray], rows: np.ndarray, rooms: dict[int, int]) -> None:
+    """Add to each shard's rows an even share of those that found no room at home. The rooms must suffice."""
+    if sum(map(len, plan.values())) == len(rows):
+        return
+    rest = np.setdiff1d(rows, np.concatenate(list(plan.values())), assume_unique=True)
+    spare = sorted((room - len(plan[shard]), shard) for shard, room in rooms.items())
+    for index, (room, shard) in enumerate(spare):
+        count = min(room, -(-len(rest) // (len(spare) - index)))
+        plan[shard] = np.sort(np.concatenate([plan[shard], rest[:count]]))
+        rest = rest[count:]

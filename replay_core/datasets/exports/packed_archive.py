@@ -23,6 +23,7 @@ from replay_core.spec.signature import Signature
 from replay_core.storage.batches.reading import read
 from replay_core.storage.items.layout import JPEG, parse_layout
 from replay_core.storage.items.packed import NO_INT32, ItemView, PackedItems
+from replay_core.storage.items.packed_kernels import OMITTED
 from replay_core.storage.pool.store import BlobStore
 
 _REMEMBERED_BYTES = 2**26
@@ -176,14 +177,13 @@ def _check_chunk(lengths: np.ndarray, data: np.ndarray, places: np.ndarray, kept
 
 def _in_store(store: BlobStore, heads: PackedItems, blob_ids: np.ndarray) -> ItemView:
     """Check heads whose references number `blob_ids` from 1, and store them with those ids in their place."""
-    own = heads.index()
-    blobs = np.concatenate([own.blobs[:1], store.blobs[blob_ids], own.blobs[1:]])
-    whole = PackedItems(heads.layouts, heads.layout_of, heads.count, np.zeros(len(blobs) - 1, np.int32), heads.data)
-    whole.check(own._replace(blobs=blobs, heads=own.heads + len(blob_ids)))
+    all_lengths = np.concatenate([np.full(len(blob_ids), OMITTED, np.int32), heads.lengths])
+    ids = np.append(np.int32(0), blob_ids)
+    PackedItems(heads.layouts, heads.layout_of, heads.count, all_lengths, heads.data).open(store.blobs, ids)
     lengths = heads.lengths.astype(np.int64)
     refs_start = np.array([layout.refs_start for layout in heads.layouts], np.int64)[heads.layout_of]
     is_ref = np.repeat(np.tile([False, True], heads.count), np.stack([refs_start, lengths - refs_start], 1).reshape(-1))
     data = heads.data.copy()
-    data[is_ref] = np.append(np.int32(0), blob_ids)[data[is_ref].view(np.int32)].view(np.uint8)
+    data[is_ref] = ids[data[is_ref].view(np.int32)].view(np.uint8)
     head_ids = store.add(data, lengths)
     return ItemView(store.blobs, head_ids, heads.layouts, heads.layout_of)

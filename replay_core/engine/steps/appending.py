@@ -6,7 +6,6 @@ The oldest steps leave to make room, and their rows leave their streams.
 from replay_core.engine.index.keys import count_steps, slot_after
 from replay_core.engine.index.slots import show, withdraw
 from replay_core.engine.index.state import FREE, GREW, RETIRED, TRIMMED, WAITING, TableState, log_change, note_change
-from replay_core.engine.intake_kernels import Receipt, WriteScratch, adopt_shared, release_shared
 from replay_core.engine.steps.revealing import NO_PRIORITY, reveal, reveal_due, set_new_priority, truncate
 from replay_core.engine.steps.streams import (
     MOST_CHUNK_BITS,
@@ -32,7 +31,7 @@ from replay_core.engine.steps.streams import (
     take_stream,
     unname_stream,
 )
-from replay_core.jit import Array, Bytes, Int32, ReadOnly, helper, inlined, kernel
+from replay_core.jit import Bytes, Int32, ReadOnly, helper, inlined, kernel
 from replay_core.jit.bits import highest_one, shift_left
 from replay_core.jit.memory import fill_zeros
 from replay_core.storage.pool.blobs import NO_BLOB, Blob, data_of, has_room_for
@@ -288,39 +287,21 @@ def has_room_for_steps(steps: StepsState, count: int, envs: int, blobs: int, nby
     )
 
 
-@inlined
-def _fill_receipt(table: TableState, receipt: Receipt, inserted: int) -> None:
-    run = table.key_runs[len(table.key_runs) - 1]
-    receipt.first_key = run.key + table.next_serial - inserted - run.serial
-    receipt.inserted = inserted
-
-
 @kernel
 def insert_steps(
     steps: StepsState,
     stamps: ReadOnly[StepStamp],
     rows: ReadOnly[Blob],
-    scratch: WriteScratch,
-    lengths: ReadOnly[Int32],
-    names: ReadOnly[Int32],
-    held: Array[Int32],
+    ids: ReadOnly[Int32],
     priorities: ReadOnly[float],
     largest: float,
-    receipt: Receipt,
-) -> None:
-    """`append_steps`. Without `rows`, they and their blobs lie in the scratch; with them, `held` has the blobs' ids."""
-    ids = held
-    is_in_scratch = len(rows) == 0
-    if is_in_scratch:
-        if not adopt_shared(steps.store, scratch, lengths, names, held):
-            return
-        rows = scratch.blobs.part(scratch.shared + 1, len(lengths) - scratch.shared)
-        ids = scratch.ids.part(0, scratch.shared + 1)
+) -> tuple[int, int]:
+    """`append_steps`. Returns the first key, and how many went in."""
+    table = steps.table
+    run = table.key_runs[len(table.key_runs) - 1]
+    first_key = run.key + table.next_serial - run.serial
     set_new_priority(steps, largest)
-    inserted = append_steps(steps, stamps, rows, ids, priorities)
-    if is_in_scratch:
-        release_shared(steps.store, scratch)
-    _fill_receipt(steps.table, receipt, inserted)
+    return first_key, append_steps(steps, stamps, rows, ids, priorities)
 
 
 @inlined

@@ -7,15 +7,13 @@ from typing import Any
 import numpy as np
 
 from replay_core.engine.bound_insert import BoundInsert, Joining, join_columns
-from replay_core.engine.intake_kernels import KeyCount
+from replay_core.engine.mutation import NO_ROOM
 from replay_core.engine.steps import appending
 from replay_core.engine.steps.contents import StepContents
-from replay_core.engine.table import LiveTable
-from replay_core.engine.tables import Tables
 from replay_core.jit import Array, Float32, Objects, Record, keeping_gil, kernel
 from replay_core.spec.arrays import LARGEST_FLOAT32
 from replay_core.spec.kinds import default_view_of
-from replay_core.spec.signature import Signature, element_count
+from replay_core.spec.signature import element_count
 from replay_core.storage.items.packed import NO_INT32
 from replay_core.storage.steps.rows import REWARD_START, RowHeader, StepStamp
 from replay_core.storage.steps.single import offsets_in_rows, write_stamps
@@ -60,17 +58,13 @@ _insert_steps = keeping_gil(appending.insert_steps)
 class BoundStepInsert(BoundInsert):
     """For steps whose fields all lie in their rows."""
 
-    contents: StepContents
-
-    def __init__(
-        self, tables: Tables, table: LiveTable, keys: KeyCount, contents: StepContents, signature: Signature
-    ) -> None:
-        rows = contents.rows
+    def _plan(self) -> None:
+        assert isinstance(self._table.contents, StepContents)
+        self._contents = self._table.contents
+        rows = self._contents.rows
         view = default_view_of(rows.kind)
-        super().__init__(tables, table, keys, signature, offsets_in_rows(rows, signature), 2 * rows.row_bytes)
-        self._rows = self._cut_into_blobs(rows.row_bytes)
+        self._plan_joining(offsets_in_rows(rows, self._layout.signature), rows.row_bytes, 2)
         self._stamps = np.zeros(self._joining.capacity, StepStamp.dtype)
-        self._held = np.zeros(0, np.int32)
         self._steps = SingleSteps(
             stamps=self._stamps,
             stream=secrets.randbits(62),
@@ -83,23 +77,11 @@ class BoundStepInsert(BoundInsert):
     def _join(self, columns: tuple[Any, ...]) -> int:
         return _join_with_gil(self._joining, self._steps, columns)
 
-    def _append(self, count: int, priorities: np.ndarray) -> bool:
-        contents = self.contents
+    def _append(self, count: int, priorities: np.ndarray) -> tuple[int, int]:
+        contents = self._contents
         nbytes = count * self._joining.stride + _SPARE_CHUNKS * contents.chunk_bytes
         if not _has_room(contents.state, count, 1, 2 * count + _SPARE_CHUNKS, nbytes):
-            return False
-        _insert_steps(
-            contents.state, self._stamps[:count], self._rows, self._scratch, NO_INT32, NO_INT32, self._held, priorities,
-            -1.0, self._receipt,
-        )  # fmt: skip
+            return 0, NO_ROOM
         self._steps.position += 2 * count
-        return True
-
-
-def bind_step_insert(tables: Tables, table: LiveTable, keys: KeyCount, signature: Signature) -> BoundInsert | None:
-    """With the lock held. None if the table takes no transitions, or its rows refer to blobs."""
-    contents = table.contents
-    assert isinstance(contents, StepContents)
-    if contents.rows.kind.default_view is None or contents.rows.layout.tracks:
-        return None
-    return BoundStepInsert(tables, table, keys, contents, signature)
+        stamps = self._stamps[:count]
+        return _insert_steps(contents.state, stamps, self._blobs, NO_INT32, priorities, -1.0)

@@ -18,8 +18,7 @@ from replay_core.engine.contents import (
 )
 from replay_core.engine.index.arrays import StepSlots
 from replay_core.engine.index.state import TableState
-from replay_core.engine.intake_kernels import KeyCount, Receipt, WriteScratch
-from replay_core.engine.mutation import REFUSED
+from replay_core.engine.mutation import REFUSED, KeyCount
 from replay_core.engine.sampling import SLOT
 from replay_core.engine.steps import appending, locating, revealing, streams, write_back
 from replay_core.engine.steps.locating import BoundState
@@ -29,15 +28,13 @@ from replay_core.engine.steps.views import ReadyView, Views
 from replay_core.engine.steps.write_back import FieldWrite, ShortRows
 from replay_core.errors import InvalidInputError, OutOfMemoryError, SignatureError
 from replay_core.jit import keeping_gil, record_address
-from replay_core.protocol.calls import NO_PRIORITIES, Update, Write
+from replay_core.protocol.calls import NO_PRIORITIES, Update, Write, Written
 from replay_core.spec.kinds import Steps, check_same_returns, default_view_of
 from replay_core.spec.signature import Field, Signature
 from replay_core.spec.tree import describe
 from replay_core.storage.batches.columns import check_batch_bytes
 from replay_core.storage.batches.reading import Block
 from replay_core.storage.items.layout import Layout
-from replay_core.storage.items.packed import NO_INT32, PackedItems
-from replay_core.storage.pool.blobs import Blob
 from replay_core.storage.pool.pages import grown, lazy_zeros
 from replay_core.storage.pool.service_store import ServiceStore
 from replay_core.storage.steps.rows import RowFormat
@@ -47,7 +44,6 @@ from replay_core.storage.steps.step_columns import BRIEF_BYTES, NO_STEPS, Locate
 _BUCKETS = 2**16
 _BYTES_A_SUMMED_STEP = 64
 _NO_MASK = np.empty(0, bool)
-_NO_ROWS = np.empty(0, Blob.dtype)
 _LEAST_KEYS_RESERVED = 2**12
 _SPARE_CHUNKS = 4  # enough for any one step
 _MOST_BYTES_RESERVED = 2**23  # a kernel that needs more stops short, and is called again
@@ -119,48 +115,31 @@ class StepContents(Contents):
             check_same_returns(self.kind, layout.stream.kind.default_view)
 
     def insert(
-        self,
-        write: Write,
-        count: int,
-        layout_ids: np.ndarray,
-        held: np.ndarray,
-        scratch: WriteScratch,
-        receipt: Receipt,
-    ) -> bool:
-        items = write.packed
-        assert isinstance(items, (PackedItems, StampedRows))
-        stamps = items.stamps[:count]
+        self, items: StampedRows, write: Write, layout_ids: np.ndarray, blob_ids: np.ndarray, keys: KeyCount
+    ) -> Written:
+        stamps = items.stamps
+        count = len(stamps)
         envs = min(count, max(int(stamps[0]["envs"]), 1)) if count > 1 else 1
         priorities = write.priorities
         largest = -1.0
         if write.are_defaults and len(priorities):  # a step that waits gets the one of the moment that it is revealed
             largest = priorities[0]
             priorities = NO_PRIORITIES
-        if isinstance(items, PackedItems):
-            nbytes = len(items.data) if self.rows.layout.tracks else 0
-            self.reserve_steps(count, envs, scratch.keys, items.shared, nbytes)
-            rows, lengths, names = _NO_ROWS, items.lengths, items.names
-        else:
-            self.reserve_steps(count, envs, scratch.keys)
-            rows, lengths, names = items.rows, NO_INT32, NO_INT32
-        is_brief = count * self.rows.row_bytes <= BRIEF_BYTES and not len(names)
-        insert = _insert_briefly if is_brief else appending.insert_steps
-        insert(self.state, stamps, rows, scratch, lengths, names, held, priorities, largest, receipt)
-        if not receipt.inserted:  # after some, the caller meets this with the rest
-            raise OutOfMemoryError("no memory for more steps")
-        return False
+        self.reserve_steps(count, envs, keys)
+        insert = _insert_briefly if count * self.rows.row_bytes <= BRIEF_BYTES else appending.insert_steps
+        return Written(*insert(self.state, stamps, items.rows, blob_ids, priorities, largest))
 
-    def reserve_steps(self, count: int, envs: int, keys: KeyCount, blobs: int = 0, nbytes: int = 0) -> None:
-        """Make room for steps of so many envs, and for their shared `blobs`. It suffices for at least the first."""
+    def reserve_steps(self, count: int, envs: int, keys: KeyCount) -> None:
+        """Make room for steps of so many envs. It suffices for at least the first."""
         chunks = _SPARE_CHUNKS + envs + 2 * count * self.rows.row_bytes // self.chunk_bytes
         chunk_bytes = min(chunks * self.chunk_bytes, max(_MOST_BYTES_RESERVED, _SPARE_CHUNKS * self.chunk_bytes))
-        blobs += _SPARE_CHUNKS + 2 * count
-        if _has_room(self.state, count, envs, blobs, nbytes + chunk_bytes):
+        blobs = _SPARE_CHUNKS + 2 * count
+        if _has_room(self.state, count, envs, blobs, chunk_bytes):
             return
         self.slots.reserve(count)
         self._reserve_keys(count, keys)
         self.reserve_streams(envs)
-        self._store.reserve(blobs, nbytes + chunk_bytes)
+        self._store.reserve(blobs, chunk_bytes)
         if self.rows.layout.tracks:
             self.slots.reserve_uses(self._store)
 

@@ -4,7 +4,7 @@ from replay_core.engine.index.keys import slot_after
 from replay_core.engine.index.selectors import weigh
 from replay_core.engine.index.slots import show
 from replay_core.engine.index.state import GREW, WAITING, TableState, log_change, note_change
-from replay_core.engine.mutation import largest_live_priority
+from replay_core.engine.mutation import largest_priority
 from replay_core.engine.steps.streams import (
     StepsState,
     Stream,
@@ -25,7 +25,7 @@ NO_PRIORITY = -1.0  # of a waiting step that will get the largest live priority 
 def set_new_priority(steps: StepsState, largest: float) -> None:
     """Before steps may become drawable. `largest` is the priority of all shards, or negative for this table's own."""
     table = steps.table
-    priority = largest if largest >= 0.0 else largest_live_priority(table)
+    priority = largest if largest >= 0.0 else largest_priority(table)
     if priority != steps.new_priority:
         steps.new_priority = priority
         steps.new_weight = weigh(table.sampler, priority)

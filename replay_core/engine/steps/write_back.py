@@ -19,7 +19,7 @@ from replay_core.engine.steps.streams import (
 )
 from replay_core.engine.varying import TrackWrite, replace_blobs
 from replay_core.errors import InvalidInputError
-from replay_core.jit import Array, Objects, ReadOnly, ReadOnlyBytes, Record, Ref, helper, inlined, kernel
+from replay_core.jit import Array, Objects, ReadOnly, ReadOnlyBytes, Record, Ref, inlined, kernel
 from replay_core.jit.memory import copy
 from replay_core.storage.pool.blobs import NO_BLOB
 
@@ -69,8 +69,8 @@ def measure_places(
                 sizes[row * len(write.offsets) + number] = steps.store.blobs[blob_id].length
 
 
-@helper
-def _write_field(
+@kernel
+def write_field(
     steps: StepsState,
     view: ViewState,
     write: FieldWrite,
@@ -78,6 +78,10 @@ def _write_field(
     values: ReadOnlyBytes,
     mask: ReadOnly[bool],
 ) -> tuple[int, bool]:
+    """Write each key's row of values, but for padding and where a `mask` that is not empty is false.
+
+    Returns how many keys were live, and False if there was no room for a blob, or to copy a chunk that is being read.
+    """
     table = steps.table
     table.version += 1
     live = 0
@@ -112,22 +116,6 @@ def _write_field(
 
 
 @kernel
-def write_field(
-    steps: StepsState,
-    view: ViewState,
-    write: FieldWrite,
-    keys: ReadOnly[int],
-    values: ReadOnlyBytes,
-    mask: ReadOnly[bool],
-) -> tuple[int, bool]:
-    """Write each key's row of values, but for padding and where a `mask` that is not empty is false.
-
-    Returns how many keys were live, and False if there was no room for a blob, or to copy a chunk that is being read.
-    """
-    return _write_field(steps, view, write, keys, values, mask)
-
-
-@kernel
 def write_fields(
     steps: StepsState,
     view: ViewState,
@@ -142,7 +130,7 @@ def write_fields(
         return REFUSED
     live = 0
     for index in range(len(values)):
-        live, _ = _write_field(steps, view, writes[index], keys, given_bytes(bound, values, index), no_mask)
+        live, _ = write_field(steps, view, writes[index], keys, given_bytes(bound, values, index), no_mask)
     return live
 
 

@@ -2,7 +2,6 @@
 
 from replay_core.storage.batches import reading
 from replay_core.storage.batches.reading import Block
-from replay_core.storage.items import packed
 from replay_core.storage.items.packed import ItemView, PackedItems
 from replay_core.storage.steps.step_columns import LocatedSteps, PackedColumns
 
@@ -19,7 +18,7 @@ def read_unpadded(found: Found) -> list[Block]:
 
 
 def pack(found: Found) -> PackedItems:
-    return packed.pack(found) if isinstance(found, ItemView) else found.pack()
+    return found.pack()
 
 
 def unpack(received: PackedItems) -> list[Block]:

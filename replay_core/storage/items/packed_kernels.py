@@ -2,40 +2,65 @@
 
 import numpy as np
 
-from replay_core.jit import Array, Bytes, Int32, ReadOnly, ReadOnlyBytes, Ref, helper, inlined, kernel
+from replay_core.jit import Array, Bytes, Int32, ReadOnly, ReadOnlyBytes, Ref, inlined, kernel
 from replay_core.jit.memory import copy
-from replay_core.storage.items.plans import Plan, layout_index, refs_of
-from replay_core.storage.pool.blobs import NO_BLOB, Blob, data_of
+from replay_core.storage.items.plans import Plan, count_well_formed, layout_index, refs_of
+from replay_core.storage.pool.blobs import NO_BLOB, Blob, data_of, join_blobs
+from replay_core.storage.steps.rows import StepStamp
 
 OMITTED = -1  # on the wire, the length of a blob that the receiver already holds
+SOUND, BAD_LENGTHS = -1, -2
 
 
-@helper
-def find_blobs(lengths: ReadOnly[Int32], data: ReadOnlyBytes, may_omit: int, blobs: Array[Blob]) -> bool:
-    """Describe the blobs in `data`, from id 1. Returns False if the lengths don't add up.
+@kernel
+def find_blobs(
+    lengths: ReadOnly[Int32], data: ReadOnlyBytes, stored: ReadOnly[Blob], ids: ReadOnly[Int32], blobs: Array[Blob]
+) -> bool:
+    """Describe the blobs in `data`, from number 1. Returns False if the lengths don't add up.
 
-    The first `may_omit` blobs may be OMITTED, and are left without an address.
+    An omitted blob is `stored[ids[its number]]`.
     """
     blobs[NO_BLOB].address = 0
     blobs[NO_BLOB].length = 0
-    for index in range(len(lengths)):
-        blob = blobs[index + 1]
-        length = lengths[index]
+    for number in range(1, len(lengths) + 1):
+        length = lengths[number - 1]
         if 0 <= length <= len(data):
-            blob.address = data.address
-            blob.length = length
+            blobs[number].address = data.address
+            blobs[number].length = length
             data = data.after(length)
-        elif length == OMITTED and index < may_omit:
-            blob.address = 0
-            blob.length = 0
+        elif length == OMITTED and number < len(ids) and ids[number] != NO_BLOB:
+            blobs[number].address = stored[ids[number]].address
+            blobs[number].length = stored[ids[number]].length
         else:
             return False
     return len(data) == 0
 
 
 @kernel
-def index_blobs(lengths: ReadOnly[Int32], data: ReadOnlyBytes, blobs: Array[Blob]) -> bool:
-    return find_blobs(lengths, data, 0, blobs)
+def open_items(
+    lengths: ReadOnly[Int32],
+    data: ReadOnlyBytes,
+    stored: ReadOnly[Blob],
+    ids: ReadOnly[Int32],
+    stamps: ReadOnly[StepStamp],
+    plans: ReadOnly[Ref[Plan]],
+    layout_of: ReadOnly[Int32],
+    blobs: Array[Blob],
+    heads: Array[Int32],
+) -> int:
+    """Fill in `blobs` and `heads`, and check the items. Returns SOUND, BAD_LENGTHS, or the first item at fault."""
+    if not find_blobs(lengths, data, stored, ids, blobs):
+        return BAD_LENGTHS
+    shared = len(lengths) - len(heads)
+    for index in range(len(heads)):
+        heads[index] = shared + 1 + index
+    good = count_well_formed(blobs, shared, heads, plans, layout_of)
+    if good < len(heads):
+        return good
+    for index in range(len(stamps)):
+        if not (0 <= stamps[index].before < len(heads) and 0 <= stamps[index].row < len(heads)):
+            return index
+    return SOUND
 
 
 @kernel
@@ -117,14 +142,29 @@ def pack_heads(
     return count
 
 
-@inlined
-def spread_cells(column: ReadOnlyBytes, count: int, offset: int, head_bytes: int, heads: Bytes) -> None:
-    """Copy the `count` equal cells of `column` into as many heads, at `offset` in each."""
-    size = len(column) // max(count, 1)
-    for index in range(count):
-        copy(heads.after(index * head_bytes + offset), column.part(index * size, size))
+@kernel
+def list_lengths(
+    shared: ReadOnly[Blob], ids: ReadOnly[Int32], blobs: ReadOnly[Blob], heads: ReadOnly[Int32], lengths: Array[Int32]
+) -> int:
+    """Those of the shared blobs, OMITTED for NO_BLOB, and then those of the heads. Returns the shared bytes."""
+    nbytes = 0
+    for index in range(len(ids)):
+        lengths[index] = shared[ids[index]].length if ids[index] else OMITTED
+        nbytes += shared[ids[index]].length
+    for index in range(len(heads)):
+        lengths[len(ids) + index] = blobs[heads[index]].length
+    return nbytes
+
+
+@kernel
+def join_packed(shared: ReadOnly[Blob], ids: ReadOnly[Int32], heads: ReadOnlyBytes, out: Bytes) -> None:
+    join_blobs(shared, ids, out)
+    copy(out.after(len(out) - len(heads)), heads)
 
 
 @kernel
 def interleave(column: ReadOnlyBytes, count: int, offset: int, head_bytes: int, heads: Bytes) -> None:
-    spread_cells(column, count, offset, head_bytes, heads)
+    """Copy the `count` equal cells of `column` into as many heads, at `offset` in each."""
+    size = len(column) // max(count, 1)
+    for index in range(count):
+        copy(heads.after(index * head_bytes + offset), column.part(index * size, size))

@@ -146,8 +146,8 @@ def is_well_formed(blobs: ReadOnly[Blob], last_id: int, plan: Plan, head: Blob) 
     return True
 
 
-@helper
-def first_malformed(
+@kernel
+def count_well_formed(
     blobs: ReadOnly[Blob], last_id: int, heads: ReadOnly[Int32], plans: ReadOnly[Ref[Plan]], layout_of: ReadOnly[Int32]
 ) -> int:
     """How many items come before the first that does not follow its layout, or refers to a blob above `last_id`."""
@@ -163,13 +163,6 @@ def first_malformed(
         elif not is_well_formed(blobs, last_id, plan, head):
             return index
     return len(heads)
-
-
-@kernel
-def count_well_formed(
-    blobs: ReadOnly[Blob], last_id: int, heads: ReadOnly[Int32], plans: ReadOnly[Ref[Plan]], layout_of: ReadOnly[Int32]
-) -> int:
-    return first_malformed(blobs, last_id, heads, plans, layout_of)
 
 
 @kernel

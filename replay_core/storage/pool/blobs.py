@@ -263,8 +263,8 @@ def evacuate(store: StoreState, first_id: int, end_id: int) -> tuple[int, int, i
     return moved, end_id, 0
 
 
-@helper
-def _list_free_ids(store: StoreState, count: int, starts_anew: bool) -> None:
+@kernel
+def list_free_ids(store: StoreState, count: int, starts_anew: bool) -> None:
     """Have free ids handed out in ascending order again: list those among the next `count`, from the top down."""
     if starts_anew:
         store.free_id = NO_BLOB
@@ -278,36 +278,21 @@ def _list_free_ids(store: StoreState, count: int, starts_anew: bool) -> None:
 
 
 @kernel
-def list_free_ids(store: StoreState, count: int, starts_anew: bool) -> None:
-    _list_free_ids(store, count, starts_anew)
+def sort_free_ids(store: StoreState) -> None:
+    """`list_free_ids` at one go."""
+    list_free_ids(store, store.high, True)
 
 
 @kernel
-def sort_free_ids(store: StoreState) -> None:
-    """`list_free_ids` at one go."""
-    _list_free_ids(store, store.high, True)
-
-
-@helper
 def retain_all(store: StoreState, ids: ReadOnly[Int32]) -> None:
     for blob_id in ids:
         retain(store, blob_id)
 
 
-@helper
+@kernel
 def release_all(store: StoreState, ids: ReadOnly[Int32]) -> None:
     for blob_id in ids:
         release(store, blob_id)
-
-
-@kernel
-def retain_blobs(store: StoreState, ids: ReadOnly[Int32]) -> None:
-    retain_all(store, ids)
-
-
-@kernel
-def release_blobs(store: StoreState, ids: ReadOnly[Int32]) -> None:
-    release_all(store, ids)
 
 
 @kernel

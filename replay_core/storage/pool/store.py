@@ -80,10 +80,10 @@ class BlobStore:
         return ids
 
     def retain(self, ids: np.ndarray) -> None:
-        kernels.retain_blobs(self.state, ids)
+        kernels.retain_all(self.state, ids)
 
     def release(self, ids: np.ndarray) -> None:
-        kernels.release_blobs(self.state, ids)
+        kernels.release_all(self.state, ids)
 
     def tidy(self) -> bool:
         """Do a short piece of the work that gives unused memory back. Returns whether more is left."""

@@ -8,7 +8,7 @@ import numpy as np
 from replay_core.jit import Array, Bytes, Int32, ReadOnly, inlined, keeping_gil, kernel
 from replay_core.jit.memory import copy, copy_long
 from replay_core.storage.items.layout import Layout
-from replay_core.storage.items.packed import NO_INT32, ItemView, PackedItems, pack
+from replay_core.storage.items.packed import NO_BLOBS, NO_INT32, ItemView, PackedItems
 from replay_core.storage.pool.blobs import Blob, data_of
 from replay_core.storage.pool.buffers import allocate
 from replay_core.storage.steps.rows import StepStamp
@@ -72,11 +72,6 @@ class StampedRows:
     layouts: tuple[Layout]
     owner: object = None
 
-    @classmethod
-    def of_packed(cls, packed: PackedItems) -> "StampedRows":
-        view = packed.open()
-        return cls(packed.stamps, view.blobs[packed.shared + 1 :], view.blobs, (packed.layouts[0],), view.owner)
-
     def __len__(self) -> int:
         return len(self.stamps)
 
@@ -99,7 +94,7 @@ class StampedRows:
         (layout,) = self.layouts
         if layout.tracks:
             view, stamps = self.as_heads()
-            return dataclasses.replace(pack(view), stamps=stamps)
+            return dataclasses.replace(view.pack(), stamps=stamps)
         steps = len(self.stamps)
         start = steps * _STAMP_BYTES
         work = np.empty(2 * steps + len(self.rows), np.int32)
@@ -111,3 +106,11 @@ class StampedRows:
         return PackedItems(
             self.layouts, NO_INT32, count, work[:count], data, NO_INT32, np.ndarray(steps, StepStamp.dtype, out)
         )
+
+
+def opened(packed: PackedItems, stored: np.ndarray = NO_BLOBS, ids: np.ndarray = NO_INT32) -> ItemView | StampedRows:
+    """`packed.open`, which gives steps as such."""
+    view = packed.open(stored, ids)
+    if not len(packed.stamps):
+        return view
+    return StampedRows(packed.stamps, view.blobs[-packed.count :], view.blobs, (view.layouts[0],), view.owner)

@@ -145,7 +145,9 @@ class PackedColumns(PackedItems):
         if not layout.tracks:
             return [Block(layout.signature, arrays)]
         blobs = np.empty(len(self.lengths) + 1, Blob.dtype)
-        is_sound = packed_kernels.index_blobs(self.lengths, self.data[arrangement.nbytes :], blobs) and all(
+        is_sound = packed_kernels.find_blobs(
+            self.lengths, self.data[arrangement.nbytes :], blobs, NO_INT32, blobs
+        ) and all(
             are_cells_sound(blobs, layout.plan, number, arrays[number].reshape(-1)) for number in layout.on_tracks
         )
         if not is_sound:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from replay_core.client.backend import Rider
+from replay_core.client.inserter import Rider
 from replay_core.errors import OutOfMemoryError
 from replay_core.jit import keeping_gil, record_address
 from replay_core.protocol.calls import NO_PRIORITIES

@@ -9,7 +9,7 @@ import contextlib
 
 import numpy as np
 
-from replay_core.client.embedded import EmbeddedInserter
+from replay_core.client.embedded_inserter import EmbeddedInserter
 from replay_core.engine.engine import Engine
 from replay_core.engine.table import Tally
 from replay_core.gate import gated

@@ -3,8 +3,7 @@
 import numpy as np
 
 from replay_core.engine.index.state import TableState
-from replay_core.engine.intake_kernels import KeyCount, has_room_for_items
-from replay_core.engine.mutation import insert, largest_live_priority
+from replay_core.engine.mutation import KeyCount, has_room_for_items, insert
 from replay_core.jit import Array, Int32, Objects, ReadOnly, inlined, keeping_gil, kernel
 from replay_core.spec.limiters import UNLIMITED
 from replay_core.storage.items.packed import NO_INT32
@@ -25,23 +24,20 @@ def _insert_outbox(
     outbox = direct.builder.item_outboxes[0]
     drop_dead(direct.mirror)
     count = 0
-    nbytes = 0
     for head_id in outbox.heads.part(0, min(outbox.count, most)):
         head = data_of(store.blobs[head_id])
         if not copy_blobs(direct.mirror, head.after(outbox.cutter.refs_start).cast(np.int32)):
             break
         count += 1
-        nbytes += len(head)
-    if outbox.cutter.has_overflowed or not has_room_for_items(table, count, count, nbytes, True):
+    if outbox.cutter.has_overflowed:
         return
     heads = outbox.heads.part(0, count)
-    count, _ = insert(
-        table, store.blobs, heads, heads.part(0, 0), layout_ids, direct.mirror.copies, outbox.priorities,
-        largest_live_priority(table), keys.next,
-    )  # fmt: skip
-    keys.next += count
-    direct.tally.count += count
-    drop_items(store, outbox, count)
+    _, count = insert(
+        table, store.blobs, heads, heads.part(0, 0), layout_ids, direct.mirror.copies, outbox.priorities, keys
+    )
+    if count > 0:
+        direct.tally.count += count
+        drop_items(store, outbox, count)
 
 
 @kernel
@@ -56,7 +52,7 @@ def _write_step(
     waiting: Array[bool],
 ) -> int:
     envs = len(waiting)
-    status = begin_step(direct, has_room_for_items(table, envs, envs, 0, True), values, are_columns, waiting)
+    status = begin_step(direct, has_room_for_items(table, envs, 0, True), values, are_columns, waiting)
     if status != TAKEN:
         return status
     take_entries(direct.builder, direct.plain.block, 0, envs)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from replay_core.client.backend import Rider
+from replay_core.client.inserter import Rider
 from replay_core.client.state import ClientState
 from replay_core.errors import ClosedError, InvalidInputError
 from replay_core.gate import gated

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from replay_core.client.backend import PendingItems
-from replay_core.client.pending import PendingBlobs
+from replay_core.client.inserter import PendingItems
 from replay_core.gate import call_back
 from replay_core.jit import keeping_gil
 from replay_core.protocol.calls import NO_ENDS, NO_PRIORITIES
@@ -140,10 +139,10 @@ class ItemTarget(Target):
         self._heads = self.outbox.heads = np.empty(len(self.homes), np.int32)
         self.cursors = self.outbox.cursors = np.zeros(num_envs, Cursor.dtype)
 
-    def pending(self) -> PendingBlobs:
+    def pending(self) -> ItemView:
         if self.outbox.cutter.has_overflowed:
             raise overflow_error()
-        return PendingBlobs(ItemView(self._store.blobs, self._heads[: self.outbox.count], self.layouts))
+        return ItemView(self._store.blobs, self._heads[: self.outbox.count], self.layouts)
 
     def confirm(self, count: int) -> None:
         confirm_items(self._store.state, self.outbox, count)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from replay_core.client.pending import PendingBlobs
 from replay_core.client.state import ClientState
 from replay_core.gate import gated
 from replay_core.protocol.calls import NO_PRIORITIES, Admission
@@ -147,7 +146,7 @@ class Packer:
         layout_of = np.array([layouts[plan.layout] for plan in plans], np.int32) if len(layouts) > 1 else NO_INT32
         view = ItemView(self._worker.store.blobs, heads, list(layouts), layout_of)
         values = NO_PRIORITIES if priorities[0] is None else np.array(priorities, np.float64)
-        self._worker.put(plans[0].target.name, PendingBlobs(view), values)
+        self._worker.put(plans[0].target.name, view, values)
         self._worker.store.release(heads)
 
 
