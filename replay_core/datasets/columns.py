@@ -87,6 +87,7 @@ def check_readable(nest: Any) -> None:
 
 
 def is_readable(nest: Any) -> bool:
+    """Whether the files can give these columns. One that they cannot is harmless, unless it is wanted."""
     try:
         check_readable(nest)
     except InvalidInputError:

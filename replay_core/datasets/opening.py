@@ -10,7 +10,6 @@ from typing import Any
 from replay_core.datasets.exports.archive_versions import join_exports
 from replay_core.datasets.faults import MissingFileError, decoding, naming
 from replay_core.datasets.formats import (
-    aloha,
     arrow,
     groups,
     hdf5,
@@ -23,8 +22,8 @@ from replay_core.datasets.formats import (
     tensordict,
     zarr,
 )
+from replay_core.datasets.formats.arrow import find_ragged
 from replay_core.datasets.formats.folders import check_shards, find_files
-from replay_core.datasets.formats.ragged_lists import find_ragged
 from replay_core.datasets.source import DataPart, DataSource, of_one_part, refuse_split
 from replay_core.errors import InvalidInputError
 from replay_core.spec.containers import unwrap
@@ -127,7 +126,7 @@ def _open_each(
         return _open_each([paths[place] for place in places], split, folder)
 
     with opened(paths[0]) as first:
-        if first.episodes == 1 and all(part.layout == aloha.LAYOUT for part in first.parts()):
+        if first.episodes == 1 and all(part.layout == hdf5.ALOHA for part in first.parts()):
             return DataSource(first.format, parts, episodes=len(paths), choose=choose)
     partition_keys = tuple(dict.fromkeys(itertools.chain(*partitions.values())))
     joined = DataSource(first.format, parts, partition_keys=partition_keys)

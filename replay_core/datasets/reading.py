@@ -94,6 +94,7 @@ class DatasetReader:
                     yield part.within(raw.label)
 
     def _made_plain(self, part: DataPart, layout: layouts.FileLayout, as_steps: bool) -> DataPart:
+        """The part with its steps at the top, and marked if it is a whole episode."""
         if layout.root is not None:  # what lies beside it describes the episode, and has no rows
             steps = columns.find(part.data, layout.root)
             by_short_paths = columns.children_of(steps) if as_steps or self.options.fields is not None else {}
@@ -198,9 +199,10 @@ class DatasetReader:
         return audit
 
     def steps(self, audit: RowAudit, *, flags_only: bool = False, peek: bool = False) -> Iterator[StepBatch]:
-        """Batches of steps. After the last, the audit may refuse them all. One that is over watches no more.
+        """Batches of steps.
 
         Args:
+            audit: It watches them, and after the last may refuse them all. If it is over, its checks are not repeated.
             flags_only: Large columns are read only where a check needs them, and are otherwise zeros.
             peek: An iterator gives only its first part, and is not used up.
         """
@@ -224,7 +226,7 @@ class DatasetReader:
         flags_only: bool = False,
         columns_of: Callable[[DataPart], Any] | None = None,
     ) -> Iterator[MarkedRows]:
-        """The parts' rows with their episodes, held to the dataset's metadata."""
+        """The parts' rows with their episodes, held to the dataset's metadata. `columns_of` gives a plan's `row`."""
         total = 0
         for part in parts:
             layout = self.layout
@@ -246,6 +248,7 @@ def _watched(chunks: Iterator[MarkedRows], audit: RowAudit | None) -> Iterator[M
 
 
 def _unpacked(raw: DataPart, unpack: layouts.Unpack, layout: str) -> Iterator[DataPart]:
+    """The parts that a layout finds in a reader's part."""
     with unpacking_as(layout):
         for part in unpack(raw):
             yield part._replace(rows=raw.rows if raw.episode else None)

@@ -122,6 +122,7 @@ def plain_content(
 
 
 def plain_source(manifest: dict[str, Any], open_stream: Callable[[ValueStream], Take]) -> DataSource:
+    """The items of a plain export, in batches of a bounded size."""
     signature = manifest["signature"] and Signature.from_json(manifest["signature"])
     fields = signature.fields if signature else []
     by_field = [_streams_of(name, field) for name, field in zip(manifest["columns"], fields, strict=True)]

@@ -79,7 +79,7 @@ class LoadTarget:
         self.priorities.check_count(items)
 
     def admit(self, items: int, kept_rows: int = 0, batch: Any = None) -> None:
-        """Check before a batch that brings the load to so many `items`. The table will keep `kept_rows` like its."""
+        """Check before a batch that brings the load to so many `items`. `kept_rows` like the batch's will stay."""
         self.check_room(items, so_far=True)
         if self._has_begun:
             self._check_nothing_evicted()

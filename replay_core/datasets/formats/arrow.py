@@ -1,20 +1,24 @@
-"""Arrow's arrays as columns: structs are groups, and lists of one length are axes. Also Arrow's own files."""
+"""Arrow's arrays as columns, and Arrow's own files.
 
+Structs are groups, and lists of one length are axes. Where lists differ in length, each row is an array of its own.
+"""
+
+import collections
 import contextlib
+import dataclasses
 import functools
 import json
 import math
 import mmap
 import os
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from replay_core.datasets.columns import nest_by_slashes, unreadable
+from replay_core.datasets.columns import leaves_of, map_named, nest_by_slashes, unreadable
 from replay_core.datasets.faults import decoding, require
 from replay_core.datasets.formats import inert_pickle
 from replay_core.datasets.source import DataPart, DataSource, of_one_part
@@ -22,6 +26,7 @@ from replay_core.errors import InvalidInputError
 from replay_core.spec.arrays import as_bytes
 
 BATCH_VALUES = 2**18  # decoding a list takes several times the memory of its values
+_MEASURED_ROWS = 2**10  # at a time, since the first row may be far shorter than the others
 _RAY_TENSORS = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
 Batches = Callable[[int], Iterator[Any]]  # starts to read record batches of about so many rows
 
@@ -71,15 +76,17 @@ class ArrowCursor:
             yield piece
 
 
-@dataclass(eq=False)
+@dataclasses.dataclass(eq=False)
 class ArrowColumn:
     """A column of a Parquet or Arrow file, which is quick when read in order. Its rows have the shape of the first.
+
+    Making one reads that row.
 
     Attributes:
         most_values: To decode at a time.
         value_count: In all rows, if the file tells.
         spool: A temporary file that numbers are first copied to, so that only one column is decoded at a time.
-        ragged: The `ListLengths` of a column whose rows are arrays of their own.
+        ragged: The lengths of its lists, if they differ from row to row.
     """
 
     batches: Batches
@@ -89,21 +96,16 @@ class ArrowColumn:
     most_values: int = BATCH_VALUES
     value_count: int | None = None
     spool: IO[bytes] | None = None
-    ragged: Any = None
+    ragged: "ListLengths | None" = None
 
-    def checked(self) -> Any:
-        """This column, once its first row is read, or one that says why it cannot be."""
+    def __post_init__(self) -> None:
         self.name = "/".join(self.path)
         self._cursor: ArrowCursor | None = None
         self._spooled_at: int | None = None
-        try:
-            self._first: Any = self._read(ArrowCursor(self.batches(1), self.path), 1) if self.rows else np.empty(0)
-        except InvalidInputError as error:
-            return unreadable((self.rows,), str(error))
+        self._first: Any = self._read(ArrowCursor(self.batches(1), self.path), 1) if self.rows else np.empty(0)
         self.shape = (self.rows, *self._first.shape[1:])
         self.dtype = self._first.dtype
         self.cell_shape = self.ragged and self.ragged.cell_shape
-        return self
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         start, stop, _ = rows.indices(self.rows)
@@ -117,14 +119,6 @@ class ArrowColumn:
             for _ in self._cursor.take(start - self._cursor.position):
                 pass
         return self._read(self._cursor, stop - start, self.shape[1:])
-
-    @property
-    def may_be_ragged(self) -> bool:
-        """Whether it holds lists whose type leaves a length open."""
-        kind = getattr(self.field.type, "storage_type", self.field.type)
-        while pyarrow().types.is_fixed_size_list(kind):
-            kind = kind.value_type
-        return is_list(kind) and _tensor_shape(self.field, self.name) is None
 
     def batch_size(self) -> int:
         values = max(math.prod(self.ragged.longest if self.ragged else self.shape[1:]), 1)
@@ -155,13 +149,21 @@ class ArrowColumn:
                 if self.ragged:
                     array = self.ragged.cells_of(piece, where)
                 else:
-                    array = to_numpy(piece, _tensor_shape(self.field, where), where)
+                    array = _to_numpy(piece, _tensor_shape(self.field, where), where)
                 if row_shape not in (None, array.shape[1:]):
                     raise InvalidInputError(
                         f"{where} is uneven: its rows have shape {array.shape[1:]}, after {row_shape}"
                     )
                 arrays.append(array)
             return np.concatenate(arrays)
+
+
+def column_of(batches: Batches, rows: int, *others: Any, **named: Any) -> Any:
+    """An `ArrowColumn`, or a column that says why not even its first row can be read."""
+    try:
+        return ArrowColumn(batches, rows, *others, **named)
+    except InvalidInputError as error:
+        return unreadable((rows,), str(error))
 
 
 def _tensor_shape(field: Any, where: str) -> tuple[int, ...] | None:
@@ -178,7 +180,7 @@ def _tensor_shape(field: Any, where: str) -> tuple[int, ...] | None:
     return None
 
 
-def levels_of(array: Any, where: str) -> Iterator[tuple[np.ndarray, Any]]:
+def _levels_of(array: Any, where: str) -> Iterator[tuple[np.ndarray, Any]]:
     """For each level of lists, from the outermost: their lengths, and their entries joined."""
     array = _plain(array, where)
     while is_list(array.type):
@@ -187,10 +189,10 @@ def levels_of(array: Any, where: str) -> Iterator[tuple[np.ndarray, Any]]:
         yield lengths, array
 
 
-def to_numpy(piece: Any, tensor_shape: tuple[int, ...] | None, where: str) -> np.ndarray:
+def _to_numpy(piece: Any, tensor_shape: tuple[int, ...] | None, where: str) -> np.ndarray:
     shape = [len(piece)]
     array = _plain(piece, where)
-    for lengths, entries in levels_of(piece, where):
+    for lengths, entries in _levels_of(piece, where):
         longest = int(lengths.max(initial=0))
         if (lengths != longest).any():
             raise InvalidInputError(f"{where} is uneven: it has lists of {lengths.min()} and of {longest} values")
@@ -272,7 +274,122 @@ def source_of_table(given: Any) -> DataSource:
 def _source_of(schema: Any, rows: int, batches: Callable[[str, int], Iterator[Any]]) -> DataSource:
     """The source of one table. `batches` gets the name of a column at the top of the schema."""
     columns = {
-        "/".join(path): ArrowColumn(functools.partial(batches, path[0]), rows, path, field).checked()
+        "/".join(path): column_of(functools.partial(batches, path[0]), rows, path, field)
         for path, field in leaf_fields(schema)
     }
     return of_one_part("arrow", DataPart(nest_by_slashes(columns)))
+
+
+def find_ragged(source: DataSource) -> DataSource:
+    """The source, with each column ragged in all its parts if it is in any. That is found once, before the first."""
+
+    @functools.cache
+    def survey() -> dict[str, ListLengths]:
+        found: dict[str, ListLengths] = collections.defaultdict(ListLengths)
+        for part in source.parts():
+            for name, column in leaves_of(part.data).items():
+                if _may_be_ragged(column):
+                    try:
+                        found[name].measure(column)
+                    except InvalidInputError as error:
+                        found[name].fault = f"{error} (in {part.label})" if part.label else str(error)
+            if not found:
+                break
+        return {name: lengths for name, lengths in found.items() if lengths.is_ragged or lengths.fault}
+
+    def converted(name: str, column: Any) -> Any:
+        return survey()[name].ragged(column) if name in survey() and _may_be_ragged(column) else column
+
+    def parts() -> Iterable[DataPart]:
+        if not survey():
+            return source.parts()
+        return (part._replace(data=map_named(converted, part.data)) for part in source.parts())
+
+    return dataclasses.replace(source, parts=parts, only=None) if source.format in ("parquet", "arrow") else source
+
+
+def _may_be_ragged(column: Any) -> bool:
+    """Whether it holds lists whose type leaves a length open."""
+    if not isinstance(column, ArrowColumn):
+        return False
+    kind = getattr(column.field.type, "storage_type", column.field.type)
+    while pyarrow().types.is_fixed_size_list(kind):
+        kind = kind.value_type
+    return is_list(kind) and _tensor_shape(column.field, column.name) is None
+
+
+class ListLengths:
+    """The lengths of one column's lists, over all files. Level 0 is the outermost.
+
+    Attributes:
+        is_ragged: They differ within a file. Files that are each even, and differ, are likelier to be a mistake.
+        uneven: The levels at which they differ within one row.
+    """
+
+    def __init__(self) -> None:
+        self.extremes: dict[int, set[int]] = collections.defaultdict(set)  # by level
+        self.is_ragged = False
+        self.uneven: set[int] = set()
+        self.fault: str | None = None
+
+    def measure(self, column: ArrowColumn) -> None:
+        """Add a file's column. If it counts as many values as even rows would have, only its first batch is read."""
+        rows = column.shape[0]
+        if column.value_count == math.prod(column.shape):
+            rows = min(rows, column.batch_size())
+        where = f"column {column.name}"
+        own: dict[int, set[int]] = collections.defaultdict(set)
+        with decoding(where):
+            for array in column.cursor(_MEASURED_ROWS).take(rows):
+                owners = np.arange(len(array))  # the row of each list
+                for level, (lengths, entries) in enumerate(_levels_of(array, where)):
+                    own[level].update((int(lengths.min()), int(lengths.max())) if len(lengths) else ())
+                    if np.diff(lengths)[np.diff(owners) == 0].any():
+                        self.uneven.add(level)
+                    if is_list(entries.type):
+                        owners = np.repeat(owners, lengths)
+        for level, extremes in own.items():
+            self.is_ragged |= len(extremes) > 1
+            self.extremes[level] |= extremes
+
+    @property
+    def longest(self) -> list[int]:
+        return [max(level, default=0) for level in self.extremes.values()]
+
+    @property
+    def cell_shape(self) -> tuple[int | None, ...]:
+        """The shape of a row, with None for each axis that varies."""
+        return tuple(None if len(level) > 1 else max(level, default=0) for level in self.extremes.values())
+
+    @property
+    def _split_levels(self) -> int:
+        """1 if only the first axis varies, 2 for a group: a fixed number of lists that each have their own length."""
+        varying = [axis for axis, length in enumerate(self.cell_shape) if length is None]
+        if self.uneven and varying == [1]:
+            return 2
+        return 1 if varying == [0] else 0
+
+    def ragged(self, column: ArrowColumn) -> Any:
+        """The column with an array for each row. That of a group is in turn an array of arrays."""
+        fault = self.fault
+        if fault is None and self.uneven and not self._split_levels:
+            fault = (
+                f"column {column.name} is uneven: a row has lists of different lengths, which needs the same number "
+                "of them in every row; fields= can leave it out"
+            )
+        if fault is not None:
+            return unreadable((column.rows,), fault)
+        return column_of(column.batches, column.rows, column.path, column.field, column.most_values, ragged=self)
+
+    def cells_of(self, piece: Any, where: str) -> np.ndarray:
+        """An Arrow array as an array of its rows."""
+        if not self._split_levels:
+            cells = (_to_numpy(piece[row : row + 1], None, where)[0] for row in range(len(piece)))
+            return np.fromiter(cells, object, len(piece))
+        levels = list(_levels_of(piece, where))[: self._split_levels]
+        entries = levels[-1][1]
+        values = _to_numpy(entries, None, where).reshape(len(entries), *self.longest[len(levels) :])
+        values = values.copy()  # a transform may write to it
+        for lengths, _ in reversed(levels):
+            values = np.fromiter(np.split(values, np.cumsum(lengths)[:-1]), object, len(lengths))
+        return values

@@ -1,21 +1,24 @@
-"""HDF5 files: flat as in D4RL, or a group for each episode as in robomimic."""
+"""HDF5 files: flat as in D4RL, with a group for each episode as in robomimic, or of one episode as in ALOHA."""
 
 import contextlib
 import functools
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from replay_core.datasets.columns import LazyColumn, unreadable
+from replay_core.datasets.columns import LazyColumn, first_row, is_readable, map_named, unreadable
 from replay_core.datasets.exports import archive, archive_versions
 from replay_core.datasets.faults import decoding, require
-from replay_core.datasets.formats import aloha, groups
-from replay_core.datasets.source import DataSource, of_episodes
+from replay_core.datasets.formats import groups, images
+from replay_core.datasets.source import DataPart, DataSource, of_episodes
 
+ALOHA = "ALOHA"  # the layout of the file that it, ACT and Mobile ALOHA write for each episode
+_MARKS_EPISODES = re.compile("done|termin|trunc|timeout|episode|first|last", re.IGNORECASE)
 _CHUNK_BYTES = 2**16
 _ATTRIBUTES = ("_size", "success", "num_samples", "total")
 _TIANSHOU_TYPE = "__data_type__"  # an attribute; any other type than these is pickled
@@ -76,13 +79,38 @@ def open_file(path: Path, split: str | None, stack: contextlib.ExitStack) -> Dat
         file = stack.enter_context(h5py.File(path, "r"))
         root = Hdf5Group(file)
         is_export = archive.MANIFEST in file.attrs
-        if not is_export and split is None and aloha.is_episode(root):
-            return of_episodes("hdf5", [root], lambda group: aloha.read(groups.part_of(group)))
+        if not is_export and split is None and _is_aloha(root):
+            return of_episodes("hdf5", [root], _read_aloha)
         if not is_export or split is not None:
             return groups.source_of("hdf5", root, split)
         return archive_versions.source_of(
             file.attrs[archive.MANIFEST], lambda stream: archive.take_from_arrays(stream, lambda n: _column_of(file[n]))
         )
+
+
+def _is_aloha(root: Mapping[str, Any]) -> bool:
+    """A file with these names and with flags or ids may hold many episodes, and is not ALOHA's."""
+    has_names = "action" in root and isinstance(root.get("observations"), Mapping) and "qpos" in root["observations"]
+    return has_names and not any(map(_MARKS_EPISODES.search, root))
+
+
+def _read_aloha(root: Hdf5Group) -> DataPart:
+    """The episode with its images decoded. `compress_len` goes, since a JPEG file tells its own length."""
+    part = groups.part_of(root)
+    data = {name: column for name, column in part.data.items() if not name.startswith("compress_len")}
+    data["observations"] = map_named(_decoded, data["observations"])
+    return part._replace(data=data, episode=True, layout=ALOHA)
+
+
+def _decoded(name: str, column: Any) -> Any:
+    """The column, decoded if it is a compressed camera: a row of bytes for each frame, padded to the longest."""
+    holds_bytes = column.dtype.kind in "SO" or (column.dtype == np.uint8 and len(column.shape) == 2)
+    if not holds_bytes or not column.shape[0] or not is_readable(column):
+        return column
+    if not name.startswith("images/") and not images.starts_like_an_image(first_row(column)[0]):
+        return column
+    # OpenCV codes an array as if it were BGR. Reversing the file's channels gives back the array that was recorded.
+    return images.decoded(column, f"observations/{name}", lambda frames: np.ascontiguousarray(frames[..., ::-1]))
 
 
 def write(path: Path, content: archive.ExportContent) -> None:

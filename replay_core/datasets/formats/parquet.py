@@ -17,7 +17,7 @@ from replay_core.datasets.columns import CHUNK_BYTES, leaves_of, nest_by_slashes
 from replay_core.datasets.exports import archive, archive_versions
 from replay_core.datasets.faults import decoding, require
 from replay_core.datasets.formats import arrow
-from replay_core.datasets.formats.arrow import ArrowColumn, ArrowCursor, is_list, open_native, pyarrow
+from replay_core.datasets.formats.arrow import ArrowCursor, is_list, open_native, pyarrow
 from replay_core.datasets.formats.folders import in_numeric_order
 from replay_core.datasets.source import DataPart, DataSource, of_one_part
 from replay_core.spec.arrays import STR, is_text
@@ -63,7 +63,7 @@ def _columns_of(file: Any, stack: contextlib.ExitStack) -> dict[str, Any]:
         count = missing.get(dotted, 0)
         if not count:
             batches = functools.partial(_batches, file, path)
-            columns[name] = ArrowColumn(batches, rows, path, field, most_values, values.get(dotted), spool).checked()
+            columns[name] = arrow.column_of(batches, rows, path, field, most_values, values.get(dotted), spool)
         elif count != rows:
             fault = f"column {name} has missing values, in {count:,} rows; fields= can leave it out"
             columns[name] = unreadable((rows,), fault)

@@ -132,7 +132,7 @@ def _open_array(store: Any, path: str, name: str, about: dict[str, Any], files: 
 
     @functools.cache
     def check() -> None:
-        if writes_all or (absent < grid[0] and _is_dense(column, array.chunks[0], array.fill_value)):
+        if writes_all or (absent < grid[0] and _is_dense(column, array.chunks[0], array.fill_value or 0)):
             raise InvalidInputError(
                 f"array {name} has only {files:,} of its {math.prod(grid):,} chunks, so its copy may be incomplete. "
                 "If the others are meant to be empty, pass zarr.open(path, mode='r') in place of the path"
@@ -145,7 +145,8 @@ def _open_array(store: Any, path: str, name: str, about: dict[str, Any], files: 
 def _is_dense(column: LazyColumn, chunk_rows: int, empty: Any) -> bool:
     """Whether its first stored rows are vectors or images that are mostly set, so that no chunk should be `empty`."""
     for start in range(0, column.shape[0] if math.prod(column.shape[1:]) > 1 else 0, chunk_rows):
-        is_set = column[start : start + chunk_rows] != empty
+        rows = column[start : start + chunk_rows]
+        is_set = (rows != empty) & (rows == rows)  # `empty` may be NaN
         if is_set.any():
             return bool(is_set.reshape(len(is_set), -1).mean(1).min() > 0.5)
     return False

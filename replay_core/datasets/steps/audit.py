@@ -70,9 +70,8 @@ class RowAudit:
         options = plan.options
         path = plan.roles.get("not_done")
         if path is None:
-            self._discount_path = next(
-                (each for each in unexplained if each.lower() in ("discount", "discounts")), None
-            )
+            discounts = (each for each in unexplained if each.lower() in ("discount", "discounts"))
+            self._discount_path = next(discounts, None)
         elif not options.names_role("not_done"):
             self._discount_path = None if path in list_paths(plan.roles.get("extras")) else path
             decides_terminals = "done" in plan.roles and "truncated" not in plan.roles
@@ -84,9 +83,10 @@ class RowAudit:
                 self._period = interleaving.find_period(plan.columns["obs"])
 
     def watch(self, marked: MarkedRows) -> MarkedRows:
+        """Count these rows, and pass them on."""
         rows = marked.rows
         new = slice(marked.count)
-        if not self.counts["rows"] and not rows["reward"][0]:  # a log starts with a step, which is to be unlike a reset
+        if not self.counts["rows"] and not rows["reward"][0]:  # the first row is a step, and looks like a reset too
             self._may_hold_resets = False
         self.counts["rows"] += marked.count
         is_open = ~marked.flagged[new]
