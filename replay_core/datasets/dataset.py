@@ -119,16 +119,6 @@ class Dataset:
             return f"read as {self.layout}: each row is an item"
         return summary.in_short(audit)
 
-    def _check(self) -> None:
-        """Refuse a dataset that gives neither rows nor steps."""
-        try:
-            _ = self.num_rows, self.fields
-        except InvalidInputError:
-            with contextlib.suppress(InvalidInputError):
-                if self._reader.audit().counts["rows"]:
-                    return
-            raise
-
     def close(self) -> None:
         """Close the dataset's file. The end of a `with` block does so too."""
         self._reader.is_closed = True
@@ -184,6 +174,17 @@ def open_dataset(
     )
     with contextlib.ExitStack() as stack:
         stack.enter_context(dataset)
-        dataset._check()
+        _check_gives_something(dataset)
         stack.pop_all()
     return dataset
+
+
+def _check_gives_something(dataset: Dataset) -> None:
+    """Refuse a dataset that gives neither rows nor steps."""
+    try:
+        _ = dataset.num_rows, dataset.fields
+    except InvalidInputError:
+        with contextlib.suppress(InvalidInputError):
+            if dataset._reader.audit().counts["rows"]:
+                return
+        raise
