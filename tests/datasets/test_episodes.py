@@ -247,3 +247,11 @@ def test_bad_steps_are_refused_with_the_cause(change, options, cause):
 def test_flags_end_an_episode_even_where_its_id_repeats():
     data = {**without(flat(make_episodes()), "next_observations"), "episode": np.zeros(11)}
     assert_same_tables(loaded(data), loaded(without(data, "episode")))
+
+
+@pytest.mark.parametrize("chunk_bytes", [60, 2**24])
+def test_a_declared_episode_is_one_whatever_its_size(chunk_bytes, monkeypatch):
+    monkeypatch.setattr(columns, "CHUNK_BYTES", chunk_bytes)
+    data = flat(make_episodes([9], [True]))
+    data["next_observations"][4] += 1e-3
+    assert loaded(data, rc.Episodes(), episodes=True).info("t").size == 1
