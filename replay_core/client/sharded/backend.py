@@ -1,6 +1,6 @@
 """Several servers as one service."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,28 +8,16 @@ import numpy as np
 from replay_core.client.backend import Backend
 from replay_core.client.handover import Handover
 from replay_core.client.remote.backend import Remote
-from replay_core.client.sharded import variables
-from replay_core.client.sharded.backlog import drain
-from replay_core.client.sharded.draws import join_found, make_global, shares_of, tag_windows
+from replay_core.client.sharded import draws, variables
 from replay_core.client.sharded.inserter import ShardedInserter
 from replay_core.client.sharded.keys import by_shard, tag, untag
 from replay_core.client.sharded.pool import ShardPool
-from replay_core.client.sharded.sampler import ShardedDraws
-from replay_core.client.sharded.tables import Catalog, combine, merge
-from replay_core.client.sharded.updates import ShardedUpdates
+from replay_core.client.sharded.rows import join, shares_of
+from replay_core.client.sharded.tables import combine, merge
+from replay_core.client.sharded.updates import send_updates
 from replay_core.errors import UnavailableError
 from replay_core.protocol import calls
-from replay_core.protocol.calls import (
-    Drawn,
-    Need,
-    SampleRequest,
-    SampleResult,
-    ServiceCall,
-    TableStatus,
-    Update,
-    Variable,
-    VariableRequest,
-)
+from replay_core.protocol.calls import Drawn, Need, SampleRequest, SampleResult, ServiceCall, TableStatus, Update
 from replay_core.protocol.sample_info import SIZE
 from replay_core.spec.keys import check_places
 from replay_core.spec.selectors import Recent, Uniform
@@ -47,28 +35,25 @@ class Sharded(Backend):
 
     def __init__(self, shards: Sequence[Remote], *, tolerant: bool) -> None:
         self._pool = ShardPool(shards, tolerant)
-        self._shards = shards
-        self._catalog = Catalog(self._pool)
-        self._updater = ShardedUpdates(self._pool)
-        self._sampler = ShardedDraws(self._pool, self._catalog, self._updater)
         self.connect_timeout = shards[0].connect_timeout
         self.read_ahead_bytes = min(shard.read_ahead_bytes for shard in shards)
 
     def inserter(self, store: object = None) -> ShardedInserter:
-        return ShardedInserter(self, self._pool, self._catalog, store)
+        return ShardedInserter(self, self._pool, store)
 
     def run(self, call: ServiceCall[Any], deadline: Deadline) -> Any:
         return getattr(self, "_on_" + call.kind.name)(deadline, *call.arguments)
 
-    def _on_draw(
-        self, deadline: Deadline, requests: Sequence[SampleRequest], updates: Sequence[Update], handover: Handover
+    def draw(
+        self, requests: Sequence[SampleRequest], updates: Sequence[Update], deadline: Deadline, handover: Handover
     ) -> Drawn:
-        return self._sampler.draw(requests, updates, deadline, handover)
+        return draws.draw(self._pool, requests, updates, deadline, handover)
 
     def _on_update(self, deadline: Deadline, updates: Sequence[Update]) -> int:
+        """Keys of a shard that is down are not counted."""
         for update in updates:
-            self._catalog.table(update.table, deadline)
-        return self._updater.update(updates, deadline)
+            self._pool.table(update.table, deadline)
+        return sum(send_updates(self._pool, updates, calls.update, deadline).values())
 
     def _on_fetch_data(self, deadline: Deadline, table: str, keys: np.ndarray, view: str) -> SampleResult:
         return self._on_fetch(deadline, table, keys, view, ask_all=False)
@@ -77,12 +62,13 @@ class Sharded(Backend):
         self, deadline: Deadline, table: str, keys: np.ndarray, view: str, ask_all: bool = True
     ) -> SampleResult:
         """Probabilities and sizes are right only with `ask_all`, since they depend on shards that hold no key."""
-        if not len(keys):
-            return self._fetch_nothing(table, keys, deadline, view)
-        rows = by_shard(keys, len(self._shards))
+        pool = self._pool
+        if not len(keys):  # an empty batch with the right fields, from a shard that knows them
+            return max(pool.ask_all(calls.fetch(table, keys, view), deadline).values(), key=lambda each: len(each.data))
+        rows = by_shard(keys, len(pool.shards))
         by_age = None  # each shard's part of `Recent` follows from all their sizes
-        if ask_all and isinstance(self._catalog.table(table, deadline).info.sampler, Recent):
-            (by_age,) = self._sampler.survey([Need(table)], (), deadline, is_brief=True)
+        if ask_all and isinstance(pool.table(table, deadline).info.sampler, Recent):
+            (by_age,) = draws.survey(pool, [Need(table)], (), deadline, is_brief=True)
 
         def call(shard: int) -> ServiceCall[Any]:
             if shard not in rows:
@@ -90,34 +76,30 @@ class Sharded(Backend):
             sampler = by_age.needs[shard].sampler if by_age and shard in by_age.needs else None
             return calls.fetch(table, self._own_keys(shard, keys[rows[shard]]), view, sampler)
 
-        if ask_all:
-            results = self._pool.ask_all(call, deadline)
-        else:
-            results = self._pool.each(rows, call, deadline)
+        results = pool.ask_all(call, deadline) if ask_all else pool.each(rows, call, deadline)
         for shard in rows.keys() - results.keys():
-            raise UnavailableError(f"{deadline.what} needs {self._pool.backlogs[shard].name}, which is down")
+            raise UnavailableError(f"{deadline.what} needs {pool.backlogs[shard].name}, which is down")
         parts = {shard: results[shard] for shard in rows if results[shard].info.shape[1]}
         if ask_all and len(parts) < len(rows):
-            results.update(self._pool.each(rows.keys() - parts.keys(), calls.status([Need(table)]), deadline))
+            results |= pool.each(rows.keys() - parts.keys(), calls.status([Need(table)]), deadline)
         statuses = {shard: result[0] for shard, result in results.items() if isinstance(result, list)}
         for shard, part in parts.items():
             size = int(part.info[SIZE, 0])
             statuses[shard] = TableStatus(size, part.mass, 0.0, 0, 0, population=size)
         shares = shares_of(by_age.statuses if by_age else statuses)
-        size = combine(statuses).size
-        for shard, part in parts.items():
-            tag_windows(part, shard, view)
-            make_global(part.info, shard, shares.get(shard, 0.0), size)
-        found = {s: rows[s] if part.places is None else rows[s][part.places] for s, part in parts.items()}
-        return join_found(list(parts.values()), list(found.values()), len(keys))
+        size = sum(status.size for status in statuses.values())
+        return join(parts, [rows[s] for s in parts], len(keys), [shares.get(s, 0.0) for s in parts], size, view)
 
     def _own_keys(self, shard: int, keys: np.ndarray) -> np.ndarray:
         return self._pool.backlogs[shard].resolve(untag(keys))
 
-    def _fetch_nothing(self, table: str, keys: np.ndarray, deadline: Deadline, view: str) -> SampleResult:
-        """An empty batch with the right fields, from a shard that knows them."""
-        results = self._pool.ask_all(calls.fetch(table, keys, view), deadline)
-        return max(results.values(), key=lambda result: len(result.data))
+    def _to_owners(
+        self, keys: np.ndarray, make: Callable[[np.ndarray], ServiceCall[Any]], deadline: Deadline
+    ) -> list[Any]:
+        """The results of a call to each shard that has some of the keys. It waits for one that is down."""
+        rows = by_shard(keys, len(self._pool.shards))
+        results = self._pool.each(rows, lambda s: make(self._own_keys(s, keys[rows[s]])), deadline, needed=True)
+        return list(results.values())
 
     def _on_keys(self, deadline: Deadline, table: str, view: str = "", at: np.ndarray | None = None) -> np.ndarray:
         """Shard by shard, and oldest first within each."""
@@ -141,29 +123,21 @@ class Sharded(Backend):
         return keys
 
     def _on_delete(self, deadline: Deadline, table: str, keys: np.ndarray) -> int:
-        self._catalog.table(table, deadline)
-        rows = by_shard(keys, len(self._shards))
-
-        def call(shard: int) -> ServiceCall[Any]:
-            return calls.delete(table, self._own_keys(shard, keys[rows[shard]]))
-
-        backlogs = self._pool.backlogs
-        withdrawn = sum(backlogs[shard].withdraw(table, untag(keys[own]), deadline) for shard, own in rows.items())
-        return withdrawn + sum(self._pool.each(rows, call, deadline, needed=True).values())
+        self._pool.table(table, deadline)
+        deleted = 0
+        for shard, rows in by_shard(keys, len(self._pool.shards)).items():
+            if backlog := self._pool.backlogs[shard]:
+                deleted += backlog.deliver(deadline, table, untag(keys[rows]))
+        return deleted + sum(self._to_owners(keys, lambda own: calls.delete(table, own), deadline))
 
     def _on_fetch_packed(self, deadline: Deadline, table: str, keys: np.ndarray, view: str) -> list[SampleResult]:
-        rows = by_shard(keys, len(self._shards))
-
-        def call(shard: int) -> ServiceCall[Any]:
-            return calls.fetch_packed(table, self._own_keys(shard, keys[rows[shard]]), view)
-
-        return list(self._pool.each(rows, call, deadline, needed=True).values())
+        return self._to_owners(keys, lambda own: calls.fetch_packed(table, own, view), deadline)
 
     def _on_clear(self, deadline: Deadline, table: str) -> None:
         # If a shard is away, the call fails before any other is cleared.
         self._pool.ask_all(calls.status([Need(table)]), deadline, needed=True)
-        for backlog in self._pool.backlogs:
-            backlog.withdraw(table, None, deadline)
+        for backlog in filter(None, self._pool.backlogs):
+            backlog.deliver(deadline, table)
         self._pool.ask_all(calls.clear(table), deadline, needed=True)
 
     def _on_tally(self, deadline: Deadline, table: str, writer: int) -> list[int]:
@@ -173,10 +147,10 @@ class Sharded(Backend):
     def _on_status(
         self, deadline: Deadline, needs: Sequence[Need], updates: Sequence[Update] = ()
     ) -> list[TableStatus]:
-        return [combine(survey.statuses) for survey in self._sampler.survey(needs, updates, deadline)]
+        return [combine(survey.statuses) for survey in draws.survey(self._pool, needs, updates, deadline)]
 
     def _on_wait(self, deadline: Deadline, need: Need, seconds: float, waited: float) -> TableStatus:
-        ((needs, statuses),) = self._sampler.survey([need], (), deadline)
+        ((needs, statuses),) = draws.survey(self._pool, [need], (), deadline)
         sampling = need.sampling
         whole = combine(statuses)
         if whole.drawable >= need.rows if sampling else whole.room:
@@ -191,19 +165,19 @@ class Sharded(Backend):
         return whole._replace(reason="") if sampling else whole
 
     def _on_describe(self, deadline: Deadline, tables: Sequence[str]) -> list[TableInfo]:
-        return [merge(parts) for parts in self._catalog.describe(tables, deadline).values()]
+        return [merge(parts) for parts in self._pool.describe(tables, deadline).values()]
 
-    def _on_publish(self, deadline: Deadline, name: str, variable: Variable) -> int:
+    def _on_publish(self, deadline: Deadline, name: str, variable: calls.Variable) -> int:
         return variables.publish(self._pool, name, variable, deadline)
 
-    def _on_latest(self, deadline: Deadline, request: VariableRequest, seconds: float) -> Variable:
+    def _on_latest(self, deadline: Deadline, request: calls.VariableRequest, seconds: float) -> calls.Variable:
         return variables.latest(self._pool, request, seconds, deadline)
 
     def _on_checkpoint(self, deadline: Deadline) -> list[str]:
         return list(self._pool.ask_all(calls.checkpoint(), deadline, needed=True).values())
 
     def deliver_kept(self, deadline: Deadline) -> None:
-        drain(self._pool.backlogs, deadline)
+        self._pool.drain(deadline)
 
     def close(self) -> None:
         self._pool.close()

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import secrets
 import time
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from replay_core.client.remote.sessions import Session
 from replay_core.errors import InvalidInputError, NotFoundError, ReplayError, UnavailableError, log
 from replay_core.limits import SHARD_SHIFT
 from replay_core.protocol import calls
-from replay_core.protocol.calls import Admission, ServiceCall, Write
+from replay_core.protocol.calls import Action, Admission, ServiceCall, Update, Write
 from replay_core.storage.items.packed import NO_INT32
 from replay_core.storage.steps.stamped import opened
 from replay_core.waiting import Deadline, TimedLock
@@ -27,6 +27,7 @@ _ENTRY_BYTES = 1024  # what an entry's Python objects cost, roughly
 _FIRST_STAND_IN = 2**SHARD_SHIFT - 2**48  # no server's keys come near
 _TICK_SECONDS = 0.05
 _DOUBT_SECONDS = 10.0
+_LEAST_PRUNED = 4096
 
 
 @dataclasses.dataclass(eq=False)
@@ -105,6 +106,32 @@ class OwedItems:
         return int(is_withdrawn.sum())
 
 
+class HeldLeases:
+    """When this client's leases end. An ack that is given in time then counts, however late its shard gets it."""
+
+    def __init__(self) -> None:
+        self._ends: dict[tuple[str, int], float] = {}  # by table and key
+        self._prune_at = _LEAST_PRUNED
+
+    def start(self, table: str, keys: np.ndarray, seconds: float) -> None:
+        now = time.monotonic()
+        if len(self._ends) > self._prune_at:
+            for lease, end in self._ends.copy().items():
+                if end < now:
+                    self._ends.pop(lease, None)
+            self._prune_at = 2 * len(self._ends) + _LEAST_PRUNED
+        self._ends.update({(table, key): now + seconds for key in keys.tolist()})
+
+    def apply(self, update: Update, given_at: float) -> list[int]:
+        """Follow an update. Returns the keys that it acknowledges in time."""
+        if not self._ends or update.action not in (Action.ACK, Action.NACK, Action.RENEW):
+            return []
+        held = [key for key in update.keys.tolist() if self._ends.pop((update.table, key), 0.0) > given_at]
+        if update.action == Action.RENEW:
+            self._ends.update({(update.table, key): given_at + update.seconds for key in held})
+        return held if update.action == Action.ACK else []
+
+
 class ShardBacklog:
     """What is owed to one shard, in order.
 
@@ -149,11 +176,15 @@ class ShardBacklog:
             return keys
         return np.array([self.real_keys.get(key, key) for key in keys.tolist()], np.int64)
 
-    def deliver(self, deadline: Deadline) -> None:
-        """Wait for the shard, and give it everything but the items for which it has no room."""
-        self._in_turn(self._deliver, deadline)
+    def resolve_updates(self, updates: list[Update]) -> list[Update]:
+        return [each._replace(keys=self.resolve(each.keys)) for each in updates] if self.real_keys else updates
 
-    def _in_turn(self, work: Callable[[Deadline], int], deadline: Deadline) -> int:
+    def deliver(self, deadline: Deadline, table: str | None = None, keys: np.ndarray | None = None) -> int:
+        """Wait for the shard, and give it everything but the items for which it has no room.
+
+        A `delete` or a `clear` names its `table` and `keys`. Such items are then given up, and their number returned.
+        """
+
         def next_slice() -> float:
             deadline.check_server(f"{self.name} does not answer", since, self._remote.connect_timeout, silent=True)
             return _TICK_SECONDS
@@ -162,32 +193,23 @@ class ShardBacklog:
             self._remote.run(calls.status([]), deadline)  # a refused greeting must not pass for a refused entry
             since = time.monotonic()
             with self._turn.taken(next_slice):
-                return work(deadline)
+                for topic, entry in self._entries.copy().items():
+                    if self._offer(entry, deadline) and self._entries.get(topic) is entry:
+                        self._entries.pop(topic, None)
+                held = [each for each in self._entries.copy().values() if isinstance(each, OwedItems)]
+                return sum(each.withdraw(keys) for each in held if each.table == table)
         except UnavailableError as error:
             raise UnavailableError(f"{error}; {self._describe()}") from None
 
-    def _deliver(self, deadline: Deadline) -> int:
-        for topic, entry in self._entries.copy().items():
-            try:
-                if not entry.deliver(self._remote, deadline):
-                    continue
-            except (InvalidInputError, NotFoundError) as error:
-                refusal = f"{self.name} came back, and refused {entry.what}: {error}"
-                self._refusals[refusal] = None
-                log.error("%s", refusal)
-            if self._entries.get(topic) is entry:
-                self._entries.pop(topic, None)
-        return len(self._entries)
-
-    def withdraw(self, table: str, keys: np.ndarray | None, deadline: Deadline) -> int:
-        """For a `delete` or a `clear`: deliver, and give up those items that found no room. Returns their number."""
-
-        def deliver_and_withdraw(deadline: Deadline) -> int:
-            self._deliver(deadline)
-            held = [each for each in self._entries.copy().values() if isinstance(each, OwedItems)]
-            return sum(each.withdraw(keys) for each in held if each.table == table)
-
-        return self._in_turn(deliver_and_withdraw, deadline) if self else 0
+    def _offer(self, entry: OwedCall | OwedItems, deadline: Deadline) -> bool:
+        """Returns whether the shard has taken all of the entry, or has refused it."""
+        try:
+            return entry.deliver(self._remote, deadline)
+        except (InvalidInputError, NotFoundError) as error:
+            refusal = f"{self.name} came back, and refused {entry.what}: {error}"
+            self._refusals[refusal] = None
+            log.error("%s", refusal)
+            return True
 
     def drain(self, deadline: Deadline) -> None:
         """Block until nothing vital is left. Then raise what the shard refused, since those calls have returned."""
@@ -219,15 +241,3 @@ class ShardBacklog:
     def forget(self) -> None:
         self._entries.clear()
         exiting.cancel(self._drain_at_exit)
-
-
-def drain(backlogs: Iterable[ShardBacklog], deadline: Deadline) -> None:
-    """Drain them all, and raise for those that fail. After one failure the rest get a single try."""
-    errors: list[ReplayError] = []
-    for backlog in backlogs:
-        try:
-            backlog.drain(Deadline(deadline.what, 0.0) if errors and isinstance(errors[-1], TimeoutError) else deadline)
-        except ReplayError as error:
-            errors.append(error)
-    if errors:
-        raise type(errors[0])("; ".join(map(str, errors)))

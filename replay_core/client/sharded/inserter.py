@@ -14,7 +14,7 @@ from replay_core.client.sharded.backlog import OwedCall, OwedItems
 from replay_core.client.sharded.keys import by_shard, tag
 from replay_core.client.sharded.pool import ShardPool
 from replay_core.client.sharded.streams import StreamPlaces, choose_shards
-from replay_core.client.sharded.tables import Catalog, ShardedTable
+from replay_core.client.sharded.tables import ShardedTable
 from replay_core.errors import RowsLostError
 from replay_core.gate import handle_signals
 from replay_core.protocol import calls
@@ -36,10 +36,9 @@ class ShardedInserter(Inserter):
     is cut short has put in its first items, and the default priority is the largest of all shards.
     """
 
-    def __init__(self, backend: Backend, pool: ShardPool, catalog: Catalog, store: Any) -> None:
+    def __init__(self, backend: Backend, pool: ShardPool, store: Any) -> None:
         super().__init__(backend.run, is_writer=store is not None)
         self._pool = pool
-        self._catalog = catalog
         self._inserters = [shard.inserter(store) for shard in pool.shards]
         self._first_home: int | None = None  # the home of a writer's first stream
         self._streams: collections.Counter[str] = collections.Counter()  # by table, as far as its items have shown
@@ -77,7 +76,7 @@ class ShardedInserter(Inserter):
         admission: Admission = Admission.ASK,
         streams: np.ndarray | None = None,
     ) -> None:
-        known = self._catalog.table(table, deadline)
+        known = self._pool.table(table, deadline)
         write = Write(table, None, priorities, admission, are_defaults=not len(priorities), writer=self.writer)
         self._awaited_shard = None
         first = self._enroll(deadline) if self._is_writer else known.turn

@@ -7,23 +7,26 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from replay_core.client.remote.backend import Remote
-from replay_core.client.sharded.backlog import OwedCall, OwedItems, ShardBacklog
-from replay_core.client.sharded.rounds import CallRound, ShardDeadline
+from replay_core.client.sharded.backlog import HeldLeases, OwedCall, OwedItems, ShardBacklog
+from replay_core.client.sharded.rounds import ShardDeadline, run_round
+from replay_core.client.sharded.tables import ShardedTable, check_alike
 from replay_core.errors import InvalidInputError, ReplayError, ReplayWarning, UnavailableError, log, warn
 from replay_core.limits import MAX_SHARDS
 from replay_core.protocol import calls
 from replay_core.protocol.calls import Need, ServiceCall, TableStatus
+from replay_core.spec.table import TableInfo
 from replay_core.threads import NoThreadError, Workers, start_thread
 from replay_core.waiting import Deadline
 
 # Told of a shard that is down, and of its call if that was sent and may have arrived.
 OnMissed = Callable[[int, ServiceCall[Any] | None], None]
+_NOT_CALLED = UnavailableError("the shard is known to be down")  # never raised
 _PROBE_SECONDS = 0.25
 _PROBE_TIMEOUT = 8.0  # short of the time after which a wait is logged
 
 
 class ShardPool:
-    """A client's shards, with what it owes each."""
+    """A client's shards, with what it owes each, and what it knows of their tables."""
 
     def __init__(self, shards: Sequence[Remote], tolerant: bool) -> None:
         addresses = [shard.endpoint.source for shard in shards]
@@ -34,6 +37,8 @@ class ShardPool:
         self.tolerant = tolerant and len(shards) > 1
         self.down: dict[int, str] = {}  # with the reason
         self.closed = False
+        self.leases = HeldLeases()
+        self._tables: dict[str, ShardedTable] = {}
         self._workers = Workers("shard call")
 
     def up(self, deadline: Deadline) -> list[int]:
@@ -60,6 +65,28 @@ class ShardPool:
         results = self.ask_all(calls.status([Need(table)]), deadline)
         return {shard: status for shard, (status,) in results.items()}
 
+    def describe(self, names: Sequence[str], deadline: Deadline) -> dict[str, dict[int, TableInfo]]:
+        """Each table's parts on the shards that are up, after checking that they can act as one."""
+        by_run: dict[int, Any] = {}
+        by_name: dict[str, dict[int, TableInfo]] = {}
+        for shard, infos in self.ask_all(calls.describe(names), deadline).items():
+            endpoint = self.shards[shard].endpoint
+            if (twin := by_run.setdefault(endpoint.run_id, endpoint)) is not endpoint:
+                raise InvalidInputError(f"{twin.address} and {endpoint.address} are the same server")
+            for info in infos:
+                by_name.setdefault(info.name, {})[shard] = info
+        for parts in by_name.values():
+            check_alike(parts)
+        return by_name
+
+    def table(self, name: str, deadline: Deadline) -> ShardedTable:
+        """The shards are asked only if one is up that has yet to describe it."""
+        known = self._tables.get(name)
+        if known is None or (len(known.parts) < len(self.shards) and set(self.up(deadline)) - known.parts.keys()):
+            parts = self.describe([name], deadline)[name]
+            known = self._tables[name] = ShardedTable({**known.parts, **parts} if known else parts)
+        return known
+
     def each(
         self,
         shards: Iterable[int],
@@ -75,79 +102,82 @@ class ShardPool:
         A caller whose calls change something gives `on_missed`, to `owe` what did not arrive.
         """
         optional = self.tolerant and not needed
-        shards = sorted(shards)
-        turn = CallRound(self._workers, deadline, optional)
-        made: dict[int, ServiceCall[Any]] = {}
-        for shard in shards:
-            if self._is_ready(shard, turn, optional, on_missed is not None, deadline):
-                made[shard] = make if isinstance(make, ServiceCall) else make(shard)
+        outcomes: dict[int, Any] = dict.fromkeys(sorted(shards), _NOT_CALLED)  # or a result, or an error
+        made = {}
+        for shard in outcomes:
+            backlog = self.backlogs[shard]
+            if optional and shard in self.down:
+                if on_missed is None or not backlog.is_full():
+                    continue
+                backlog.deliver(deadline)
+            elif backlog:
+                try:
+                    backlog.deliver(ShardDeadline(deadline, optional, deadline.cancelled))
+                except UnavailableError as error:
+                    outcomes[shard] = error
+                    continue
+            made[shard] = make if isinstance(make, ServiceCall) else make(shard)
         # A session that gets no answer is not used again, so that no later request replaces its receipt.
-        lent = {}
-        for shard, call in made.items():
-            if on_missed is not None and call.session is None:
-                lent[shard] = call.session = self.shards[shard].sessions.take()
+        lent = [shard for shard, call in made.items() if call.session is None] if on_missed else []
+        for shard in lent:
+            made[shard].session = self.shards[shard].sessions.take()
         try:
-            turn.run([(shard, self.shards[shard], call) for shard, call in made.items()])
+            run_round(self.shards, made, deadline, optional, self._workers, outcomes)
         finally:
-            turn.end()
-            for shard, session in lent.items():
-                if turn.has_answer(shard):
-                    self.shards[shard].sessions.give_back(session)
-        if needed and self.down:
-            for shard in turn.results:
-                self.down.pop(shard, None)
-        if turn.errors or len(made) < len(shards):
-            missed = {shard: made.get(shard) for shard in shards if shard not in turn.results}
-            self._handle_misses(missed, turn.errors, optional, on_missed)
+            for shard in lent:
+                if not isinstance(outcomes[shard], UnavailableError):
+                    self.shards[shard].sessions.give_back(made[shard].session)
+        results = {shard: each for shard, each in outcomes.items() if not isinstance(each, BaseException)}
+        for shard in results if needed else ():
+            self.down.pop(shard, None)
+        if len(results) < len(outcomes):
+            errors = {shard: each for shard, each in outcomes.items() if shard not in results}
+            self._handle_misses(errors, made, optional, on_missed)
         deadline.unreachable_since = None
-        return {shard: turn.results[shard] for shard in shards if shard in turn.results}
-
-    def _is_ready(self, shard: int, turn: CallRound, optional: bool, may_owe: bool, deadline: Deadline) -> bool:
-        """Whether the shard is to be called. It has then had its backlog."""
-        backlog = self.backlogs[shard]
-        if optional and shard in self.down:
-            if not (may_owe and backlog.is_full()):
-                return False
-            backlog.deliver(deadline)
-        elif backlog:
-            try:
-                backlog.deliver(ShardDeadline(deadline, optional, deadline.cancelled))
-            except UnavailableError as error:
-                turn.errors[shard] = error
-                return False
-        return True
+        return results
 
     def _handle_misses(
         self,
-        missed: dict[int, ServiceCall[Any] | None],
-        errors: dict[int, BaseException],
+        errors: dict[int, Exception],
+        made: dict[int, ServiceCall[Any]],
         optional: bool,
         on_missed: OnMissed | None,
     ) -> None:
         """Everything is noted before an error is raised, or a warning that the program treats as one."""
-        gone = {shard: error for shard, error in errors.items() if optional and isinstance(error, UnavailableError)}
-        newly_down = sorted(gone.keys() - self.down.copy().keys())
+        gone = [shard for shard, error in errors.items() if optional and isinstance(error, UnavailableError)]
+        newly_down = [shard for shard in gone if errors[shard] is not _NOT_CALLED and shard not in self.down]
         for shard in newly_down:
-            self._mark_down(shard, str(gone[shard]))
-        for shard, call in missed.items():
-            if on_missed is not None and (shard in gone or shard not in errors):
-                on_missed(shard, call)
+            self.down[shard] = str(errors[shard])
+            if not self._start_probe(shard):
+                self.down.pop(shard, None)  # nobody would notice its return, so each call tries it
+        if on_missed is not None:
+            for shard in gone:
+                on_missed(shard, made.get(shard))
         for shard in newly_down:
             name = self.backlogs[shard].name
-            warn(f"{name} is down, and work goes on over the others until it is back: {gone[shard]}")
-        if others := errors.keys() - gone.keys():
-            raise errors[min(others)]
+            warn(f"{name} is down, and work goes on over the others until it is back: {errors[shard]}")
+        for shard, error in errors.items():
+            if shard not in gone:
+                raise error
+
+    def drain(self, deadline: Deadline) -> None:
+        """Drain every backlog, and raise for those that fail. After one has timed out, the rest get a single try."""
+        errors: list[ReplayError] = []
+        for backlog in self.backlogs:
+            try:
+                backlog.drain(deadline)
+            except ReplayError as error:
+                errors.append(error)
+                if isinstance(error, TimeoutError):
+                    deadline = Deadline(deadline.what, 0.0)
+        if errors:
+            raise type(errors[0])("; ".join(map(str, errors)))
 
     def owe(self, shard: int, entry: OwedCall | OwedItems, topic: Hashable = None) -> None:
         """Have the shard given this when it is back."""
         self.backlogs[shard].add(entry, topic)
         if shard not in self.down:  # its probe has ended meanwhile
             self._start_probe(shard)
-
-    def _mark_down(self, shard: int, reason: str) -> None:
-        self.down[shard] = reason
-        if not self._start_probe(shard):
-            self.down.pop(shard, None)  # nobody would notice its return, so each call tries it
 
     def _start_probe(self, shard: int) -> bool:
         with contextlib.suppress(NoThreadError):

@@ -1,18 +1,13 @@
 """One table as several shards describe it."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from replay_core.client.sharded.pool import ShardPool
 from replay_core.errors import InvalidInputError
-from replay_core.protocol import calls
 from replay_core.protocol.calls import TableStatus
 from replay_core.spec.limiters import UNLIMITED
 from replay_core.spec.table import TableInfo
-from replay_core.waiting import Deadline
 
 _SUMMED = [field.name for field in dataclasses.fields(TableInfo) if field.type in (int, "int")]
 
@@ -25,13 +20,11 @@ class ShardedTable:
         self.info = merge(parts)
         # Both count on from the table's own counts. So a client that takes another's place goes on as that would have.
         self.turn = self.info.num_inserted
-        self.rows_drawn = self.info.num_sampled
-
-    def next_random(self) -> np.random.Generator:
-        """For dividing the next batch among the shards."""
-        return np.random.default_rng(self.rows_drawn)
+        self.rows_drawn = self.info.num_sampled  # it seeds the division of the next batch among the shards
 
     def largest_batch(self) -> int:
+        """The most rows that the shards could ever give at once."""
+
         def of(part: TableInfo) -> int:
             held = part.limiter.most_items(part.max_size)
             return min(part.limiter.largest_batch(), held * (part.max_times_sampled or UNLIMITED))
@@ -39,40 +32,8 @@ class ShardedTable:
         return sum(map(of, self.parts.values()))
 
 
-class Catalog:
-    """The tables that a client has met."""
-
-    def __init__(self, pool: ShardPool) -> None:
-        self._pool = pool
-        self._tables: dict[str, ShardedTable] = {}
-
-    def describe(self, names: Sequence[str], deadline: Deadline) -> dict[str, dict[int, TableInfo]]:
-        """Each table's parts on the shards that are up, after checking that they can act as one."""
-        shards = self._pool.shards
-        results = self._pool.ask_all(calls.describe(names), deadline)
-        by_server: dict[int, int] = {}
-        by_name: dict[str, dict[int, TableInfo]] = {}
-        for shard, infos in results.items():
-            if (twin := by_server.setdefault(shards[shard].endpoint.run_id, shard)) != shard:
-                raise InvalidInputError(
-                    f"{shards[twin].endpoint.address} and {shards[shard].endpoint.address} are the same server"
-                )
-            for info in infos:
-                by_name.setdefault(info.name, {})[shard] = info
-        for parts in by_name.values():
-            _check_alike(parts)
-        return by_name
-
-    def table(self, name: str, deadline: Deadline) -> ShardedTable:
-        known = self._tables.get(name)
-        pool = self._pool
-        if known is None or (len(known.parts) < len(pool.shards) and set(pool.up(deadline)) - known.parts.keys()):
-            parts = self.describe([name], deadline)[name]
-            known = self._tables[name] = ShardedTable({**known.parts, **parts} if known else parts)
-        return known
-
-
-def _check_alike(parts: Mapping[int, TableInfo]) -> None:
+def check_alike(parts: Mapping[int, TableInfo]) -> None:
+    """Refuse a table whose parts cannot act as one."""
     (first, one), *others = parts.items()
     for shard, other in others:
         for setting in ("sampler", "max_times_sampled", "flexible"):
@@ -99,6 +60,7 @@ def merge(parts: Mapping[int, TableInfo]) -> TableInfo:
 
 
 def combine(statuses: Mapping[int, TableStatus]) -> TableStatus:
+    """The status of the whole table."""
     each = statuses.values()
     return TableStatus(
         size=sum(status.size for status in each),
