@@ -66,11 +66,11 @@ def time_the_draws():
     from replay_core.engine import tables
 
     tables.threading = types.SimpleNamespace(RLock=ClockedLock, Condition=threading.Condition)
-    from replay_core.protocol.same_host import SameHostChannel
+    from replay_core.protocol.channel import Channel
     from replay_core.server.service import Connection
 
     answer = timed("all", Connection.answer)
-    send = timed("all", SameHostChannel.send)
+    send = timed("all", Channel.send)
 
     def shares():
         return seconds["all"], seconds["locked"] / seconds["all"], 1 - seconds["free"] / seconds["all"]
@@ -79,14 +79,14 @@ def time_the_draws():
         seconds.clear()
         return answer(*arguments)
 
-    def send_and_note(channel, message, payload, watch):
+    def send_and_note(channel, message, payload):
         before_sending = shares()
-        send(channel, message, payload, watch)
+        send(channel, message, payload)
         if sum(map(len, payload)) > 7e6:
             draws.append((*shares(), *before_sending))
 
     Connection.answer = answer_anew
-    SameHostChannel.send = send_and_note
+    Channel.send = send_and_note
     return draws
 
 

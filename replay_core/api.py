@@ -359,7 +359,7 @@ def connect(
         InvalidInputError: An address or an option is malformed. A server that is away shows only at the first call.
     """
     from replay_core.client.remote.backend import Remote
-    from replay_core.client.remote.sessions import ConnectOptions, Endpoint
+    from replay_core.client.remote.sessions import Endpoint
     from replay_core.protocol.credentials import find_token
 
     options: dict[str, Any] = {
@@ -369,12 +369,11 @@ def connect(
         "same_host": same_host,
         "connect_timeout": connect_timeout,
     }
-    access = ConnectOptions(**options)
     if on_shard_down not in ("warn", "raise"):
         raise InvalidInputError(f"on_shard_down must be 'warn' or 'raise', got {on_shard_down!r}")
     if isinstance(address, (list, tuple)):
         from replay_core.client.sharded.backend import Sharded
 
-        shards = Sharded([Remote(Endpoint(each, access)) for each in address], tolerant=on_shard_down == "warn")
+        shards = Sharded([Remote(Endpoint(each, **options)) for each in address], tolerant=on_shard_down == "warn")
         return Client(ClientState(shards, embedded=False), list(address), {**options, "on_shard_down": on_shard_down})
-    return Client(ClientState(Remote(Endpoint(address, access)), embedded=False), address, options)  # type: ignore[arg-type]
+    return Client(ClientState(Remote(Endpoint(address, **options)), embedded=False), address, options)  # type: ignore[arg-type]

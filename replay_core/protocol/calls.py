@@ -129,7 +129,7 @@ class SampleRequest(NamedTuple):
     view: str = ""  # from `describe_view`
     sampler: Selector | None = None  # in place of the table's own
     client: int = 0  # who holds the lease; a server fills this in
-    packed: bool = False  # the batch is to have no padding, so an embedded service reads none. It is not sent.
+    packed: bool = False  # the batch is to have no padding, so an embedded service reads none.
 
     @property
     def need(self) -> Need:
@@ -235,8 +235,8 @@ class CallKind(Generic[Result]):
     """A row of the table of calls. Called with arguments, it gives a `ServiceCall`. Trailing ones may be left out.
 
     Args:
-        name: As it travels.
-        parameters: Their names, in order. Each is a field of a `Request`, and has its form in `codec.PARAMETERS`.
+        name: As the metrics show it.
+        parameters: Their names, in order. Each has its form in `codec.PARAMETERS`.
         result: The name of its form in `codec.RESULTS`.
         method: The engine's, if its name differs. A server's `Connection` may have an `_on_` method to use instead.
         is_remembered: A repeat would do harm, so a server answers one from memory.

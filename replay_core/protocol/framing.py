@@ -1,88 +1,64 @@
-"""Carrying a message and its payload, of any size, in gRPC frames."""
+"""Carrying a message and its payload, of any size, in gRPC's frames.
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+A message of `replay.proto` is one `Frame`, which ends of every protocol can read. Any other starts with `MARK`, and so
+does its first frame. Then come its two sizes, itself and its payload, in as many frames as they need.
+"""
+
+from collections.abc import Iterator
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from replay_core.errors import InvalidInputError
+from replay_core.protocol.channel import NO_PAYLOAD, SIZES, LinkDown, Payload, check_sizes
+from replay_core.protocol.forms import MARK
+from replay_core.protocol.greeting import parse
 from replay_core.protocol.schema import Frame
 from replay_core.storage.pool.buffers import allocate
 
-Payload = Sequence[np.ndarray]  # flat uint8 arrays, sent back to back
 PIECE_BYTES = 2**20 + 2**18  # a chunk of an insert fits, with its description
-_PIECE_TAG = b"\x1a"
-_COPY_BELOW = 2**14
-MAX_FRAME_BYTES = 2**23
-_MAX_HEAD_BYTES = 2**31 - 1  # protobuf's own limit
-
-
-def new_buffer(message_size: int, payload_size: int, limit: int) -> np.ndarray:
-    if message_size > _MAX_HEAD_BYTES or message_size + payload_size > limit:
-        raise InvalidInputError(f"a message may take {limit} bytes, but this one takes {message_size + payload_size}")
-    return allocate(message_size + payload_size)
-
-
-def _frame(sizes: bytes, parts: Sequence[Any]) -> bytes:
-    """A serialized Frame. Its piece is appended by hand, because protobuf would copy it twice more."""
-    length = sum(map(len, parts))
-    head = bytearray(sizes + _PIECE_TAG)
-    while length > 0x7F:
-        head.append(length & 0x7F | 0x80)
-        length >>= 7
-    head.append(length)
-    return b"".join([head, *parts])
-
-
-def _parse(raw: bytes) -> tuple[Any, np.ndarray]:
-    """A Frame's sizes, and its piece: a view of `raw` if the piece is large and comes last, as `_frame` puts it."""
-    at = 0
-    while len(raw) > _COPY_BELOW and at < 32:
-        start = at
-        at += 1
-        value = 0
-        shift = 0
-        while shift < 64 and (shift == 0 or raw[at - 1] & 0x80):
-            value |= (raw[at] & 0x7F) << shift
-            shift += 7
-            at += 1
-        if raw[start : start + 1] == _PIECE_TAG and at + value == len(raw):
-            return Frame.FromString(raw[:start]), np.frombuffer(raw, np.uint8, value, at)
-        if raw[start] & 7:  # not a number
-            break
-    frame = Frame.FromString(raw)
-    return frame, np.frombuffer(frame.piece, np.uint8)
+_HEAD_BYTES = len(MARK) + SIZES.size
 
 
 def to_frames(message: bytes, payload: Payload) -> Iterator[bytes]:
+    if not message.startswith(MARK):
+        yield Frame(message_size=len(message), piece=message).SerializeToString()
+        return
     payload_size = sum(map(len, payload))
-    sizes = Frame(message_size=len(message), payload_size=payload_size).SerializeToString()
+    head = MARK + SIZES.pack(len(message), payload_size)
     if len(message) + payload_size <= PIECE_BYTES:
-        yield _frame(sizes, [message, *payload])
+        yield b"".join([head, message, *payload])  # type: ignore[list-item]
         return
     for part in [memoryview(message), *(array.data for array in payload)]:
         for start in range(0, len(part), PIECE_BYTES):
-            yield _frame(sizes, [part[start : start + PIECE_BYTES]])
-            sizes = b""
+            yield b"".join([head, part[start : start + PIECE_BYTES]])
+            head = b""
 
 
-def from_frames(next_frame: Callable[[], bytes], limit: int) -> tuple[bytes, np.ndarray]:
-    try:
-        frame, piece = _parse(next_frame())
-        size = frame.message_size
-        total = frame.message_size + frame.payload_size
-        if len(piece) == total <= limit:
-            return piece[:size].tobytes(), piece[size:]
-        buffer = new_buffer(size, frame.payload_size, limit)
-        filled = 0
-        while True:
-            if filled + len(piece) > total or not len(piece):
-                raise InvalidInputError("malformed frame: the pieces do not add up to the message")
-            buffer[filled : filled + len(piece)] = piece
-            filled += len(piece)
-            if filled == total:
-                return buffer[:size].tobytes(), buffer[size:]
-            piece = _parse(next_frame())[1]
-    except DecodeError as error:
-        raise InvalidInputError(f"malformed frame: {error}") from None
+def from_frames(frames: Iterator[bytes], limit: int) -> tuple[bytes, np.ndarray]:
+    """The next message and its payload."""
+    frame = _next_frame(frames)
+    if len(frame) < _HEAD_BYTES or not frame.startswith(MARK):
+        message = parse(Frame, frame).piece
+        check_sizes(len(message), 0, limit)
+        return message, NO_PAYLOAD
+    size, payload_size = SIZES.unpack_from(frame, len(MARK))
+    check_sizes(size, payload_size, limit)
+    piece = np.frombuffer(frame, np.uint8, offset=_HEAD_BYTES)
+    if len(piece) == size + payload_size:
+        return piece[:size].tobytes(), piece[size:]
+    buffer = allocate(size + payload_size)
+    filled = 0
+    while 0 < len(piece) <= len(buffer) - filled:
+        buffer[filled : filled + len(piece)] = piece
+        filled += len(piece)
+        if filled == len(buffer):
+            return buffer[:size].tobytes(), buffer[size:]
+        piece = np.frombuffer(_next_frame(frames), np.uint8)
+    raise InvalidInputError("malformed frame: the pieces do not add up to the message")
+
+
+def _next_frame(frames: Iterator[bytes]) -> bytes:
+    frame = next(frames, None)
+    if frame is None:
+        raise LinkDown("the peer closed the connection")
+    return frame

@@ -1,4 +1,4 @@
-"""What both ends compute in a greeting. `replay.proto` has its messages.
+"""What both ends compute in a greeting, and how a server refuses. `replay.proto` has its messages.
 
 The token never crosses the wire. The client proves that it has it, over a random number from each end, so a recorded
 proof is of no use on another connection.
@@ -8,10 +8,16 @@ and on those connections the server must prove that it has it before the client 
 """
 
 import hmac
+from typing import Any
 
-from replay_core.errors import InvalidInputError
+from google.protobuf.message import DecodeError
 
-PROTOCOL = 2
+from replay_core import errors
+from replay_core.errors import InvalidInputError, OutOfMemoryError, ReplayError
+from replay_core.protocol.channel import Payload
+from replay_core.protocol.schema import Reply
+
+PROTOCOL = 3
 NONCE_BYTES = 32
 SECRET_BYTES = 32
 
@@ -31,3 +37,24 @@ def protocol_mismatch(of_server: int, of_client: int) -> InvalidInputError:
         f"the server speaks protocol {of_server} and the client protocol {of_client}: "
         "install the same release of replay-core on both"
     )
+
+
+def parse(cls: Any, message: bytes) -> Any:
+    """A message of one of the classes in `schema.py`."""
+    try:
+        return cls.FromString(message)
+    except (DecodeError, UnicodeError) as error:
+        raise InvalidInputError(f"malformed {cls.__name__.lower()}: {error}") from None
+
+
+def refusal(error: ReplayError | MemoryError) -> tuple[bytes, Payload]:
+    """The reply that tells a client of an error, in a greeting or later."""
+    if not isinstance(error, ReplayError):
+        error = OutOfMemoryError(f"the server is out of memory: {error}")
+    described = {"kind": type(error).__name__, "message": str(error)[: 2**20].encode(errors="replace").decode()}
+    return Reply(protocol=PROTOCOL, error=described).SerializeToString(), ()
+
+
+def error_of(reply: Any) -> ReplayError:
+    cls = getattr(errors, reply.error.kind, None)
+    return (cls if isinstance(cls, type) and issubclass(cls, ReplayError) else ReplayError)(reply.error.message)

@@ -12,12 +12,11 @@ import grpc
 
 from replay_core.errors import ClosedError
 from replay_core.gate import gated
-from replay_core.protocol.framing import MAX_FRAME_BYTES
 
 __all__ = ["OPTIONS", "claim_grpc", "grpc", "spare_at_exit"]
 
 OPTIONS = [
-    ("grpc.max_receive_message_length", MAX_FRAME_BYTES),
+    ("grpc.max_receive_message_length", 2**23),
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.ping_timeout_ms", 20_000),

@@ -6,7 +6,6 @@ import hmac
 import math
 import ssl
 import time
-from typing import Any
 
 from replay_core.errors import InvalidInputError, log
 from replay_core.protocol.credentials import CERTIFICATE, PathLike, find_token, is_loopback, read_pem
@@ -74,8 +73,8 @@ class Identity:
     def __init__(self, cert: PathLike | None, key: PathLike | None) -> None:
         if cert is None or key is None:
             raise InvalidInputError("TLS needs both tls_cert and tls_key")
-        self._cert = read_pem("tls_cert", cert)
-        self._key = read_pem("tls_key", key)
+        chain = read_pem("tls_cert", cert)
+        private_key = read_pem("tls_key", key)
         self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
             self.context.load_cert_chain(cert, key, password="")
@@ -83,12 +82,10 @@ class Identity:
             raise InvalidInputError(
                 f"tls_cert and tls_key must be a certificate and its private key, without a password: {error}"
             ) from None
-        own = CERTIFICATE.search(self._cert)
+        own = CERTIFICATE.search(chain)
         if own is None or not any(kind in base64.b64decode(own[1]) for kind in _USABLE_KEYS):
             raise InvalidInputError(
                 f"no client could connect with the kind of key in {cert}: gRPC takes RSA, and ECDSA on P-256 or P-384, "
                 "but not Ed25519, P-521 or others"
             )
-
-    def credentials(self) -> Any:
-        return grpc.ssl_server_credentials([(self._key, self._cert)])
+        self.credentials = grpc.ssl_server_credentials([(private_key, chain)])

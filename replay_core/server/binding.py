@@ -6,13 +6,12 @@ Left to itself, gRPC is content with any one of a name's addresses, so two serve
 
 import contextlib
 import errno
-import functools
-import ipaddress
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from replay_core.errors import InvalidInputError
+from replay_core.server.forking import Place, place_of
 
 Bound = TypeVar("Bound")
 _ATTEMPTS = 10  # at a port that is free on every address
@@ -22,62 +21,88 @@ def join(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def listen(new_server: Callable[[], Any], host: str, port: int, credentials: Any) -> tuple[Any, int]:
-    """A gRPC server that is bound but not started, and its port. Without `credentials`, it speaks no TLS."""
-    return _on_all_addresses(functools.partial(_bind_grpc, new_server, credentials), host, port)
+def bind_tcp(host: str, port: int, grpc_port: int) -> tuple[list[socket.socket], int]:
+    """A socket for each of the host's addresses, and their port, which is not the one that gRPC is about to take."""
+
+    def keep(sockets: list[socket.socket], port: int) -> tuple[list[socket.socket], int]:
+        if port == grpc_port:
+            raise OSError("tcp_port and metrics_port must differ from port")
+        return sockets, port
+
+    return _bind(host, port, keep)
 
 
-def bind_tcp(host: str, port: int, grpc_port: int) -> list[socket.socket]:
-    """A socket for each of the host's addresses, all on one port, which is not the one that gRPC is about to take."""
-    return _on_all_addresses(functools.partial(_bind_sockets, grpc_port), host, port)
+def bind_grpc(new_server: Callable[[], Any], host: str, port: int, credentials: Any) -> tuple[Any, int, list[Place]]:
+    """A gRPC server that is bound but not started, its port and its places. Without `credentials`, it has no TLS."""
+
+    def hand_over(probes: list[socket.socket], port: int) -> tuple[Any, int, list[Place]]:
+        """The probes have met any reason, which gRPC would not give, why the port cannot be had."""
+        addresses = [socket.getnameinfo(each.getsockname(), socket.NI_NUMERICHOST)[0] for each in probes]
+        places = list(map(place_of, probes))
+        for each in probes:
+            each.close()
+        server = new_server()
+        try:
+            for address in addresses:
+                _add_port(server, address, port, credentials)
+        except RuntimeError:
+            server.start()  # only a server that has run lets go of its ports
+            server.stop(None)
+            raise OSError("the port was taken meanwhile, or gRPC cannot use the certificate") from None
+        return server, port, places
+
+    return _bind(host, port, hand_over)
 
 
-def _on_all_addresses(bind: Callable[[list[str], int], Bound], host: str, port: int) -> Bound:
+def _add_port(server: Any, address: str, port: int, credentials: Any) -> None:
+    """For 0.0.0.0, gRPC first tries one socket for both families. It settles for IPv4 if IPv6's port is taken."""
+    with contextlib.ExitStack() as withheld:
+        if address == "0.0.0.0":
+            with contextlib.suppress(OSError):  # then gRPC cannot have it either
+                withheld.enter_context(socket.create_server(("::", port), family=socket.AF_INET6))
+        if credentials is None:
+            server.add_insecure_port(join(address, port))
+        else:
+            server.add_secure_port(join(address, port), credentials)
+
+
+def _bind(host: str, port: int, take: Callable[[list[socket.socket], int], Bound]) -> Bound:
+    """What `take` makes of sockets on all of the host's addresses, and of their one port."""
     try:
-        addresses = own_addresses(host)
-        if port == 0:
-            for _ in range(_ATTEMPTS - 1):
-                with contextlib.suppress(OSError):
-                    return bind(addresses, 0)
-        return bind(addresses, port)
-    except (OSError, UnicodeError) as error:
-        raise InvalidInputError(f"cannot listen on {join(host, port)}: {_explain(error)}") from None
-
-
-def _explain(error: Exception) -> str:
-    if isinstance(error, (socket.gaierror, UnicodeError)):
-        return f"the host's name does not resolve ({error})"
-    if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-        return "the port is in use"
-    return str(error)
-
-
-def own_addresses(host: str) -> list[str]:
-    if host == "localhost":  # gRPC's clients try both, whatever the hosts file says
-        named = ["127.0.0.1", "::1"]
-    else:
-        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-        named = list(dict.fromkeys(socket.getnameinfo(each[4], socket.NI_NUMERICHOST)[0] for each in found))
-    own = [address for address in named if _is_own(address)]
-    if not own:
-        raise OSError("the host is not this one")
-    return own
-
-
-def _is_own(address: str) -> bool:
-    try:
-        _probe(address, 0)
+        addresses = _addresses_of(host)
+        for _ in range(0 if port else _ATTEMPTS - 1):
+            with contextlib.suppress(OSError):
+                return _bind_once(addresses, port, take)
+        return _bind_once(addresses, port, take)
+    except (socket.gaierror, UnicodeError) as error:
+        reason = f"the host's name does not resolve ({error})"
     except OSError as error:
-        if error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
-            return False
-        raise
-    return True
+        reason = "the port is in use" if error.errno == errno.EADDRINUSE else str(error)
+    raise InvalidInputError(f"cannot listen on {join(host, port)}: {reason}")
 
 
-def _probe(address: str, port: int) -> int:
-    """Raise the reason, which gRPC would not give, if the port cannot be had. For 0, return one that can."""
-    with _open(address, port) as probe:
-        return int(probe.getsockname()[1])
+def _addresses_of(host: str) -> list[str]:
+    if host == "localhost":  # gRPC's clients try both, whatever the hosts file says
+        return ["127.0.0.1", "::1"]
+    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(socket.getnameinfo(each[4], socket.NI_NUMERICHOST)[0] for each in found))
+
+
+def _bind_once(addresses: list[str], port: int, take: Callable[[list[socket.socket], int], Bound]) -> Bound:
+    sockets = []
+    with contextlib.ExitStack() as undo:
+        for address in addresses:
+            try:
+                sockets.append(undo.enter_context(_open(address, port)))
+                port = sockets[0].getsockname()[1]
+            except OSError as error:
+                if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):  # or else it is not this host's
+                    raise
+        if not sockets:
+            raise OSError("the host is not this one")
+        bound = take(sockets, port)
+        undo.pop_all()
+    return bound
 
 
 def _open(address: str, port: int) -> socket.socket:
@@ -86,43 +111,3 @@ def _open(address: str, port: int) -> socket.socket:
         address = "0.0.0.0"
     family, _, _, _, place = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
     return socket.create_server(place, family=family, dualstack_ipv6=has_ipv6 and family == socket.AF_INET6)
-
-
-def _bind_sockets(grpc_port: int, addresses: list[str], port: int) -> list[socket.socket]:
-    sockets = []
-    with contextlib.ExitStack() as undo:
-        for address in addresses:
-            sockets.append(undo.enter_context(_open(address, port)))
-            port = sockets[0].getsockname()[1]
-        if port == grpc_port:
-            raise OSError("tcp_port must differ from port")
-        undo.pop_all()
-    return sockets
-
-
-def _bind_grpc(new_server: Callable[[], Any], credentials: Any, addresses: list[str], port: int) -> tuple[Any, int]:
-    for address in addresses:
-        port = _probe(address, port)
-    server = new_server()
-    try:
-        for address in addresses:
-            with _ipv6_withheld(address, port):
-                if credentials is None:
-                    server.add_insecure_port(join(address, port))
-                else:
-                    server.add_secure_port(join(address, port), credentials)
-    except RuntimeError:
-        server.start()  # only a server that has run lets go of its ports
-        server.stop(None)
-        raise OSError("the port was taken meanwhile, or gRPC cannot use the certificate") from None
-    return server, port
-
-
-@contextlib.contextmanager
-def _ipv6_withheld(address: str, port: int) -> Iterator[None]:
-    """For 0.0.0.0, gRPC first tries one socket for both families. It settles for IPv4 if IPv6's port is taken."""
-    with contextlib.ExitStack() as stack:
-        if ipaddress.ip_address(address) == ipaddress.IPv4Address(0):
-            with contextlib.suppress(OSError):  # then gRPC cannot have it either
-                stack.enter_context(socket.create_server(("::", port), family=socket.AF_INET6))
-        yield

@@ -2,12 +2,9 @@
 
 import _thread
 import contextlib
-import queue
 import threading
 import time
 from collections.abc import Callable
-from concurrent import futures
-from typing import Any
 
 from replay_core.errors import log
 
@@ -65,36 +62,3 @@ def keep_running(step: Callable[[], None], stopped: threading.Event) -> None:
                     log.warning("cannot take connections for now: %r", error)
             except MemoryError:
                 continue
-
-
-class CallQueue(futures.Executor):
-    """gRPC's calls, until each has its thread. `submit` only queues: an error in it would end gRPC's loop."""
-
-    def __init__(self) -> None:
-        self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self.submitter: threading.Thread | None = None  # the thread of gRPC's loop, once a call has come
-
-    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> futures.Future[Any]:
-        self.submitter = threading.current_thread()
-        future: futures.Future[Any] = futures.Future()
-
-        def call() -> None:
-            try:
-                future.set_result(function(*args, **kwargs))
-            except Exception as error:
-                future.set_exception(error)
-
-        self._calls.put(call)
-        return future
-
-    def start_next(self, stopped: threading.Event) -> None:
-        """Wait a moment for a call, and give it a thread."""
-        try:
-            call = self._calls.get(timeout=RETRY_SECONDS)
-        except queue.Empty:
-            return
-        try:
-            start_connection(call, stopped)
-        except MemoryError:
-            self._calls.put(call)
-            raise

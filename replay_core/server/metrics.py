@@ -2,19 +2,17 @@
 
 import http.server
 import socket
-import socketserver
+import ssl
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from replay_core.checkpoint.checkpointer import Checkpointer
-from replay_core.errors import ClosedError, InvalidInputError, log
+from replay_core.errors import ClosedError, InvalidInputError
 from replay_core.protocol.calls import SampleRequest, SampleResult
-from replay_core.server import forking
-from replay_core.server.auth import REFUSED_MONITOR, Identity
+from replay_core.server.auth import REFUSED_MONITOR
 from replay_core.server.service import ServerState
-from replay_core.threads import start_thread
 
 try:
     import prometheus_client as prometheus
@@ -43,6 +41,7 @@ class Metrics:
     """
 
     def __init__(self, service: ServerState, checkpointer: Checkpointer) -> None:
+        self.tokens = service.tokens
         self._service = service
         self._checkpointer = checkpointer
         self._latency = prometheus.Histogram(
@@ -53,6 +52,10 @@ class Metrics:
         self._rows_kept = dict(self._rows_read_ahead)
         self._lock = threading.Lock()
         self._process = prometheus.ProcessCollector(registry=None)
+
+    def serve(self, peer: socket.socket) -> None:
+        """Answer a scraper."""
+        _Page(peer, peer.getpeername(), self)  # type: ignore[arg-type]
 
     def note_request(self, call: str, seconds: float) -> None:
         if call not in self._timers:
@@ -117,22 +120,20 @@ def _family(kind: Any, name: str, text: str, values: dict[Any, Any]) -> Any:
 
 
 class _Page(http.server.BaseHTTPRequestHandler):
-    """Answers one request for the metrics."""
+    """Answers one request for the metrics. prometheus-client's own server checks no token."""
 
-    server: "MetricsListener"
+    server: Any  # the `Metrics`
     timeout = 10.0
 
     def do_GET(self) -> None:
-        metrics: Any = self.server.metrics
         host = self.client_address[0].removeprefix("::ffff:")
-        if not self.server.tokens.accepts_monitor(self.headers.get("Authorization", ""), host, self.server.has_tls):
+        has_tls = isinstance(self.request, ssl.SSLSocket)
+        if not self.server.tokens.accepts_monitor(self.headers.get("Authorization", ""), host, has_tls):
             return self.send_error(401, REFUSED_MONITOR)
         if self.path.partition("?")[0] not in ("/", "/metrics"):
             return self.send_error(404)
-        if metrics is None:
-            return self.send_error(503)
         try:
-            page = prometheus.generate_latest(metrics)
+            page = prometheus.generate_latest(self.server)
         except ClosedError:
             return self.send_error(503)
         self.send_response(200)
@@ -143,43 +144,3 @@ class _Page(http.server.BaseHTTPRequestHandler):
 
     def log_message(self, *arguments: Any) -> None:
         """A request line may hold anything, even a token."""
-
-
-class MetricsListener(socketserver.ThreadingTCPServer):
-    """Serves the metrics over HTTP.
-
-    prometheus-client's own server checks no token.
-    """
-
-    daemon_threads = allow_reuse_address = True
-
-    def __init__(
-        self, service: ServerState, checkpointer: Checkpointer, host: str, port: int, identity: Identity | None
-    ) -> None:
-        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        try:
-            super().__init__((host, port), _Page)
-        except OSError as error:
-            raise InvalidInputError(f"cannot serve metrics on port {port} of {host}: {error}") from None
-        self.port: int = self.server_address[1]
-        self.metrics: Metrics | None = Metrics(service, checkpointer)
-        self.tokens = service.tokens
-        self.has_tls = identity is not None
-        service.metrics = self.metrics
-        if identity is not None:
-            self.socket = identity.context.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
-        try:
-            start_thread("metrics", self.serve_forever, 0.2)
-        except BaseException:
-            self.server_close()
-            raise
-        forking.withhold(self, [forking.place_of(self.socket)])
-
-    def handle_error(self, request: Any, client_address: Any) -> None:
-        log.debug("a request for metrics failed", exc_info=True)
-
-    def stop(self) -> None:
-        self.shutdown()
-        self.server_close()
-        forking.release(self)
-        self.metrics = None

@@ -1,6 +1,7 @@
 """The server."""
 
 import contextlib
+import functools
 import math
 import os
 import signal
@@ -18,13 +19,15 @@ from replay_core.errors import ClosedError, InvalidInputError, OutOfMemoryError,
 from replay_core.gate import gated, handle_signals, on_main_thread
 from replay_core.limits import check_int, check_timeout
 from replay_core.protocol.credentials import PathLike, is_loopback
-from replay_core.protocol.same_host import HAS_SAME_HOST
+from replay_core.protocol.shared_memory import HAS_SAME_HOST
 from replay_core.server import binding
 from replay_core.server.auth import Identity, TokenChecker
-from replay_core.server.listeners import GrpcListener
+from replay_core.server.connection_threads import RETRY_SECONDS, keep_running
+from replay_core.server.grpc_listener import GrpcListener
 from replay_core.server.service import ServerState
-from replay_core.server.sockets import SameHostListener, TcpListener
+from replay_core.server.sockets import SocketListener, bind_same_host, serve_client
 from replay_core.spec.table import Table
+from replay_core.threads import start_thread
 from replay_core.waiting import TICK, Deadline, TimedLock
 
 _FAILURE = "gRPC's loop has ended, as it does when the server runs out of memory or threads"
@@ -93,41 +96,44 @@ class Server:
             raise InvalidInputError("tcp_port= is for direct TCP, which tcp=False or same_host=False turns off")
         identity = None if tls_cert is None and tls_key is None else Identity(tls_cert, tls_key)
         if metrics_port is not None:
-            from replay_core.server.metrics import MetricsListener
+            from replay_core.server.metrics import Metrics
 
             metrics_port = check_int("metrics_port", metrics_port, 0, 65535)
         checkpointer = Checkpointer(tables, checkpoint_dir, checkpoint_interval, keep_checkpoints, restore, disk_dir)
         checkpointer.engine.prepare_to_serve()
-        service = ServerState(checkpointer.engine, tokens, checkpointer.save, checkpointer.restored)
-        with contextlib.ExitStack() as undo, contextlib.ExitStack() as listeners:
-            undo.callback(checkpointer.close)
-            listeners.callback(service.close)
-            self.metrics_port: int | None = None
-            if metrics_port is not None:
-                metrics = MetricsListener(service, checkpointer, host, metrics_port, identity)
-                listeners.callback(metrics.stop)
-                self.metrics_port = metrics.port
-            if same_host and HAS_SAME_HOST:
-                listeners.callback(SameHostListener(service).stop)
-            self.tcp_port: int | None = None
-            if same_host and tcp:
-                direct = TcpListener(service, host, tcp_port, port, identity)
-                listeners.callback(direct.stop)
-                self.tcp_port = direct.port
-            listener = GrpcListener(service, host, port, identity, self._fail)
-            listeners.callback(listener.stop)
-            self._listeners = listeners.pop_all()
-            undo.pop_all()
-        self._service = service
+        service = self._service = ServerState(checkpointer.engine, tokens, checkpointer.save, checkpointer.restored)
         self._checkpointer = checkpointer
         self._has_folder = checkpointer.has_folder
-        self.port = listener.port
-        name = socket.gethostname() if host in ("0.0.0.0", "::") else host
-        self.address = binding.join(name, self.port)
+        self._listeners = contextlib.ExitStack()
         self._stopping = TimedLock()
         self._stopped = threading.Event()
         self._has_failed = False
         self._pid = os.getpid()
+        self.metrics_port: int | None = None
+        self.tcp_port: int | None = None
+        serve = functools.partial(serve_client, service)
+        tls = None if identity is None else identity.context
+        try:
+            if metrics_port is not None:
+                service.metrics = Metrics(service, checkpointer)
+                sockets, self.metrics_port = binding.bind_tcp(host, metrics_port, port)
+                self._listeners.callback(SocketListener(sockets, service.metrics.serve, tls).stop)
+            if same_host and HAS_SAME_HOST:
+                unix, service.welcome["socket"] = bind_same_host()
+                self._listeners.callback(SocketListener([unix], serve, None).stop)
+            if same_host and tcp:
+                sockets, self.tcp_port = binding.bind_tcp(host, tcp_port, port)
+                self._listeners.callback(SocketListener(sockets, serve, tls).stop)
+                service.welcome["tcp_port"] = self.tcp_port
+            listener = GrpcListener(service, host, port, identity)
+            self._listeners.callback(listener.stop)
+            self.port = listener.port
+            self.address = binding.join(socket.gethostname() if host in ("0.0.0.0", "::") else host, self.port)
+            start_thread("watch", keep_running, functools.partial(self._watch, service, listener), service.stopping)
+        except BaseException:
+            with contextlib.closing(checkpointer), self._listeners:
+                service.stop(drain=False)
+            raise
         exiting.at_exit(self.stop, exiting.Stage.SAVE)
         log.info("serving the tables %s at %s", list(checkpointer.engine.tables), self.address)
         if tokens.has_token and identity is None and not is_loopback(host):
@@ -221,8 +227,12 @@ class Server:
             raise OutOfMemoryError(_FAILURE)
         return True
 
-    def _fail(self) -> None:
-        """Stop, and save if there is a folder, since no client can connect any more."""
+    def _watch(self, service: ServerState, listener: GrpcListener) -> None:
+        """Wait a moment, and end slow greetings. If no client can connect any more, stop, and save to any folder."""
+        service.stopping.wait(RETRY_SECONDS)
+        service.end_slow_greetings()
+        if not listener.has_lost_its_loop() or service.stopping.is_set():
+            return
         self._has_failed = True
         log.error("%s; stopping", _FAILURE)
         try:

@@ -5,7 +5,7 @@ import threading
 import time
 from dataclasses import dataclass, field
 
-from replay_core.protocol.framing import Payload
+from replay_core.protocol.channel import Payload
 
 Answer = tuple[bytes, Payload]
 # For sessions that are not connected, and whose clients have not said goodbye.

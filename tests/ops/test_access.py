@@ -74,7 +74,7 @@ def test_only_the_right_token_gets_in_and_none_is_shown(transport, caplog):
                 assert "s3cret" not in repr(error.value)
         with rc.connect(server.address, token=TOKEN, transport=transport) as client:
             assert client.info("t").size == pickle.loads(pickle.dumps(client)).info("t").size == 0
-            assert "s3cret" not in f"{client!r} {server!r} {client._backend.endpoint.access!r}"
+            assert "s3cret" not in f"{client!r} {server!r} {client._backend.endpoint!r}"
     assert "refused" in caplog.text
     assert "serving the tables ['t']" in caplog.text
     assert "s3cret" not in caplog.text
@@ -283,7 +283,7 @@ def test_a_stopped_server_frees_its_tables(tmp_path, transport):
 
 @pytest.mark.parametrize("transport", [pytest.param("auto", marks=pytest.mark.same_host), "tcp"])
 def test_later_connections_of_a_client_go_straight_to_the_socket(monkeypatch, transport):
-    monkeypatch.setattr("replay_core.client.remote.direct._SILENT_SECONDS_IN_A_CALL", 60)
+    monkeypatch.setattr("replay_core.client.remote.sessions._SILENT_SECONDS_IN_A_CALL", 60)
     with rc.Server([TABLE]) as server, rc.connect(server.address, transport=transport) as client:
         client.info()
         monkeypatch.setattr("replay_core.client.remote.sessions.GrpcLink", None)

@@ -1,5 +1,6 @@
 """Where a server listens. Whatever is not loopback is tried in a network namespace, which has nothing else."""
 
+import contextlib
 import shutil
 import socket
 import subprocess
@@ -9,6 +10,7 @@ import pytest
 
 import replay_core as rc
 from replay_core.server import binding
+from tests.ops.tools import free_port
 
 TABLE = rc.Table("t", 1)
 LOOPBACKS = {"127.0.0.1": socket.AF_INET, "::1": socket.AF_INET6}
@@ -64,9 +66,16 @@ def test_localhost_is_refused_if_either_address_has_the_port_taken(taken):
 
 
 def test_a_port_that_is_taken_at_the_last_moment_leaves_no_address_bound(monkeypatch):
-    monkeypatch.setattr(binding, "_probe", lambda address, port: port)
-    with socket.create_server(("::1", 0), family=socket.AF_INET6) as taken:
-        port = taken.getsockname()[1]
+    add_port = binding._add_port
+    port = free_port()
+
+    def take_and_add(server, address, *rest):
+        if address == "::1":
+            taken.enter_context(socket.create_server((address, port), family=socket.AF_INET6))
+        add_port(server, address, *rest)
+
+    monkeypatch.setattr(binding, "_add_port", take_and_add)
+    with contextlib.ExitStack() as taken:
         with pytest.raises(rc.InvalidInputError, match="taken meanwhile"):
             rc.Server([TABLE], host="localhost", port=port)
         socket.create_server(("127.0.0.1", port)).close()

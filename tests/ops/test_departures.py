@@ -9,25 +9,13 @@ import pytest
 
 import replay_core as rc
 from replay_core.engine.engine import Engine
-from replay_core.protocol.channel import NO_PAYLOAD
-from replay_core.protocol.greeting import PROTOCOL
-from replay_core.protocol.schema import Reply, Request
+from replay_core.protocol import calls
+from replay_core.protocol.calls import NO_KEYS, SampleRequest, Update, Write
 from replay_core.server import sessions
-from replay_core.server.auth import TokenChecker
-from replay_core.server.service import Connection, ServerState
 from tests.ops.tools import eventually, kill, play, python
+from tests.ops.wire import ask, connection_of, service_of
 
 TABLES = [rc.Table("t", 100), rc.Table("steps", 100), rc.Table.queue("q", 100)]
-
-
-def connection_of(service, client, session):
-    connection = Connection(service)
-    ask(connection, session=session, hello={"protocol": PROTOCOL, "client": client})
-    return connection
-
-
-def ask(connection, **request):
-    return Reply.FromString(connection.answer(Request(**request).SerializeToString(), NO_PAYLOAD)[0])
 
 
 @pytest.mark.parametrize("way", ["auto", "tcp", "grpc", "sharded"])
@@ -53,26 +41,30 @@ def test_clients_that_vanish_leave_a_few_small_answers(monkeypatch):
     with rc.Server(TABLES) as server, rc.connect(server.address) as client:
         keys = client.insert("t", np.ones((2, 10**6), np.uint8))
         service = server._service
-        delete = {"serial": 1, "call": "delete", "table": "t", "keys": keys[:1].tobytes()}
-        draw = {"serial": 1, "call": "draw", "requests": [{"table": "t", "rows": 1}]}
+        delete = calls.delete("t", keys[:1])
+        draw = calls.draw([SampleRequest("t", 1)])
         for name, request in enumerate([draw] * 10 + [delete] + [draw] * 10, 1):
             connection = connection_of(service, name, name)
-            ask(connection, **request)
+            ask(connection, request, serial=1)
             connection.close()
         assert [each.name for each in service.sessions._gone] == list(range(10, 22))
         assert [each.name for each in service.sessions._gone if each.answer] == [11, *range(14, 22)]
-        assert ask(connection_of(service, 11, 11), **delete).count == 1  # from memory
-        assert len(ask(connection_of(service, 12, 12), **draw).drawn) == 1  # made again
+        assert ask(connection_of(service, 11, 11), delete, serial=1) == 1  # from memory
+        assert len(ask(connection_of(service, 12, 12), draw, serial=1)) == 1  # made again
 
 
-@pytest.mark.parametrize("call", ["update", "status"])
+UPDATES = [Update("t", NO_KEYS)]
+
+
+@pytest.mark.parametrize("call", [calls.update(UPDATES), calls.status([], UPDATES)], ids=["update", "status"])
 def test_a_late_request_is_still_known_for_overtaken_after_a_goodbye(call):
-    service = ServerState(Engine(TABLES), TokenChecker(None), str)
+    service = service_of(Engine(TABLES))
     cut, current = (connection_of(service, 1, 1) for _ in range(2))
-    ask(current, serial=2, call="clear", table="t")
-    ask(current, call="goodbye")
+    ask(current, calls.clear("t"), serial=2)
+    ask(current, calls.goodbye())
     current.close()
-    assert "overtaken" in ask(cut, serial=1, call=call, updates=[{"table": "t"}]).error.message
+    with pytest.raises(rc.InvalidInputError, match="overtaken"):
+        ask(cut, call, serial=1)
     cut.close()
     assert not service.sessions._all
 
@@ -82,8 +74,8 @@ def test_a_writes_updates_are_applied_once():
         keys = client.insert("t", np.ones(1))
         connection = connection_of(server._service, 1, 1)
         for serial, priority, expected in ((1, 5, 5), (2, 7, 7), (1, 5, 7)):
-            update = {"table": "t", "keys": keys.tobytes(), "priorities": np.float64(priority).tobytes()}
-            ask(connection, session=1, serial=serial, call="write", write={"updates": [update]})
+            update = Update("t", keys, np.full(1, priority, np.float64))
+            ask(connection, calls.write(Write("", None, updates=[update])), serial)
             assert client.get("t", keys).info.priority == expected
 
 

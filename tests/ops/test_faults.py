@@ -280,7 +280,7 @@ def test_a_killed_client_leaves_nothing_pinned(transport):
 
 def test_keep_alives_find_a_dead_peer_at_both_ends(monkeypatch):
     quick = [(name, 500 if name.endswith("_ms") else value) for name, value in runtime.OPTIONS]
-    for module in ("server.listeners", "client.remote.links"):
+    for module in ("server.grpc_listener", "client.remote.grpc_link"):
         monkeypatch.setattr(f"replay_core.{module}.OPTIONS", quick)
     with rc.Server([TABLE]) as server, Proxy(server.port) as proxy, rc.connect(server.address) as direct:
         address = proxy.address

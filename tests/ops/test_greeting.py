@@ -8,9 +8,11 @@ import grpc
 import pytest
 
 import replay_core as rc
-from replay_core.client.remote.links import GrpcLink, LinkDown, ServerLink
-from replay_core.client.remote.sockets import SameHostLink, TcpLink
-from replay_core.protocol import framing
+from replay_core.client.remote import sessions
+from replay_core.client.remote.grpc_link import GrpcLink
+from replay_core.client.remote.sockets import Route, open_channel
+from replay_core.protocol import calls, codec, framing
+from replay_core.protocol.channel import LinkDown
 from replay_core.protocol.greeting import PROTOCOL, client_proof
 from replay_core.protocol.schema import SERVICE, Reply, Request
 from tests.ops.tools import eventually
@@ -18,7 +20,7 @@ from tests.ops.tools import eventually
 TABLE = rc.Table("t", 10)
 TOKEN = "s3cret-t0ken"
 HELLO = {"hello": {"protocol": PROTOCOL, "nonce": bytes(32)}}
-LINKS = {"auto": SameHostLink, "tcp": TcpLink, "grpc": GrpcLink}
+DESCRIBE = calls.describe([])
 
 
 @pytest.fixture(params=[pytest.param("auto", marks=pytest.mark.same_host), "tcp", "grpc"])
@@ -34,38 +36,43 @@ def server():
 
 def open_link(server, transport):
     if transport == "grpc":
-        return contextlib.closing(GrpcLink(server.address, None))
+        return contextlib.closing(GrpcLink(server.address, None, server))
     if transport == "tcp":
-        return contextlib.closing(TcpLink(socket.AF_INET, ("127.0.0.1", server.tcp_port), None, bool))
-    return contextlib.closing(SameHostLink(server._service.welcome["socket"]))
+        route = Route(server.address, b"", socket.AF_INET, ("127.0.0.1", server.tcp_port))
+    else:
+        route = Route(server.address, b"", socket.AF_UNIX, "\0" + server._service.welcome["socket"])
+    return contextlib.closing(open_channel(route, False, bool)[0])
 
 
-def ask(link, **request):
-    return Reply.FromString(link.exchange(Request(**request).SerializeToString(), (), bool)[0])
+def ask(link, call=None, **request):
+    if call is None:
+        return sessions.ask(link, Request(**request), bool)
+    link.send(*codec.put_request(call.kind, 1, None, call.arguments), bool)
+    return Reply.FromString(link.receive(2**20, False, bool)[0])
 
 
 def assert_hung_up(link):
     with pytest.raises(LinkDown):
-        ask(link, call="describe")
+        ask(link, DESCRIBE)
 
 
 def test_a_recorded_greeting_holds_no_token_and_opens_nothing(server, transport, monkeypatch):
     recorded = []
-    exchange = ServerLink.exchange
+    exchange = sessions.ask
 
-    def record(link, message, *rest):
-        reply = exchange(link, message, *rest)
-        recorded.append((type(link), message, reply[0]))
-        return reply
+    def record(link, request, watch):
+        recorded.extend([request, exchange(link, request, watch)])
+        return recorded[-1]
 
     with rc.connect(server.address, token=TOKEN, transport=transport) as client, monkeypatch.context() as patch:
-        patch.setattr(ServerLink, "exchange", record)
+        patch.setattr(sessions, "ask", record)
         client.info()
-    assert not any(TOKEN.encode() in request + reply for _, request, reply in recorded)
-    hello, proof = (request for kind, request, _ in recorded if kind is LINKS[transport])
+    assert len(recorded) == (4 if transport == "grpc" else 8)
+    assert not any(TOKEN.encode() in each.SerializeToString() for each in recorded)
+    hello, _, proof, _ = recorded[-4:]
     with open_link(server, transport) as link:
-        link.exchange(hello, (), bool)
-        assert Reply.FromString(link.exchange(proof, (), bool)[0]).error.kind == "AuthenticationError"
+        exchange(link, hello, bool)
+        assert exchange(link, proof, bool).error.kind == "AuthenticationError"
         assert_hung_up(link)
 
 
@@ -78,7 +85,7 @@ def test_a_direct_connection_needs_both_the_secret_and_the_token(server, has_sec
 
 
 @pytest.mark.parametrize(
-    "requests", [[{"call": "describe"}], [{"proof": {}}], [HELLO, {"call": "describe"}], [HELLO, HELLO]]
+    "requests", [[{"call": DESCRIBE}], [{"proof": {}}], [HELLO, {"call": DESCRIBE}], [HELLO, HELLO]]
 )
 def test_no_step_of_it_can_be_left_out(server, transport, requests):
     with open_link(server, transport) as link:
@@ -91,12 +98,10 @@ def test_no_step_of_it_can_be_left_out(server, transport, requests):
 def test_a_peer_that_is_not_greeted_gets_little_memory_and_little_time(server, transport, monkeypatch):
     with open_link(server, transport) as link:
         assert "may take 16384 bytes" in ask(link, hello={"nonce": bytes(20_000)}).error.message
-    for module in ("listeners", "sockets"):
-        monkeypatch.setattr(f"replay_core.server.{module}.GREETING_SECONDS", 0.2)
+    monkeypatch.setattr("replay_core.server.service.GREETING_SECONDS", 0.2)
     with open_link(server, transport) as link, pytest.raises(LinkDown):
-        link.send(Request(**HELLO).SerializeToString(), (), bool)
-        link.receive(bool)
-        link.receive(bool)
+        ask(link, **HELLO)
+        link.receive(2**20, False, bool)
     eventually(lambda: not server._service.connections)
 
 

@@ -1,4 +1,4 @@
-"""What the same-host path adds to gRPC: shared memory for large replies. And frames built by hand."""
+"""What the same-host path adds to gRPC: shared memory for large replies. And gRPC's frames."""
 
 import fcntl
 import gc
@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import replay_core as rc
-from replay_core.protocol import framing, same_host, shared_memory
+from replay_core.protocol import channel, forms, framing, shared_memory
 from replay_core.protocol.schema import Frame
 
-WIDTH = same_host.SHARED_FROM
+WIDTH = channel.SHARED_FROM
 
 
 def shared_kilobytes():
@@ -92,17 +92,13 @@ def test_replies_that_grow_and_shrink_stay_whole(filled):
 
 
 @pytest.mark.parametrize("size", [0, 100, 2**14, 2**14 + 1, 2**20, 3 * framing.PIECE_BYTES + 1])
-def test_frames_are_what_protobuf_reads_and_writes(size):
+def test_frames_carry_a_payload_whole(size):
     payload = np.frombuffer(random.Random(size).randbytes(size), np.uint8)
-    frames = list(framing.to_frames(b"head", [payload]))
-    parsed = [Frame.FromString(frame) for frame in frames]
-    assert (parsed[0].message_size, parsed[0].payload_size) == (4, size)
-    assert b"".join(frame.piece for frame in parsed) == b"head" + payload.tobytes()
-    piece_first = [
-        Frame(piece=each.piece).SerializeToString()
-        + Frame(message_size=each.message_size, payload_size=each.payload_size).SerializeToString()
-        for each in parsed
-    ]
-    for spelling in (frames, [frame.SerializeToString() for frame in parsed], piece_first):
-        message, read = framing.from_frames(iter(spelling).__next__, 2**30)
-        assert (message, read.tobytes()) == (b"head", payload.tobytes())
+    message, read = framing.from_frames(framing.to_frames(forms.MARK + b"head", [payload]), 2**30)
+    assert (message, read.tobytes()) == (forms.MARK + b"head", payload.tobytes())
+
+
+def test_a_greetings_frame_is_what_every_protocol_reads():
+    (frame,) = framing.to_frames(b"head", [])
+    assert frame == Frame(message_size=4, piece=b"head").SerializeToString() == b"\x08\x04\x1a\x04head"
+    assert framing.from_frames(iter([frame]), 4)[0] == b"head"

@@ -31,13 +31,13 @@ sys.stdin.readline()
 """
 
 
-def fail_once(monkeypatch, owner, name, when=lambda *arguments: True):
+def fail_once(monkeypatch, owner, name):
     """Have a function run out of memory at its next call on a thread other than the test's. Returns those failures."""
     real = getattr(owner, name)
     failures = []
 
     def failing(*arguments):
-        if not failures and threading.current_thread() is not threading.main_thread() and when(*arguments):
+        if not failures and threading.current_thread() is not threading.main_thread():
             failures.append(name)
             raise MemoryError
         return real(*arguments)
@@ -112,7 +112,7 @@ def test_a_server_whose_grpc_loop_ran_out_of_memory_saves_and_exits(tmp_path, pl
 
 @pytest.mark.same_host
 def test_a_same_host_connection_that_cannot_be_set_up_is_dropped(monkeypatch):
-    failures = fail_once(monkeypatch, sockets, "SameHostChannel")
+    failures = fail_once(monkeypatch, sockets, "Channel")
     with rc.Server([rc.Table("t", 9)]) as server, rc.connect(server.address) as client:
         assert client.info("t", timeout=LONG).size == 0
         assert failures
@@ -122,7 +122,17 @@ def test_an_answer_that_fails_halfway_is_sent_again_whole(monkeypatch):
     data = np.arange(3 * framing.PIECE_BYTES // 8)[None]
     with rc.Server([rc.Table("t", 9)]) as server, rc.connect(server.address, same_host=False) as client:
         keys = client.insert("t", data)
-        failures = fail_once(monkeypatch, framing, "_frame", when=lambda sizes, parts: not sizes)
+        failures = []
+        to_frames = framing.to_frames
+
+        def fail_after_the_first(*answer):
+            for number, frame in enumerate(to_frames(*answer)):
+                if number and not failures:
+                    failures.append(number)
+                    raise MemoryError
+                yield frame
+
+        monkeypatch.setattr(framing, "to_frames", fail_after_the_first)
         np.testing.assert_array_equal(client.get("t", keys, timeout=LONG).data, data)
         assert failures
 

@@ -13,17 +13,16 @@ import numpy as np
 import pytest
 
 import replay_core as rc
-from replay_core.client.remote import direct, sessions
-from replay_core.client.remote.links import GrpcLink, LinkDown
-from replay_core.client.remote.sockets import TcpLink
+from replay_core.client.remote import sessions
+from replay_core.client.remote.grpc_link import GrpcLink
 from replay_core.engine.engine import Engine
-from replay_core.protocol import channel, tcp
-from replay_core.protocol.channel import Channel
-from replay_core.server.auth import TokenChecker
-from replay_core.server.service import Connection, ServerState
+from replay_core.protocol import channel
+from replay_core.protocol.channel import Channel, LinkDown
+from replay_core.server.service import Connection
 from tests.core.support import LONG, eventually, in_thread
 from tests.ops.test_access import make_identity
 from tests.ops.tools import MAPPED, Proxy, play, proxy_of
+from tests.ops.wire import service_of
 
 TABLE = rc.Table("t", 1000)
 TOKEN = "s3cret-t0ken"
@@ -33,7 +32,7 @@ TOKEN = "s3cret-t0ken"
 def on_another_host(monkeypatch):
     monkeypatch.setattr(sessions, "HAS_SAME_HOST", False)
     for name in ("_SILENT_SECONDS", "_SILENT_SECONDS_IN_A_CALL"):
-        monkeypatch.setattr(direct, name, 10 * LONG)
+        monkeypatch.setattr(sessions, name, 10 * LONG)
 
 
 def session_of(client):
@@ -66,8 +65,8 @@ def test_a_client_moves_to_it_and_lets_grpc_go(tmp_path, has_tls):
         rc.Server([TABLE], token=TOKEN, **identity) as server,
         rc.connect(server.address, token=TOKEN, tls=identity.get("tls_cert", False)) as client,
     ):
-        assert settled_link(client) is TcpLink
-        assert isinstance(session_of(client).link._channel.socket, ssl.SSLSocket) == has_tls
+        assert settled_link(client) is Channel
+        assert isinstance(session_of(client).link.socket, ssl.SSLSocket) == has_tls
         eventually(lambda: len(server._service.connections) == 1)
         np.testing.assert_array_equal(client.get("t", client.insert("t", data)).data, data)
 
@@ -81,9 +80,9 @@ def test_a_writer_that_moves_between_two_writes_sends_its_frames_again():
                 writer.flush()
                 if each is client:
                     session = writer._sender.worker.inserter._session
-                    eventually(lambda session=session: session.attempt is None or session.attempt.is_over)
+                    eventually(lambda session=session: session.attempt is None or session.attempt.done.is_set())
                 play(writer, 3, 3, resume=True)
-        eventually(lambda: isinstance(session.link, TcpLink))
+        eventually(lambda: isinstance(session.link, Channel))
         ours, theirs = (each.get("t", each.keys("t")).data["next_obs"]["pixels"] for each in (client, model))
     np.testing.assert_array_equal(ours, theirs)
 
@@ -101,7 +100,7 @@ def test_either_side_can_keep_to_grpc(of_server, of_client):
 
 def test_a_tunnel_is_not_gone_around_unless_tcp_is_forced():
     with rc.Server([TABLE]) as server, Proxy(server.port) as tunnel:
-        for transport, link in (("auto", GrpcLink), ("tcp", TcpLink)):
+        for transport, link in (("auto", GrpcLink), ("tcp", Channel)):
             with rc.connect(tunnel.address, transport=transport) as client:
                 assert settled_link(client) is link
 
@@ -112,9 +111,9 @@ def test_no_call_waits_for_a_port_that_is_silent_and_a_close_ends_the_attempt():
         attempt = session_of(client).attempt
         with stranger.accept()[0]:
             assert client.info("t", timeout=LONG).size == 3
-            assert not attempt.is_over
+            assert not attempt.done.is_set()
             client.close()
-            eventually(lambda: attempt.is_over)
+            eventually(lambda: attempt.done.is_set())
 
 
 def answer_as_a_web_server(peer, hello):
@@ -122,8 +121,8 @@ def answer_as_a_web_server(peer, hello):
 
 
 def answer_as_another_replay_server(peer, hello):
-    other = Connection(ServerState(Engine([TABLE]), TokenChecker(TOKEN), str), is_direct=True)
-    Channel(peer).send(*other.answer(*hello), bool)
+    other = service_of(Engine([TABLE]), TOKEN)
+    Channel(peer).send(*next(Connection(other, bool).answers(lambda *_: hello, "a test", other.secret)))
 
 
 @pytest.mark.parametrize("answer", [answer_as_a_web_server, answer_as_another_replay_server])
@@ -136,7 +135,7 @@ def test_a_stranger_gets_only_a_hello_and_the_client_stays_on_grpc(answer, caplo
     ):
         client.insert("t", np.arange(3))
         with stranger.accept()[0] as peer:
-            answer(peer, Channel(peer).receive(100, bool))
+            answer(peer, Channel(peer).receive(100))
             assert peer.recv(4096) == b""
         assert settled_link(client) is GrpcLink
         assert "someone other than the server" in caplog.text
@@ -166,9 +165,9 @@ def test_the_port_must_show_the_servers_certificate(tmp_path, caplog):
 
 def test_a_route_that_falls_silent_is_given_up_for_grpc(monkeypatch):
     with rc.Server([TABLE]) as server, proxy_of(server, "tcp") as proxy, rc.connect(proxy.address) as client:
-        assert settled_link(client) is TcpLink
+        assert settled_link(client) is Channel
         for name in ("_SILENT_SECONDS", "_SILENT_SECONDS_IN_A_CALL"):
-            monkeypatch.setattr(direct, name, 0.1)
+            monkeypatch.setattr(sessions, name, 0.1)
         session_of(client).close()
         proxy.swallow_requests = True
         client.insert("t", np.arange(3), timeout=LONG)
@@ -188,16 +187,16 @@ def test_it_needs_nothing_that_only_linux_has(monkeypatch):
     with rc.Server([TABLE]) as server, rc.connect(server.address) as client:
         if max(map(int, os.listdir("/proc/self/fd"))) > 900:
             pytest.skip("here, unlike on Windows, select takes only low descriptors")
-        assert settled_link(client) is TcpLink
+        assert settled_link(client) is Channel
         np.testing.assert_array_equal(client.get("t", client.insert("t", data)).data, data)
 
 
 def test_a_client_moves_again_after_a_restart_on_another_port():
     with rc.Server([TABLE]) as server, rc.connect(server.address) as client:
-        assert settled_link(client) is TcpLink
+        assert settled_link(client) is Channel
         server.stop()
         with rc.Server([TABLE], port=server.port), pytest.warns(rc.ReplayWarning, match="restarted"):
-            assert settled_link(client) is TcpLink
+            assert settled_link(client) is Channel
 
 
 def test_forced_tcp_says_why_it_cannot_be_had():
@@ -207,7 +206,7 @@ def test_forced_tcp_says_why_it_cannot_be_had():
     ):
         rc.connect(server.address, transport="tcp").info()
     with rc.Server([TABLE]) as server, Proxy(server.port, listen=(MAPPED, server.port)) as way_in:
-        session = sessions.Session(sessions.Endpoint(way_in.address, sessions.ConnectOptions(transport="tcp")))
+        session = sessions.Session(sessions.Endpoint(way_in.address, transport="tcp"))
         with pytest.raises(LinkDown, match=f"no direct connection to its port {server.tcp_port}.*refused"):
             session.connect(bool)
 
@@ -224,12 +223,11 @@ def test_settings_that_contradict_each_other_are_refused():
             start()
 
 
-def test_both_ends_watch_for_a_peer_that_vanishes(monkeypatch):
-    ends = []
-    tune = tcp.tune
-    monkeypatch.setattr(tcp, "tune", lambda end: (tune(end), ends.append(end)))
+def test_both_ends_watch_for_a_peer_that_vanishes():
     with rc.Server([TABLE]) as server, rc.connect(server.address, transport="tcp") as client:
-        client.info()
+        ends = [session_of(client).link.socket]
+        eventually(lambda: len(server._service.connections) == 1)
+        ends += [connection.hang_up.args[0] for connection in server._service.connections]
         assert [end.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE) for end in ends] == [1, 1]
         assert [end.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) for end in ends] == [10, 10]
 

@@ -13,13 +13,10 @@ import pytest
 import replay_core as rc
 from replay_core.checkpoint import files
 from replay_core.engine.engine import Engine
-from replay_core.protocol.schema import Reply, Request
-from replay_core.server.auth import TokenChecker
-from replay_core.server.service import Connection, ServerState
 from replay_core.spec.views import describe_view
 from replay_core.storage.batches.delivery import read
+from tests.ops import wire
 from tests.ops.mangling import mangle_bytes, mangle_json
-from tests.ops.test_protocol import mangle
 from tests.steps.test_step_model import Run
 from tests.steps.test_step_services import FORMAT_2
 
@@ -59,26 +56,14 @@ def read_all_and_clear(engine):
 
 
 def test_mangled_requests(monkeypatch, caplog):
-    requests = []
-    answer = Connection.answer
     with monkeypatch.context() as patch, rc.Server([TABLE]) as server, rc.connect(server.address) as client:
-        patch.setattr(
-            Connection, "answer", lambda self, *sent: requests.append(tuple(map(bytes, sent))) or answer(self, *sent)
-        )
+        requests, _ = wire.record_traffic(patch)
         play(client).close()
     rng = random.Random(0)
     refused = []
     for _ in range(150):
         engine = Engine([TABLE])
-        connection = Connection(ServerState(engine, TokenChecker(None), str))
-        for serial, (message, payload) in enumerate(requests):
-            request = Request.FromString(message)
-            request.serial = serial
-            sent = request.SerializeToString(), np.frombuffer(payload, np.uint8)
-            if serial and rng.random() < 0.4:
-                sent = mangle(Request, sent[0], payload, rng)
-            refused.append(Reply.FromString(connection.answer(*sent)[0]).HasField("error"))
-        connection.close()
+        refused += wire.replay_mangled(engine, requests, 0.4, rng)
         read_all_and_clear(engine)
     assert 0.05 < np.mean(refused) < 0.8 and "a request failed" not in caplog.text
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import replay_core as rc
-from replay_core.protocol import codec
 from replay_core.server.service import Connection
+from replay_core.storage.batches import reading
 from tests.core.support import LONG
 from tests.ops.tools import proxy_of
 
@@ -98,7 +98,7 @@ def test_a_draw_that_is_refused_or_must_wait_leaves_the_step_stored_once():
 
 
 def test_queue_items_go_back_if_a_riders_reply_cannot_be_read(monkeypatch):
-    unpack = codec.unpack
+    unpack = reading.read
     failures = [MemoryError()]
 
     def unpack_or_fail(*given):
@@ -111,7 +111,7 @@ def test_queue_items_go_back_if_a_riders_reply_cannot_be_read(monkeypatch):
         step()
         client.sample("q", 1)
         step()
-        monkeypatch.setattr(codec, "unpack", unpack_or_fail)
+        monkeypatch.setattr(reading, "read", unpack_or_fail)
         assert client.sample("q", 2, timeout=LONG).data["obs"].tolist() == [1, 2]
         assert not failures
 

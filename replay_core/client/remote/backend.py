@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import random
 import time
@@ -10,17 +11,17 @@ from typing import Any
 
 from replay_core.client.backend import Backend
 from replay_core.client.handover import HandoverLog
+from replay_core.client.remote.grpc_link import MAX_REPLY_BYTES
 from replay_core.client.remote.inserter import RemoteInserter
-from replay_core.client.remote.links import LinkDown, ServerLink
-from replay_core.client.remote.sessions import Endpoint, SessionPool, parse_reply
-from replay_core.errors import ReplayError, UnavailableError, log
+from replay_core.client.remote.sessions import Endpoint, Link, SessionPool
+from replay_core.client.remote.sockets import host_of
+from replay_core.errors import InvalidInputError, ReplayError, UnavailableError, log
 from replay_core.gate import handle_signals
-from replay_core.protocol import calls, codec
-from replay_core.protocol.calls import (
-    ServiceCall,
-)
+from replay_core.protocol import calls, codec, forms, greeting
+from replay_core.protocol.calls import ServiceCall
+from replay_core.protocol.channel import LinkDown
 from replay_core.protocol.credentials import is_loopback
-from replay_core.protocol.schema import Request
+from replay_core.protocol.schema import Reply
 from replay_core.threads import NoThreadError
 from replay_core.waiting import ANSWER_GRACE, SLICE, Deadline
 
@@ -34,8 +35,8 @@ class Remote(Backend):
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        self.connect_timeout = endpoint.access.connect_timeout
-        if not is_loopback(endpoint.address.rpartition(":")[0].strip("[]")):
+        self.connect_timeout = endpoint.connect_timeout
+        if not is_loopback(host_of(endpoint.address)):
             self.read_ahead_bytes = 2**18  # a network makes the transfer worth hiding sooner
         self.handovers = HandoverLog()
         self.sessions = SessionPool(endpoint)
@@ -69,26 +70,19 @@ class PendingCall:
         self._remote = remote
         self._call = call
         self._deadline = deadline
-        request = Request()
-        self._payload = codec.put_call(request, call)
-        self._expected_silence = request.seconds
-        if call.kind is calls.checkpoint and deadline.end == math.inf:  # saving takes as long as it takes
-            self._expected_silence = math.inf
         self._report = remote.handovers.due()
-        if self._report is not None:
-            delivered, failed = self._report
-            request.delivered.extend(delivered)
-            request.undelivered.extend(failed)
         self._draw = 0  # its number as a hand-over
+        arguments = call.arguments
         if call.kind.is_draw:
-            send_report = functools.partial(remote.send_report, deadline)
-            self._draw = request.handover = remote.handovers.begin(call.arguments[2], send_report)
+            requests, updates, handover, *rest = arguments
+            self._draw = remote.handovers.begin(handover, functools.partial(remote.send_report, deadline))
+            arguments = (requests, updates, self._draw, *rest)
         session = self._session = call.session or remote.sessions.take()
         self._borrowed = [] if call.session else [session]  # popped, so that it is never given back twice
         session.serial += 1
-        request.session, request.serial = call.sent_as = session.name, session.serial
-        self._message = request.SerializeToString()
-        self._link: ServerLink | None = None  # taken from the session, while a reply may be on its way
+        call.sent_as = session.name, session.serial
+        self._message, self._payload = codec.put_request(call.kind, session.serial, self._report, arguments)
+        self._link: Link | None = None  # taken from the session, while a reply may be on its way
         self._failed_at: float | None = None
         self._may_have_arrived = False
         self.result: Any = None
@@ -152,28 +146,40 @@ class PendingCall:
     def _receive(self, may_poll: bool = False) -> None:
         link = self._link
         assert link is not None
-        message, payload = link.receive(self._watch, may_poll)
-        reply = parse_reply(message, self._session.endpoint)
+        message, payload = link.receive(MAX_REPLY_BYTES, may_poll, self._watch)
         self._link = None
         self._session.link = link
         self._deadline.unreachable_since = None
-        if reply.HasField("error"):
-            raise codec.get_error(reply.error)
+        if not message.startswith(forms.MARK):
+            raise greeting.error_of(greeting.parse(Reply, message))
         call = self._call
         remote = self._remote
         if self._report is not None:
             remote.handovers.confirm(self._report)
-        result = codec.RESULTS[call.kind.result].get(reply, payload, call)
+        result = forms.decode(codec.RESULTS[call.kind.result], message, payload)
         if self._borrowed:
             remote.sessions.give_back(self._borrowed.pop())
-        if self._draw and not reply.can_undo:
-            remote.handovers.forget(self._draw)
+        if self._draw:
+            self._note_drawn(result[1] if call.kind is calls.write_and_draw else result)
         for follower in call.followers:
             result = follower(result)
         self.result = result
 
+    def _note_drawn(self, drawn: calls.Drawn | None) -> None:
+        can_undo = False
+        if isinstance(drawn, list):
+            for part, request in itertools.zip_longest(drawn, self._call.arguments[0]):
+                if part is None or request is None or part.info.shape[1] != request.rows:
+                    raise InvalidInputError("malformed reply: it does not hold the rows that were asked for")
+                can_undo |= part.can_undo
+        if not can_undo:
+            self._remote.handovers.forget(self._draw)
+
     def _watch(self, since: float) -> None:
-        silence = self._expected_silence
+        call = self._call
+        silence = dict(zip(call.kind.parameters, call.arguments)).get("seconds", 0.0)  # what is to be expected
+        if call.kind is calls.checkpoint and self._deadline.end == math.inf:  # saving takes as long as it takes
+            silence = math.inf
         handle_signals(0.0 if silence else ANSWER_GRACE)
         if time.monotonic() - since > silence + SLICE or self._deadline.cancelled():
             reason = f"the server at {self._remote.endpoint.address} does not answer"

@@ -1,91 +1,74 @@
-"""A client's connections to one server: the way in over gRPC, and the move to a quicker one."""
+"""A client's connections to one server: the way in over gRPC, and the move to a direct one."""
 
 import contextlib
-import functools
 import hmac
+import math
 import os
 import re
 import secrets
+import socket
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from google.protobuf.message import DecodeError
-
-from replay_core.client.remote.direct import TcpAttempt, TcpRoute
-from replay_core.client.remote.links import MAX_REPLY_BYTES, GrpcLink, LinkDown, ServerLink, WrongService
-from replay_core.client.remote.sockets import SameHostLink
-from replay_core.errors import InvalidInputError, ReplayError, warn
+from replay_core.client.remote.grpc_link import GrpcLink, WrongService
+from replay_core.client.remote.sockets import Route, host_of, open_channel
+from replay_core.errors import ClosedError, InvalidInputError, ReplayError, log, warn
 from replay_core.gate import call_back
 from replay_core.limits import check_timeout
-from replay_core.protocol import calls, codec
-from replay_core.protocol.channel import Watch
+from replay_core.protocol import calls, codec, greeting
+from replay_core.protocol.channel import Channel, LinkDown, Watch
 from replay_core.protocol.credentials import PathLike, channel_credentials, find_token, read_pem
-from replay_core.protocol.greeting import NONCE_BYTES, PROTOCOL, client_proof, protocol_mismatch, server_proof
-from replay_core.protocol.same_host import HAS_SAME_HOST
 from replay_core.protocol.schema import Reply, Request
-from replay_core.threads import NoThreadError
+from replay_core.protocol.shared_memory import HAS_SAME_HOST
+from replay_core.threads import NoThreadError, Task, start_thread
 
 Address = str | Callable[[], str]
-_MAX_CHALLENGE_BYTES = 2**10
+Link = Channel | GrpcLink  # one connection to a server. After any error it is of no further use.
+_MAX_GREETING_BYTES = 2**10
 _GOODBYE_SECONDS = 0.25
+_SILENT_SECONDS = 5.0  # of a port for direct TCP, which a firewall may drop
+_SILENT_SECONDS_IN_A_CALL = 0.5  # of one that has worked; gRPC is there to fall back on
+_PAUSE_SECONDS = 60.0  # after that port has failed, until new connections try it again
 _IDLE_SESSIONS = 64
 
 
-@dataclass(frozen=True, repr=False)
-class ConnectOptions:
-    """How to reach a server; the options of `connect`."""
-
-    token: str | None = None
-    tls: bool | PathLike = False
-    same_host: bool = True
-    connect_timeout: float | None = 60.0
-    transport: str = "auto"
-
-    def __post_init__(self) -> None:
-        check_timeout(self.connect_timeout, "connect_timeout")
-        object.__setattr__(self, "token", find_token(self.token))
-        if self.transport not in ("auto", "tcp", "grpc"):
-            raise InvalidInputError(f"transport must be 'auto', 'tcp' or 'grpc', got {self.transport!r}")
-        if self.transport == "tcp" and not self.same_host:
-            raise InvalidInputError("same_host=False keeps to gRPC; transport='tcp' alone keeps off the Unix socket")
-        if not isinstance(self.tls, bool):
-            read_pem("tls", self.tls)
-
-    def credentials(self) -> Any:
-        return channel_credentials(self.tls)
-
-
-def _check_address(address: Any) -> str:
+def check_address(address: Any) -> str:
     match = re.fullmatch(r"[^\s/]+:([0-9]{1,5})", address) if isinstance(address, str) else None
     if match is None or not 0 < int(match[1]) < 2**16:
         raise InvalidInputError(f"an address looks like 'host:port', got {address!r}")
     return match[0]
 
 
-class SameHostRoute(NamedTuple):
-    """The Unix socket of the server at an address."""
-
-    address: str
-    socket: str
-    secret: bytes
-    peer: bytes | None = None  # who has answered there
-
-
 class Endpoint:
-    """One server, as all sessions of a client see it."""
+    """One server, as all sessions of a client see it. `connect` documents the options."""
 
-    def __init__(self, address: Address, access: ConnectOptions) -> None:
-        if not callable(address):
-            _check_address(address)
+    def __init__(
+        self,
+        address: Address,
+        token: str | None = None,
+        tls: bool | PathLike = False,
+        transport: str = "auto",
+        same_host: bool = True,
+        connect_timeout: float | None = 60.0,
+    ) -> None:
+        check_timeout(connect_timeout, "connect_timeout")
+        if transport not in ("auto", "tcp", "grpc"):
+            raise InvalidInputError(f"transport must be 'auto', 'tcp' or 'grpc', got {transport!r}")
+        if transport == "tcp" and not same_host:
+            raise InvalidInputError("same_host=False keeps to gRPC; transport='tcp' alone keeps off the Unix socket")
+        if not isinstance(tls, bool):
+            read_pem("tls", tls)
         self.source = address
-        self.access = access
-        self.address = address if isinstance(address, str) else "an address yet to be looked up"
+        self.address = "an address yet to be looked up" if callable(address) else check_address(address)
+        self.token = find_token(token)
+        self.tls = tls
+        self.transport = transport if same_host else "grpc"
+        self.connect_timeout = connect_timeout
         self.run_id = 0
-        self.shortcut: SameHostRoute | None = None
-        self.tcp: TcpRoute | None = None
+        self.route: Route | None = None  # that of the last direct connection
+        self.tcp_failures: dict[tuple[str, int], float] = {}  # when it last failed, under the address and the run id
         self._lock = threading.Lock()
         self._random_name = secrets.randbits(64)
 
@@ -97,16 +80,10 @@ class Endpoint:
     def resolve(self) -> str:
         if callable(self.source):
             try:
-                self.address = _check_address(call_back(self.source))
+                self.address = check_address(call_back(self.source))
             except Exception as error:
                 raise LinkDown(f"looking its address up failed: {error}") from None
         return self.address
-
-    def tcp_route(self, address: str, welcome: Any) -> TcpRoute:
-        route = self.tcp
-        if route is None or (route.address, route.secret) != (address, welcome.secret):
-            route = self.tcp = TcpRoute(address, welcome, self.access.tls)
-        return route
 
     def note_welcome(self, welcome: Any) -> None:
         with self._lock:
@@ -127,114 +104,165 @@ class Session:
         self.name = secrets.randbits(63) | 1
         self.serial = 0
         # Set only while the link is greeted and idle. After any error, a reply may still be on its way.
-        self.link: ServerLink | None = None
-        self.attempt: TcpAttempt | None = None  # at direct TCP, while the link is gRPC's
+        self.link: Link | None = None
+        self.attempt: Task[Channel | None] | None = None  # at direct TCP, while the link is gRPC's
         self.lacks_thread = False  # which was why the last `connect` failed
 
-    def connect(self, watch: Watch) -> ServerLink:
+    def connect(self, watch: Watch) -> Link:
         """Raises `LinkDown` if a later try may work."""
         self.close()
         self.lacks_thread = False
         address = self.endpoint.resolve()
-        link = self._reconnect_directly(address, watch)
-        if link is None:
-            return self._enter_by_grpc(address, watch)
-        self.link = link
-        return link
+        self.link = self._reconnect_directly(address, watch)
+        return self.link or self._enter_by_grpc(address, watch)
 
-    def _reconnect_directly(self, address: str, watch: Watch) -> ServerLink | None:
+    def _reconnect_directly(self, address: str, watch: Watch) -> Channel | None:
         """By the way that an earlier connection has found, if the same run of the server is still there."""
-        shortcut = self.endpoint.shortcut
-        if shortcut is not None and shortcut.address == address and (link := self._open_same_host(shortcut, watch)):
-            return link
-        route = self.endpoint.tcp
-        if route is not None and route.address == address:
-            return route.reopen(self._greet, watch)
-        return None
-
-    def _enter_by_grpc(self, address: str, watch: Watch) -> ServerLink:
-        access = self.endpoint.access
+        route = self.endpoint.route
+        if route is None or route.address != address:
+            return None
         try:
-            over_grpc = GrpcLink(address, access.credentials())
+            return self._open(route, _impatient(watch, _SILENT_SECONDS_IN_A_CALL) if route.is_tcp else watch)
+        except (LinkDown, ReplayError) as error:
+            if route.is_tcp:  # a failure of any kind sends the next ones through gRPC
+                self.endpoint.route = None
+            if isinstance(error, ReplayError):
+                raise
+            return None
+
+    def _enter_by_grpc(self, address: str, watch: Watch) -> Link:
+        try:
+            over_grpc = GrpcLink(address, channel_credentials(self.endpoint.tls), self)
         except NoThreadError:
             self.lacks_thread = True
             raise
         try:
             welcome = self._greet(over_grpc, b"", watch)
+            link = self.link = self._move_on(address, welcome, watch) or over_grpc
         except WrongService as error:
             if self.endpoint.run_id:  # ours was there, so a proxy or another program may only be standing in for it
                 raise
             raise InvalidInputError(str(error)) from None
-        try:
-            link = self._move_on(address, welcome, watch) or over_grpc
-        except BaseException:
-            over_grpc.close()
-            raise
-        if link is not over_grpc:
-            over_grpc.close()
-        self.link = link
+        finally:
+            if self.link is not over_grpc:
+                over_grpc.close()
         self.endpoint.note_welcome(welcome)
         return link
 
-    def _move_on(self, address: str, welcome: Any, watch: Watch) -> ServerLink | None:
+    def _move_on(self, address: str, welcome: Any, watch: Watch) -> Channel | None:
         """The link that takes the place of gRPC's at once, if any."""
         endpoint = self.endpoint
-        access = endpoint.access
-        if access.transport == "tcp":
+        if endpoint.transport == "tcp":
             if not welcome.tcp_port:
                 raise InvalidInputError(f"the server at {address} offers no transport='tcp': it has that turned off")
-            return endpoint.tcp_route(address, welcome).open(self._greet, watch)
+            return self._open_tcp(address, welcome, watch)
         # Another port means a proxy or a tunnel, which whoever chose the address wants used.
-        if access.transport == "grpc" or not access.same_host or not address.endswith(f":{welcome.port}"):
+        if endpoint.transport == "grpc" or not address.endswith(f":{welcome.port}"):
             return None
-        shortcut = SameHostRoute(address, welcome.socket, welcome.secret)
-        if HAS_SAME_HOST and welcome.socket and (link := self._open_same_host(shortcut, watch)):
-            return link
-        if welcome.tcp_port and (route := endpoint.tcp_route(address, welcome)).is_worth_trying():
-            with contextlib.suppress(NoThreadError):
-                self.attempt = TcpAttempt(route, functools.partial(_greet, endpoint, self.name))
+        if HAS_SAME_HOST and welcome.socket:
+            with contextlib.suppress(LinkDown):
+                return self._open(Route(address, welcome.secret, socket.AF_UNIX, "\0" + welcome.socket), watch)
+        failed_at = endpoint.tcp_failures.get((address, welcome.run_id), -math.inf)
+        if welcome.tcp_port and time.monotonic() - failed_at > _PAUSE_SECONDS:
+            self._attempt_tcp(address, welcome)
         return None
 
-    def upgraded(self, link: ServerLink) -> ServerLink:
+    def _attempt_tcp(self, address: str, welcome: Any) -> None:
+        """On a thread of its own, so that no call waits. A channel that is no longer wanted closes as it is dropped."""
+
+        def watch(since: float) -> None:
+            if self.attempt is None or self.attempt.done is not done:
+                raise ClosedError("the connection is no longer wanted")
+
+        def attempt() -> Channel | None:
+            try:
+                return self._open_tcp(address, welcome, watch)
+            except (LinkDown, ReplayError, MemoryError) as error:
+                if not isinstance(error, ClosedError):
+                    log.info("staying on gRPC with the server at %s: %s", address, error)
+                return None
+
+        self.attempt = Task(attempt)
+        done = self.attempt.done
+        try:
+            start_thread("direct connection", self.attempt.run)
+        except NoThreadError:
+            self.attempt = None
+
+    def upgraded(self, link: Link) -> Link:
         """The direct link in place of this one, once the attempt has made it."""
         attempt = self.attempt
-        if attempt is None or not attempt.is_over:
+        if attempt is None or not attempt.done.is_set():
             return link
         self.attempt = None
-        direct = attempt.take()
+        direct = attempt.result()
         if direct is None:
             return link
         assert isinstance(link, GrpcLink)
-        link.hang_up()
+        link.close(wait=False)
         return direct
 
-    def _open_same_host(self, shortcut: SameHostRoute, watch: Watch) -> ServerLink | None:
-        """Once a server has gone, anyone may take its socket's name, so a remembered one must have the same peer."""
-        with contextlib.suppress(LinkDown):
-            link = SameHostLink(shortcut.socket)
-            if shortcut.peer in (None, link.peer):
-                self._greet(link, shortcut.secret, watch)
-                self.endpoint.shortcut = shortcut._replace(peer=link.peer)
-                return link
-            link.close()
-        return None
+    def _open_tcp(self, address: str, welcome: Any, watch: Watch) -> Channel:
+        """Try each of the host's addresses."""
+        failure: Exception | None = None
+        try:
+            found = socket.getaddrinfo(host_of(address), welcome.tcp_port, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError) as error:
+            found = []
+            failure = error
+        for family, _, _, _, place in found:
+            try:
+                return self._open(Route(address, welcome.secret, family, place), _impatient(watch, _SILENT_SECONDS))
+            except LinkDown as error:
+                failure = error
+        self.endpoint.tcp_failures = {(address, welcome.run_id): time.monotonic()}
+        raise LinkDown(f"no direct connection to its port {welcome.tcp_port}: {failure}")
 
-    def _greet(self, link: ServerLink, secret: bytes, watch: Watch) -> Any:
-        return _greet(self.endpoint, self.name, link, secret, watch)
+    def _open(self, route: Route, watch: Watch) -> Channel:
+        """A direct connection that is greeted. Later ones take the same route."""
+        channel, route = open_channel(route, self.endpoint.tls, watch)
+        try:
+            self._greet(channel, route.secret, watch)
+        except BaseException:
+            channel.close()
+            raise
+        self.endpoint.route = route
+        return channel
+
+    def _greet(self, link: Link, secret: bytes, watch: Watch) -> Any:
+        """Returns the welcome. Over gRPC, `secret` is empty."""
+        nonce = secrets.token_bytes(greeting.NONCE_BYTES)
+        hello = {"protocol": greeting.PROTOCOL, "client": self.endpoint.client_name, "nonce": nonce}
+        try:
+            reply = ask(link, Request(session=self.name, hello=hello), watch)
+        except InvalidInputError:
+            if not secret:
+                raise
+            reply = Reply()  # the peer speaks another language, so it has proved nothing
+        nonces = nonce + reply.challenge.nonce
+        if secret and not hmac.compare_digest(reply.challenge.proof, greeting.server_proof(secret, nonces)):
+            raise LinkDown("someone other than the server answers there")
+        if reply.protocol != greeting.PROTOCOL:
+            raise greeting.protocol_mismatch(reply.protocol or 1, greeting.PROTOCOL)  # protocol 1 lacks the field
+        if reply.HasField("challenge"):
+            token = self.endpoint.token if reply.challenge.wants_token else None
+            reply = ask(link, Request(proof={"proof": greeting.client_proof(secret, token, nonces)}), watch)
+        if reply.HasField("error"):
+            raise greeting.error_of(reply)
+        return reply.welcome
 
     def say_goodbye(self) -> None:
         """Let the server forget the whole client. One brief try: what it keeps otherwise is small and bounded."""
         assert self.link is not None
+        watch = _impatient(lambda since: None, _GOODBYE_SECONDS)
         with contextlib.suppress(LinkDown, ReplayError, MemoryError):
-            self.link.exchange(Request(call=calls.goodbye.name).SerializeToString(), (), _watch_goodbye)
+            self.link.send(*codec.put_request(calls.goodbye, 0, None, ()), watch)
+            self.link.receive(_MAX_GREETING_BYTES, True, watch)
 
     def close(self) -> None:
         link = self.link
-        attempt = self.attempt
         self.link = None
         self.attempt = None
-        if attempt is not None:
-            attempt.cancel()
         if link is not None:
             link.close()
 
@@ -277,47 +305,18 @@ class SessionPool:
                         session.say_goodbye()
 
 
-def _watch_goodbye(since: float) -> None:
-    if time.monotonic() - since > _GOODBYE_SECONDS:
-        raise LinkDown("the server does not answer")
+def ask(link: Link, request: Any, watch: Watch) -> Any:
+    """One exchange of a greeting."""
+    link.send(request.SerializeToString(), (), watch)
+    return greeting.parse(Reply, link.receive(_MAX_GREETING_BYTES, True, watch)[0])
 
 
-def _greet(endpoint: Endpoint, session: int, link: ServerLink, secret: bytes, watch: Watch) -> Any:
-    """Returns the welcome, or closes the link. Over gRPC, `secret` is empty."""
-    nonce = secrets.token_bytes(NONCE_BYTES)
-    hello = Request(session=session, hello={"protocol": PROTOCOL, "client": endpoint.client_name, "nonce": nonce})
-    try:
-        if secret:
-            reply = _get_servers_proof(link, hello, secret, watch)
-        else:
-            reply = parse_reply(link.exchange(hello.SerializeToString(), (), watch)[0], endpoint)
-        if reply.protocol != PROTOCOL:
-            raise protocol_mismatch(reply.protocol or 1, PROTOCOL)  # protocol 1 lacks the field
-        if reply.HasField("challenge"):
-            token = endpoint.access.token if reply.challenge.wants_token else None
-            proof = Request(proof={"proof": client_proof(secret, token, nonce + reply.challenge.nonce)})
-            reply = parse_reply(link.exchange(proof.SerializeToString(), (), watch)[0], endpoint)
-        if reply.HasField("error"):
-            raise codec.get_error(reply.error)
-        return reply.welcome
-    except BaseException:
-        link.close()
-        raise
+def _impatient(watch: Watch, seconds: float) -> Watch:
+    """A watch that also gives a connection up after so long a silence."""
 
+    def watch_briefly(since: float) -> None:
+        watch(since)
+        if time.monotonic() - since > seconds:
+            raise LinkDown("it does not answer")
 
-def _get_servers_proof(link: ServerLink, hello: Any, secret: bytes, watch: Watch) -> Any:
-    """The reply to the hello, if its challenge shows that the peer has the secret."""
-    with contextlib.suppress(InvalidInputError, DecodeError):  # it speaks another language
-        link.max_reply_bytes = _MAX_CHALLENGE_BYTES
-        reply = Reply.FromString(link.exchange(hello.SerializeToString(), (), watch)[0])
-        link.max_reply_bytes = MAX_REPLY_BYTES
-        if hmac.compare_digest(reply.challenge.proof, server_proof(secret, hello.hello.nonce + reply.challenge.nonce)):
-            return reply
-    raise LinkDown("someone other than the server answers there")
-
-
-def parse_reply(message: bytes, endpoint: Endpoint) -> Any:
-    try:
-        return Reply.FromString(message)
-    except DecodeError:
-        raise ReplayError(f"the server at {endpoint.address} sent a malformed reply") from None
+    return watch_briefly

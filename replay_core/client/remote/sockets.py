@@ -1,4 +1,4 @@
-"""The quick kinds of link: the same-host socket, and direct TCP."""
+"""Opening a client's direct connections: the same-host socket, and direct TCP."""
 
 import contextlib
 import os
@@ -6,18 +6,28 @@ import socket
 import ssl
 import struct
 import weakref
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from replay_core.client.remote.links import LinkDown, ServerLink
-from replay_core.errors import ReplayError
-from replay_core.protocol import tcp
-from replay_core.protocol.channel import TICK, Channel, Watch, shut
-from replay_core.protocol.framing import Payload
-from replay_core.protocol.same_host import SameHostChannel
+from replay_core.protocol import shared_memory
+from replay_core.protocol.channel import Channel, LinkDown, Watch, link_error, tune
+from replay_core.protocol.credentials import PathLike, client_context
+from replay_core.waiting import TICK
 
 _open: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+class Route(NamedTuple):
+    """Where one run of the server at an address takes direct connections."""
+
+    address: str
+    secret: bytes
+    family: int
+    place: Any
+    peer: bytes = b""  # the process and the user that have answered at a Unix socket
+
+    @property
+    def is_tcp(self) -> bool:
+        return self.family in (socket.AF_INET, socket.AF_INET6)
 
 
 class _Socket(socket.socket):
@@ -32,103 +42,64 @@ class _TlsSocket(ssl.SSLSocket):
     __del__ = socket.SocketType.close
 
 
-class _SocketLink(ServerLink):
-    """A connection over a `Channel`."""
-
-    _channel: Channel
-
-    def send(self, message: bytes, payload: Payload, watch: Watch) -> None:
-        try:
-            self._channel.send(message, payload, watch)
-        except OSError as error:
-            _fail(error)
-
-    def receive(self, watch: Watch, may_poll: bool = True) -> tuple[bytes, np.ndarray]:
-        try:
-            return self._channel.receive(self.max_reply_bytes, watch, may_poll)
-        except OSError as error:
-            _fail(error)
-
-    def close(self) -> None:
-        shut(self._channel.socket)
-        self._channel.socket.close()
+def host_of(address: str) -> str:
+    return address.rpartition(":")[0].strip("[]")
 
 
-class SameHostLink(_SocketLink):
-    """A connection over a server's Unix socket."""
-
-    _channel: SameHostChannel
-
-    def __init__(self, name: str) -> None:
-        try:
-            connection = _Socket(socket.AF_UNIX)
-            connection.settimeout(None)
-            for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):  # unlike settimeout, these cost no extra poll
-                connection.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, int(TICK * 1e6)))
-            self._channel = SameHostChannel(connection)
-            connection.connect("\0" + name)
-            self.peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)  # its process and user
-        except (OSError, ValueError) as error:
-            raise LinkDown(str(error)) from None
-        self._channel.offer_memory()
-        _open.add(connection)
-
-    def close(self) -> None:
-        super().close()
-        self._channel.close_file()
+def open_channel(route: Route, tls: bool | PathLike, watch: Watch) -> tuple[Channel, Route]:
+    """A connection that is yet to be greeted, and its route with the `peer`. Raises `LinkDown` if there is none."""
+    try:
+        with contextlib.ExitStack() as undo:
+            connection = undo.enter_context(_Socket(route.family))
+            _open.add(connection)
+            tune(connection)
+            channel = Channel(connection)
+            if not route.is_tcp:
+                route = _connect_on_same_host(channel, route)
+            else:
+                _connect_by_tcp(channel, route.place, watch)
+                if tls is not False:
+                    channel = Channel(undo.enter_context(_within_tls(connection, tls, host_of(route.address))))
+            undo.pop_all()
+    except OSError as error:
+        raise (link_error(error) if route.is_tcp else LinkDown(str(error))) from None
+    return channel, route
 
 
-class TcpLink(_SocketLink):
-    """A direct TCP connection, with or without TLS."""
-
-    def __init__(self, family: int, place: Any, tls: tuple[ssl.SSLContext, str] | None, watch: Watch) -> None:
-        """`tls` is what to trust, and the name that the certificate must have."""
-        try:
-            self._channel = Channel(_Socket(family))
-        except OSError as error:
-            _fail(error)
-        try:
-            self._connect(place, watch)
-            if tls is not None:
-                self._start_tls(*tls, watch)
-        except BaseException as error:
-            self.close()
-            if isinstance(error, OSError):
-                _fail(error)
-            raise
-
-    def _connect(self, place: Any, watch: Watch) -> None:
-        connection = self._channel.socket
-        _open.add(connection)
-        connection.setblocking(False)
-        tcp.tune(connection)
-        with contextlib.suppress(BlockingIOError):
-            connection.connect(place)
-        while not self._channel.await_socket(True, watch):
-            pass
-        if code := connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
-            raise OSError(code, os.strerror(code))
-
-    def _start_tls(self, context: ssl.SSLContext, name: str, watch: Watch) -> None:
-        context.sslsocket_class = _TlsSocket
-        try:
-            connection = context.wrap_socket(self._channel.socket, server_hostname=name, do_handshake_on_connect=False)
-        except ValueError as error:  # a name that gRPC takes, and `ssl` does not
-            raise LinkDown(str(error)) from None
-        self._channel = Channel(connection)
-        _open.add(connection)
-        while True:
-            try:
-                return connection.do_handshake()
-            except (ssl.SSLWantReadError, ssl.SSLWantWriteError) as error:
-                self._channel.await_socket(isinstance(error, ssl.SSLWantWriteError), watch)
+def _connect_on_same_host(channel: Channel, route: Route) -> Route:
+    connection = channel.socket
+    connection.settimeout(None)
+    for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):  # unlike settimeout, these cost no extra poll
+        connection.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, int(TICK * 1e6)))
+    connection.connect(route.place)
+    peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    if route.peer not in (b"", peer):  # once a server has gone, anyone may take its socket's name
+        raise LinkDown("someone other than the server answers there")
+    channel.inbox = shared_memory.offer(connection)
+    return route._replace(peer=peer)
 
 
-def _fail(error: OSError) -> NoReturn:
-    """What `watch` has raised passes; only the system's errors have a number."""
-    if isinstance(error, ReplayError) or error.errno is None:
-        raise error
-    raise LinkDown(str(error)) from None
+def _connect_by_tcp(channel: Channel, place: Any, watch: Watch) -> None:
+    connection = channel.socket
+    connection.setblocking(False)
+    with contextlib.suppress(BlockingIOError):
+        connection.connect(place)
+    while not channel.await_socket(True, watch):
+        pass
+    if code := connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+        raise OSError(code, os.strerror(code))
+
+
+def _within_tls(plain: socket.socket, tls: bool | PathLike, name: str) -> ssl.SSLSocket:
+    """The first `send` shakes hands before it sends anything, and fails unless the certificate has that `name`."""
+    context = client_context(tls)
+    context.sslsocket_class = _TlsSocket
+    try:
+        connection = context.wrap_socket(plain, server_hostname=name, do_handshake_on_connect=False)
+    except ValueError as error:  # a name that gRPC takes, and `ssl` does not
+        raise LinkDown(str(error)) from None
+    _open.add(connection)
+    return connection
 
 
 def _let_go_in_child() -> None:
