@@ -125,7 +125,7 @@ def test_no_row_spans_a_lost_chunk():
 
 
 def test_episodes_that_never_end_make_way(monkeypatch):
-    monkeypatch.setattr("replay_ray._rllib.chunks._MOST_WRITERS", 1)
+    monkeypatch.setattr("replay_ray._rllib.chunks._MOST_OPEN", 64)
     buffer = make_buffer(n_step=2)
     buffer.add([chunk(str(e), 0, [float(e), e + 0.5], [1.0]) for e in range(70)])
     items = contents(buffer)
@@ -293,14 +293,14 @@ def test_the_first_format_is_still_read():
     from replay_ray._rllib.saving import restore_items
 
     client = rc.local([rc.Table("replay", 10)])
-    restore_items(client, "replay", io.BytesIO(SAVED.read_bytes()), "fixture", None)
+    restore_items(client, "replay", SAVED, None)
     info, data = client.get("replay", client.keys("replay"))
     assert info.priority.tolist() == [1, 2, 3]
     assert data["obs"]["pair"][1].tolist() == [4, 5, 6] and data["reward"].dtype == np.float32
 
 
 @pytest.mark.parametrize("damage", ["empty", "cut", "flipped", "newer"])
-def test_a_damaged_file_is_refused_and_the_items_stay(damage):
+def test_a_damaged_file_is_refused_and_the_items_stay(damage, tmp_path):
     from replay_ray._rllib.saving import restore_items
 
     good, newer = SAVED.read_bytes(), io.BytesIO()
@@ -310,6 +310,17 @@ def test_a_damaged_file_is_refused_and_the_items_stay(damage):
     content = {"empty": b"", "cut": good[:-40], "flipped": flipped, "newer": newer.getvalue()}[damage]
     client = rc.local([rc.Table("replay", 10)])
     client.insert("replay", np.zeros(2))
+    (tmp_path / "the.zip").write_bytes(content)
     with pytest.raises(rc.CheckpointError, match=r"the\.zip"):
-        restore_items(client, "replay", io.BytesIO(content), "the.zip", None)
+        restore_items(client, "replay", tmp_path / "the.zip", None)
     assert client.info("replay").size == 2
+
+
+def test_an_empty_table_of_the_first_format_is_read(tmp_path):
+    from replay_ray._rllib.saving import restore_items
+
+    with zipfile.ZipFile(tmp_path / "empty.zip", "w") as archive:
+        archive.writestr("manifest.json", json.dumps({"version": 1, "parts": 0, "nesting": None}))
+    client = rc.local([rc.Table("replay", 10)])
+    restore_items(client, "replay", tmp_path / "empty.zip", None)
+    assert client.info("replay").size == 0

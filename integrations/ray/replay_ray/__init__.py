@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from replay_ray._rllib.algorithm import use_replay
     from replay_ray._rllib.buffer import EpisodeBuffer
-    from replay_ray._rllib.configuring import use_replay
     from replay_ray._service import Service, serve
 
 __all__ = ["EpisodeBuffer", "Service", "serve", "use_replay"]
@@ -13,7 +13,7 @@ __all__ = ["EpisodeBuffer", "Service", "serve", "use_replay"]
 # A shard needs no RLlib or torch, and a process that only unpickles a client needs no Ray.
 _LAZY = {
     "EpisodeBuffer": "_rllib.buffer",
-    "use_replay": "_rllib.configuring",
+    "use_replay": "_rllib.algorithm",
     "Service": "_service",
     "serve": "_service",
 }

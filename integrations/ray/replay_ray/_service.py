@@ -13,7 +13,6 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import replay_core as rc
 from replay_core import exiting
-from replay_core.protocol.credentials import find_token
 from replay_ray._locating import NAMESPACE, ShardAddress
 from replay_ray._shard import Shard, free_port
 from replay_ray._splitting import part_of
@@ -33,8 +32,7 @@ class Service:
 
     def __init__(self, actors: list[Any], addresses: list[ShardAddress], token: str | None, saves: bool) -> None:
         self.actors = actors
-        self._client = rc.connect(list(addresses), token=token)  # it keeps the token out of a pickle in a file
-        self._addresses = addresses
+        self._client = rc.connect(addresses, token=token)  # it keeps the token out of a pickle in a file
         self._saves = saves
         _running.add(self)
         if saves:
@@ -48,11 +46,11 @@ class Service:
     @property
     def addresses(self) -> list[str]:
         """Where the shards listen now."""
-        return [address() for address in self._addresses]
+        return [address() for address in self._client.address]
 
     def connect(self, **options: Any) -> rc.Client:
         """A client that carries the token and follows restarted shards. It can be passed to tasks and actors."""
-        return rc.connect(list(self._addresses), token=self.token, **options)
+        return rc.connect(self._client.address, token=self.token, **options)
 
     def stop(self, *, timeout: float | None = 600.0) -> None:
         """Stop the shards. Those with a checkpoint folder first save what has changed.
@@ -60,12 +58,16 @@ class Service:
         If a save fails, its error is raised, and that shard keeps its tables. If the wait times out or is interrupted,
         the shards go on saving. In both cases `stop` can be called again.
         """
-        if not self.actors or not ray.is_initialized():
-            if self.actors and self._saves:
-                message = "ray.shutdown() came before service.stop(), so the shards ended without a last checkpoint"
-                warnings.warn(message, rc.ReplayWarning, stacklevel=2)
-            self._forget()
-            return
+        if self.actors and ray.is_initialized():
+            self._stop_shards(timeout)
+        elif self.actors and self._saves:
+            message = "ray.shutdown() came before service.stop(), so the shards ended without a last checkpoint"
+            warnings.warn(message, rc.ReplayWarning, stacklevel=2)
+        self.actors = []
+        _running.discard(self)
+        exiting.cancel(self.stop)
+
+    def _stop_shards(self, timeout: float | None) -> None:
         stops = [actor.stop.remote() for actor in self.actors]
         unfinished = ray.wait(stops, num_returns=len(stops), timeout=timeout)[1]
         if unfinished:
@@ -78,12 +80,6 @@ class Service:
                 ray.get(stop)
         for actor in self.actors:
             ray.kill(actor)
-        self._forget()
-
-    def _forget(self) -> None:
-        self.actors = []
-        _running.discard(self)
-        exiting.cancel(self.stop)
 
     def __enter__(self) -> "Service":
         return self
@@ -92,7 +88,7 @@ class Service:
         self.stop()
 
     def __repr__(self) -> str:
-        return f"<replay_ray.Service at {self._addresses}>"
+        return f"<replay_ray.Service at {self._client.address}>"
 
 
 @atexit.register
@@ -140,12 +136,10 @@ def serve(
     configs = [tables] if isinstance(tables, rc.Table) else list(tables)
     if not configs or not all(isinstance(table, rc.Table) for table in configs):
         raise rc.InvalidInputError(f"tables must be a list of one or more Table objects, got {tables!r}")
-    if isinstance(num_shards, bool) or not isinstance(num_shards, int) or not 1 <= num_shards <= MAX_SHARDS:
-        raise rc.InvalidInputError(f"num_shards must be a whole number from 1 to {MAX_SHARDS}, got {num_shards!r}")
-    if isinstance(tcp_port, bool) or not isinstance(tcp_port, int) or not 0 <= tcp_port <= 2**16 - num_shards:
-        raise rc.InvalidInputError(f"tcp_port must be a whole number from 0 to {2**16 - num_shards}, got {tcp_port!r}")
+    _check_range("num_shards", num_shards, 1, MAX_SHARDS)
+    _check_range("tcp_port", tcp_port, 0, 2**16 - num_shards)
     parts = [[part_of(table, index, num_shards) for table in configs] for index in range(num_shards)]
-    token = find_token(token)
+    token = rc.connect(lambda: "", token=token).token  # checked, or that of the environment; no call is made
     folders = _folders(checkpoint_dir, num_shards)
     if not ray.is_initialized():
         ray.init()
@@ -157,19 +151,14 @@ def serve(
     elif token is None:
         token = secrets.token_urlsafe(32)
     names = [f"shard-{index}-{secrets.token_hex(8)}" for index in range(num_shards)]
+    shared = {"token": token, "tcp": tcp, "checkpoint_interval": checkpoint_interval, "disk_dir": disk_dir}
     actor_class = ray.remote(Shard)
     actors = []
     try:
         for index, name in enumerate(names):
             placement = NodeAffinitySchedulingStrategy(nodes[index % len(nodes)], soft=not loopback)
             options = {**_ACTOR_DEFAULTS, "scheduling_strategy": placement, **(actor_options or {})}
-            server: dict[str, Any] = {"token": token, "checkpoint_dir": folders[index], "tcp": tcp}
-            if tcp_port:
-                server["tcp_port"] = tcp_port + index
-            if checkpoint_interval is not None:
-                server["checkpoint_interval"] = checkpoint_interval
-            if disk_dir is not None:
-                server["disk_dir"] = disk_dir
+            server = {**shared, "checkpoint_dir": folders[index], "tcp_port": tcp_port + index if tcp_port else 0}
             placed = actor_class.options(**{**options, "name": name, "namespace": NAMESPACE})
             actors.append(placed.remote(parts[index], loopback, free_port("127.0.0.1"), server))
         addresses = _await_start(actors, timeout)
@@ -180,7 +169,13 @@ def serve(
     return Service(actors, [ShardAddress(*each) for each in zip(names, addresses)], token, checkpoint_dir is not None)
 
 
+def _check_range(name: str, value: Any, low: int, high: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
+        raise rc.InvalidInputError(f"{name} must be a whole number from {low} to {high}, got {value!r}")
+
+
 def _await_start(actors: list[Any], timeout: float | None) -> list[str]:
+    """Wait until all shards serve, and return their addresses."""
     calls = [actor.address.remote() for actor in actors]
     try:
         return list(ray.get(calls, timeout=timeout))
@@ -195,6 +190,7 @@ def _await_start(actors: list[Any], timeout: float | None) -> list[str]:
 
 
 def _folders(root: str | os.PathLike[str] | None, count: int) -> list[str | None]:
+    """The checkpoint folder of each shard."""
     if root is None:
         return [None] * count
     root = os.path.abspath(root)

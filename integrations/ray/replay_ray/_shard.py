@@ -32,34 +32,35 @@ class Shard:
         self._obstacle = ""
         self._stopped = threading.Event()
         self._starting = threading.Lock()
-        if not ray.get_runtime_context().was_current_actor_reconstructed:
-            self._start()
-        elif not self._try_start():
-            threading.Thread(target=self._keep_trying, name="replay-core shard restart", daemon=True).start()
+        self._start(is_restart=ray.get_runtime_context().was_current_actor_reconstructed)
+        threading.Thread(target=self._watch, name="replay-core shard", daemon=True).start()
 
-    def _start(self) -> None:
+    def _start(self, *, is_restart: bool) -> None:
         # Restarting on the same port lets clients outside Ray, which cannot ask for the address, reconnect.
         port = free_port(self._host, self._port)
-        self._server = rc.Server(self._tables, host=self._host, port=port, **self._options)
-        threading.Thread(target=_exit_on_failure, args=(self._server,), name="replay-core shard", daemon=True).start()
-
-    def _try_start(self) -> bool:
         try:
-            self._start()
+            self._server = rc.Server(self._tables, host=self._host, port=port, **self._options)
         except (rc.ReplayError, OSError, MemoryError) as error:
+            if not is_restart:
+                raise
             if str(error) != self._obstacle:
                 _log.warning("a shard cannot restart yet, and keeps trying: %s", error)
             self._obstacle = str(error)
-            return False
-        return True
 
-    def _keep_trying(self) -> None:
+    def _watch(self) -> None:
+        """Try until the server runs. If it then stops itself, end the actor's process, so that Ray restarts it."""
         pause = _FIRST_PAUSE_SECONDS
-        while not self._stopped.wait(pause):
+        while self._server is None:
+            self._stopped.wait(pause)
             with self._starting:
-                if self._stopped.is_set() or self._try_start():
+                if self._stopped.is_set():
                     return
+                self._start(is_restart=True)
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        try:
+            self._server.wait()
+        except (rc.ReplayError, OSError):
+            os._exit(1)
 
     def address(self) -> str:
         if self._server is None:
@@ -71,14 +72,6 @@ class Shard:
         with self._starting:
             if self._server is not None:
                 self._server.stop()
-
-
-def _exit_on_failure(server: rc.Server) -> None:
-    """End the actor's process if its server stops itself, so that Ray restarts it."""
-    try:
-        server.wait()
-    except (rc.ReplayError, OSError):
-        os._exit(1)
 
 
 def free_port(host: str, wanted: int = 0) -> int:

@@ -13,9 +13,9 @@ from ray.rllib.utils.replay_buffers.prioritized_episode_buffer import Prioritize
 
 import replay_core as rc
 from replay_ray._rllib import turns  # noqa: F401 (it mends the runners of this process)
-from replay_ray._rllib.chunks import chunk_of
-from replay_ray._rllib.samples import Sample, columns_of
-from replay_ray._rllib.table import ModuleTable
+from replay_ray._rllib.chunks import ChunkWriter
+from replay_ray._rllib.samples import Sample
+from replay_ray._rllib.table import ModuleTable, spans_of
 
 _UNSUPPORTED_OPTIONS = ("include_infos", "include_extra_model_outputs", "modules_to_sample", "replay_mode")
 
@@ -57,29 +57,22 @@ class EpisodeBuffer(PrioritizedEpisodeReplayBuffer):  # RLlib sends priorities t
         super().__init__(capacity=1)  # its own storage stays empty
         self.client = client
         self.table = table
-        self._n_step = n_step
-        self._gamma = gamma
+        self._timeout = timeout
         self._is_multi_agent = modules is not None
         if modules is None:
             modules = {DEFAULT_MODULE_ID: (observation_space, action_space)}
         self._module_ids = set(modules)
+        spans = spans_of(n_step)
         random = np.random.default_rng(seed)
-        self._tables = {
-            module_id: ModuleTable(
-                client,
-                table_of(table, module_id) if self._is_multi_agent else table,
-                n_step=n_step,
-                gamma=gamma,
-                spaces=spaces,
-                normalize_actions=normalize_actions,
-                frame_stack=frame_stack,
-                random=random,
-                timeout=timeout,
-            )
-            for module_id, spaces in modules.items()
-            if spaces is not None
-        }
-        self.capacity = sum(each.capacity for each in self._tables.values())
+        self._tables: dict[str, ModuleTable] = {}
+        for module_id, spaces in modules.items():
+            if spaces is not None:
+                name = table_of(table, module_id) if self._is_multi_agent else table
+                self._tables[module_id] = ModuleTable(
+                    client, name, spaces, spans, gamma, normalize_actions, frame_stack, random, timeout
+                )
+        self._writers = {module_id: ChunkWriter(each) for module_id, each in self._tables.items()}
+        self.capacity = sum(each.info().max_size for each in self._tables.values())
         # A table does not know which agent took a step. So a module that several share goes by its own id.
         self._agent_of: dict[str, Any] = {}
         self._game_steps: dict[str, int] = {}  # of each running game that lacks no chunk
@@ -105,10 +98,10 @@ class EpisodeBuffer(PrioritizedEpisodeReplayBuffer):  # RLlib sends priorities t
             if self._is_multi_agent:
                 cut_short += self._add_game(episode, weight)
             elif len(episode):
-                self._tables[DEFAULT_MODULE_ID].write(chunk_of(episode.id_, episode), weight)
+                self._writers[DEFAULT_MODULE_ID].write(episode.id_, episode, weight)
             self._added += episode.env_steps()
-        for table in self._tables.values():
-            table.flush()
+        for writer in self._writers.values():
+            writer.flush()
         if cut_short:
             raise rc.ReplayError(
                 f"a game has ended without the last move of agent {cut_short[0]!r}, which RLlib's env runner has "
@@ -138,16 +131,16 @@ class EpisodeBuffer(PrioritizedEpisodeReplayBuffer):  # RLlib sends priorities t
             if module_id in self._tables and len(own):
                 if self._agent_of.setdefault(module_id, agent_id) != agent_id:
                     self._agent_of[module_id] = module_id
-                self._tables[module_id].write(chunk_of((game.id_, agent_id), own), weight)
+                self._writers[module_id].write((game.id_, agent_id), own, weight)
         if not game.is_done:
             if has_all_chunks:
                 self._game_steps[game.id_] = game.env_t
             return []
         unfinished = []
-        for table in self._tables.values():
-            for game_id, agent_id in table.open_episodes():
+        for writer in self._writers.values():
+            for game_id, agent_id in list(writer.open):
                 if game_id == game.id_:
-                    table.abandon((game_id, agent_id))
+                    writer.abandon((game_id, agent_id))
                     unfinished.append(agent_id)
         if not has_all_chunks or not game.is_terminated:
             return []
@@ -176,23 +169,18 @@ class EpisodeBuffer(PrioritizedEpisodeReplayBuffer):  # RLlib sends priorities t
             raise rc.InvalidInputError(f"the buffer cannot sample with {asked[0]}={others[asked[0]]!r}")
         if (batch_length_T or 1) > 1:
             raise rc.InvalidInputError(f"the buffer gives transitions, not sequences of {batch_length_T} steps")
-        if gamma is None:
-            gamma = self._gamma
         rows = num_items or batch_size_B or self.batch_size_B
         ready = self._ready_tables(rows)
         if not ready:
             self.flush()  # RLlib counts the waiting steps as stored, and adds no more until this call returns
             ready = self._ready_tables(rows) or self._tables
-        columns = {}
-        for module_id, table in ready.items():
-            data, weights = table.sample(rows, n_step or self._n_step, gamma, beta or 0.0)
-            columns[module_id] = columns_of(data, weights, gamma)
+        columns = {key: table.sample(rows, n_step, gamma, beta or 0.0) for key, table in ready.items()}
         self.sampled_timesteps += rows
         agents = {key: self._agent_of.get(key, key) for key in ready} if self._is_multi_agent else None
         return Sample(columns, {module_id: table.spaces for module_id, table in ready.items()}, agents)
 
     def _ready_tables(self, rows: int) -> dict[str, ModuleTable]:
-        return {key: table for key, table in self._tables.items() if table.has_sampled or table.can_sample(rows)}
+        return {key: table for key, table in self._tables.items() if table.can_sample(rows)}
 
     def update_priorities(self, priorities: Any, module_id: Any = None) -> None:
         """Set the priorities of the last sample's rows."""
@@ -207,8 +195,8 @@ class EpisodeBuffer(PrioritizedEpisodeReplayBuffer):  # RLlib sends priorities t
 
     def flush(self) -> None:
         """End the open episodes as truncated, so that their last steps can be drawn now."""
-        for table in self._tables.values():
-            table.end_episodes()
+        for writer in self._writers.values():
+            writer.close()
 
     def forget_open_episodes(self) -> None:
         """Join no later chunk to the episodes that are open now."""

@@ -1,13 +1,15 @@
 """RLlib's connector pipelines: whether they hold pieces of the user's, and running one on recorded steps."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from ray.rllib.connectors import learner as pieces
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
-from ray.rllib.utils.spaces.space_utils import batch as stack
 
-from replay_ray._rllib.nests import take
+import replay_core as rc
+from replay_ray._rllib.chunks import columns_of, take
+from replay_ray._rllib.table import ModuleTable
 
 Steps = dict[str, Any]  # consecutive steps, as `rc.load` gives them to a transform
 
@@ -35,8 +37,8 @@ def takes_columns(learner: Any) -> bool:
     return is_stock and only_gathers(learner._learner_connector)
 
 
-def through_connector(runner: Any, batches: Iterable[Steps]) -> Iterator[Steps]:
-    """The steps as a runner would return them if its env had given them. Each episode's last has an end flag.
+def through_connector(runner: Any, raw: rc.Client, table: ModuleTable) -> Iterator[Steps]:
+    """Each episode of `raw`, as a runner would store it in `table` if its env had given it.
 
     The runner's own pipeline is used, so a piece that keeps statistics counts these steps.
     """
@@ -46,9 +48,9 @@ def through_connector(runner: Any, batches: Iterable[Steps]) -> Iterator[Steps]:
     def connect() -> None:
         pipeline(episodes=[episode], batch={}, rl_module=runner.module, explore=runner.config.explore, shared_data={})
 
-    for steps in batches:
-        rows = []
-        for row in range(len(steps["reward"])):
+    for info, steps in raw.scan(table.name):
+        steps["action"] = table.in_module_units(steps["action"])
+        for row in range(len(info.key)):
             step = take(steps, row)
             if episode is None or episode.is_done:
                 episode = SingleAgentEpisode(
@@ -59,7 +61,8 @@ def through_connector(runner: Any, batches: Iterable[Steps]) -> Iterator[Steps]:
             ends = {"terminated": bool(step["terminated"]), "truncated": bool(step["truncated"])}
             episode.add_env_step(step["next_obs"], step["action"], step["reward"], **ends)
             connect()
-            obs, next_obs = episode.get_observations([-2, -1])
-            acted = {"action": episode.get_actions(-1), "reward": episode.get_rewards(-1)}
-            rows.append({"obs": obs, "next_obs": next_obs, **acted, **ends})
-        yield stack(rows)
+            if episode.is_done:
+                obs, action, reward, terminated, truncated = columns_of(episode)
+                observed = {"obs": take(obs, np.s_[:-1]), "next_obs": take(obs, np.s_[1:])}
+                acted = {"action": table.in_env_units(action), "reward": reward}
+                yield {**observed, **acted, "terminated": terminated, "truncated": truncated}

@@ -1,7 +1,7 @@
 """Offline data for tables that are empty when the algorithm is built."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tree
@@ -11,21 +11,18 @@ from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space
 
 import replay_core as rc
 from replay_ray._rllib import frames
-from replay_ray._rllib.buffer import EpisodeBuffer
 from replay_ray._rllib.connectors import Steps, only_gathers, through_connector
-from replay_ray._rllib.samples import FIELDS
-from replay_ray._rllib.table import ModuleTable
+from replay_ray._rllib.table import FIELDS, ModuleTable
 
 _CHECKED_ITEMS = 1000  # of an export, against the bounds of a connector
-_ADVICE = (
-    "Process the data as the connector does, and add it with rc.load(algo.local_replay_buffer.client, table, data, "
-    "item=rc.Steps()); or do the processing in the env or the module"
-)
+_OBSERVED = ("obs", "next_obs")
 
 
-def preload(buffer: EpisodeBuffer, algorithm: Any) -> None:
-    tables = buffer._tables
+def preload_tables(algorithm: Any) -> None:
+    tables = algorithm.local_replay_buffer._tables
     sources = algorithm.config.replay_core.preload
+    if sources is None:
+        return
     if not algorithm.config.is_multi_agent:
         sources = dict.fromkeys(tables, sources)
     elif not isinstance(sources, Mapping) or not sources.keys() <= tables.keys():
@@ -39,43 +36,62 @@ def preload(buffer: EpisodeBuffer, algorithm: Any) -> None:
 
 
 def _load(table: ModuleTable, dataset: rc.Dataset, algorithm: Any) -> None:
-    config = algorithm.config
-    timeout = config.replay_core.timeout
     runner = algorithm.env_runner
     pipeline = algorithm.env_to_module_connector if runner is None else runner._env_to_module
     has_connector = not only_gathers(pipeline)
-    if _holds_items(dataset):
+    names = set(dataset.fields) if isinstance(dataset.fields, dict) else set()
+    is_export_of_steps = dataset.format == "export" and names >= {*FIELDS, "stream", "position"}
+    if names == FIELDS or is_export_of_steps:  # finished items
         if has_connector:
             _check_processed(table, dataset, pipeline)
-        rc.load(table.client, table.name, dataset, timeout=timeout)
+        rc.load(table.client, table.name, dataset, timeout=table.timeout)
         return
 
-    # RLlib records what its module chose, and not what the env was given.
-    is_scaled = _is_recording(dataset) or config.actions_in_input_normalized
+    is_recording = dataset.layout.startswith("RLlib")  # it has what the module chose, and not what the env was given
+    is_scaled = is_recording or algorithm.config.actions_in_input_normalized
     observation_space = pipeline.input_observation_space if has_connector else table.spaces[0]
+    shapes = frames.shapes_in_space(observation_space)
 
     def as_from_env(steps: Steps) -> Steps:
-        observed = {name: _with_floats_of(observation_space, steps[name]) for name in ("obs", "next_obs")}
+        observed = {name: _with_floats_of(observation_space, steps[name]) for name in _OBSERVED}
         action = _with_floats_of(table.spaces[1], steps["action"])
         return {**steps, **observed, "action": table.in_env_units(action) if is_scaled else action}
 
     if not has_connector:
-        _store(table, dataset, frames.shapes_in_space(observation_space), as_from_env, timeout)
+        _store(table, dataset, shapes, as_from_env)
         return
-    _check_can_connect(dataset, algorithm)
-    with rc.local([rc.Table(table.name, table.capacity)]) as raw:  # a table finds the episodes, in any layout
-        if rc.load(raw, table.name, dataset, item=rc.Steps(), transform=as_from_env):
-            _store_connected(table, raw, algorithm)
+    if is_recording:
+        raise _refusal("an RLlib recording does not say which connectors its observations have been through")
+    if algorithm.config.is_multi_agent:
+        raise _refusal("it works on the steps of all agents together, and a module's dataset names none")
+    if runner is None:
+        raise _refusal("create_local_env_runner=False leaves the algorithm no runner to run it")
+    with rc.local([rc.Table(table.name, table.info().max_size)]) as raw:  # a table finds the episodes, in any layout
+        if not rc.load(raw, table.name, dataset, item=rc.Steps(), transform=as_from_env):
+            return
+        found = frames.shapes_of(raw.info(table.name).signature["obs"])
+        if found != shapes:
+            raise _refusal(f"the data's observations have the shapes {found}, and the env's have {shapes}")
+        episodes = through_connector(runner, raw, table)
+        try:
+            first = next(episodes)
+        except Exception as error:
+            raise _refusal(f"the connector fails on recorded steps, which have no infos: {error!r}") from error
+        _store(table, itertools.chain([first], episodes), frames.shapes_in_batch(first["obs"]))
+    state = runner.get_state(components=COMPONENT_ENV_TO_MODULE_CONNECTOR)  # all runners start from its statistics
+    algorithm.env_runner_group.foreach_env_runner(lambda each: each.set_state(state), local_env_runner=False)
 
 
-def _holds_items(dataset: rc.Dataset) -> bool:
-    """Whether it holds finished transitions, or is the export of a table of steps."""
-    names = set(dataset.fields) if isinstance(dataset.fields, dict) else set()
-    return names == set(FIELDS) or (dataset.format == "export" and names >= {*FIELDS, "stream", "position"})
+def _store(table: ModuleTable, source: Any, shapes: frames.Shapes, convert: Callable[[Steps], Steps] = dict) -> None:
+    """Load steps whose observations have these `shapes` once `convert` has had them."""
+    stored = table.stored_shapes(shapes)
 
+    def to_table(given: Steps) -> Steps:
+        steps = convert(given)
+        return steps | {name: frames.with_shapes(steps[name], stored) for name in _OBSERVED}
 
-def _is_recording(dataset: rc.Dataset) -> bool:
-    return dataset.layout.startswith("RLlib")
+    item = table.item_kind(stored, table.spans[0])
+    rc.load(table.client, table.name, source, item=item, transform=to_table, timeout=table.timeout)
 
 
 def _boxes_in(space: Any) -> dict[tuple[Any, ...], Box]:
@@ -87,49 +103,6 @@ def _with_floats_of(space: Any, nest: Any) -> Any:
     """A table keeps its first dtypes, so a file's float16 or integers would spoil the env's later steps."""
     dtypes = {path: box.dtype for path, box in _boxes_in(space).items() if box.dtype.kind == "f"}
     return tree.map_structure_with_path(lambda path, leaf: leaf.astype(dtypes.get(path, leaf.dtype), copy=False), nest)
-
-
-def _store(table: ModuleTable, source: Any, shapes: frames.Shapes, convert: Any, timeout: float | None) -> None:
-    """Load steps whose observations have these `shapes` once `convert` has had them."""
-    stacks = table.plan_stacks(shapes)
-
-    def to_table(given: Steps) -> Steps:
-        steps = convert(given)
-        return {**steps, "obs": stacks.to_table(steps["obs"]), "next_obs": stacks.to_table(steps["next_obs"])}
-
-    rc.load(table.client, table.name, source, item=table.item_kind(stacks), transform=to_table, timeout=timeout)
-
-
-def _store_connected(table: ModuleTable, raw: rc.Client, algorithm: Any) -> None:
-    """Load the steps of `raw` through the env-to-module connector, and give all runners the state that this leaves."""
-    runner = algorithm.env_runner
-    found = frames.shapes_of(raw.info(table.name).signature["obs"])
-    wanted = frames.shapes_in_space(runner._env_to_module.input_observation_space)
-    if found != wanted:
-        raise _refusal(f"the data's observations have the shapes {found}, and the env's have {wanted}")
-    scanned = ({**data, "action": table.in_module_units(data["action"])} for _, data in raw.scan(table.name))
-    batches = through_connector(runner, scanned)
-    try:
-        first = next(batches)
-    except Exception as error:
-        raise _refusal(f"the connector fails on recorded steps, which have no infos: {error!r}") from error
-
-    def as_from_env(steps: Steps) -> Steps:
-        return {**steps, "action": table.in_env_units(steps["action"])}
-
-    timeout = algorithm.config.replay_core.timeout
-    _store(table, itertools.chain([first], batches), frames.shapes_in_batch(first["obs"]), as_from_env, timeout)
-    state = runner.get_state(components=COMPONENT_ENV_TO_MODULE_CONNECTOR)
-    algorithm.env_runner_group.foreach_env_runner(lambda each: each.set_state(state), local_env_runner=False)
-
-
-def _check_can_connect(dataset: rc.Dataset, algorithm: Any) -> None:
-    if _is_recording(dataset):
-        raise _refusal("an RLlib recording does not say which connectors its observations have been through")
-    if algorithm.config.is_multi_agent:
-        raise _refusal("it works on the steps of all agents together, and a module's dataset names none")
-    if algorithm.env_runner is None:
-        raise _refusal("create_local_env_runner=False leaves the algorithm no runner to run it")
 
 
 def _check_processed(table: ModuleTable, dataset: rc.Dataset, pipeline: Any) -> None:
@@ -151,4 +124,8 @@ def _check_processed(table: ModuleTable, dataset: rc.Dataset, pipeline: Any) -> 
 
 
 def _refusal(cause: str) -> rc.InvalidInputError:
-    return rc.InvalidInputError(f"preload= cannot go through the config's env_to_module_connector: {cause}. {_ADVICE}")
+    return rc.InvalidInputError(
+        f"preload= cannot go through the config's env_to_module_connector: {cause}. Process the data as the connector "
+        "does, and add it with rc.load(algo.local_replay_buffer.client, table, data, item=rc.Steps()); or do the "
+        "processing in the env or the module"
+    )

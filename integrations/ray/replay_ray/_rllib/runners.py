@@ -1,9 +1,6 @@
-"""Remote env runners that write straight to the service."""
+"""Remote env runners that write straight to the service. Stored configs name this module."""
 
-import copy
 from typing import Any
-
-from ray.rllib.core import DEFAULT_MODULE_ID
 
 from replay_ray._rllib.building import make_buffer, spaces_of
 
@@ -17,10 +14,7 @@ def write_from_runner(*, env_runner: Any, samples: list[Any], **others: Any) -> 
     if not env_runner.worker_index or config.in_evaluation:
         return
     if getattr(env_runner, "replay_core_buffer", None) is None:
-        if config.is_multi_agent:
-            spaces = spaces_of(env_runner.module)
-        else:
-            spaces = {DEFAULT_MODULE_ID: env_runner.get_spaces()[DEFAULT_MODULE_ID]}
-        env_runner.replay_core_buffer = make_buffer(copy.copy(config.replay_core.client), config, spaces)
+        spaces = spaces_of(env_runner.module) if config.is_multi_agent else env_runner.get_spaces()
+        env_runner.replay_core_buffer = make_buffer(config, spaces)
     env_runner.replay_core_buffer.add(samples)
     samples.clear()

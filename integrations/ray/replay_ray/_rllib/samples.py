@@ -1,45 +1,13 @@
-"""From a batch of items to what an RLlib learner takes."""
+"""A batch in the two forms that an RLlib learner takes."""
 
-import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
-import replay_core as rc
-from replay_ray._rllib.nests import take
-
-FIELDS = ("obs", "action", "reward", "discount", "next_obs", "terminated", "truncated")
-
-
-def steps_spanned(discount: np.ndarray, gamma: float) -> np.ndarray:
-    """The `n_step` for which RLlib's `gamma ** n_step` is the stored discount; 1 where that is 0."""
-    known = np.where(discount > 0, discount, gamma).astype(np.float64)
-    exact = np.log(known) / math.log(gamma) if 0 < gamma < 1 else np.ones(len(known))
-    whole = np.maximum(exact.round(), 1)
-    if np.abs(gamma**whole - known).max() < 1e-6:
-        return whole.astype(np.int64)
-    outcome = "keep the discount that they were written with" if 0 < gamma < 1 else "are discounted by it all the same"
-    message = f"some items were not written with this algorithm's gamma={gamma}; they {outcome}"
-    warnings.warn(message, rc.ReplayWarning, stacklevel=1)
-    return exact.astype(np.float32)
-
-
-def columns_of(data: dict[str, Any], weights: np.ndarray, gamma: float) -> dict[str, Any]:
-    """Transitions, under RLlib's names."""
-    return {
-        "obs": data["obs"],
-        "new_obs": data["next_obs"],
-        "actions": data["action"],
-        "rewards": data["reward"],
-        "terminateds": data["discount"] == 0 if gamma else data["terminated"],
-        "truncateds": data["truncated"],
-        "weights": weights,
-        "n_step": steps_spanned(data["discount"], gamma),
-    }
+from replay_ray._rllib.chunks import take
+from replay_ray._rllib.table import Spaces
 
 
 class Sample(Sequence[SingleAgentEpisode]):
@@ -50,7 +18,7 @@ class Sample(Sequence[SingleAgentEpisode]):
     """
 
     def __init__(
-        self, columns: dict[str, dict[str, Any]], spaces: dict[str, tuple[Any, Any]], agents: dict[str, Any] | None
+        self, columns: dict[str, dict[str, Any]], spaces: dict[str, Spaces], agents: dict[str, Any] | None
     ) -> None:
         self._columns = columns
         self._spaces = spaces

@@ -1,19 +1,21 @@
-"""One module's table: how its episodes go in, and how its batches come out."""
+"""One module's table: the form in which it holds steps, and how its batches come out."""
 
-import functools
-from collections.abc import Hashable, Sequence
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import tree
 from gymnasium.spaces import Box
 
 import replay_core as rc
 from replay_ray._rllib import frames
-from replay_ray._rllib.chunks import ChunkWriter, EpisodeChunk
-from replay_ray._rllib.nests import join
-from replay_ray._rllib.samples import FIELDS
 
 NStep = int | Sequence[int]
+Spaces = tuple[Any, Any]  # of observations and of actions
+FIELDS = {"obs", "action", "reward", "discount", "next_obs", "terminated", "truncated"}
 _LEAST_PRIORITY = 1e-12  # RLlib's own floor
 
 
@@ -25,99 +27,80 @@ def spans_of(n_step: NStep) -> range:
     return range(int(n_step), int(n_step) + 1)
 
 
+@dataclass(eq=False)
 class ModuleTable:
-    """Writes one module's episodes to its table, and draws its batches.
+    """The table of one module. `EpisodeBuffer` documents the arguments.
 
-    The table holds `rc.Steps`, unless it has finished `rc.Transitions` already or cannot hold steps.
-
-    `EpisodeBuffer` documents the arguments.
+    It holds `rc.Steps`, unless it has finished `rc.Transitions` already or cannot hold steps.
     """
 
-    def __init__(
-        self,
-        client: rc.Client,
-        name: str,
-        *,
-        n_step: NStep,
-        gamma: float,
-        spaces: tuple[Any, Any],
-        normalize_actions: bool,
-        frame_stack: int | None,
-        random: np.random.Generator,
-        timeout: float | None,
-    ) -> None:
-        self.name = name
-        self.spaces = spaces
-        self.has_sampled = False
-        self.client = client
-        self._spans = spans_of(n_step)
-        self._gamma = gamma
-        self._frame_stack = frame_stack
-        self._random = random
-        self._timeout = timeout
-        self._scale = _scale_of(spaces[1]) if normalize_actions else None
-        self._shapes = None if spaces[0] is None else frames.shapes_in_space(spaces[0])
-        # These two follow from what the table holds when they are first needed.
-        self._holds_steps: bool | None = None
-        self._stacks: frames.StackPlan | None = None
-        self._writers: dict[tuple[int, bool], ChunkWriter] = {}  # by span, and by whether `_priority` applies
-        self._priority = np.ones(1)
+    client: rc.Client
+    name: str
+    spaces: Spaces
+    spans: range
+    gamma: float
+    normalize_actions: bool
+    frame_stack: int | None
+    random: np.random.Generator
+    timeout: float | None
+
+    def __post_init__(self) -> None:
         self._keys: np.ndarray | None = None  # of the last sample
-        self.capacity = self.info().max_size
+        self._scale = _scale_of(self.spaces[1]) if self.normalize_actions else None
+        self._shapes = {} if self.spaces[0] is None else frames.shapes_in_space(self.spaces[0])  # the module's
+        self._holds_steps: bool | None = None
 
     def info(self) -> rc.TableInfo:
-        info = self.client.info(self.name, timeout=self._timeout)
+        info = self.client.info(self.name, timeout=self.timeout)
         if info.signature is not None:
             self._check_fields(info.signature)
         return info
 
     def _check_fields(self, nest: Any) -> None:
-        if not isinstance(nest, dict) or nest.keys() != set(FIELDS):
+        if not isinstance(nest, dict) or nest.keys() != FIELDS:
             found = f"the fields {sorted(nest)}" if isinstance(nest, dict) else "items that are not dicts"
             raise rc.SignatureError(f"table {self.name!r} has {found}, but RLlib's buffer uses {sorted(FIELDS)}")
 
     def holds_steps(self) -> bool:
         """Whether the table holds steps or, while it has neither items nor a signature, is going to."""
-        if self._holds_steps is not None:
-            return self._holds_steps
-        info = self.info()
-        if info.signature is None:
-            return info.remover == rc.Fifo() and not info.limiter.keeps_all_items and not info.flexible
-        self._holds_steps = info.steps is not None
+        if self._holds_steps is None:
+            info = self.info()
+            if info.signature is None:
+                return info.remover == rc.Fifo() and not info.limiter.keeps_all_items and not info.flexible
+            self._holds_steps = info.steps is not None
         return self._holds_steps
 
-    def plan_stacks(self, shapes: frames.Shapes) -> frames.StackPlan:
-        """How observations of these shapes are stored.
+    def forget_kind(self) -> None:
+        """Ask the service again what the table holds, since a restore may replace it."""
+        self._holds_steps = None
+
+    def stored_shapes(self, shapes: frames.Shapes) -> frames.Shapes:
+        """The shapes in which observations of these shapes are stored.
 
         Channels move only where a sample can tell that they did, and where the table does not have them last.
         """
-        if self._shapes is None:
-            self._shapes = shapes
+        self._shapes = self._shapes or shapes
         signature = self.info().signature
-        movable = {name for name, shape in shapes.items() if self._shapes.get(name) == shape}
-        if signature is not None:
-            stored = frames.shapes_of(signature["obs"])
-            movable = {name for name in movable if stored.get(name) != shapes[name]}
-        elif not self.holds_steps():
-            movable = set()
-        return frames.StackPlan(shapes, movable, self._frame_stack)
+        if signature is None and not self.holds_steps():
+            return shapes
+        held = {} if signature is None else frames.shapes_of(signature["obs"])
+        stored = dict(shapes)
+        for name, shape in shapes.items():
+            is_stack = len(shape) == 3 and rc.stack_depth(frames.channels_first(shape), self.frame_stack) > 1
+            if is_stack and self._shapes.get(name) == shape and held.get(name) != shape:
+                stored[name] = frames.channels_first(shape)
+        return stored
 
-    def item_kind(self, stacks: frames.StackPlan, span: int | None = None) -> rc.Steps | rc.Transitions:
-        if self.holds_steps():
-            view = rc.Transitions(self._spans[0], self._gamma)  # for programs that take it for a table of those
-            if self.info().steps is not None:  # the table has its view, and each sample names its own
-                return rc.Steps(horizon=self._spans[-1], **stacks.options)
-            return rc.Steps(horizon=self._spans[-1], default_view=view, **stacks.options)
-        return rc.Transitions(span or self._spans[0], self._gamma, **stacks.options)
-
-    def write(self, chunk: EpisodeChunk, priority: float | None) -> None:
-        """Store a chunk. Call `flush` before the next call with another priority."""
-        if self._stacks is None:
-            self._stacks = self.plan_stacks(frames.shapes_in_batch(chunk.obs))
-        if priority is not None:
-            self._priority[0] = priority
-        writer = self._writer_for(chunk.episode, has_priority=priority is not None)
-        writer.write(chunk._replace(obs=self._stacks.to_table(chunk.obs), action=self.in_env_units(chunk.action)))
+    def item_kind(self, stored: frames.Shapes, span: int) -> rc.Steps | rc.Transitions:
+        """What to write into the table, for these `stored_shapes`. Only finished transitions depend on `span`."""
+        depths = {name: rc.stack_depth(shape, self.frame_stack) for name, shape in stored.items()}
+        stacks = {name: depth for name, depth in depths.items() if depth > 1}
+        options: dict[str, Any] = {"stacked": bool(stacks), "frame_stack": stacks or None}
+        if not self.holds_steps():
+            return rc.Transitions(span, self.gamma, **options)
+        if self.info().steps is None:  # for programs that take it for a table of transitions; each sample names its own
+            options["default_view"] = rc.Transitions(self.spans[0], self.gamma)
+        return rc.Steps(horizon=self.spans[-1], **options)
 
     def in_env_units(self, action: Any) -> Any:
         """The actions that the table holds for those that the module chose."""
@@ -132,84 +115,52 @@ class ModuleTable:
         middle, half = self._scale
         return ((action - middle) / half).astype(np.float32)
 
-    def _writer_for(self, episode: Hashable, has_priority: bool) -> ChunkWriter:
-        for (_, with_priority), writer in self._writers.items():
-            if episode in writer.open_episodes() and with_priority == has_priority:
-                return writer
-        self.abandon(episode)
-        span = self._spans[0]
-        if len(self._spans) > 1 and not self.holds_steps():
-            span = int(self._random.choice(self._spans))
-        if (span, has_priority) not in self._writers:
-            assert self._stacks is not None
-            items = {self.name: self.item_kind(self._stacks, span)}
-            priority = functools.partial(_repeat, self._priority) if has_priority else None
-            new_writer = functools.partial(_new_writer, self.client, items, priority, self._timeout)
-            self._writers[span, has_priority] = ChunkWriter(new_writer)
-        return self._writers[span, has_priority]
-
-    def open_episodes(self) -> list[Any]:
-        return [episode for writer in self._writers.values() for episode in writer.open_episodes()]
-
-    def abandon(self, episode: Hashable) -> None:
-        for writer in self._writers.values():
-            writer.abandon(episode)
-
-    def flush(self) -> None:
-        for writer in self._writers.values():
-            writer.flush()
-
-    def end_episodes(self) -> None:
-        """End the open episodes as truncated. Afterwards, the table may be given other items."""
-        for writer in self._writers.values():
-            writer.close()
-        self._writers = {}
-        self._holds_steps = None
-        self._stacks = None
-
     def can_sample(self, rows: int) -> bool:
-        return self.client.can_sample(self.name, rows, timeout=self._timeout)
+        """Whether it has given a batch before, or could give one now."""
+        return self._keys is not None or self.client.can_sample(self.name, rows, timeout=self.timeout)
 
-    def sample(self, rows: int, n_step: NStep, gamma: float, beta: float) -> tuple[dict[str, Any], np.ndarray]:
-        """The transitions, as the module takes them, and their weights."""
+    def sample(self, rows: int, n_step: NStep | None, gamma: float | None, beta: float) -> dict[str, Any]:
+        """A batch as the module takes it, under RLlib's names."""
+        gamma = self.gamma if gamma is None else gamma
         batches = [
-            self.client.sample(self.name, count, beta=beta, normalize="table", timeout=self._timeout, **options)
-            for count, options in self._draws(rows, spans_of(n_step), gamma)
+            self.client.sample(self.name, count, beta=beta, normalize="table", view=view, timeout=self.timeout)
+            for count, view in self._draws(rows, spans_of(n_step) if n_step else self.spans, gamma)
         ]
-        data = join([batch.data for batch in batches])
+        info, data = batches[0] if len(batches) == 1 else tree.map_structure(_concatenate, *batches)
         self._check_fields(data)
-        for name in ("obs", "next_obs"):
-            data[name] = frames.from_table(data[name], self._shapes or {})
-        data["action"] = self.in_module_units(data["action"])
-        self._keys = join([batch.info.key for batch in batches])
-        self.has_sampled = True
-        return data, join([batch.info.weight for batch in batches])
+        self._keys = info.key
+        return {
+            "obs": frames.with_shapes(data["obs"], self._shapes),
+            "new_obs": frames.with_shapes(data["next_obs"], self._shapes),
+            "actions": self.in_module_units(data["action"]),
+            "rewards": data["reward"],
+            "terminateds": data["discount"] == 0 if gamma else data["terminated"],
+            "truncateds": data["truncated"],
+            "weights": info.weight,
+            "n_step": _steps_spanned(data["discount"], gamma),
+        }
 
-    def _draws(self, rows: int, spans: range, gamma: float) -> list[tuple[int, dict[str, Any]]]:
-        """The rows and options of each draw. Each row gets a random span, and those of one span are drawn together."""
+    def _draws(self, rows: int, spans: range, gamma: float) -> list[tuple[int, rc.Transitions | None]]:
+        """The rows and the view of each draw. Each row gets a random span, and those of one span are drawn together."""
         if not self.holds_steps():
-            if spans != self._spans or gamma != self._gamma:
+            if spans != self.spans or gamma != self.gamma:
                 raise rc.InvalidInputError(
                     f"table {self.name!r} holds finished transitions, whose returns are summed as steps are added. So "
                     f"it cannot be sampled with another n_step or gamma (n_step={spans[-1]}, gamma={gamma})"
                 )
-            return [(rows, {})]
-        counts = self._random.multinomial(rows, [1 / len(spans)] * len(spans)).tolist()
-        return [(count, {"view": rc.Transitions(span, gamma)}) for span, count in zip(spans, counts) if count]
+            return [(rows, None)]
+        counts = self.random.multinomial(rows, [1 / len(spans)] * len(spans)).tolist()
+        return [(count, rc.Transitions(span, gamma)) for span, count in zip(spans, counts) if count]
 
     def update_priorities(self, priorities: Any) -> None:
         if self._keys is None:
             raise rc.InvalidInputError("there is no sample whose priorities could be updated")
         floored = np.maximum(np.abs(np.asarray(priorities, np.float64)), _LEAST_PRIORITY)
-        self.client.update_priorities(self.name, self._keys, floored, timeout=self._timeout)
+        self.client.update_priorities(self.name, self._keys, floored, timeout=self.timeout)
 
 
-def _new_writer(client: rc.Client, items: Any, priority: Any, timeout: float | None, num_envs: int) -> rc.EnvWriter:
-    return client.env_writer(items, num_envs=num_envs, autoreset="disabled", priority=priority, timeout=timeout)
-
-
-def _repeat(priority: np.ndarray, items: dict[str, Any]) -> np.ndarray:
-    return priority.repeat(len(items["reward"]))
+def _concatenate(*arrays: np.ndarray) -> np.ndarray:
+    return np.concatenate(arrays)
 
 
 def _scale_of(space: Any) -> tuple[np.ndarray, np.ndarray] | None:
@@ -218,3 +169,16 @@ def _scale_of(space: Any) -> tuple[np.ndarray, np.ndarray] | None:
         return None
     half = (space.high - space.low) / 2
     return space.low + half, np.where(half > 0, half, 1).astype(half.dtype)
+
+
+def _steps_spanned(discount: np.ndarray, gamma: float) -> np.ndarray:
+    """The `n_step` for which RLlib's `gamma ** n_step` is the stored discount; 1 where that is 0."""
+    known = np.where(discount > 0, discount, gamma).astype(np.float64)
+    exact = np.log(known) / math.log(gamma) if 0 < gamma < 1 else np.ones(len(known))
+    whole = np.maximum(exact.round(), 1)
+    if np.abs(gamma**whole - known).max() < 1e-6:
+        return whole.astype(np.int64)
+    outcome = "keep the discount that they were written with" if 0 < gamma < 1 else "are discounted by it all the same"
+    message = f"some items were not written with this algorithm's gamma={gamma}; they {outcome}"
+    warnings.warn(message, rc.ReplayWarning, stacklevel=1)
+    return exact.astype(np.float32)
