@@ -1,6 +1,7 @@
 """The dataset."""
 
 import copy
+import math
 import os
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 import replay_core as rc
 from replay_torch import _workers
 from replay_torch._batch import LazyBatch
-from replay_torch._passes import Pass, ShuffledPass, WorkerPass
+from replay_torch._passes import Pass, Shuffle
 from replay_torch._progress import Place, Progress
 from replay_torch._source import Recipe, Source
 
@@ -57,12 +58,14 @@ class ReplayDataset(IterableDataset):
         except (RuntimeError, TypeError) as error:
             raise rc.InvalidInputError(f"device {device!r} is not a torch device: {error}") from None
         num_batches = options.pop("num_batches", None)
-        source = Source(Recipe(client, table, batch_size, device, transform, options))
+        self._progress = Progress()
+        source = Source(Recipe(client, table, batch_size, device, transform, options), self._progress)
         source.open_loader(num_batches=num_batches).close()  # lets the core check that option too
         self._num_batches = None if num_batches is None else int(num_batches)
         self._shuffles = options.get("epochs") is not None
-        self._progress = Progress(source.loader.step if self._shuffles else 0)
-        self._worker_passes: dict[int, WorkerPass] = {}
+        if self._shuffles and source.loader.step:
+            self._progress.place = Place(batches=source.loader.step, is_resuming=True)
+        self._worker_passes: dict[int, Shuffle] = {}
         self._tokens: _workers.Tokens | None = None  # in a worker: its pass
         # In an unpickled copy, until its first use: the pickled recipe, or why there is none.
         self._state: Source | bytes | str = source
@@ -76,7 +79,7 @@ class ReplayDataset(IterableDataset):
         if isinstance(self._state, str):
             raise rc.InvalidInputError(f"this copy of a ReplayDataset can only serve DataLoader workers: {self._state}")
         if isinstance(self._state, bytes):
-            self._state = Source(pickle.loads(self._state), is_copy=True)
+            self._state = Source(pickle.loads(self._state), self._progress, is_copy=True)
         return self._state
 
     @property
@@ -94,8 +97,7 @@ class ReplayDataset(IterableDataset):
     def __iter__(self) -> Iterator[LazyBatch]:
         worker = get_worker_info()
         if worker is None:
-            make_pass = ShuffledPass if self._shuffles else Pass
-            return make_pass(self._source, self._progress, self._num_batches)
+            return Pass(self._source, self._num_batches, self._shuffles)
         if worker.id > 0:  # tokens are no work to share
             return iter(())
         self._tokens = _workers.Tokens(self._reader)
@@ -107,24 +109,25 @@ class ReplayDataset(IterableDataset):
         length = source.count_batches(self._num_batches)
         start = self._progress.peek_start(length)
         if self._shuffles:
-            self._progress.note_start(start)
-            self._worker_passes[start.pass_number] = WorkerPass(source, self._progress, start)
+            # It has no end, since items may go while tokens are out.
+            self._worker_passes[start.pass_number] = Shuffle(source, start, epochs=math.inf)
             if len(self._worker_passes) > _OPEN_WORKER_PASSES:
                 del self._worker_passes[next(iter(self._worker_passes))]
         return start.pass_number, start.batches, length, source.loader.step - start.batches
 
-    def _worker_pass(self, number: int) -> WorkerPass:
+    def _worker_pass(self, number: int) -> Shuffle:
         if number not in self._worker_passes:
             raise rc.ClosedError(
                 f"this pass is over: the dataset is closed, or {_OPEN_WORKER_PASSES} more have started"
             )
         return self._worker_passes[number]
 
-    def _lazy_batch(self, number: int, index: int, is_last: bool) -> LazyBatch:
+    def _lazy_batch(self, number: int, batches: int, is_last: bool) -> LazyBatch:
+        """What a worker's token becomes as it arrives."""
         if is_last and self._progress.place.is_resuming:  # torchdata may skip the rest of a resumed pass, unread
             self._progress.place = self._progress.place._replace(is_resuming=False)
-        opened = self._worker_pass(number) if self._shuffles else Pass(self._source, self._progress, None)
-        return opened.batch_after(Place(number, index))
+        place = Place(number, batches)
+        return self._worker_pass(number).lazy_batch(place) if self._shuffles else self._source.sampled_batch(place)
 
     def _worker_state(self, number: int, batches: int, step: int) -> dict[str, Any]:
         if self._shuffles:
@@ -165,7 +168,7 @@ class ReplayDataset(IterableDataset):
         place = Place(int(state["pass"]), int(state["batches"]), is_resuming=True)
         if self._shuffles:
             place = place._replace(loader_state=copy.deepcopy(state["loader"]))
-            source.shuffle(place).close()  # lets the core check the state
+            source.shuffled_loader(place).close()  # lets the core check the state
         else:
             source.loader.load_state_dict(state["loader"])
         self._progress.place = place

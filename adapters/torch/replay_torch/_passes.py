@@ -1,26 +1,26 @@
-"""One pass over a dataset. These are not generators, which an error or Ctrl-C would end for good."""
+"""One pass over a dataset, in the process that reads the batches."""
 
 import functools
-import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 import replay_core as rc
 from replay_torch._batch import Draw, Finish, LazyBatch
-from replay_torch._progress import Place, Progress
+from replay_torch._progress import Place
 from replay_torch._source import Source
 
 
 class Pass(Iterator[LazyBatch]):
-    """A pass whose batches are sampled when they are read."""
+    """A pass without workers. It is no generator, which an error or Ctrl-C would end for good."""
 
-    def __init__(self, source: Source, progress: Progress, num_batches: int | None) -> None:
+    def __init__(self, source: Source, num_batches: int | None, shuffles: bool) -> None:
         self._source = source
-        self._progress = progress
         self._num_batches = num_batches
+        self._shuffles = shuffles
+        self._shuffle: Shuffle | None = None
         self._place: Place | None = None  # set at the first batch: trainers make iterators that they never read
 
     @torch.compiler.disable
@@ -31,89 +31,65 @@ class Pass(Iterator[LazyBatch]):
                 self._source.loader.flush()
                 raise StopIteration
             self._place = Place(place.pass_number, place.batches + 1)
-            return self.batch_after(place)
-        except BaseException:
+            if not self._shuffles:
+                return self._source.sampled_batch(self._place)
+            self._shuffle = self._shuffle or Shuffle(self._source, place)
+            return self._shuffle.fetched_batch(self._place)
+        except BaseException as error:
             self._place = place
-            raise
-
-    def _start(self) -> Place:
-        return self._progress.peek_start(self._num_batches)
-
-    def batch_after(self, place: Place) -> LazyBatch:
-        return LazyBatch(draw=functools.partial(self._draw, Place(place.pass_number, place.batches + 1)))
-
-    def _draw(self, place: Place, finish: Finish) -> Any:
-        return self._source.draw(self._source.loader, lambda batch: self._read(batch, place, finish))
-
-    def _read(self, batch: rc.Batch, place: Place, finish: Finish) -> Any:
-        """Hand a batch over, which takes the dataset to `place`."""
-        before = self._progress.place
-        try:
-            self._progress.place = place
-            return finish(self._source.convert(batch))
-        except BaseException:
-            self._progress.place = before
-            raise
-
-
-class ShuffledPass(Pass):
-    """Shuffled epochs without workers. A batch is fetched at once, since only that tells whether there is another."""
-
-    _loader: rc.Loader | None = None
-
-    @torch.compiler.disable
-    def __next__(self) -> LazyBatch:
-        try:
-            return super().__next__()
-        except StopIteration:
-            if self._place is None or not self._place.is_resuming:
+            if not (place.is_resuming and isinstance(error, StopIteration)):
                 raise
-            self._loader = None
-            self._place = Place(self._place.pass_number + 1)  # the state was saved after its pass's last batch
-        return super().__next__()
+        self._shuffle = None
+        self._place = Place(place.pass_number + 1)  # the state was saved after its pass's last batch
+        return next(self)
 
     def _start(self) -> Place:
-        saved = self._progress.place
-        if saved.is_resuming and saved.loader_state is None:  # a `start_step` may lie some passes ahead
-            return self._progress.peek_start(self._source.count_batches(self._num_batches))
-        return super()._start()
-
-    def batch_after(self, place: Place) -> LazyBatch:
-        if self._loader is None:
-            self._progress.note_start(place)
-            self._loader = self._source.shuffle(place)
-        loader = self._loader
-        while loader.step < place.batches:  # a worker saved the state, and was ahead of the reads
-            next(loader)
-
-        def hold(batch: rc.Batch) -> LazyBatch:
-            after = Place(place.pass_number, place.batches + 1, loader.state_dict())
-            return LazyBatch(draw=functools.partial(self._read, batch, after))
-
-        return self._source.draw(loader, hold)
+        progress = self._source.progress
+        if progress.place.is_resuming and progress.place.loader_state is None:  # `start_step` may lie some passes ahead
+            return progress.peek_start(self._source.count_batches(self._num_batches))
+        return progress.peek_start(self._num_batches)
 
 
-class WorkerPass(Pass):
-    """Shuffled epochs whose batches a worker counts. A batch is fetched when it is read."""
+class Shuffle:
+    """The batches of one pass with `epochs`. They come from a loader of its own, whose `step` counts them.
 
-    def __init__(self, source: Source, progress: Progress, start: Place) -> None:
-        super().__init__(source, progress, None)
-        self._loader = source.shuffle(start, epochs=math.inf)  # items may go while tokens are out
-        self.loader_state = self._loader.state_dict()  # after the last read, for the thread that answers workers
-        self._arrived = start.batches
+    Attributes:
+        loader_state: After the last fetch, for the thread that answers workers.
+    """
+
+    def __init__(self, source: Source, start: Place, **options: Any) -> None:
+        source.progress.note_start(start)
+        self._source = source
+        self._loader = source.shuffled_loader(start, **options)
+        self.loader_state = self._loader.state_dict()
+        self._handed_out = start.batches
         self._unread: weakref.WeakSet[Draw] = weakref.WeakSet()
 
-    def batch_after(self, place: Place) -> LazyBatch:
-        draw = functools.partial(self._draw, place._replace(batches=place.batches + 1))
+    def fetched_batch(self, place: Place) -> LazyBatch:
+        """The batch that leads to `place`. It is fetched at once, since only that tells whether there is another."""
+
+        def hold(batch: rc.Batch, after: Place) -> LazyBatch:
+            return LazyBatch(draw=functools.partial(self._source.hand_over, batch, after))
+
+        self._handed_out = place.batches - 1
+        return self._fetch(place, hold)
+
+    def lazy_batch(self, place: Place) -> LazyBatch:
+        """The batch that a worker has counted up to `place`. It is fetched when it is read."""
+
+        def draw(finish: Finish) -> Any:
+            return self._fetch(place, functools.partial(self._source.hand_over, finish=finish))
+
         self._unread.add(draw)
-        self._arrived = place.batches + 1
+        self._handed_out = place.batches
         return LazyBatch(draw=draw)
 
-    def _draw(self, place: Place, finish: Finish) -> Any:
-        def read(batch: rc.Batch) -> Any:
+    def _fetch(self, place: Place, use: Callable[[rc.Batch, Place], Any]) -> Any:
+        def fetched(batch: rc.Batch) -> Any:
             self.loader_state = self._loader.state_dict()
-            return self._read(batch, place._replace(loader_state=self.loader_state), finish)
+            return use(batch, place._replace(loader_state=self.loader_state))
 
-        while self._arrived > len(self._unread) + self._loader.step:  # batches that were dropped, as a resume does
+        # A resume drops batches unread, and the state that a worker saves is ahead of the reads.
+        while self._handed_out > len(self._unread) + self._loader.step:
             next(self._loader)
-        return self._source.draw(self._loader, read)
+        return self._source.draw(self._loader, fetched)

@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 
 class Place(NamedTuple):
+    """Where a dataset stands."""
+
     pass_number: int = 0
     batches: int = 0  # read in that pass
     loader_state: dict[str, Any] | None = None  # of a shuffled pass
@@ -11,10 +13,13 @@ class Place(NamedTuple):
 
 
 class Progress:
-    """A batch counts when it is read, not when it is yielded: a trainer may hold one that it has not yet trained on."""
+    """The place after the last batch that was read, and the number of the next pass.
 
-    def __init__(self, batches_to_skip: int = 0) -> None:
-        self.place = Place(batches=batches_to_skip, is_resuming=batches_to_skip > 0)
+    A batch counts when it is read, not when it is yielded: a trainer may hold one that it has not yet trained on.
+    """
+
+    def __init__(self) -> None:
+        self.place = Place()
         self._next_pass_number = 0
 
     def peek_start(self, pass_length: int | None) -> Place:

@@ -1,5 +1,6 @@
 """Where a dataset's batches come from."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,11 +9,12 @@ import torch
 
 import replay_core as rc
 from replay_torch import _devices, _tensors
-from replay_torch._progress import Place
+from replay_torch._batch import Finish, LazyBatch
+from replay_torch._progress import Place, Progress
 
 
 class Recipe(NamedTuple):
-    """What a dataset was given, and is pickled as."""
+    """What a dataset was given, and is pickled as. Stored pickles name this class here."""
 
     client: Any
     table: Any
@@ -25,9 +27,10 @@ class Recipe(NamedTuple):
 class Source:
     """The loaders of a dataset. Only the process that reads the batches has one."""
 
-    def __init__(self, recipe: Recipe, *, is_copy: bool = False) -> None:
+    def __init__(self, recipe: Recipe, progress: Progress, *, is_copy: bool = False) -> None:
         """An unpickled copy has a client that nobody else holds, and so closes it."""
         self.recipe = recipe
+        self.progress = progress
         self._client = recipe.client if isinstance(recipe.client, rc.Client) else rc.connect(recipe.client)
         # It takes the updates, and draws all sampled batches, so that `beta`'s count runs on from pass to pass.
         self.loader = self.open_loader()
@@ -38,8 +41,8 @@ class Source:
     def open_loader(self, **changes: Any) -> rc.Loader:
         return self._client.loader(self.recipe.table, self.recipe.batch_size, **{**self.recipe.options, **changes})
 
-    def shuffle(self, start: Place, **changes: Any) -> rc.Loader:
-        """The loader of a shuffled pass. Its `step` counts the batches of that pass."""
+    def shuffled_loader(self, start: Place, **changes: Any) -> rc.Loader:
+        """The loader of a pass with `epochs`, which goes on from `start`."""
         seed = self.recipe.options.get("seed")
         if seed is not None:
             seed = int(seed) + start.pass_number
@@ -53,11 +56,33 @@ class Source:
         count = min(self.loader.count_batches(), math.inf if num_batches is None else num_batches)
         return None if count == math.inf else int(count)
 
+    def sampled_batch(self, place: Place) -> LazyBatch:
+        """The batch that leads to `place`. It is sampled when it is read."""
+        return LazyBatch(draw=functools.partial(self._sample, place))
+
+    def _sample(self, place: Place, finish: Finish) -> Any:
+        return self.draw(self.loader, lambda batch: self.hand_over(batch, place, finish))
+
     def draw(self, loader: rc.Loader, convert: Callable[[rc.Batch], Any]) -> Any:
         if loader is not self.loader:
             self.loader.flush()
         self._last_read = loader
         return loader.draw(convert)
+
+    def hand_over(self, batch: rc.Batch, place: Place, finish: Finish) -> Any:
+        """`finish` of the batch as tensors on the device, or of what the transform makes. It moves on to `place`."""
+        info = tuple.__new__(type(batch.info), map(torch.from_numpy, batch.info))
+        batch = rc.Batch(info, _tensors.from_numpy(batch.data))
+        device = self.recipe.device
+        if device is not None and device.type != "cpu":
+            batch = _devices.move(batch, device)
+        before = self.progress.place
+        try:
+            self.progress.place = place
+            return finish(batch if self.recipe.transform is None else self.recipe.transform(batch))
+        except BaseException:
+            self.progress.place = before
+            raise
 
     def update(self, keys: Any, values: Any, mask: Any) -> None:
         """Only the loader that gave a batch knows its view and its padding. A pass's loader may never draw again."""
@@ -65,12 +90,3 @@ class Source:
         loader.update(keys, values, mask=mask)
         if loader is not self.loader:
             loader.flush()
-
-    def convert(self, batch: rc.Batch) -> Any:
-        """The batch as tensors on the device, and then what the transform makes of it."""
-        info = tuple.__new__(type(batch.info), map(torch.from_numpy, batch.info))
-        batch = rc.Batch(info, _tensors.from_numpy(batch.data))
-        device = self.recipe.device
-        if device is not None and device.type != "cpu":
-            batch = _devices.move(batch, device)
-        return batch if self.recipe.transform is None else self.recipe.transform(batch)

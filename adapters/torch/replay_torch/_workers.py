@@ -38,6 +38,7 @@ _listeners: dict[int, Any] = {}  # by process, since a forked child inherits thi
 
 
 def register(dataset: Any) -> Home:
+    """Let workers reach a dataset of this process."""
     name = uuid.uuid4().hex
     process = os.getpid()
     _datasets[name] = dataset
@@ -77,28 +78,30 @@ class Tokens(Iterator["Token"]):
 
     def _open(self) -> None:
         if not self._is_open:
-            self._number, self._index, self._length, self._first_step = self._home.call("_open_worker_pass")
+            self._number, self._batches, self._length, self._first_step = self._home.call("_open_worker_pass")
             self._is_open = True
 
     def __next__(self) -> "Token":
         self._open()
-        if self._length is not None and self._index >= self._length:
+        if self._length is not None and self._batches >= self._length:
             raise StopIteration
-        self._index += 1
-        return Token(self._home.name, self._number, self._index - 1, self._index == self._length)
+        self._batches += 1
+        return Token(self._home.name, self._number, self._batches, self._batches == self._length)
 
     def dataset_state(self) -> Any:
         """The dataset's state as it will be once the tokens so far have been read."""
         self._open()
-        return self._home.call("_worker_state", self._number, self._index, self._first_step + self._index)
+        return self._home.call("_worker_state", self._number, self._batches, self._first_step + self._batches)
 
 
 class Token(LazyBatch):
+    """A batch in a worker, where it cannot be read. It unpickles as the `LazyBatch` of that place."""
+
     __slots__ = ("_origin",)
 
-    def __init__(self, name: str, number: int, index: int, is_last: bool) -> None:
+    def __init__(self, name: str, number: int, batches: int, is_last: bool) -> None:
         super().__init__(draw=lambda finish: refuse())
-        self._origin = name, number, index, is_last
+        self._origin = name, number, batches, is_last
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _arrive, self._origin
