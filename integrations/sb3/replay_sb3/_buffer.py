@@ -17,7 +17,7 @@ import replay_core as rc
 from replay_sb3 import _saving, _spaces, _stock
 from replay_sb3._model import Returns, calling_model
 from replay_sb3._recorder import Recorder
-from replay_sb3._samples import Converter, Samples, view_of
+from replay_sb3._samples import Converter, Samples
 
 _FORMAT = 2  # format 1 lacks the recorder's state
 _OPEN_PARTS = ("_client", "_recorder", "_loader", "_loader_settings", "_converter", "_returns")  # no pickle holds them
@@ -145,21 +145,13 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def _load(self, client: rc.Client, source: Any) -> int:
         if isinstance(source, ReplayBuffer):
             raise rc.InvalidInputError("this buffer is one of replay_sb3 already: assign it to model.replay_buffer")
-        if isinstance(source, buffers.ReplayBuffer):
-            return self._load_stock(client, source)
-        transform = functools.partial(
-            _spaces.from_dataset, observation_space=self.observation_space, action_space=self.action_space
-        )
-        return rc.load(client, self.table, source, item=self._kind, transform=transform, timeout=self._timeout)
-
-    def _load_stock(self, client: rc.Client, stock: buffers.ReplayBuffer) -> int:
-        _stock.check_spaces(stock, self.observation_space, self.action_space)
-        recorder = self._new_recorder(client, stock.n_envs)
-        steps = 0
+        if not isinstance(source, buffers.ReplayBuffer):
+            transform = functools.partial(_spaces.from_dataset, self.observation_space, self.action_space)
+            return rc.load(client, self.table, source, item=self._kind, transform=transform, timeout=self._timeout)
+        _stock.check_spaces(source, self.observation_space, self.action_space)
+        recorder = self._new_recorder(client, source.n_envs)
         with recorder.writer:
-            for arguments in _stock.calls_of_add(stock):
-                recorder.add(*arguments)
-                steps += stock.n_envs
+            steps = _stock.replay(source, recorder)
         rows = self.pos + steps // self.n_envs
         self.full |= rows >= self.buffer_size
         self.pos = rows % self.buffer_size
@@ -169,23 +161,17 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self, obs: Any, next_obs: Any, action: np.ndarray, reward: np.ndarray, done: np.ndarray, infos: Sequence[Any]
     ) -> None:
         """Store a transition of each env. It waits only while a served table's limiter has let the writer fill up."""
-        recorder = self._recorder
-        if recorder is None or recorder.num_envs != getattr(done, "size", None):
-            recorder = self._recorder_for(np.size(done))
-        recorder.add(obs, next_obs, action, reward, done, infos if self.handle_timeout_termination else ())
+        num_envs = done.size if isinstance(done, np.ndarray) else np.size(done)  # the first is quicker
+        if self._recorder is None or self._recorder.num_envs != num_envs:  # a model with other envs may have loaded it
+            self._detach()
+            self._returns.follow()
+            self._recorder = self._new_recorder(self.client, num_envs)
+            self.n_envs = num_envs
+        self._recorder.add(obs, next_obs, action, reward, done, infos if self.handle_timeout_termination else ())
         self.pos += 1
         if self.pos >= self.buffer_size:
             self.pos = 0
             self.full = True
-
-    def _recorder_for(self, num_envs: int) -> Recorder:
-        """A saved buffer may be loaded by a model with another number of envs."""
-        if self._recorder is None or self._recorder.num_envs != num_envs:
-            self._end_episodes()
-            self._returns.follow()
-            self._recorder = self._new_recorder(self.client, num_envs)
-            self.n_envs = num_envs
-        return self._recorder
 
     def _new_recorder(self, client: rc.Client, num_envs: int) -> Recorder:
         writer = client.env_writer(
@@ -197,10 +183,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
         )
         return Recorder(writer, num_envs, self.observation_space, self.action_space)
 
-    def _end_episodes(self) -> None:
+    def _detach(self) -> None:
+        """End the running episodes, and close the writer and the loader. The table may then be replaced."""
         if self._recorder is not None:
             self._recorder.writer.close()
             self._recorder = None
+        self._close_loader()
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Samples:
         """Draw transitions, normalised by `env`.
@@ -260,7 +248,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return self.client.loader(self.table, batch_size, beta=beta, view=view, sampler=sampler, timeout=self._timeout)
 
     def _view(self, n_steps: int) -> rc.View | None:
-        return view_of(n_steps)
+        """What `Converter` reads. n steps come as a window: `VecNormalize` clips each reward before the sum."""
+        if n_steps == 1:
+            return None
+        return rc.Window({"obs": [0, n_steps], "action": [0], "reward": range(n_steps), "terminated": [n_steps - 1]})
 
     def _close_loader(self) -> None:
         if self._loader is not None:
@@ -270,8 +261,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def _prioritize(self, alpha: float) -> None:
         """Make an embedded uniform table draw by priority. Its running episodes end."""
         if self._address is None and isinstance(self._settings.sampler, rc.Uniform):
-            self._end_episodes()
-            self._close_loader()
+            self._detach()
             settings = dataclasses.replace(self._settings, sampler=rc.Prioritized(alpha))
             self._client = _saving.restore(settings, _saving.save(self.client))
             self._settings = settings
@@ -291,15 +281,13 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def reset(self) -> None:
         """Empty the table: if it is served, for all its clients."""
-        self._end_episodes()
-        self._close_loader()
+        self._detach()
         self.client.clear(self.table, timeout=self._timeout)
         buffers.BaseBuffer.reset(self)
 
     def close(self) -> None:
         """End the running episodes and flush. An embedded table goes. A client that was passed in stays open."""
-        self._end_episodes()
-        self._close_loader()
+        self._detach()
         if self._client is not None and self._client is not self._address:
             self._client.close()
 

@@ -2,7 +2,6 @@
 
 import functools
 import weakref
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +23,7 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
     Args:
         n_sampled_goal: Transitions with a new goal for each with its own, on average.
         goal_selection_strategy: "future", "final" or "episode".
+        options: The keywords of `ReplayBuffer`. `n_steps` must be 1.
     """
 
     _horizon = "episode"
@@ -42,16 +42,7 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         n_sampled_goal: int = 4,
         goal_selection_strategy: her.GoalSelectionStrategy | str = "future",
         copy_info_dict: bool = False,
-        *,
-        alpha: float | None = None,
-        beta: float = 0.4,
-        final_beta: float = 1.0,
-        address: str | Sequence[str] | rc.Client | None = None,
-        table: str = "replay",
-        frame_stack: int | Mapping[str, int] | None = None,
-        compress: bool = True,
-        preload: Any = None,
-        timeout: float | None = None,
+        **options: Any,
     ) -> None:
         strategy = str(getattr(goal_selection_strategy, "name", goal_selection_strategy)).lower()
         if strategy not in ("future", "final", "episode"):
@@ -68,11 +59,8 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
             )
         if n_sampled_goal < 0:
             raise rc.InvalidInputError(f"n_sampled_goal must not be negative, got {n_sampled_goal}")
-        super().__init__(
-            buffer_size, observation_space, action_space, device, n_envs, optimize_memory_usage,
-            handle_timeout_termination, alpha=alpha, beta=beta, final_beta=final_beta, address=address, table=table,
-            frame_stack=frame_stack, compress=compress, preload=preload, timeout=timeout,
-        )  # fmt: skip
+        settings = (device, n_envs, optimize_memory_usage, handle_timeout_termination)
+        super().__init__(buffer_size, observation_space, action_space, *settings, **options)
         self.env: VecEnv | None = env
         self.n_sampled_goal = n_sampled_goal
         self.her_ratio = n_sampled_goal / (n_sampled_goal + 1)
@@ -103,9 +91,8 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
 
     def truncate_last_trajectory(self) -> None:
         """End the running episodes, so that their steps can be drawn. `load_replay_buffer` calls it."""
-        self._end_episodes()
+        self._detach()
         if self._address is None and self.client.info(self.table).pending_steps:
-            self._close_loader()
             self._client = _saving.with_episodes_ended(self.client, self._settings)
 
     def __getstate__(self) -> dict[str, Any]:

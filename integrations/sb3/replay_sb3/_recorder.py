@@ -83,15 +83,12 @@ class Recorder:
         obs = _spaces.as_rows(obs, self._observation_space)
         if expected is None or self._ended == self._all_ends:
             self.writer.reset(obs)
-        else:
-            self.writer.reset(obs, mask=np.frombuffer(self._ended, bool) | self._differing(_bytes_of(obs), expected))
-
-    def _differing(self, given: list[bytes], expected: list[bytes]) -> np.ndarray:
-        differs = np.zeros(self.num_envs, bool)
-        for new, old in zip(given, expected):
+            return
+        starts = np.frombuffer(self._ended, bool)
+        for new, old in zip(_bytes_of(obs), expected):
             changed = np.frombuffer(new, np.uint8) != np.frombuffer(old, np.uint8)
-            differs |= changed.reshape(self.num_envs, -1).any(axis=1)
-        return differs
+            starts = starts | changed.reshape(self.num_envs, -1).any(axis=1)
+        self.writer.reset(obs, mask=starts)
 
 
 def _bytes_of(obs: Any) -> list[bytes]:

@@ -17,13 +17,6 @@ _BLANKS_AT_ONCE = 32
 _MOST_COPIED = 2**15  # bytes of a batch's observations
 
 
-def view_of(n_steps: int) -> rc.Window | None:
-    """The view that `Converter` reads. n steps come as a window: `VecNormalize` clips each reward before the sum."""
-    if n_steps == 1:
-        return None
-    return rc.Window({"obs": [0, n_steps], "action": [0], "reward": range(n_steps), "terminated": [n_steps - 1]})
-
-
 class Converter:
     """Makes contiguous tensors of a batch's data.
 
@@ -71,8 +64,8 @@ class Converter:
             obs = data["obs"]
             next_obs = data["next_obs"]
         else:
-            obs = _spaces.map_fields(lambda pairs, _: pairs[:, 0], data["obs"], self._observation_space)
-            next_obs = _spaces.map_fields(lambda pairs, _: pairs[:, 1], data["obs"], self._observation_space)
+            obs = _spaces.take(data["obs"], np.s_[:, 0])
+            next_obs = _spaces.take(data["obs"], np.s_[:, 1])
             mask = data["mask"]["reward"]
             powers = gamma ** np.arange(self._n_steps + 1, dtype=np.float32)
             rewards = (rewards * mask * powers[:-1]).sum(axis=1, keepdims=True)

@@ -1,6 +1,6 @@
 """Values as a Gymnasium space declares them. A table holds them so, whatever shape Stable-Baselines3 trains on."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,25 +12,24 @@ _FLOAT32 = np.dtype(np.float32)
 _FLOAT64 = np.dtype(np.float64)
 
 
-def map_fields(function: Callable[[np.ndarray, Any], Any], value: Any, space: Any) -> Any:
-    """`function(array, its space)` of an observation, or of each entry of a dict observation."""
-    if isinstance(value, dict):
-        return {key: function(value[key], each) for key, each in space.spaces.items()}
-    return function(value, space)
+def take(obs: Any, index: Any) -> Any:
+    """Index an observation, or each entry of a dict observation."""
+    return {key: each[index] for key, each in obs.items()} if isinstance(obs, dict) else obs[index]
 
 
 def as_rows(array: Any, space: Any, dtype: Any = None) -> Any:
+    """Values of a space, with one leading axis."""
     if isinstance(array, dict):
-        return map_fields(as_rows, array, space)
+        return {key: as_rows(array[key], each) for key, each in space.spaces.items()}
     rows = np.asarray(array, space.dtype if dtype is None else dtype)
     shape = space.shape
     return rows if rows.ndim and rows.shape[1:] == shape else rows.reshape(-1, *shape)
 
 
 def as_trained(array: Any, space: Any) -> Any:
-    """Stable-Baselines3 gives a discrete observation an axis of its own."""
+    """Rows in the shape that Stable-Baselines3 trains on, which gives a discrete observation an axis of its own."""
     if isinstance(array, dict):
-        return map_fields(as_trained, array, space)
+        return {key: as_trained(array[key], each) for key, each in space.spaces.items()}
     array = np.asarray(array, space.dtype)
     shape = space.shape or (1,)
     return array if array.shape[1:] == shape else array.reshape(len(array), *shape)
@@ -56,20 +55,22 @@ def _depth_of_image(space: Any, frames: int | None) -> int:
     return rc.stack_depth(space.shape, frames) if space.dtype == np.uint8 else 1
 
 
-def from_dataset(steps: dict[str, Any], observation_space: Any, action_space: Any) -> dict[str, Any]:
+def from_dataset(observation_space: Any, action_space: Any, steps: dict[str, Any]) -> dict[str, Any]:
     """Steps as an env gave them, in the form in which the algorithm would have added them."""
     actions = np.asarray(steps["action"]).reshape(-1, *action_space.shape)
     if isinstance(action_space, spaces.Box):  # the policies act in [-1, 1]
         actions = 2 * (actions - action_space.low) / (action_space.high - action_space.low) - 1
     return {
-        "obs": map_fields(_from_env, steps["obs"], observation_space),
-        "next_obs": map_fields(_from_env, steps["next_obs"], observation_space),
+        "obs": _from_env(steps["obs"], observation_space),
+        "next_obs": _from_env(steps["next_obs"], observation_space),
         "action": actions.astype(action_dtype(action_space)),
         **{name: steps[name] for name in ("reward", "terminated", "truncated")},
     }
 
 
-def _from_env(array: np.ndarray, space: Any) -> np.ndarray:
+def _from_env(array: Any, space: Any) -> Any:
+    if isinstance(array, dict):
+        return {key: _from_env(array[key], each) for key, each in space.spaces.items()}
     if array.shape[1:] != space.shape and array.ndim == 4:  # as `VecTransposeImage` does
         array = np.moveaxis(array, -1, 1)
     return np.asarray(array, space.dtype).reshape(len(array), *space.shape)

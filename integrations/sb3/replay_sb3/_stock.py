@@ -1,11 +1,12 @@
 """Reading a buffer of Stable-Baselines3's own classes."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from stable_baselines3.common.preprocessing import get_obs_shape
 
 import replay_core as rc
+from replay_sb3._recorder import Recorder
+from replay_sb3._spaces import take
 
 
 def check_spaces(buffer: Any, observation_space: Any, action_space: Any) -> None:
@@ -17,29 +18,18 @@ def check_spaces(buffer: Any, observation_space: Any, action_space: Any) -> None
         )
 
 
-def calls_of_add(buffer: Any) -> Iterator[tuple[Any, ...]]:
-    """The arguments of the calls of `add` that the buffer still holds, oldest first."""
+def replay(buffer: Any, recorder: Recorder) -> int:
+    """Record the transitions that the buffer still holds, oldest first, and return their number."""
     size = buffer.buffer_size
     rows = [*range(buffer.pos, size if buffer.full else 0), *range(buffer.pos)]
     if buffer.optimize_memory_usage and buffer.full:
         del rows[0]  # the newest `next_obs` has overwritten its observation
     for row in rows:
+        obs = take(buffer.observations, row)
         if buffer.optimize_memory_usage:
-            next_obs = _row_of(buffer.observations, (row + 1) % size)
+            next_obs = take(buffer.observations, (row + 1) % size)
         else:
-            next_obs = _row_of(buffer.next_observations, row)
+            next_obs = take(buffer.next_observations, row)
         infos = [{"TimeLimit.truncated": each} for each in buffer.timeouts[row].tolist()]
-        yield (
-            _row_of(buffer.observations, row),
-            next_obs,
-            buffer.actions[row],
-            buffer.rewards[row],
-            buffer.dones[row],
-            infos,
-        )
-
-
-def _row_of(observations: Any, row: int) -> Any:
-    if isinstance(observations, dict):
-        return {key: each[row] for key, each in observations.items()}
-    return observations[row]
+        recorder.add(obs, next_obs, buffer.actions[row], buffer.rewards[row], buffer.dones[row], infos)
+    return len(rows) * buffer.n_envs
