@@ -20,6 +20,8 @@ from replay_core.gate import gated, on_main_thread
 from replay_core.threads import start_thread
 from replay_core.waiting import TimedLock
 
+__all__ = ["Stage", "at_exit", "cancel", "run"]
+
 PATIENCE_SECONDS = 15.0  # for which an exit waits for a server that is away, or for a table that no one reads
 _LOSS_EXIT_CODE = 120  # as Python's own, when it cannot flush its output at exit
 _AFTER_ALL_FINALIZERS = -1000  # those of `multiprocessing` flush its queues

@@ -150,7 +150,7 @@ def test_adapters_use_only_public_names(adapter):
     paths = list(ROOT.glob(f"*/{adapter}/replay_{adapter}/**/*.py"))
     used = set().union(*(names_used(path.read_text()) for path in paths))
     used = {name for name in used if name.partition(".")[0] not in ("gate", "threads", "exiting", "interrupts")}
-    assert used and used <= {*rc.__all__, "__version__", "protocol.credentials.find_token"}
+    assert used and used <= {*rc.__all__, "__version__"}
     of_core, _ = private_attributes((ROOT / "replay_core").rglob("*.py"))
     _, of_others = private_attributes(paths)
     of_tensorflow = {"_count", "_datasets"}  # the Reverb layer reads these from a pipeline's stages
