@@ -380,7 +380,8 @@ def steps_of(episodes):
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def test_preloaded_steps_are_those_that_a_runner_with_the_connector_gives(build):
+@pytest.mark.parametrize("length", [1, 9])
+def test_preloaded_steps_are_those_that_a_runner_with_the_connector_gives(build, length):
     from ray.rllib.algorithms.sac import SACConfig
     from ray.rllib.connectors.env_to_module import MeanStdFilter
     from ray.rllib.connectors.env_to_module.observation_preprocessor import SingleAgentObservationPreprocessor
@@ -400,7 +401,7 @@ def test_preloaded_steps_are_those_that_a_runner_with_the_connector_gives(build)
             pipeline.prepend(MeanStdFilter())
             return pipeline
 
-    plain = sac().environment(env_config={"max_episode_steps": 9})
+    plain = sac().environment(env_config={"max_episode_steps": length})
     connected = plain.copy()
     connected.__class__ = OwnConfig
     runs = []
@@ -411,9 +412,10 @@ def test_preloaded_steps_are_those_that_a_runner_with_the_connector_gives(build)
     raw, wanted = runs
     for steps in runs:
         steps["action"] = 2 * steps["action"]  # in the env's units
+    raw["truncated"][-1] = False  # the data's end is that of its last episode
     algo = build(replay_ray.use_replay(connected, preload=raw))
     stored = everything(algo.local_replay_buffer.client).data
-    assert stored["obs"].shape == (27, 4)
+    assert stored["obs"].shape == (3 * length, 4)
     for name, column in wanted.items():
         np.testing.assert_allclose(stored[name], column, atol=1e-5, err_msg=name)
     algo.train()
