@@ -265,14 +265,12 @@ class Client(TableClient):
 
     def __repr__(self) -> str:
         """It asks no server, so it never waits."""
+        where = "embedded" if self._address is None else f"of {self._address}"
         if self._state.closed:
-            return f"<replay_core.Client {self._where()}, closed>"
-        if self._address is None and not self._state.inherited:
-            return f"<replay_core.Client embedded, tables {self._backend.known_tables}>"
-        return f"<replay_core.Client {self._where()}>"
-
-    def _where(self) -> str:
-        return "embedded" if self._address is None else f"of {self._address}"
+            where += ", closed"
+        elif self._backend.engine is not None and not self._state.inherited:
+            where += f", tables {list(self._backend.engine.tables)}"
+        return f"<replay_core.Client {where}>"
 
     def _repr_html_(self) -> str | None:
         """For notebooks: each table's summary, or the plain form if they can't be had at once."""
@@ -306,7 +304,7 @@ def local(
 
     checkpointer = Checkpointer(tables, checkpoint_dir, checkpoint_interval, keep_checkpoints, restore, disk_dir)
     backend = Embedded(checkpointer.engine, checkpointer.saver)
-    client = Client(ClientState(backend, embedded=True))
+    client = Client(ClientState(backend))
     if checkpointer.has_folder:
         client._ending = EmbeddedEnding(
             checkpointer, client._state, lambda: backend.run(calls.status((), ()), Deadline("close"))
@@ -330,7 +328,7 @@ def open_checkpoint(path: str | os.PathLike[str], *, disk_dir: str | os.PathLike
     folder = None if disk_dir is None else check_path("disk_dir", disk_dir)
     await_dropped_services()
     engine = restore(check_path("path", path), None, folder).engine
-    return Client(ClientState(Embedded(engine), embedded=True))
+    return Client(ClientState(Embedded(engine)))
 
 
 def connect(
@@ -375,5 +373,5 @@ def connect(
         from replay_core.client.sharded.backend import Sharded
 
         shards = Sharded([Remote(Endpoint(each, **options)) for each in address], tolerant=on_shard_down == "warn")
-        return Client(ClientState(shards, embedded=False), list(address), {**options, "on_shard_down": on_shard_down})
-    return Client(ClientState(Remote(Endpoint(address, **options)), embedded=False), address, options)  # type: ignore[arg-type]
+        return Client(ClientState(shards), list(address), {**options, "on_shard_down": on_shard_down})
+    return Client(ClientState(Remote(Endpoint(address, **options))), address, options)  # type: ignore[arg-type]

@@ -10,15 +10,7 @@ from replay_core.client.handover import Handover
 from replay_core.client.inserter import Inserter
 from replay_core.errors import InvalidInputError
 from replay_core.protocol import calls
-from replay_core.protocol.calls import (
-    Drawn,
-    Need,
-    Result,
-    SampleRequest,
-    ServiceCall,
-    TableStatus,
-    Update,
-)
+from replay_core.protocol.calls import Drawn, Need, Result, SampleRequest, ServiceCall, TableStatus, Update
 from replay_core.waiting import Deadline
 
 if TYPE_CHECKING:
@@ -34,7 +26,6 @@ class Backend(abc.ABC):
     read_ahead_bytes = 2**22  # smaller batches are quickest in one call
     longest_wait = 5.0  # seconds in one request; a connection notices a close meanwhile by itself
     connect_timeout: float | None = None
-    known_tables: Sequence[str] = ()  # without asking a server
     is_sharded = False
     takes_riders = False  # its inserters' `offer_once` can carry a `Rider`
     # If the service is in this process.

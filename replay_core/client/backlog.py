@@ -1,21 +1,20 @@
 """The one ordered queue of a client's pending work."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from threading import get_ident
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from replay_core.client.backend import Backend
 from replay_core.client.handover import Handover
 from replay_core.client.inserter import Rider
 from replay_core.errors import InvalidInputError, NotFoundError, ReplayError
 from replay_core.protocol import calls
-from replay_core.protocol.calls import Blocked, SampleRequest, SampleResult, Update
+from replay_core.protocol.calls import Blocked, Drawn, SampleRequest, SampleResult, Update
 from replay_core.waiting import Deadline, TimedLock
-
-Result = TypeVar("Result")
 
 
 class QueuedWriter(Protocol):
@@ -58,6 +57,7 @@ class QueuedUpdate:
 
 Entries = dict[int, QueuedUpdate | QueuedWriter]
 NO_OWNER = UpdateOwner(())
+_NO_TURN = contextlib.nullcontext()
 
 
 class Backlog:
@@ -96,20 +96,16 @@ class Backlog:
 
     def add(self, update: QueuedUpdate, max_lag: int = 0) -> None:
         """Queue an update. With `max_lag`, it gets its place only after so many more from the same owner."""
-        if self.lagging:
-            self._end_lag_of_rivals(update.owner)
+        owner = update.owner
+        for number, earlier in self.lagging.copy().items():  # another loader's must not overwrite this one
+            if earlier.owner is not owner and not set(earlier.owner.tables).isdisjoint(owner.tables):
+                self.end_lag([number])
         if max_lag:
             self.lagging[next(self._places)] = update
-            self.end_lag(_owned(self.lagging, update.owner)[:-max_lag])
+            self.end_lag(_owned(self.lagging, owner)[:-max_lag])
         else:
             self.open.clear()
             self.entries[next(self._places)] = update
-
-    def _end_lag_of_rivals(self, owner: UpdateOwner) -> None:
-        """Another loader's earlier update of the same table must not overwrite this loader's."""
-        for number, update in self.lagging.copy().items():
-            if update.owner is not owner and not set(update.owner.tables).isdisjoint(owner.tables):
-                self.end_lag([number])
 
     def end_lag(self, numbers: Iterable[int] | None = None) -> None:
         """Give these lagging updates, or all, their places."""
@@ -155,14 +151,10 @@ class Backlog:
 
     def deliver(self, deadline: Deadline, through: float = math.inf) -> None:
         """Deliver the entries up to that place, but for writes that a limiter holds."""
-        self._send(self.deliver_writes(deadline, through), deadline)
-
-    def deliver_writes(self, deadline: Deadline, through: float = math.inf) -> list[int]:
-        """Deliver up to the last write. Returns the places of the updates after it."""
         entries = self._seal()
         if through < math.inf:
             entries = {place: entry for place, entry in entries.items() if place <= through}
-        return self._deliver_writes(entries, deadline)
+        self._send(self._deliver_writes(entries, deadline), deadline)
 
     def deliver_before(self, place: float, deadline: Deadline) -> None:
         """`deliver`, for a writer's thread. Earlier places that are still open are other threads', and can wait."""
@@ -181,6 +173,7 @@ class Backlog:
         return entries
 
     def _deliver_writes(self, entries: Entries, deadline: Deadline) -> list[int]:
+        """Deliver up to the last write. Returns the places of the updates after it."""
         updates: list[int] = []
         held: dict[QueuedWriter, int] = {}
         for place, entry in entries.items():
@@ -225,14 +218,8 @@ class Backlog:
             elif result is not None:
                 return result
 
-    def _deliver_and_draw(
-        self, rider: Rider, deadline: Deadline, owner: UpdateOwner
-    ) -> list[SampleResult] | Blocked | None:
+    def _deliver_and_draw(self, rider: Rider, deadline: Deadline, owner: UpdateOwner) -> Drawn | None:
         """The last updates travel with the draw. Returns None if one of them was refused, and nothing was drawn."""
-
-        def draw(updates: Sequence[Update]) -> list[SampleResult] | Blocked:
-            return self._backend.draw(rider.requests, updates, deadline, rider.handover)
-
         entries = self._seal()
         if self._backend.takes_riders:
             entries = self._ride(entries, rider, deadline, owner)
@@ -242,10 +229,13 @@ class Backlog:
         self._fetch(places)
         if owner.refusals or self.failures:
             self.raise_errors(owner)
-        return self.carry(places, deadline, draw)
+        if not places:
+            return self._backend.draw(rider.requests, (), deadline, rider.handover)
+        self._send(places, deadline, rider)
+        return rider.result
 
     def _ride(self, entries: Entries, rider: Rider, deadline: Deadline, owner: UpdateOwner) -> Entries:
-        """Try the draw in one message with the last writes and the updates around them. Returns what may be left."""
+        """Try the draw in one message with the last writes and the updates around them. Returns what is left."""
         places = list(entries)
         later: list[int] = []
         while places and isinstance(entries[places[-1]], QueuedUpdate):
@@ -255,44 +245,32 @@ class Backlog:
         last = places.pop()
         writer: Any = entries[last]
         earlier = self._deliver_writes({place: entries[place] for place in places}, deadline) if places else []
-
-        def offer() -> None:
+        with self._in_turn(deadline) if earlier or later else _NO_TURN:
             first = self._fetch(earlier)
             if later:
                 rider.updates = self._fetch(later)
             if not owner.refusals and not self.failures and writer.offer(last, deadline, first, rider):
-                self._confirm([last] if rider.result is None else [*earlier, last, *later])
-
-        if earlier or later:
-            with self._in_turn(deadline):
-                offer()
-        else:
-            offer()
-        if rider.result is not None:
-            return {}
+                if rider.result is not None:
+                    self._confirm([*earlier, last, *later])
+                    return {}
+                self._confirm([last])
         return {place: entries[place] for place in (*earlier, last, *later) if place in self.entries}
 
-    def _send(self, places: Sequence[int], deadline: Deadline) -> None:
-        def send(updates: Sequence[Update]) -> None:
-            if updates:
-                self._backend.run(calls.update(updates), deadline)
-
-        if places:
-            self.carry(places, deadline, send)
-
-    def carry(self, places: Sequence[int], deadline: Deadline, call: Callable[[list[Update]], Result]) -> Result | None:
-        """Make a call that first applies the updates at these places. Returns None if one of those was refused."""
+    def _send(self, places: Sequence[int], deadline: Deadline, rider: Rider | None = None) -> None:
+        """Deliver the updates at these places, and make the rider's draw unless one of them is refused."""
         if not places:
-            return call([])
+            return
         with self._in_turn(deadline):
+            updates = self._fetch(places)
             try:
-                result = call(self._fetch(places))
+                if rider is not None:
+                    rider.result = self._backend.draw(rider.requests, updates, deadline, rider.handover)
+                elif updates:
+                    self._backend.run(calls.update(updates), deadline)
             except (InvalidInputError, NotFoundError):
-                if self._send_singly(places, deadline):
-                    return None
-                raise
+                if not self._send_singly(places, deadline):
+                    raise
             self._confirm(places)
-            return result
 
     def _in_turn(self, deadline: Deadline) -> TimedLock:
         limit = self._backend.connect_timeout

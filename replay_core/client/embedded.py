@@ -14,13 +14,7 @@ from replay_core.engine.bound_items import BoundItems
 from replay_core.engine.engine import Engine
 from replay_core.errors import ClosedError
 from replay_core.protocol import calls
-from replay_core.protocol.calls import (
-    Blocked,
-    Drawn,
-    SampleRequest,
-    ServiceCall,
-    Update,
-)
+from replay_core.protocol.calls import Blocked, Drawn, SampleRequest, ServiceCall, Update
 from replay_core.spec.batch import SampleInfo
 from replay_core.storage.batches.delivery import pack, read, read_unpadded
 from replay_core.storage.batches.reading import Block
@@ -38,7 +32,6 @@ class Embedded(Backend):
         """It owns both, and closes them."""
         self._engine = self.engine = engine
         self.bound_inserts = engine.bound_inserts
-        self.known_tables = list(engine.tables)
         self._saver = saver or Saver(engine)
         self._handovers = HandoverLog()
 

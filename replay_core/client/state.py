@@ -2,7 +2,6 @@
 
 import _thread
 import contextlib
-import functools
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -39,16 +38,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
 
-class Closable(Protocol):
-    """A loader or a writer, which its client closes."""
-
-    def close(self) -> None: ...
+class OpenWriter(Protocol):
+    """A writer, which its client closes, and so does the exit."""
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None: ...
-
-
-class OpenWriter(Closable, Protocol):
-    """A writer, which the exit closes too."""
 
     def wind_down(self) -> bool:
         """One short turn of the close at exit. Returns whether the writer is closed, with or without a loss."""
@@ -57,22 +50,24 @@ class OpenWriter(Closable, Protocol):
 class ClientState:
     """What a client shares with its loaders and writers: its backend, its backlog, and what it knows of tables."""
 
-    def __init__(self, backend: Backend, embedded: bool) -> None:
+    def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.backlog = Backlog(backend)
         self.variables = HeldVariables(backend)
         self.closed = False
         self.clears = 0  # after each, a table may be filled with other returns
-        self.embedded = embedded
-        # These two are changed and copied in single steps, so they need no lock.
-        self._writers: dict[int, weakref.ref[OpenWriter]] = {}
-        self._loaders: dict[int, weakref.ref[Closable]] = {}
-        self._process = _process if embedded else None  # a remote client that was never used can cross a fork
+        self.embedded = backend.engine is not None
+        # By their ids. These two are changed and copied in single steps, so they need no lock.
+        self.writers = weakref.WeakValueDictionary[int, OpenWriter]()
+        self.loaders = weakref.WeakValueDictionary[int, Any]()
+        self._process = _process if self.embedded else None  # a remote client that was never used can cross a fork
         self._rules: dict[str, TableRules] = {}
         self._updated: set[tuple[str, ...]] = set()  # what `warn_of_unused_priorities` has looked at
-        self._is_closed = _flag_of(self)
+        reference = weakref.ref(self)  # no cycle, so that a dropped client frees its tables at once
+        self._is_closed = lambda: getattr(reference(), "closed", True)
 
     def check_usable(self) -> None:
+        """Raise `ClosedError` after a close, or in a forked child."""
         if self._process != _process:
             if self._process is not None:
                 advice = "serve the tables with rc.Server, and " if self.embedded else ""
@@ -121,6 +116,7 @@ class ClientState:
         return engine.by_key
 
     def deliver_all(self, deadline: Deadline) -> None:
+        """Deliver all that is pending, lagging updates too, and raise no writer's error."""
         self.backlog.end_lag()
         self.backlog.deliver(deadline)
 
@@ -139,25 +135,15 @@ class ClientState:
         log_refusals(owner)
 
     def add_writer(self, writer: OpenWriter) -> None:
-        self._deliver_at_exit()
-        self._writers[id(writer)] = weakref.ref(writer, functools.partial(self._writers.pop, id(writer)))
-
-    def add_loader(self, loader: Closable) -> None:
-        self._deliver_at_exit()
-        self._loaders[id(loader)] = weakref.ref(loader, functools.partial(self._loaders.pop, id(loader)))
-
-    def _deliver_at_exit(self) -> None:
-        _with_work.add(self)
-        exiting.at_exit(_deliver_everything, exiting.Stage.DELIVER)
+        self.writers[id(writer)] = writer
+        self.deliver_at_exit()
 
     def remove_writer(self, writer: OpenWriter) -> None:
-        self._writers.pop(id(writer), None)
+        self.writers.pop(id(writer), None)
 
-    def live_writers(self) -> list[OpenWriter]:
-        return [writer for reference in self._writers.copy().values() if (writer := reference()) is not None]
-
-    def live_loaders(self) -> list[Closable]:
-        return [loader for reference in self._loaders.copy().values() if (loader := reference()) is not None]
+    def deliver_at_exit(self) -> None:
+        _with_work.add(self)
+        exiting.at_exit(_deliver_everything, exiting.Stage.DELIVER)
 
     def finish(self, kind: type[BaseException] | None = None) -> list[Exception]:
         """Close the loaders and writers, and deliver all that is pending. Returns the errors of those that could not.
@@ -165,7 +151,7 @@ class ClientState:
         While an exception of this `kind` is on its way, little waits for a table or a server.
         """
         errors = []
-        for each in [*self.live_loaders(), *self.live_writers()]:
+        for each in live(self.loaders) + live(self.writers):
             try:
                 each.__exit__(kind)
             except Exception as error:
@@ -187,10 +173,11 @@ class ClientState:
         self.variables.forget()
 
     def rules(self, table: str, deadline: Deadline, refresh: bool = False) -> TableRules:
+        """What this client knows of a table. It asks the service until the table's first write has fixed that."""
         rules = self._rules.get(check_name(table))
         if rules is None or refresh or not rules.is_final:
             if self.backlog.entries:  # a pending write may be the one that fixes them
-                self.backlog.deliver_writes(deadline)
+                self.backlog.deliver(deadline)
             rules = self._rules[table] = TableRules(self.backend.run(calls.describe([table]), deadline)[0])
         return rules
 
@@ -226,6 +213,11 @@ class ClientState:
             )
 
 
+def live(objects: "weakref.WeakValueDictionary[int, Any]") -> list[Any]:
+    """Its values. Unlike `values`, it is safe while another thread adds one."""
+    return [each for reference in objects.valuerefs() if (each := reference()) is not None]
+
+
 def log_refusals(owner: UpdateOwner) -> None:
     """For a loader that no call is left to raise them from."""
     while owner.refusals:
@@ -235,7 +227,7 @@ def log_refusals(owner: UpdateOwner) -> None:
 def _deliver_everything() -> None:
     """The exit hook. Writers take turns, since a consumer may be waiting for any of them."""
     clients = [client for client in tuple(_with_work) if not client.closed and not client.inherited]
-    writers = [writer for client in clients for writer in client.live_writers()]
+    writers = [writer for client in clients for writer in live(client.writers)]
     while writers := [writer for writer in writers if not writer.wind_down()]:
         pass
     for client in clients:
@@ -259,8 +251,3 @@ def check_renewal(lease: float | None) -> float:
     if lease is None:
         raise InvalidInputError("renew needs lease=, the seconds from now after which the leases end")
     return check_lease(lease)
-
-
-def _flag_of(state: ClientState) -> Callable[[], bool]:
-    reference = weakref.ref(state)  # no cycle, so that a dropped client frees its tables at once
-    return lambda: getattr(reference(), "closed", True)

@@ -13,7 +13,6 @@ from replay_core.spec.arrays import is_text
 from replay_core.spec.paths import as_paths, covers, is_under
 from replay_core.spec.ragged import Ragged
 from replay_core.spec.signature import Field, Signature, element_count
-from replay_core.spec.table import TableInfo
 from replay_core.spec.views import Window
 
 _BATCH_BYTES = 2**21  # its values are then copied as float64
@@ -50,19 +49,25 @@ def stats_of(client: TableClient, table: str, paths: str | Sequence[str] | None,
         raise InvalidInputError(f"table {table!r} is empty, so it has no statistics")
     signature = Signature.of_spec(info.signature)
     fields = dict(zip(signature.names, signature.fields))
-    holds_runs = _holds_runs(info.signature)
+    timed = _fields_by_step(info.signature, fields) if info.steps is None else []
     if info.steps is not None:
         fields = {name: field for name, field in fields.items() if not any(is_under(path, name) for path in _OF_A_VIEW)}
-    elif holds_runs:
-        fields = _of_one_step(fields)
+    elif timed:
+        fields |= {name: Field(fields[name].shape[1:], fields[name].dtype) for name in timed}
+        del fields["mask"]
     names = _choose(table, fields, paths)
 
-    if info.steps is not None:
-        batches = _scan_steps(client, table, {name: fields[name] for name in names}, timeout)
-    elif holds_runs:
-        batches = _scan_runs(client, info, signature, timeout)
+    if info.steps is not None:  # a window of one step shows the step's own reward, whatever the default view
+        view = Window({name: [0] for name in names})
+        row_bytes = sum(_most_bytes(fields[name]) for name in names)
     else:
-        batches = _scan_items(client, info, signature, timeout)
+        view = None
+        row_bytes = max(sum(map(_most_bytes, signature.fields)), info.bytes // info.size)
+    rows = min(max(_BATCH_BYTES // max(row_bytes, 1), 1), 2**14)
+    scan = client.scan(table, batch_size=rows, view=view, packed=True, timeout=timeout)
+    batches: Iterator[Columns] = (_by_path(batch.data) for batch in scan)
+    if timed:
+        batches = _real_steps(table, batches, timed)
     moments = {name: _Moments(fields[name]) for name in names}
     for columns in batches:
         for name in names:
@@ -103,13 +108,9 @@ def _without_none(nest: Any) -> Any:
     return {key: child for key, child in children.items() if child is not None} or None
 
 
-def _scan(
-    client: TableClient, table: str, row_bytes: int, view: Window | None, timeout: float | None
-) -> Iterator[Columns]:
-    rows = min(max(_BATCH_BYTES // max(row_bytes, 1), 1), 2**14)
-    for batch in client.scan(table, batch_size=rows, view=view, packed=True, timeout=timeout):
-        node, leaves = tree.flatten(batch.data, lambda value: isinstance(value, Ragged))
-        yield dict(zip(map(tree.path_name, node.paths()), leaves))
+def _by_path(data: Any) -> Columns:
+    node, leaves = tree.flatten(data, lambda value: isinstance(value, Ragged))
+    return dict(zip(map(tree.path_name, node.paths()), leaves))
 
 
 def _most_bytes(field: Field) -> int:
@@ -117,67 +118,38 @@ def _most_bytes(field: Field) -> int:
     return element_count(field.shape) * field.dtype.itemsize * (256 if None in field.shape else 1)
 
 
-def _scan_steps(
-    client: TableClient, table: str, fields: Mapping[str, Field], timeout: float | None
-) -> Iterator[Columns]:
-    """These fields of all steps. A window of one step shows the step's own reward, whatever the default view."""
-    view = Window({name: [0] for name in fields})
-    return _scan(client, table, sum(map(_most_bytes, fields.values())), view, timeout)
+def _fields_by_step(spec: Any, fields: Mapping[str, Field]) -> list[str]:
+    """If the items are `Sequences` or `Episodes`, their fields with a value for each step: all but `first_only`."""
+    mask = fields.get("mask")
+    if not isinstance(spec, dict) or not spec.keys() >= _OF_A_RUN or mask is None:
+        return []
+    if len(mask.shape) != 1 or mask.dtype != bool:
+        return []
+    (steps,) = mask.shape
+    observations = steps and steps + 1
+    timed = [name for name in fields if fields[name].shape[:1] == (observations if covers("obs", name) else steps,)]
+    return timed if any(covers("obs", name) for name in timed) else []
 
 
-def _scan_items(client: TableClient, info: TableInfo, signature: Signature, timeout: float | None) -> Iterator[Columns]:
-    row_bytes = max(sum(map(_most_bytes, signature.fields)), info.bytes // info.size)
-    return _scan(client, info.name, row_bytes, None, timeout)
-
-
-def _holds_runs(spec: Any) -> bool:
-    """Whether the items are `Sequences` or `Episodes`, which are runs of steps."""
-    if not isinstance(spec, dict) or not spec.keys() >= _OF_A_RUN or not isinstance(spec["mask"], Field):
-        return False
-    if len(spec["mask"].shape) != 1 or spec["mask"].dtype != bool:
-        return False
-    (length,) = spec["mask"].shape
-    return any(field.shape[:1] == (length and length + 1,) for field in Signature.of_spec(spec["obs"]).fields)
-
-
-def _has_time_axis(name: str, shape: Sequence[int | None], length: int | None) -> bool:
-    """Whether a run's field has a value for each step. The fields that `first_only` names have not."""
-    steps = length + 1 if length is not None and covers("obs", name) else length
-    return tuple(shape[:1]) == (steps,)
-
-
-def _of_one_step(fields: Mapping[str, Field]) -> dict[str, Field]:
-    (length,) = fields["mask"].shape
-    return {
-        name: Field(field.shape[1:], field.dtype) if _has_time_axis(name, field.shape, length) else field
-        for name, field in fields.items()
-        if name != "mask"
-    }
-
-
-def _scan_runs(client: TableClient, info: TableInfo, signature: Signature, timeout: float | None) -> Iterator[Columns]:
-    """The real steps of sequences or episodes, without padding and without each run's last observation."""
-    (length,) = info.signature["mask"].shape
-    timed = [
-        name for name, field in zip(signature.names, signature.fields) if _has_time_axis(name, field.shape, length)
-    ]
+def _real_steps(table: str, batches: Iterator[Columns], timed: Sequence[str]) -> Iterator[Columns]:
+    """The steps of sequences or episodes, without padding and without each run's last observation."""
     overlaps = _OverlapCheck()
-    for columns in _scan_items(client, info, signature, timeout):
-        mask = columns["mask"] if length else columns["mask"].padded()
-        if length:
+    for columns in batches:
+        are_episodes = isinstance(columns["mask"], Ragged)
+        with_final = np.pad(columns["mask"].padded() if are_episodes else columns["mask"], ((0, 0), (0, 1)))
+        if not are_episodes:
             overlaps.add({name: columns[name] for name in timed if not isinstance(columns[name], Ragged)})
-        with_final = np.pad(mask, ((0, 0), (0, 1)))
         for name in timed:
             column = columns[name]
-            if length:
-                columns[name] = _select(column, with_final[:, : column.shape[1]])
-            else:
+            if are_episodes:
                 is_stored = np.arange(with_final.shape[1]) < column.lengths[:, None]
                 columns[name] = _select(column.values, with_final[is_stored])
+            else:
+                columns[name] = _select(column, with_final[:, : column.shape[1]])
         yield columns
     if overlaps.is_found():
         raise InvalidInputError(
-            f"the sequences of table {info.name!r} repeat steps, as they do with burn_in or a stride below their "
+            f"the sequences of table {table!r} repeat steps, as they do with burn_in or a stride below their "
             "length, so each step cannot be counted once: write the steps to a table of rc.Steps, and ask that"
         )
 

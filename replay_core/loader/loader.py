@@ -100,7 +100,8 @@ class Loader:
         closed = self._closed = threading.Event()
         self._cancelled = lambda: closed.is_set() or client.closed
         weakref.finalize(self, client.deliver_in_background, self._owner).atexit = False
-        client.add_loader(self)
+        client.loaders[id(self)] = self
+        client.deliver_at_exit()
 
     def __repr__(self) -> str:
         state = "closed" if self._cancelled() else f"{self._backlog.count(self._owner)} updates pending"

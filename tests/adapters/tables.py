@@ -46,6 +46,6 @@ def insert_ragged(client, lengths):
 
 def settle(client):
     """Wait until this client's loaders have read ahead."""
-    for loader in client._state.live_loaders():
+    for loader in list(client._state.loaders.values()):
         if task := getattr(loader._source, "_read_ahead", None):
             assert task.done.wait(LONG)
