@@ -286,7 +286,7 @@ class TableClient:
         """
         if mask is None and type(values) is dict and (bound := self._state.by_key(table, keys, timeout)):
             shape = table, describe_view(view), len(keys), tuple(values)
-            if (live := run_locked(bound.lock, bound.update, shape, keys, tuple(values.values()))) is not None:
+            if (live := run_locked(bound.lock, bound.write, shape, keys, tuple(values.values()))) is not None:
                 return live
         return self._update(table, keys, values, view, mask, timeout)
 
@@ -298,7 +298,7 @@ class TableClient:
         update = Update(table, flat, action=Action.WRITE, fields=fields, view=describe_view(view))
         live = self._run("update of", table, calls.update([update]), timeout)
         if mask is None and (bound := self._state.by_key(table, keys, None)):
-            bound.note((table, update.view, len(keys), tuple(field.name for field in fields)))
+            bound.note_by_key((table, update.view, len(keys), tuple(field.name for field in fields)))
         return live
 
     def ack(self, table: str, keys: Any, *, timeout: float | None = None) -> int:
@@ -326,7 +326,7 @@ class TableClient:
             NotFoundError: One of the keys is not live.
         """
         if not packed and (bound := self._state.by_key(table, keys, timeout)):
-            found = run_locked(bound.lock, bound.get, (table, describe_view(view), len(keys), ()), keys)
+            found = run_locked(bound.lock, bound.read, (table, describe_view(view), len(keys), ()), keys)
             if found is not None:
                 return batches.stack(found[0], found[1:], view)
         return self._get(table, keys, view, packed, timeout)
@@ -341,7 +341,7 @@ class TableClient:
     def _get(self, table: str, keys: Any, view: View | None, packed: bool, timeout: float | None) -> Batch:
         found = self._fetch(table, as_keys(keys), view, timeout)
         if not packed and (bound := self._state.by_key(table, keys, None)):
-            bound.note((table, describe_view(view), len(keys), ()))
+            bound.note_by_key((table, describe_view(view), len(keys), ()))
         if not found.data and view is None:
             signature = self._state.rules(table, self._state.begin(f"get from {table!r}", timeout)).signature
             found.data = [empty_block(signature)] if signature else []

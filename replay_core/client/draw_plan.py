@@ -85,7 +85,7 @@ class DrawPlan:
         parts = backlog.sample(self.requests(sampler, deadline), deadline, handover, owner)
         if self.bound_shape:
             embedded: Any = self._client.backend
-            embedded.engine.bound_draws.note(self.bound_shape)
+            embedded.engine.bound.note(self.bound_shape)
         return self.join(parts, beta)
 
     def draw_bound(
@@ -97,7 +97,7 @@ class DrawPlan:
         """
         embedded: Any = self._client.backend
         backlog = self._client.backlog
-        bound = embedded.engine.bound_draws.get(self.bound_shape)
+        bound = embedded.engine.bound.get(self.bound_shape)
         if bound is None or backlog.entries or type(sampler) not in self._checked_samplers:
             return None
         backlog.sampling_thread = get_ident()

@@ -10,7 +10,7 @@ from replay_core.checkpoint.saver import Saver
 from replay_core.client.backend import Backend
 from replay_core.client.embedded_inserter import EmbeddedInserter
 from replay_core.client.handover import Handover, HandoverLog
-from replay_core.engine.bound_items import BoundItems
+from replay_core.engine.bound import BoundDraw
 from replay_core.engine.engine import Engine
 from replay_core.errors import ClosedError
 from replay_core.protocol import calls
@@ -51,7 +51,7 @@ class Embedded(Backend):
             self._handovers.forget(number)
         return drawn
 
-    def take_bound(self, bound: BoundItems, beta: float, handover: Handover) -> tuple[SampleInfo, Block] | None:
+    def take_bound(self, bound: BoundDraw, beta: float, handover: Handover) -> tuple[SampleInfo, Block] | None:
         """As `draw`, for a bound draw that uses items up."""
         self._report()
         number = self._handovers.begin(handover, self._report)

@@ -21,7 +21,7 @@ from replay_core.protocol import calls
 from replay_core.waiting import Deadline
 
 if TYPE_CHECKING:
-    from replay_core.engine.bound_keys import BoundKeyCalls
+    from replay_core.engine.bound import BoundCalls
 
 _INT64 = np.dtype(np.int64)
 _process = os.getpid()
@@ -102,7 +102,7 @@ class ClientState:
             backlog.raise_errors()
         return deadline
 
-    def by_key(self, table: object, numbers: Any, timeout: float | None) -> "BoundKeyCalls | None":
+    def by_key(self, table: object, numbers: Any, timeout: float | None) -> "BoundCalls | None":
         """An embedded service's bound calls, if nothing is pending and a kernel can take these keys or places."""
         if type(numbers) is not np.ndarray or numbers.dtype != _INT64 or numbers.strides != (8,):
             return None
@@ -113,7 +113,7 @@ class ClientState:
             return None
         if timeout is not None:
             self.begin("a call by key", timeout)  # which checks it
-        return engine.by_key
+        return engine.bound
 
     def deliver_all(self, deadline: Deadline) -> None:
         """Deliver all that is pending, lagging updates too, and raise no writer's error."""

@@ -2,7 +2,6 @@
 
 from replay_core.engine.choosers import Choosers
 from replay_core.engine.index.state import TableState
-from replay_core.engine.waiters import Waiters
 from replay_core.protocol.calls import Admission, Need
 from replay_core.spec.limiters import UNLIMITED, Counts
 from replay_core.spec.table import Table
@@ -11,7 +10,7 @@ from replay_core.spec.table import Table
 class AdmissionControl:
     """Tells how many rows a table can give or take now, and why a call must wait."""
 
-    def __init__(self, config: Table, state: TableState, waiters: Waiters, choosers: Choosers) -> None:
+    def __init__(self, config: Table, state: TableState, waiters: dict[Need, list[float]], choosers: Choosers) -> None:
         self._limiter = config.limiter
         self.may_block_inserts = config.limiter.may_block_inserts
         self._state = state
@@ -82,7 +81,7 @@ class AdmissionControl:
         if room := limiter.room(self.counts()):
             return room
         # A sampler that waits for unused items or whole views can't pay off the balance, so both would wait for ever.
-        short = (need.rows - self._rows_left(need) for need in self._waiters.by_need if need.sampling)
+        short = (need.rows - self._rows_left(need) for need in self._waiters if need.sampling)
         return max([0, self._let_in_until - self._state.num_inserted, *short])
 
     def note_asked(self, need: Need) -> None:

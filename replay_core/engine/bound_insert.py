@@ -135,7 +135,7 @@ class BoundInsert:
         if inserted == NO_ROOM:
             return None
         self._rows_left -= count
-        if table.waiters.by_need:
+        if table.waiters:
             self._tables.wake(table)
         if inserted < count:
             error = OutOfMemoryError(f"no memory for more items; {inserted} of {count} items went in")

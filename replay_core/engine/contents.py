@@ -7,11 +7,12 @@ fixes the kind for good. A `clear` gives it new contents of that kind.
 import abc
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from replay_core.engine.index.arrays import Slots
+from replay_core.engine.item_reader import ItemReader
 from replay_core.engine.mutation import BoundValues, KeyCount
 from replay_core.errors import SignatureError
 from replay_core.protocol.calls import FieldValues, Update, Write, Written
@@ -22,12 +23,12 @@ from replay_core.spec.signature import Field
 from replay_core.spec.tree import describe
 from replay_core.spec.views import Extent, extent_of, parse_view
 from replay_core.storage.batches.columns import shapes_in
-from replay_core.storage.batches.delivery import Found
-from replay_core.storage.batches.reading import Block
 from replay_core.storage.items.layout import TEXT, Layout
+from replay_core.storage.steps.rows import RowFormat
 
-# Given keys and their `found` lines, it reads the items. It returns None if the ordinary way must do that.
-Read = Callable[[np.ndarray, np.ndarray], Block | None]
+if TYPE_CHECKING:
+    from replay_core.engine.steps.views import StepReader
+
 # Given keys and each field's values, it writes those and counts the live keys. It may return REFUSED, with no change.
 Rewrite = Callable[[np.ndarray, tuple[object, ...]], int]
 
@@ -66,6 +67,10 @@ class Contents(abc.ABC):
     def check_kind(self, layouts: Sequence[Layout]) -> None:
         """Refuse a write of the other kind."""
 
+    def takes_rows(self, rows: RowFormat) -> bool:
+        """Whether a writer's steps can go into these contents. If not, the table is empty, and needs new ones."""
+        return False
+
     @abc.abstractmethod
     def insert(self, items: Any, write: Write, layout_ids: np.ndarray, blob_ids: np.ndarray, keys: KeyCount) -> Written:
         """Insert the first of a write's items, which have been checked: an `ItemView` or `StampedRows`.
@@ -77,44 +82,16 @@ class Contents(abc.ABC):
         """End the running episodes of these streams."""
 
     @abc.abstractmethod
-    def row_bytes(self, view: str) -> int:
-        """About the bytes of a batch's row, but for texts and varying axes. It refuses a view that it cannot give."""
+    def reader(self, view: str) -> "ItemReader | StepReader":
+        """What reads the table in this view. It refuses a view that it cannot give."""
 
     def extent(self, view: str) -> Extent:
         """The rows that a view needs around a step. A table that was never written may yet hold steps."""
         return _extent_in(view, self.obs_fields)
 
-    def shows_all(self, view: str) -> bool:
-        """Whether the view also shows steps that wait, or were deleted."""
-        return False
-
-    def has_goals(self, view: str) -> bool:
-        """Whether a hindsight goal is chosen as a row is read."""
-        return False
-
-    def summed_bytes(self, view: str) -> int:
-        """The bytes that take as long to copy as a row's return takes to sum."""
-        return 0
-
-    def spots(self, view: str) -> int:
-        """The addresses that are listed for a row before it is copied."""
-        return 1
-
-    @abc.abstractmethod
-    def locate(self, view: str, keys: np.ndarray, found: np.ndarray, count: int) -> Found:
-        """The data of the first `count` items in `found`, which have these `keys`."""
-
-    def list_changed(self, view: str, version: int, found: np.ndarray, listed: int) -> int:
-        """After a draw that has `listed` the rows to read, add kept ones whose view has changed. Returns the total."""
-        return listed
-
     @abc.abstractmethod
     def plan_rewrite(self, update: Update) -> Callable[[], int]:
         """Check all the values of an `update`, and return what writes them. That counts the live keys."""
-
-    @abc.abstractmethod
-    def bind_read(self, view: str, count: int) -> Read | None:
-        """What reads `count` items of fixed sizes, with all planning done. None if it cannot be done beforehand."""
 
     @abc.abstractmethod
     def bind_rewrite(self, view: str, count: int, names: Sequence[str]) -> Rewrite | None:

@@ -9,29 +9,24 @@ from pathlib import Path
 
 import numpy as np
 
-from replay_core.engine import fetching, updating
-from replay_core.engine.bound_draws import BoundDraws
+from replay_core.engine import updating
+from replay_core.engine.bound import BoundCalls
 from replay_core.engine.bound_inserts import BoundInserts
-from replay_core.engine.bound_keys import BoundKeyCalls
-from replay_core.engine.drawing import Drawer
+from replay_core.engine.drawing import LARGE_IF_SERVED, Drawer
 from replay_core.engine.handovers import Handovers
 from replay_core.engine.intake import NOTHING_WRITTEN, Intake
-from replay_core.engine.large_reads import Deliver, LargeReads
+from replay_core.engine.large_reads import Deliver
 from replay_core.engine.layouts import Layouts
-from replay_core.engine.memory import MemoryWatch, memory_limit
-from replay_core.engine.pieces import (
-    MOST_ROWS_AT_ONCE,
-    has_many_keys,
-    slices,
-)
+from replay_core.engine.memory import memory_limit
+from replay_core.engine.pieces import MOST_ROWS_AT_ONCE, has_many_keys, slices
 from replay_core.engine.table import LiveTable, Tally, import_steps
 from replay_core.engine.tables import Tables
-from replay_core.engine.tidying import Tidier
 from replay_core.engine.variables import Variables
 from replay_core.errors import InvalidInputError
 from replay_core.limits import MIN_KEY
 from replay_core.protocol.calls import (
     Blocked,
+    Drawn,
     Need,
     SampleRequest,
     SampleResult,
@@ -43,6 +38,7 @@ from replay_core.protocol.calls import (
 from replay_core.spec.keys import check_places
 from replay_core.spec.selectors import Fifo, Selector
 from replay_core.spec.table import Table, TableInfo
+from replay_core.storage.batches.delivery import pack
 from replay_core.storage.pool.buffers import forget_buffers
 from replay_core.storage.pool.service_store import ServiceStore
 from replay_core.storage.sending.held import ALL_NAMES, HeldBlobs
@@ -68,35 +64,32 @@ class Engine:
         in_order = all(isinstance(config.remover, Fifo) for config in configs)
         self.store = ServiceStore(4 * sum(config.max_size for config in configs), in_order, disk_dir)
         self.layouts = Layouts()
-        self.tables = Tables(LiveTable(config, self.store, self.layouts.plans) for config in configs)
+        self.is_seeded = any(config.seed is not None for config in configs)
+        self.uses_items_up = any(config.max_times_sampled for config in configs)
+        live = [LiveTable(config, self.store, self.layouts.plans) for config in configs]
+        self.tables = Tables(live, self.store, MIN_KEY if self.is_seeded else key_by_clock())
         self.lock = self.tables.lock
         self.table = self.tables.live
         self.wait = self.tables.wait
         self.wake = self.tables.wake
+        self.memory = self.tables.memory
+        self.tidier = self.tables.tidier
         self.run_id = secrets.randbits(63) | 1  # versions mean nothing across a restart
-        self.is_seeded = any(config.seed is not None for config in configs)
         self.handovers = Handovers()
-        self._review_layouts = functools.partial(self.layouts.review, self.tables.values(), self.handovers)
-        self.intake = Intake(
-            self.store, self.layouts, self._review_layouts, MIN_KEY if self.is_seeded else key_by_clock()
-        )
-        self.uses_items_up = any(config.max_times_sampled for config in configs)
+        self._review_layouts = functools.partial(self.layouts.review, live, self.handovers)
+        self.intake = Intake(self.store, self.layouts, self._review_layouts, self.tables.key_count)
+        self.drawer = Drawer(self.tables, self.handovers, self.run_id)
+        self.bound = BoundCalls(self.tables, self.drawer)
+        self.bound_inserts = BoundInserts(self.tables, self.tables.key_count)
         # The last write of each session, as (serial, result), so that a retry inserts nothing twice.
         self.receipts: collections.OrderedDict[int, tuple[int, Written]] = collections.OrderedDict()
         self.writers_enrolled = 0
         self.variables = Variables()
-        self.memory = MemoryWatch()
         self._service_memory = int(min(memory_limit(), 2**56)) if disk_dir is None else 0
-        self.tidier = Tidier(self.lock, self.store)
-        self.large_reads = LargeReads(self.lock, self.store, self.tidier)
-        self.bound_draws = BoundDraws(self.tables, self.large_reads)
-        self.bound_inserts = BoundInserts(self.tables, self.intake.keys)
-        self.by_key = BoundKeyCalls(self.tables, self.large_reads)
-        self._drawer = Drawer(self.tables, self.handovers, self.large_reads, self.run_id)
 
     def prepare_to_serve(self) -> None:
         """A server has more callers, and they outlive it. So even with a seed, its keys differ from its last run's."""
-        self.large_reads.prepare_to_serve()
+        self.drawer.large_bytes = min(self.drawer.large_bytes, LARGE_IF_SERVED)
         self.skip_keys(0)
 
     def skip_keys(self, bound: int) -> None:
@@ -145,7 +138,7 @@ class Engine:
                 table.slots.adapt()
         if write.writer:
             table.tally_of(write.writer).count += written.inserted + len(write.ends)
-        if table.waiters.by_need:
+        if table.waiters:
             self.wake(table)
         return written
 
@@ -157,11 +150,11 @@ class Engine:
 
     @property
     def next_key(self) -> int:
-        return self.intake.keys.next
+        return self.tables.key_count.next
 
     @next_key.setter
     def next_key(self, key: int) -> None:
-        self.intake.keys.next = key
+        self.tables.key_count.next = key
 
     def tally(self, name: str, writer: int) -> int:
         """How many items, and ends of episodes, the table has had from that writer."""
@@ -187,7 +180,7 @@ class Engine:
 
     def draw(
         self, requests: Sequence[SampleRequest], updates: Sequence[Update], deliver: Deliver, handover: int = 0
-    ) -> list[SampleResult] | Blocked:
+    ) -> Drawn:
         """Apply the updates, then serve every request or none. Requests name different tables.
 
         A draw that uses items up can be undone until `settle` is given its `handover` number. A second draw with the
@@ -196,7 +189,26 @@ class Engine:
         if updates and has_many_keys(updates):
             self.update(updates)
             updates = ()
-        return self._drawer.draw(requests, updates, deliver, handover)
+        return self.drawer.draw(requests, updates, deliver, handover)
+
+    def draw_packed(self, requests: Sequence[SampleRequest], updates: Sequence[Update], handover: int) -> Drawn:
+        """`draw` for another process. It binds a plain draw of steps, whose columns travel as its kernel fills them."""
+        table = self.tables.get(requests[0].table) if len(requests) == 1 and requests[0].is_plain else None
+        if table is None or not table.state.holds_steps or table.state.max_times:
+            return self.draw(requests, updates, pack, handover)
+        (request,) = requests
+        shape = ((request.table, request.rows),), 1, request.view, False
+        if (bound := self.bound.get(shape)) is not None:
+            if updates:
+                self.update(updates)
+                updates = ()
+            with self.lock:
+                if (drawn := bound.draw_packed(request.sampler)) is not None:
+                    return [drawn]
+        result = self.draw(requests, updates, pack, handover)
+        if not isinstance(result, Blocked):
+            self.bound.note(shape)
+        return result
 
     def settle(self, delivered: Sequence[int], failed: Sequence[int]) -> None:
         """Hear how hand-overs ended. Hearing it twice does no harm."""
@@ -213,7 +225,7 @@ class Engine:
         self, name: str, keys: np.ndarray, view: str, deliver: Deliver, sampler: Selector | None = None
     ) -> SampleResult:
         """The live items among `keys`. No counter moves."""
-        return fetching.fetch(self.tables, self.large_reads, name, keys, view, deliver, sampler)
+        return self.drawer.fetch(name, keys, view, deliver, sampler)
 
     def keys(self, name: str, view: str = "", at: np.ndarray | None = None) -> np.ndarray:
         """The live keys, oldest first: all, or those `at` some places. A view may leave some out, or show more."""
@@ -221,7 +233,7 @@ class Engine:
             table = self.table(name)
             if (keys := table.keys(view, at)) is not None:
                 return keys
-            keys = table.slots.keys(table.contents.shows_all(view))
+            keys = table.slots.keys(table.contents.reader(view).shows_all)
         keys.sort(kind="stable")  # keys grow with time, and slots mostly lie in a few runs of them
         keys = keys[np.searchsorted(keys, 1) :]
         return keys if at is None else keys[check_places(at, len(keys))]
@@ -242,9 +254,10 @@ class Engine:
     def clear(self, name: str) -> None:
         with self.lock:
             table = self.table(name)
-            self.handovers.forget_table(table)
+            for taken in self.handovers.taken_from(table):  # nothing may come back
+                taken.make_final()
             self.bound_inserts.pop(name, None)  # it would keep the old contents' memory
-            self.by_key.forget()
+            self.bound.forget(name)
             had_many_layouts = len(table.contents.layouts) > 1
             self.tidier.cleared[table.clear()] = None
             if had_many_layouts:

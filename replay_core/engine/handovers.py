@@ -6,7 +6,6 @@ whether the batch reached its caller. If it did not, the draw is undone.
 
 import collections
 import time
-from typing import NamedTuple
 
 import numpy as np
 
@@ -26,6 +25,7 @@ class Taken:
 
     def __init__(self, table: LiveTable, rows: int, lease_seconds: float, client: int) -> None:
         self.table = table
+        self.time = time.monotonic()
         self.records = np.zeros(rows, TakenItem.dtype)
         self.lease = 0
         self.nbytes = 0  # an estimate of the data that only this draw keeps
@@ -48,18 +48,11 @@ class Taken:
         kernels.take_back(self.table.state, self.records, np.lexsort((~is_used_up, keys)))
 
 
-class _OpenDraw(NamedTuple):
-    """A hand-over whose client has yet to report."""
-
-    started: float
-    parts: list[Taken]
-
-
 class Handovers:
     """The draws whose clients have yet to report, by the numbers that those gave them."""
 
     def __init__(self) -> None:
-        self.open: dict[int, _OpenDraw] = {}  # oldest first
+        self.open: dict[int, list[Taken]] = {}  # oldest first
         # A report of failure can overtake its draw, which comes over another connection.
         self._failed: collections.OrderedDict[int, None] = collections.OrderedDict()
         self._next_trim = 0.0
@@ -68,32 +61,28 @@ class Handovers:
         return number in self._failed
 
     def add(self, number: int, taken: Taken) -> None:
-        now = time.monotonic()
-        if now >= self._next_trim or len(self.open) > _KEEP_COUNT:
-            self._trim(now)
-        self.open.setdefault(number, _OpenDraw(now, [])).parts.append(taken)
+        if taken.time >= self._next_trim or len(self.open) > _KEEP_COUNT:
+            self._trim(taken.time)
+        self.open.setdefault(number, []).append(taken)
 
     def _trim(self, now: float) -> None:
         self._next_trim = now + 1.0
         nbytes = 0
-        for count, (number, handover) in enumerate(reversed(list(self.open.items()))):
-            age = now - handover.started
-            nbytes += sum(taken.nbytes for taken in handover.parts)
+        for count, (number, parts) in enumerate(reversed(list(self.open.items()))):
+            age = now - parts[0].time
+            nbytes += sum(taken.nbytes for taken in parts)
             is_too_many = len(self.open) > _KEEP_COUNT and count >= _KEEP_COUNT * 3 // 4
             if is_too_many or age > _KEEP_SECONDS or (nbytes > _KEEP_BYTES and age > _SECONDS_DESPITE_BYTES):
                 self.make_final(number)
 
     def make_final(self, number: int) -> None:
-        if number in self.open:
-            for taken in self.open[number].parts:
-                taken.make_final()
-            del self.open[number]
+        for taken in self.open.pop(number, ()):
+            taken.make_final()
 
     def undo(self, number: int) -> None:
-        if number in self.open:
-            for taken in self.open[number].parts:
-                taken.undo()
-            del self.open[number]
+        for taken in self.open.get(number, ()):
+            taken.undo()
+        self.open.pop(number, None)  # only now, so that a report can be repeated if memory ran out
 
     def fail(self, number: int) -> None:
         """Undo a draw, or refuse it if it is yet to come."""
@@ -102,9 +91,5 @@ class Handovers:
             self._failed.popitem(last=False)
         self.undo(number)
 
-    def forget_table(self, table: LiveTable) -> None:
-        """For `clear`, after which nothing may come back."""
-        for handover in self.open.values():
-            for taken in handover.parts:
-                if taken.table is table:
-                    taken.make_final()
+    def taken_from(self, table: LiveTable) -> list[Taken]:
+        return [taken for parts in self.open.values() for taken in parts if taken.table is table]

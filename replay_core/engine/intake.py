@@ -27,11 +27,11 @@ _NO_REFS = np.zeros(1, np.int32)  # the ids of a write without shared blobs
 class Intake:
     """The way of every write into a table. The engine holds its lock around every call here."""
 
-    def __init__(self, store: BlobStore, layouts: Layouts, review_layouts: Callable[[], None], first_key: int) -> None:
+    def __init__(self, store: BlobStore, layouts: Layouts, review_layouts: Callable[[], None], keys: KeyCount) -> None:
         self._store = store
         self._layouts = layouts
         self._review_layouts = review_layouts
-        self.keys = KeyCount(next=first_key)
+        self.keys = keys
 
     def insert(self, table: LiveTable, write: Write, given: Items, held: HeldBlobs) -> Written:
         """Insert as many of the items as the table admits. Only packed ones can be malformed."""

@@ -10,7 +10,6 @@ from replay_core.engine.contents import (
     NO_MEMORY_FOR_FIELDS,
     RELEASED_AT_ONCE,
     Contents,
-    Read,
     Rewrite,
     ValueModels,
     as_stored,
@@ -19,6 +18,7 @@ from replay_core.engine.contents import (
 from replay_core.engine.index.arrays import Slots
 from replay_core.engine.index.slots import discharge
 from replay_core.engine.index.state import TableState
+from replay_core.engine.item_reader import ItemReader
 from replay_core.engine.mutation import NO_ROOM, REFUSED, KeyCount
 from replay_core.engine.sampling import FOUND_LINES, HEAD, LAYOUT, ROW, look_up
 from replay_core.errors import InvalidInputError, OutOfMemoryError, SignatureError
@@ -27,17 +27,13 @@ from replay_core.protocol.calls import FieldValues, Update, Write, Written
 from replay_core.protocol.sample_info import INFO_LINES
 from replay_core.spec.tree import describe
 from replay_core.spec.views import parse_view
-from replay_core.storage.batches.gather import gather
-from replay_core.storage.batches.reading import IN_ORDER, Block, arrangement_of
 from replay_core.storage.items.layout import ARRAY, INLINE, TEXT, Layout
 from replay_core.storage.items.packed import ItemView
 from replay_core.storage.items.plans import refs_of
 from replay_core.storage.pool.blobs import measure_blobs
 from replay_core.storage.pool.service_store import ServiceStore
-from replay_core.storage.steps.step_columns import BRIEF_BYTES
 
 _KEYS_A_PASS = 64
-_gather_briefly = keeping_gil(gather)
 _overwrite_briefly = keeping_gil(mutation.overwrite_fields)
 
 
@@ -77,7 +73,7 @@ class ItemContents(Contents):
         self.was_written = was_written
         self._table = table
         self._store = store
-        self._item_bytes = 1  # of the largest item, without its texts and varying axes
+        self._reader = ItemReader(table, store, self.layouts)
         self._has_refs = False
         self._slots_found = np.empty(_KEYS_A_PASS, np.int32)
 
@@ -90,22 +86,16 @@ class ItemContents(Contents):
             raise InvalidInputError("it cannot hold rc.Steps: its first write was of other items")
 
     def accept_layout(self, layout_id: int, layout: Layout) -> None:
-        self._item_bytes = max(self._item_bytes, layout.signature.nbytes)
+        self._reader.item_bytes = max(self._reader.item_bytes, layout.signature.nbytes)
         self._has_refs |= bool(layout.tracks)
         self.sizes_vary |= sizes_vary_in(layout)
         self.layouts[layout_id] = layout
         self.was_written = True
 
-    def used_layouts(self) -> set[int]:
-        if len(self.layouts) <= 1:
-            return set(self.layouts)
-        items = self.slots.items[1 : self._table.high]
-        return set(np.flatnonzero(np.bincount(items["layout"][items["key"] != 0])).tolist())
-
     def keep_layouts(self, layout_ids: set[int]) -> None:
         """Forget the others, which no item has any more."""
         kept = {layout_id: self.layouts[layout_id] for layout_id in layout_ids}
-        self._item_bytes = max([1, *(layout.signature.nbytes for layout in kept.values())])
+        self._reader = ItemReader(self._table, self._store, kept)
         self._has_refs = any(layout.tracks for layout in kept.values())
         self.layouts = kept
 
@@ -122,28 +112,15 @@ class ItemContents(Contents):
             first_key, inserted = mutation.insert(*arguments)
         return Written(first_key, max(inserted, 0))
 
-    def row_bytes(self, view: str) -> int:
+    def reader(self, view: str) -> ItemReader:
         if view:  # a table that was never written may yet give any
             parse_view(view)
             if self.was_written:
                 raise InvalidInputError("view= needs a table of rc.Steps, and this one's items were cut when written")
-        if len(self.layouts) > 1:
-            table = self._table
-            return min(self._item_bytes, table.nbytes // max(table.size + table.leased, 1))
-        return self._item_bytes
-
-    def locate(self, view: str, keys: np.ndarray, found: np.ndarray, count: int) -> ItemView:
-        blobs = self._store.blobs
-        heads = found[HEAD, :count]
-        if len(self.layouts) == 1:
-            return ItemView(blobs, heads, tuple(self.layouts.values()))
-        if count and (found[LAYOUT, :count] == found[LAYOUT, 0]).all():
-            return ItemView(blobs, heads, (self.layouts[found[LAYOUT, 0]],))
-        used, layout_of = np.unique(found[LAYOUT, :count], return_inverse=True)
-        return ItemView(blobs, heads, [self.layouts[index] for index in used.tolist()], layout_of.astype(np.int32))
+        return self._reader
 
     def plan_rewrite(self, update: Update) -> Callable[[], int]:
-        self.row_bytes(update.view)
+        self.reader(update.view)
         keys = update.keys
         for field in update.fields:
             if field.values.shape[:1] != keys.shape:
@@ -212,24 +189,6 @@ class ItemContents(Contents):
         return functools.partial(
             mutation.overwrite, self._table, keys, layout_id, place.offset, values, self._slots_found
         )
-
-    def bind_read(self, view: str, count: int) -> Read | None:
-        if len(self.layouts) != 1:
-            return None
-        (layout,) = self.layouts.values()
-        if layout.in_own_blobs:
-            return None
-        arrangement = arrangement_of(layout, count)
-        copy = _gather_briefly if arrangement.nbytes <= BRIEF_BYTES else gather
-
-        def read(keys: np.ndarray, found: np.ndarray) -> Block | None:
-            if len(self.layouts) != 1:
-                return None
-            buffer, columns, arrays = arrangement.allocate()
-            copy(self._store.blobs, found[HEAD], layout.plan, buffer, columns, IN_ORDER)
-            return Block(layout.signature, arrays)
-
-        return read
 
     def bind_rewrite(self, view: str, count: int, names: Sequence[str]) -> Rewrite | None:
         if len(self.layouts) != 1:

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 import numpy as np
 
 from replay_core.engine.handovers import Handovers
-from replay_core.engine.items import ItemContents
 from replay_core.engine.table import LiveTable
 from replay_core.errors import InvalidInputError
 from replay_core.jit import record_address
@@ -43,20 +42,20 @@ class Layouts:
         return len(self.all) + coming > self._review_at
 
     def review(self, tables: Iterable[LiveTable], handovers: Handovers) -> None:
-        """Forget the unused ones."""
-        of_items = {table: table.contents for table in tables if isinstance(table.contents, ItemContents)}
-        used = {table: contents.used_layouts() for table, contents in of_items.items()}
-        for handover in handovers.open.values():
-            for taken in handover.parts:
-                if taken.table in used:
-                    used[taken.table].update(taken.records["layout"][taken.records["head"] != 0].tolist())
-        kept = {number: self.all[number] for number in sorted(set().union(*used.values()))}
-        for table, numbers in used.items():
-            if len(numbers) < len(of_items[table].layouts):
-                table.routes = {}
-                of_items[table].keep_layouts(numbers)
-        self._ids = {layout.text: number for number, layout in kept.items()}
+        """Forget the layouts that no item has, in a table or in a draw that may be undone."""
+        kept: set[int] = set()
+        slots = 0
+        for table in tables:
+            used = set(table.contents.layouts)
+            if len(used) > 1:
+                items = table.slots.items[1 : table.state.high]
+                used = set(np.flatnonzero(np.bincount(items["layout"][items["key"] != 0])).tolist())
+                for taken in handovers.taken_from(table):
+                    used.update(taken.records["layout"][taken.records["head"] != 0].tolist())
+                table.keep_layouts(used)
+                slots += len(items)
+            kept |= used
+        self.all = {number: self.all[number] for number in sorted(kept)}
+        self._ids = {layout.text: number for number, layout in self.all.items()}
         self._free = [number for number in range(max(kept, default=0), -1, -1) if number not in kept]
-        self.all = kept
-        slots = sum(table.state.high for table in used)
         self._review_at = min(2 * len(kept) + _FEWEST_TO_REVIEW + slots // _SLOTS_A_LAYOUT, MAX_LAYOUTS)

@@ -35,6 +35,7 @@ from replay_core.protocol.sample_info import KEY, PRIORITY, PROBABILITY, SIZE, T
 ROW, SLOT, HEAD, LAYOUT = range(4)
 DRAWN = 4  # the slot of every row of an independent draw, listed or not
 FOUND_LINES = 5
+BRIEF_ROWS = 2**11  # a kernel that takes no more keeps the GIL
 _MOST_TIMES = 2**31 - 1
 _ITEMS_AHEAD = 24
 

@@ -3,7 +3,7 @@
 import collections
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,16 +16,15 @@ from replay_core.engine.index.arrays import LinkedSlots, Slots, StepSlots
 from replay_core.engine.index.state import TableState
 from replay_core.engine.items import ItemContents
 from replay_core.engine.leases import Leases
-from replay_core.engine.sampling import FOUND_LINES, look_up
-from replay_core.engine.waiters import Waiter, Waiters
+from replay_core.engine.sampling import BRIEF_ROWS, FOUND_LINES, look_up
 from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.jit import Record, keeping_gil
 from replay_core.limits import MAX_BATCH_ROWS
 from replay_core.protocol.calls import Need, TableStatus
-from replay_core.protocol.sample_info import INFO_LINES, PRIORITY
+from replay_core.protocol.sample_info import INFO_LINES
 from replay_core.spec.kinds import Steps
 from replay_core.spec.limiters import UNLIMITED
-from replay_core.spec.selectors import Fifo, Selector, priority_limit
+from replay_core.spec.selectors import Fifo, priority_limit
 from replay_core.spec.signature import Signature
 from replay_core.spec.table import Table, TableInfo
 from replay_core.spec.views import ANY_STEP
@@ -39,7 +38,6 @@ if TYPE_CHECKING:
 
 
 _MOST_TALLIES = 2**14
-_MOST_KEYS_WITH_GIL = 2**11
 _update_briefly = keeping_gil(mutation.update)
 
 
@@ -87,7 +85,9 @@ class LiveTable:
         self.slots: Slots = LinkedSlots(config, self.state)
         self.slots.reserve(1)
         self.contents: Contents = ItemContents(self.state, self.slots, store)
-        self.waiters = Waiters()
+        # When each waiting call began, by what it needs. A thousand actors often have one need.
+        self.waiters: dict[Need, list[float]] = {}
+        self.seconds_waited = {True: 0.0, False: 0.0}  # by samples and by inserts
         self.choosers = Choosers(self.state, config.sampler, self.contents)
         self.admission = AdmissionControl(config, self.state, self.waiters, self.choosers)
         self.leases = Leases(self.state)
@@ -97,6 +97,7 @@ class LiveTable:
         if config.signature is not None:
             self.signature = Signature.of_spec(config.signature)
         self.routes: dict[str | None, np.ndarray] = {}  # by the text of each layout that it has accepted: its number
+        self.plan_version = 0  # it changes whenever the calls that were bound to the table become outdated
         self.clears = 0  # it changes with each
         self.earlier_runs: dict[int, int] = {}  # by run id, the last version that this table was restored with
         self.tallies: collections.OrderedDict[int, Tally] = collections.OrderedDict()  # by writer, the latest last
@@ -153,14 +154,9 @@ class LiveTable:
         raise InvalidInputError(f"it cannot hold rc.Steps: {cause}")
 
     def accept_rows(self, rows: RowFormat) -> None:
-        """Prepare for a writer's steps. After a clear, the first writer chooses anew how they are stored."""
-        steps = self.contents
-        if not isinstance(steps, import_steps()) or (
-            steps.is_new and steps.kind.default_view == rows.kind.default_view
-        ):
+        """Prepare for a writer's steps, which `check_layouts` has passed."""
+        if not self.contents.takes_rows(rows):
             self.begin_steps(rows)
-        elif conflict := steps.rows.conflict(rows):
-            raise InvalidInputError(conflict)
 
     def begin_steps(self, rows: RowFormat) -> "StepContents":
         """For a table that is empty. The caller has run `import_steps`."""
@@ -178,6 +174,7 @@ class LiveTable:
         self.contents = contents
         self.slots = contents.slots
         self.routes = {}
+        self.plan_version += 1
         self.choosers.start_anew(contents)
 
     def accept_layout(self, layout_id: int, layout: Layout) -> None:
@@ -187,7 +184,17 @@ class LiveTable:
             self.store.expect_mixed_blobs()
         if self.signature is None and not self.config.flexible:
             self.signature = layout.signature
+        if layout_id not in self.contents.layouts:
+            self.plan_version += 1
         self.contents.accept_layout(layout_id, layout)
+
+    def keep_layouts(self, layout_ids: set[int]) -> None:
+        """Forget the other layouts, which no item has any more."""
+        assert isinstance(self.contents, ItemContents)
+        if len(layout_ids) < len(self.contents.layouts):
+            self.routes = {}
+            self.plan_version += 1
+            self.contents.keep_layouts(layout_ids)
 
     def clear(self) -> Contents:
         """Returns what it held, whose blobs are yet to be released."""
@@ -201,38 +208,25 @@ class LiveTable:
 
     def set_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> int:
         """Returns how many keys were live, or REFUSED if a key or a priority is not valid."""
-        update = _update_briefly if len(keys) <= _MOST_KEYS_WITH_GIL else mutation.update
+        update = _update_briefly if len(keys) <= BRIEF_ROWS else mutation.update
         return update(self.state, keys, priorities, self.priority_limit, self._slots_found)
 
-    def look_up(
-        self, keys: np.ndarray, view: str = "", sampler: Selector | None = None
-    ) -> tuple[np.ndarray, np.ndarray, int]:
-        """The `info` and `found` lines of the live items among `keys`, and how many those are.
-
-        `sampler` is a shard's part of the table's own `Recent`.
-        """
+    def look_up(self, keys: np.ndarray, all_steps: bool = False) -> tuple[np.ndarray, np.ndarray, int]:
+        """The `info` and `found` lines of the live items among `keys`, and how many those are."""
         info = np.empty((INFO_LINES, len(keys)), np.int64)
         found = np.empty((FOUND_LINES, len(keys)), np.int32)
-        shows_all = self.contents.shows_all(view)
-        live = look_up(self.state, keys, shows_all, info, found)
-        if self.choosers.is_by_age:
-            self.choosers.subset(ANY_STEP, sampler or self.config.sampler).correct_chances(info, found, live)
-        if shows_all and self.state.waiting:  # those without a priority would now get this one
-            priorities = info[PRIORITY, :live].view(np.float64)
-            priorities[priorities < 0] = mutation.largest_priority(self.state)
-        return info, found, live
+        return info, found, look_up(self.state, keys, all_steps, info, found)
 
     def keys(self, view: str, at: np.ndarray | None) -> np.ndarray | None:
-        """The keys that a subset gives. None if the caller is to sort those of all slots instead."""
+        """The keys that arithmetic or a subset gives. None if the caller is to sort those of all slots instead."""
         try:
-            self.contents.row_bytes(view)
-            if self.contents.extent(view) is ANY_STEP and (
-                at is None or self.state.leased or self.contents.shows_all(view)
-            ):
+            shows_all = self.contents.reader(view).shows_all
+            extent = self.contents.extent(view)
+            if extent is ANY_STEP and (at is None or self.state.leased or shows_all):
                 return None
             if at is not None and not view and (keys := self.contents.keys_at(at)) is not None:
                 return keys
-            return self.choosers.keys(view, at)
+            return self.choosers.subset(extent).keys(at)
         except InvalidInputError as error:
             raise self.naming(error) from None
 
@@ -256,7 +250,6 @@ class LiveTable:
         config = self.config
         state = self.state
         counts = self.admission.counts()
-        blocked = [waiter for waiter in self.waiters if not self.admission.admits(waiter.need)]
         return TableInfo(
             name=self.name,
             size=self.size,
@@ -277,7 +270,7 @@ class LiveTable:
             limiter_inserts=counts.inserts,
             limiter_samples=counts.samples,
             signature=self.signature and self.signature.spec(),
-            waiting=tuple(map(self._describe_wait, blocked)),
+            waiting=tuple(self._describe_waits()),
             sampler=config.sampler,
             remover=config.remover,
             limiter=config.limiter,
@@ -289,7 +282,9 @@ class LiveTable:
             service_memory=service_memory,
         )
 
-    def _describe_wait(self, waiter: Waiter) -> str:
-        call = "sample" if waiter.need.sampling else "insert"
-        seconds = time.monotonic() - waiter.call_started
-        return f"{call}({waiter.need.rows}) has waited {seconds:.0f} s: {self.admission.explain(waiter.need)}"
+    def _describe_waits(self) -> Iterator[str]:
+        for need, starts in self.waiters.items():
+            if not self.admission.admits(need):
+                call = f"{'sample' if need.sampling else 'insert'}({need.rows})"
+                for start in starts:
+                    yield f"{call} has waited {time.monotonic() - start:.0f} s: {self.admission.explain(need)}"

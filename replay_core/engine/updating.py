@@ -15,40 +15,32 @@ from replay_core.spec.keys import check_priorities
 
 
 def apply(tables: Tables, updates: Sequence[Update]) -> int:
-    if has_many_keys(updates):
-        with tables.lock:
-            rewrites = _plan_updates(tables, updates)
-        updates = [update for index, update in enumerate(updates) if rewrites.get(index) is not _write_nothing]
-        count = 0
-        for update in updates:
-            for rows in slices(len(update.keys)):
-                with tables.lock:
-                    count += apply_locked(tables, [update.select(rows)])
-    else:
-        with tables.lock:
-            count = apply_locked(tables, updates)
+    """Returns how many keys were live or, for the end of a lease, leased. Call it without the lock."""
+    with tables.lock:
+        if not has_many_keys(updates):
+            return apply_locked(tables, updates)
+        checked = [update for update, _ in _plan(tables, updates)]
+    count = 0
+    for update in checked:
+        for rows in slices(len(update.keys)):
+            with tables.lock:
+                count += apply_locked(tables, [update.select(rows)])
     return count
 
 
-def _plan_updates(tables: Tables, updates: Sequence[Update]) -> dict[int, Callable[[], int]]:
-    """Check them all, and return what writes each one's fields. NaN and sign were checked where they came in."""
-    rewrites = {}
-    for index, update in enumerate(updates):
+def _plan(tables: Tables, updates: Sequence[Update]) -> list[tuple[Update, Callable[[], int] | None]]:
+    """Check them all, and give each with what writes its fields. NaN and sign were checked where they came in."""
+    planned = []
+    for update in updates:
         table = tables.live(update.table)
         if table.priority_limit < math.inf:
             check_priorities(update.priorities, table.priority_limit)
-        if update.action == Action.WRITE:
-            try:
-                rewrites[index] = table.contents.plan_rewrite(update)
-            except InvalidInputError as error:
-                if not _is_for_others(tables, update, updates):
-                    raise table.naming(error) from None
-                rewrites[index] = _write_nothing
-    return rewrites
-
-
-def _write_nothing() -> int:
-    return 0
+        try:
+            planned.append((update, table.contents.plan_rewrite(update) if update.action == Action.WRITE else None))
+        except InvalidInputError as error:
+            if not _is_for_others(tables, update, updates):
+                raise table.naming(error) from None
+    return planned
 
 
 def _is_for_others(tables: Tables, update: Update, updates: Sequence[Update]) -> bool:
@@ -59,9 +51,8 @@ def _is_for_others(tables: Tables, update: Update, updates: Sequence[Update]) ->
 
 def apply_locked(tables: Tables, updates: Sequence[Update]) -> int:
     is_checked_in_kernel = len(updates) == 1 and updates[0].action == Action.PRIORITIZE
-    rewrites = {} if is_checked_in_kernel else _plan_updates(tables, updates)
     count = 0
-    for index, update in enumerate(updates):
+    for update, rewrite in [(updates[0], None)] if is_checked_in_kernel else _plan(tables, updates):
         table = tables.live(update.table)
         if update.action == Action.PRIORITIZE:
             live = table.set_priorities(update.keys, update.priorities)
@@ -69,8 +60,8 @@ def apply_locked(tables: Tables, updates: Sequence[Update]) -> int:
                 check_priorities(update.priorities, table.priority_limit)
                 raise table.naming(InvalidInputError(f"keys must be at least {MIN_KEY}, each with a priority"))
             count += live
-        elif update.action == Action.WRITE:
-            count += rewrites[index]()
+        elif rewrite is not None:
+            count += rewrite()
         elif update.action == Action.ACK:
             count += table.leases.ack(update.keys)
             tables.wake(table)

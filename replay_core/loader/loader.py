@@ -178,7 +178,7 @@ class Loader:
         if self._fixed_weighing is None or plan.view or plan.is_mixed or len(plan.shape) > 1:
             return None
         engine: Any = self._client.backend.engine
-        bound = engine.bound_draws.get(plan.bound_shape)
+        bound = engine.bound.get(plan.bound_shape)
         if not bound or (lent := bound.lend(*self._fixed_weighing)) is None:
             return None
         info, block, refill = lent

@@ -107,8 +107,10 @@ class Metrics:
         waiting = {}
         for table in self._service.engine.tables.values():
             for sampling, call in ((True, "sample"), (False, "insert")):
-                waited[table.name, call] = table.waiters.seconds_waited[sampling]
-                waiting[table.name, call] = sum(waiter.need.sampling == sampling for waiter in table.waiters)
+                waited[table.name, call] = table.seconds_waited[sampling]
+                waiting[table.name, call] = sum(
+                    len(calls) for need, calls in table.waiters.items() if need.sampling == sampling
+                )
         return waited, waiting
 
 

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable, Sized
 
 import replay_core.checkpoint.steps
-import replay_core.engine.steps.bound
+import replay_core.engine.steps.contents
 import replay_core.engine.subsets.chooser  # noqa: F401 - their kernels compile now, and not at a client's first step
 from replay_core import exiting
 from replay_core.checkpoint.checkpointer import Checkpointer

@@ -11,7 +11,7 @@ import numpy as np
 
 from replay_core.engine.engine import Engine
 from replay_core.errors import AuthenticationError, ClosedError, InvalidInputError, ReplayError, log
-from replay_core.gate import handle_signals, run_locked
+from replay_core.gate import handle_signals
 from replay_core.limits import MAX_MESSAGE_BYTES
 from replay_core.protocol import calls, codec, forms, greeting
 from replay_core.protocol.calls import Blocked, CallKind, Drawn, SampleRequest, SampleResult, Update, Write, Written
@@ -192,28 +192,9 @@ class Connection:
         return written, self._on_draw(requests, updates, handover)
 
     def _on_draw(self, requests: list[SampleRequest], updates: list[Update], handover: int) -> Drawn:
-        result = self._draw(requests, updates, handover)
+        result = self._engine.draw_packed(requests, updates, handover)
         if (metrics := self._service.metrics) is not None and not isinstance(result, Blocked):
             metrics.note_draw(requests, result)
-        return result
-
-    def _draw(self, requests: list[SampleRequest], updates: list[Update], handover: int) -> Drawn:
-        table = self._engine.tables.get(requests[0].table) if len(requests) == 1 and requests[0].is_plain else None
-        if table is None or table.contents.kind is None:  # only steps are packed by a bound draw
-            return self._engine.draw(requests, updates, pack, handover)
-        (request,) = requests
-        shape = ((request.table, request.rows),), 1, request.view, False
-        bound_draws = self._engine.bound_draws
-        bound: Any = bound_draws.get(shape)
-        if bound is not None:
-            if updates:
-                self._engine.update(updates)
-                updates = []
-            if (drawn := run_locked(bound.lock, bound.draw_packed, request.sampler)) is not None:
-                return [drawn]
-        result = self._engine.draw(requests, updates, pack, handover)
-        if not isinstance(result, Blocked):
-            bound_draws.note(shape)
         return result
 
     def _on_fetch(self, table: str, keys: np.ndarray, view: str, sampler: Selector | None) -> SampleResult:

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import replay_core as rc
-from replay_core.engine.bound_items import BoundItems
+from replay_core.engine.bound import BoundCalls
 from replay_core.engine.engine import Engine
+from tests.steps.support import Counting
 
 TABLES = {
     "uniform": {},
@@ -42,7 +43,7 @@ def test_it_gives_the_batches_of_the_general_path(table, normalize, through_load
     monkeypatch.setattr(Engine, "draw", lambda *given: general.append(None) or draw(*given))
     bound = play(TABLES[table], normalize, through_loader)
     assert len(general) < 5
-    monkeypatch.setattr(BoundItems, "can_serve", staticmethod(lambda table: False))
+    monkeypatch.setattr(BoundCalls, "note", lambda *given: None)
     unbound = play(TABLES[table], normalize, through_loader)
     np.testing.assert_equal(bound[0], unbound[0])
     assert bound[1] == unbound[1]
@@ -67,3 +68,35 @@ def test_a_queue_keeps_its_order_through_failures_and_leases_that_run_out():
         with pytest.raises(rc.WaitTimeoutError):
             client.sample("q", 1, timeout=0)
         assert client.info("q").service_rows == 0
+
+
+def play_others(case, normalize):
+    random = np.random.default_rng(0)
+    options = {"max_times_sampled": 2} if case == "steps used up" else {}
+    tables = [rc.Table(name, 50, sampler=rc.Prioritized(), seed=1, **options) for name in "tu"]
+    sampler = {"another sampler": rc.Prioritized(0.3), "by age": rc.Recent(half_life=9)}.get(case)
+    with rc.local(tables) as client:
+        if options:
+            Counting(client, rc.Steps()).step(60).writer.close()
+        for name in "" if options else "tu":
+            client.insert(name, {"x": random.random((40, 3))})
+        for name in "tu":
+            client.update_priorities(name, client.keys(name), random.random(client.info(name).size) + 0.1)
+        source = {"t": 2, "u": 1} if case == "mix" else "t"
+        batches = [client.sample(source, (2, 3), sampler=sampler, normalize=normalize) for _ in range(8)]
+        return [(tuple(info), data) for info, data in batches], client.info("t")
+
+
+@pytest.mark.parametrize("normalize", ["batch", "table"])
+@pytest.mark.parametrize("case", ["mix", "another sampler", "by age", "steps used up"])
+def test_other_draws_are_bound_too(case, normalize, monkeypatch):
+    general = []
+    draw = Engine.draw
+    monkeypatch.setattr(Engine, "draw", lambda *given: general.append(None) or draw(*given))
+    bound = play_others(case, normalize)
+    assert len(general) == 2
+    monkeypatch.setattr(BoundCalls, "note", lambda *given: None)
+    unbound = play_others(case, normalize)
+    assert len(general) == 10
+    np.testing.assert_equal(bound[0], unbound[0])
+    assert bound[1] == unbound[1]

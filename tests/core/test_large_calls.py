@@ -159,7 +159,7 @@ def test_large_writes_of_a_writer_share_blobs_that_were_sent_before(serve, kind)
 def test_ctrl_c_in_a_large_call_or_a_clear_leaves_no_pin():
     with rc.local([rc.Table.queue("t", 100)]) as client:
         engine = engine_of(client)
-        engine.large_reads.least_bytes = 0
+        engine.drawer.large_bytes = 0
 
         def calls():
             client.insert("t", wide(0, 3))

@@ -88,8 +88,8 @@ class Auditor:
             yield from _uses_by_table(engine, table)
         for held in self._held_blobs:
             yield held.ids
-        for handover in engine.handovers.open.values():
-            for taken in handover.parts:
+        for parts in engine.handovers.open.values():
+            for taken in parts:
                 for layout, heads in _heads_by_layout(engine, taken.records[taken.records["head"] != 0]):
                     yield heads
                     yield _refs_of(blobs, layout, heads)

@@ -10,7 +10,6 @@ from replay_core.engine.contents import (
     NO_MEMORY_FOR_FIELDS,
     RELEASED_AT_ONCE,
     Contents,
-    Read,
     Rewrite,
     ValueModels,
     as_stored,
@@ -19,30 +18,28 @@ from replay_core.engine.contents import (
 from replay_core.engine.index.arrays import StepSlots
 from replay_core.engine.index.state import TableState
 from replay_core.engine.mutation import REFUSED, KeyCount
-from replay_core.engine.sampling import SLOT
 from replay_core.engine.steps import appending, locating, revealing, streams, write_back
-from replay_core.engine.steps.locating import BoundState
 from replay_core.engine.steps.revealing import NO_PRIORITY
 from replay_core.engine.steps.streams import MOST_CHUNK_BITS, MOST_CHUNK_BYTES, StepsState, Stream
-from replay_core.engine.steps.views import ReadyView, Views
+from replay_core.engine.steps.views import StepReader
 from replay_core.engine.steps.write_back import FieldWrite, ShortRows
 from replay_core.errors import InvalidInputError, OutOfMemoryError, SignatureError
 from replay_core.jit import keeping_gil, record_address
 from replay_core.protocol.calls import NO_PRIORITIES, Update, Write, Written
-from replay_core.spec.kinds import Steps, check_same_returns, default_view_of
+from replay_core.spec.kinds import Steps, Transitions, check_same_returns, default_view_of
 from replay_core.spec.signature import Field, Signature
 from replay_core.spec.tree import describe
-from replay_core.storage.batches.columns import check_batch_bytes
-from replay_core.storage.batches.reading import Block
+from replay_core.spec.views import parse_view
 from replay_core.storage.items.layout import Layout
 from replay_core.storage.pool.pages import grown, lazy_zeros
 from replay_core.storage.pool.service_store import ServiceStore
 from replay_core.storage.steps.rows import RowFormat
 from replay_core.storage.steps.stamped import StampedRows
-from replay_core.storage.steps.step_columns import BRIEF_BYTES, NO_STEPS, LocatedSteps, arrange_columns, decode_columns
+from replay_core.storage.steps.step_columns import BRIEF_BYTES
+from replay_core.storage.steps.views import ViewPlan
 
 _BUCKETS = 2**16
-_BYTES_A_SUMMED_STEP = 64
+_MOST_READERS = 32
 _NO_MASK = np.empty(0, bool)
 _LEAST_KEYS_RESERVED = 2**12
 _SPARE_CHUNKS = 4  # enough for any one step
@@ -50,9 +47,7 @@ _MOST_BYTES_RESERVED = 2**23  # a kernel that needs more stops short, and is cal
 _has_room = keeping_gil(appending.has_room_for_steps)
 _insert_briefly = keeping_gil(appending.insert_steps)
 _keys_briefly = keeping_gil(locating.keys_at)
-_read_briefly = keeping_gil(locating.read_steps)
 _write_briefly = keeping_gil(write_back.write_fields)
-_locate_briefly = keeping_gil(locating.locate)
 
 
 class StepContents(Contents):
@@ -72,7 +67,8 @@ class StepContents(Contents):
         self.kind = rows.kind
         self.layouts = {}
         self.sizes_vary = sizes_vary_in(rows.layout)
-        self.views = Views(rows, signature)
+        self._readers: dict[str, StepReader] = {}  # of the views that were last asked for
+        self._transitions = ViewPlan(rows, signature, Transitions())  # all share it, so that a schedule costs little
         self._signature = signature
         self.obs_fields = tuple(name for name, field in rows.fields.items() if field.is_obs)
         self.slots = slots
@@ -96,11 +92,6 @@ class StepContents(Contents):
         self._switch_streams(np.zeros(16, Stream.dtype))
         weakref.finalize(self, streams.free_all_rings, self.state).atexit = False
 
-    @property
-    def is_new(self) -> bool:
-        """Whether it has never held a step."""
-        return self.state.stream_high == 1
-
     def _switch_streams(self, array: np.ndarray) -> None:
         self.state.streams = array
         self.streams = array
@@ -113,6 +104,14 @@ class StepContents(Contents):
                     "with view="
                 )
             check_same_returns(self.kind, layout.stream.kind.default_view)
+
+    def takes_rows(self, rows: RowFormat) -> bool:
+        is_new = self.state.stream_high == 1  # after a clear, the first writer chooses anew how steps are stored
+        if is_new and self.kind.default_view == rows.kind.default_view:
+            return False
+        if conflict := self.rows.conflict(rows):
+            raise InvalidInputError(conflict)
+        return True
 
     def insert(
         self, items: StampedRows, write: Write, layout_ids: np.ndarray, blob_ids: np.ndarray, keys: KeyCount
@@ -170,50 +169,20 @@ class StepContents(Contents):
         if revealing.end_episodes(self.state, ends) < len(ends):
             raise OutOfMemoryError("no memory to end an episode")
 
-    def row_bytes(self, view: str) -> int:
-        return self.views.get(view).item_bytes
-
-    def shows_all(self, view: str) -> bool:
-        return self.views.get(view).shows_all
-
-    def has_goals(self, view: str) -> bool:
-        return self.views.get(view).state.has_goal
-
-    def summed_bytes(self, view: str) -> int:
-        return _BYTES_A_SUMMED_STEP * max(self.views.get(view).state.n_step - 1, 0)
-
-    def spots(self, view: str) -> int:
-        ready = self.views.get(view)
-        return ready.plan.record.width + self._summed_steps(ready)
-
-    def _summed_steps(self, view: ReadyView) -> int:
-        """The most steps that one of the view's returns is summed from."""
-        return min(view.state.n_step, max(self.slots.stored, 1))
-
-    def prepare_keys(self, view: ReadyView) -> None:
-        """Before a view that shows keys is located."""
-        if view.plan.record.key_count and not self.state.keeps_serials and not streams.keep_serials(self.state):
-            raise OutOfMemoryError("no memory to find the keys of a window's steps")
-
-    def locate(self, view: str, keys: np.ndarray, found: np.ndarray, count: int) -> LocatedSteps:
-        ready = self.views.get(view)
-        self.prepare_keys(ready)
-        n_step = self._summed_steps(ready)
-        words = count * ready.plan.record.width
-        check_batch_bytes(8 * (words + count * n_step))
-        lines = np.empty(words, np.int64)
-        summed = np.empty(count * n_step, np.int64) if n_step else NO_STEPS
-        locate = _locate_briefly if lines.nbytes + summed.nbytes <= BRIEF_BYTES // 8 else locating.locate
-        locate(self.state, ready.state, found[SLOT, :count], lines, summed)
-        if self.rows.mutable and not n_step:
-            self.short_rows.note_read(ready.state, keys)
-        return LocatedSteps(ready.plan, lines, self._store.blobs, summed, ready.state.gamma)
-
-    def list_changed(self, view: str, version: int, found: np.ndarray, listed: int) -> int:
-        return locating.list_changed(self.state, self.views.get(view).state, version, found, listed)
+    def reader(self, view: str) -> StepReader:
+        reader = self._readers.get(view)
+        if reader is None:
+            default = default_view_of(self.kind)
+            shown = parse_view(view) if view else default
+            plan = self._transitions if isinstance(shown, Transitions) else ViewPlan(self.rows, self._signature, shown)
+            if len(self._readers) >= _MOST_READERS:
+                del self._readers[next(iter(self._readers))]
+            short_rows = self.short_rows if self.rows.mutable else None
+            reader = self._readers[view] = StepReader(shown, plan, default.gamma, self.state, self._store, short_rows)
+        return reader
 
     def plan_rewrite(self, update: Update) -> Callable[[], int]:
-        view = self.views.get(update.view)
+        view = self.reader(update.view)
         keys = update.keys
         writes = []
         for field in update.fields:
@@ -249,14 +218,14 @@ class StepContents(Contents):
 
         return rewrite
 
-    def _measure_places(self, view: ReadyView, write: FieldWrite, keys: np.ndarray) -> np.ndarray:
+    def _measure_places(self, view: StepReader, write: FieldWrite, keys: np.ndarray) -> np.ndarray:
         """The bytes of a varying field at each of the keys' places; -1 for padding and dead keys."""
         sizes = np.full(len(keys) * len(write.offsets), -1, np.int64)
         write_back.measure_places(self.state, view.state, write, keys, sizes)
         return sizes
 
     def _write_field(
-        self, view: ReadyView, write: FieldWrite, keys: np.ndarray, values: np.ndarray, mask: np.ndarray
+        self, view: StepReader, write: FieldWrite, keys: np.ndarray, values: np.ndarray, mask: np.ndarray
     ) -> int:
         """Returns how many keys were live."""
         chunks = 1
@@ -276,36 +245,8 @@ class StepContents(Contents):
             self.short_rows.note_written(keys)
         return live
 
-    def bind_state(self, ready: ReadyView, count: int) -> BoundState:
-        """For a kernel that reads `count` steps in this view, again and again."""
-        self.prepare_keys(ready)
-        return BoundState(
-            steps=self.state,
-            shown=ready.state,
-            lines=np.empty(count * ready.plan.record.width, np.int64),
-            summed=np.empty(count * ready.state.n_step, np.int64),
-        )
-
-    def bind_read(self, view: str, count: int) -> Read:
-        ready = self.views.get(view)
-        state = self.bind_state(ready, count)
-        layout = ready.plan.layout
-        arrangement = arrange_columns(layout, count)
-        copy = _read_briefly if arrangement.nbytes <= BRIEF_BYTES else locating.read_steps
-        notes_short_rows = bool(self.rows.mutable) and not ready.state.n_step
-
-        def read(keys: np.ndarray, found: np.ndarray) -> Block | None:
-            buffer, columns, arrays = arrangement.allocate()
-            if not copy(state, found, buffer, columns):
-                return None
-            if notes_short_rows:
-                self.short_rows.note_read(ready.state, keys)
-            return decode_columns(layout, arrays, self._store.blobs)
-
-        return read
-
     def bind_rewrite(self, view: str, count: int, names: Sequence[str]) -> Rewrite | None:
-        ready = self.views.get(view)
+        ready = self.reader(view)
         stored = [self.rows.mutable[name] for name in names if name in self.rows.mutable]
         if len(stored) < len(names) or any(None in field.spec.shape for field in stored):
             return None
@@ -338,10 +279,7 @@ class StepContents(Contents):
         return new
 
     def release_some(self) -> bool:
-        has_more = streams.release_rows(self.state, self._cleared, RELEASED_AT_ONCE)
-        if not has_more:
-            del self._cleared  # a bound draw may keep these contents
-        return has_more
+        return streams.release_rows(self.state, self._cleared, RELEASED_AT_ONCE)
 
     def evict(self, *, is_emptied: bool) -> None:
         """Bring the table within its bounds, or empty it."""

@@ -6,9 +6,8 @@ It takes the engine's lock, and reads no row. `storage/steps/spots.py` does the 
 import numpy as np
 
 from replay_core.engine.index.keys import count_steps, key_of_serial
-from replay_core.engine.index.selectors import mass_of
 from replay_core.engine.index.state import RANDOM_STEP, RETIRED, TableState, unit_of
-from replay_core.engine.sampling import DRAWN, ROW, SLOT, draw, least_weight, list_item
+from replay_core.engine.sampling import DRAWN, ROW, SLOT, draw, list_item, weigh_drawn
 from replay_core.engine.steps.streams import (
     StepsState,
     Stream,
@@ -26,7 +25,6 @@ from replay_core.engine.steps.streams import (
 from replay_core.jit import Array, Bytes, Float32, Int32, Matrix, ReadOnly, Record, helper, inlined, kernel
 from replay_core.jit.bits import wrapping_add
 from replay_core.jit.memory import fill_zeros
-from replay_core.protocol.sample_info import PROBABILITY, SIZE, weigh_rows
 from replay_core.storage.batches.arrangement import Column, aligned
 from replay_core.storage.steps.rows import DISCOUNT_START
 from replay_core.storage.steps.spots import (
@@ -54,6 +52,7 @@ _FEW_STREAMS = 64
 class ViewState(Record):
     """A view of steps, as kernels see it."""
 
+    steps: StepsState
     plan: ReadPlan
     n_step: int  # of a transition; 0 for a window
     gamma: float
@@ -65,6 +64,8 @@ class ViewState(Record):
     goal_is_final: bool
     share: float  # of the rows whose goal is to be replaced
     shows_all: bool  # it is `StoredSteps`
+    lines: Array[int]  # these two are room for the largest of its bound draws
+    summed: Array[int]
 
 
 @inlined
@@ -203,23 +204,13 @@ def keys_at(table: TableState, places: ReadOnly[int], keys: Array[int]) -> bool:
     return True
 
 
-class BoundState(Record):
-    """All that stays the same from one draw of a loader to the next."""
-
-    steps: StepsState
-    shown: ViewState  # numba takes an attribute named `view` for NumPy's method
-    group: int  # the rows whose weights are normalised together
-    by_table: bool
-    lines: Array[int]
-    summed: Array[int]
-    mass: float  # the sampler's total weight at the last draw
-
-
 @kernel
-def draw_batch(
-    bound: BoundState,
+def draw_steps(
+    view: ViewState,
     is_drawn: bool,
     beta: float,
+    group: int,
+    by_table: bool,
     found: Matrix[Array[Int32]],
     info: Matrix[Array[int]],
     weights: Array[Float32],
@@ -228,31 +219,17 @@ def draw_batch(
     first_row: int,
     align: bool,
 ) -> bool:
-    """Draw steps by the table's own sampler, unless that `is_drawn`, and fill in a batch's arrays from `first_row` on.
-
-    Returns False if a return has overflowed.
-    """
-    table = bound.steps.table
-    view = bound.shown
+    """A bound draw, as `item_reader.py` describes it. Returns False if a return has overflowed."""
+    table = view.steps.table
     plan = view.plan
+    lines = view.lines.part(0, info.width * plan.width)
+    summed = view.summed.part(0, info.width * view.n_step)
     if not is_drawn:
-        draw(table, bound.summed.part(0, 0), 0, info, found)
-    locate(bound.steps, view, found[SLOT], bound.lines, bound.summed)
-    prefetch_rows(plan, bound.lines, 0, min(rows_in_tile(plan), info.width))  # they arrive while the rows are weighed
-    bound.mass = mass_of(table.sampler)
-    floor = table.size * least_weight(table) / bound.mass if bound.by_table and bound.mass else 0.0
-    weigh_rows(info[SIZE], info[PROBABILITY].cast(np.float64), beta, bound.group, floor, weights)
-    common = aligned(buffer) if align else buffer
-    return fill_columns(plan, bound.lines, bound.summed, view.gamma, common, columns, first_row)
-
-
-@kernel
-def read_steps(bound: BoundState, found: Matrix[Array[Int32]], buffer: Bytes, columns: ReadOnly[Column]) -> bool:
-    """Fill in a batch's arrays from the steps that were `found`. Returns False if a return has overflowed."""
-    view = bound.shown
-    locate(bound.steps, view, found[SLOT], bound.lines, bound.summed)
-    prefetch_rows(view.plan, bound.lines, 0, min(rows_in_tile(view.plan), found.width))
-    return fill_columns(view.plan, bound.lines, bound.summed, view.gamma, aligned(buffer), columns, 0)
+        draw(table, summed.part(0, 0), 0, info, found)
+    locate(view.steps, view, found[SLOT], lines, summed)
+    prefetch_rows(plan, lines, 0, min(rows_in_tile(plan), info.width))  # they arrive while the rows are weighed
+    weigh_drawn(table, info, beta, group, by_table, weights)
+    return fill_columns(plan, lines, summed, view.gamma, aligned(buffer) if align else buffer, columns, first_row)
 
 
 @helper

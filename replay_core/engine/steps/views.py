@@ -1,33 +1,59 @@
-"""A view, made ready for one table's rows."""
+"""Reading one view of a table of steps. The engine holds its lock around every call here."""
+
+import functools
+from collections.abc import Callable
 
 import numpy as np
 
+from replay_core.engine.sampling import SLOT
+from replay_core.engine.steps import locating
 from replay_core.engine.steps.locating import ViewState
-from replay_core.engine.steps.write_back import FieldWrite
+from replay_core.engine.steps.streams import StepsState, keep_serials
+from replay_core.engine.steps.write_back import FieldWrite, ShortRows
 from replay_core.engine.varying import TrackWrite
-from replay_core.errors import InvalidInputError
+from replay_core.errors import InvalidInputError, OutOfMemoryError
+from replay_core.jit import keeping_gil
 from replay_core.limits import MAX_TABLE_ITEMS
-from replay_core.spec.kinds import Sequences, Transitions, default_view_of
+from replay_core.spec.kinds import Sequences, Transitions
 from replay_core.spec.paths import covers
-from replay_core.spec.signature import Signature
-from replay_core.spec.views import Hindsight, StoredSteps, View, Window, parse_view
-from replay_core.storage.batches.columns import Shape
-from replay_core.storage.steps.rows import RowField, RowFormat
+from replay_core.spec.views import Hindsight, StoredSteps, View, Window
+from replay_core.storage.batches.columns import Shape, check_batch_bytes
+from replay_core.storage.items.layout import Layout
+from replay_core.storage.pool.store import BlobStore
+from replay_core.storage.steps.rows import RowField
+from replay_core.storage.steps.step_columns import BRIEF_BYTES, NO_STEPS, LocatedSteps, arrange_columns
 from replay_core.storage.steps.views import ViewPlan
 
-_MOST_KEPT = 32
+_BYTES_A_SUMMED_STEP = 64
+_locate_briefly = keeping_gil(locating.locate)
 
 
-class ReadyView:
-    """A view, with its plans for reading and writing one table's rows."""
+class StepReader:
+    """A view, with its plans for reading one table's rows and for writing them back. It has an `ItemReader`'s calls."""
 
-    def __init__(self, view: View | StoredSteps, plan: ViewPlan, default_gamma: float) -> None:
+    arrange = staticmethod(arrange_columns)
+
+    def __init__(
+        self,
+        view: View | StoredSteps,
+        plan: ViewPlan,
+        default_gamma: float,
+        steps: StepsState,
+        store: BlobStore,
+        short_rows: ShortRows | None,
+    ) -> None:
+        """`short_rows` is None unless some field can be written."""
         self.view = view
-        self.plan = plan
-        self._writes: dict[str, tuple[FieldWrite, Shape]] = {}  # by the name of a field of fixed shape
         self.shows_all = isinstance(view, StoredSteps)
+        self.has_goals = isinstance(view, Hindsight)
+        self.gives_refs = bool(plan.layout.tracks)
         self.item_bytes = plan.layout.signature.nbytes
-        self.state = state = ViewState(plan=plan.record, after=1, shows_all=self.shows_all)
+        self._plan = plan
+        self._steps = steps
+        self._table = steps.table
+        self._store = store
+        self._writes: dict[str, tuple[FieldWrite, Shape]] = {}  # by the name of a field of fixed shape
+        self.state = state = ViewState(steps=steps, plan=plan.record, after=1, shows_all=self.shows_all)
         if isinstance(view, Transitions):
             state.n_step = view.n_step
             state.gamma = view.gamma
@@ -51,6 +77,49 @@ class ReadyView:
             state.share = view.share
         else:
             state.n_step = 1
+        self.summed_bytes = _BYTES_A_SUMMED_STEP * max(state.n_step - 1, 0)
+        self.note_read = functools.partial(short_rows.note_read, state) if short_rows and not state.n_step else None
+
+    def row_bytes(self) -> int:
+        return self.item_bytes
+
+    def spots(self) -> int:
+        return self._plan.record.width + self._summed_steps()
+
+    def _summed_steps(self) -> int:
+        """The most steps that one of the view's returns is summed from."""
+        return min(self.state.n_step, max(self._table.next_serial - self._table.oldest_serial, 1))
+
+    def _prepare_keys(self) -> None:
+        if self._plan.record.key_count and not self._steps.keeps_serials and not keep_serials(self._steps):
+            raise OutOfMemoryError("no memory to find the keys of a window's steps")
+
+    def list_changed(self, version: int, found: np.ndarray, listed: int) -> int:
+        return locating.list_changed(self._steps, self.state, version, found, listed)
+
+    def locate(self, keys: np.ndarray, found: np.ndarray, count: int) -> LocatedSteps:
+        self._prepare_keys()
+        n_step = self._summed_steps()
+        words = count * self._plan.record.width
+        check_batch_bytes(8 * (words + count * n_step))
+        lines = np.empty(words, np.int64)
+        summed = np.empty(count * n_step, np.int64) if n_step else NO_STEPS
+        locate = _locate_briefly if lines.nbytes + summed.nbytes <= BRIEF_BYTES // 8 else locating.locate
+        locate(self._steps, self.state, found[SLOT, :count], lines, summed)
+        if self.note_read is not None:
+            self.note_read(keys)
+        return LocatedSteps(self._plan, lines, self._store.blobs, summed, self.state.gamma)
+
+    def bound_layout(self) -> Layout:
+        return self._plan.layout
+
+    def bind(self, count: int) -> Callable[..., bool]:
+        self._prepare_keys()
+        state = self.state
+        if len(state.lines) < count * self._plan.record.width:
+            state.summed = np.empty(count * state.n_step, np.int64)
+            state.lines = np.empty(count * self._plan.record.width, np.int64)
+        return locating.draw_steps
 
     def plan_write(self, field: RowField) -> tuple[FieldWrite, Shape]:
         """Where the field's values go, and the shape that this view gives one row of them."""
@@ -82,24 +151,3 @@ class ReadyView:
             return write, field.spec.shape
         write.offsets = np.array(offsets, np.int64)
         return write, (len(offsets), *field.spec.shape)
-
-
-class Views:
-    """The views that were last asked for. All `Transitions` share one plan, so that a schedule costs little."""
-
-    def __init__(self, rows: RowFormat, signature: Signature) -> None:
-        self._rows = rows
-        self._signature = signature
-        self._transitions = ViewPlan(rows, signature, Transitions())
-        self._ready: dict[str, ReadyView] = {}
-
-    def get(self, text: str) -> ReadyView:
-        ready = self._ready.get(text)
-        if ready is None:
-            default = default_view_of(self._rows.kind)
-            view = parse_view(text) if text else default
-            plan = self._transitions if isinstance(view, Transitions) else ViewPlan(self._rows, self._signature, view)
-            if len(self._ready) >= _MOST_KEPT:
-                del self._ready[next(iter(self._ready))]
-            ready = self._ready[text] = ReadyView(view, plan, default.gamma)
-        return ready

@@ -7,8 +7,7 @@ import numpy as np
 from replay_core.engine.index.arrays import Slots
 from replay_core.engine.index.state import LogEntry, SelectorState, TableState
 from replay_core.engine.index.sum_tree import new_sum_tree
-from replay_core.engine.own_chooser import Chooser
-from replay_core.engine.sampling import SLOT
+from replay_core.engine.sampling import BRIEF_ROWS, SLOT
 from replay_core.engine.steps.streams import StepsState
 from replay_core.engine.subsets import choosing, members
 from replay_core.engine.subsets.choosing import OUTDATED
@@ -18,6 +17,7 @@ from replay_core.errors import InvalidInputError, OutOfMemoryError
 from replay_core.jit import keeping_gil
 from replay_core.protocol.calls import NO_KEYS
 from replay_core.protocol.sample_info import PROBABILITY
+from replay_core.spec.keys import check_places
 from replay_core.spec.limiters import UNLIMITED
 from replay_core.spec.selectors import Recent, Selector
 from replay_core.spec.views import ANY_STEP, Extent
@@ -27,14 +27,17 @@ _SPARE_PLACES = 2**12
 _MOST_PLACES = 2**31 - 1
 _SHORTEST_LOG = 2**12
 _ITEMS_AN_ENTRY = 8  # a subset that falls further behind is made anew about as quickly
-_BRIEF_ROWS = 2**11  # a kernel that draws no more keeps the GIL
+_measure = keeping_gil(choosing.measure)
 _prepare = keeping_gil(choosing.prepare)
 _draw_briefly = keeping_gil(choosing.draw)
 _keys_briefly = keeping_gil(choosing.keys_at)
 
 
-class SubsetChooser(Chooser):
-    """Chooses among the items whose `extent` is whole. With an `exponent`, it keeps their weights too."""
+class SubsetChooser:
+    """Chooses among the items whose `extent` is whole, with the calls of an `OwnChooser`.
+
+    With an `exponent`, it keeps their weights too.
+    """
 
     def __init__(
         self, state: TableState, slots: Slots, steps: StepsState | None, extent: Extent, exponent: float | None
@@ -93,7 +96,7 @@ class SubsetChooser(Chooser):
 
     def measure(self, with_least: bool) -> tuple[float, float]:
         self._check_weights()
-        return choosing.measure(self._subset, with_least)
+        return _measure(self._subset, with_least)
 
     def _check_weights(self) -> None:
         """A table bounds its priorities only for its own exponent."""
@@ -104,7 +107,7 @@ class SubsetChooser(Chooser):
         if not found.shape[1]:  # a shard that is asked only for candidates may have no member
             return 0
         self._check_weights()
-        draw = _draw_briefly if found.shape[1] <= _BRIEF_ROWS else choosing.draw
+        draw = _draw_briefly if found.shape[1] <= BRIEF_ROWS else choosing.draw
         return draw(self._subset, held.copy() if len(held) else NO_KEYS, version, info, found)
 
     def take(
@@ -122,12 +125,13 @@ class SubsetChooser(Chooser):
         """After `sampling.look_up`, which takes `Recent` for uniform."""
         choosing.find_chances(self._subset, found[SLOT, :count], info[PROBABILITY].view(np.float64))
 
-    def keys_at(self, ranks: np.ndarray) -> np.ndarray:
-        """The keys of the members with these ranks, oldest first."""
-        if not len(ranks):
-            return NO_KEYS
+    def keys(self, at: np.ndarray | None) -> np.ndarray:
+        """The members' keys, oldest first: all, or those `at` some places."""
+        ranks = np.arange(self.population) if at is None else check_places(at, self.population)
         keys = np.empty(len(ranks), np.int64)
-        (_keys_briefly if len(ranks) <= _BRIEF_ROWS else choosing.keys_at)(self._subset, ranks.astype(np.int32), keys)
+        if len(ranks):
+            keys_at = _keys_briefly if len(ranks) <= BRIEF_ROWS else choosing.keys_at
+            keys_at(self._subset, ranks.astype(np.int32), keys)
         return keys
 
 

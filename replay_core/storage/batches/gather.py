@@ -112,8 +112,9 @@ def gather(
     buffer: Bytes,
     columns: ReadOnly[Column],
     rows: ReadOnly[int],
+    first_row: int,
 ) -> None:
-    """Write items of one layout into a batch. `rows` gives each item's row, or is empty if they come in order."""
+    """Write items of one layout into a batch. `rows` gives each item's row, or is empty if they follow `first_row`."""
     fields = plan.fields
     common = aligned(buffer)
     for index in range(-_HEAD_RECORD_AHEAD, len(heads)):
@@ -122,9 +123,7 @@ def gather(
             continue
         head = blobs[heads[index]]
         inline = data_of(head)
-        row = index
-        if len(rows):
-            row = rows[index]
+        row = rows[index] if len(rows) else first_row + index
         for number in range(len(fields)):
             field = fields[number]
             out = _row_of(common, columns[number], row)

@@ -149,7 +149,7 @@ def _read_block(blobs: np.ndarray, count: int, parts: Sequence[_Part], packed: b
     else:
         common, described, arrays = arrangement_of(first, count, longest).allocate()
     for layout, heads, rows in parts:
-        gather(blobs, heads, layout.plan, common, described, rows)
+        gather(blobs, heads, layout.plan, common, described, rows, 0)
     if not (first.in_own_blobs or varying):
         return Block(first.signature, arrays)
     for index in first.in_own_blobs:

@@ -80,7 +80,7 @@ class DirectItems(DirectWrites):
         status: int = _write_step_with_gil(
             self._state, table.state, layout_ids, keys, admitted, values, are_columns, waiting
         )
-        if table.waiters.by_need:
+        if table.waiters:
             self._tables.wake(table)
         return status
 

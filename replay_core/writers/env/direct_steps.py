@@ -86,7 +86,7 @@ class DirectSteps(DirectWrites):
             return TO_STAGE
         steps: Any = table.contents
         status: int = _write_step_with_gil(self._state, steps.state, values, are_columns, waiting)
-        if table.waiters.by_need:
+        if table.waiters:
             self._tables.wake(table)
         return status
 

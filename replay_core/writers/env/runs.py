@@ -168,7 +168,7 @@ class DirectRun:
         _take_steps(self._state, steps.state, entries.first + count)
         inserted = table.state.next_serial - serial
         table.admission.note_bulk(inserted, counted)
-        if table.waiters.by_need:
+        if table.waiters:
             self._engine.wake(table)
         first_key = steps.slots.key_of(serial)
         return first_key, first_key + inserted
