@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from replay_core.client import given
-from replay_core.client.pending import PendingColumns
 from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.limits import MAX_ITEM_BYTES
 from replay_core.protocol.calls import NO_PRIORITIES
@@ -23,7 +22,7 @@ from replay_core.spec.table import TableInfo
 from replay_core.spec.tree import Node, describe, flatten, flatten_as, path_name
 from replay_core.storage.batches.columns import Rows, lengths_of, packed
 from replay_core.storage.codecs import coding
-from replay_core.storage.items.flat import flat_layout, takes_any_length
+from replay_core.storage.items.flat import PendingColumns, flat_layout
 from replay_core.storage.items.layout import ARRAY, JPEG, Layout, entry_bytes_of
 
 Piece = tuple[PendingColumns, np.ndarray]  # items and their priorities
@@ -31,9 +30,9 @@ _ALL = slice(None)
 
 
 @functools.lru_cache(maxsize=1024)
-def _layout(node: Node, fields: tuple[Field, ...], codecs: tuple[Any, ...], has_arrays: bool, names: str) -> Layout:
+def _layout(node: Node, fields: tuple[Field, ...], codecs: tuple[Any, ...], names: str) -> Layout:
     """`names` is only for the cache: nodes compare without their order and names."""
-    return flat_layout(Signature(node, fields), codecs, has_arrays)
+    return flat_layout(Signature(node, fields), codecs)
 
 
 def _form_of(item: Any) -> tuple[Node, list[Any]]:
@@ -150,34 +149,25 @@ class TableRules:
         self, signature: Signature, columns: list[Any], codecs: tuple[Codec | None, ...]
     ) -> list[tuple[Layout, slice]]:
         """One layout serves all lengths, but for later axes of text and of coded stacks."""
-        in_layout = []
-        if signature.ragged:
-            for index, (field, codec) in enumerate(itertools.zip_longest(signature.fields, codecs)):
-                if None in field.shape and not takes_any_length(field, codec, signature.names[index]):
-                    in_layout.append(index)
         node = signature.node
+        in_layout = _fields_with_shapes_in_layout(signature, codecs) if signature.ragged else []
         if not in_layout:
             if signature is not self.signature or codecs:
-                return [(_layout(node, signature.fields, codecs, True, repr(node)), _ALL)]
+                return [(_layout(node, signature.fields, codecs, repr(node)), _ALL)]
             self.layout = self.layout or flat_layout(signature)
             return [(self.layout, _ALL)]
+        if not self.is_final:  # the first layout would fix their shapes
+            raise SignatureError(
+                "these items differ in shape, so the table needs flexible=True, or a signature with None for such axes"
+            )
         runs = []
         start = 0
-        shapes = zip(*([row.shape for row in columns[index]] for index in in_layout))
-        if not self.is_final:  # the first layout tells the table which axes vary
-            if any(codecs) or not all(map(_can_lie_on_a_track, signature.fields)):
-                raise SignatureError(
-                    "these items differ in shape, so the table needs flexible=True, or a signature with None for such "
-                    "axes"
-                )
-            runs.append((_layout(node, signature.fields, (), False, repr(node)), slice(1)))
-            start = 1
-        for own, members in itertools.groupby(itertools.islice(shapes, start, None)):
+        for shapes, members in itertools.groupby(zip(*([row.shape for row in columns[index]] for index in in_layout))):
             fields = list(signature.fields)
-            for index, shape in zip(in_layout, own):
+            for index, shape in zip(in_layout, shapes):
                 fields[index] = Field(shape, fields[index].dtype)
             stop = start + len(list(members))
-            runs.append((_layout(node, tuple(fields), codecs, True, repr(node)), slice(start, stop)))
+            runs.append((_layout(node, tuple(fields), codecs, repr(node)), slice(start, stop)))
             start = stop
         return runs
 
@@ -190,12 +180,20 @@ class TableRules:
         return checked
 
 
-def _can_lie_on_a_track(field: Field) -> bool:
-    return None not in field.shape[1:] and 0 not in field.shape
+def _fields_with_shapes_in_layout(signature: Signature, codecs: Sequence[Codec | None]) -> list[int]:
+    """The texts and coded stacks that vary on a later axis. No one `flat_layout` holds all their shapes."""
+    found = []
+    for index, (field, name, codec) in enumerate(itertools.zip_longest(signature.fields, signature.names, codecs)):
+        is_in_cells = arrays.is_text(field.dtype)
+        if codec is not None:
+            is_in_cells = coding.frame_axes(codec, field, name) < len(field.shape)
+        if is_in_cells and None in field.shape[1:]:
+            found.append(index)
+    return found
 
 
 def _stored(layout: Layout, index: int, column: Any) -> Any:
-    """A checked column as `pack_columns` takes it."""
+    """A checked column as `PendingColumns` takes it."""
     field = layout.signature.fields[index]
     if None not in field.shape:
         return column if isinstance(column, np.ndarray) else packed(list(column), field.shape, field.dtype)

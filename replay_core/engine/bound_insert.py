@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from replay_core.engine import mutation
+from replay_core.engine.field_writes import model_of
 from replay_core.engine.mutation import NO_ROOM, KeyCount
 from replay_core.engine.table import LiveTable
 from replay_core.engine.tables import Tables
@@ -33,7 +34,7 @@ _INSERTS_A_ROUND = 4  # of the largest size
 class JoinedField(Record):
     """One column of a `Joining`."""
 
-    model: int  # the address of an array like it
+    model: int  # the address of its `model_of`
     size: int
     offset: int
 
@@ -86,12 +87,12 @@ class BoundInsert:
 
     def _plan_joining(self, offsets: Sequence[int], blob_bytes: int, blobs_a_row: int) -> None:
         """Each row's fields go to their `offsets` in so many consecutive `_blobs`."""
-        fields: Any = self._layout.signature.fields
+        fields = self._layout.signature.fields
         stride = blobs_a_row * blob_bytes
         capacity = min(MOST_BYTES // stride, _MOST_ROWS)
-        self._models = [np.empty((0, *field.shape), field.dtype) for field in fields]
+        models = [id(model_of(field.shape, field.dtype)) for field in fields]
         self._joining = Joining(
-            fields=JoinedField.array(map(JoinedField, map(id, self._models), map(nbytes_of, fields), offsets)),
+            fields=JoinedField.array(map(JoinedField, models, map(nbytes_of, fields), offsets)),
             stride=stride,
             capacity=capacity,
             data=np.zeros(capacity * stride, np.uint8),

@@ -13,16 +13,10 @@ import numpy as np
 
 from replay_core.engine.index.arrays import Slots
 from replay_core.engine.item_reader import ItemReader
-from replay_core.engine.mutation import BoundValues, KeyCount
-from replay_core.errors import SignatureError
-from replay_core.protocol.calls import FieldValues, Update, Write, Written
-from replay_core.spec import arrays
+from replay_core.engine.mutation import KeyCount
+from replay_core.protocol.calls import Update, Write, Written
 from replay_core.spec.kinds import Steps
-from replay_core.spec.ragged import Ragged
-from replay_core.spec.signature import Field
-from replay_core.spec.tree import describe
 from replay_core.spec.views import Extent, extent_of, parse_view
-from replay_core.storage.batches.columns import shapes_in
 from replay_core.storage.items.layout import TEXT, Layout
 from replay_core.storage.steps.rows import RowFormat
 
@@ -33,7 +27,6 @@ if TYPE_CHECKING:
 Rewrite = Callable[[np.ndarray, tuple[object, ...]], int]
 
 RELEASED_AT_ONCE = 2**16  # blobs
-NO_MEMORY_FOR_FIELDS = "no memory to write fields; some of the values are in"
 
 
 class Contents(abc.ABC):
@@ -121,25 +114,3 @@ def _extent_in(view: str, obs_fields: tuple[str, ...]) -> Extent:
 
 def sizes_vary_in(layout: Layout) -> bool:
     return layout.signature.ragged or any(place.codec == TEXT for place in layout.places)
-
-
-class ValueModels:
-    """Arrays like the values of a bound `update`, which `record` shows to its kernel."""
-
-    def __init__(self, count: int, fields: Sequence[Field]) -> None:
-        shapes: list[Any] = [(count, *field.shape) for field in fields]
-        self._models = [np.empty(shape, field.dtype) for shape, field in zip(shapes, fields)]
-        self.record = BoundValues(
-            models=np.array([id(model) for model in self._models], np.int64),
-            nbytes=np.array([model.nbytes for model in self._models], np.int64),
-        )
-
-
-def as_stored(field: FieldValues, count: int, shape: Any, dtype: np.dtype) -> np.ndarray:
-    """The bytes of `count` new values for a field of a fixed shape."""
-    values = field.values
-    if isinstance(values, Ragged) and shapes_in(values) <= {shape}:  # items of a flexible table may have one length
-        values = values.padded() if count else np.empty((0, *shape), dtype)
-    if isinstance(values, Ragged) or values.shape != (count, *shape):
-        raise SignatureError(f"{describe(field.name)} has shape {values.shape}, expected {(count, *shape)}")
-    return arrays.as_bytes(arrays.cast(values, dtype, field.name))

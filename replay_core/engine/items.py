@@ -1,20 +1,17 @@
 """The contents of a table whose items each have a head blob. The engine holds its lock around every call here."""
 
-import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from replay_core.engine import mutation, varying
+from replay_core.engine import mutation
 from replay_core.engine.contents import (
-    NO_MEMORY_FOR_FIELDS,
     RELEASED_AT_ONCE,
     Contents,
     Rewrite,
-    ValueModels,
-    as_stored,
     sizes_vary_in,
 )
+from replay_core.engine.field_writes import NO_MEMORY_FOR_FIELDS, FieldWrite, as_stored, model_of, values_for_items
 from replay_core.engine.index.arrays import Slots
 from replay_core.engine.index.slots import discharge
 from replay_core.engine.index.state import TableState
@@ -22,12 +19,15 @@ from replay_core.engine.item_reader import ItemReader
 from replay_core.engine.mutation import NO_ROOM, REFUSED, KeyCount
 from replay_core.engine.sampling import FOUND_LINES, HEAD, LAYOUT, ROW, look_up
 from replay_core.errors import InvalidInputError, OutOfMemoryError, SignatureError
-from replay_core.jit import helper, keeping_gil, kernel
+from replay_core.jit import keeping_gil, kernel, record_address
 from replay_core.protocol.calls import FieldValues, Update, Write, Written
 from replay_core.protocol.sample_info import INFO_LINES
-from replay_core.spec.tree import describe
+from replay_core.spec.signature import Signature
+from replay_core.spec.tree import LEAF, describe
 from replay_core.spec.views import parse_view
-from replay_core.storage.items.layout import ARRAY, INLINE, TEXT, Layout
+from replay_core.storage.batches.columns import LENGTH_BYTES
+from replay_core.storage.batches.reading import read
+from replay_core.storage.items.layout import ARRAY, INLINE, RAW, TEXT, Layout, entry_bytes_of
 from replay_core.storage.items.packed import ItemView
 from replay_core.storage.items.plans import refs_of
 from replay_core.storage.pool.blobs import measure_blobs
@@ -35,14 +35,6 @@ from replay_core.storage.pool.service_store import ServiceStore
 
 _KEYS_A_PASS = 64
 _overwrite_briefly = keeping_gil(mutation.overwrite_fields)
-
-
-@helper
-def _release_item(table: TableState, head_id: int, layout: int) -> int:
-    """Returns how many blobs that concerned."""
-    count = 1 + len(refs_of(table.plans[layout], table.store.blobs[head_id]))
-    discharge(table, head_id, layout)
-    return count
 
 
 @kernel
@@ -53,7 +45,8 @@ def _release_slots(table: TableState, most_blobs: int) -> bool:
         item = table.items[table.high]
         most_blobs -= 1
         if item.key:
-            most_blobs -= _release_item(table, item.head, item.layout)
+            most_blobs -= 1 + len(refs_of(table.plans[item.layout], table.store.blobs[item.head]))
+            discharge(table, item.head, item.layout)
     return table.high > 1
 
 
@@ -125,90 +118,75 @@ class ItemContents(Contents):
         for field in update.fields:
             if field.values.shape[:1] != keys.shape:
                 raise SignatureError(f"{describe(field.name)} has shape {field.values.shape}, for {len(keys)} keys")
-        found = self._find(keys)
-        layout_ids = list(self.layouts)
-        if len(layout_ids) > 1:
-            layout_ids = np.unique(found[LAYOUT]).tolist()
+        found = np.empty((FOUND_LINES, len(keys)), np.int32)
+        live = look_up(self._table, keys, False, np.empty((INFO_LINES, len(keys)), np.int64), found)
+        found = found[:, :live]
         writes = []
-        for layout_id in layout_ids:
+        for layout_id in np.unique(found[LAYOUT]).tolist() if len(self.layouts) > 1 else self.layouts:
             own = found[:, found[LAYOUT] == layout_id]
             part = update if own.shape[1] == len(keys) else update.select(own[ROW])
-            writes.append([self._plan_field(layout_id, field, part.keys, own[HEAD].copy()) for field in part.fields])
+            writes += [self._plan_field(layout_id, field, part.keys, own[HEAD].copy()) for field in part.fields]
 
         def rewrite() -> int:
-            live = 0
-            for fields in writes:
-                count = 0
-                for write in fields:
-                    if self._store.state.is_pinned:
-                        self._reserve_copies(keys)
-                    count, had_memory = write()
-                    if not had_memory:
-                        raise OutOfMemoryError(NO_MEMORY_FOR_FIELDS)
-                live += count
+            for write in writes:
+                write()
             return live
 
         return rewrite
 
-    def _find(self, keys: np.ndarray) -> np.ndarray:
-        """The `found` lines of the live items among `keys`."""
-        found = np.empty((FOUND_LINES, len(keys)), np.int32)
-        live = look_up(self._table, keys, False, np.empty((INFO_LINES, len(keys)), np.int64), found)
-        return found[:, :live]
-
-    def _reserve_copies(self, keys: np.ndarray) -> None:
-        """Make room to change heads that a reader has pinned."""
-        heads = self._find(keys)[HEAD]
-        self._store.reserve(len(keys), measure_blobs(self._store.blobs, heads, np.empty(len(heads), np.int64)))
-
     def _plan_field(
         self, layout_id: int, field: FieldValues, keys: np.ndarray, heads: np.ndarray
-    ) -> Callable[[], tuple[int, bool]]:
-        """For live items of one layout. The result returns how many it wrote, and False if memory ran out."""
+    ) -> Callable[[], None]:
+        """Check the values for live items of one layout, and return what writes them."""
         layout = self.layouts[layout_id]
-        signature = layout.signature
-        if field.name not in signature.names:
-            raise SignatureError(f"there is no field {field.name!r}; the fields are {list(signature.names)}")
-        index = signature.names.index(field.name)
+        index = _find_writable(layout, field.name)
         place = layout.places[index]
-        spec = signature.fields[index]
-        if place.codec == TEXT:
-            raise InvalidInputError(f"{describe(field.name)} cannot be written, since it holds text")
-        if place.codec > ARRAY:
-            raise InvalidInputError(f"{describe(field.name)} cannot be written, since it is compressed")
-        if varying.can_write(layout, index):
-            return varying.plan_write(
-                self._table, self.slots, self._store, layout_id, layout, index, field.values, keys, heads
-            )
-        if place.track != INLINE:
-            raise InvalidInputError(
-                f"{describe(field.name)} cannot be written, since a writer's items share it. "
-                "Write the steps as rc.Steps(mutable=...) instead"
-            )
-        values = as_stored(field, len(keys), spec.shape, spec.dtype)
-        return functools.partial(
-            mutation.overwrite, self._table, keys, layout_id, place.offset, values, self._slots_found
-        )
+        spec = layout.signature.fields[index]
+        store = self._store
+        if place.track == INLINE:
+            write = FieldWrite(place.offset, place.size)
+            values = as_stored(field, len(keys), spec.shape, spec.dtype)
+        else:
+            write = FieldWrite(place.track)
+            if place.codec == RAW:
+                write.blob_bytes = place.size
+            elif not entry_bytes_of(layout.cells[index]):
+                write.kept_bytes = LENGTH_BYTES * spec.shape.count(None)
+            alone = Layout(Signature(LEAF, [spec]), [place], layout.tracks, layout.inline)
+            (stored,) = read(ItemView(store.blobs, heads, (alone,)))
+            values, write.starts = values_for_items(field, spec, keys, stored.arrays[0])
+        needs_room = store.state.is_pinned or place.track != INLINE  # for copies of the heads, and for new blobs
+        head_bytes = measure_blobs(store.blobs, heads, np.empty(len(heads), np.int64)) if needs_room else 0
+
+        def rewrite() -> None:
+            if needs_room:
+                refs = (head_bytes - len(keys) * layout.refs_start) // 4
+                store.reserve(len(keys) + refs, head_bytes + len(values) + len(keys) * write.kept_bytes)
+                if layout.tracks:
+                    self.slots.reserve_uses(store)
+            if mutation.overwrite(self._table, layout_id, write, keys, values, self._slots_found) == REFUSED:
+                raise OutOfMemoryError(NO_MEMORY_FOR_FIELDS)
+
+        return rewrite
 
     def bind_rewrite(self, view: str, count: int, names: Sequence[str]) -> Rewrite | None:
         if len(self.layouts) != 1:
             return None
         ((layout_id, layout),) = self.layouts.items()
         signature = layout.signature
-        inline = {
-            name: (field, place.offset)
+        writes = {
+            name: FieldWrite(place.offset, place.size, id(model_of(field.shape, field.dtype)))
             for name, field, place in zip(signature.names, signature.fields, layout.places)
-            if place.track == INLINE
+            if place.track == INLINE and name in names
         }
-        if not inline.keys() >= set(names):
+        if len(writes) < len(names):
             return None
-        models = ValueModels(count, [inline[name][0] for name in names])
-        offsets = np.array([inline[name][1] for name in names], np.int64)
+        addresses = np.array([record_address(writes[name]) for name in names], np.int64)
 
         def rewrite(keys: np.ndarray, values: tuple[object, ...]) -> int:
-            if len(self.layouts) != 1:
+            if len(self.layouts) != 1 or len(values) != len(writes):  # which this function thereby keeps alive
                 return REFUSED
-            return _overwrite_briefly(self._table, models.record, layout_id, offsets, self._slots_found, keys, values)
+            return _overwrite_briefly(self._table, layout_id, addresses, self._slots_found, keys, values)
 
         return rewrite
 
@@ -227,3 +205,24 @@ class ItemContents(Contents):
 
     def release_some(self) -> bool:
         return _release_slots(self._cleared, RELEASED_AT_ONCE)
+
+
+def _find_writable(layout: Layout, name: str) -> int:
+    """The index of a field that lies in the head, or that varies and has blobs that hold nothing else."""
+    signature = layout.signature
+    if name not in signature.names:
+        raise SignatureError(f"there is no field {name!r}; the fields are {list(signature.names)}")
+    index = signature.names.index(name)
+    place = layout.places[index]
+    if place.track == INLINE:
+        return index
+    is_alone = [each.track for each in layout.places].count(place.track) == 1
+    has_own_blobs = is_alone and (place.codec == ARRAY or (place.codec == RAW and place.offset == 0))
+    if has_own_blobs and None in signature.fields[index].shape:
+        return index
+    cause = "a writer's items share it. Write the steps as rc.Steps(mutable=...) instead"
+    if place.codec == TEXT:
+        cause = "it holds text"
+    elif place.codec > ARRAY:
+        cause = "it is compressed"
+    raise InvalidInputError(f"{describe(name)} cannot be written, since {cause}")

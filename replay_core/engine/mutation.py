@@ -1,5 +1,6 @@
-"""Changing a table: insert, update, delete, and rebuilding its indexes."""
+"""Changing a table: inserting items, setting priorities, writing items' fields, and deleting."""
 
+from replay_core.engine.field_writes import FieldWrite, can_write_as_given, given_bytes, replace_blobs
 from replay_core.engine.index.extremes import highest_priority, note_priority, prefetch_bounds
 from replay_core.engine.index.keys import find, find_all
 from replay_core.engine.index.selectors import change, weigh
@@ -16,11 +17,10 @@ from replay_core.engine.index.state import (
     log_change,
     note_change,
 )
-from replay_core.jit import Array, Int32, Objects, ReadOnly, ReadOnlyBytes, Record, helper, inlined, kernel
-from replay_core.jit.memory import bytes_at, copy
-from replay_core.jit.objects import data_if_like
+from replay_core.jit import Array, Int32, Objects, ReadOnly, ReadOnlyBytes, Record, Ref, helper, inlined, kernel
+from replay_core.jit.memory import copy
 from replay_core.limits import MIN_KEY
-from replay_core.storage.items.plans import layout_index, refs_of
+from replay_core.storage.items.plans import Plan, layout_index, refs_of, refs_of_track
 from replay_core.storage.pool.blobs import NO_BLOB, Blob, add_blob, data_of, has_room_for, make_writable
 
 REFUSED = -1
@@ -170,17 +170,25 @@ def update(
     return live
 
 
+@helper
+def _replace_track(table: TableState, plan: Plan, write: FieldWrite, head_id: int, values: ReadOnlyBytes) -> bool:
+    refs = refs_of_track(plan, plan.tracks[write.target], table.store.blobs[head_id])
+    return replace_blobs(table, write, refs, values)
+
+
 @kernel
 def overwrite(
-    table: TableState, keys: ReadOnly[int], layout: int, offset: int, values: ReadOnlyBytes, scratch: Array[Int32]
-) -> tuple[int, bool]:
-    """Put each key's equal share of `values` at `offset` in its head, if its item has that layout.
+    table: TableState, layout: int, write: FieldWrite, keys: ReadOnly[int], values: ReadOnlyBytes, scratch: Array[Int32]
+) -> int:
+    """Write each key's values, if its item has that layout. Returns how many had, or REFUSED if memory ran out.
 
-    Returns how many had, and False if memory ran out. It looks up `len(scratch)` keys at a time.
+    It looks up `len(scratch)` keys at a time.
     """
     table.version += 1
     store = table.store
-    size = len(values) // max(len(keys), 1)
+    offset = write.target
+    size = write.size
+    varies = len(write.starts) > 0
     count = 0
     for start in range(0, len(keys), len(scratch)):
         slots = scratch.part(0, min(len(scratch), len(keys) - start))
@@ -199,53 +207,33 @@ def overwrite(
                 continue
             head_id = make_writable(store, item.head)
             if head_id == NO_BLOB:
-                return count, False
+                return REFUSED
             item.head = head_id
             note_change(table, slots[index])
-            copy(data_of(store.blobs[head_id]).after(offset), values.part((start + index) * size, size))
+            row = start + index
+            if not varies:
+                copy(data_of(store.blobs[head_id]).after(offset), values.part(row * size, size))
+            elif not _replace_track(table, table.plans[layout], write, head_id, values.after(write.starts[row])):
+                return REFUSED
             count += 1
-    return count, True
-
-
-class BoundValues(Record):
-    """What the values of a bound `update` must be like."""
-
-    models: ReadOnly[int]  # for each field, the address of an array of its values' shape and dtype
-    nbytes: ReadOnly[int]
-
-
-@helper
-def can_write_as_given(table: TableState, bound: BoundValues, keys: ReadOnly[int], values: Objects) -> bool:
-    """Whether all keys are valid, all values are like their models, and no blob would have to be copied."""
-    faults = int(table.store.is_pinned)
-    for key in keys:
-        faults += int(key < MIN_KEY)
-    for index in range(len(values)):
-        faults += int(data_if_like(values[index], bound.models[index]) == 0)
-    return faults == 0
-
-
-@inlined
-def given_bytes(bound: BoundValues, values: Objects, index: int) -> ReadOnlyBytes:
-    return bytes_at(data_if_like(values[index], bound.models[index]), bound.nbytes[index])
+    return count
 
 
 @kernel
 def overwrite_fields(
     table: TableState,
-    bound: BoundValues,
     layout: int,
-    offsets: ReadOnly[int],
+    writes: ReadOnly[Ref[FieldWrite]],
     scratch: Array[Int32],
     keys: ReadOnly[int],
     values: Objects,
 ) -> int:
     """`overwrite` for each field. Returns how many keys were live, or REFUSED unless it `can_write_as_given`."""
-    if not can_write_as_given(table, bound, keys, values):
+    if not can_write_as_given(table, writes, keys, values):
         return REFUSED
     live = 0
     for index in range(len(values)):
-        live, _ = overwrite(table, keys, layout, offsets[index], given_bytes(bound, values, index), scratch)
+        live = overwrite(table, layout, writes[index], keys, given_bytes(writes[index], values[index]), scratch)
     return live
 
 

@@ -71,7 +71,7 @@ def test_blobs_of_any_size_survive_compaction_and_a_pinned_reader_sees_its_own(p
     twin.keep(0.0)
     store.space.expect_nothing()
     twin.tidy()
-    assert (store.space.nbytes, len(store.space.state.extents)) == (0, 0)
+    assert (store.space.nbytes, len(store.space.state.regions)) == (0, 0)
 
 
 def test_gaps_are_closed_during_a_save_without_copying_what_it_reads():

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 
 from replay_core.engine.steps.streams import CHUNK_BYTES, Chunk
-from replay_core.storage.pool.space_kernels import PAGE_BYTES, ExtentBounds, Holes
+from replay_core.storage.pool.space_kernels import PAGE_BYTES, Holes, RegionBounds
 from replay_core.storage.pool.store import join
 from replay_core.storage.sending.held import HeldBlobs
 
@@ -102,10 +102,10 @@ class Auditor:
         addresses, lengths = spans[spans[:, 1] > 0].T
         filled = np.zeros(len(state.filled), np.int64)
         places = np.full(len(addresses), -1)
-        for start, end, place in _array_of(state.extents, ExtentBounds).tolist():
+        for start, end, place in _array_of(state.regions, RegionBounds).tolist():
             is_inside = (start <= addresses) & (addresses + lengths <= end)
             places[is_inside] = addresses[is_inside] - start + place
-            filled[(place + end - start) // PAGE_BYTES] = PAGE_BYTES  # the page that ends an extent
+            filled[(place + end - start) // PAGE_BYTES] = PAGE_BYTES  # the page that ends a region
         assert (places >= 0).all(), "a blob lies outside the pages"
         order = np.argsort(places)
         places, lengths = places[order], lengths[order]

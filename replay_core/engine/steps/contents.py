@@ -5,16 +5,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from replay_core.engine import mutation, varying
+from replay_core.engine import mutation
 from replay_core.engine.contents import (
-    NO_MEMORY_FOR_FIELDS,
     RELEASED_AT_ONCE,
     Contents,
     Rewrite,
-    ValueModels,
-    as_stored,
     sizes_vary_in,
 )
+from replay_core.engine.field_writes import NO_MEMORY_FOR_FIELDS, FieldWrite, as_stored, model_of, values_for_steps
 from replay_core.engine.index.arrays import StepSlots
 from replay_core.engine.index.state import TableState
 from replay_core.engine.mutation import REFUSED, KeyCount
@@ -22,7 +20,7 @@ from replay_core.engine.steps import appending, locating, revealing, streams, wr
 from replay_core.engine.steps.revealing import NO_PRIORITY
 from replay_core.engine.steps.streams import MOST_CHUNK_BITS, MOST_CHUNK_BYTES, StepsState, Stream
 from replay_core.engine.steps.views import StepReader
-from replay_core.engine.steps.write_back import FieldWrite, ShortRows
+from replay_core.engine.steps.write_back import ShortRows
 from replay_core.errors import InvalidInputError, OutOfMemoryError, SignatureError
 from replay_core.jit import keeping_gil, record_address
 from replay_core.protocol.calls import NO_PRIORITIES, Update, Write, Written
@@ -205,7 +203,7 @@ class StepContents(Contents):
                     lengths[~mask] = -1
                 lengths = lengths.reshape(len(keys), *shape[: shape.index(None)])  # type: ignore[arg-type]
                 shown = Field(shape, stored.spec.dtype)
-                values, write.starts = varying.values_for_steps(field.values, shown, field.name, keys, lengths)
+                values, write.starts = values_for_steps(field, shown, keys, lengths)
             else:
                 values = as_stored(field, len(keys), shape, stored.spec.dtype)
             writes.append((write, values, mask))
@@ -251,13 +249,14 @@ class StepContents(Contents):
         if len(stored) < len(names) or any(None in field.spec.shape for field in stored):
             return None
         writes, shapes = zip(*map(ready.plan_write, stored))
-        models = ValueModels(count, [Field(shape, field.spec.dtype) for shape, field in zip(shapes, stored)])
+        for write, shape, field in zip(writes, shapes, stored):
+            write.model = id(model_of(shape, field.spec.dtype))
         addresses = np.array([record_address(write) for write in writes], np.int64)  # the view keeps the records
 
         def rewrite(keys: np.ndarray, values: tuple[object, ...]) -> int:
             if self.short_rows.has_any(keys):
                 return REFUSED
-            return _write_briefly(self.state, ready.state, models.record, addresses, _NO_MASK, keys, values)
+            return _write_briefly(self.state, ready.state, addresses, _NO_MASK, keys, values)
 
         return rewrite
 

@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from replay_core.engine.field_writes import FieldWrite
 from replay_core.engine.sampling import SLOT
 from replay_core.engine.steps import locating
 from replay_core.engine.steps.locating import ViewState
 from replay_core.engine.steps.streams import StepsState, keep_serials
-from replay_core.engine.steps.write_back import FieldWrite, ShortRows
-from replay_core.engine.varying import TrackWrite
+from replay_core.engine.steps.write_back import ShortRows
 from replay_core.errors import InvalidInputError, OutOfMemoryError
 from replay_core.jit import keeping_gil
 from replay_core.limits import MAX_TABLE_ITEMS
@@ -131,7 +131,7 @@ class StepReader:
 
     def _plan_write(self, field: RowField) -> tuple[FieldWrite, Shape]:
         view = self.view
-        write = FieldWrite(target=field.offset, size=field.size, track=TrackWrite())
+        write = FieldWrite(target=field.offset, size=field.size)
         offsets: list[int] | None = None
         only_offset = 0
         if isinstance(view, Sequences):

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from replay_core.engine.field_writes import FieldWrite, can_write_as_given, given_bytes, replace_blobs
 from replay_core.engine.index.keys import find_step
 from replay_core.engine.index.state import NO_SLOT, RETIRED
-from replay_core.engine.mutation import REFUSED, BoundValues, can_write_as_given, given_bytes
+from replay_core.engine.mutation import REFUSED
 from replay_core.engine.steps.locating import ViewState, highest_shown, lowest_shown
 from replay_core.engine.steps.streams import (
     StepsState,
@@ -17,25 +18,12 @@ from replay_core.engine.steps.streams import (
     starts_episode,
     writable_chunk,
 )
-from replay_core.engine.varying import TrackWrite, replace_blobs
 from replay_core.errors import InvalidInputError
-from replay_core.jit import Array, Objects, ReadOnly, ReadOnlyBytes, Record, Ref, inlined, kernel
+from replay_core.jit import Array, Objects, ReadOnly, ReadOnlyBytes, Ref, inlined, kernel
 from replay_core.jit.memory import copy
 from replay_core.storage.pool.blobs import NO_BLOB
 
 _FEWEST_TO_PRUNE = 1024
-
-
-class FieldWrite(Record):
-    """Where one field's values go."""
-
-    offsets: ReadOnly[int]  # from the drawn step, of the places in a batch's row
-    starts_late: bool  # the one place is the first that is no padding, as for `first_only`
-    target: int  # in a stored row
-    size: int
-    # For a field whose length varies, where `target` refers to a blob.
-    starts: ReadOnly[int]  # of each place's values
-    track: TrackWrite
 
 
 @inlined
@@ -107,7 +95,7 @@ def write_field(
             if len(write.starts) == 0:
                 copy(stored, values.part(place * write.size, write.size))
             elif steps.store.high >= min(len(steps.store.blobs), len(table.uses)) or not replace_blobs(
-                table, write.track, stored.cast(np.int32), values.after(write.starts[place])
+                table, write, stored.cast(np.int32), values.after(write.starts[place])
             ):
                 return live, False
             chunk_at(stream, position).written_at = table.version
@@ -119,18 +107,17 @@ def write_field(
 def write_fields(
     steps: StepsState,
     view: ViewState,
-    bound: BoundValues,
     writes: ReadOnly[Ref[FieldWrite]],
     no_mask: ReadOnly[bool],
     keys: ReadOnly[int],
     values: Objects,
 ) -> int:
     """`write_field` for each field. Returns how many keys were live, or REFUSED unless it `can_write_as_given`."""
-    if not can_write_as_given(steps.table, bound, keys, values):
+    if not can_write_as_given(steps.table, writes, keys, values):
         return REFUSED
     live = 0
     for index in range(len(values)):
-        live, _ = write_field(steps, view, writes[index], keys, given_bytes(bound, values, index), no_mask)
+        live, _ = write_field(steps, view, writes[index], keys, given_bytes(writes[index], values[index]), no_mask)
     return live
 
 

@@ -1,7 +1,7 @@
 """Planning a kind of item that is cut when it is written: its layout, and the `Cutter` that fills its heads."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,32 +14,18 @@ from replay_core.storage.items.cutting import AT_FIRST, AT_LAST, REWARD_START, T
 from replay_core.storage.items.layout import RAW, VARYING, Layout, LayoutBuilder, nbytes_of
 from replay_core.storage.steps.rows import FLAG, FLOAT, BlobField
 
+_IN_HEAD = -1  # the span of a transition's own fields
+
 
 class Refs(NamedTuple):
-    """Where a position keeps the references of some fields. These are the first fields of a `Track`."""
+    """Where a position keeps the references of some fields: a `Track` that can be compared."""
 
     column: int
     width: int = 1
     is_obs: bool = False
     depth: int = 1
     stacks_zeros: bool = False
-
-
-@dataclass(frozen=True)
-class StepFormat:
-    """How a history keeps its steps."""
-
-    parts: Mapping[
-        str, Any
-    ]  # "obs", "action" and perhaps "extras", each a nest of `BlobField`s whose tracks are `Refs`
-    reward: Field
-    shows_discount: bool  # the env gives its own discount, so sequences have a field for it
-    header_column: int
-
-    def header(self, name: str) -> BlobField:
-        spec = {"reward": self.reward, "discount": FLOAT}.get(name, FLAG)
-        offset = REWARD_START if name == "reward" else StepHeader.offset_of(name)
-        return BlobField(name, spec, Refs(self.header_column), 1, RAW, offset, nbytes_of(spec))
+    span: int = AT_FIRST
 
 
 class CutPlan(NamedTuple):
@@ -49,111 +35,82 @@ class CutPlan(NamedTuple):
     cutter: Cutter
 
 
-@dataclass
-class _ItemField:
-    """A step's field as one field of an item."""
+def plan_cut(
+    kind: ItemKind, parts: Mapping[str, Any], reward: Field, shows_discount: bool, header_column: int
+) -> CutPlan:
+    """Plan `Transitions`, `Sequences` or `Episodes`.
 
-    field: BlobField
-    span: int | None  # None for a transition's own, which lies in its head
+    Args:
+        parts: "obs", "action" and perhaps "extras", each a nest of `BlobField`s whose tracks are `Refs`.
+        shows_discount: The env gives its own discount, so sequences have a field for it.
+        header_column: Where a position refers to the blob that starts with its `StepHeader`.
+    """
+    cutter = Cutter(header_column=header_column, return_floats=1 + element_count(reward.shape))
+    first_only = kind.first_only if isinstance(kind, Sequences) else ()
 
+    def part(name: str, span: int) -> Any:
+        node, fields = tree.flatten(parts[name])
+        spans = [AT_FIRST if any(covers(path, field.name) for path in first_only) else span for field in fields]
+        return tree.builder(node)([replace(each, track=each.track._replace(span=n)) for each, n in zip(fields, spans)])
 
-def plan_cut(step: StepFormat, kind: ItemKind) -> CutPlan:
-    """For `Transitions`, `Sequences` and `Episodes`."""
-    cutter = Cutter(header_column=step.header_column, return_floats=1 + element_count(step.reward.shape))
+    def header(span: int, *names: str) -> dict[str, BlobField]:
+        fields = {}
+        for name in names:
+            spec = {"reward": reward, "discount": FLOAT}.get(name, FLAG)
+            offset = REWARD_START if name == "reward" else StepHeader.offset_of(name)
+            fields[name] = BlobField(name, spec, Refs(header_column, span=span), 1, RAW, offset, nbytes_of(spec))
+        return fields
+
+    span = AT_FIRST if isinstance(kind, Transitions) else THROUGHOUT
+    item = {"obs": part("obs", span), "action": part("action", span)}
+    extras = {"extras": part("extras", span)} if "extras" in parts else {}
     if isinstance(kind, Transitions):
         cutter.is_transition = True
         cutter.gamma = kind.gamma
         cutter.steps = np.empty(kind.n_step, np.int64)
+        item |= header(_IN_HEAD, "reward", "discount")
+        item["next_obs"] = part("obs", AT_LAST)
+        item |= header(_IN_HEAD, "terminated", "truncated")
         returns = Transitions(kind.n_step, kind.gamma)
-        return _finish(cutter, _transition(step), kind.n_step, REWARD_START + nbytes_of(step.reward), returns)
-    if isinstance(kind, Sequences):
-        return _finish(cutter, _sequence(step, kind.first_only, kind.across_episodes), kind.length + kind.burn_in, 0)
-    return _finish(cutter, _sequence(step, (), False), None, 0)
+        return _finish(cutter, item | extras, kind.n_step, REWARD_START + nbytes_of(reward), returns)
+    check_paths("first_only", first_only, [field.name for field in tree.flatten(parts)[1]])
+    item |= header(span, "reward", "terminated", "truncated", "mask")
+    if isinstance(kind, Sequences) and kind.across_episodes:
+        item |= header(span, "first")
+    if shows_discount:
+        item |= header(span, "discount")
+    return _finish(cutter, item | extras, kind.length + kind.burn_in if isinstance(kind, Sequences) else None, 0, None)
 
 
-def _part(step: StepFormat, name: str, span: int, first_only: Sequence[str] = ()) -> Any:
-    node, fields = tree.flatten(step.parts[name])
-    spans = [AT_FIRST if any(covers(path, field.name) for path in first_only) else span for field in fields]
-    return tree.builder(node)(list(map(_ItemField, fields, spans)))
-
-
-def _transition(step: StepFormat) -> dict[str, Any]:
-    item = {
-        "obs": _part(step, "obs", AT_FIRST),
-        "action": _part(step, "action", AT_FIRST),
-        "reward": _ItemField(step.header("reward"), None),
-        "discount": _ItemField(step.header("discount"), None),
-        "next_obs": _part(step, "obs", AT_LAST),
-        "terminated": _ItemField(step.header("terminated"), None),
-        "truncated": _ItemField(step.header("truncated"), None),
-    }
-    if "extras" in step.parts:
-        item["extras"] = _part(step, "extras", AT_FIRST)
-    return item
-
-
-def _sequence(step: StepFormat, first_only: Sequence[str], across_episodes: bool) -> dict[str, Any]:
-    check_paths("first_only", first_only, [field.name for field in tree.flatten(step.parts)[1]])
-    item = {name: _part(step, name, THROUGHOUT, first_only) for name in ("obs", "action")}
-    names = ["reward", "terminated", "truncated", "mask"]
-    if across_episodes:
-        names.append("first")
-    if step.shows_discount:
-        names.append("discount")
-    for name in names:
-        item[name] = _ItemField(step.header(name), THROUGHOUT)
-    if "extras" in step.parts:
-        item["extras"] = _part(step, "extras", THROUGHOUT, first_only)
-    return item
-
-
-def _finish(
-    cutter: Cutter, item: Any, steps: int | None, inline_bytes: int, returns: Transitions | None = None
-) -> CutPlan:
-    """`item` is a nest of `_ItemField`. `steps` are those of one item, or None if they vary."""
-    node, shown = tree.flatten(item)
-    numbers: dict[tuple[Refs, int], int] = {}  # of the tracks
-    tracks = []
+def _finish(cutter: Cutter, item: Any, steps: int | None, inline_bytes: int, returns: Transitions | None) -> CutPlan:
+    """`item` is a nest of `BlobField`s. `steps` are those of one item, or None if they vary."""
+    node, fields = tree.flatten(item)
+    tracks: dict[Refs, int] = {}  # with their numbers
     builder = LayoutBuilder(inline=inline_bytes)
-    for each in shown:
-        field = each.field
-        if each.span is None:
-            builder.add_inline(field.spec, field.offset)
-            continue
-        spec = Field((*_time_axis(each, steps), *field.spec.shape), field.spec.dtype)
-        key = (field.track, each.span)
-        if key in numbers:
-            builder.add_to_track(numbers[key], spec, field.codec, field.offset, field.size)
+    for field in fields:
+        track = field.track
+        spec = field.spec
+        if track.span == THROUGHOUT:
+            spec = Field((None if steps is None else steps + track.is_obs, *spec.shape), spec.dtype)
+        if track.span == _IN_HEAD:
+            builder.add_inline(spec, field.offset)
+        elif track in tracks:
+            builder.add_to_track(tracks[track], spec, field.codec, field.offset, field.size)
         else:
-            tracks.append(Track(*field.track, each.span))
-            refs = _count_refs(cutter, tracks[-1], steps)
-            numbers[key] = builder.add_track(spec, field.codec, field.offset, field.size, refs=refs)
+            refs = _count_refs(cutter, track, steps)
+            tracks[track] = builder.add_track(spec, field.codec, field.offset, field.size, refs=refs)
     layout = builder.build(node, returns)
-    cutter.tracks = Track.array(tracks)
+    cutter.tracks = Track.array(Track(*track) for track in tracks)
     cutter.has_track_lengths = steps is None
     cutter.refs_start = layout.refs_start
     return CutPlan(layout, cutter)
 
 
-def _count_refs(cutter: Cutter, track: Track, steps: int | None) -> int:
+def _count_refs(cutter: Cutter, track: Refs, steps: int | None) -> int:
     """Add a track's references to the cutter's totals, and return its length in the layout."""
     width = track.width * track.depth
-    fixed = width
-    for_each_step = 0
-    if track.span == THROUGHOUT:
-        for_each_step = width
-        if not track.is_obs:
-            fixed = 0
+    for_each_step = width if track.span == THROUGHOUT else 0
+    fixed = width if track.span != THROUGHOUT or track.is_obs else 0
     cutter.fixed_refs += fixed
     cutter.step_refs += for_each_step
-    if steps is None:
-        return VARYING
-    return fixed + steps * for_each_step
-
-
-def _time_axis(shown: _ItemField, steps: int | None) -> tuple[int | None, ...]:
-    if shown.span != THROUGHOUT:
-        return ()
-    if steps is not None and shown.field.track.is_obs:
-        return (steps + 1,)
-    return (steps,)
+    return VARYING if steps is None else fixed + steps * for_each_step

@@ -28,28 +28,22 @@ from replay_core.spec.arrays import is_text
 from replay_core.spec.kinds import Steps, Transitions, describe_steps, make_steps
 from replay_core.spec.signature import Field, Signature, element_count
 from replay_core.spec.tree import Node
-from replay_core.storage.items.plans import ARRAY, FRAME, INLINE, JPEG, RAW, TEXT, ZSTD, FieldPlan, Plan, TrackPlan
+from replay_core.storage.items.plans import (
+    ARRAY,
+    FRAME,
+    INLINE,
+    JPEG,
+    RAW,
+    TEXT,
+    VARYING,
+    ZSTD,
+    FieldPlan,
+    Plan,
+    TrackPlan,
+)
 
-VARYING = -1
 _REF_BYTES = 4
 _SMALLEST_FRAME = 8
-__all__ = [
-    "ARRAY",
-    "FRAME",
-    "INLINE",
-    "JPEG",
-    "RAW",
-    "TEXT",
-    "VARYING",
-    "ZSTD",
-    "FieldPlace",
-    "Layout",
-    "LayoutBuilder",
-    "StreamOptions",
-    "entry_bytes_of",
-    "nbytes_of",
-    "parse_layout",
-]
 
 
 class FieldPlace(NamedTuple):
@@ -116,6 +110,7 @@ class Layout:
             tuple((index, self.places[index].codec, self.cells[index]) for index in self.in_own_blobs),
         )
         self.refs_start = inline + _REF_BYTES * self.tracks.count(VARYING)
+        self.fixed_refs = sum(refs for refs in self.tracks if refs != VARYING)
         self.plan = self._make_plan()
         self.plans = np.array([record_address(self.plan)], np.int64)  # for kernels that take several
         described = {"signature": signature.to_json(), "places": self.places, "tracks": self.tracks, "inline": inline}
@@ -178,20 +173,15 @@ class Layout:
         refs_before = 0
         varying_before = 0
         for index, refs in enumerate(self.tracks):
-            track = TrackPlan(step=steps.get(index, 1), refs_before=refs_before, varying_before=varying_before)
-            if refs == VARYING:
-                track.is_varying = True
-                varying_before += 1
-            else:
-                track.refs = refs
-                refs_before += refs
-            tracks.append(track)
+            tracks.append(TrackPlan(refs, steps.get(index, 1), refs_before, varying_before))
+            refs_before += max(refs, 0)
+            varying_before += refs == VARYING
         return Plan(
             inline_bytes=self.inline,
             refs_start=self.refs_start,
             has_episode=self.episodic,
             tracks=TrackPlan.array(tracks),
-            fields=FieldPlan.array([FieldPlan(**place._asdict()) for place in self.places]),
+            fields=FieldPlan.array([FieldPlan(*place) for place in self.places]),
         )
 
 

@@ -12,13 +12,13 @@ from replay_core.storage.pool.blobs import NO_BLOB, Blob, data_of
 
 RAW, FRAME, TEXT, ARRAY, JPEG, ZSTD = range(6)  # codecs; from TEXT on, a cell is a whole blob
 INLINE = -1  # the track of a field that lies in the head
+VARYING = -1  # the references of a track if each head says how many it has
 
 
 class TrackPlan(Record):
     """Where one track's references lie in a head."""
 
-    is_varying: bool  # if so, each head says how many references it has
-    refs: int  # if not, this does
+    refs: int  # or VARYING
     step: int  # a varying number of references is a multiple of this
     refs_before: int  # of the earlier tracks that do not vary
     varying_before: int  # the number of earlier tracks that do
@@ -71,13 +71,13 @@ def _varying_counts(plan: Plan, head: Blob) -> ReadOnly[Int32]:
 
 @inlined
 def _count_refs(plan: Plan, track: TrackPlan, head: Blob) -> int:
-    if track.is_varying:
+    if track.refs == VARYING:
         return _varying_counts(plan, head)[track.varying_before]
     return track.refs
 
 
 @inlined
-def refs_of_track(plan: Plan, track: TrackPlan, head: Blob) -> ReadOnly[Int32]:
+def refs_of_track(plan: Plan, track: TrackPlan, head: Blob) -> Array[Int32]:
     start = track.refs_before
     index = track.varying_before
     while index:  # as a `for` it would be vectorised, which costs more than these few additions
@@ -93,7 +93,7 @@ def _has_its_length(plan: Plan, head: Blob) -> bool:
     refs = 0
     for track in plan.tracks:
         count = _count_refs(plan, track, head)
-        if track.is_varying and (count < 0 or count % track.step):
+        if track.refs == VARYING and (count < 0 or count % track.step):
             return False
         refs += count
     return head.length == plan.refs_start + 4 * refs

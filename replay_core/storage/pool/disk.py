@@ -1,4 +1,4 @@
-"""Extents in files, for `disk_dir`, and reading blobs from them without waiting for the disk one page at a time.
+"""Regions in files, for `disk_dir`, and reading blobs from them without waiting for the disk one page at a time.
 
 The files have no names, so the system frees them when the process ends, however it ends.
 """
@@ -12,7 +12,7 @@ import tempfile
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from replay_core.storage.batches.delivery import Found
 from replay_core.storage.items.packed import plans_of
 from replay_core.storage.items.plans import Plan, layout_index, refs_of
 from replay_core.storage.pool.blobs import Blob
-from replay_core.storage.pool.space import Mapping
+from replay_core.storage.pool.space import Region
 from replay_core.storage.steps.spots import ReadPlan, row_at
 from replay_core.storage.steps.step_columns import LocatedSteps
 
@@ -86,8 +86,8 @@ def _request_items(
             last = blob_id
 
 
-class _FileMapping:
-    """An extent in an unnamed file."""
+class _FileRegion(Region):
+    """A region in an unnamed file."""
 
     def __init__(self, folder: Path, nbytes: int) -> None:
         self._folder = folder
@@ -96,8 +96,7 @@ class _FileMapping:
             self._pages = mmap.mmap(file.fileno(), nbytes)
             self._descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self._descriptor).atexit = False
-        self.data = np.frombuffer(self._pages, np.uint8)
-        self.address = self.data.ctypes.data
+        self.address = np.frombuffer(self._pages, np.uint8).ctypes.data
 
     def back(self, start: int, nbytes: int) -> None:
         """A write to a page that has no blocks would end the process with SIGBUS if the disk is full."""
@@ -115,35 +114,28 @@ def _no_room(folder: Path, error: OSError) -> OutOfMemoryError:
 
 
 class Disk:
-    """The medium of a service with `disk_dir`."""
-
-    keeps_idle_pages = False  # their old bytes would be written out for nothing, and read in before each write
+    """The folder of a service with `disk_dir`: it gives regions, and asks for data before that is read."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._wary_reads = 0  # so many more reads ask for all their blobs first; threads may race for it harmlessly
+        self._wary_reads = 0  # after a miss, so many ask for all their blobs first; threads may race for it harmlessly
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            _FileMapping(folder, _SYSTEM_PAGE)
+            _FileRegion(folder, _SYSTEM_PAGE)
         except OSError as error:
             raise InvalidInputError(f"cannot keep data in disk_dir={str(folder)!r}: {error.strerror}") from None
 
-    def map(self, nbytes: int, is_first: bool) -> Mapping:
+    def new_region(self, nbytes: int, is_first: bool) -> Region:
         try:
-            return _FileMapping(self.folder, nbytes)
+            return _FileRegion(self.folder, nbytes)
         except OSError as error:
             raise _no_room(self.folder, error) from None
 
     def free_bytes(self) -> float:
         try:
             return shutil.disk_usage(self.folder).free
-        except OSError:  # the folder is gone, which the next extent will report
+        except OSError:  # the folder is gone, which the next region will report
             return math.inf
-
-    @property
-    def is_cold(self) -> bool:
-        """Whether recent reads have met data that was not in the page cache."""
-        return self._wary_reads > 0
 
     def read(self, found: Found, deliver: Callable[[Found], Result]) -> Result:
         """`deliver`, once the disk has been asked for all that it reads.
@@ -151,18 +143,17 @@ class Disk:
         That is a call for each blob, so it is left out while none miss.
         """
         started = _count_disk_reads()
-        request = _request_steps if isinstance(found, LocatedSteps) else _request_items_of
-        if not self.is_cold:
-            request(found, _PROBED_ITEMS)
-        if self.is_cold or _count_disk_reads() != started:
-            request(found, None)
+        if not self._wary_reads:
+            _request(found, _PROBED_ITEMS)
+        if self._wary_reads or _count_disk_reads() != started:
+            _request(found, None)
         result = deliver(found)
         self._wary_reads = _READS_AFTER_A_MISS if _count_disk_reads() != started else max(self._wary_reads - 1, 0)
         return result
 
     def request_steps(self, steps: LocatedSteps) -> None:
-        if self.is_cold:
-            _request_steps(steps, None)
+        if self._wary_reads:
+            _request(steps, None)
 
 
 def _count_disk_reads() -> int:
@@ -170,11 +161,11 @@ def _count_disk_reads() -> int:
     return usage.ru_inblock + usage.ru_majflt
 
 
-def _request_items_of(view: Any, most: int | None) -> None:
-    view = view.select(slice(most))
-    _request_items(view.blobs, view.heads, plans_of(view.layouts), view.layout_of)
-
-
-def _request_steps(steps: Any, most: int | None) -> None:
-    plan = steps.plan.record
-    _request_rows(steps.blobs, plan, steps.lines[: most and most * plan.width])
+def _request(found: Found, most: int | None) -> None:
+    """Ask for the data of the first `most` items or steps, or of all."""
+    if isinstance(found, LocatedSteps):
+        plan = found.plan.record
+        _request_rows(found.blobs, plan, found.lines[: most and most * plan.width])
+    else:
+        view = found.select(slice(most))
+        _request_items(view.blobs, view.heads, plans_of(view.layouts), view.layout_of)

@@ -10,7 +10,7 @@ from replay_core.errors import InvalidInputError
 from replay_core.storage.pool import blobs as kernels
 from replay_core.storage.pool.blobs import Pin
 from replay_core.storage.pool.pages import give_back_if_zeros
-from replay_core.storage.pool.space import Memory, Space
+from replay_core.storage.pool.space import Space
 from replay_core.storage.pool.store import NO_PAGES, NO_PIN, BlobStore
 
 if TYPE_CHECKING:
@@ -31,15 +31,14 @@ class ServiceStore(BlobStore):
     def __init__(self, expected: int, in_order: bool, disk_dir: Path | None) -> None:
         """`in_order` says that blobs leave about as they came."""
         self.disk = None if disk_dir is None else _disk(disk_dir)
-        super().__init__(Space(self.disk or Memory()), expected)
+        super().__init__(None if self.disk is None else Space(self.disk.new_region), expected)
         self.state.refills = self.disk is None
         self._in_order = in_order
         self.state.counts_reuse = False
         self.state.largest_in_pages = 2**31
         self._readers: set[object] = set()
-        self._pins: list[
-            tuple[object, Pin]
-        ] = []  # with their readers, oldest first; `free_deferred` drops those that have ended
+        # With their readers, oldest first; `free_deferred` drops those that have ended.
+        self._pins: list[tuple[object, Pin]] = []
         self._saver: object = None  # the reader that is a save
         self._most_live = 0  # since the free ids were last listed
         self._space_state = self.space.state

@@ -2,7 +2,7 @@
 
 import contextlib
 import mmap
-from typing import Protocol
+from collections.abc import Callable
 
 import numpy as np
 
@@ -13,15 +13,15 @@ from replay_core.storage.pool.space_kernels import (
     HOLE_LISTS,
     PAGE_BITS,
     PAGE_BYTES,
-    ExtentBounds,
     Holes,
+    RegionBounds,
     SpaceState,
     move_run,
     vacate_holes,
 )
 
-_FIRST_EXTENT_PAGES = 8
-_LEAST_EXTENT_PAGES = 32
+_FIRST_REGION_PAGES = 8
+_LEAST_REGION_PAGES = 32
 _LONG_RUN_PAGES = 4
 _MOST_IDLE_PAGES = 16
 _SMALL_PAGES_BYTES = 2 * PAGE_BYTES
@@ -29,57 +29,27 @@ _RELEASED_AT_ONCE = 4
 _SPARSE_BYTES = PAGE_BYTES * 5 // 6
 
 
-class Mapping(Protocol):
-    """The addresses of an extent. They cost nothing until they are used."""
+class Region:
+    """Pages that are side by side in anonymous memory. They cost nothing until they are used."""
 
-    address: int
-    data: np.ndarray
+    def __init__(self, nbytes: int, is_first: bool) -> None:
+        try:
+            self._pages = private_pages(nbytes + PAGE_BYTES)
+        except MemoryError as error:
+            raise OutOfMemoryError(f"no memory for more data: {error}") from None
+        start = np.frombuffer(self._pages, np.uint8).ctypes.data
+        self._offset = -start % PAGE_BYTES  # so that a page of ours is one huge page of the system's
+        self.address = start + self._offset
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            with contextlib.suppress(OSError):
+                self._pages.madvise(mmap.MADV_HUGEPAGE, self._offset + (_SMALL_PAGES_BYTES if is_first else 0))
 
     def back(self, start: int, nbytes: int) -> None:
         """Make sure that these bytes can be written."""
 
     def release(self, start: int, nbytes: int) -> None:
         """Give what holds these bytes back to the system."""
-
-
-class Medium(Protocol):
-    """Where extents come from."""
-
-    keeps_idle_pages: bool
-
-    def map(self, nbytes: int, is_first: bool) -> Mapping: ...
-
-
-class _MemoryMapping:
-    """An extent in anonymous memory."""
-
-    def __init__(self, nbytes: int, is_first: bool) -> None:
-        self._pages = private_pages(nbytes + PAGE_BYTES)
-        data = np.frombuffer(self._pages, np.uint8)
-        self._offset = -data.ctypes.data % PAGE_BYTES  # so that a page of ours is one huge page of the system's
-        self.data = data[self._offset :]
-        self.address = self.data.ctypes.data
-        if hasattr(mmap, "MADV_HUGEPAGE"):
-            with contextlib.suppress(OSError):
-                self._pages.madvise(mmap.MADV_HUGEPAGE, self._offset + (_SMALL_PAGES_BYTES if is_first else 0))
-
-    def back(self, start: int, nbytes: int) -> None:
-        pass
-
-    def release(self, start: int, nbytes: int) -> None:
         give_back(self._pages, self._offset + start, nbytes)
-
-
-class Memory:
-    """The medium of a store that lies in memory."""
-
-    keeps_idle_pages = True  # a new one must be faulted in, which costs more than filling it
-
-    def map(self, nbytes: int, is_first: bool) -> Mapping:
-        try:
-            return _MemoryMapping(nbytes, is_first)
-        except MemoryError as error:
-            raise OutOfMemoryError(f"no memory for more data: {error}") from None
 
 
 class Space:
@@ -87,11 +57,14 @@ class Space:
 
     A page is *free* if nothing lies in it, and *idle* if it is free but still takes memory or disk.
 
-    Pages are numbered through all extents. One that is always full ends each extent, so that no run spans two.
+    Pages are numbered through all regions. One that is always full ends each region, so that no run spans two.
     """
 
-    def __init__(self, medium: Medium) -> None:
-        self._medium = medium
+    def __init__(self, new_region: Callable[[int, bool], Region] = Region) -> None:
+        self._new_region = new_region
+        # A file's idle pages would be written out for nothing, and read in before each write. In memory, a new page
+        # must be faulted in, which costs more than filling it.
+        self._keeps_idle_pages = new_region is Region
         self.state = SpaceState(holes=np.zeros(HOLE_LISTS, Holes.dtype), hole_room=HOLE_BYTES)
         self._idle_allowed = 0
         self._unmap_all()
@@ -100,17 +73,11 @@ class Space:
         self.state.cursor = 0
         self.state.limit = 0
         self.state.last_start = -2 * PAGE_BYTES
-        self._switch([], np.zeros(0, ExtentBounds.dtype), np.zeros(0, np.int32), np.zeros(0, bool), np.zeros(0, bool))
-
-    def _switch(
-        self, mappings: list[Mapping], extents: np.ndarray, filled: np.ndarray, leaving: np.ndarray, backed: np.ndarray
-    ) -> None:
-        self.state.filled = self._filled = filled
-        self.state.leaving = self._leaving = leaving
-        self.state.extents = extents
-        self._extents: list[tuple[int, int, int]] = extents.tolist()
-        self._backed = backed
-        self._mappings = mappings
+        self.state.filled = self._filled = np.zeros(0, np.int32)
+        self.state.leaving = self._leaving = np.zeros(0, bool)
+        self.state.regions = np.zeros(0, RegionBounds.dtype)
+        self._backed = np.zeros(0, bool)
+        self._regions: dict[tuple[int, int, int], Region] = {}  # by their `RegionBounds`, newest first
 
     @property
     def nbytes(self) -> int:
@@ -136,18 +103,24 @@ class Space:
         # Moving on wastes the end of a page, so a new run starts only where it can grow to hold several such requests.
         pages = _pages_for(nbytes + 1)
         wanted = max(pages, min(_pages_for(8 * nbytes), _LONG_RUN_PAGES))
-        if self._medium.keeps_idle_pages:
+        if self._keeps_idle_pages:
             self._idle_allowed = min(wanted + pages + 1, _MOST_IDLE_PAGES)
         place = self._find_place(nbytes + 1, wanted)
         first = place >> PAGE_BITS
         end = _pages_for(place + nbytes + 1)
-        if self._medium.keeps_idle_pages:  # a longer run saves calls like this one
+        if self._keeps_idle_pages:  # a longer run saves calls like this one
             while end < first + wanted and self._filled[end] == 0 and self._backed[end] == self._backed[end - 1]:
                 end += 1
-        mapping, offset = self._locate(first)
-        if not self._backed[first:end].all():
-            self._back(first, end)
-        start = mapping.address + offset
+        region, offset = self._locate(first)
+        try:
+            if not self._backed[first:end].all():
+                region.back(offset, (end - first) * PAGE_BYTES)
+        except OutOfMemoryError:
+            for page in np.flatnonzero(~self._backed[first:end]).tolist():  # it may have got some of them
+                region.release(offset + page * PAGE_BYTES, PAGE_BYTES)
+            raise
+        self._backed[first:end] = True
+        start = region.address + offset
         move_run(state, start + place % PAGE_BYTES, start + (end - first) * PAGE_BYTES)
 
     def _find_place(self, nbytes: int, wanted: int) -> int:
@@ -159,45 +132,32 @@ class Space:
                 return last
             if (page := usable.tobytes().find(b"\1" * wanted)) >= 0:
                 return page << PAGE_BITS
-        self._add_extent(wanted)
+        self._add_region(wanted)
         return len(free) << PAGE_BITS
 
     def _place_of(self, address: int) -> int | None:
-        for start, end, place in self._extents:
+        for start, end, place in self._regions:
             if start <= address < end:
                 return place + address - start
         return None
 
-    def _locate(self, page: int) -> tuple[Mapping, int]:
-        """A page's mapping, and its offset there."""
-        places = (place for _, _, place in self._extents)
-        return next(
-            (mapping, (page << PAGE_BITS) - place)
-            for mapping, place in zip(self._mappings, places)
-            if place <= page << PAGE_BITS
-        )
+    def _locate(self, page: int) -> tuple[Region, int]:
+        """A page's region, and its offset there."""
+        place = page << PAGE_BITS
+        return next((region, place - first) for (_, _, first), region in self._regions.items() if first <= place)
 
-    def _back(self, first: int, end: int) -> None:
-        mapping, offset = self._locate(first)
-        try:
-            mapping.back(offset, (end - first) * PAGE_BYTES)
-        except OutOfMemoryError:
-            for page in np.flatnonzero(~self._backed[first:end]).tolist():  # it may have got some of them
-                mapping.release(offset + page * PAGE_BYTES, PAGE_BYTES)
-            raise
-        self._backed[first:end] = True
-
-    def _add_extent(self, least_pages: int) -> None:
+    def _add_region(self, least_pages: int) -> None:
         known = len(self._filled)
-        pages = max(least_pages, known // 2, _LEAST_EXTENT_PAGES if known else _FIRST_EXTENT_PAGES)
-        mapping = self._medium.map(pages * PAGE_BYTES, is_first=not known)
-        extent = (mapping.address, mapping.address + pages * PAGE_BYTES, known * PAGE_BYTES)
-        filled, leaving, backed = (
-            grown(each, known + pages + 1) for each in (self._filled, self._leaving, self._backed)
-        )
-        filled[-1] = PAGE_BYTES
-        extents = np.array([extent, *self._extents], ExtentBounds.dtype)
-        self._switch([mapping, *self._mappings], extents, filled, leaving, backed)
+        pages = max(least_pages, known // 2, _LEAST_REGION_PAGES if known else _FIRST_REGION_PAGES)
+        region = self._new_region(pages * PAGE_BYTES, not known)
+        arrays = [grown(each, known + pages + 1) for each in (self._filled, self._leaving, self._backed)]
+        self._filled, self._leaving, self._backed = arrays
+        self._filled[-1] = PAGE_BYTES
+        bounds = region.address, region.address + pages * PAGE_BYTES, known * PAGE_BYTES
+        self._regions = {bounds: region, **self._regions}
+        self.state.filled = self._filled
+        self.state.leaving = self._leaving
+        self.state.regions = np.array(list(self._regions), RegionBounds.dtype)
 
     @property
     def turnover_bytes(self) -> int:
@@ -211,9 +171,9 @@ class Space:
             return False
         idle = np.flatnonzero((self._filled == 0) & self._backed)
         for page in idle[-min(excess, _RELEASED_AT_ONCE) :].tolist():
-            mapping, offset = self._locate(page)
+            region, offset = self._locate(page)
             self._backed[page] = False
-            mapping.release(offset, PAGE_BYTES)
+            region.release(offset, PAGE_BYTES)
         return excess > _RELEASED_AT_ONCE
 
     def expect_nothing(self) -> None:

@@ -20,7 +20,7 @@ NOWHERE = -1
 _LINK_BYTES = 8
 
 
-class ExtentBounds(Record):
+class RegionBounds(Record):
     """Pages that are side by side in memory."""
 
     start: int
@@ -38,7 +38,7 @@ class Holes(Record):
 class SpaceState(Record):
     """The pages of a store, as kernels see them."""
 
-    extents: ReadOnly[ExtentBounds]  # newest first
+    regions: ReadOnly[RegionBounds]  # newest first
     filled: Array[Int32]  # by page: its bytes in use
     leaving: Array[bool]  # by page: whether its blobs are being moved out
     used_pages: int
@@ -56,9 +56,9 @@ class SpaceState(Record):
 @inlined
 def place_of(space: SpaceState, address: int) -> int:
     """NOWHERE for an address outside the pages."""
-    for extent in space.extents:
-        if extent.start <= address < extent.end:
-            return extent.place + address - extent.start
+    for region in space.regions:
+        if region.start <= address < region.end:
+            return region.place + address - region.start
     return NOWHERE
 
 

@@ -9,7 +9,7 @@ from replay_core.errors import OutOfMemoryError
 from replay_core.storage.pool import blobs as kernels
 from replay_core.storage.pool.blobs import LARGEST_SMALL_BLOB, Blob, Pin, StoreState
 from replay_core.storage.pool.pages import grown
-from replay_core.storage.pool.space import Memory, Space
+from replay_core.storage.pool.space import Space
 from replay_core.storage.pool.space_kernels import PAGE_BYTES
 
 MAX_BLOBS = 2**31 - 1
@@ -31,7 +31,7 @@ class BlobStore:
     def __init__(self, space: Space | None = None, expected: int = 0) -> None:
         """Once it is in use, `blobs` grows straight to the `expected` number. Ids cost nothing until they are used."""
         self._expected = min(expected, 2**25)
-        self.space = space or Space(Memory())
+        self.space = space or Space()
         self.state = StoreState(
             high=1,
             counts_reuse=True,

@@ -8,7 +8,7 @@ import numpy as np
 from replay_core.jit import Array, Bytes, Int32, ReadOnly, ReadOnlyBytes, Record, Ref, inlined
 from replay_core.jit.memory import bytes_at, copy
 from replay_core.jit.objects import content_of
-from replay_core.storage.codecs.stack_kernels import StackState, add_stack
+from replay_core.storage.codecs.stacks import StackState, add_stack
 from replay_core.storage.pool.blobs import NO_BLOB, StoreState, add_blob, allocate, data_of
 
 STEP = 0  # an action, and what followed it

@@ -15,7 +15,7 @@ from replay_core.spec.kinds import MAX_STACK, ItemKind, Sequences, Steps
 from replay_core.spec.paths import check_paths, covers, in_obs
 from replay_core.spec.signature import Field, Signature
 from replay_core.storage.codecs import coding
-from replay_core.storage.items.cutters import CutPlan, Refs, StepFormat, plan_cut
+from replay_core.storage.items.cutters import CutPlan, Refs, plan_cut
 from replay_core.storage.items.cutting import REWARD_START, StepHeader
 from replay_core.storage.items.layout import ARRAY, FRAME, RAW, TEXT, StreamOptions, entry_bytes_of, nbytes_of
 from replay_core.storage.steps.rows import HEADER_FIELDS, BlobField, RowFormat, lay_out_row
@@ -136,7 +136,7 @@ class Schema:
 
         def plan(kind: ItemKind) -> CutPlan | RowPlan:
             if not isinstance(kind, Steps):
-                return plan_cut(StepFormat(self._fields_for(kind), reward, shows_discount, step.column), kind)
+                return plan_cut(kind, self._fields_for(kind), reward, shows_discount, step.column)
             options = StreamOptions(replace(kind, priority=None), shows_discount)
             layout, tracks = lay_out_row(self._fields_for(kind), reward, options)
             rows = RowFormat(layout)

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from replay_core.errors import OutOfMemoryError
 from replay_core.spec.images import SMALLEST_IMAGE, has_planes_first
 from replay_core.spec.signature import Field
 from replay_core.storage.codecs import coding
@@ -65,10 +64,7 @@ class FrameCoder:
 
     def add(self, cells: list[Cell]) -> None:
         data = np.frombuffer(b"".join([cell.data for cell in cells]), np.uint8)
-        refs = np.zeros((len(cells), 2 * self._depth), np.int32)
-        if not self._stacks.add(data, refs):
-            raise OutOfMemoryError(f"no memory for {len(data)} more bytes of frames")
-        for cell, own in zip(cells, refs):
+        for cell, own in zip(cells, self._stacks.add(data, len(cells))):
             cell.refs = own.tobytes()
 
     def forget(self) -> None:
