@@ -90,8 +90,7 @@ class BulkAccess:
 
     def step_writer(self, kind: ItemKind, on_keys: OnKeys, **options: Any) -> FlatWriter:
         """A writer that makes items of recorded steps. It takes the options of `FlatWriter`."""
-        items = {self._table: kind}
-        return FlatWriter(self._client, items, on_keys=lambda _, keys: on_keys(keys), timeout=self._timeout, **options)
+        return FlatWriter(self._client, self._table, kind, on_keys, timeout=self._timeout, **options)
 
     @gated
     def fetch(self, keys: np.ndarray, view: View | None = None, *, packed: bool = False) -> list[SampleResult]:

@@ -1,11 +1,13 @@
-"""A writer's calls on its thread: staging into the bounded buffer, the flush and the close."""
+"""What all writers share: a bounded buffer, a place in the client's queue, the flush and the close."""
 
 import _thread
+import abc
 import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from replay_core import exiting
@@ -20,95 +22,122 @@ from replay_core.errors import (
     WaitTimeoutError,
     log,
 )
-from replay_core.gate import gated, refuse_reentry, run_locked
+from replay_core.gate import gated, handle_signals, refuse_reentry, run_locked
 from replay_core.limits import check_float, check_int, check_timeout
-from replay_core.protocol.calls import Admission
+from replay_core.protocol import calls
+from replay_core.protocol.calls import Admission, Update
 from replay_core.threads import start_thread
-from replay_core.waiting import Deadline
-from replay_core.writers.delivery import Delivery
-from replay_core.writers.patience import ExitPatience
-from replay_core.writers.worker import ABSENT_SECONDS, FLUSH_SECONDS, TICK_SECONDS, Worker
+from replay_core.waiting import TICK, Deadline, TimedLock
+from replay_core.writers.worker import ABSENT_SECONDS, Worker
 
 Result = TypeVar("Result")
+FLUSH_SECONDS = 0.05  # the default `flush_interval`
 _SHORT_OF_MEMORY_SECONDS = 5.0  # after which a call without a timeout says so
 # While an exception is on its way: how long items may be held up, and how long they may take while they move.
 _HELD_SECONDS = 0.3
 _MOVING_SECONDS = 10.0
+# At exit, counted from the last sign of a consumer.
+_BRIEF_SECONDS = 1.5  # until a ratio limiter is passed, and a close that has no items is given up
+_EMBEDDED_SECONDS = 3.0  # only a daemon thread could still read
+_BUSY_SECONDS = 120.0  # for a job that waits for nothing
 
 
-class Sender:
-    """A writer's bounded buffer, from which its thread sends.
+class Sender(abc.ABC):
+    """The half of a writer that its client and its thread refer to, so that the other half can be collected.
 
-    The thread never gives up. It is the writer's calls that time out, and nothing is lost when they do.
+    A subclass stages writes through `stage`, and hands them to the thread in `collect`. The thread never gives up. It
+    is the writer's calls that time out, and nothing is lost when they do. An error in a job is final, and every later
+    call raises it.
 
-    An error in a job is final, and every later call raises it.
-
-    `stage` serves the quickest calls, so it may run outside the gate.
-
-    Args (the functions are called with `lock` held):
-        collect: Hands over what the writer has staged, through `Worker.submit`: on a timer, and before a flush.
-        unsent: The items that the writer has staged and not yet submitted.
-        finish: Stages the writer's last items, at a close.
-        tally: Words the number of unconfirmed items, for a writer that cannot count them as it submits them.
-        send_here: As for `Delivery`.
+    It is the writer's `QueuedWriter` and `OpenWriter`. Making it starts the thread.
     """
+
+    is_count_exact = True  # or `count_unconfirmed` is an upper bound
 
     def __init__(
         self,
         client: ClientState,
-        collect: Callable[[], None],
-        unsent: Callable[[], int] = int,
-        *,
+        writer: object,
+        admission: Admission,
         max_buffer_bytes: int,
         flush_interval: float,
         timeout: float | None,
-        admission: Admission = Admission.ASK,
-        finish: Callable[[], None] = lambda: None,
-        tally: Callable[[], str] | None = None,
-        send_here: Callable[[Deadline, Rider | None], bool] | None = None,
     ) -> None:
+        """It closes itself once `writer` is dropped."""
         client.check_usable()
         self.client = client
         self.timeout = check_timeout(timeout)
         self.max_buffer_bytes = check_int("max_buffer_bytes", max_buffer_bytes)
         if flush_interval != math.inf:
             flush_interval = check_float("flush_interval", flush_interval)
-        self.worker = Worker(client, collect, admission, flush_interval)
+        self.worker = Worker(client, self.collect, admission, flush_interval)
         self.lock = self.worker.lock
-        self._collect = collect
-        self._unsent = unsent
-        self._finish = finish
-        self._tally = tally
-        may_send_here = admission == Admission.ASK and not client.backend.is_sharded
-        self.delivery = Delivery(client, self.worker, collect, finish, send_here if may_send_here else None)
         self._backlog = client.backlog
-        self._patience = ExitPatience(client, self.worker, self.timeout)
+        self._is_error_known = False  # a call has raised it, or the client's next one will
+        self._last_place = 0  # of a dropped writer's close
+        self._last_motion: tuple[object, float] = (None, 0.0)  # at exit: what had been done, and since when
+        self._thread = start_thread("writer", self.worker.run)
+        client.add_writer(self)
+        weakref.finalize(writer, self._close_in_background).atexit = False
 
-    def start(self) -> None:
-        """Call once the functions that the sender was given are ready to be called."""
-        try:
-            self.client.add_writer(self)
-            start_thread("writer", self.worker.run)
-        except BaseException:
-            self._mark_closed(False)
-            raise
+    @abc.abstractmethod
+    def collect(self) -> None:
+        """With `lock` held: submit what is staged to the worker. It is called on a timer, and before a flush."""
+
+    @abc.abstractmethod
+    def count_unconfirmed(self) -> int:
+        """The items that were staged, and are not known to be in their tables."""
+
+    def finish(self) -> None:  # noqa: B027
+        """With `lock` held: stage the last items, at a close."""
 
     def stage(self, change: Callable[..., Result], *arguments: Any) -> Result:
-        """Call `change` with `lock` held. Raises past errors first, and blocks while the buffer is full."""
+        """Call `change` with `lock` held. Raises past errors first, and blocks while the buffer is full.
+
+        It serves the quickest calls, so it may run outside the gate.
+        """
         worker = self.worker
         if worker.error or worker.closed or worker.deadline.unreachable_since or self.client.inherited:
             self.check(self.timeout)
-        if worker.jobs.nbytes >= self.max_buffer_bytes:
-            self._await(lambda: worker.jobs.nbytes < self.max_buffer_bytes, Deadline("the writer's step", self.timeout))
-        return run_locked(self.lock, self.delivery.stage, change, arguments)
+        if worker.nbytes >= self.max_buffer_bytes:
+            self._await(lambda: worker.nbytes < self.max_buffer_bytes, Deadline("the writer's step", self.timeout))
+        return run_locked(self.lock, self._stage, change, arguments)
 
-    def check(self, timeout: float | None = None) -> None:
+    def _stage(self, change: Callable[..., Result], arguments: tuple[Any, ...] = ()) -> Result:
+        """With `lock` held: call `change`, whose writes then have a place at the end of the client's queue."""
+        worker = self.worker
+        backlog = self._backlog
+        if backlog.open.get(threading.get_ident()) != worker.place or worker.place not in backlog.entries:
+            self._take_place()
+        if worker.is_idle:
+            worker.changed.notify_all()
+            worker.is_idle = False
+        return change(*arguments)
+
+    def _take_place(self) -> None:
+        """Move to the end of the client's queue. What is staged so far keeps its place."""
+        worker = self.worker
+        if self._last_place and worker.place == self._last_place:
+            return
+        if worker.place in self._backlog.entries:
+            self._leave_place()
+        worker.place = self._last_place or self._backlog.join(self)
+
+    @gated
+    def _leave_place(self) -> None:
+        worker = self.worker
+        self.collect()
+        if not worker.jobs or worker.jobs[-1].place != worker.place:
+            worker.submit(lambda: None)  # a place is given up with its last job
+
+    def check(self, timeout: float | None = math.inf) -> None:
         """Raise past errors, and give up on a server that has been away for `timeout`."""
         worker = self.worker
         self.client.check_usable()
         refuse_reentry()
         if worker.error is not None:
-            self.delivery.note_error_raised()
+            self._is_error_known = True
+            self._backlog.failures.pop(self, None)  # so none of the client's calls has to raise it
             raise worker.error
         if worker.closed:
             raise ClosedError("the writer is closed")
@@ -124,58 +153,50 @@ class Sender:
             return f"failed with {self.worker.error!r}"
         if self.worker.closed or self.client.inherited:
             return "closed"
-        return f"{self._count_unconfirmed()} items unconfirmed"
+        return f"{self._word_count()} items unconfirmed"
 
-    def _count_unconfirmed(self) -> int | str:
-        with self.lock:
-            return self._tally() if self._tally else self.unconfirmed()
+    def _explain(self) -> str:
+        deadline = self.worker.deadline
+        reason = f"{deadline.what}: {deadline.reason}" if deadline.reason else "the writer is still sending"
+        return f"{reason}; {self._word_count()} items are unconfirmed"
 
-    def unconfirmed(self) -> int:
-        with self.lock:
-            return self._unsent() + self.worker.unconfirmed()
+    def _word_count(self) -> str:
+        return f"{'' if self.is_count_exact else 'up to '}{self.count_unconfirmed()}"
 
     @gated
-    def flush(self, timeout: float | None = None, *, allow_pending: int = 0) -> None:
-        """Block until all but `allow_pending` of the items staged so far are in their tables."""
+    def flush(self, timeout: float | None = None, max_pending: int = 0) -> None:
+        """Block until all but `max_pending` of the items staged so far are in their tables."""
+        worker = self.worker
         deadline = Deadline("the writer's flush", self.timeout if timeout is None else timeout)
-        self.check(math.inf)
-        goal = self._submit_all(not allow_pending)
-        if allow_pending:
-            self._await(lambda: self.unconfirmed() <= allow_pending, deadline)
+        self.check()
+        with self.lock:
+            self.collect()
+            if not max_pending and not (worker.jobs and worker.jobs[-1].run == worker.tidy):
+                worker.submit(worker.tidy)
+            goal = worker.finished + len(worker.jobs)
+        if max_pending:
+            self._await(lambda: self.count_unconfirmed() <= max_pending, deadline)
         else:
-            self._await(lambda: self.worker.jobs.finished >= goal, deadline)
+            self._await(lambda: worker.finished >= goal, deadline)
 
     def settle(self, what: str, timeout: float | None) -> Deadline:
         """Start a call that comes after the client's earlier work, and block until this writer has sent all its own."""
-        self.check(math.inf)
+        self.check()
         deadline = self.client.begin_in_order(what, self.timeout if timeout is None else timeout, ends_lag=False)
         if self.worker.is_blocked and self._backlog.sampling_thread == threading.get_ident():
             raise ReplayError(
                 f"{what} needs all items in their tables, and these wait for this thread's own draws: "
                 f"{self._explain()}. Draw while client.can_sample, and then call it again"
             )
-        goal = self._submit_all(False)
-        self._await(lambda: self.worker.jobs.finished >= goal, deadline)
+        with self.lock:
+            self.collect()
+        self._await(lambda: not self.worker.jobs, deadline)
         return deadline
 
-    def run_in_turn(self, deadline: Deadline, work: Callable[..., Result], *arguments: Any) -> Result:
-        """Do work on the writer's store, on the calling thread."""
-        with self.worker.turn.taken(lambda: deadline.next_slice("the writer is still sending")):
-            return work(*arguments)
-
-    def _submit_all(self, tidy: bool) -> int:
-        """Returns the number of the last job."""
-        worker = self.worker
-        with self.lock:
-            self._collect()
-            if tidy and worker.jobs.newest() != worker.tidy:
-                worker.submit(worker.tidy, 0)
-            return worker.jobs.submitted
-
-    def _explain(self) -> str:
-        deadline = self.worker.deadline
-        reason = f"{deadline.what}: {deadline.reason}" if deadline.reason else "the writer is still sending"
-        return f"{reason}; {self._count_unconfirmed()} items are unconfirmed"
+    def turn(self, what: str, timeout: float | None) -> TimedLock:
+        """For `with`, around work on the writer's store on the calling thread."""
+        deadline = Deadline(what, self.timeout if timeout is None else timeout)
+        return self.worker.turn.taken(lambda: deadline.next_slice("the writer is still sending"))
 
     @gated
     def _await(self, is_done: Callable[[], bool], deadline: Deadline) -> None:
@@ -189,13 +210,79 @@ class Sender:
             if since and time.monotonic() - max(since, deadline.started) > _SHORT_OF_MEMORY_SECONDS:
                 raise OutOfMemoryError(f"{self._explain()}, and the writer goes on trying")
             try:
-                seconds = min(deadline.next_slice(self._explain()), TICK_SECONDS)
+                seconds = min(deadline.next_slice(self._explain()), TICK)
             except WaitTimeoutError as error:
                 if worker.deadline.unreachable_since is None:
                     raise
                 raise UnavailableError(str(error)) from None
             with self.lock:
-                worker.progress.wait_for(lambda: is_done() or worker.error or worker.closed, seconds)
+                worker.changed.wait_for(lambda: is_done() or worker.error or worker.closed, seconds)
+
+    # What the client's queue calls. `QueuedWriter` describes it. Only an env writer has the first three.
+
+    @property
+    def is_quick(self) -> bool:
+        return False
+
+    def deliver_at_once(self, place: int) -> bool:
+        return False
+
+    def offer(self, place: int, deadline: Deadline, first: Sequence[Update] = (), rider: Rider | None = None) -> bool:
+        return False
+
+    def deliver(self, place: int, deadline: Deadline) -> bool:
+        """Block until the writes up to this place are in their tables, and return whether they are.
+
+        It does not wait for a limiter, which may be waiting for the caller, nor for memory, which the caller may free.
+        """
+        worker = self.worker
+        if not deadline.persistent and (self.deliver_at_once(place) or self.offer(place, deadline)):
+            return True
+        with self.lock:
+            if not worker.closed and worker.error is None:
+                if place == self._last_place:
+                    self._stage(self.finish)
+                if place == worker.place:
+                    self.collect()
+
+        def has_moved() -> bool:
+            return worker.turns != turns or worker.closed or worker.error is not None
+
+        while True:
+            handle_signals()
+            turns = worker.turns
+            if worker.closed:
+                return True
+            if worker.error is not None:
+                return self._pass_error_on(worker.error)
+            with self.lock:
+                if worker.oldest_place() > place:
+                    return True
+            if self._is_held(deadline):
+                return False
+            with self.lock:
+                if worker.changed.wait_for(has_moved, TICK):
+                    continue
+            deadline.follow(worker.deadline, "a writer's earlier items", self.client.backend.connect_timeout)
+
+    def _pass_error_on(self, error: BaseException) -> bool:
+        """Have the client's next call raise the error. Returns whether one has."""
+        if not self._is_error_known:
+            self._backlog.failures[self] = error
+            self._is_error_known = True
+        return self not in self._backlog.failures
+
+    def _is_held(self, deadline: Deadline) -> bool:
+        worker = self.worker
+        if worker.short_of_memory_since:
+            return True
+        absent = worker.deadline.unreachable_since
+        if absent is not None:  # the other shards serve meanwhile
+            return self.client.backend.is_sharded and time.monotonic() >= min(deadline.end, absent + ABSENT_SECONDS)
+        # The last read may have made room, which the thread is about to notice.
+        return worker.is_blocked and not worker.inserter.has_room(worker.table, deadline)
+
+    # The ways to end.
 
     @gated
     def close(self, *, failing: bool = False) -> None:
@@ -208,46 +295,40 @@ class Sender:
         if worker.closed or self.client.inherited:
             return
         refuse_reentry()
-        try:
-            self._begin_close()
-            if failing:
-                self._flush_while_moving()
-            else:
-                self.flush()
-        except Exception as error:
-            if isinstance(error, ClosedError) and worker.closed:  # by another thread
-                return
-            if not failing and worker.error is None and isinstance(error, (TimeoutError, MemoryError)):
-                raise
-            self.stop()
-            if not failing:
-                raise
-            log.warning("the writer was closed with items unsent: %s", error)
-        self.stop()
+        end = time.monotonic() + _MOVING_SECONDS
+        while not worker.closed:
+            try:
+                self._flush_and_stop(_HELD_SECONDS if failing else None)
+            except Exception as error:
+                if isinstance(error, ClosedError) and worker.closed:  # by another thread
+                    return
+                is_held = worker.deadline.reason and not worker.short_of_memory_since
+                if not failing:
+                    if not self._may_pass(error):
+                        self.stop()
+                    raise
+                if not self._may_pass(error) or is_held or time.monotonic() > end:
+                    self.stop()
+                    log.warning("the writer was closed with items unsent: %s", error)
 
-    def _begin_close(self) -> None:
+    def _flush_and_stop(self, timeout: float | None) -> None:
         # The thread that samples cannot wait for a ratio limiter, which waits for its samples.
         if self._backlog.sampling_thread == threading.get_ident():
             self.worker.may_ignore_ratio = True
         if self.worker.error is None:
             with self.lock:
-                self.delivery.stage(self._finish, ())
+                self._stage(self.finish)
+        self.flush(timeout)
+        self.stop()
 
-    def _flush_while_moving(self) -> None:
-        end = time.monotonic() + _MOVING_SECONDS
-        while True:
-            try:
-                return self.flush(_HELD_SECONDS)
-            except TimeoutError:
-                worker = self.worker
-                is_held = worker.deadline.reason and not worker.short_of_memory_since
-                if worker.error or is_held or time.monotonic() > end:
-                    raise
+    def _may_pass(self, error: Exception) -> bool:
+        """Whether a flush that raised this may yet succeed."""
+        return self.worker.error is None and isinstance(error, (TimeoutError, MemoryError))
 
-    def close_in_background(self) -> None:
+    def _close_in_background(self) -> None:
         """For a writer that was dropped. The garbage collector may call this while its thread holds any lock."""
         if not self.worker.closed and not self.client.inherited:
-            self.delivery.take_last_place()
+            self._last_place = self._backlog.join(self)
             with contextlib.suppress(RuntimeError, MemoryError):  # then it is closed with its client, or at exit
                 _thread.start_new_thread(self._close_quietly, ())
 
@@ -258,52 +339,64 @@ class Sender:
 
     def wind_down(self) -> bool:
         """One short turn of the close at exit. Returns whether the writer is closed, with or without a loss."""
-        return self._try_to_close(
-            _HELD_SECONDS, lambda error: self._patience.lasts(self._count_unconfirmed(), self._has_items())
-        )
+        return self._try_to_close(_HELD_SECONDS, lambda error: self._may_exit_wait())
 
     def _try_to_close(self, timeout: float | None, is_worth_waiting: Callable[[Exception], bool]) -> bool:
         """A close that has no caller to raise to. Returns False if it is to be tried again."""
         worker = self.worker
-        was_error_known = self.delivery.was_error_raised()
+        was_error_raised = self._is_error_known and self not in self._backlog.failures
         try:
             if not worker.closed:
-                self._begin_close()
-                self.flush(timeout)
+                self._flush_and_stop(timeout)
         except Exception as error:
-            if worker.error is None and isinstance(error, (TimeoutError, MemoryError)) and is_worth_waiting(error):
+            if self._may_pass(error) and is_worth_waiting(error):
                 return False
-            if not worker.closed and not was_error_known and (worker.error or self._has_items()):
+            # Without items, a close only tidies up, and a server that has gone is no loss.
+            if not worker.closed and not was_error_raised and (worker.error or self.count_unconfirmed()):
                 exiting.note_loss(f"a writer that was never closed has lost items: {error}")
-        self.stop()
+            self.stop()
         return True
 
-    def _has_items(self) -> bool:
-        """Without any, a close only tidies up, and a server that has gone is no loss."""
-        return str(self._count_unconfirmed()).removeprefix("up to ") != "0"
+    def _may_exit_wait(self) -> bool:
+        """Whether items have gone in lately, or a consumer has read the table that holds them back."""
+        worker = self.worker
+        unconfirmed = self.count_unconfirmed()
+        reads = None
+        if worker.is_blocked:
+            with contextlib.suppress(ReplayError):
+                deadline = Deadline("the writer's look at its table", 0.0)
+                reads = self.client.backend.run(calls.describe([worker.table]), deadline)[0].num_sampled
+        motion = (worker.finished, unconfirmed, reads)
+        if motion != self._last_motion[0]:
+            self._last_motion = motion, time.monotonic()
+        still = time.monotonic() - self._last_motion[1]
+        if still >= _BRIEF_SECONDS:
+            worker.may_ignore_ratio = True
+        if not (worker.is_blocked or worker.deadline.unreachable_since or worker.short_of_memory_since):
+            return still < _BUSY_SECONDS
+        if not unconfirmed:
+            return still < _BRIEF_SECONDS
+        if self.timeout is not None:
+            return still < max(self.timeout, _EMBEDDED_SECONDS)
+        return still < (_EMBEDDED_SECONDS if self.client.embedded else exiting.PATIENCE_SECONDS)
 
     @gated
     def stop(self, *, settle: bool = False) -> None:
         """End the thread without flushing. With `settle`, a write in flight is awaited, and `on_keys` hears of it."""
         worker = self.worker
-        self._mark_closed(settle)
-        if worker.ident == threading.get_ident():
-            return
-        if settle:
-            deadline = Deadline("the writer's abort")
-            while not worker.ended.wait(deadline.next_slice("a write is in flight")):
-                pass
-        else:
-            worker.ended.wait(2 * TICK_SECONDS if worker.jobs else ABSENT_SECONDS)
-
-    def _mark_closed(self, settle: bool) -> None:
         with self.lock:
-            self.worker.settles = settle
-            self.worker.closed = True
-            self.worker.wake()
-            self.worker.progress.notify_all()
-        self._backlog.remove(self.delivery)
+            worker.settles = settle
+            worker.closed = True
+            worker.changed.notify_all()
+        self._backlog.remove(self)
         self.client.remove_writer(self)
+        if self._thread.ident == threading.get_ident():
+            return
+        if not settle:
+            self._thread.join(2 * TICK if worker.jobs else ABSENT_SECONDS)
+        deadline = Deadline("the writer's abort")
+        while settle and self._thread.is_alive():
+            self._thread.join(deadline.next_slice("a write is in flight"))
 
     @gated
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:

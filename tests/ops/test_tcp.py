@@ -79,7 +79,7 @@ def test_a_writer_that_moves_between_two_writes_sends_its_frames_again():
                 play(writer, 3)
                 writer.flush()
                 if each is client:
-                    session = writer._sender.worker.inserter._session
+                    session = writer._log.worker.inserter._session
                     eventually(lambda session=session: session.attempt is None or session.attempt.done.is_set())
                 play(writer, 3, 3, resume=True)
         eventually(lambda: isinstance(session.link, Channel))

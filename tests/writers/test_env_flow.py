@@ -34,7 +34,7 @@ def test_steps_arrive_without_a_flush_even_after_a_pause(serve):
     client = serve(table())
     with single(client, rc.Transitions()) as writer:
         advance(writer, 3)
-        eventually(lambda: writer._sender.worker.is_idle)
+        eventually(lambda: writer._log.worker.is_idle)
         assert "0 items unconfirmed" in repr(writer) and not client._state.backlog.entries
         advance(writer, 1, start=3)
         eventually(lambda: "0 items unconfirmed" in repr(writer))
@@ -245,7 +245,7 @@ def fork():
         except rc.ClosedError as error:
             print(error, flush=True)
         os._exit(0)
-with writer._sender.lock:
+with writer._log.lock:
     fork()
 os.wait()
 """
@@ -265,7 +265,7 @@ def test_an_exception_is_not_held_up_by_a_blocked_table(serve, caplog):
 
 def test_recorded_steps_make_the_same_items_and_pass_a_ratio(serve):
     client, keys, obs = serve(table(limiter=rc.SampleToInsertRatio(1, 1, 1))), [], np.array([0, 1, 10, 11, 12])
-    with FlatWriter(client._state, {"t": rc.Transitions(2, 0.5)}, on_keys=lambda _, new: keys.extend(new)) as writer:
+    with FlatWriter(client._state, "t", rc.Transitions(2, 0.5), keys.extend) as writer:
         for rows in obs[:3], obs[3:]:
             writer.write(rows, rows, np.ones(len(rows)), rows == 12, rows < 0, rows + 1, rows % 10 == 0)
             writer.flush(timeout=30)
@@ -278,7 +278,7 @@ def test_recorded_steps_make_the_same_items_and_pass_a_ratio(serve):
 def test_an_aborted_load_reports_every_item_that_went_in(serve, size):
     client, keys, obs = serve(rc.Table.queue("t", max_size=size)), [], np.arange(200_000)
     before = writer_threads()
-    writer = FlatWriter(client._state, {"t": rc.Transitions()}, on_keys=lambda _, new: keys.extend(new))
+    writer = FlatWriter(client._state, "t", rc.Transitions(), keys.extend)
     with pytest.raises(ZeroDivisionError), writer:
         writer.write(obs, obs, obs, obs < 0, obs < 0, obs + 1, obs == 0)
         eventually(lambda: client.info("t").size)

@@ -22,7 +22,7 @@ from replay_core.spec.signature import Field, Signature
 from replay_core.storage.batches.columns import Coded
 from replay_core.storage.batches.reading import Block
 from replay_core.storage.items.layout import JPEG, ZSTD
-from replay_core.writers.env.blob_parts import CodedFrames
+from replay_core.writers.env.parts import CodedFrames
 
 OF_A_STEP = ("obs", "action", "reward", "terminated", "truncated", "next_obs")
 _STORED_FIELDS = {*OF_A_STEP, "discount", "first", "stream", "position", "deleted"}

@@ -163,10 +163,10 @@ def load_exported_steps(reader: DatasetReader, target: LoadTarget, transform: Tr
             deleted = np.append(deleted, written + np.flatnonzero(rows["deleted"]))
             written += len(starts)
             target.admit(written, min(total, target.capacity), {role: rows.get(role) for role in STORED_ROLES})
-            writer.write_streams(
-                rows["stream"],
-                starts,
-                *(rows[name] for name in OF_A_STEP),
+            writer.write(
+                **{name: rows[name] for name in OF_A_STEP},
+                first=starts,
+                streams=rows["stream"],
                 extras=rows.get("extras"),
                 discount=rows["discount"],
                 shows_discount=exported.shows_discount,

@@ -2,7 +2,8 @@
 
 import secrets
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -10,43 +11,31 @@ from replay_core.client.inserter import Rider
 from replay_core.errors import OutOfMemoryError
 from replay_core.jit import keeping_gil, record_address
 from replay_core.protocol.calls import NO_PRIORITIES
-from replay_core.spec.kinds import ItemKind, Steps
+from replay_core.spec.kinds import ItemKind
 from replay_core.spec.signature import Field
 from replay_core.storage.codecs.coded_stacks import CodedStacks
-from replay_core.storage.codecs.stacks import StackWriter
-from replay_core.storage.items.cutters import CutPlan
+from replay_core.storage.codecs.stacks import StackState, StackWriter
 from replay_core.storage.items.cutting import Cut
 from replay_core.storage.items.layout import FRAME, TEXT
 from replay_core.storage.pool.blobs import LARGEST_SMALL_BLOB, sort_free_ids
 from replay_core.waiting import Deadline
-from replay_core.writers.env import entries, step_items
-from replay_core.writers.env.entries import (
-    END,
-    ENVS,
-    FIRST_FIELD,
-    KINDS,
-    RESET,
-    STEP,
-    EntryBlock,
-    GroupPlan,
-    StagedField,
-)
-from replay_core.writers.env.outboxes import Outbox
-from replay_core.writers.env.schema import Group, RowPlan, Schema
+from replay_core.writers.env import step_items
+from replay_core.writers.env.entries import END, ENVS, KINDS, RESET, STEP, EntryBlock
+from replay_core.writers.env.schema import RowPlan, Schema, StepField
 from replay_core.writers.env.step_items import BuilderState, History
-from replay_core.writers.env.targets import ItemTarget, Priority, StepTarget, Target
+from replay_core.writers.env.targets import ItemTarget, StepTarget, Target
 from replay_core.writers.worker import Worker
 
 _ITEMS_AT_ONCE = 2**14
 _ROWS_AT_ONCE = 2**12  # of steps without blobs; so many stay in the cache
-_OUTBOX_BYTES = 2**23
 _BLOBS_RESERVED = 2**12
 _FEW_ENTRIES = 64
+_NO_STACK = StackState()
 _build_briefly = keeping_gil(step_items.build)
 
 
-def _outboxes_of(targets: list[Target], kind: type[Target]) -> np.ndarray:
-    return np.array([record_address(target.outbox) for target in targets if isinstance(target, kind)], np.int64)
+def _addresses(records: Iterable[Any]) -> np.ndarray:
+    return np.array(list(map(record_address, records)), np.int64)
 
 
 class Builder:
@@ -55,37 +44,40 @@ class Builder:
     Call its methods in the worker's turn.
     """
 
-    def __init__(
-        self,
-        worker: Worker,
-        items: Mapping[str, ItemKind],
-        schema: Schema,
-        num_envs: int,
-        priority: Priority | None,
-    ) -> None:
-        self._worker = worker
-        self._store = worker.store
+    def __init__(self, worker: Worker, items: Mapping[str, ItemKind], schema: Schema, num_envs: int) -> None:
+        self.worker = worker
         self.schema = schema
+        store = worker.store
         self._stacks: list[StackWriter] = []
-        self._coders: dict[int, CodedStacks] = {}  # by their groups' columns
-        self._groups = [self._plan_group(group, num_envs) for group in schema.groups]
-        self.targets = targets = [
-            self._target(table, kind, plan, kind.priority or priority)
-            for (table, kind), plan in zip(items.items(), schema.plans)
-        ]
+        stack_states = [_NO_STACK] * len(schema.groups)
+        for number, group in enumerate(schema.groups):
+            if group.cells and group.codec < TEXT:
+                self._stacks.append(
+                    StackWriter(store, num_envs, group.cells, group.size, is_coded=group.codec == FRAME)
+                )
+                stack_states[number] = self._stacks[-1].state
+        self._coders: list[tuple[StepField, CodedStacks]] = []
+        for source in schema.sources:
+            if source.coder is not None:
+                frame = Field(source.spec.shape[len(source.spec.shape) - source.offset :], source.spec.dtype)
+                self._coders.append((source, CodedStacks(store, source.coder, frame, source.group.cells)))
         most = _ITEMS_AT_ONCE if schema.width else max(_ROWS_AT_ONCE, num_envs)
-        limit = max(min(most, _OUTBOX_BYTES // max(target.item_bytes for target in targets)), 1)
-        for target in targets:
-            target.allocate(limit, num_envs)
+        self.targets: list[Target] = []
+        for (table, kind), plan in zip(items.items(), schema.plans):
+            if isinstance(plan, RowPlan):
+                self.targets.append(StepTarget(table, kind, store, most, num_envs, plan))
+            else:
+                self.targets.append(ItemTarget(table, kind, store, most, num_envs, plan))
         self.histories = histories = np.zeros(num_envs, History.dtype)
         histories["last"] = -1
         histories["home"] = np.arange(num_envs)
         weakref.finalize(self, step_items.free_rings, histories).atexit = False
         self.state = BuilderState(
-            store=self._store.state,
-            groups=np.array([record_address(group) for group in self._groups], np.int64),
-            item_outboxes=_outboxes_of(targets, ItemTarget),
-            step_outboxes=_outboxes_of(targets, StepTarget),
+            store=store.state,
+            groups=_addresses(schema.groups),
+            stacks=_addresses(stack_states),
+            item_outboxes=_addresses(each.outbox for each in self.targets if isinstance(each, ItemTarget)),
+            step_outboxes=_addresses(each.outbox for each in self.targets if isinstance(each, StepTarget)),
             width=schema.width,
             obs_width=schema.obs_width,
             deepest=schema.deepest,
@@ -94,106 +86,68 @@ class Builder:
             spreads_episodes=worker.is_bulk,
             entry_refs=np.zeros(schema.width, np.int32),
             cut=Cut(record_width=schema.width + 1),
-            outbox_limit=limit,
-            blobs_an_entry=schema.width and schema.width + 1 + sum(target.items_an_entry for target in targets),
+            outbox_limit=min(target.limit for target in self.targets),
+            blobs_an_entry=schema.width and schema.width + 1 + sum(target.items_an_entry for target in self.targets),
         )
-        self.can_work_here = not schema.has_coders  # coding takes long
-
-    def _target(self, table: str, kind: ItemKind, plan: CutPlan | RowPlan, priority: Priority | None) -> Target:
-        if isinstance(plan, CutPlan):
-            return ItemTarget(table, self._store, priority, kind, plan)
-        assert isinstance(kind, Steps)
-        return StepTarget(table, self._store, priority, kind, plan, self.schema.sources)
-
-    def _plan_group(self, group: Group, num_envs: int) -> GroupPlan:
-        fields = StagedField.array(
-            StagedField(column=FIRST_FIELD + source.index, cell_bytes=source.nbytes, offset=source.offset)
-            for source in group.members
-        )
-        plan = GroupPlan(is_obs=group.is_obs, column=group.column, width=group.width, size=group.size, fields=fields)
-        if group.coder is not None:
-            (source,) = group.members
-            frame = Field(source.spec.shape[len(source.spec.shape) - source.offset :], source.spec.dtype)
-            self._coders[group.column] = CodedStacks(self._store, group.coder, frame, group.cells)
-            plan.form = entries.CODED
-        elif group.codec >= TEXT:
-            plan.form = entries.TEXTS
-        elif group.cells:
-            self._stacks.append(
-                StackWriter(self._store, num_envs, group.cells, group.size, is_coded=group.codec == FRAME)
-            )
-            plan.form = entries.STACKS
-            plan.stack = self._stacks[-1].state
-        return plan
-
-    def confirmed(self, table: str) -> int:
-        """How many items have gone into the table."""
-        return self._outbox_of(table).confirmed + self._worker.confirmed_so_far(table)
-
-    def unconfirmed(self, table: str) -> int:
-        """How many items have been made for the table, and have yet to go in."""
-        return self._outbox_of(table).count - self._worker.confirmed_so_far(table)
-
-    def _outbox_of(self, table: str) -> Outbox:
-        return next(target.outbox for target in self.targets if target.table == table)
 
     def take(self, block: EntryBlock) -> None:
         """A job: make and send the items that the block's entries complete."""
         self.send()
         state = self.state
-        is_last = block.columns[KINDS][-1] == END
-        if self.schema.has_coders:
+        store = self.worker.store
+        if self._coders:
             block.staged.coded = self._code_frames(block).reshape(-1)
         while block.staged.count:
-            status = step_items.build(state, block.staged)
-            if status == step_items.STORE_FULL:
+            if step_items.build(state, block.staged) == step_items.STORE_FULL:
                 blobs = min(block.staged.count * state.blobs_an_entry, _BLOBS_RESERVED) + state.blobs_an_entry
-                self._store.reserve(blobs, blobs * LARGEST_SMALL_BLOB)
+                store.reserve(blobs, blobs * LARGEST_SMALL_BLOB)
             else:
                 self.send()
-        if is_last:
+        if block.columns[KINDS][-1] == END:
             for stacks in self._stacks:
                 stacks.forget()
-            for coder in self._coders.values():
+            for _, coder in self._coders:
                 coder.forget()
         # Reuse scatters ids, and then every blob is a cache miss. This comes last so that a job starts with its longest
         # kernel, during which a writer that had to wait for room can go on.
-        if self._store.state.high <= 8 * block.capacity * state.width:
-            sort_free_ids(self._store.state)
+        if store.state.high <= 8 * block.capacity * state.width:
+            sort_free_ids(store.state)
 
     def _code_frames(self, block: EntryBlock) -> np.ndarray:
         """Store the frames that have a codec, and return a line of references for each entry."""
         refs = np.zeros((block.capacity, self.schema.width), np.int32)
-        for group in self.schema.groups:
-            if group.coder is not None:
-                column = block.columns[FIRST_FIELD + group.members[0].index]
-                wanted = np.flatnonzero(np.isin(block.columns[KINDS], (STEP, RESET) if group.is_obs else STEP))
-                envs = block.columns[ENVS][wanted].tolist()
-                ids = self._coders[group.column].add(envs, [column[entry, ...] for entry in wanted.tolist()])
-                refs[wanted, group.column : group.column + group.cells] = ids
+        for source, coder in self._coders:
+            group = source.group
+            wanted = np.flatnonzero(np.isin(block.columns[KINDS], (STEP, RESET) if group.is_obs else STEP))
+            stacks = [block.columns[source.column][entry, ...] for entry in wanted.tolist()]
+            ids = coder.add(block.columns[ENVS][wanted].tolist(), stacks)
+            refs[wanted, group.column : group.column + group.cells] = ids
         return refs
 
     def has_unsent(self) -> bool:
         for target in self.targets:
-            if target.outbox.count or len(target.ends()):
+            if target.outbox.count or target.outbox.end_count:
                 return True
         return self.state.is_out_of_memory
 
     def send(self) -> None:
         """A job: empty the outboxes, waiting for as long as that takes."""
-        worker = self._worker
+        worker = self.worker
         if self.state.is_out_of_memory:
             raise OutOfMemoryError("the writer has no memory for more steps")
         for target in self.targets:
             outbox = target.outbox
-            if outbox.count:
-                target.confirm(worker.recall((target.table, outbox.ticket)))
+            if outbox.count:  # a reader's offer may have been cut short
+                target.confirm(worker.retry(worker.inserter.recall, (target.table, outbox.ticket), worker.deadline))
             if outbox.count:
                 worker.put(target.table, target.pending(), target.priorities(), target.homes[: outbox.count])
                 target.confirm(outbox.count)
-            if len(ends := target.ends()):
-                worker.end_episodes(target.table, ends)
-                target.confirm_ends()
+            if outbox.end_count:
+                worker.retry(self._send_ends, target, worker.deadline)
+
+    def _send_ends(self, target: Target, deadline: Deadline) -> None:
+        self.worker.inserter.end_episodes(target.table, target.ends[: target.outbox.end_count].copy(), deadline)
+        target.outbox.end_count = 0
 
     def build_here(self, block: EntryBlock) -> bool:
         """Build what can be built without a wait or an allocation. Returns whether that was the whole block."""
@@ -206,19 +160,17 @@ class Builder:
         is_all_sent = True
         for target in self.targets:
             outbox = target.outbox
-            ends = target.ends()
             if outbox.count:
-                is_last = is_all_sent and target is self.targets[-1] and not len(ends)
-                priorities = NO_PRIORITIES if target.priority is None else self._worker.run_here(target.priorities)
+                is_last = is_all_sent and target is self.targets[-1] and not outbox.end_count
+                priorities = NO_PRIORITIES if target.priority is None else self.worker.run_here(target.priorities)
                 if priorities is None:
                     return False
                 ticket = target.table, outbox.ticket
-                inserted = self._worker.inserter.offer_once(
+                inserted = self.worker.inserter.offer_once(
                     target.table, target.pending(), priorities, ticket, deadline, rider if is_last else None
                 )
                 target.confirm(inserted)
-            if len(ends) and not outbox.count:
-                self._worker.inserter.end_episodes(target.table, ends, deadline)
-                target.confirm_ends()
+            if outbox.end_count and not outbox.count:
+                self._send_ends(target, deadline)
             is_all_sent &= not outbox.count
         return is_all_sent

@@ -10,12 +10,13 @@ import contextlib
 import numpy as np
 
 from replay_core.client.embedded_inserter import EmbeddedInserter
-from replay_core.engine.engine import Engine
 from replay_core.engine.table import Tally
-from replay_core.gate import gated
-from replay_core.jit import Array, Objects, ReadOnly, Record, inlined, keeping_gil, kernel
+from replay_core.engine.tables import Tables
+from replay_core.gate import gated, run_locked
+from replay_core.jit import Objects, ReadOnly, Record, inlined, keeping_gil, kernel
 from replay_core.storage.pool.blobs import LARGEST_SMALL_BLOB, has_room_for
 from replay_core.storage.sending.mirror import MirrorState
+from replay_core.writers.env.builder import Builder
 from replay_core.writers.env.plain import (
     LEFT_IN_OUTBOX,
     TAKEN,
@@ -28,8 +29,6 @@ from replay_core.writers.env.plain import (
     read_step,
 )
 from replay_core.writers.env.step_items import BuilderState, fullest_outbox, take_entries
-from replay_core.writers.env.targets import Target
-from replay_core.writers.worker import Worker
 
 MOST_BYTES = 2**21  # of a step; a larger one would hold the locks for too long
 _SPARE_BLOBS = 256
@@ -48,46 +47,46 @@ class DirectState(Record):
 
 
 @inlined
-def _has_room_for_blobs(direct: DirectState, envs: int) -> bool:
+def _has_room_for_blobs(direct: DirectState) -> bool:
     store = direct.builder.store
-    blobs = envs * direct.builder.blobs_an_entry
+    blobs = len(direct.plain.waiting) * direct.builder.blobs_an_entry
     if blobs == 0:
         return True
     return has_room_for(store, blobs, blobs * LARGEST_SMALL_BLOB) and len(direct.mirror.copies) >= len(store.blobs)
 
 
 @inlined
-def begin_step(direct: DirectState, has_room: bool, values: Objects, are_columns: bool, waiting: ReadOnly[bool]) -> int:
+def begin_step(direct: DirectState, has_room: bool, values: Objects) -> int:
     """`read_step`, unless something must be done first. `has_room` says whether the table is ready."""
     builder = direct.builder
     if not builder.is_caught_up or fullest_outbox(builder):
         return TO_STAGE
-    if builder.steps_taken >= direct.round_end or not has_room or not _has_room_for_blobs(direct, len(waiting)):
+    if builder.steps_taken >= direct.round_end or not has_room or not _has_room_for_blobs(direct):
         return TO_PREPARE
-    return read_step(direct.plain, values, are_columns, waiting)
+    return read_step(direct.plain, values)
 
 
 @inlined
-def end_step(direct: DirectState, waiting: Array[bool]) -> int:
+def end_step(direct: DirectState) -> int:
     """What has become of a step that was taken."""
     builder = direct.builder
-    note_ends(direct.plain, waiting)
+    note_ends(direct.plain)
     builder.is_caught_up &= not builder.is_out_of_memory
     return LEFT_IN_OUTBOX if fullest_outbox(builder) or builder.is_out_of_memory else TAKEN
 
 
 @kernel
-def _write_reset(direct: DirectState, obs: Objects, chosen: ReadOnly[bool], waiting: Array[bool]) -> bool:
+def _write_reset(direct: DirectState, obs: Objects, chosen: ReadOnly[bool]) -> bool:
     """Give the `chosen` envs their first observations. Returns False if it has left that to the log."""
     builder = direct.builder
-    if not builder.is_caught_up or fullest_outbox(builder) or not _has_room_for_blobs(direct, len(waiting)):
+    if not builder.is_caught_up or fullest_outbox(builder) or not _has_room_for_blobs(direct):
         return False
-    if not read_reset(direct.plain, obs, chosen, waiting):
+    if not read_reset(direct.plain, obs, chosen):
         return False
-    for env in range(len(waiting)):
+    for env in range(len(chosen)):
         if chosen[env]:
             take_entries(builder, direct.plain.block, env, env + 1)
-            waiting[env] = False
+            direct.plain.waiting[env] = False
     builder.is_caught_up &= not builder.is_out_of_memory
     return not builder.is_out_of_memory
 
@@ -101,41 +100,50 @@ class DirectWrites(abc.ABC):
     Its kernels keep the GIL, so no other thread can give the builder work meanwhile.
     """
 
-    def __init__(
-        self, engine: Engine, plain: PlainSteps, builder: BuilderState, target: Target, worker: Worker
-    ) -> None:
-        assert isinstance(worker.inserter, EmbeddedInserter) and worker.inserter.mirror is not None
-        self._engine = engine
-        self._tables = engine.tables
-        self._table = engine.tables[target.table]
+    def __init__(self, tables: Tables, plain: PlainSteps, builder: Builder) -> None:
+        (target,) = builder.targets
+        inserter = builder.worker.inserter
+        assert isinstance(inserter, EmbeddedInserter) and inserter.mirror is not None
+        self.lock = tables.lock
+        self.has_priority = target.priority is not None
+        self._tables = tables
+        self._table = tables[target.table]
         self._target = target
         self._layout = target.layouts[0].text
-        self._worker = worker
-        self._mirror = worker.inserter.mirror
+        self._plain = plain
+        self._worker = builder.worker
+        self._mirror = inserter.mirror
         self._state = DirectState(
             plain=plain.state,
-            builder=builder,
+            builder=builder.state,
             mirror=self._mirror.state,
             tally=Tally(),
             priority_limit=self._table.priority_limit,
         )
-        self._steps_a_round = max(min(_STEPS_A_ROUND, MOST_BYTES * plain.state.block.capacity // plain.nbytes // 8), 1)
+        self._steps_a_round = max(min(_STEPS_A_ROUND, MOST_BYTES * plain.num_envs // plain.nbytes // 8), 1)
         self._draws = (-1, -1)  # the table's count of sampled rows at the last two steps
-        self.all_envs = np.ones(plain.state.block.capacity, bool)
-        self.lock = engine.lock
-        self.has_priority = target.priority is not None
+        self._all_envs = np.ones(plain.num_envs, bool)
 
     @abc.abstractmethod
-    def write(self, values: tuple[object, ...], are_columns: bool, waiting: np.ndarray) -> int:
-        """With the engine's lock held. `plain.read_step` describes the arguments and the result."""
+    def write(self, values: tuple[object, ...]) -> int:
+        """With `lock` held. `plain.read_step` describes the values and the result."""
 
     @abc.abstractmethod
     def _reserve(self, envs: int) -> None:
-        """With the engine's lock held. Make room in the table for a round of steps."""
+        """With `lock` held. Make room in the table for a round of steps."""
 
-    def reset(self, obs: tuple[object, ...], chosen: np.ndarray, waiting: np.ndarray) -> bool:
-        """With the engine's lock held. A first observation stays in the writer, so the table has no say."""
-        return not self._tables.closed and _write_reset_with_gil(self._state, obs, chosen, waiting)
+    def append_weighed(self) -> bool:
+        """Call the priority function for a step that `write` has left, and append it. Returns whether that was all."""
+        return False
+
+    def reset(self, obs: list[np.ndarray], mask: np.ndarray | None) -> bool:
+        """Start new episodes of envs whose last ones have ended. Returns whether that was possible.
+
+        A first observation stays in the writer, so the table has no say.
+        """
+        chosen = self._all_envs if mask is None else np.ascontiguousarray(mask)
+        values = self._plain.as_given(obs)
+        return not self._tables.closed and run_locked(self.lock, _write_reset_with_gil, self._state, values, chosen)
 
     def takes_turns(self) -> bool:
         """Whether each of the last two steps was followed by a draw. Call it once for each step.
@@ -147,10 +155,10 @@ class DirectWrites(abc.ABC):
         return before != last != self._draws[1]
 
     @gated
-    def prepare(self, envs: int) -> None:
-        """Do what the engine does after any write, and make room for a round of steps."""
-        self._engine.memory.check(self._table)
-        self._engine.tidier.keep_pace()
+    def prepare(self) -> None:
+        """Do what follows any write, and make room for a round of steps."""
+        envs = self._plain.num_envs
+        self._tables.after_write(self._table)
         with contextlib.suppress(MemoryError):  # a step that lacks room goes through the log, which says so
             if blobs := 2 * envs * self._state.builder.blobs_an_entry:
                 blobs += _SPARE_BLOBS

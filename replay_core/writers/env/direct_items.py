@@ -4,7 +4,7 @@ import numpy as np
 
 from replay_core.engine.index.state import TableState
 from replay_core.engine.mutation import KeyCount, has_room_for_items, insert
-from replay_core.jit import Array, Int32, Objects, ReadOnly, inlined, keeping_gil, kernel
+from replay_core.jit import Int32, Objects, ReadOnly, inlined, keeping_gil, kernel
 from replay_core.spec.limiters import UNLIMITED
 from replay_core.storage.items.packed import NO_INT32
 from replay_core.storage.pool.blobs import data_of
@@ -42,23 +42,16 @@ def _insert_outbox(
 
 @kernel
 def _write_step(
-    direct: DirectState,
-    table: TableState,
-    layout_ids: ReadOnly[Int32],
-    keys: KeyCount,
-    admitted: int,
-    values: Objects,
-    are_columns: bool,
-    waiting: Array[bool],
+    direct: DirectState, table: TableState, layout_ids: ReadOnly[Int32], keys: KeyCount, admitted: int, values: Objects
 ) -> int:
-    envs = len(waiting)
-    status = begin_step(direct, has_room_for_items(table, envs, 0, True), values, are_columns, waiting)
+    envs = len(direct.plain.waiting)
+    status = begin_step(direct, has_room_for_items(table, envs, 0, True), values)
     if status != TAKEN:
         return status
     take_entries(direct.builder, direct.plain.block, 0, envs)
     if direct.builder.item_outboxes[0].count and not direct.builder.is_out_of_memory:
         _insert_outbox(direct, table, layout_ids, keys, admitted)
-    return end_step(direct, waiting)
+    return end_step(direct)
 
 
 _write_step_with_gil = keeping_gil(_write_step)
@@ -67,7 +60,7 @@ _write_step_with_gil = keeping_gil(_write_step)
 class DirectItems(DirectWrites):
     """Direct writes of `Transitions`, `Sequences` or `Episodes`, which have no priority function."""
 
-    def write(self, values: tuple[object, ...], are_columns: bool, waiting: np.ndarray) -> int:
+    def write(self, values: tuple[object, ...]) -> int:
         table = self._table
         if self._tables.closed:
             return TO_STAGE
@@ -76,14 +69,12 @@ class DirectItems(DirectWrites):
         if layout_ids is None:  # the first items go through the log, which opens the route
             layout_ids = NO_INT32
             admitted = 0
-        keys = self._engine.intake.keys
-        status: int = _write_step_with_gil(
-            self._state, table.state, layout_ids, keys, admitted, values, are_columns, waiting
-        )
+        keys = self._tables.key_count
+        status: int = _write_step_with_gil(self._state, table.state, layout_ids, keys, admitted, values)
         if table.waiters:
             self._tables.wake(table)
         return status
 
     def _reserve(self, envs: int) -> None:
         self._table.slots.reserve(envs * self._target.items_an_entry + self._steps_a_round)
-        self._table.slots.reserve_uses(self._engine.store)
+        self._table.slots.reserve_uses(self._table.store)

@@ -1,21 +1,25 @@
 """What an env writer stages: *entries*, each of one env, in blocks of columns. And how an entry becomes blobs."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from replay_core.jit import Array, Bytes, Int32, ReadOnly, ReadOnlyBytes, Record, Ref, inlined
+from replay_core.jit import Array, Bytes, Int32, ReadOnly, ReadOnlyBytes, Record, inlined
 from replay_core.jit.memory import bytes_at, copy
 from replay_core.jit.objects import content_of
+from replay_core.spec import arrays
+from replay_core.spec.signature import Field
 from replay_core.storage.codecs.stacks import StackState, add_stack
+from replay_core.storage.items.plans import JPEG, RAW, TEXT
+from replay_core.storage.pool import buffers
 from replay_core.storage.pool.blobs import NO_BLOB, StoreState, add_blob, allocate, data_of
 
 STEP = 0  # an action, and what followed it
 RESET = 1  # the first observation of an episode
 END = 2  # the end of the env's stream
 ENVS, KINDS, FIRST_FIELD = range(3)  # a block's columns
-PACKED, STACKS, TEXTS, CODED = range(4)  # how a group of fields is stored; varying arrays are as texts
 # The env of each entry; their kinds, or one for all; and their columns, which for resets are just the observation's.
 Entries = tuple[np.ndarray, Any, Sequence[Any]]
 
@@ -40,14 +44,18 @@ class EntryBlock:
         addresses = np.array([column.ctypes.data for column in columns], np.int64)
         self.staged = Staged(count=count, capacity=self.capacity, addresses=addresses, bytes_type=id(bytes))
 
-    def unbuilt(self) -> list[np.ndarray]:
-        rows = slice(self.staged.first, self.staged.count)
-        return [column[rows] for column in self.columns]
 
-    def count_unbuilt(self) -> tuple[int, int]:
-        """The entries that are yet to be built, and the steps among them."""
-        kinds = self.columns[KINDS][self.staged.first : self.staged.count]
-        return len(kinds), int(np.count_nonzero(kinds == STEP))
+def cell_bytes(field: Field) -> int:
+    """What one entry takes in a column of this field."""
+    shape: Any = field.shape
+    return math.prod(shape) * (8 if arrays.is_text(field.dtype) else field.dtype.itemsize)
+
+
+def new_column(field: Field, count: int) -> np.ndarray:
+    shape: Any = (count, *field.shape)
+    if arrays.is_text(field.dtype):
+        return np.empty(shape, object)
+    return np.ndarray(shape, field.dtype, buffers.allocate(count * cell_bytes(field)))
 
 
 def with_resets(
@@ -78,21 +86,21 @@ class StagedField(Record):
     offset: int  # in its group's blob
 
 
-class GroupPlan(Record):
-    """Fields that are stored together."""
+class Group(Record):
+    """Fields that are stored together: one packed blob, or one field's frames, texts or varying array."""
 
-    form: int
+    codec: int
     is_obs: bool
+    size: int  # of the packed blob, or of one frame
+    cells: int  # frames or texts in one entry; 0 for a packed blob
     column: int  # of its first reference
-    width: int
-    size: int  # of a packed blob
+    width: int  # its references
     fields: ReadOnly[StagedField]
-    stack: StackState
 
 
 @inlined
-def cell_of(staged: Staged, column: int, cell_bytes: int, entry: int) -> ReadOnlyBytes:
-    return bytes_at(staged.addresses[column], staged.capacity * cell_bytes).part(entry * cell_bytes, cell_bytes)
+def cell_of(staged: Staged, column: int, size: int, entry: int) -> ReadOnlyBytes:
+    return bytes_at(staged.addresses[column], staged.capacity * size).part(entry * size, size)
 
 
 @inlined
@@ -109,38 +117,25 @@ def has_ended(staged: Staged, entry: int) -> bool:
 
 
 @inlined
-def add_entry_blobs(
-    store: StoreState,
-    groups: ReadOnly[Ref[GroupPlan]],
-    staged: Staged,
-    entry: int,
-    env: int,
-    kind: int,
-    refs: Array[Int32],
+def add_group_blobs(
+    store: StoreState, group: Group, stack: StackState, staged: Staged, entry: int, env: int, refs: Array[Int32]
 ) -> bool:
-    """Fill `refs` with the entry's blobs, of one use each. A reset has only its observation's.
-
-    Returns False if memory ran out.
-    """
-    for group in groups:
-        if kind == RESET and not group.is_obs:
-            continue
-        out = refs.part(group.column, group.width)
-        if group.form == PACKED:
-            out[0] = allocate(store, group.size)
-            if out[0] == NO_BLOB:
+    """Fill the group's part of `refs` with the entry's blobs, of one use each. Returns False if memory ran out."""
+    out = refs.part(group.column, group.width)
+    field = group.fields[0]
+    if group.codec == RAW and group.cells == 0:
+        out[0] = allocate(store, group.size)
+        if out[0] == NO_BLOB:
+            return False
+        copy_fields(staged, group.fields, entry, data_of(store.blobs[out[0]]))
+    elif group.codec < TEXT:
+        return add_stack(store, stack, env, cell_of(staged, field.column, field.cell_bytes, entry), out)
+    elif group.codec < JPEG:
+        texts = cell_of(staged, field.column, 8 * group.width, entry).cast(np.int64)
+        for index in range(group.width):
+            out[index] = add_blob(store, content_of(texts[index], staged.bytes_type))
+            if out[index] == NO_BLOB:
                 return False
-            copy_fields(staged, group.fields, entry, data_of(store.blobs[out[0]]))
-        elif group.form == STACKS:
-            field = group.fields[0]
-            if not add_stack(store, group.stack, env, cell_of(staged, field.column, field.cell_bytes, entry), out):
-                return False
-        elif group.form == TEXTS:
-            texts = cell_of(staged, group.fields[0].column, 8 * group.width, entry).cast(np.int64)
-            for index in range(group.width):
-                out[index] = add_blob(store, content_of(texts[index], staged.bytes_type))
-                if out[index] == NO_BLOB:
-                    return False
-        else:
-            copy(out.cast(np.uint8), staged.coded.part(entry * len(refs) + group.column, group.width).cast(np.uint8))
+    else:
+        copy(out.cast(np.uint8), staged.coded.part(entry * len(refs) + group.column, group.width).cast(np.uint8))
     return True

@@ -1,14 +1,15 @@
 """Reading what environments say about themselves, without importing any of their libraries."""
 
+import functools
 import math
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from replay_core.errors import InvalidInputError
 from replay_core.limits import check_int
-from replay_core.spec.signature import Field
 from replay_core.writers.env.parts import Part, scalars
 from replay_core.writers.env.spaces import has_batch_axis, layers_of, space_of
 
@@ -117,38 +118,27 @@ def shows_play(ale: Any, stacks: np.ndarray) -> bool:
     return stacks.dtype == own.dtype and stacks.shape[1:] == own.shape and bool(stacks[:, :-1].any())
 
 
-def as_in_space(action: Part, env: Any) -> Part:
-    """The action with its space's dtypes, so that a policy's float64 or first integer does not set the table's."""
-    dtypes = {}
-    for name, field, space in _spaces_of(action, env):
-        if field.dtype.kind in {"f": "fiu", "i": "iu", "u": "iu"}.get(space.dtype.kind, ""):
-            dtypes[name] = space.dtype
-    return action.with_dtypes(dtypes)
+def as_in_space(part: Part, env: Any) -> Part:
+    """The part with its space's dtypes, so that a policy's float64 or a first whole number does not set the table's.
 
-
-def floats_as_in_space(obs: Part, env: Any) -> Part:
-    """The observation with floats where its space has them, and its first value was written as whole numbers.
-
-    Any other dtype stays: the user may have converted the env's observation on purpose, as to uint8.
+    An observation changes only from int32 or int64 to floats. The user may have converted it on purpose, as to uint8.
     """
     dtypes = {}
-    for name, field, space in _spaces_of(obs, env):
-        if field.dtype in (np.int32, np.int64) and space.dtype.kind == "f":
-            dtypes[name] = space.dtype
-    return obs.with_dtypes(dtypes)
-
-
-def _spaces_of(part: Part, env: Any) -> Iterator[tuple[str, Field, Any]]:
-    """The fields for which the env has a space with a dtype, each with its name and that space."""
+    whole = space_of(env, part.name)
     for name, path, field in zip(part.names, part.signature.paths, part.signature.fields):
-        space = space_of(env, part.name)
         try:
-            for key in path:
-                space = space[key]
+            dtype = getattr(functools.reduce(operator.getitem, path, whole), "dtype", None)
         except (KeyError, IndexError, TypeError):
             continue
-        if isinstance(getattr(space, "dtype", None), np.dtype) and name not in part.frame_axes:
-            yield name, field, space
+        if not isinstance(dtype, np.dtype):
+            continue
+        if part.name == "action":
+            is_changed = field.dtype.kind in {"f": "fiu", "i": "iu", "u": "iu"}.get(dtype.kind, "")
+        else:
+            is_changed = field.dtype in (np.int32, np.int64) and dtype.kind == "f"
+        if is_changed:
+            dtypes[name] = dtype
+    return part.with_dtypes(dtypes)
 
 
 def final_obs_in(info: Any) -> Any:
@@ -166,27 +156,34 @@ def has_final_obs(info: Any) -> bool:
     return final_obs_in(info) is not None
 
 
-def final_observations(obs: Part, final_obs: Any, batch_shape: tuple[int, ...], ended: np.ndarray) -> list[np.ndarray]:
-    """The columns of the final observations at the flat indexes `ended`.
+def with_final_obs(
+    obs: Part, observed: list[np.ndarray], batch_shape: tuple[int, ...], ended: np.ndarray, final_obs: Any
+) -> list[np.ndarray]:
+    """The observations' columns, with the last of an episode in place of the next one's first at the rows `ended`.
 
     `final_obs` is dense, like the observations, or has an object for each env, which is None for those that run on.
     """
-    if len(batch_shape) == 1 and isinstance(final_obs, list) and obs.signature.node.kind != "list":
-        entries: Any = final_obs
-    elif (
-        batch_shape
-        and isinstance(final_obs, np.ndarray)
-        and final_obs.dtype == object
-        and final_obs.shape == batch_shape
-    ):
-        entries = final_obs.reshape(-1)
+    if final_obs is None:
+        raise InvalidInputError(
+            "an episode ended in same-step mode, where obs is already the next episode's, and there is no final "
+            "observation: pass the env's info, or final_obs=. If the env has none and next_obs at an end does not "
+            "matter, say so with final_obs=obs"
+        )
+    has_objects = isinstance(final_obs, np.ndarray) and final_obs.dtype == object and final_obs.shape == batch_shape
+    is_list = len(batch_shape) == 1 and isinstance(final_obs, list) and obs.signature.node.kind != "list"
+    if is_list or (batch_shape and has_objects):
+        entries = final_obs if is_list else final_obs.reshape(-1)
+        if len(entries) != math.prod(batch_shape):
+            raise InvalidInputError(f"final_obs has {len(entries)} entries for {math.prod(batch_shape)} envs")
+        if missing := [row for row in ended.tolist() if entries[row] is None]:
+            raise InvalidInputError(f"env {missing[0] % batch_shape[-1]} has ended, but has no final observation")
+        finals = [np.concatenate(each) for each in zip(*(obs.columns(entries[row], ()) for row in ended.tolist()))]
     else:
-        return [column[ended] for column in obs.columns(final_obs, batch_shape)]
-    if len(entries) != math.prod(batch_shape):
-        raise InvalidInputError(f"final_obs has {len(entries)} entries for {math.prod(batch_shape)} envs")
-    if missing := [index for index in ended.tolist() if entries[index] is None]:
-        raise InvalidInputError(f"env {missing[0] % batch_shape[-1]} has ended, but has no final observation")
-    return [np.concatenate(parts) for parts in zip(*(obs.columns(entries[index], ()) for index in ended.tolist()))]
+        finals = [column[ended] for column in obs.columns(final_obs, batch_shape)]
+    columns = [column.copy() for column in observed]
+    for column, final in zip(columns, finals):
+        column[ended] = final
+    return columns
 
 
 class Games(NamedTuple):
@@ -196,10 +193,6 @@ class Games(NamedTuple):
     began: np.ndarray  # the frame at which its game began
     frames: np.ndarray  # how far that game has come
 
-    @classmethod
-    def unknown(cls, num_envs: int) -> "Games":
-        return cls(*np.full((2, num_envs), -1, np.int64))
-
     def all_go_on(self, info: Mapping[str, Any]) -> bool:
         """The usual case, told cheaply: every env has a row, and it surely goes on with its game."""
         total = info["frame_number"]
@@ -207,10 +200,6 @@ class Games(NamedTuple):
         if type(own) is not np.ndarray or own.shape != self.frames.shape or type(total) is not np.ndarray:
             return False
         return (total - own).tolist() == self.began.tolist() and not np.count_nonzero(own < self.frames)
-
-    def advanced(self, info: Mapping[str, Any]) -> "Games":
-        """Like `after`, where `all_go_on`."""
-        return Games(self.began, info["episode_frame_number"].copy())
 
     @staticmethod
     def read(info: Mapping[str, Any], batch_shape: tuple[int, ...]) -> np.ndarray:
@@ -226,30 +215,7 @@ class Games(NamedTuple):
         return known & same, known & ~same
 
     def after(self, envs: np.ndarray, counters: np.ndarray | None) -> "Games":
+        """With the last counters of these envs or, without any, with theirs unknown."""
         last = np.array(self, np.int64)
         last[:, envs] = -1 if counters is None else counters[:, -len(envs) :]
         return Games(*last)
-
-
-class SentActions(NamedTuple):
-    """The actions that the envs of an async pool are working on."""
-
-    columns: list[np.ndarray]  # a row for each env
-    pending: np.ndarray  # whether the env's row awaits its answer
-
-    @classmethod
-    def none(cls, num_envs: int, like: list[np.ndarray]) -> "SentActions":
-        return cls([np.zeros((num_envs, *column.shape[1:]), column.dtype) for column in like], np.zeros(num_envs, bool))
-
-    def pair(
-        self, sent_to: np.ndarray, columns: list[np.ndarray], envs: np.ndarray, is_first: np.ndarray
-    ) -> tuple[list[np.ndarray], "SentActions"]:
-        """Given the actions sent to some envs: those that `envs` have just finished, and what is then pending."""
-        pending = self.pending.copy()
-        pending[sent_to] = True
-        if (lacking := ~pending[envs] & ~is_first).any():
-            raise InvalidInputError(f"env {envs[lacking.argmax()]} has stepped, but the writer saw no action for it")
-        for kept, column in zip(self.columns, columns):
-            kept[sent_to] = column
-        pending[envs] = False
-        return [kept[envs] for kept in self.columns], SentActions(self.columns, pending)

@@ -12,7 +12,7 @@ import numpy as np
 from replay_core.client.inserting import Piece, TableRules
 from replay_core.client.state import ClientState
 from replay_core.errors import InvalidInputError, ReplayError
-from replay_core.protocol.calls import Admission
+from replay_core.protocol.calls import NO_KEYS, Admission
 from replay_core.spec import arrays
 from replay_core.spec.compression import Codecs
 from replay_core.spec.kinds import Steps, default_view_of
@@ -41,7 +41,7 @@ class EpisodePacker:
         obs, action = (Part(name, Signature.of_spec(spec[name])) for name in ("obs", "action"))
         extras = Part("extras", Signature.of_spec(spec["extras"])) if "extras" in spec else None
         self._parts = StepParts(obs, action, extras, spec["reward"].shape, False, largest_reward(steps))
-        (plan,) = Schema(self._parts.nests(), spec["reward"], False, [self.kind], True, {}).plans
+        (plan,) = Schema(self._parts, [self.kind], True, {}).plans
         assert isinstance(plan, RowPlan)
         self.rows = plan.rows
         self._offsets = offsets_in_rows(plan.rows, signature)
@@ -118,20 +118,27 @@ def insert_as_steps(
     if (packer := _packers.get(rules)) is None:
         packer = _packers[rules] = EpisodePacker(rules.info.steps, rules.signature)
     columns = packer.as_episodes(pending.columns)
-    keys = np.zeros(len(pending), np.int64)
-    deadline.what = f"insert({len(keys)}) into {table!r}"
+    inserted = [NO_KEYS]  # 0 stands for an item that has not gone in
+    deadline.what = f"insert({len(pending)}) into {table!r}"
     try:
-        if codecs or packer.rows.layout.tracks:
-            rows = _by_name(rules.signature.nest(columns))
-            _write(client, {table: packer.kind}, rows, priorities, keys, codecs, deadline, admission)
-        else:
-            client.backend.inserter().put(
-                table, PendingEpisodes(packer, columns), priorities, keys, deadline, admission
+        if codecs or packer.rows.layout.tracks:  # a writer makes the blobs
+            kind = dataclasses.replace(packer.kind, priority=_dealing(priorities) if len(priorities) else None)
+            timeout = None if deadline.end == np.inf else max(deadline.end - time.monotonic(), 0)
+            codecs = {path: codec for path, codec in codecs.items() if not covers("next_obs", path)}
+            writer = FlatWriter(
+                client, table, kind, inserted.append, timeout=timeout, codecs=codecs, admission=admission
             )
+            with writer:
+                writer.write(**_by_name(rules.signature.nest(columns)), first=np.ones(len(pending), bool))
+        else:
+            inserted = [np.zeros(len(pending), np.int64)]
+            episodes = PendingEpisodes(packer, columns)
+            client.backend.inserter().put(table, episodes, priorities, inserted[0], deadline, admission)
     except ReplayError as error:
-        error.inserted = int(np.count_nonzero(keys))
+        error.inserted = int(sum(map(np.count_nonzero, inserted)))
         raise
     finally:
+        keys = np.concatenate(inserted)
         on_keys(keys[keys != 0])
     return keys
 
@@ -141,40 +148,12 @@ def _by_name(transition: Any) -> dict[str, Any]:
     return transition if isinstance(transition, dict) else transition._asdict()
 
 
-def _write(
-    client: ClientState,
-    items: dict[str, Steps],
-    rows: Any,
-    priorities: np.ndarray,
-    keys: np.ndarray,
-    codecs: Codecs,
-    deadline: Deadline,
-    admission: Admission,
-) -> None:
-    """Insert episodes through a writer, which makes their blobs. It fills in `keys` as they go in."""
-    unfilled = keys
+def _dealing(priorities: np.ndarray) -> Callable[[Any], np.ndarray]:
+    """A priority function that gives out these values in turn."""
 
-    def next_priorities(batch: Any) -> np.ndarray:
+    def deal(batch: Any) -> np.ndarray:
         nonlocal priorities
         taken, priorities = np.split(priorities, [len(batch["reward"])])
         return taken
 
-    def note_keys(table: str, new: np.ndarray) -> None:
-        nonlocal unfilled
-        unfilled[: len(new)] = new
-        unfilled = unfilled[len(new) :]
-
-    with FlatWriter(
-        client,
-        items,
-        priority=next_priorities if len(priorities) else None,
-        on_keys=note_keys,
-        timeout=None if deadline.end == np.inf else max(deadline.end - time.monotonic(), 0),
-        codecs={path: codec for path, codec in codecs.items() if not covers("next_obs", path)},
-        admission=admission,
-    ) as writer:
-        writer.write_streams(
-            np.zeros(len(keys), np.int32), np.ones(len(keys), bool), rows["obs"], rows["action"], rows["reward"],
-            rows["terminated"], rows["truncated"], rows["next_obs"],
-            extras=rows.get("extras"), discount=rows["discount"], shows_discount=False,
-        )  # fmt: skip
+    return deal

@@ -1,21 +1,19 @@
 """A builder's histories as JSON, and back: all that it needs of earlier entries to go on with its episodes."""
 
-from typing import Any
-
 import numpy as np
 
-from replay_core.errors import OutOfMemoryError
-from replay_core.jit import Array, Bytes, Int32, ReadOnly, ReadOnlyBytes, kernel
+from replay_core.errors import InvalidInputError, OutOfMemoryError
+from replay_core.jit import Array, Int32, ReadOnly, ReadOnlyBytes, kernel
 from replay_core.jit.memory import copy
+from replay_core.spec.arrays import dtype_name
 from replay_core.storage.pool.blobs import data_of
-from replay_core.storage.pool.store import BlobStore, join
-from replay_core.waiting import Deadline
+from replay_core.storage.pool.store import join
 from replay_core.writers.env.builder import Builder
 from replay_core.writers.env.outboxes import NO_ROW, StepOutbox, take_row
-from replay_core.writers.env.staging import StepLog
+from replay_core.writers.env.schema import Schema
 from replay_core.writers.env.step_items import BuilderState, record_of, resize_ring
 from replay_core.writers.env.targets import ItemTarget, StepTarget
-from replay_core.writers.saved import describe_array, make_array
+from replay_core.writers.saved import Json, describe_array, make_array
 
 _HISTORY_FIELDS = ("oldest", "last", "episode_start", "is_running", "home")
 _CURSOR_FIELDS = ("next", "covered")
@@ -44,17 +42,8 @@ def _fill_rings(state: BuilderState, records: ReadOnly[Int32]) -> bool:
 
 
 @kernel
-def _copy_last_rows(outbox: StepOutbox, out: Bytes) -> None:
-    """Join the last rows of the envs that have one."""
-    for row in outbox.last_rows:
-        if row != NO_ROW:
-            copy(out, data_of(outbox.rows[row]))
-            out = out.after(outbox.row_bytes)
-
-
-@kernel
 def _fill_last_rows(state: BuilderState, outbox: StepOutbox, rows: ReadOnlyBytes) -> None:
-    """The inverse of `_copy_last_rows`."""
+    """Give the envs that have a last position their rows, which come joined."""
     for env in range(len(state.histories)):
         if state.histories[env].last >= 0:
             outbox.last_rows[env] = take_row(outbox)
@@ -69,24 +58,32 @@ def _references(builder: Builder, records: np.ndarray, last_rows: dict[str, np.n
     return [records[:, :-1], *(each.view(np.int32) for each in in_rows if each.size)]
 
 
-def describe_log(log: StepLog, deadline: Deadline) -> dict[str, Any]:
-    """What the log keeps of earlier entries. Call it once they have all been sent."""
-    assert log.builder is not None
-    log.check_running()
-    described = log.sender.run_in_turn(deadline, _describe_histories, log.builder, log.sender.worker.store)
-    return {"schema": log.builder.schema.describe(), "histories": described}
+def _describe_schema(schema: Schema) -> Json:
+    """Each field, and where its blobs hold it."""
+    described = {}
+    for name, spec, _, group, offset, _ in schema.sources:
+        place = [group.codec, group.column, group.width, group.size, offset]
+        described[name] = {"field": f"{dtype_name(spec.dtype)}{list(spec.shape)}", "place": place}
+    return described
 
 
-def fill_log(log: StepLog, saved: dict[str, Any], deadline: Deadline) -> None:
-    """The inverse of `describe_log`, for a log that has just been planned."""
-    builder = log.builder
-    assert builder is not None
-    builder.schema.check_same(saved["schema"])
-    log.sender.run_in_turn(deadline, _fill_histories, builder, log.sender.worker.store, saved["histories"])
-    builder.state.entries_taken = len(builder.histories)  # as of an entry for each env, so a close ends their episodes
+def _check_schema(saved: Json, own: Json) -> None:
+    """Refuse blobs that were stored otherwise."""
+    for name, source in saved.items():
+        if own[name]["field"] != source["field"]:
+            raise InvalidInputError(
+                f"the state does not fit the tables: it has field {name} as {source['field']}, "
+                f"and they as {own[name]['field']}"
+            )
+    if own != saved:
+        recoded = [name for name, source in saved.items() if own[name]["place"][0] != source["place"][0]]
+        raise InvalidInputError(
+            "the state does not fit this writer: it was saved with another compress="
+            + (f" for field {recoded[0]}" if recoded else "")
+        )
 
 
-def _describe_histories(builder: Builder, store: BlobStore) -> dict[str, Any]:
+def describe_builder(builder: Builder) -> Json:
     """Call in the worker's turn, with the outboxes empty. References number the described blobs from 1."""
     state = builder.state
     histories = builder.histories
@@ -98,17 +95,16 @@ def _describe_histories(builder: Builder, store: BlobStore) -> dict[str, Any]:
     cursors = {}
     for target in builder.targets:
         if isinstance(target, StepTarget):
-            rows = np.empty((np.count_nonzero(histories["last"] >= 0), target.outbox.row_bytes), np.uint8)
-            _copy_last_rows(target.outbox, rows.reshape(-1))
-            last_rows[target.table] = rows
+            pool = target.pool.reshape(-1, target.item_bytes)
+            last_rows[target.table] = pool[target.last_rows[target.last_rows != NO_ROW]]
         elif isinstance(target, ItemTarget):
             cursors[target.table] = {name: target.cursors[name].tolist() for name in _CURSOR_FIELDS}
     references = _references(builder, records, last_rows)
     ids = np.unique(np.concatenate([np.zeros(1, np.int32), *(each.reshape(-1) for each in references)]))
     for each in references:
         each[...] = np.searchsorted(ids, each)
-    lengths, data = join(store.blobs, ids[1:])
-    return {
+    lengths, data = join(builder.worker.store.blobs, ids[1:])
+    described = {
         "first_stream": state.first_stream,
         **{name: histories[name].tolist() for name in _HISTORY_FIELDS},
         "cursors": cursors,
@@ -117,11 +113,15 @@ def _describe_histories(builder: Builder, store: BlobStore) -> dict[str, Any]:
         "blob_lengths": describe_array(lengths),
         "blob_data": describe_array(data),
     }
+    return {"schema": _describe_schema(builder.schema), "histories": described}
 
 
-def _fill_histories(builder: Builder, store: BlobStore, saved: dict[str, Any]) -> None:
-    """The inverse of `_describe_histories`, for a new builder of the same schema."""
+def restore_builder(builder: Builder, described: Json) -> None:
+    """The inverse of `describe_builder`, for a new builder."""
+    _check_schema(described["schema"], _describe_schema(builder.schema))
+    saved = described["histories"]
     state = builder.state
+    store = builder.worker.store
     records = make_array(saved["records"])
     last_rows = {table: make_array(rows) for table, rows in saved["last_rows"].items()}
     new_ids = store.add(make_array(saved["blob_data"]), make_array(saved["blob_lengths"]))

@@ -61,6 +61,20 @@ class Misses:
     def forget_reset(self, envs: np.ndarray) -> None:
         self.open = _without(self.open, envs)
 
+    def describe(self) -> list[dict[str, Any]]:
+        """As JSON, for a writer's state."""
+        return [
+            {"envs": miss.envs.tolist(), "cause": miss.cause, "digests": [each.hex() for each in miss.digests]}
+            for miss in self.open
+        ]
+
+    def restore(self, saved: list[dict[str, Any]]) -> None:
+        """The inverse of `describe`."""
+        self.open = [
+            Miss(np.array(each["envs"], np.int32), each["cause"], tuple(map(bytes.fromhex, each["digests"])))
+            for each in saved
+        ]
+
 
 def _concerning(misses: list[Miss], envs: np.ndarray) -> list[Miss]:
     return [miss for miss in misses if np.isin(miss.envs, envs).any()]

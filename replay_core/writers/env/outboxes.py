@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from replay_core.jit import Array, Bytes, Int32, ReadOnly, Record, helper, inlined, keeping_gil, kernel
+from replay_core.jit import Array, Bytes, Int32, ReadOnly, Record, inlined, kernel
 from replay_core.jit.memory import copy
 from replay_core.storage.items.cutting import Cutter, Track
 from replay_core.storage.pool.blobs import Blob, StoreState, data_of, release, release_all
@@ -23,6 +23,7 @@ class Outbox(Record):
     weighed: int  # the first so many have their priorities
     confirmed: int  # items in all
     ticket: int  # changes with each confirmation
+    end_count: int  # of the `EpisodeEnd`s that are to follow a table's steps
 
 
 class Cursor(Record):
@@ -67,7 +68,6 @@ class StepOutbox(Outbox):
     last_rows: Array[Int32]  # by env
     stamps: Array[StepStamp]
     ends: Array[EpisodeEnd]
-    end_count: int
 
 
 @inlined
@@ -114,7 +114,7 @@ def _move_up(outbox: Outbox, count: int) -> None:
     outbox.ticket += 1
 
 
-@helper
+@kernel
 def drop_items(store: StoreState, outbox: ItemOutbox, count: int) -> None:
     """Take the first `count` items out, since they are in their table."""
     for head_id in outbox.heads.part(0, count):
@@ -126,11 +126,6 @@ def drop_items(store: StoreState, outbox: ItemOutbox, count: int) -> None:
 
 
 @kernel
-def confirm_items(store: StoreState, outbox: ItemOutbox, count: int) -> None:
-    drop_items(store, outbox, count)
-
-
-@helper
 def drop_steps(store: StoreState, outbox: StepOutbox, count: int) -> None:
     """As `drop_items`."""
     for stamp in outbox.stamps.part(0, count):
@@ -140,11 +135,3 @@ def drop_steps(store: StoreState, outbox: StepOutbox, count: int) -> None:
     stamps = outbox.stamps.cast(np.uint8)
     for index in range(outbox.count if count else 0):
         copy(stamps.after(index * _STAMP_BYTES), stamps.part((count + index) * _STAMP_BYTES, _STAMP_BYTES))
-
-
-@kernel
-def _confirm_steps(store: StoreState, outbox: StepOutbox, count: int) -> None:
-    drop_steps(store, outbox, count)
-
-
-confirm_steps = keeping_gil(_confirm_steps)

@@ -4,7 +4,8 @@ A kernel checks the caller's arrays, and reads them where they lie, as the colum
 """
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,12 @@ import numpy as np
 from replay_core.jit import Array, Float32, Int8, Objects, ReadOnly, Record, helper, inlined, keeping_gil, kernel
 from replay_core.jit.memory import bytes_at, copy
 from replay_core.jit.objects import content_of, data_if_like, number_in, type_of
-from replay_core.spec import tree
+from replay_core.spec import arrays, tree
 from replay_core.spec.signature import Field
-from replay_core.writers.env.blob_parts import BlobPart
+from replay_core.writers.env.boundaries import EnvStates
 from replay_core.writers.env.entries import ENVS, FIRST_FIELD, KINDS, EntryBlock, Staged
-from replay_core.writers.env.parts import FLAG, StepParts, scalars
+from replay_core.writers.env.envs import NEXT_STEP, SAME_STEP
+from replay_core.writers.env.parts import StepParts
 
 # What becomes of a step that is offered as plain. All but the first three are for `direct`.
 TAKEN = 0
@@ -27,16 +29,17 @@ TO_PREPARE = 4
 LEFT_IN_OUTBOX = 5  # it is taken, but the table had no room for all of it
 _LAST_COLUMNS = 4  # the reward, the two flags and the discount
 _MOST_TEXT_BYTES = 2**20
+_only_row = operator.itemgetter((0, ...))
 
 
 class PlainState(Record):
     """What a kernel needs to check and read one writer's plain steps."""
 
-    block: Staged  # its columns are the caller's arrays, but for these two
+    block: Staged  # its columns are the caller's arrays, but for these three
+    waiting: Array[bool]  # that of `EnvStates`, which is the column of kinds: True and False are RESET and STEP
     rewards: Array[Float32]
     flags: Array[Int8]  # for a single env, whose flags may be Python's
-    # The addresses of an array like each value, and last of one like float64 rewards. Then the same for columns.
-    models: ReadOnly[int]
+    models: ReadOnly[int]  # the addresses of an array like each value, and last of one like float64 rewards
     cell_bytes: ReadOnly[int]  # by column; 0 for one of `bytes` objects
     text_cells: ReadOnly[int]  # the objects in each column
     largest_reward: float
@@ -55,7 +58,8 @@ def _keep_reward(plain: PlainState, index: int, reward: float) -> bool:
 
 
 @inlined
-def _read_rewards(plain: PlainState, given: int, models: ReadOnly[int], number: int) -> bool:
+def _read_rewards(plain: PlainState, given: int, number: int) -> bool:
+    models = plain.models
     count = len(plain.rewards)
     kept = 0
     address = data_if_like(given, models[len(models) - 1])
@@ -77,13 +81,13 @@ def _flags_in(plain: PlainState, column: int) -> ReadOnly[Int8]:
 
 
 @helper
-def read_step(plain: PlainState, values: Objects, are_columns: bool, waiting: ReadOnly[bool]) -> int:
-    """Make the block show the step: its fields' values, the reward and the flags. `waiting` is as in `EnvStates`."""
+def read_step(plain: PlainState, values: Objects) -> int:
+    """Make the block show a step, given its fields' values, the reward and the flags. Returns one of the above."""
     addresses = plain.block.addresses
-    half = len(plain.models) // 2
-    models = plain.models.part(half * int(are_columns), half)
-    fields = half - _LAST_COLUMNS
-    if len(values) != half - 1 or not _read_rewards(plain, values[fields], models, fields):
+    models = plain.models
+    waiting = plain.waiting
+    fields = len(models) - _LAST_COLUMNS
+    if len(values) != len(models) - 1 or not _read_rewards(plain, values[fields], fields):
         return TO_CONVERT
     text_bytes = 0
     for index in range(fields):
@@ -104,7 +108,6 @@ def read_step(plain: PlainState, values: Objects, are_columns: bool, waiting: Re
         if address == 0:
             return TO_CONVERT
         addresses[FIRST_FIELD + index] = address
-    addresses[KINDS] = waiting.address  # True and False are RESET and STEP
 
     terminated = _flags_in(plain, FIRST_FIELD + fields + 1)
     truncated = _flags_in(plain, FIRST_FIELD + fields + 2)
@@ -121,41 +124,40 @@ def read_step(plain: PlainState, values: Objects, are_columns: bool, waiting: Re
 
 
 @inlined
-def read_reset(plain: PlainState, obs: Objects, chosen: ReadOnly[bool], waiting: ReadOnly[bool]) -> bool:
+def read_reset(plain: PlainState, obs: Objects, chosen: ReadOnly[bool]) -> bool:
     """Make the block show a reset, if `obs` has the fields' columns and cuts no episode of a `chosen` env short."""
     faults = 0
-    for env in range(len(waiting)):
-        faults += int(chosen[env] and not waiting[env])
+    for env in range(len(chosen)):
+        faults += int(chosen[env] and not plain.waiting[env])
     for index in range(len(obs)):
-        address = data_if_like(obs[index], plain.models[len(plain.models) // 2 + index])
+        address = data_if_like(obs[index], plain.models[index])
         plain.block.addresses[FIRST_FIELD + index] = address
         faults += int(address == 0 or plain.text_cells[FIRST_FIELD + index] != 0)
-    plain.block.addresses[KINDS] = waiting.address
     return faults == 0
 
 
 @inlined
-def note_ends(plain: PlainState, waiting: Array[bool]) -> None:
+def note_ends(plain: PlainState) -> None:
     """After the step that `read_step` has read is written."""
     columns = len(plain.block.addresses)
     terminated = _flags_in(plain, columns - 3)
     truncated = _flags_in(plain, columns - 2)
-    for env in range(len(waiting)):
-        waiting[env] = terminated[env] | truncated[env] != 0
+    for env in range(len(plain.waiting)):
+        plain.waiting[env] = terminated[env] | truncated[env] != 0
 
 
 @kernel
-def _stage_step(plain: PlainState, values: Objects, are_columns: bool, waiting: Array[bool], staged: Staged) -> int:
+def _stage_step(plain: PlainState, values: Objects, staged: Staged) -> int:
     """Copy the step to the end of a block, which has its texts already."""
-    status = read_step(plain, values, are_columns, waiting)
+    status = read_step(plain, values)
     if status == TAKEN:
-        count = len(waiting)
+        count = len(plain.waiting)
         for column in range(len(plain.cell_bytes)):
             size = plain.cell_bytes[column]
             cells = bytes_at(staged.addresses[column], staged.capacity * size).part(staged.count * size, count * size)
             copy(cells, bytes_at(plain.block.addresses[column], count * size))
         staged.count += count
-        note_ends(plain, waiting)
+        note_ends(plain)
     return status
 
 
@@ -168,48 +170,55 @@ class PlainSteps:
     If it `is_flat`, the observation and the action are one array of numbers each, and there are no extras.
     """
 
-    def __init__(
-        self, parts: StepParts, columns: Sequence[np.ndarray], batch_shape: tuple[int, ...], **options: bool
-    ) -> None:
-        """`columns` are those of an empty block. The `options` are `takes_ends` and `takes_firsts`."""
-        count = math.prod(batch_shape)
+    def __init__(self, parts: StepParts, staged: list[Field], envs: EnvStates) -> None:
+        """`staged` is as in a `Schema`."""
+        shape = self._batch_shape = envs.batch_shape
         self._parts = parts
-        self._batch_shape = batch_shape
-        self._block = block = EntryBlock([np.zeros((count, *column.shape[1:]), column.dtype) for column in columns])
+        columns = [_zeros(field, len(envs.all)) for field in staged]
+        columns[ENVS] = envs.all
+        columns[KINDS] = envs.waiting
+        columns[-1][:] = 1
+        rewards = columns[-_LAST_COLUMNS]
+        self._models = self.as_given([*columns[FIRST_FIELD:-1], np.empty(rewards.shape)])
         self._text_columns = [index for index, column in enumerate(columns) if column.dtype.hasobject]
-        block.columns[ENVS][:] = np.arange(count)
-        block.columns[-1][:] = 1
-        rewards = block.columns[-_LAST_COLUMNS]
-        flat = [*block.columns[FIRST_FIELD:-1], np.empty(rewards.shape)]
-        self._models = [
-            column.reshape(*batch_shape, *column.shape[1:]) if batch_shape else column[0, ...] for column in flat
-        ] + flat
+        self._block = EntryBlock(columns)
+        takes_ends = envs.autoreset != SAME_STEP and not envs.is_ale
         self.state = PlainState(
-            block=block.staged,
+            block=self._block.staged,
+            waiting=envs.waiting,
             rewards=rewards.reshape(-1),
             flags=np.zeros(2, np.int8),
             models=np.array(list(map(id, self._models)), np.int64),
-            cell_bytes=np.array([0 if each.dtype.hasobject else each[:1].nbytes for each in block.columns], np.int64),
-            text_cells=np.array([each.size if each.dtype.hasobject else 0 for each in block.columns], np.int64),
+            cell_bytes=np.array([0 if each.dtype.hasobject else each[:1].nbytes for each in columns], np.int64),
+            text_cells=np.array([each.size if each.dtype.hasobject else 0 for each in columns], np.int64),
             largest_reward=parts.largest_reward,
-            is_single=not batch_shape and not parts.reward_shape,
+            is_single=not shape and not parts.reward_shape,
+            takes_ends=takes_ends,
+            takes_firsts=takes_ends and envs.autoreset == NEXT_STEP,
             float_type=id(float),
             true=id(True),
             false=id(False),
-            **options,
         )
-        self.nbytes = sum(column.nbytes for column in block.columns)
-        self._has_blob_parts = any(isinstance(part, BlobPart) for part in parts.nests())
-        are_leaves = all(part.signature.node.kind == "leaf" for part in parts.nests())
-        self.is_flat = are_leaves and parts.extras is None and not self._text_columns
-        self.has_int_action = not batch_shape and parts.action.signature.fields == (Field((), np.int64),)
+        self.num_envs = len(envs.all)
+        self.nbytes = sum(column.nbytes for column in columns)
+        self.is_flat = parts.obs.is_one_array and parts.action.is_one_array and parts.extras is None
+        self.has_int_action = not shape and parts.action.signature.fields == (Field((), np.int64),)
+        self._has_blobs = any(part.varying or part.coded for part in parts.nests())
         self._getters = [tree.leaf_getter(part.signature.node) for part in parts.nests()]
         self._stage = _stage_briefly if self.nbytes <= _MOST_TEXT_BYTES else _stage_step
+
+    def as_given(self, columns: Iterable[np.ndarray]) -> tuple[np.ndarray, ...]:
+        """Columns with a row for each env, in the shapes that the caller's values have."""
+        return tuple(columns if self._batch_shape else map(_only_row, columns))
+
+    def convert(self, step: tuple[Any, ...]) -> tuple[np.ndarray, ...]:
+        """The values of a step, checked and cast. It is given as to `StepParts.columns`."""
+        return self.as_given(map(np.ascontiguousarray, self._parts.columns(step, self._batch_shape)))
 
     def leaves_of(self, *nests: Any) -> tuple[Any, ...]:
         """The values of the fields of the observation, the action and the extras. Empty if their nests are others."""
         leaves: tuple[Any, ...] = ()
-        if self._has_blob_parts or (nests[-1] is None) != (self._parts.extras is None):
+        if self._has_blobs or (nests[-1] is None) != (self._parts.extras is None):
             return ()
         for nest, get in zip(nests, self._getters):
             leaves += get(nest)
@@ -225,25 +234,16 @@ class PlainSteps:
             return ()
         return tuple(leaves)
 
-    def convert(
-        self, obs: Any, action: Any, extras: Any, reward: Any, terminated: Any, truncated: Any
-    ) -> tuple[np.ndarray, ...]:
-        """The step's columns, checked and cast."""
-        parts = self._parts
-        batch_shape = self._batch_shape
-        columns = parts.obs.columns(obs, batch_shape) + parts.acted(action, extras, batch_shape)
-        columns.append(parts.rewards(reward, batch_shape))
-        columns += [
-            scalars("terminated", terminated, batch_shape, FLAG),
-            scalars("truncated", truncated, batch_shape, FLAG),
-        ]
-        return tuple(map(np.ascontiguousarray, columns))
-
-    def stage(self, values: tuple[Any, ...], are_columns: bool, waiting: np.ndarray, block: EntryBlock) -> int:
+    def stage(self, values: tuple[Any, ...], block: EntryBlock) -> int:
         """Copy the step to the end of a block that has room."""
         for index in self._text_columns:
-            cells = block.columns[index][block.staged.count :][: len(waiting)]
-            if len(values) != len(block.columns) - FIRST_FIELD - 1 or values[index - FIRST_FIELD].size != cells.size:
+            cells = block.columns[index][block.staged.count :][: self.num_envs]
+            if len(values) != len(self._models) - 1 or values[index - FIRST_FIELD].size != cells.size:
                 return TO_CONVERT
             cells[...] = values[index - FIRST_FIELD].reshape(cells.shape)
-        return int(self._stage(self.state, values, are_columns, waiting, block.staged))
+        return int(self._stage(self.state, values, block.staged))
+
+
+def _zeros(field: Field, count: int) -> np.ndarray:
+    shape: Any = (count, *field.shape)
+    return np.zeros(shape, object if arrays.is_text(field.dtype) else field.dtype)

@@ -1,14 +1,16 @@
 """An env's spaces, and those whose values vary in length, read without importing Gymnasium."""
 
+import itertools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from replay_core.client.given import transposed
+from replay_core.client.given import as_column, transposed
 from replay_core.errors import SignatureError
 from replay_core.spec import tree
+from replay_core.spec.containers import unwrap
 from replay_core.spec.signature import Field, Signature
 
 Path = tuple[Any, ...]
@@ -32,6 +34,21 @@ class Varying:
     def leaves_of(self, value: Any) -> list[Any]:
         """Of one env's value. None stands for an empty array."""
         return tree.flatten_as(self.signature.node, value)
+
+    def split(self, batch_shape: tuple[int, ...], value: Any) -> Any:
+        """The piece's nest, with a tuple of each env's array for each field."""
+        try:
+            values = [value]
+            for count in batch_shape:
+                if hasattr(values[0], "row_splits") or hasattr(values[0], "is_nested"):
+                    values = [as_column(each, "") for each in values]
+                if any(len(each) != count for each in values):
+                    raise SignatureError(f"values whose length varies need an entry for each of {batch_shape}")
+                values = list(itertools.chain.from_iterable(values))
+            leaves = list(zip(*map(self.leaves_of, values))) or [()] * len(self.signature.fields)
+        except (TypeError, AttributeError) as error:
+            raise SignatureError(f"its values are not of the form {self.signature.spec()}: {error}") from None
+        return self.signature.nest(leaves)
 
 
 class _Sequence(Varying):
@@ -82,6 +99,21 @@ class _Graph(Varying):
             part = getattr(value, key)
             leaves += [None for _ in child.paths()] if part is None else tree.flatten_as(child, part)
         return leaves
+
+
+def replaced(nest: Any, path: Path, change: Callable[[Any], Any]) -> Any:
+    """A copy of the nest, with `change` applied at the path. A nest without that path stays as it is."""
+    if not path:
+        return change(nest)
+    key = path[0]
+    nest = unwrap(nest)
+    if key in getattr(nest, "_fields", ()):
+        return nest._replace(**{key: replaced(getattr(nest, key), path[1:], change)})
+    if isinstance(nest, Mapping) and key in nest:
+        return {**nest, key: replaced(nest[key], path[1:], change)}
+    if type(nest) in (tuple, list) and isinstance(key, int) and key < len(nest):
+        return type(nest)([*nest[:key], replaced(nest[key], path[1:], change), *nest[key + 1 :]])
+    return nest
 
 
 def _children(space: Any) -> Iterator[tuple[Any, Any]] | None:
@@ -136,6 +168,7 @@ def space_of(env: Any, part: str) -> Any:
 
 
 def varying_in(space: Any, name: str, path: Path = ()) -> dict[Path, Varying]:
+    """The `Sequence` and `Graph` spaces within a space, by their paths."""
     if hasattr(space, "feature_space"):
         return {path: _Sequence(space, name)}
     if hasattr(space, "node_space"):

@@ -2,34 +2,28 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from replay_core.client.inserter import Rider
-from replay_core.client.state import ClientState
-from replay_core.errors import ClosedError, InvalidInputError
-from replay_core.gate import gated
-from replay_core.protocol.calls import Admission
-from replay_core.spec import arrays
-from replay_core.spec.compression import Codecs
-from replay_core.spec.kinds import ItemKind, Steps, Transitions
-from replay_core.spec.signature import Field
-from replay_core.storage.pool.buffers import allocate
+from replay_core.errors import ClosedError, ReentrantCallError, ReplayError, UnavailableError
+from replay_core.gate import gated, run_locked
+from replay_core.protocol.calls import Admission, Update
+from replay_core.spec.kinds import Steps, Transitions
 from replay_core.waiting import Deadline
+from replay_core.writers.env.boundaries import EnvStates
 from replay_core.writers.env.builder import Builder
-from replay_core.writers.env.entries import END, ENVS, FIRST_FIELD, KINDS, Entries, EntryBlock
+from replay_core.writers.env.entries import END, KINDS, STEP, Entries, EntryBlock, cell_bytes, new_column
 from replay_core.writers.env.parts import StepParts
-from replay_core.writers.env.plain import PlainSteps
+from replay_core.writers.env.plain import LEFT_IN_OUTBOX, NOT_PLAIN, TAKEN, TO_PREPARE, TO_STAGE, PlainSteps
 from replay_core.writers.env.planning import StepPlanner
-from replay_core.writers.env.schema import Schema
 from replay_core.writers.env.targets import StepTarget
-from replay_core.writers.jobs import Job
 from replay_core.writers.sender import Sender
-from replay_core.writers.worker import FLUSH_SECONDS
 
 if TYPE_CHECKING:
+    from replay_core.engine.tables import Tables
     from replay_core.writers.env.direct import DirectWrites
 
 _BLOCK_BYTES = 2**22
@@ -39,45 +33,37 @@ _LEAST_MAX_BYTES = 2**28  # in a table with less, a step's blobs must be measure
 _MOST_ENVS_CUT_DIRECTLY = 64  # a step of more hides the cost of the log, whose thread works beside the caller
 
 
-class StepLog:
-    """Holds an env writer's entries until they are sent.
+class StepLog(Sender):
+    """Holds an env writer's entries until they are sent: by its thread, or by a call of its client that needs them.
 
-    It does not refer to its writer, so a dropped writer can be collected.
+    `plan` sets `builder`, and comes before the first entry. `plan_plain` sets `plain` and `direct`.
     """
+
+    builder: Builder
+    plain: PlainSteps
 
     def __init__(
         self,
-        client: ClientState,
-        items: Mapping[str, ItemKind],
+        writer: object,
+        planner: StepPlanner,
         num_envs: int,
-        *,
-        priority: Callable[[Any], Any] | None,
-        compress: bool | Sequence[str] | Codecs | None,
+        admission: Admission,
         max_buffer_bytes: int,
-        timeout: float | None,
-        flush_interval: float = FLUSH_SECONDS,
-        admission: Admission = Admission.ASK,
+        flush_interval: float,
     ) -> None:
-        if priority is not None and not callable(priority):
-            raise InvalidInputError(f"priority must be a function of a batch of items, got {priority!r}")
-        self.planner = StepPlanner(client, items, compress, timeout)
-        self._client = client
+        self.planner = planner
+        self.direct: DirectWrites | None = None
+        self.block_entries = 1
         self._num_envs = num_envs
-        self._priority = priority
-        self._fields: list[Field] = []  # of a block's columns
+        self._is_planned = False
+        self._may_send_here = False
         self._block: EntryBlock | None = None
-        self.builder: Builder | None = None
         self._entry_bytes = 0
         # Up to the last hand-over.
         self._entries = 0
         self._steps = 0
-        self.block_entries = 1
         self._finished = False  # `close` has ended the episodes, even if its flush then timed out
-        self.sender = Sender(
-            client, self._collect, max_buffer_bytes=max_buffer_bytes, timeout=timeout, admission=admission,
-            flush_interval=flush_interval, finish=self._finish, tally=self._tally, send_here=self._send_here,
-        )  # fmt: skip
-        self.sender.start()
+        super().__init__(planner.client, writer, admission, max_buffer_bytes, flush_interval, planner.timeout)
 
     def plan(self, parts: StepParts) -> StepParts:
         """Fix the log's fields, and return the parts with the dtypes that the tables already have.
@@ -85,20 +71,53 @@ class StepLog:
         It may be called again until the first entry is appended.
         """
         parts, schema = self.planner.plan(parts)
-        with self.sender.lock:
-            self._set_fields(schema)
+        kinds = self.planner.kinds
+        with self.lock:
+            self.direct = None
+            self._block = None
+            self.builder = Builder(self.worker, kinds, schema, self._num_envs)
+            self._is_planned = True
+            self._may_send_here = not (self.worker.is_bulk or self.client.backend.is_sharded or schema.has_coders)
+            self.is_count_exact = all(isinstance(kind, (Steps, Transitions)) for kind in kinds.values())
+            self._entry_bytes = sum(map(cell_bytes, schema.staged))
+            most = _TEXT_BLOCK_ENTRIES if schema.has_texts else _BLOCK_ENTRIES
+            block_bytes = min(_BLOCK_BYTES, self.max_buffer_bytes // 4)
+            self.block_entries = max(min(block_bytes // self._entry_bytes, most), 1)
         return parts
 
-    def _set_fields(self, schema: Schema) -> None:
-        self.sender.delivery.is_plain = False
-        self.sender.delivery.append_step = None
-        self._block = None
-        self.builder = Builder(self.sender.worker, self.planner.kinds, schema, self._num_envs, self._priority)
-        self._fields = [Field((), np.int32), Field((), np.int8), *(source.staged for source in schema.sources)]
-        self._entry_bytes = sum(_cell_bytes(field) for field in self._fields)
-        most = _TEXT_BLOCK_ENTRIES if schema.has_texts else _BLOCK_ENTRIES
-        block_bytes = min(_BLOCK_BYTES, self.sender.max_buffer_bytes // 4)
-        self.block_entries = max(min(block_bytes // self._entry_bytes, most), 1)
+    def plan_plain(self, parts: StepParts, envs: EnvStates) -> None:
+        """Prepare for plain steps, and write them directly where the table allows it."""
+        builder = self.builder
+        self.plain = PlainSteps(parts, builder.schema.staged, envs)
+        tables = self.embedded_tables()
+        if tables is None:
+            return
+        # Their kernels are compiled only for programs that come here.
+        from replay_core.writers.env.direct import MOST_BYTES
+
+        (target,) = builder.targets
+        config = tables[target.table].config
+        if self.plain.nbytes > MOST_BYTES or self._num_envs * target.items_an_entry > target.limit:
+            return
+        if isinstance(target, StepTarget):
+            from replay_core.writers.env.direct_steps import DirectSteps
+
+            if not builder.state.width or (config.max_bytes or math.inf) >= _LEAST_MAX_BYTES:
+                self.direct = DirectSteps(tables, self.plain, builder)
+            return
+        if target.priority or config.max_bytes or self._num_envs > _MOST_ENVS_CUT_DIRECTLY:
+            return
+        if not config.limiter.keeps_balance:  # that admits a flush whole, and would hold the same items one by one
+            from replay_core.writers.env.direct_items import DirectItems
+
+            self.direct = DirectItems(tables, self.plain, builder)
+
+    def embedded_tables(self) -> "Tables | None":
+        """None unless the one table is in this process and in memory, and no Python code makes the steps' blobs."""
+        engine = self.client.backend.engine
+        if engine is None or engine.store.disk or len(self.builder.targets) > 1 or self.builder.schema.has_coders:
+            return None
+        return engine.tables
 
     def check_running(self) -> None:
         if self._finished:
@@ -106,196 +125,180 @@ class StepLog:
 
     def append(self, runs: Sequence[Entries]) -> None:
         """Copy entries into the log. Blocks while the buffer is full."""
-        self.sender.stage(self._append, runs)
+        self.stage(self._append, runs)
 
     def _append(self, runs: Sequence[Entries]) -> None:
         self.check_running()
-        if self.builder is not None:
-            self.builder.state.is_caught_up = False
         added = 0
         for envs, _, _ in runs:
             added += len(envs)
         if not added:
             return
-        block = self._block
-        if block is None or block.staged.count + added > block.capacity:
-            block = self._start_block(added)
-        columns = block.columns
+        block = self._block_with_room(added)
         count = block.staged.count
         for envs, kinds, values in runs:
             rows = slice(count, count + len(envs))
-            columns[ENVS][rows] = envs
-            columns[KINDS][rows] = kinds
-            for index, value in enumerate(values, FIRST_FIELD):
-                columns[index][rows] = value
+            for column, value in zip(block.columns, (envs, kinds, *values)):
+                column[rows] = value
             count = rows.stop
         block.staged.count = count
 
-    def append_job(self, job: Job, nbytes: int) -> None:
+    def append_job(self, job: Callable[[], None], nbytes: int) -> None:
         """Have the thread run a job after the entries so far. Blocks while the buffer is full."""
 
         def submit() -> None:
-            self._collect()
-            self.sender.worker.submit(job, nbytes)
+            self.check_running()
+            self.collect()
+            self.worker.submit(job, nbytes)
 
-        self.sender.stage(submit)
+        self.stage(submit)
 
-    def plain_steps(self, parts: StepParts, batch_shape: tuple[int, ...], **options: bool) -> PlainSteps:
-        """Call after `plan`."""
-        return PlainSteps(parts, [_new_column(field, 0) for field in self._fields], batch_shape, **options)
+    def append_plain(self, values: tuple[Any, ...], direct: "DirectWrites | None") -> int:
+        """Write a step directly if that is possible now, or else stage it. `read_step` describes values and result."""
+        if direct is not None:
+            self.client.check_usable()
+            status = TO_STAGE
+            if not self._backlog.entries:
+                status = run_locked(direct.lock, direct.write, values)
+            if status == TO_STAGE and self.catch_up():
+                status = run_locked(direct.lock, direct.write, values)
+            if status == TO_PREPARE:
+                direct.prepare()
+                status = run_locked(direct.lock, direct.write, values)
+            if status == LEFT_IN_OUTBOX:
+                run_locked(self.lock, self._stage, int)  # which gives the rest a place in the client's queue
+                return TAKEN
+            if status <= NOT_PLAIN:
+                return status
+        return self.stage(self._stage_plain, values)
 
-    def append_plain(self, plain: PlainSteps, values: tuple[Any, ...], are_columns: bool, waiting: np.ndarray) -> int:
-        """Call through the sender's `stage`. `plain.read_step` describes the arguments and the result."""
+    def _stage_plain(self, values: tuple[Any, ...]) -> int:
+        return self.plain.stage(values, self._block_with_room(self._num_envs))
+
+    def _block_with_room(self, entries: int) -> EntryBlock:
+        """For entries that are about to be staged."""
         if self._finished:
-            raise ClosedError("the writer is being closed")
-        assert self.builder is not None
+            self.check_running()
         self.builder.state.is_caught_up = False
         block = self._block
-        if block is None or block.staged.count + self._num_envs > block.capacity:
-            block = self._start_block(self._num_envs)
-        return plain.stage(values, are_columns, waiting, block)
-
-    def direct_writes(self, plain: PlainSteps) -> "DirectWrites | None":
-        """None unless the one table is in this process and in memory, and no Python code makes the steps' blobs."""
-        builder = self.builder
-        engine = self._client.backend.engine
-        assert builder is not None
-        target, *others = builder.targets
-        if engine is None or engine.store.disk or others or not builder.can_work_here:
-            return None
-        # Their kernels are compiled only for programs that come here.
-        from replay_core.writers.env.direct import MOST_BYTES
-
-        config = engine.tables[target.table].config
-        if plain.nbytes > MOST_BYTES or self._num_envs * target.items_an_entry > builder.state.outbox_limit:
-            return None
-        delivery = self.sender.delivery
-        if isinstance(target, StepTarget):
-            from replay_core.writers.env.direct_steps import DirectSteps
-
-            if builder.state.width and (config.max_bytes or math.inf) < _LEAST_MAX_BYTES:
-                return None
-            steps = DirectSteps(engine, plain, builder.state, target, self.sender.worker)
-            delivery.is_plain = not target.priority
-            delivery.append_step = steps.append_weighed if target.priority else None
-            return steps
-        if target.priority or config.max_bytes or self._num_envs > _MOST_ENVS_CUT_DIRECTLY:
-            return None
-        if config.limiter.keeps_balance:  # it admits a flush whole, and would hold the same items one by one
-            return None
-        from replay_core.writers.env.direct_items import DirectItems
-
-        delivery.is_plain = True
-        return DirectItems(engine, plain, builder.state, target, self.sender.worker)
+        if block is None or block.staged.count + entries > block.capacity:
+            return self._start_block(max(self.block_entries, entries))
+        return block
 
     @gated
-    def catch_up(self) -> bool:
-        """Deliver what is pending, if that is quick. Returns whether nothing is left."""
-        sender = self.sender
-        if sender.worker.jobs or not self._client.backlog.is_quick_to_deliver():
-            return False
-        sender.check(sender.timeout)
-        if self._client.backlog.entries:
-            self._client.backlog.deliver(self._client.begin("the writer's step", sender.timeout))
-        with sender.lock:
-            return not self._client.backlog.entries and self._note_caught_up()
-
-    def _note_caught_up(self) -> bool:
-        builder = self.builder
-        worker = self.sender.worker
-        assert builder is not None
-        is_staged = self._block is not None and self._block.staged.count
-        is_over = self._finished or worker.closed or worker.error
-        builder.state.is_caught_up = not (is_over or is_staged or worker.jobs or builder.has_unsent())
-        return builder.state.is_caught_up
-
-    @gated
-    def _start_block(self, entries: int) -> EntryBlock:
-        """Hand the present block over, and make one with room for at least so many entries."""
-        self._collect(keep_block=False)
-        self._block = EntryBlock([_new_column(field, max(self.block_entries, entries)) for field in self._fields])
+    def _start_block(self, capacity: int) -> EntryBlock:
+        self.collect(keep_block=False)
+        self._block = EntryBlock([new_column(field, capacity) for field in self.builder.schema.staged])
         return self._block
 
-    def _totals(self) -> tuple[int, int]:
-        """The entries that were ever appended, and the steps among them."""
-        if self.builder is None:
-            return 0, 0
-        state = self.builder.state
-        entries, steps = (0, 0) if self._block is None else self._block.count_unbuilt()
-        # A reader builds entries only when all that were handed over are built.
-        return entries + max(self._entries, state.entries_taken), steps + max(self._steps, state.steps_taken)
-
-    def _tally(self) -> str:
-        """Each step is one transition. Other kinds are not cut yet: an entry completes one item, or two windows."""
-        if self.builder is None:
-            return "0"
-        entries, steps = self._totals()
-        entries -= self.builder.state.entries_taken
-        if not self._finished:
-            entries += self._num_envs  # the ends that a close adds
-        total = 0
-        is_exact = True
-        for table, kind in self.planner.kinds.items():
-            if isinstance(kind, (Steps, Transitions)):
-                total += steps - self.builder.confirmed(table)
-            else:
-                total += 2 * entries if getattr(kind, "across_episodes", False) else entries
-                total += self.builder.unconfirmed(table)
-                is_exact = False
-        return str(total) if is_exact else f"up to {total}"
-
-    def _send_here(self, deadline: Deadline, rider: Rider | None) -> bool:
-        """Build and send on the calling thread, which has the worker's turn. Returns whether nothing is left."""
-        builder = self.builder
-        if builder is None or not builder.can_work_here:
-            return False
-        with self.sender.lock:
-            if self._block is None or self._finished or self.sender.worker.jobs or not builder.build_here(self._block):
-                return False
-        return builder.send_here(deadline, rider)
-
-    def _collect(self, keep_block: bool = True) -> None:
-        builder = self.builder
+    def collect(self, keep_block: bool = True) -> None:
         block = self._block
-        if builder is None:
-            return
         if block is None or not block.staged.count:
-            if not self.sender.worker.jobs and builder.has_unsent():  # a reader has left them
-                self.sender.worker.submit(builder.send, 0)
+            if self._is_planned and not self.worker.jobs and self.builder.has_unsent():  # a reader has left them
+                self.worker.submit(self.builder.send)
             return
-        columns = block.unbuilt()
-        count = len(columns[ENVS])
-        next_block = None
-        if keep_block and 2 * count < block.capacity:  # or a few steps would hold a whole block
+        columns = [column[block.staged.first : block.staged.count] for column in block.columns]
+        count = len(columns[KINDS])
+        keep_block = keep_block and 2 * count < block.capacity  # or a few steps would hold a whole block
+        if keep_block:
             columns = [column.copy() for column in columns]
-            next_block = block
         nbytes = count * self._entry_bytes
         for column in columns:
             if column.dtype.hasobject:
                 nbytes += sum(map(len, filter(None, column.flat)))
-        job = functools.partial(builder.take, EntryBlock(columns, count))
+        job = functools.partial(self.builder.take, EntryBlock(columns, count))
         self._entries, self._steps = self._totals()
-        self.sender.worker.submit(job, nbytes)
-        if next_block is not None:
-            next_block.staged.first = 0
-            next_block.staged.count = 0
-        self._block = next_block
+        self.worker.submit(job, nbytes)
+        block.staged.first = 0
+        block.staged.count = 0
+        self._block = block if keep_block else None
 
-    def _finish(self) -> None:
-        if not self._finished:
-            entries, _ = self._totals()
-            ends: list[Entries] = [(np.arange(self._num_envs), END, ())] if entries else []
-            self._append(ends)
-            self._finished = True
+    def finish(self) -> None:
+        if self._is_planned and not self._finished:
+            self._append([(np.arange(self._num_envs), END, ())])
+        self._finished = True
 
+    def _totals(self) -> tuple[int, int]:
+        """The entries that were ever appended, and the steps among them."""
+        state = self.builder.state
+        # A reader builds entries only when all that were handed over are built.
+        entries = max(self._entries, state.entries_taken)
+        steps = max(self._steps, state.steps_taken)
+        if (block := self._block) is None:
+            return entries, steps
+        kinds = block.columns[KINDS][block.staged.first : block.staged.count]
+        return entries + len(kinds), steps + int(np.count_nonzero(kinds == STEP))
 
-def _cell_bytes(field: Field) -> int:
-    shape: Any = field.shape
-    return math.prod(shape) * (8 if arrays.is_text(field.dtype) else field.dtype.itemsize)
+    def count_unconfirmed(self) -> int:
+        """Each step is one transition. Other kinds are not cut yet: an entry completes one item, or two windows."""
+        with self.lock:
+            if not self._is_planned:
+                return 0
+            entries, steps = self._totals()
+            entries -= self.builder.state.entries_taken
+            if not self._finished:
+                entries += self._num_envs  # the ends that a close adds
+            total = -int(np.count_nonzero(self.worker.keys))
+            for target, kind in zip(self.builder.targets, self.planner.kinds.values()):
+                if isinstance(kind, (Steps, Transitions)):
+                    total += steps - target.outbox.confirmed
+                else:
+                    total += target.outbox.count + (2 * entries if getattr(kind, "across_episodes", False) else entries)
+            return total
 
+    @gated
+    def catch_up(self) -> bool:
+        """Deliver what is pending, if that is quick, so that a step may be written directly. Returns whether it may."""
+        backlog = self._backlog
+        if self.worker.jobs or not backlog.is_quick_to_deliver():
+            return False
+        self.check(self.timeout)
+        if backlog.entries:
+            backlog.deliver(self.client.begin("the writer's step", self.timeout))
+        with self.lock:
+            if backlog.entries:
+                return False
+            is_staged = self._block is not None and self._block.staged.count
+            is_behind = is_staged or self._finished or self.worker.is_busy() or self.builder.has_unsent()
+            self.builder.state.is_caught_up = not is_behind
+            return not is_behind
 
-def _new_column(field: Field, count: int) -> np.ndarray:
-    shape: Any = (count, *field.shape)
-    if arrays.is_text(field.dtype):
-        return np.empty(shape, object)
-    return np.ndarray(shape, field.dtype, allocate(count * _cell_bytes(field)))
+    # A reader that does the thread's work saves the switches between them.
+
+    @property
+    def is_quick(self) -> bool:
+        return self.direct is not None and not self.direct.has_priority and not self.worker.jobs
+
+    def deliver_at_once(self, place: int) -> bool:
+        """It serves the quickest calls, so it may run outside the gate."""
+        direct = self.direct
+        if direct is None or not direct.has_priority:
+            return False
+        return run_locked(self.lock, self._holds_only, place) and direct.append_weighed()
+
+    def _holds_only(self, place: int) -> bool:
+        return place == self.worker.place and not self.worker.is_busy()
+
+    def offer(self, place: int, deadline: Deadline, first: Sequence[Update] = (), rider: Rider | None = None) -> bool:
+        """Build and send on the calling thread, in the worker's turn. `collect` picks up what that leaves."""
+        worker = self.worker
+        if not self._may_send_here or worker.is_busy():
+            return False
+
+        def send() -> bool:
+            with self.lock:
+                if self._block is None or self._finished or not self._holds_only(place):
+                    return False
+                if not self.builder.build_here(self._block):
+                    return False
+            worker.inserter.send_first(first)
+            return self.builder.send_here(deadline, rider)
+
+        if worker.turn.is_mine():
+            raise ReentrantCallError()
+        try:
+            return bool(worker.turn.try_run(send))
+        except (UnavailableError, ClosedError, ReentrantCallError):  # the caller would meet these too
+            raise
+        except (ReplayError, MemoryError):  # the thread waits these out, or keeps them for the writer
+            return False

@@ -9,6 +9,7 @@ import numpy as np
 
 from replay_core.jit import Array, Int32, ReadOnly, Record, Ref, helper, inlined, kernel
 from replay_core.jit.memory import bytes_at, copy, fill_zeros, free, malloc
+from replay_core.storage.codecs.stacks import StackState
 from replay_core.storage.items.cutting import MOST_AGE, Cut, StepHeader, cut_item, head_bytes, write_position
 from replay_core.storage.pool.blobs import (
     LARGEST_SMALL_BLOB,
@@ -27,9 +28,9 @@ from replay_core.writers.env.entries import (
     ENVS,
     KINDS,
     STEP,
-    GroupPlan,
+    Group,
     Staged,
-    add_entry_blobs,
+    add_group_blobs,
     cell_of,
     copy_fields,
     has_ended,
@@ -66,7 +67,8 @@ class BuilderState(Record):
     """A `Builder` as its kernels see it."""
 
     store: StoreState
-    groups: ReadOnly[Ref[GroupPlan]]
+    groups: ReadOnly[Ref[Group]]
+    stacks: ReadOnly[Ref[StackState]]  # by group; only one of raw or `FRAME` frames has its own
     item_outboxes: ReadOnly[Ref[ItemOutbox]]
     step_outboxes: ReadOnly[Ref[StepOutbox]]
     width: int  # the references of a position,
@@ -382,12 +384,21 @@ def _take_boundary(state: BuilderState, staged: Staged, entry: int, env: int, is
 
 @helper
 def _add_blobs(state: BuilderState, staged: Staged, entry: int, env: int, kind: int) -> bool:
-    """Give the env's ring room for the entry, and fill `entry_refs`. Returns False if memory ran out."""
+    """Give the env's ring room for the entry, and fill `entry_refs`. Returns False if memory ran out.
+
+    A reset has only its observation's blobs, and an end has none.
+    """
     history = state.histories[env]
     _shrink_ring(state, history)
     if _positions_needed(history) > history.ring_size and not resize_ring(state, history):
         return False
-    return kind == END or add_entry_blobs(state.store, state.groups, staged, entry, env, kind, state.entry_refs)
+    for number in range(0 if kind == END else len(state.groups)):
+        group = state.groups[number]
+        if kind != STEP and not group.is_obs:
+            continue
+        if not add_group_blobs(state.store, group, state.stacks[number], staged, entry, env, state.entry_refs):
+            return False
+    return True
 
 
 @helper

@@ -1,8 +1,6 @@
 """A writer's tables, each with its outbox."""
 
 import abc
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -15,8 +13,8 @@ from replay_core.spec.kinds import Episodes, Implied, ItemKind, Sequences, Steps
 from replay_core.spec.signature import Signature
 from replay_core.storage.batches.reading import Block, finish, read
 from replay_core.storage.items.cutters import CutPlan
-from replay_core.storage.items.cutting import Cutter, Track
-from replay_core.storage.items.layout import INLINE, Layout
+from replay_core.storage.items.cutting import Cutter
+from replay_core.storage.items.layout import Layout
 from replay_core.storage.items.packed import ItemView
 from replay_core.storage.pool.blobs import Blob
 from replay_core.storage.pool.pages import lazy_zeros
@@ -27,27 +25,27 @@ from replay_core.storage.steps.spots import locate_stamped
 from replay_core.storage.steps.stamped import StampedRows
 from replay_core.storage.steps.step_columns import NO_STEPS, LocatedSteps
 from replay_core.storage.steps.views import ViewPlan
-from replay_core.writers.env.entries import FIRST_FIELD, StagedField
 from replay_core.writers.env.outboxes import (
     WHOLE_EPISODE,
     Cursor,
     ItemOutbox,
     Outbox,
     StepOutbox,
-    confirm_items,
-    confirm_steps,
+    drop_items,
+    drop_steps,
 )
-from replay_core.writers.env.schema import RowPlan, Source
+from replay_core.writers.env.schema import RowPlan
 
-Priority = Callable[[Any], Any]
+_OUTBOX_BYTES = 2**23
 # Of a batch for a priority function.
 _BATCH_BYTES = 2**25
 _EPISODES_AT_ONCE = 16
+_drop_steps = keeping_gil(drop_steps)
 _locate_stamped = keeping_gil(locate_stamped)
 
 
 class Target(abc.ABC):
-    """One table of an env writer, with its outbox and its priority function.
+    """One table of an env writer, with its outbox and its priority function. A subclass first sets the attributes.
 
     Attributes:
         signature: Of an item, as a priority function gets it.
@@ -60,19 +58,19 @@ class Target(abc.ABC):
     signature: Signature
     item_bytes: int
     items_an_entry: int
+    ends = NO_ENDS  # the array of a `StepOutbox`
 
-    def __init__(self, table: str, store: BlobStore, priority: Priority | None) -> None:
+    def __init__(self, table: str, kind: ItemKind, store: BlobStore, most: int) -> None:
+        """The outbox has room for `limit` items, which is at `most` so many, and for those of one more entry."""
         self.table = table
-        self.priority = priority
+        self.priority = kind.priority
+        self.limit = max(min(most, _OUTBOX_BYTES // self.item_bytes), 1)
+        self.homes = self.outbox.homes = np.empty(self.limit + self.items_an_entry, np.int32)
         self._store = store
-
-    def allocate(self, limit: int, num_envs: int) -> None:
-        """The outbox has room for `limit` items, and for those of one more entry."""
-        self.homes = self.outbox.homes = np.empty(limit + self.items_an_entry, np.int32)
+        self._priorities = self.outbox.priorities = np.empty(len(self.homes) if self.priority else 0)
         self._batch_size = _EPISODES_AT_ONCE
         if not self.signature.ragged:
             self._batch_size = max(_BATCH_BYTES // max(self.signature.nbytes, 1), 1)
-        self._priorities = self.outbox.priorities = np.empty(len(self.homes) if self.priority else 0)
 
     @abc.abstractmethod
     def pending(self) -> PendingItems:
@@ -84,13 +82,6 @@ class Target(abc.ABC):
 
     @abc.abstractmethod
     def _read(self, start: int, stop: int) -> list[Block]: ...
-
-    def ends(self) -> np.ndarray:
-        """The `EpisodeEnd`s that are to follow the items."""
-        return NO_ENDS
-
-    def confirm_ends(self) -> None:  # noqa: B027
-        """They have been sent."""
 
     def priorities(self) -> np.ndarray:
         """Of the items in the outbox. Items share their steps but batches don't, so they are read a few at a time."""
@@ -115,8 +106,7 @@ class ItemTarget(Target):
 
     outbox: ItemOutbox
 
-    def __init__(self, table: str, store: BlobStore, priority: Priority | None, kind: ItemKind, plan: CutPlan) -> None:
-        super().__init__(table, store, priority)
+    def __init__(self, table: str, kind: ItemKind, store: BlobStore, most: int, num_envs: int, plan: CutPlan) -> None:
         self.layouts = (plan.layout,)
         self.signature = plan.layout.signature
         self.outbox = outbox = ItemOutbox(cutter=_own_copy(plan.cutter), length=1, stride=1)
@@ -133,11 +123,9 @@ class ItemTarget(Target):
         elif isinstance(kind, Episodes):
             outbox.length = WHOLE_EPISODE
         self.item_bytes = 4 * (1 + plan.cutter.fixed_refs + (outbox.length + outbox.burn_in) * plan.cutter.step_refs)
-
-    def allocate(self, limit: int, num_envs: int) -> None:
-        super().allocate(limit, num_envs)
-        self._heads = self.outbox.heads = np.empty(len(self.homes), np.int32)
-        self.cursors = self.outbox.cursors = np.zeros(num_envs, Cursor.dtype)
+        super().__init__(table, kind, store, most)
+        self._heads = outbox.heads = np.empty(len(self.homes), np.int32)
+        self.cursors = outbox.cursors = np.zeros(num_envs, Cursor.dtype)
 
     def pending(self) -> ItemView:
         if self.outbox.cutter.has_overflowed:
@@ -145,7 +133,7 @@ class ItemTarget(Target):
         return ItemView(self._store.blobs, self._heads[: self.outbox.count], self.layouts)
 
     def confirm(self, count: int) -> None:
-        confirm_items(self._store.state, self.outbox, count)
+        drop_items(self._store.state, self.outbox, count)
 
     def _read(self, start: int, stop: int) -> list[Block]:
         return read(ItemView(self._store.blobs, self._heads[start:stop], self.layouts))
@@ -171,56 +159,38 @@ class StepTarget(Target):
     outbox: StepOutbox
     items_an_entry = 1
 
-    def __init__(
-        self, table: str, store: BlobStore, priority: Priority | None, kind: Steps, plan: RowPlan, sources: list[Source]
-    ) -> None:
-        super().__init__(table, store, priority)
-        self.rows = rows = plan.rows
+    def __init__(self, table: str, kind: ItemKind, store: BlobStore, most: int, num_envs: int, plan: RowPlan) -> None:
+        assert isinstance(kind, Steps)
+        rows = plan.rows
         self.layouts = (rows.layout,)
         self.signature = plan.signature
         self.item_bytes = rows.row_bytes
-        self._view = priority and ViewPlan(rows, plan.signature, Transitions())
+        self._view = kind.priority and ViewPlan(rows, plan.signature, Transitions())
         self._gamma = default_view_of(kind).gamma
-        inline: dict[bool, list[StagedField]] = {True: [], False: []}
-        for source in sources:
-            field = rows.fields[source.name]
-            if field.place.track == INLINE:
-                staged = StagedField(column=FIRST_FIELD + source.index, cell_bytes=field.size, offset=field.offset)
-                inline[field.is_obs].append(staged)
-        self.outbox = StepOutbox(
+        self.outbox = outbox = StepOutbox(
             row_bytes=rows.row_bytes,
             obs_start=rows.obs_start,
             refs_start=rows.layout.refs_start,
             horizon=_horizon_of(kind),
-            obs_fields=StagedField.array(inline[True]),
-            step_fields=StagedField.array(inline[False]),
-            tracks=Track.array(Track(*refs) for refs in plan.tracks),
+            obs_fields=plan.obs_fields,
+            step_fields=plan.step_fields,
+            tracks=plan.tracks,
             rows_high=1,
         )
-
-    def allocate(self, limit: int, num_envs: int) -> None:
-        super().allocate(limit, num_envs)
-        outbox = self.outbox
+        super().__init__(table, kind, store, most)
         capacity = num_envs + 2 * len(self.homes) + 2
-        outbox.pool = lazy_zeros(capacity * outbox.row_bytes, np.uint8)
-        outbox.free_rows = np.empty(capacity, np.int32)
-        outbox.last_rows = np.zeros(num_envs, np.int32)
+        self.pool = outbox.pool = lazy_zeros(capacity * rows.row_bytes, np.uint8)
+        self.last_rows = outbox.last_rows = np.zeros(num_envs, np.int32)
+        self.ends = outbox.ends = np.empty(len(self.homes), EpisodeEnd.dtype)
         self._rows = outbox.rows = lazy_zeros(capacity, Blob.dtype)
         self._stamps = outbox.stamps = np.empty(len(self.homes), StepStamp.dtype)
-        self._ends = outbox.ends = np.empty(len(self.homes), EpisodeEnd.dtype)
+        outbox.free_rows = np.empty(capacity, np.int32)
 
     def pending(self) -> StampedRows:
         return StampedRows(self._stamps[: self.outbox.count], self._rows, self._store.blobs, self.layouts)
 
     def confirm(self, count: int) -> None:
-        confirm_steps(self._store.state, self.outbox, count)
-
-    def ends(self) -> np.ndarray:
-        count = self.outbox.end_count
-        return self._ends[:count].copy() if count else NO_ENDS
-
-    def confirm_ends(self) -> None:
-        self.outbox.end_count = 0
+        _drop_steps(self._store.state, self.outbox, count)
 
     def _read(self, start: int, stop: int) -> list[Block]:
         assert self._view is not None

@@ -1,7 +1,6 @@
-"""The steps that a trajectory writer keeps, and selections of them."""
+"""The values that a trajectory writer keeps, and selections of them."""
 
-import collections
-import operator
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,8 +10,8 @@ from replay_core.client.given import find_jpegs
 from replay_core.errors import InvalidInputError, ReplayError
 from replay_core.spec import arrays
 from replay_core.spec.compression import Codec, Jpeg
+from replay_core.spec.images import SMALLEST_IMAGE, has_planes_first
 from replay_core.spec.signature import Field
-from replay_core.spec.tree import describe, path_name
 from replay_core.storage.codecs import coding
 from replay_core.storage.items.plans import JPEG
 
@@ -23,12 +22,29 @@ class ExpiredStepError(ReplayError, RuntimeError):
     """A step was read after its writer had let go of it."""
 
 
-class Kind(NamedTuple):
+class CellKind(NamedTuple):
     """The shape and dtype of one value. Text has the dtype `str` or `bytes`."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
     codec: Codec | None = None
+
+    def count_frames(self) -> int:
+        """How many images a value is: 0 for other data, and several if its first axis may be a stack of frames.
+
+        The coder compares bytes, so a wrong guess costs only space.
+        """
+        shape = self.shape
+        if len(shape) < 2 or self.dtype != np.uint8 or math.prod(shape) < SMALLEST_IMAGE:
+            return 0
+        is_stack = has_planes_first(shape) and math.prod(shape[1:]) >= SMALLEST_IMAGE
+        return shape[0] if is_stack else 1
+
+    def coded_frame(self, name: str = "") -> Field:
+        """What one blob holds of a value that has a codec."""
+        assert self.codec is not None
+        axes = coding.frame_axes(self.codec, Field(self.shape, self.dtype), name, is_stack=self.count_frames() > 1)
+        return Field(self.shape[len(self.shape) - axes :], self.dtype)
 
 
 class Cell:
@@ -36,10 +52,10 @@ class Cell:
 
     __slots__ = ("casts", "column", "data", "kind", "owner", "refs", "used")
 
-    def __init__(self, kind: Kind, data: Any, owner: object, column: object = None) -> None:
+    def __init__(self, kind: CellKind, data: Any, owner: object, column: object = None) -> None:
         self.kind = kind
         self.data = data  # bytes in C order; for text and for JPEG files, an array of objects
-        self.owner = owner  # the writer's packer, and None once the cell has expired
+        self.owner = owner  # the writer's `KeptSteps`, and None once the cell has expired
         self.column = column  # the same object for all the cells of a column
         self.used = False  # whether an item refers to it
         self.refs: bytes | None = None  # its blobs' int32 ids, once the sender's thread has stored it
@@ -87,25 +103,22 @@ class Cell:
         key = (dtype, "one blob")
         if key not in self.casts:
             data = self.cast(dtype, name).data
-            cell = Cell(Kind((len(data),), np.dtype(np.uint8)), data, self.owner, self.column)
+            cell = Cell(CellKind((len(data),), np.dtype(np.uint8)), data, self.owner, self.column)
             if not data:
                 cell.refs = _NO_BLOB
             self.casts[key] = cell
         return self.casts[key]
 
 
-Retired = dict[Cell, None]  # cells whose blobs can go, in order and each once
-
-
-def snapshot(value: Any, name: str, codec: Codec | None = None) -> tuple[Kind, Any]:
+def snapshot(value: Any, name: str, codec: Codec | None = None) -> tuple[CellKind, Any]:
     """The kind and the data of a cell that holds a copy of `value`."""
     array = arrays.to_numpy(value, name)
     arrays.check_fits_an_item(array, name)
-    kind = Kind(array.shape, arrays.dtype_of(array, name), codec)
+    kind = CellKind(array.shape, arrays.dtype_of(array, name), codec)
     if isinstance(codec, Jpeg):
         images, files = find_jpegs(array[None], None, name)
         if files is not None:
-            return Kind(images.shape[1:], images.dtype, codec), files[0].copy()
+            return CellKind(images.shape[1:], images.dtype, codec), files[0].copy()
     if codec is not None:
         coding.frame_axes(codec, Field(kind.shape, kind.dtype), name)  # refuses now what the sender could not code
     if not arrays.is_text(kind.dtype):
@@ -170,79 +183,3 @@ class TrajectoryColumn:
         if not self._cells:
             raise InvalidInputError("the column has no steps")
         return self._cells[0]
-
-
-class Clock:
-    """What the columns of one writer share."""
-
-    def __init__(self) -> None:
-        self.steps = 0  # since the history was last cleared, an open one included
-
-
-class ColumnHistory:
-    """One field over time. It indexes like a list of all steps, those without a value or no longer kept being None."""
-
-    __slots__ = ("_clock", "cells", "keep", "kind", "name", "path")
-
-    def __init__(self, path: tuple[Any, ...], clock: Clock, keep: int) -> None:
-        self.path = path
-        self.name = path_name(path)
-        self.keep = keep
-        self.kind = Kind((), np.dtype(float))  # of the newest value that is not text
-        self.cells: collections.OrderedDict[int, Cell] = collections.OrderedDict()  # by step
-        self._clock = clock
-
-    def add(self, cell: Cell, retired: Retired) -> None:
-        """Set the newest step's value."""
-        self.cells[self._clock.steps - 1] = cell
-        if len(self.cells) > self.keep:
-            self.trim(self.keep, retired)
-
-    def trim(self, count: int, retired: Retired) -> None:
-        """Expire all but the newest `count` values. Those that items refer to go into `retired`."""
-        cells = self.cells
-        while len(cells) > count:
-            oldest = next(iter(cells))
-            cell = cells[oldest]
-            cell.owner = None
-            if cell.used:
-                retired[cell] = None
-            if cell.casts:
-                retired.update(dict.fromkeys(cell.casts.values()))
-            del cells[oldest]
-
-    def __len__(self) -> int:
-        return self._clock.steps
-
-    def __iter__(self) -> Iterator[Cell | None]:
-        return map(self.cells.get, range(self._clock.steps))
-
-    def __getitem__(self, index: int | slice | list[int]) -> TrajectoryColumn:
-        if type(index) is int and index < 0:
-            cell = self.cells.get(self._clock.steps + index)
-            if cell is not None:
-                return TrajectoryColumn((cell,), squeeze=True)
-        path = (*self.path, index)
-        if isinstance(index, slice):
-            return TrajectoryColumn(map(self.cells.get, self._span(index)), path=path)
-        if isinstance(index, list):
-            return TrajectoryColumn(map(self._at, index), path=path)
-        return TrajectoryColumn((self._at(index),), squeeze=True, path=path)
-
-    def _at(self, index: Any) -> Cell | None:
-        step = operator.index(index)
-        steps = self._clock.steps
-        if step >= steps:
-            raise IndexError(f"{describe(self.name)} has {steps} steps, so there is no step {step}")
-        return self.cells.get(step + steps if step < 0 else step)
-
-    def _span(self, index: slice) -> range:
-        steps = self._clock.steps
-        if index.start is not None and index.start < -steps:  # a list would quietly give a shorter item
-            raise InvalidInputError(
-                f"{describe(self.name)} has only {steps} steps, so the last {-index.start} cannot be taken"
-            )
-        return range(steps)[index]
-
-    def __repr__(self) -> str:
-        return f"<history of {describe(self.name)}: {len(self)} steps, {len(self.cells)} kept>"

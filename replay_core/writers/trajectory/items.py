@@ -25,8 +25,7 @@ from replay_core.storage.items.layout import (
     entry_bytes_of,
     nbytes_of,
 )
-from replay_core.writers.trajectory.frames import coded_frame, count_frames
-from replay_core.writers.trajectory.history import Cell, Kind, TrajectoryColumn
+from replay_core.writers.trajectory.history import Cell, CellKind, TrajectoryColumn
 
 _SQUEEZED = -1
 _MOST_PLANS = 4096
@@ -43,7 +42,7 @@ class ItemPlan(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def _lay_out(
-    node: Node, forms: tuple[tuple[Kind, int], ...], fields: tuple[Field, ...] | None, names: str
+    node: Node, forms: tuple[tuple[CellKind, int], ...], fields: tuple[Field, ...] | None, names: str
 ) -> tuple[Layout, bytes, int]:
     """The first three parts of a `ItemPlan`. `fields` are the table's, if it has a signature.
 
@@ -72,7 +71,7 @@ def _lay_out(
     return builder.build(node), np.array(counts, np.int32).tobytes(), nbytes
 
 
-def _storage_of(kind: Kind, name: str) -> tuple[int, int, int, int]:
+def _storage_of(kind: CellKind, name: str) -> tuple[int, int, int, int]:
     """The codec, offset and size of a value's `FieldPlace`, and its references."""
     value = Field(kind.shape, kind.dtype)
     if None in value.shape:
@@ -81,9 +80,9 @@ def _storage_of(kind: Kind, name: str) -> tuple[int, int, int, int]:
     if arrays.is_text(kind.dtype):
         return TEXT, 0, 0, elements
     if kind.codec is not None and elements:
-        frame = coded_frame(kind, name)
+        frame = kind.coded_frame(name)
         return coding.number_of(kind.codec), len(frame.shape), nbytes_of(frame), nbytes_of(value) // nbytes_of(frame)
-    if frames := count_frames(kind):
+    if frames := kind.count_frames():
         return FRAME, 0, elements // frames, 2 * frames
     return RAW, 0, nbytes_of(value), min(elements, 1)
 
@@ -133,7 +132,7 @@ class KnownTable:
             if self._may_vary and fields and (shape := _varying_shape(column, fields[index], even)):
                 name = self._name(item, index)
                 cells += [_as_array(cell, shape, fields[index].dtype, name) for cell in own]
-                forms.append((Kind(shape, fields[index].dtype), _SQUEEZED if column.is_squeezed else len(own)))
+                forms.append((CellKind(shape, fields[index].dtype), _SQUEEZED if column.is_squeezed else len(own)))
                 continue
             if not even:
                 own = _cast(own, fields[index].dtype if fields else None, self._name(item, index))
@@ -172,7 +171,7 @@ def _varying_shape(column: TrajectoryColumn, field: Field, is_even: bool) -> Any
     if shape[:1] != (None,) or not entry_bytes_of(Field(shape, field.dtype)):
         return None
     kind = column._cells[0].kind
-    if kind.codec is not None or (is_even and count_frames(kind)):  # these stay compressed
+    if kind.codec is not None or (is_even and kind.count_frames()):  # these stay compressed
         return None
     return shape
 
@@ -181,7 +180,7 @@ def _as_array(cell: Cell, shape: Any, dtype: np.dtype, name: str) -> Cell:
     if not shape_fits(cell.shape, shape) and cell.shape != (0,):
         raise SignatureError(f"{describe(name)} has a step of shape {cell.shape}, expected {shape}")
     cast = cell.cast(dtype, name)
-    if cast.data and cast.kind.codec is None and not count_frames(cast.kind):
+    if cast.data and cast.kind.codec is None and not cast.kind.count_frames():
         return cast
     return cell.as_one_blob(dtype, name)
 

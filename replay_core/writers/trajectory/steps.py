@@ -1,6 +1,8 @@
 """Sorting the values of nested steps into columns, whose structure may grow."""
 
-from collections.abc import Mapping
+import collections
+import operator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,21 +14,95 @@ from replay_core.spec.compression import Codecs, codec_for
 from replay_core.spec.paths import covers
 from replay_core.spec.tree import Node, describe, path_name
 from replay_core.writers.saved import describe_array, make_array
-from replay_core.writers.trajectory.history import Cell, Clock, ColumnHistory, Retired, snapshot
+from replay_core.writers.trajectory.history import Cell, CellKind, TrajectoryColumn, snapshot
 
 Path = tuple[Any, ...]
 
 
-class KeptSteps:
-    """The columns of a writer. `owner` goes into each cell, to tell it from another writer's."""
+class ColumnHistory:
+    """One field over time. It indexes like a list of all steps, those without a value or no longer kept being None."""
 
-    def __init__(self, keep: int, owner: object, codecs: Codecs) -> None:
+    __slots__ = ("_steps", "cells", "keep", "kind", "name", "path")
+
+    def __init__(self, path: Path, steps: "KeptSteps", keep: int) -> None:
+        self.path = path
+        self.name = path_name(path)
+        self.keep = keep
+        self.kind = CellKind((), np.dtype(float))  # of the newest value that is not text
+        self.cells: collections.OrderedDict[int, Cell] = collections.OrderedDict()  # by step
+        self._steps = steps
+
+    def trim(self, count: int) -> None:
+        """Expire all but the newest `count` values. Those that items refer to are retired."""
+        cells = self.cells
+        retired = self._steps.retired
+        while len(cells) > count:
+            oldest = next(iter(cells))
+            cell = cells[oldest]
+            cell.owner = None
+            if cell.used:
+                retired[cell] = None
+            if cell.casts:
+                retired.update(dict.fromkeys(cell.casts.values()))
+            del cells[oldest]
+
+    def __len__(self) -> int:
+        return self._steps.count
+
+    def __iter__(self) -> Iterator[Cell | None]:
+        return map(self.cells.get, range(self._steps.count))
+
+    def __getitem__(self, index: int | slice | list[int]) -> TrajectoryColumn:
+        if type(index) is int and index < 0:
+            cell = self.cells.get(self._steps.count + index)
+            if cell is not None:
+                return TrajectoryColumn((cell,), squeeze=True)
+        path = (*self.path, index)
+        if isinstance(index, slice):
+            return TrajectoryColumn(map(self.cells.get, self._span(index)), path=path)
+        if isinstance(index, list):
+            return TrajectoryColumn(map(self._at, index), path=path)
+        return TrajectoryColumn((self._at(index),), squeeze=True, path=path)
+
+    def _at(self, index: Any) -> Cell | None:
+        step = operator.index(index)
+        steps = self._steps.count
+        if step >= steps:
+            raise IndexError(f"{describe(self.name)} has {steps} steps, so there is no step {step}")
+        return self.cells.get(step + steps if step < 0 else step)
+
+    def _span(self, index: slice) -> range:
+        steps = self._steps.count
+        if index.start is not None and index.start < -steps:  # a list would quietly give a shorter item
+            raise InvalidInputError(
+                f"{describe(self.name)} has only {steps} steps, so the last {-index.start} cannot be taken"
+            )
+        return range(steps)[index]
+
+    def __repr__(self) -> str:
+        return f"<history of {describe(self.name)}: {len(self)} steps, {len(self.cells)} kept>"
+
+
+class KeptSteps:
+    """The columns of a writer.
+
+    Attributes:
+        count: The steps since the history was last cleared, an open one included.
+        completed: The steps of this episode.
+        episode: A byte that all items of this episode refer to, which is how a table counts its episodes.
+        retired: The cells whose blobs can go, in order and each once. The packer takes them out.
+        appended: About how many bytes were added since the packer last handed items over.
+    """
+
+    def __init__(self, keep: int, codecs: Codecs) -> None:
+        self.count = 0
+        self.completed = 0
+        self.episode = _new_episode()
+        self.retired: dict[Cell, None] = {}
+        self.appended = 0
+        self._is_open = False  # whether the next values join the newest step
         self._codecs = codecs
-        self.clock = Clock()
-        self.is_open = False  # whether the next values join the newest step
-        self.completed = 0  # steps of this episode
         self._keep = keep
-        self._owner = owner
         self._columns: dict[Path, ColumnHistory] = {}  # those that are only configured, too
         self._seen: dict[Path, ColumnHistory] = {}
         self._node = Node("none")  # the union of all steps' structures
@@ -52,7 +128,7 @@ class KeptSteps:
 
     def column(self, path: Path) -> ColumnHistory:
         if path not in self._columns:
-            self._columns[path] = ColumnHistory(path, self.clock, self._keep)
+            self._columns[path] = ColumnHistory(path, self, self._keep)
         return self._columns[path]
 
     def read(self, step: Any) -> list[tuple[ColumnHistory, Cell]]:
@@ -70,10 +146,10 @@ class KeptSteps:
             cells = []
             for path, (kind, data) in zip(paths, values):
                 column = self._seen[path]
-                cells.append((column, Cell(kind, data, self._owner, column)))
+                cells.append((column, Cell(kind, data, self, column)))
                 if not arrays.is_text(kind.dtype):
                     column.kind = kind
-        elif self.is_open:
+        elif self._is_open:
             self._refuse_repeats([column for column, _ in cells])
         return cells
 
@@ -95,12 +171,12 @@ class KeptSteps:
             kind = column.kind
             if value.shape != kind[0] or value.dtype != kind[1]:
                 return None
-            cells.append((column, Cell(kind, value.tobytes(), self._owner, column)))
+            cells.append((column, Cell(kind, value.tobytes(), self, column)))
         return cells
 
     def _refuse_repeats(self, columns: list[ColumnHistory]) -> None:
-        for column in columns if self.is_open else ():
-            if self.clock.steps - 1 in column.cells:
+        for column in columns if self._is_open else ():
+            if self.count - 1 in column.cells:
                 raise InvalidInputError(f"{describe(column.name)} already has a value in the open step")
 
     def _grow(self, node: Node) -> None:
@@ -113,18 +189,20 @@ class KeptSteps:
         self._seen = {path: self.column(path) for path in paths}
         self._flat = list(self._seen.values())
 
-    def write(self, cells: list[tuple[ColumnHistory, Cell]], partial: bool, retired: Retired) -> int:
-        """Add what `read` returned. Returns about how many bytes that was."""
-        if not self.is_open:
-            self.clock.steps += 1
+    def write(self, cells: list[tuple[ColumnHistory, Cell]], partial: bool) -> None:
+        """Add what `read` returned. Call it with the packer's lock held."""
+        if not self._is_open:
+            self.count += 1
         if not partial:
             self.completed += 1
-        self.is_open = partial
+        self._is_open = partial
         nbytes = 0
         for column, cell in cells:
-            column.add(cell, retired)
+            column.cells[self.count - 1] = cell
+            if len(column.cells) > column.keep:
+                column.trim(column.keep)
             nbytes += len(cell.data) if type(cell.data) is bytes else sum(map(len, cell.data.flat))
-        return nbytes
+        self.appended += nbytes
 
     def describe(self) -> dict[str, Any]:
         """The columns and the count of steps, as JSON."""
@@ -136,10 +214,10 @@ class KeptSteps:
             }
             for column in self._columns.values()
         ]
-        counts = {"steps": self.clock.steps, "completed": self.completed, "is_open": self.is_open}
+        counts = {"steps": self.count, "completed": self.completed, "is_open": self._is_open}
         return {"tree": tree.to_json(self._node), "columns": columns, **counts}
 
-    def fill(self, saved: Mapping[str, Any]) -> None:
+    def restore(self, saved: Mapping[str, Any]) -> None:
         """The inverse of `describe`, for columns that have no values."""
         self._grow(tree.from_json(saved["tree"]))
         for each in saved["columns"]:
@@ -147,18 +225,26 @@ class KeptSteps:
             column.keep = each["keep"]
             codec = codec_for(self._codecs, column.name)
             for step, value in each["values"]:
-                column.cells[step] = Cell(*snapshot(make_array(value), column.name, codec), self._owner, column)
-        self.clock.steps = saved["steps"]
+                column.cells[step] = Cell(*snapshot(make_array(value), column.name, codec), self, column)
+        self.count = saved["steps"]
         self.completed = saved["completed"]
-        self.is_open = saved["is_open"]
+        self._is_open = saved["is_open"]
 
-    def end_episode(self, clear: bool, retired: Retired) -> None:
-        self.is_open = False
+    def end_episode(self, clear: bool) -> None:
+        """Call it with the packer's lock held."""
+        self._is_open = False
         self.completed = 0
         if clear:
             for column in self._flat:
-                column.trim(0, retired)
-            self.clock.steps = 0
+                column.trim(0)
+            self.count = 0
+        if self.episode.used:
+            self.retired[self.episode] = None
+        self.episode = _new_episode()
+
+
+def _new_episode() -> Cell:
+    return Cell(CellKind((), np.dtype(np.uint8)), b"\0", None)
 
 
 def _union(old: Node, new: Node, path: Path) -> Node:
@@ -176,11 +262,7 @@ def _union(old: Node, new: Node, path: Path) -> Node:
     for key, child in zip(new.keys, new.children):
         children[key] = _union(children[key], child, (*path, key)) if key in children else child
     if named and (old.kind == "dict" or len(children) > len(old.keys)):
-        keys = _keys_of(children)
+        keys = tree.flatten(dict.fromkeys(children))[0].keys
         shown = tuple(dict.fromkeys([*(old.shown or old.keys), *(new.shown or new.keys)]))
         return Node("dict", keys, tuple(children[key] for key in keys), shown=shown)
     return Node(old.kind, tuple(children), tuple(children.values()), old.name)
-
-
-def _keys_of(children: Mapping[Any, Node]) -> tuple[Any, ...]:
-    return tree.flatten(dict.fromkeys(children))[0].keys

@@ -1,11 +1,8 @@
 """The general writer, whose items may take any steps of any columns."""
 
 import math
-import weakref
 from collections.abc import Mapping
 from typing import Any
-
-import numpy as np
 
 from replay_core.client.state import ClientState, check_name
 from replay_core.errors import InvalidInputError
@@ -14,11 +11,10 @@ from replay_core.limits import check_int, check_timeout
 from replay_core.protocol.calls import Admission
 from replay_core.spec.compression import Codecs, check_codecs
 from replay_core.writers import saved
-from replay_core.writers.trajectory.history import Cell, ColumnHistory, Kind
+from replay_core.writers.sender import FLUSH_SECONDS
 from replay_core.writers.trajectory.items import KnownTable, measure
 from replay_core.writers.trajectory.packer import Packer
-from replay_core.writers.trajectory.steps import KeptSteps
-from replay_core.writers.worker import FLUSH_SECONDS
+from replay_core.writers.trajectory.steps import ColumnHistory, KeptSteps
 
 
 class TrajectoryWriter:
@@ -54,18 +50,13 @@ class TrajectoryWriter:
     ) -> None:
         keep = check_int("keep", keep)
         codecs = check_codecs(compress)
-        self._client = client
-        self._packer = Packer(
-            client, Admission.BULK if bulk else Admission.ASK, max_buffer_bytes, flush_interval, timeout
-        )
-        self._sender = self._packer.sender
-        self._steps = KeptSteps(keep, self._packer, codecs)
+        admission = Admission.BULK if bulk else Admission.ASK
+        self._steps = KeptSteps(keep, codecs)
+        self._packer = Packer(client, self, self._steps, admission, max_buffer_bytes, flush_interval, timeout)
         self._targets: dict[str, KnownTable] = {}
-        self._episode = _new_episode()
         self._settings = {"keep": keep, "compress": {path: type(codec).__name__ for path, codec in codecs.items()}}
         self._earlier_tables: list[str] = []  # of the writer whose state was loaded
-        saved.give_name(self._sender)
-        weakref.finalize(self, self._sender.close_in_background).atexit = False
+        saved.give_name(self._packer)
 
     @property
     def history(self) -> Any:
@@ -91,10 +82,7 @@ class TrajectoryWriter:
         Raises:
             InvalidInputError: A field already has a value in the open step, or is nested differently than before.
         """
-        self._sender.stage(self._append, self._steps.read(step), partial)
-
-    def _append(self, cells: list[tuple[ColumnHistory, Cell]], partial: bool) -> None:
-        self._packer.appended += self._steps.write(cells, partial, self._packer.retired)
+        self._packer.stage(self._steps.write, self._steps.read(step), partial)
 
     def create_item(self, table: str, item: Any, *, priority: float | None = None) -> None:
         """Queue an item: a nest of `TrajectoryColumn`s, which are cast to the table's signature.
@@ -112,20 +100,21 @@ class TrajectoryWriter:
         try:
             if priority is not None and not (type(priority) is float and 0 <= priority < target.rules.priority_limit):
                 priority = float(target.rules.check_priorities(priority, 1)[0])
-            plan, cells = target.prepare(item, self._episode)
+            plan, cells = target.prepare(item, self._steps.episode)
             nbytes = plan.nbytes or measure(cells)
             if nbytes > (limit := target.rules.info.max_bytes or math.inf):
                 raise InvalidInputError(f"the item takes {nbytes} bytes, but max_bytes is {limit}")
         except InvalidInputError as error:
             raise type(error)(f"table {table!r}: {error}") from None
-        self._sender.stage(self._packer.stage, (plan, cells, priority))
+        self._packer.stage(self._packer.add, (plan, cells, priority))
 
     @gated
     def _find(self, table: str) -> KnownTable:
-        rules = self._client.rules(table, self._client.begin(f"create_item in {table!r}", self._sender.timeout))
+        client = self._packer.client
+        rules = client.rules(table, client.begin(f"create_item in {table!r}", self._packer.timeout))
         if not self._targets:
             self._steps.warn_of_unused_codecs()
-        self._targets[table] = KnownTable(rules, self._packer)
+        self._targets[table] = KnownTable(rules, self._steps)
         return self._targets[table]
 
     @gated
@@ -138,67 +127,52 @@ class TrajectoryWriter:
             raise InvalidInputError(f"path must be a tuple of keys, such as ({path!r},), got {path!r}")
         keep = check_int("keep", keep)
         column = self._steps.column(path)
-        with self._sender.lock:
+        with self._packer.lock:
             column.keep = keep
-            column.trim(keep, self._packer.retired)
+            column.trim(keep)
         return column
 
     @gated
     def flush(self, *, max_pending: int = 0, timeout: float | None = None) -> None:
         """Block until all but `max_pending` of the items are in their tables. After a timeout they are still sent."""
-        if check_int("max_pending", max_pending, 0) and self._sender.unconfirmed() <= max_pending:
-            self._sender.check(math.inf)
+        if check_int("max_pending", max_pending, 0) and self._packer.count_unconfirmed() <= max_pending:
+            self._packer.check()
             return  # sending now would only make the messages small
-        self._sender.flush(check_timeout(timeout), allow_pending=max_pending)
+        self._packer.flush(check_timeout(timeout), max_pending)
 
     @gated
     def end_episode(self, *, clear: bool = True) -> None:
         """Close any open step and begin a new episode. Unless `clear` is false, no later item can reach back."""
-        self._sender.check(math.inf)
-        with self._sender.lock:
-            self._steps.end_episode(clear, self._packer.retired)
-            if self._episode.used:
-                self._packer.retired[self._episode] = None
-            self._episode = _new_episode()
+        self._packer.check()
+        with self._packer.lock:
+            self._steps.end_episode(clear)
 
     @gated
     def state_dict(self, *, timeout: float | None = None) -> dict[str, Any]:
         """The history, as plain numbers and strings. It blocks and raises as an env writer's `state_dict` does."""
-        deadline = self._sender.settle("the writer's state_dict", timeout)
-        progress = saved.describe_progress(self._sender, [*self._earlier_tables, *self._targets], deadline)
-        content = {"settings": self._settings, "progress": progress, "history": self._steps.describe()}
-        return saved.seal("trajectory_writer", content)
+        content = saved.describe_writer(self._packer, self._settings, [*self._earlier_tables, *self._targets], timeout)
+        return saved.seal("trajectory_writer", {**content, "history": self._steps.describe()})
 
     @gated
     def load_state_dict(self, state: Mapping[str, Any], *, timeout: float | None = None) -> None:
         """Go on from a `state_dict`, before the first `append`. It waits and raises as an env writer's does."""
-        content = saved.unseal("trajectory_writer", state)
-        deadline = self._sender.settle("the writer's load_state_dict", timeout)
-        if not self._steps.is_new:
-            raise InvalidInputError("this writer has steps already: load the state into a new one")
-        saved.check_settings(content["settings"], self._settings)
-        saved.check_progress(self._sender, content["progress"], deadline)
-        self._steps.fill(content["history"])
+        content = saved.unseal("trajectory_writer", state, self._packer, self._settings, self._steps.is_new, timeout)
+        self._steps.restore(content["history"])
         self._earlier_tables = list(content["progress"]["tallies"])
-        saved.resume_progress(self._sender, content["progress"])
+        saved.resume(self._packer, content)
 
     def close(self, *, drop_blocked: bool = False) -> None:
         """Flush, and end the writer. If the flush times out, the writer stays open.
 
         With `drop_blocked`, items that a limiter or an absent server holds up are soon dropped, and that is logged.
         """
-        self._sender.close(failing=drop_blocked)
+        self._packer.close(failing=drop_blocked)
 
     def __repr__(self) -> str:
-        return f"<replay_core.TrajectoryWriter at step {self.episode_steps} of its episode, {self._sender.describe()}>"
+        return f"<replay_core.TrajectoryWriter at step {self.episode_steps} of its episode, {self._packer.describe()}>"
 
     def __enter__(self) -> "TrajectoryWriter":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        self._sender.__exit__(kind)
-
-
-def _new_episode() -> Cell:
-    """A byte that all items of an episode refer to, which is how a table counts its episodes."""
-    return Cell(Kind((), np.dtype(np.uint8)), b"\0", None)
+        self._packer.__exit__(kind)
