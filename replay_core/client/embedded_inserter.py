@@ -10,7 +10,7 @@ from replay_core.protocol.calls import ServiceCall, Write, Written
 from replay_core.storage.items.packed import ItemView, PackedItems
 from replay_core.storage.pool.store import BlobStore
 from replay_core.storage.sending.held import HeldBlobs
-from replay_core.storage.sending.mirror import Mirror
+from replay_core.storage.sending.mirror import Mirror, drop_dead
 from replay_core.waiting import Deadline
 
 
@@ -43,7 +43,7 @@ class EmbeddedInserter(Inserter):
     def tidy(self, deadline: Deadline) -> None:
         if self.mirror is not None:
             with self._engine.lock:
-                self.mirror.drop_dead()
+                drop_dead(self.mirror.state)
             self._engine.tidier.keep_pace()
 
     def close(self) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,10 @@ from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.limits import MAX_ITEM_BYTES
 from replay_core.spec import arrays, tree
 from replay_core.spec.compression import Codec
-from replay_core.spec.ragged import Ragged, has_sound_offsets, offsets_of, put_together, regroup, take_apart
+from replay_core.spec.ragged import Ragged, has_sound_offsets, offsets_of, regroup, take_apart
 from replay_core.spec.signature import Field, element_count, shape_fits
 from replay_core.spec.tree import Node, describe
-from replay_core.storage.batches.columns import Rows, new_array, packed, shapes_in
+from replay_core.storage.batches.columns import Rows, Shape, cast_column, new_array, packed, shapes_in
 from replay_core.storage.codecs import coding
 from replay_core.storage.items.flat import is_group
 from replay_core.storage.items.plans import JPEG
@@ -78,9 +78,7 @@ def check_item_bytes(columns: Sequence[Any], fields: Sequence[Field], codecs: Se
     sizes: Any = 0
     for column, field, codec in itertools.zip_longest(columns, fields, codecs):
         if codec is None and len(column) == len(columns[0]):
-            sizes = sizes + _elements_in_rows(column, field) * (
-                1 if arrays.is_text(field.dtype) else field.dtype.itemsize
-            )
+            sizes = sizes + _elements_in_rows(column, field) * max(field.dtype.itemsize, 1)  # text has no itemsize
     largest = sizes.max(initial=0) if isinstance(sizes, np.ndarray) else sizes
     if largest > MAX_ITEM_BYTES:
         raise InvalidInputError(f"an item may take {MAX_ITEM_BYTES} bytes, but this one takes {largest:.0f}")
@@ -185,66 +183,40 @@ def as_numbers(value: Any, name: str) -> np.ndarray | Ragged:
             rows[index] = row = np.empty((*row.shape, *(length or 0 for length in like[row.ndim :])), dtype)
         if len(row.shape) != len(like):
             raise SignatureError(f"{describe(name)} has parts with different numbers of axes")
-    shape = [lengths[0] if len(set(lengths)) == 1 else None for lengths in zip(*(row.shape for row in rows))]
-    return packed(rows, tuple(shape), dtype)
+    return packed(rows, _common_shape(row.shape for row in rows), dtype)
 
 
 def field_of(column: Any, name: str, lets_rows_differ: bool) -> Field:
     """What a table without a signature takes a column for. Unless rows may differ, the first one settles it."""
-    if isinstance(column, Ragged):
-        return Field(column.shape[1:], arrays.dtype_of(take_apart(column)[0], name))
     if not isinstance(column, Rows):
-        return Field(column.shape[1:], arrays.dtype_of(column, name))
+        return Field(column.shape[1:], arrays.dtype_of(take_apart(column)[0], name))
     first = as_array(column[0], name)
     shape: Any = first.shape
     if lets_rows_differ:
-        shapes = {as_array(row, name).shape for row in column}
-        shape = [lengths[0] if len(set(lengths)) == 1 else None for lengths in zip(*shapes)]
+        shape = _common_shape({as_array(row, name).shape for row in column})
     return Field(shape, arrays.dtype_of(first, name))
 
 
+def _common_shape(shapes: Iterable[Shape]) -> Shape:
+    """With None where they differ."""
+    return tuple(lengths[0] if len(set(lengths)) == 1 else None for lengths in zip(*shapes))
+
+
 def as_array(row: Any, name: str) -> np.ndarray:
-    if isinstance(row, Ragged):
-        if len(shapes_in(row)) > 1:
-            raise _uneven(name)
-        return row.padded()
-    if isinstance(row, (list, tuple)) and row and type(row[0]) is np.ndarray and len(set(map(np.shape, row))) > 1:
-        raise _uneven(name)
+    """One item's value of a field."""
     if row is None or isinstance(row, dict):
         raise SignatureError(f"{describe(name)} is of type {type(row).__name__}, expected an array")
-    return arrays.to_numpy(row, name)
-
-
-def _uneven(name: str) -> SignatureError:
-    return SignatureError(
-        f"{describe(name)} has parts of different lengths within one item. That takes a signature such as "
-        "Field((3, None), dtype): a fixed number of parts, which hold numbers and have no codec"
-    )
-
-
-def _check_groups(column: Any, field: Field, name: str) -> Ragged:
-    """For a field that `is_group`."""
-    if not isinstance(column, Ragged) or column.shape[1:] != field.shape:
-        groups = [as_numbers(row, name) for row in column]
-        entry: Any = field.shape[2:]
-        for index, group in enumerate(groups):
-            if group.shape == (field.shape[0], 0):  # empty lists tell neither their dtype nor their other axes
-                groups[index] = group = np.empty((len(group), 0, *entry), field.dtype)
-            if not shape_fits(group.shape, field.shape):
-                raise SignatureError(
-                    f"{describe(name)} has shape {group.shape} in item {index}, expected {field.shape}"
-                )
-            values, levels = take_apart(group)
-            groups[index] = put_together(arrays.cast(values, field.dtype, name), levels)
-        column = packed(groups, field.shape, field.dtype)
-    return Ragged(arrays.cast(column.values, field.dtype, name), column.offsets)
+    has_arrays = isinstance(row, (list, tuple)) and row and type(row[0]) is np.ndarray
+    if (has_arrays and len(set(map(np.shape, row))) > 1) or (isinstance(row, Ragged) and len(shapes_in(row)) > 1):
+        raise SignatureError(
+            f"{describe(name)} has parts of different lengths within one item. That takes a signature such as "
+            "Field((3, None), dtype): a fixed number of parts, which hold numbers and have no codec"
+        )
+    return row.padded() if isinstance(row, Ragged) else arrays.to_numpy(row, name)
 
 
 def check_column(column: Any, field: Field, name: str, codec: Codec | None = None) -> Any:
     """An array if the field's shape is fixed. Otherwise also a `Ragged`, if one of two first axes varies, or `Rows`."""
-    if not isinstance(column, np.ndarray) and codec is None and is_group(field):
-        return _check_groups(column, field, name)
-    varies_first = field.shape[:1] == (None,) and None not in field.shape[1:]
     if isinstance(column, np.ndarray):
         if column.shape == (0,) and None in field.shape:  # a list of no rows
             return packed([], field.shape, field.dtype)
@@ -255,19 +227,26 @@ def check_column(column: Any, field: Field, name: str, codec: Codec | None = Non
             return arrays.cast(column, field.dtype, name)
         arrays.check_cast(column, field.dtype, name)
         return column
-    if isinstance(column, Ragged) and varies_first and column.shape[1:] == field.shape:
-        return Ragged(arrays.cast(column.values, field.dtype, name), column.offsets)
-    is_joined = varies_first or None not in field.shape
-    if is_joined and isinstance(column, Rows) and (joined := _joined_at_once(column, field)) is not None:
-        return joined
-    rows = Rows(as_array(row, name) for row in column)
+    has_groups = codec is None and is_group(field)
+    is_ragged = has_groups or (field.shape[:1] == (None,) and None not in field.shape[1:])
+    if isinstance(column, Ragged) and is_ragged and column.shape[1:] == field.shape:
+        return cast_column(column, field.dtype, name)
+    is_joined = is_ragged or None not in field.shape
+    if is_joined and not has_groups and isinstance(column, Rows):
+        joined = _joined_at_once(column, field)
+        if joined is not None:
+            return joined
+    no_entries = (field.shape[0], 0) if has_groups else (0,)  # empty lists tell neither their dtype nor later axes
+    rows = Rows(as_numbers(row, name) if has_groups else as_array(row, name) for row in column)
     for index, row in enumerate(rows):
-        if row.shape == (0,) and varies_first:  # an empty list does not tell its other axes
-            row = row.reshape(0, *field.shape[1:])
+        if is_ragged and row.shape == no_entries:
+            row = np.empty((*row.shape, *field.shape[row.ndim :]), field.dtype)
         if not shape_fits(row.shape, field.shape):
-            fault = f"{describe(name)} has shape {row.shape} in item {index}, expected {field.shape}"
-            raise SignatureError(fault + (". In a signature, None marks an axis whose length varies" if index else ""))
-        rows[index] = arrays.cast(row, field.dtype, name)
+            hint = ". In a signature, None marks an axis whose length varies" if index and not has_groups else ""
+            raise SignatureError(
+                f"{describe(name)} has shape {row.shape} in item {index}, expected {field.shape}{hint}"
+            )
+        rows[index] = cast_column(row, field.dtype, name)
     return packed(rows, field.shape, field.dtype) if is_joined else rows
 
 

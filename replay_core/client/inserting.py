@@ -56,7 +56,7 @@ class TableRules:
     def prepare(
         self, data: Any, priorities: Any, codecs: Codecs, declared: Signature | None = None, is_from_file: bool = False
     ) -> list[Piece]:
-        """For a batch. If the table has no signature, a dataset may have `declared` which axes vary."""
+        """Check a batch. If the table has no signature, a dataset may have `declared` which axes vary."""
         layout = self.layout
         if layout is not None and not layout.signature.ragged and not codecs:
             try:

@@ -10,7 +10,7 @@ import numpy as np
 
 from replay_core.engine import mutation
 from replay_core.engine.field_writes import model_of
-from replay_core.engine.mutation import NO_ROOM, KeyCount
+from replay_core.engine.mutation import NO_ROOM
 from replay_core.engine.table import LiveTable
 from replay_core.engine.tables import Tables
 from replay_core.errors import InvalidInputError, OutOfMemoryError
@@ -69,19 +69,23 @@ _insert_with_gil = keeping_gil(mutation.insert)
 
 
 class BoundInsert:
-    """Inserts items whose fields all lie in their heads. It makes its change in one kernel, so it needs no gate."""
+    """Inserts items whose fields all lie in their heads. It makes its change in one kernel, so it needs no gate.
 
-    def __init__(self, tables: Tables, table: LiveTable, keys: KeyCount, layout: Layout) -> None:
-        self.routes = table.routes  # the table has others after a clear, or once it has forgotten a layout
+    Make it with the engine's lock held.
+    """
+
+    def __init__(self, tables: Tables, table: LiveTable, layout: Layout) -> None:
+        self.plan_version = table.plan_version
         self._tables = tables
         self._table = table
-        self._keys = keys
         self._layout = layout
         self._leaves_of = tree.leaf_getter(layout.signature.node)
-        self._rows_left = 0
         self._plan()
+        self.start_round()
 
     def _plan(self) -> None:
+        self._key_count = self._tables.key_count
+        self._layout_ids = self._table.routes[self._layout.text]
         self._plan_joining([place.offset for place in self._layout.places], self._layout.inline, 1)
         self._heads = np.arange(len(self._blobs), dtype=np.int32)
 
@@ -127,7 +131,7 @@ class BoundInsert:
 
     def _insert(self, columns: tuple[Any, ...], priorities: np.ndarray) -> np.ndarray | None:
         table = self._table
-        if self._rows_left <= 0 or table.routes is not self.routes or self._tables.closed:
+        if self._rows_left <= 0 or table.plan_version != self.plan_version:
             return None
         count = self._join(columns)
         if not count or (table.admission.may_block_inserts and table.admission.room(by_bytes=False) < count):
@@ -149,10 +153,7 @@ class BoundInsert:
 
     def _append(self, count: int, priorities: np.ndarray) -> tuple[int, int]:
         """Insert the joined rows. Returns the first key, and how many went in or NO_ROOM."""
-        layout_ids = self.routes.get(self._layout.text)
-        if layout_ids is None:
-            return 0, NO_ROOM
         heads = self._heads[:count]
         return _insert_with_gil(
-            self._table.state, self._blobs, heads, NO_INT32, layout_ids, NO_INT32, priorities, self._keys
+            self._table.state, self._blobs, heads, NO_INT32, self._layout_ids, NO_INT32, priorities, self._key_count
         )

@@ -80,7 +80,7 @@ class Engine:
         self.intake = Intake(self.store, self.layouts, self._review_layouts, self.tables.key_count)
         self.drawer = Drawer(self.tables, self.handovers, self.run_id)
         self.bound = BoundCalls(self.tables, self.drawer)
-        self.bound_inserts = BoundInserts(self.tables, self.tables.key_count)
+        self.bound_inserts = BoundInserts(self.tables)
         # The last write of each session, as (serial, result), so that a retry inserts nothing twice.
         self.receipts: collections.OrderedDict[int, tuple[int, Written]] = collections.OrderedDict()
         self.writers_enrolled = 0

@@ -17,7 +17,7 @@ from replay_core.jit.objects import rows_if_like
 from replay_core.limits import MIN_KEY
 from replay_core.protocol.calls import FieldValues
 from replay_core.spec import arrays, tree
-from replay_core.spec.ragged import Ragged, offsets_of, put_together, take_apart
+from replay_core.spec.ragged import Ragged, offsets_of
 from replay_core.spec.signature import Field, shape_fits
 from replay_core.storage.batches import columns
 from replay_core.storage.pool.blobs import NO_BLOB, allocate, data_of, release
@@ -133,9 +133,8 @@ def _as_column(given: Any, field: Field, name: str, count: int) -> np.ndarray | 
         fits = all(shape_fits(row.shape, field.shape) for row in given)
     if not fits or len(given) != count:
         raise SignatureError(f"{tree.describe(name)} has shape {given.shape}, expected {(count, *field.shape)}")
-    values, levels = take_apart(given)
-    given = put_together(arrays.cast(values, field.dtype, name), levels)
-    return columns.packed(given, field.shape, field.dtype) if levels else given
+    given = columns.cast_column(given, field.dtype, name)
+    return columns.packed(given, field.shape, field.dtype) if isinstance(given, Ragged) else given
 
 
 def _checked_values(given: Any, stored: Ragged, name: str, keys: np.ndarray) -> np.ndarray:

@@ -21,7 +21,6 @@ from replay_core.storage.steps.rows import RowFormat
 from replay_core.storage.steps.stamped import StampedRows, opened
 
 NOTHING_WRITTEN = Written(0, 0)
-_NO_REFS = np.zeros(1, np.int32)  # the ids of a write without shared blobs
 
 
 class Intake:
@@ -39,16 +38,12 @@ class Intake:
             table.check_layouts(given.layouts)
         if not isinstance(given, PackedItems):
             return self._insert(table, write, given, _count_admitted(table, write, given), held.ids)
-        if len(given.lengths) == given.count:
-            items = opened(given)
-            return self._insert(table, write, items, _count_admitted(table, write, items), _NO_REFS)
         ids = held.look_up(given)
         items = opened(given, self._store.blobs, ids)
         count = _count_admitted(table, write, items)
-        if not count and not len(
-            given.names
-        ):  # a writer counts on the blobs that it has named, even if no item goes in
-            return NOTHING_WRITTEN
+        # A writer counts on the blobs that it has named, even if no item goes in.
+        if len(ids) == 1 or not (count or len(given.names)):
+            return self._insert(table, write, items, count, ids)
         held.adopt(given, items.blobs, ids)
         try:
             return self._insert(table, write, items, count, ids)

@@ -184,7 +184,7 @@ class ItemContents(Contents):
         addresses = np.array([record_address(writes[name]) for name in names], np.int64)
 
         def rewrite(keys: np.ndarray, values: tuple[object, ...]) -> int:
-            if len(self.layouts) != 1 or len(values) != len(writes):  # which this function thereby keeps alive
+            if len(values) != len(writes):  # this also keeps those records alive
                 return REFUSED
             return _overwrite_briefly(self._table, layout_id, addresses, self._slots_found, keys, values)
 

@@ -15,8 +15,10 @@ from replay_core.spec.signature import Signature
 from replay_core.storage.batches import reading
 from replay_core.storage.codecs import frames
 from replay_core.storage.items.layout import FRAME, INLINE, RAW, TEXT, VARYING, FieldPlace, Layout, parse_layout
-from replay_core.storage.items.packed import NO_INT32, PackedItems
+from replay_core.storage.items.packed import NO_INT32, ItemView, PackedItems
 from replay_core.storage.pool.store import BlobStore, join
+from replay_core.storage.sending.held import ALL_NAMES, HeldBlobs, release_adopted
+from replay_core.storage.sending.sent_blobs import SentBlobs
 from replay_core.waiting import Deadline
 from tests.core import plain_rows
 
@@ -205,3 +207,45 @@ def test_a_layout_survives_its_text_and_a_wrong_one_is_refused():
     ):
         with pytest.raises(rc.InvalidInputError):
             parse_layout(json.dumps({**json.loads(layout.text), **change}))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_service_holds_a_writers_blobs_whichever_messages_and_answers_are_lost(seed):
+    layout = Layout(Signature.of_spec(((2,), bytes)), [FieldPlace(0, TEXT, 0, 0)], [2])
+    chance, writer, service = random.Random(seed), BlobStore(), BlobStore()
+    sent, held, texts, omitted = SentBlobs(writer), HeldBlobs(service), {}, 0
+    for _ in range(300):
+        while len(texts) < 6:  # ids are used again, for other bytes
+            text = chance.randbytes(chance.randrange(20))
+            texts[int(add(writer, [text])[0])] = text
+        refs = chance.choices(list(texts), k=2)
+        head = add(writer, [np.array(refs, np.int32).tobytes()])
+        drop = sent.take_dead()
+        packed = sent.pack(*ItemView(writer.blobs, head, (layout,)).as_heads())
+        take_answer = sent.expect_answer()
+        if chance.random() < 0.8:  # it arrives
+            if len(drop):
+                held.drop(drop)
+            ids = held.look_up(packed)
+            view = packed.open(service.blobs, ids)
+            assert reading.read(view)[0].arrays[0].tolist() == [[texts[ref] for ref in refs]]
+            omitted += np.count_nonzero(ids)
+            held.adopt(packed, view.blobs, ids)
+            release_adopted(service.state, ids)
+            assert set(np.flatnonzero(held.ids).tolist()) <= texts.keys()
+            assert service.state.live == np.count_nonzero(held.ids)
+            if chance.random() < 0.8:
+                take_answer(None)
+        dead = chance.choice(list(texts))
+        del texts[dead]
+        writer.release(np.array([dead, *head], np.int32))
+    assert omitted > 50 and sent.may_be_held
+    held.drop(ALL_NAMES)
+    assert service.state.live == 0
+
+
+@pytest.mark.parametrize("names", [[-1, 2], [1, 2**28], [1], [1, 2, 3]])
+def test_wrong_names_of_blobs_are_refused(names):
+    lengths, data = np.array([1, 1, 0], np.int32), np.zeros(2, np.uint8)
+    with pytest.raises(rc.InvalidInputError, match="each shared blob needs a name"):
+        HeldBlobs(BlobStore()).look_up(PackedItems(LAYOUTS, NO_INT32, 1, lengths, data, np.array(names, np.int32)))

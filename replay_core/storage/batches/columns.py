@@ -14,7 +14,7 @@ import numpy as np
 
 from replay_core.errors import InvalidInputError, ReplayError
 from replay_core.limits import MAX_BATCH_BYTES
-from replay_core.spec.arrays import as_bytes, is_text
+from replay_core.spec.arrays import as_bytes, cast, is_text
 from replay_core.spec.ragged import Ragged, offsets_of, pad
 from replay_core.spec.signature import Field
 from replay_core.spec.tree import describe
@@ -234,6 +234,13 @@ def packed(column: Any, shape: Shape, dtype: np.dtype) -> np.ndarray | Ragged:
     else:
         values = _filled(np.concatenate, rows, (int(lengths.sum()), *entry), dtype)
     return Ragged(values, offsets_of(lengths.reshape(batch_shape)))
+
+
+def cast_column(column: Any, dtype: np.dtype, name: str) -> Any:
+    """`arrays.cast`, of an array or of a `Ragged`."""
+    if isinstance(column, Ragged):
+        return Ragged(cast_column(column.values, dtype, name), column.offsets)
+    return cast(column, dtype, name)
 
 
 def take_rows(column: Any, chosen: slice | np.ndarray) -> Any:

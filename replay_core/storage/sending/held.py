@@ -21,6 +21,7 @@ from replay_core.storage.pool.store import BlobStore
 
 ALL_NAMES = np.array([-1], np.int32)  # to drop
 _MAX_NAME = 2**28
+_NO_REFS = np.zeros(1, np.int32)
 
 
 @kernel
@@ -91,13 +92,14 @@ class HeldBlobs:
     def look_up(self, packed: PackedItems) -> np.ndarray:
         """For each number that a reference may have: the id of its blob if that is omitted, or else NO_BLOB."""
         names = packed.names
-        ids = np.zeros(max(packed.shared, 0) + 1, np.int32)
+        shared = packed.shared
+        if not 0 < shared <= len(packed.lengths):  # `open` refuses a count that is wrong
+            return _NO_REFS
+        ids = np.zeros(shared + 1, np.int32)
         if not len(names):
             return ids
-        lowest, highest, has_all = -1, 0, False
-        if len(names) == packed.shared <= len(packed.lengths):
-            lowest, highest, has_all = _look_up_briefly(packed.lengths, names, self.ids, ids)
-        if lowest < 0 or highest >= _MAX_NAME:
+        lowest, highest, has_all = _look_up_briefly(packed.lengths, names[:shared], self.ids, ids)
+        if len(names) != shared or lowest < 0 or highest >= _MAX_NAME:
             raise InvalidInputError(f"malformed items: each shared blob needs a name from 0 to {_MAX_NAME - 1}")
         if not has_all:
             raise RowsLostError("the write refers to blobs that this connection does not hold")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from replay_core.jit import Array, Int32, ReadOnly, Record, Ref, helper, inlined, keeping_gil, kernel
+from replay_core.jit import Array, Int32, ReadOnly, Record, Ref, inlined, keeping_gil, kernel
 from replay_core.storage.items.packed import NO_INT32, ItemView, plans_of
 from replay_core.storage.items.plans import Plan, layout_index, refs_of
 from replay_core.storage.pool.blobs import Blob, StoreState, add_blob, data_of, has_room_for
@@ -25,7 +25,7 @@ class MirrorState(Record):
     lacking: int  # the room that the next copy needs, if there was none
 
 
-@helper
+@kernel
 def drop_dead(mirror: MirrorState) -> None:
     """Release the copies of blobs that the writer is done with."""
     drop_names(mirror.target, unlist_dead(mirror.sent), mirror.copies)
@@ -96,6 +96,3 @@ class Mirror(HeldBlobs):
         """It is only ever told to drop all."""
         self.state.sent.listed_count = 0
         super().drop(names)
-
-    def drop_dead(self) -> None:
-        _copy_briefly(self.state, self._source.blobs, NO_INT32, plans_of(()), NO_INT32, 0)
