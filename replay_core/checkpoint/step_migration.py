@@ -19,8 +19,8 @@ from replay_core.limits import MAX_TABLE_ITEMS, check_int
 from replay_core.spec import tree
 from replay_core.spec.paths import covers
 from replay_core.storage.items.layout import INLINE, Layout, nbytes_of, parse_layout
+from replay_core.storage.pool.blobs import join
 from replay_core.storage.pool.pages import lazy_zeros
-from replay_core.storage.pool.store import join
 from replay_core.storage.steps.rows import BlobField, RowFormat, lay_out_row, place_fields
 
 _OLD_STREAM = np.dtype(

@@ -40,7 +40,7 @@ from replay_core.spec.selectors import Fifo, Selector
 from replay_core.spec.table import Table, TableInfo
 from replay_core.storage.batches.delivery import pack
 from replay_core.storage.pool.buffers import forget_buffers
-from replay_core.storage.pool.service_store import ServiceStore
+from replay_core.storage.pool.store import BlobStore
 from replay_core.storage.sending.held import ALL_NAMES, HeldBlobs
 
 _MAX_RECEIPTS = 2**14
@@ -62,7 +62,12 @@ class Engine:
     def __init__(self, tables: Iterable[Table] | Table, disk_dir: Path | None = None) -> None:
         configs = _check_tables(tables)
         in_order = all(isinstance(config.remover, Fifo) for config in configs)
-        self.store = ServiceStore(4 * sum(config.max_size for config in configs), in_order, disk_dir)
+        self.store = BlobStore(
+            of_service=True,
+            expected=4 * sum(config.max_size for config in configs),
+            in_order=in_order,
+            disk_dir=disk_dir,
+        )
         self.layouts = Layouts()
         self.is_seeded = any(config.seed is not None for config in configs)
         self.uses_items_up = any(config.max_times_sampled for config in configs)

@@ -14,8 +14,8 @@ from replay_core.spec.keys import check_priorities
 from replay_core.storage.items.layout import Layout
 from replay_core.storage.items.packed import NO_INT32, ItemView, PackedItems, plans_of
 from replay_core.storage.items.plans import Plan, layout_index, refs_of
-from replay_core.storage.pool.blobs import Blob
-from replay_core.storage.pool.store import BlobStore, join
+from replay_core.storage.pool.blobs import Blob, join
+from replay_core.storage.pool.store import BlobStore
 from replay_core.storage.sending.held import HeldBlobs, release_adopted
 from replay_core.storage.steps.rows import RowFormat
 from replay_core.storage.steps.stamped import StampedRows, opened

@@ -31,7 +31,7 @@ from replay_core.storage.items.layout import ARRAY, INLINE, RAW, TEXT, Layout, e
 from replay_core.storage.items.packed import ItemView
 from replay_core.storage.items.plans import refs_of
 from replay_core.storage.pool.blobs import measure_blobs
-from replay_core.storage.pool.service_store import ServiceStore
+from replay_core.storage.pool.store import BlobStore
 
 _KEYS_A_PASS = 64
 _overwrite_briefly = keeping_gil(mutation.overwrite_fields)
@@ -59,7 +59,7 @@ class ItemContents(Contents):
 
     overhead = 80
 
-    def __init__(self, table: TableState, slots: Slots, store: ServiceStore, was_written: bool = False) -> None:
+    def __init__(self, table: TableState, slots: Slots, store: BlobStore, was_written: bool = False) -> None:
         self.slots = slots
         self.layouts = {}
         self.sizes_vary = False

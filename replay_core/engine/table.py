@@ -30,7 +30,7 @@ from replay_core.spec.table import Table, TableInfo
 from replay_core.spec.views import ANY_STEP
 from replay_core.storage.items.layout import Layout
 from replay_core.storage.pool.blobs import LARGEST_SMALL_BLOB
-from replay_core.storage.pool.service_store import ServiceStore
+from replay_core.storage.pool.store import BlobStore
 from replay_core.storage.steps.rows import RowFormat
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def _largest_batch(config: Table) -> int:
 class LiveTable:
     """A table's contents, with its limiter, choosers, leases and counts."""
 
-    def __init__(self, config: Table, store: ServiceStore, plans: np.ndarray) -> None:
+    def __init__(self, config: Table, store: BlobStore, plans: np.ndarray) -> None:
         """`plans` are those of all layouts in the engine, by id."""
         self.config = config
         self.name = config.name

@@ -10,13 +10,13 @@ from replay_core.engine.table import LiveTable
 from replay_core.engine.tidying import Tidier
 from replay_core.errors import ClosedError, NotFoundError
 from replay_core.protocol.calls import Need, TableStatus
-from replay_core.storage.pool.service_store import ServiceStore
+from replay_core.storage.pool.store import BlobStore
 
 
 class Tables(dict[str, LiveTable]):
     """Finds a table for a call, and lets calls wait until a table admits them."""
 
-    def __init__(self, tables: Iterable[LiveTable], store: ServiceStore, first_key: int) -> None:
+    def __init__(self, tables: Iterable[LiveTable], store: BlobStore, first_key: int) -> None:
         super().__init__((table.name, table) for table in tables)
         self.lock = threading.RLock()
         self.changed = threading.Condition(self.lock)

@@ -5,13 +5,13 @@ import threading
 
 from replay_core.engine.contents import Contents
 from replay_core.engine.pieces import let_others_in
-from replay_core.storage.pool.service_store import ServiceStore
+from replay_core.storage.pool.store import BlobStore
 
 
 class Tidier:
     """Releases what cleared tables held, and compacts the store. Call it without the lock."""
 
-    def __init__(self, lock: threading.RLock, store: ServiceStore) -> None:
+    def __init__(self, lock: threading.RLock, store: BlobStore) -> None:
         self.cleared: dict[Contents, None] = {}  # oldest first
         self._lock = lock
         self._store = store

@@ -16,7 +16,8 @@ from replay_core.storage.batches import reading
 from replay_core.storage.codecs import frames
 from replay_core.storage.items.layout import FRAME, INLINE, RAW, TEXT, VARYING, FieldPlace, Layout, parse_layout
 from replay_core.storage.items.packed import NO_INT32, ItemView, PackedItems
-from replay_core.storage.pool.store import BlobStore, join
+from replay_core.storage.pool.blobs import join
+from replay_core.storage.pool.store import BlobStore
 from replay_core.storage.sending.held import ALL_NAMES, HeldBlobs, release_adopted
 from replay_core.storage.sending.sent_blobs import SentBlobs
 from replay_core.waiting import Deadline

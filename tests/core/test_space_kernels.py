@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from replay_core.storage.pool.service_store import ServiceStore
+from replay_core.storage.pool.blobs import join
 from replay_core.storage.pool.space_kernels import HOLE_BYTES, PAGE_BYTES
-from replay_core.storage.pool.store import BlobStore, join
+from replay_core.storage.pool.store import BlobStore
 
 NOISE = np.random.default_rng(0).integers(0, 256, 2**24, np.uint8)
 
@@ -43,7 +43,7 @@ def assert_holds(blobs, parts):
 @pytest.mark.parametrize("place", ["in order", "refilled", "disk"])
 @pytest.mark.parametrize("largest", [1000, 50_000, 3 * PAGE_BYTES // 2])
 def test_blobs_of_any_size_survive_compaction_and_a_pinned_reader_sees_its_own(place, largest, tmp_path):
-    store = ServiceStore(0, place != "refilled", tmp_path if place == "disk" else None)
+    store = BlobStore(of_service=True, in_order=place != "refilled", disk_dir=tmp_path if place == "disk" else None)
     store.expect_mixed_blobs()
     twin = Twin(store, largest)
     readers = []
@@ -75,7 +75,7 @@ def test_blobs_of_any_size_survive_compaction_and_a_pinned_reader_sees_its_own(p
 
 
 def test_gaps_are_closed_during_a_save_without_copying_what_it_reads():
-    store = ServiceStore(0, False, None)
+    store = BlobStore(of_service=True, in_order=False)
     twin = Twin(store, 0)
     twin.add(twin.rng.integers(0, 2000, 8000))
     twin.keep(0.5)
@@ -95,7 +95,7 @@ def test_gaps_are_closed_during_a_save_without_copying_what_it_reads():
 
 
 def test_a_sweep_that_a_clear_overtakes_is_followed_by_others():
-    store = ServiceStore(0, True, None)
+    store = BlobStore(of_service=True, in_order=True)
     store.expect_mixed_blobs()
     twin = Twin(store, 0)
     for _ in range(8):
@@ -123,7 +123,7 @@ def test_a_writers_store_is_not_held_by_a_few_blobs_that_stay():
 
 
 def test_ids_whose_memory_went_back_are_each_given_once():
-    store = ServiceStore(0, True, None)
+    store = BlobStore(of_service=True, in_order=True)
     count = 2**18
     ids = store.add(NOISE[:count], np.ones(count, np.int64))
     kept = np.array([0, 70_000, count - 1])

@@ -7,8 +7,8 @@ from unittest import mock
 import numpy as np
 
 from replay_core.engine.steps.streams import CHUNK_BYTES, Chunk
+from replay_core.storage.pool.blobs import join
 from replay_core.storage.pool.space_kernels import PAGE_BYTES, Holes, RegionBounds
-from replay_core.storage.pool.store import join
 from replay_core.storage.sending.held import HeldBlobs
 
 

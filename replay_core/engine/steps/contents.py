@@ -30,7 +30,7 @@ from replay_core.spec.tree import describe
 from replay_core.spec.views import parse_view
 from replay_core.storage.items.layout import Layout
 from replay_core.storage.pool.pages import grown, lazy_zeros
-from replay_core.storage.pool.service_store import ServiceStore
+from replay_core.storage.pool.store import BlobStore
 from replay_core.storage.steps.rows import RowFormat
 from replay_core.storage.steps.stamped import StampedRows
 from replay_core.storage.steps.step_columns import BRIEF_BYTES
@@ -58,7 +58,7 @@ class StepContents(Contents):
     shares_data = True
 
     def __init__(
-        self, rows: RowFormat, signature: Signature, table: TableState, slots: StepSlots, store: ServiceStore
+        self, rows: RowFormat, signature: Signature, table: TableState, slots: StepSlots, store: BlobStore
     ) -> None:
         """`signature` is the table's."""
         self.rows = rows

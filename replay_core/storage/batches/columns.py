@@ -20,9 +20,8 @@ from replay_core.spec.signature import Field
 from replay_core.spec.tree import describe
 from replay_core.storage.batches.padding import pack_rows, pad_rows
 from replay_core.storage.codecs import coding
-from replay_core.storage.pool.blobs import join_blobs, measure_blobs
+from replay_core.storage.pool.blobs import join, join_blobs, measure_blobs
 from replay_core.storage.pool.buffers import allocate
-from replay_core.storage.pool.store import join
 
 LENGTH_BYTES = 4
 Shape = tuple[int | None, ...]

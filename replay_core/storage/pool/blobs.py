@@ -8,6 +8,8 @@ A reader without the lock holds a `Pin`. It *pins* the blobs that were live when
 freed until it ends. No reader has a blob born after the newest pin began, so that is changed and freed at once.
 """
 
+import numpy as np
+
 from replay_core.jit import Array, Bytes, Int32, ReadOnly, ReadOnlyBytes, Record, helper, inlined, kernel
 from replay_core.jit.memory import bytes_at, copy, fence, free, malloc
 from replay_core.storage.pool.space_kernels import (
@@ -344,3 +346,11 @@ def join_blobs(blobs: ReadOnly[Blob], ids: ReadOnly[Int32], out: Bytes) -> None:
         data = data_of(blobs[ids[index]])
         copy(out, data)
         out = out.after(len(data))
+
+
+def join(blobs: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The int64 lengths and the joined bytes of some of the blobs."""
+    lengths = np.empty(len(ids), np.int64)
+    data = np.empty(measure_blobs(blobs, ids, lengths), np.uint8)
+    join_blobs(blobs, ids, data)
+    return lengths, data

@@ -6,8 +6,7 @@ from replay_core.errors import InvalidInputError, OutOfMemoryError
 from replay_core.jit import Array, Int32, ReadOnly, ReadOnlyBytes, kernel
 from replay_core.jit.memory import copy
 from replay_core.spec.arrays import dtype_name
-from replay_core.storage.pool.blobs import data_of
-from replay_core.storage.pool.store import join
+from replay_core.storage.pool.blobs import data_of, join
 from replay_core.writers.env.builder import Builder
 from replay_core.writers.env.outboxes import NO_ROW, StepOutbox, take_row
 from replay_core.writers.env.schema import Schema
