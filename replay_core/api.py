@@ -302,10 +302,10 @@ def local(
     from replay_core.checkpoint.checkpointer import Checkpointer, EmbeddedEnding
     from replay_core.client.embedded import Embedded
 
-    checkpointer = Checkpointer(tables, checkpoint_dir, checkpoint_interval, keep_checkpoints, restore, disk_dir)
-    backend = Embedded(checkpointer.engine, checkpointer.saver)
+    checkpointer = Checkpointer.start(tables, checkpoint_dir, checkpoint_interval, keep_checkpoints, restore, disk_dir)
+    backend = Embedded(checkpointer)
     client = Client(ClientState(backend))
-    if checkpointer.has_folder:
+    if checkpointer.home is not None:
         client._ending = EmbeddedEnding(
             checkpointer, client._state, lambda: backend.run(calls.status((), ()), Deadline("close"))
         )
@@ -321,14 +321,14 @@ def open_checkpoint(path: str | os.PathLike[str], *, disk_dir: str | os.PathLike
     Raises:
         CheckpointError: There is no good checkpoint at `path`.
     """
-    from replay_core.checkpoint.checkpointer import await_dropped_services
+    from replay_core.checkpoint.checkpointer import Checkpointer, await_dropped_services
     from replay_core.checkpoint.restore import restore
     from replay_core.client.embedded import Embedded
 
     folder = None if disk_dir is None else check_path("disk_dir", disk_dir)
     await_dropped_services()
     engine = restore(check_path("path", path), None, folder).engine
-    return Client(ClientState(Embedded(engine)))
+    return Client(ClientState(Embedded(Checkpointer(engine))))
 
 
 def connect(

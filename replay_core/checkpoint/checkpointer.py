@@ -1,9 +1,10 @@
-"""An engine's life with its checkpoint folder: starting from it, saving on an interval and at the end."""
+"""An engine's life with its checkpoints: starting from one, and saving when asked, on an interval and at the end."""
 
 import _thread
 import contextlib
 import math
 import os
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
@@ -14,15 +15,20 @@ from replay_core.checkpoint import files
 from replay_core.checkpoint.folder import Folder, key_bound
 from replay_core.checkpoint.restore import Restored
 from replay_core.checkpoint.restore import restore as restore_from
-from replay_core.checkpoint.saver import CheckpointHome, Saver
-from replay_core.checkpoint.segments import SegmentIndex
 from replay_core.engine.engine import FIRST_CLOCK_KEY, Engine
-from replay_core.errors import CheckpointError, ClosedError, InvalidInputError, ReentrantCallError, log
-from replay_core.gate import gated, is_closed, on_main_thread, refuse_reentry
+from replay_core.errors import (
+    CheckpointError,
+    ClosedError,
+    InvalidInputError,
+    ReentrantCallError,
+    WaitTimeoutError,
+    log,
+)
+from replay_core.gate import gated, handle_signals, is_closed, on_main_thread, refuse_reentry
 from replay_core.limits import check_float, check_int, check_path
 from replay_core.spec.table import Table
-from replay_core.threads import start_thread
-from replay_core.waiting import Deadline
+from replay_core.threads import NoThreadError, Task, start_thread
+from replay_core.waiting import Deadline, TimedLock
 
 PathLike = str | os.PathLike[str]
 _KEYS_RESERVED = 2**36  # keys put on record ahead of use: hours of inserts at the highest rate
@@ -31,129 +37,233 @@ _dropped: "set[EmbeddedEnding]" = set()  # whose last save is not over
 
 
 class Checkpointer:
-    """Owns an engine and, if there is one, its checkpoint folder."""
+    """Owns an engine and, if there is one, its *home*: the `checkpoint_dir`. It writes one checkpoint at a time.
 
-    def __init__(
-        self,
+    A save runs on a thread of its own, so that its caller can time out or be interrupted at any point.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.restored = False
+        self.home: Folder | None = None
+        self.saved_at = time.time()  # when the state of the last checkpoint at home was taken, or else the start
+        self.save_seconds = 0.0
+        self.failures = 0
+        self._spared: Path | None = None  # a checkpoint with items that the restore left out, which no save may remove
+        self._saved_revision: object = None  # of what a restart from home would give
+        self._closing = threading.Event()
+        self._turn = TimedLock()
+        self._process = os.getpid()
+
+    @classmethod
+    def start(
+        cls,
         tables: Iterable[Table],
         checkpoint_dir: PathLike | None,
         interval: float | None,
         keep: int,
         restore: PathLike | None,
-        disk_dir: PathLike | None = None,
-    ) -> None:
-        self._interval = math.inf if interval is None else check_float("checkpoint_interval", interval, 1e-3)
+        disk_dir: PathLike | None,
+    ) -> "Checkpointer":
+        """That of a new service. `Server` documents the options."""
+        seconds = math.inf if interval is None else check_float("checkpoint_interval", interval, 1e-3)
         keep = check_int("keep_checkpoints", keep)
         if interval is not None and checkpoint_dir is None:
             raise InvalidInputError("checkpoint_interval= needs checkpoint_dir=")
-        self._disk_dir = None if disk_dir is None else check_path("disk_dir", disk_dir)
-        self.engine = Engine(tables, self._disk_dir)
-        self.restored = False
-        self.started_at = time.time()
-        self._key_bound = 0
-        self._process = os.getpid()
-        folder = None
+        on_disk = None if disk_dir is None else check_path("disk_dir", disk_dir)
+        self = cls(Engine(tables, on_disk))
         await_dropped_services()
         try:
             if checkpoint_dir is not None:
-                folder = Folder(check_path("checkpoint_dir", checkpoint_dir))
-            found = self._restore(_source_of(restore, folder))
-            self.saver = Saver(self.engine) if folder is None else self._move_in(folder, keep, found)
-            if found is not None and found.notes:
-                self.saver.spared = found.path
+                self.home = Folder(check_path("checkpoint_dir", checkpoint_dir), keep)
+            source = _source_of(restore, self.home)
+            found = None if source is None else self._restore(source, on_disk)
             for table in self.engine.tables.values():
                 self.engine.memory.check_signature(table)
-            if folder is not None:
-                start_thread("checkpoints", self._run)
+            if self.home is not None:
+                self._move_in(self.home, found)
+                start_thread("checkpoints", self._run, seconds)
         except BaseException as error:
-            if folder is not None:
-                folder.close()
+            if self.home is not None:
+                self.home.close()
             if isinstance(error, OSError) and not isinstance(error, CheckpointError):
                 raise CheckpointError(f"cannot use the checkpoint folder: {error}") from None
             raise
+        return self
 
-    def _restore(self, source: Path | None) -> Restored | None:
-        if source is None:
-            return None
-        found = restore_from(source, [table.config for table in self.engine.tables.values()], self._disk_dir)
-        self.engine = found.engine
+    def _restore(self, source: Path, disk_dir: Path | None) -> Restored:
+        found = restore_from(source, [table.config for table in self.engine.tables.values()], disk_dir)
+        engine = self.engine = found.engine
         self.restored = True
+        self._spared = found.path if found.notes else None
         recorded = key_bound(found.path.parent)
         # As in a seeded embedded run that starts afresh, keys repeat unless a folder's record forbids it.
-        repeats_keys = recorded is None and self.engine.is_seeded and self.engine.next_key < FIRST_CLOCK_KEY
+        repeats_keys = recorded is None and engine.is_seeded and engine.next_key < FIRST_CLOCK_KEY
         if not repeats_keys:
-            self.engine.skip_keys(max(self.engine.next_key + _KEYS_RESERVED, recorded or 0))
+            engine.skip_keys(max(engine.next_key + _KEYS_RESERVED, recorded or 0))
         return found
 
-    def _move_in(self, folder: Folder, keep: int, found: Restored | None) -> Saver:
-        folder.sweep()
-        if found is None and files.numbered(folder.path, files.SEGMENT_NAME):
+    def _move_in(self, home: Folder, found: Restored | None) -> None:
+        home.sweep()
+        if found is None and files.numbered(home.path, files.SEGMENT_NAME):
             raise CheckpointError(
-                f"{folder.path} holds the data of checkpoints whose .ckpt files are missing: "
+                f"{home.path} holds the data of checkpoints whose .ckpt files are missing: "
                 "bring those back, or empty the folder to start afresh"
             )
-        if (bound := key_bound(folder.path)) is not None:
+        if (bound := key_bound(home.path)) is not None:
             self.engine.skip_keys(bound)
-        self._reserve_keys(folder)
-        if found is None or not found.path.parent.samefile(folder.path):
-            saver = Saver(self.engine, CheckpointHome(folder, SegmentIndex(), keep))
-            is_as_saved = found is None
-        else:
-            folder.damaged = {folder.path / path.name for path in found.damaged}
-            saver = Saver(self.engine, CheckpointHome(folder, found.segment_index, keep), found.time)
-            is_as_saved = bool(found.damaged) or folder.checkpoints()[:1] == [folder.path / found.path.name]
+        home.set_key_bound(self.engine.next_key + _KEYS_RESERVED)
+        is_as_saved = found is None
+        if found is not None and found.path.parent.samefile(home.path):
+            home.damaged = {home.path / path.name for path in found.damaged}
+            home.segment_index = found.segment_index
+            self.saved_at = found.time
+            is_as_saved = bool(found.damaged) or files.newest_checkpoint(home.path) == home.path / found.path.name
         if is_as_saved:
-            saver.note_unchanged()
-        return saver
+            self._saved_revision = _revision(self.engine)
 
-    def _reserve_keys(self, folder: Folder) -> None:
-        """So that no key is given again after a crash, however old the last checkpoint is."""
-        if self.engine.next_key + _KEYS_RESERVED // 2 > self._key_bound:
-            bound = self.engine.next_key + _KEYS_RESERVED
-            folder.set_key_bound(bound)
-            self._key_bound = bound
-
-    def _run(self) -> None:
-        saver = self.saver
-        due = time.monotonic() + self._interval
-        while not saver.closing.wait(min(due - time.monotonic(), _KEY_CHECK_SECONDS)):
+    def _run(self, interval: float) -> None:
+        """Save on the interval. Also keep the record of keys ahead, so that none is given again after a crash."""
+        due = time.monotonic() + interval
+        while not self._closing.wait(min(due - time.monotonic(), _KEY_CHECK_SECONDS)):
             try:
-                saver.between_saves(self._renew_keys, Deadline("the record of keys"))
+                with self._between_saves("the record of keys"):
+                    if self.home is not None and self.engine.next_key + _KEYS_RESERVED // 2 > self.home.key_bound:
+                        self.home.set_key_bound(self.engine.next_key + _KEYS_RESERVED)
             except OSError as error:
                 log.error("cannot record the keys in use in the checkpoint folder: %s", error)
             if time.monotonic() >= due:
                 with contextlib.suppress(CheckpointError, ClosedError):  # `save` has logged it
                     self.save()
-                due = time.monotonic() + self._interval
+                due = time.monotonic() + interval
 
-    def _renew_keys(self) -> None:
-        if self.saver.home is not None:
-            self._reserve_keys(self.saver.home.folder)
+    def save(self, path: Path | None = None, deadline: Deadline | None = None) -> str:
+        """Write a checkpoint, at home or as a self-contained folder, and return its path. The engine may be closed.
 
-    def save(self, path: PathLike | None = None, timeout: float | None = None) -> str:
-        return self.saver.save(None if path is None else check_path("path", path), Deadline("checkpoint", timeout))
+        Only the caller's thread logs: a caller that is a signal handler may hold the lock of `logging`.
+        """
+        self._check_open()
+        where = self.folder_for(path)
+        started = time.monotonic()
+        prune_errors: list[OSError] = []
+        try:
+            saved = self._save_apart(where, deadline or Deadline("checkpoint"), prune_errors)
+        except (ClosedError, ReentrantCallError, WaitTimeoutError):
+            raise
+        except Exception as error:
+            self.failures += 1
+            log.error("the checkpoint in %s failed: %s", where, error, exc_info=not isinstance(error, OSError))
+            raise CheckpointError(f"the checkpoint in {where} failed; earlier ones stand: {error}") from None
+        self.save_seconds = time.monotonic() - started
+        log.info("saved %s in %.2f s", saved, self.save_seconds)
+        for each in prune_errors:
+            log.warning("cannot remove old checkpoints from %s: %s", where, each)
+        return str(saved)
+
+    def folder_for(self, path: Path | None) -> Path:
+        if path is not None:
+            return path
+        if (home := self.home) is None:
+            raise CheckpointError(
+                "this service has no checkpoint folder: start it with checkpoint_dir=, or, in its own process, "
+                "name a folder with checkpoint(path)"
+            )
+        return home.path
+
+    def _save_apart(self, path: Path, deadline: Deadline, prune_errors: list[OSError]) -> Path:
+        abandoned = threading.Event()
+
+        def proceed() -> float:
+            """Raises if the save is to be abandoned. Returns the seconds until it should be asked again."""
+            handle_signals()
+            self._check_open()
+            if abandoned.is_set() or deadline.is_spent():
+                raise WaitTimeoutError(f"{deadline.what} timed out while it was written; earlier checkpoints stand")
+            return 0.05
+
+        def save_in_turn() -> Path:
+            with self._turn.taken(proceed):
+                proceed()
+                return self._save_here(path, proceed, prune_errors)
+
+        task = Task(save_in_turn)
+        try:
+            start_thread("checkpoint", task.run)
+        except NoThreadError:
+            task.run_here()
+        try:
+            while not task.done.is_set():
+                task.done.wait(deadline.next_slice("the tables are being written to disk"))
+        finally:
+            abandoned.set()
+        return task.result()
+
+    def _save_here(self, path: Path, proceed: Callable[[], object], prune_errors: list[OSError]) -> Path:
+        with contextlib.ExitStack() as stack:
+            folder = self.home
+            if folder is None or not (path == folder.path or (path.exists() and path.samefile(folder.path))):
+                if path.is_file():
+                    raise CheckpointError("it is a file, and a checkpoint is a folder")
+                folder = stack.enter_context(contextlib.closing(Folder(path, keep=1)))
+                folder.sweep()
+            if self._spared is not None and folder.spare(self._spared):
+                self._spared = None
+            revision = _revision(self.engine)  # first, so that a change during the save counts as unsaved
+            saved, taken_at = folder.write(self.engine, proceed)
+            if folder is self.home:
+                self.saved_at = taken_at
+                self._saved_revision = revision
+            elif key_bound(path) is not None:  # it is another service's, whose checkpoints are not ours to remove
+                return saved
+            try:
+                folder.prune()
+            except OSError as error:
+                prune_errors.append(error)
+            return saved
 
     def save_changes(self) -> str | None:
-        """Save to the checkpoint folder, if there is one and it lacks items, priorities or variables."""
-        if self.is_inherited or not self.saver.has_changes():
+        """Save at home, if there is one and it lacks items, priorities or variables."""
+        if self.is_inherited or not self._has_changes():
             return None
-        self.saver.between_saves(lambda: None, Deadline("the last checkpoint"))  # one under way may have them
-        return self.save() if self.saver.has_changes() else None
+        with self._between_saves("the last checkpoint"):  # one under way may have them
+            has_changes = self._has_changes()
+        return self.save() if has_changes else None
+
+    def _has_changes(self) -> bool:
+        return self.home is not None and _revision(self.engine) != self._saved_revision
+
+    def _between_saves(self, what: str) -> TimedLock:
+        deadline = Deadline(what)
+        return self._turn.taken(lambda: deadline.next_slice("a checkpoint is being written"))
+
+    def _check_open(self) -> None:
+        if self._closing.is_set():
+            raise ClosedError("the replay service is closed")
 
     @property
     def is_inherited(self) -> bool:
         """Whether this is a forked copy, which must leave the folder alone."""
         return self._process != os.getpid()
 
-    @property
-    def has_folder(self) -> bool:
-        return self.saver.home is not None
-
     def close(self) -> None:
-        """Close the engine, abandon a save that is under way, and let go of the folder."""
-        if not self.is_inherited:
-            self.engine.close()
-            self.saver.close()
+        """Close the engine, abandon a save that is under way, wait for it to notice, and let go of the folder."""
+        if self.is_inherited:
+            return
+        self.engine.close()
+        self._closing.set()
+        with self._between_saves("the close of the checkpoint folder"):
+            if self.home is not None:
+                self.home.close()
+                self.home = None
+
+
+@gated
+def _revision(engine: Engine) -> object:
+    """A value that changes with items, priorities and variables. A draw changes it only where draws use items up."""
+    with engine.lock:
+        states = [table.state for table in engine.tables.values()]
+        tables = [(state.version, state.num_removed, state.num_sampled if state.max_times else 0) for state in states]
+    return tables, {name: each.version for name, each in engine.variables.newest.copy().items()}
 
 
 class EmbeddedEnding:
@@ -216,7 +326,7 @@ def await_dropped_services() -> None:
 def _source_of(restore: PathLike | None, folder: Folder | None) -> Path | None:
     """The checkpoint, or the folder of checkpoints, to start from."""
     if restore is None:
-        return folder.path if folder is not None and folder.checkpoints() else None
+        return folder.path if folder is not None and files.newest_checkpoint(folder.path) else None
     source = check_path("restore", restore)
     if folder is not None and (folder.path / restore).is_file():
         return folder.path / restore

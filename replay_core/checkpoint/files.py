@@ -8,9 +8,9 @@ import re
 import struct
 import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -120,13 +120,27 @@ def checkpoint_parts(manifest: dict[str, Any], body: list[np.ndarray]) -> list[A
 
 
 class Reader:
-    """Reads a file once, from start to end, keeping its checksum."""
+    """Reads a file once, from start to end, keeping its checksum.
 
-    def __init__(self, file: BinaryIO, name: str) -> None:
-        self._file = file
-        self.name = name
-        self.left = os.fstat(file.fileno()).st_size
+    Within `with`, whatever content of the wrong shape leads to is reported as damage.
+    """
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self._file = path.open("rb")
+        except FileNotFoundError:
+            raise Damaged(f"{path.name} is missing") from None
+        self.name = path.name
+        self.left = os.fstat(self._file.fileno()).st_size
         self._checksum = 0
+
+    def __enter__(self) -> "Reader":
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._file.close()
+        if isinstance(error, (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)):
+            raise Damaged(f"{self.name} is malformed: {error!r:.300}") from None
 
     def expect(self, nbytes: int) -> None:
         if not 0 <= nbytes <= self.left:
@@ -137,7 +151,7 @@ class Reader:
         nbytes = count * np.dtype(dtype).itemsize
         self.expect(nbytes)
         data = np.empty(nbytes, np.uint8) if buffer is None or len(buffer) < nbytes else buffer[:nbytes]
-        if self._file.readinto(data) != nbytes:  # type: ignore[attr-defined]
+        if self._file.readinto(data.data) != nbytes:
             raise Damaged(f"{self.name} is cut short")
         self.left -= nbytes
         self._checksum = zlib.crc32(data.data, self._checksum)
@@ -162,22 +176,3 @@ class Reader:
             )
         self._checksum = 0
         return json.loads(text)
-
-
-@contextlib.contextmanager
-def reading(path: Path) -> Iterator[Reader]:
-    try:
-        file = path.open("rb")
-    except FileNotFoundError:
-        raise Damaged(f"{path.name} is missing") from None
-    with file:
-        yield Reader(file, path.name)
-
-
-@contextlib.contextmanager
-def decoding(name: str) -> Iterator[None]:
-    """Report whatever a manifest of the wrong shape leads to as damage."""
-    try:
-        yield
-    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
-        raise Damaged(f"{name} is malformed: {error!r:.300}") from None

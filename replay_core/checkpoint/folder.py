@@ -1,13 +1,17 @@
 """A checkpoint folder that one service has to itself."""
 
+import contextlib
 import os
 import weakref
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 from replay_core.checkpoint import files
 from replay_core.checkpoint.files import CHECKPOINT_NAME, SEGMENT_NAME, UNFINISHED, Damaged
-from replay_core.checkpoint.segments import segments_of
+from replay_core.checkpoint.segments import SegmentIndex, segments_of
+from replay_core.checkpoint.snapshot import save_moment
+from replay_core.engine.engine import Engine
 from replay_core.errors import CheckpointError
 
 _LOCK_NAME = "keys.lock"
@@ -21,8 +25,12 @@ class Folder:
     The file `keys.lock` carries the lock, and a bound on all keys that the folder's services have given.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, keep: int) -> None:
+        """`keep` is the number of good checkpoints that `prune` leaves."""
         self.path = path
+        self.segment_index = SegmentIndex()  # what earlier checkpoints here hold, and later ones need not write again
+        self.key_bound = 0  # the last that this service has recorded
+        self._keep = keep
         self.damaged: set[Path] = set()
         path.mkdir(parents=True, exist_ok=True)
         self._file = os.fdopen(os.open(path / _LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
@@ -54,15 +62,26 @@ class Folder:
         self._record = record
         files.sync_file(self._file.fileno())
         files.sync_folder(self.path)
+        self.key_bound = bound
 
-    def checkpoints(self) -> list[Path]:
-        """Newest first."""
-        return list(files.numbered(self.path, CHECKPOINT_NAME).values())
-
-    def next_paths(self) -> tuple[Path, Path]:
-        """For a checkpoint and its segment."""
+    def write(self, engine: Engine, proceed: Callable[[], object]) -> tuple[Path, float]:
+        """Returns the new checkpoint's path, and when its state was taken. `proceed` may raise between blocks."""
         number = max([0, *files.numbered(self.path, CHECKPOINT_NAME), *files.numbered(self.path, SEGMENT_NAME)]) + 1
-        return self.path / f"checkpoint-{number:08}.ckpt", self.path / f"rows-{number:08}.seg"
+        path = self.path / f"checkpoint-{number:08}.ckpt"
+        unfinished = path.with_name(path.name + UNFINISHED)
+        try:
+            files.create_like(unfinished, files.newest_checkpoint(self.path))
+            files.sync_folder(self.path)
+            manifest, body = save_moment(engine, self.segment_index, self.path / f"rows-{number:08}.seg", proceed)
+            files.write_file(unfinished, files.checkpoint_parts(manifest, body))
+            files.sync_folder(self.path)
+            unfinished.replace(path)
+            files.sync_folder(self.path)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                self.sweep()
+            raise
+        return path, manifest["time"]
 
     def spare(self, checkpoint: Path) -> bool:
         """Keep a checkpoint from being pruned, by this service or a later one. Returns whether it is in this folder."""
@@ -71,16 +90,17 @@ class Folder:
         (self.path / (checkpoint.name + SPARED)).touch()
         return True
 
-    def prune(self, keep: int) -> None:
+    def prune(self) -> None:
         """Remove all but the spared and the last `keep` good checkpoints, and the segments that none of those needs."""
         needed: set[str] = set()
-        for path in self.checkpoints():
+        keep = self._keep
+        for path in files.numbered(self.path, CHECKPOINT_NAME).values():
             is_spared = path.with_name(path.name + SPARED).exists()
             if not keep and not is_spared:
                 path.unlink()
                 continue
             try:
-                with files.reading(path) as reader, files.decoding(path.name):
+                with files.Reader(path) as reader:
                     needed.update(segment.file for segment in segments_of(reader.manifest()["segments"]))
             except Damaged:
                 continue

@@ -1,133 +1,177 @@
-"""The slots of a table of ordinary items, saved and restored. `steps.py` does the same for a table of `Steps`."""
+"""The slots of a table of ordinary items, saved and restored. docs/reference/formats.md has the format."""
 
-from typing import Any
+import math
 
 import numpy as np
 
-from replay_core.checkpoint import kernels
 from replay_core.checkpoint.files import Damaged, Reader
-from replay_core.checkpoint.kernels import SavedSlot
+from replay_core.checkpoint.segments import are_present
+from replay_core.checkpoint.tables import Entry, FinishCopy, SavedTable
 from replay_core.engine import mutation
-from replay_core.engine.index.state import SPARE_SLOTS, LinkedItem
+from replay_core.engine.index.slots import charge, evict_excess
+from replay_core.engine.index.state import NO_SLOT, SPARE_SLOTS, LinkedItem, TableState
 from replay_core.engine.items import ItemContents
-from replay_core.engine.layouts import Layouts
 from replay_core.engine.table import LiveTable
+from replay_core.jit import Array, Int32, ReadOnly, Record, Ref, kernel
 from replay_core.limits import MIN_KEY, check_int
 from replay_core.storage.items.layout import Layout
 from replay_core.storage.items.packed import plans_of
-from replay_core.storage.items.plans import count_well_formed
+from replay_core.storage.items.plans import Plan, is_well_formed, refs_of
+from replay_core.storage.pool.blobs import Blob, retain
 
-_AT_ONCE = 2**16  # items; this bounds the extra memory
-
-
-class ItemsCopy:
-    """A table of items at one moment. Only `take` needs the engine's lock."""
-
-    def __init__(self, table: LiveTable) -> None:
-        self._table = table
-        self._slots = np.empty(0, SavedSlot.dtype)
-        self._copy_slots()  # to fault the pages in
-
-    def _copy_slots(self) -> np.ndarray:
-        items = self._table.slots.items
-        if items.dtype != LinkedItem.dtype:  # its first steps have just arrived, and the snapshot starts anew
-            return self._slots
-        used = items[1 : self._table.state.high]
-        if len(used) > len(self._slots):
-            self._slots = np.empty(len(items), SavedSlot.dtype)  # pages count only once they are used
-        kernels.copy_slots(used, self._slots)
-        return self._slots[: len(used)]
-
-    def take(self) -> None:
-        self._slots = self._copy_slots()
-        contents = self._table.contents
-        assert isinstance(contents, ItemContents)
-        self._entry = {"free_slot": self._table.state.free_slot, "holds_items": contents.was_written}
-
-    def finish(
-        self, layouts: dict[int, Layout], blobs: np.ndarray, marks: np.ndarray
-    ) -> tuple[dict[str, Any], list[np.ndarray]]:
-        """Mark the blobs in use. Returns what the table's entry gains, and its part of the body."""
-        slots = self._slots
-        if max(layouts, default=-1) >= len(layouts):  # the engine's numbers have gaps, and a manifest's have none
-            slots["layout"] = np.searchsorted(list(layouts), slots["layout"])
-        kernels.mark_blobs(slots, blobs, plans_of(list(layouts.values())), marks)
-        return self._entry, [slots.view(np.uint8)]
+_AT_ONCE = 2**16  # slots; this bounds the extra memory
 
 
-class SavedItems:
-    """The items of a saved table, checked as far as they can be without the blobs."""
+class SavedSlot(Record, packed=True):
+    """An item's slot, as a checkpoint has it."""
 
-    def __init__(
-        self, entry: dict[str, Any], reader: Reader, size: int, slots: int, next_key: int, layouts: Layouts
-    ) -> None:
-        """`entry` is that of a table with `size` items in as many `slots`."""
-        self._all_layouts = layouts
+    key: int  # 0 in a free slot. Keys grow with time, so they give the order
+    priority: float
+    times: Int32
+    head: Int32  # in a free slot, the next free slot
+    layout: Int32
+
+
+@kernel
+def copy_slots(items: ReadOnly[LinkedItem], out: Array[SavedSlot]) -> None:
+    for index in range(len(out)):
+        item = items[index]
+        saved = out[index]
+        saved.key = item.key
+        saved.priority = item.priority
+        saved.times = item.times
+        saved.layout = item.layout
+        saved.head = item.head if item.key else item.chain
+
+
+@kernel
+def mark_blobs(
+    slots: ReadOnly[SavedSlot], blobs: ReadOnly[Blob], plans: ReadOnly[Ref[Plan]], marks: Array[bool]
+) -> None:
+    """Mark the blobs that the items use."""
+    for saved in slots:
+        if saved.key:
+            marks[saved.head] = True
+            for blob_id in refs_of(plans[saved.layout], blobs[saved.head]):
+                marks[blob_id] = True
+
+
+@kernel
+def fill_slots(items: Array[LinkedItem], slots: ReadOnly[SavedSlot], layouts_used: Array[bool]) -> bool:
+    """Also note the layouts in use. Returns False if an item's numbers are out of range."""
+    for index in range(len(slots)):
+        item = items[index]
+        saved = slots[index]
+        item.key = saved.key
+        item.priority = saved.priority
+        item.times = saved.times
+        item.layout = saved.layout
+        item.head = saved.head
+        item.chain = saved.head
+        if saved.key:
+            if not (0.0 <= saved.priority < math.inf and saved.times >= 0 and 0 <= saved.layout < len(layouts_used)):
+                return False
+            layouts_used[saved.layout] = True
+    return True
+
+
+@kernel
+def is_free_list(items: ReadOnly[LinkedItem], slot: int, count: int) -> bool:
+    """Whether just so many free slots follow each other from `slot` on."""
+    for _ in range(count):
+        if not 0 < slot < len(items) or items[slot].key:
+            return False
+        slot = items[slot].chain
+    return slot == NO_SLOT
+
+
+@kernel
+def hold_blobs(table: TableState, slots: ReadOnly[Int32]) -> bool:
+    """Give the items the use of their blobs. Returns False if one lacks a blob, or does not follow its layout."""
+    store = table.store
+    for slot in slots:
+        item = table.items[slot]
+        if not 0 < item.head < store.high or store.blobs[item.head].address == 0:
+            return False
+        plan = table.plans[item.layout]
+        head = store.blobs[item.head]
+        if not (is_well_formed(store.blobs, store.high - 1, plan, head) and are_present(store, refs_of(plan, head))):
+            return False
+        retain(store, item.head)
+        charge(table, item.head, item.layout)
+    return True
+
+
+@kernel
+def evict(table: TableState) -> None:
+    """Bring a restored table within bounds that may be tighter than the saved ones."""
+    evict_excess(table)
+
+
+class SavedItems(SavedTable):
+    """A saved table of items."""
+
+    slot_dtype = SavedSlot.dtype
+
+    @staticmethod
+    def _copy_slots(table: LiveTable, slots: np.ndarray, entry: Entry) -> FinishCopy:
+        assert isinstance(table.contents, ItemContents)
+        copy_slots(table.slots.items[1:], slots)
+        entry.update(free_slot=table.state.free_slot, holds_items=table.contents.was_written)
+
+        def finish(layouts: dict[int, Layout], blobs: np.ndarray, marks: np.ndarray) -> list[np.ndarray]:
+            if max(layouts, default=-1) >= len(layouts):  # the engine's numbers have gaps, and a manifest's have none
+                slots["layout"] = np.searchsorted(list(layouts), slots["layout"])
+            mark_blobs(slots, blobs, plans_of(list(layouts.values())), marks)
+            return [slots]
+
+        return finish
+
+    def _read_slots(self, entry: Entry, reader: Reader, next_key: int, layouts: list[Layout]) -> None:
+        high = self._high
         self._holds_items = entry.get("holds_items") is True
-        self._high = slots + 1
-        self._free_slot = check_int("free_slot", entry["free_slot"], 0, slots)
-        self._items = self._read_slots(reader, entry["settings"]["max_size"])
-        used = np.zeros(len(layouts.all), np.bool_)
-        if not kernels.are_slots_sound(self._items[: self._high], self._free_slot, used):
-            raise ValueError("a table has malformed slots")
+        self._free_slot = check_int("free_slot", entry["free_slot"], 0, high - 1)
+        reader.expect((high - 1) * SavedSlot.dtype.itemsize)
+        roomy = min(max(2 * high, 1024), self.config.max_size + SPARE_SLOTS)
+        items = self._items = np.zeros(max(roomy, high + 1), LinkedItem.dtype)
+        used = np.zeros(len(layouts), np.bool_)
+        for first in range(1, high, _AT_ONCE):
+            if not fill_slots(items[first:], reader.read(min(_AT_ONCE, high - first), SavedSlot.dtype), used):
+                raise ValueError("a table has malformed slots")
         self._layout_ids: list[int] = np.flatnonzero(used).tolist()
-        self.layouts = [layouts.all[index] for index in self._layout_ids]
-        self._order = self._oldest_first(size, next_key)
+        self.layouts = [layouts[index] for index in self._layout_ids]
 
-    def _read_slots(self, reader: Reader, max_size: int) -> np.ndarray:
-        reader.expect((self._high - 1) * SavedSlot.dtype.itemsize)
-        roomy = min(max(2 * self._high, 1024), max_size + SPARE_SLOTS)
-        items = np.zeros(max(roomy, self._high + 1), LinkedItem.dtype)
-        for first in range(1, self._high, _AT_ONCE):
-            slots = reader.read(min(_AT_ONCE, self._high - first), SavedSlot.dtype)
-            kernels.fill_slots(items[first:], slots)
-        return items
-
-    def _oldest_first(self, size: int, next_key: int) -> np.ndarray:
-        keys = self._items["key"][: self._high]
-        order = np.argsort(keys, kind="stable")[self._high - size :].astype(np.int32)
-        ordered = keys[order]
-        in_range = not size or (ordered[0] >= MIN_KEY and ordered[-1] < next_key)
-        if np.count_nonzero(keys) != size or not in_range or (ordered[1:] == ordered[:-1]).any():
+        keys = items["key"][:high]
+        self._oldest_first = np.argsort(keys, kind="stable")[high - self.size :].astype(np.int32)
+        ordered = keys[self._oldest_first]
+        in_range = not self.size or (ordered[0] >= MIN_KEY and ordered[-1] < next_key)
+        if np.count_nonzero(keys) != self.size or not in_range or (ordered[1:] == ordered[:-1]).any():
             raise ValueError("a table has malformed keys")
-        return order
+        if not is_free_list(items[:high], self._free_slot, high - 1 - self.size):
+            raise ValueError("a table has malformed slots")
 
-    def largest_priority(self) -> float:
+    def _largest_priority(self) -> float:
         items = self._items[: self._high]
         return items["priority"].max(where=items["key"] != 0, initial=0.0)
 
-    def attach(self, table: LiveTable) -> None:
-        """Move the items in, once the store has the blobs."""
-        state = table.state
-        state.high = self._high
-        state.free_slot = self._free_slot
+    def _attach_slots(self, table: LiveTable) -> None:
         assert isinstance(table.contents, ItemContents)
+        table.state.high = self._high
+        table.state.free_slot = self._free_slot
         table.contents.was_written = self._holds_items
-        table.slots.adopt(self._items, self._order)
+        table.slots.adopt(self._items, self._oldest_first)
         for index, layout in zip(self._layout_ids, self.layouts):
             table.accept_layout(index, layout)
         if any(layout.tracks for layout in self.layouts):
             table.slots.reserve_uses(table.store)
-        for start in range(0, len(self._order), _AT_ONCE):
-            slots = self._order[start : start + _AT_ONCE]
-            if not (self._are_well_formed(table, slots) and kernels.hold_blobs(state, slots)):
-                raise Damaged(f"an item of table {table.name!r} does not follow its layout")
+        if not hold_blobs(table.state, self._oldest_first):
+            raise Damaged(f"an item of table {table.name!r} does not follow its layout")
 
-    def _are_well_formed(self, table: LiveTable, slots: np.ndarray) -> bool:
-        store = table.store
-        heads = self._items["head"][slots]
-        layout_of = self._items["layout"][slots]
-        if not kernels.are_blobs(store.state, heads):
-            return False
-        plans = self._all_layouts.plans
-        return count_well_formed(store.blobs, store.state.high - 1, heads, plans, layout_of) == len(heads)
-
-    def fit(self, table: LiveTable) -> None:
-        """Remove the items that the table's settings do not allow."""
+    def _remove_excess(self, table: LiveTable) -> None:
         state = table.state
         if state.max_times:
             items = self._items[: self._high]
             mutation.delete(state, items["key"][items["times"] >= state.max_times])
-        kernels.evict(state)
+        evict(state)
         if state.high > max(state.max_size, state.size) + SPARE_SLOTS:
             table.slots.condense()

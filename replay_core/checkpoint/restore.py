@@ -5,18 +5,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from replay_core.checkpoint.files import CHECKPOINT_NAME, Damaged, Reader, decoding, numbered, reading
-from replay_core.checkpoint.kernels import finish_store
-from replay_core.checkpoint.segments import SegmentIndex
-from replay_core.checkpoint.tables import SavedTable
-from replay_core.checkpoint.variables import read_variables
+import numpy as np
+
+from replay_core.checkpoint.files import CHECKPOINT_NAME, Damaged, Reader, numbered
+from replay_core.checkpoint.items import SavedItems
+from replay_core.checkpoint.segments import SegmentIndex, finish_store
+from replay_core.checkpoint.tables import Entry, SavedTable
 from replay_core.engine.engine import Engine
 from replay_core.errors import CheckpointError, log, warn
 from replay_core.limits import MIN_KEY, SHARD_SHIFT, check_float, check_int
-from replay_core.protocol.calls import Written
+from replay_core.protocol.calls import Variable, Written
 from replay_core.spec.settings import make_table
 from replay_core.spec.table import Table
 from replay_core.storage.items.layout import parse_layout
+from replay_core.storage.items.packed import NO_INT32, PackedItems
 
 
 @dataclass
@@ -41,7 +43,7 @@ def restore(source: Path, tables: Sequence[Table] | None, disk_dir: Path | None 
         newest_first = list(numbered(source, CHECKPOINT_NAME).values())
     for path in newest_first:
         try:
-            with reading(path) as reader, decoding(path.name):
+            with Reader(path) as reader:
                 restored = _restore(path, reader, tables, disk_dir)
         except Damaged as error:
             faults[path] = str(error)
@@ -73,16 +75,17 @@ def _restore(path: Path, reader: Reader, configs: Sequence[Table] | None, disk_d
     engine = Engine(configs or [make_table(entry["settings"]) for entry in manifest["tables"]], disk_dir)
     engine.next_key = check_int("next_key", manifest["next_key"], MIN_KEY, 2**SHARD_SHIFT)
     engine.writers_enrolled = check_int("writers_enrolled", manifest.get("writers_enrolled", 0), 0, 2**62)
-    for index, text in enumerate(manifest["layouts"]):
-        if engine.layouts.number(parse_layout(text)) != index:
-            raise ValueError("a layout comes twice")
+    layouts = list(map(parse_layout, manifest["layouts"]))
+    if list(map(engine.layouts.number, layouts)) != list(range(len(layouts))):
+        raise ValueError("a layout comes twice")
     for receipt in manifest["receipts"]:
         session, serial, first_key, count = (check_int("a receipt", number, 0, 2**64 - 1) for number in receipt)
         engine.receipts[session] = serial, Written(first_key=first_key, inserted=count)
     # The slots come first, so that the memory for sorting them is free again when the blobs need it.
-    saved = [SavedTable(entry, reader, engine.layouts, engine.next_key) for entry in manifest["tables"]]
+    saved = [_format_of(entry)(entry, reader, engine.next_key, layouts) for entry in manifest["tables"]]
     homes = reader.read(check_int("row_ids", manifest["row_ids"], 1, 2**31 - 1))
-    read_variables(manifest.get("variables", ()), reader, engine.variables)
+    for entry in manifest.get("variables", ()):
+        engine.variables.publish(entry["name"], _read_variable(entry, reader), is_copy=True)
     reader.finish(manifest["body_crc32"])
     if len({each.config.name for each in saved}) != len(saved):
         raise ValueError("a table comes twice")
@@ -96,24 +99,33 @@ def _restore(path: Path, reader: Reader, configs: Sequence[Table] | None, disk_d
     _refuse(path, conflicts)
     segment_index = SegmentIndex()
     segment_index.load(path.parent, manifest["segments"], homes, engine.store)
-    for each, table in pairs:
-        each.attach(table)
+    conflicts = [f"table {table.name!r}: {conflict}" for each, table in pairs for conflict in each.attach(table)]
     finish_store(engine.store.state)
-    _refuse(path, [
-        f"table {table.name!r}: the queue was saved with {table.state.nbytes} bytes, which is more than max_bytes"
-        for each, table in pairs
-        if each.is_past_max_bytes(table)
-    ])  # fmt: skip
+    _refuse(path, conflicts)
     notes = []
     for each, table in pairs:
-        state = table.state
-        removed = state.num_removed
-        each.apply_settings(table)
-        kept = min(table.slots.stored, each.size - (state.num_removed - removed))  # a step that is used up stays stored
+        kept = each.apply_settings(table)
         if kept < each.size:
             notes.append(f"the new settings of table {table.name!r} keep {kept} of its {each.size} items")
     engine.tidier.run()
     return Restored(engine, segment_index, path, check_float("time", manifest["time"]), notes)
+
+
+def _format_of(entry: Entry) -> type[SavedTable]:
+    if "steps" not in entry:
+        return SavedItems
+    from replay_core.checkpoint.step_migration import OldSteps  # only programs with steps compile their kernels
+    from replay_core.checkpoint.steps import SavedSteps
+
+    return SavedSteps if "row" in entry["steps"] else OldSteps
+
+
+def _read_variable(entry: Entry, reader: Reader) -> Variable:
+    lengths = reader.read(check_int("a variable's blobs", entry["blobs"]), np.int32)
+    data = reader.read(check_int("a variable's size", entry["size"], 0))
+    version = check_int("a variable's version", entry["version"])
+    stamp = check_int("a variable's stamp", entry["stamp"], 1, 2**64 - 1)
+    return Variable(version, stamp, PackedItems([parse_layout(entry["layout"])], NO_INT32, 1, lengths, data))
 
 
 def _refuse(path: Path, conflicts: list[str]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 
-from replay_core.checkpoint.kernels import MALFORMED, OUT_OF_MEMORY, PLACED, are_present
+from replay_core.checkpoint.segments import MALFORMED, OUT_OF_MEMORY, PLACED, are_present
 from replay_core.engine.index.keys import count_steps
 from replay_core.engine.index.slots import charge_refs
 from replay_core.engine.index.state import DRAWABLE, RETIRED, WAITING, StepItem
@@ -28,7 +28,7 @@ from replay_core.jit import Array, Int8, Int32, ReadOnly, Record, helper, inline
 from replay_core.jit.bits import highest_one, shift_right
 from replay_core.jit.memory import fill_zeros
 from replay_core.storage.items.plans import Plan, is_well_formed
-from replay_core.storage.pool.blobs import NO_BLOB, Blob, data_of, retain
+from replay_core.storage.pool.blobs import Blob, data_of, retain
 
 _MOST_POSITIONS = 2**62
 
@@ -113,7 +113,6 @@ def mark_rows(
             for blob_id in refs_in(steps, data_of(blobs[chunk.blob]).part(start, steps.row_bytes)):
                 marks[blob_id] = True
         chunks = chunks.after(_count_chunks(saved.oldest, saved.rows, saved.chunk_bits))
-    marks[NO_BLOB] = False
 
 
 @inlined

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn, cast
 
-from replay_core.checkpoint.saver import Saver
+from replay_core.checkpoint.checkpointer import Checkpointer
 from replay_core.client.backend import Backend
 from replay_core.client.embedded_inserter import EmbeddedInserter
 from replay_core.client.handover import Handover, HandoverLog
@@ -28,11 +28,11 @@ class Embedded(Backend):
 
     longest_wait = 0.0  # no longer than a slice, since only between those is a close or a signal noticed
 
-    def __init__(self, engine: Engine, saver: Saver | None = None) -> None:
-        """It owns both, and closes them."""
-        self._engine = self.engine = engine
+    def __init__(self, checkpointer: Checkpointer) -> None:
+        """It owns that and its engine, and closes them."""
+        engine = self._engine = self.engine = checkpointer.engine
         self.bound_inserts = engine.bound_inserts
-        self._saver = saver or Saver(engine)
+        self._checkpointer = checkpointer
         self._handovers = HandoverLog()
 
     def inserter(self, store: Any = None) -> EmbeddedInserter:
@@ -76,18 +76,17 @@ class Embedded(Backend):
         return kind.method_of(self._engine)(*call.arguments)
 
     def check_can_save(self, path: Path | None) -> None:
-        self._saver.folder_for(path)
+        self._checkpointer.folder_for(path)
 
     def checkpoint(self, path: Path | None, deadline: Deadline) -> str:
         self._report()
-        return self._saver.save(path, deadline)
+        return self._checkpointer.save(path, deadline)
 
     def close(self) -> None:
         with contextlib.suppress(ClosedError):  # from `_Gone`, if this has run before
-            self._engine.close()
-            self._saver.close()
+            self._checkpointer.close()
         self.bound_inserts = None
-        self._saver = cast(Saver, _Gone())
+        self._checkpointer = cast(Checkpointer, _Gone())
         self._engine = self.engine = cast(Engine, _Gone())
 
 

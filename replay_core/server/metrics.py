@@ -77,12 +77,12 @@ class Metrics:
         yield GaugeMetricFamily("replay_stored_bytes", "Bytes of all items", service.engine.store.state.nbytes)
         yield GaugeMetricFamily("replay_connections", "Open client connections", len(service.connections))
         yield CounterMetricFamily("replay_refused_tokens", "Calls refused for their token", service.tokens.refusals)
-        if checkpointer.has_folder:
-            age = time.time() - (checkpointer.saver.saved_at or checkpointer.started_at)
+        if checkpointer.home is not None:
+            age = time.time() - checkpointer.saved_at
             yield GaugeMetricFamily("replay_checkpoint_age_seconds", "Since the last checkpoint, or the start", age)
-            seconds = checkpointer.saver.save_seconds
+            seconds = checkpointer.save_seconds
             yield GaugeMetricFamily("replay_checkpoint_seconds", "How long the last save took", seconds)
-            yield CounterMetricFamily("replay_checkpoint_failures", "Saves that failed", checkpointer.saver.failures)
+            yield CounterMetricFamily("replay_checkpoint_failures", "Saves that failed", checkpointer.failures)
         yield from self._latency.collect()
         yield from self._process.collect()
 

@@ -17,7 +17,7 @@ from replay_core import exiting
 from replay_core.checkpoint.checkpointer import Checkpointer
 from replay_core.errors import ClosedError, InvalidInputError, OutOfMemoryError, ReplayError, log
 from replay_core.gate import gated, handle_signals, on_main_thread
-from replay_core.limits import check_int, check_timeout
+from replay_core.limits import check_int, check_path, check_timeout
 from replay_core.protocol.credentials import PathLike, is_loopback
 from replay_core.protocol.shared_memory import HAS_SAME_HOST
 from replay_core.server import binding
@@ -99,11 +99,13 @@ class Server:
             from replay_core.server.metrics import Metrics
 
             metrics_port = check_int("metrics_port", metrics_port, 0, 65535)
-        checkpointer = Checkpointer(tables, checkpoint_dir, checkpoint_interval, keep_checkpoints, restore, disk_dir)
+        checkpointer = Checkpointer.start(
+            tables, checkpoint_dir, checkpoint_interval, keep_checkpoints, restore, disk_dir
+        )
         checkpointer.engine.prepare_to_serve()
         service = self._service = ServerState(checkpointer.engine, tokens, checkpointer.save, checkpointer.restored)
         self._checkpointer = checkpointer
-        self._has_folder = checkpointer.has_folder
+        self._has_folder = checkpointer.home is not None
         self._listeners = contextlib.ExitStack()
         self._stopping = TimedLock()
         self._stopped = threading.Event()
@@ -153,7 +155,7 @@ class Server:
         checkpointer = getattr(self, "_checkpointer", None)
         if checkpointer is None or self._pid != os.getpid():
             raise ClosedError("the server is stopped, or belongs to another process")
-        return str(checkpointer.save(path, timeout))
+        return checkpointer.save(None if path is None else check_path("path", path), Deadline("checkpoint", timeout))
 
     @gated
     def stop(self, *, checkpoint: bool | None = None) -> str | None:

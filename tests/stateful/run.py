@@ -8,7 +8,7 @@ import time
 import numpy as np
 
 import replay_core as rc
-from replay_core.checkpoint import files, kernels
+from replay_core.checkpoint import files, items, segments
 from replay_core.checkpoint.segments import SegmentIndex
 from replay_core.engine.large_reads import LargeRead
 from replay_core.engine.pieces import MOST_ROWS_AT_ONCE
@@ -50,7 +50,7 @@ QUEUE_SIZE = 200
 LARGE_BYTES = 2**15  # calls count as large from here on, which makes large ones cheap
 LARGE_ROWS = 257
 # Where a save is held: before it has read any blob, before it writes any, within its segment, and once it has them all.
-SAVE_POINTS = [(kernels, "mark_blobs"), (SegmentIndex, "save"), (kernels, "next_block"), (files, "checkpoint_parts")]
+SAVE_POINTS = [(items, "mark_blobs"), (SegmentIndex, "save"), (segments, "next_block"), (files, "checkpoint_parts")]
 
 OPERATIONS = {}  # with how often each is chosen
 

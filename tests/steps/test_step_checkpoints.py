@@ -55,7 +55,7 @@ def test_rows_that_arrive_during_a_save_are_in_the_next_one_alone(tmp_path, monk
 
 
 def test_a_table_may_get_its_first_steps_as_a_save_begins(tmp_path, monkeypatch):
-    prepare = snapshot._prepare_copy
+    prepare = snapshot._prepare_room
 
     def prepare_and_step(live):
         copy = prepare(live)
@@ -63,7 +63,7 @@ def test_a_table_may_get_its_first_steps_as_a_save_begins(tmp_path, monkeypatch)
             Counting(client).step(3).writer.close()
         return copy
 
-    monkeypatch.setattr(snapshot, "_prepare_copy", prepare_and_step)
+    monkeypatch.setattr(snapshot, "_prepare_room", prepare_and_step)
     with rc.Server([table()]) as server, rc.connect(server.address) as client:
         server.checkpoint(tmp_path)
     with rc.open_checkpoint(tmp_path) as restored:
