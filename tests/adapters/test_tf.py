@@ -126,11 +126,16 @@ def over(count=1):
     return tf.data.Dataset.range(count)
 
 
+def in_version_1(dataset):
+    return tf.compat.v1.data.Dataset.range(1).flat_map(lambda _: dataset)
+
+
 NESTED = {
     "flat_map": lambda make, made: over().flat_map(lambda _: made),
     "interleave": lambda make, made: over(2).interleave(lambda _: made, cycle_length=2).map(tf.identity),
     "made inside": lambda make, made: over(9).flat_map(map_func=lambda _: make().take(2)),
     "twice": lambda make, made: over().flat_map(lambda _: over().interleave(lambda _: made)),
+    "version 1, twice": lambda make, made: in_version_1(in_version_1(made)),
     "elements": lambda make, made: tf.data.Dataset.from_tensor_slices([made, make()]).interleave(lambda each: each),
     "element": lambda make, made: tf.data.Dataset.from_tensors(made).flat_map(lambda each: each),
 }

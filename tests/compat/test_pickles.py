@@ -125,6 +125,7 @@ def test_remote_clients(release, address):
 def test_reverb_objects(release, request):
     request.addfinalizer(gc.collect)  # Reverb's clients have no `close`
     recorded = release.load("reverb")
+    assert recorded["table"].info == recorded["info"]
     server = reverb.Server([recorded["table"]])
     try:
         address = f"127.0.0.1:{server.port}"

@@ -153,7 +153,7 @@ def test_adapters_use_only_public_names(adapter):
     assert used and used <= {*rc.__all__, "__version__"}
     of_core, _ = private_attributes((ROOT / "replay_core").rglob("*.py"))
     _, of_others = private_attributes(paths)
-    of_tensorflow = {"_count", "_datasets"}  # the Reverb layer reads these from a pipeline's stages
+    of_tensorflow = {"_count", "_dataset", "_datasets"}  # these are read from the stages of a tf.data pipeline
     assert of_core & of_others <= {"_fields", "_replace", *of_tensorflow}
 
 

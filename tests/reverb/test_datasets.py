@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import replay_core as rc
 import replay_reverb as reverb
-from replay_reverb import _source
+from replay_reverb import _reader
 from tests.reverb.oracle.support import drain, serving, table
 from tests.reverb.support import SCALAR, dataset, fill, graph_of, keep, queue, threaded_ops
 
@@ -98,19 +98,28 @@ def test_a_map_may_make_ragged_items_equal():
         assert next(iter(ragged.map(lambda sample: tf.reduce_sum(sample.data)).batch(3))).numpy().tolist() == [1, 2, 3]
 
 
+def test_a_batch_of_ragged_items_names_their_shapes():
+    with serving(reverb) as client:
+        for size in (1, 2):
+            client.insert(np.ones(size, np.int64), {"q": 1.0})
+        ragged = reverb.TrajectoryDataset(client.server_address, "q", tf.int64, tf.TensorShape([1, None]), 1)
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"shapes \[\(1, 1\)\] and \[\(1, 2\)\]"):
+            next(iter(ragged.batch(2)))
+
+
 @pytest.mark.timeout(120)
 @pytest.mark.filterwarnings("ignore:a parallel interleave")
 def test_an_iterator_whose_threads_wait_can_be_dropped():
     with serving(reverb, queue()) as client:
         fill(client, "q", [1] * 4)
-        before = set(_source._readers)
+        before = set(_reader.readers)
         parallel = tf.data.Dataset.range(3).interleave(lambda _: dataset(client, "q").batch(4), 3, None, 3, False)
         batches = iter(parallel.prefetch(2))
         assert next(batches).data.numpy().tolist() == [0, 1, 2, 3]
-        assert set(_source._readers) - before
+        assert set(_reader.readers) - before
         del batches
         gc.collect()
-        assert not set(_source._readers) - before
+        assert not set(_reader.readers) - before
 
 
 def test_an_unknown_table_is_named():

@@ -15,7 +15,8 @@ import pytest
 
 import replay_core as rc
 import replay_reverb as reverb
-from replay_reverb import _connection
+from replay_reverb import _structure_codec
+from replay_reverb._connection import Connection
 from tests.adapters.scripts import ROOT
 from tests.reverb.oracle.support import drain, serving, table
 from tests.reverb.support import wait_until
@@ -235,14 +236,18 @@ def test_a_table_that_was_made_natively_works_too():
 
 def test_the_stored_form_of_a_signature_is_still_read():
     stored = json.loads(Path(__file__).with_name("metadata_v1.json").read_text())
-    signature = _connection.read_metadata(json.dumps(stored))
-    assert [(spec.name, spec.shape, spec.dtype.name) for spec in signature.flat] == [
+    with rc.Server([rc.Table("t", 1, flexible=True, metadata=json.dumps(stored))]) as server:
+        connection = Connection(server.address)
+        with connection.native:
+            specs = connection.table("t").specs
+    assert [(spec.name, spec.shape, spec.dtype.name) for spec in specs] == [
         ("obs/pixels", (None, 2), "uint8"),
         ("extras/0", (), "object"),
     ]
-    assert pickle.loads(pickle.dumps(signature.nest))._fields == ("obs", "extras")
+    signature = _structure_codec.read_metadata(json.dumps(stored))
+    assert pickle.loads(pickle.dumps(signature))._fields == ("obs", "extras")
     with pytest.raises(reverb.ReverbError, match="version 2"):
-        _connection.read_metadata(json.dumps(stored | {"replay_reverb": 2}))
+        _structure_codec.read_metadata(json.dumps(stored | {"replay_reverb": 2}))
 
 
 def test_table_info_is_read_from_what_reverb_serialized():

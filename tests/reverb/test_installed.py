@@ -110,10 +110,10 @@ def test_a_mix_asks_each_table_once_for_its_share(installed, requests):
         assert not threaded_ops(built)
         batches = built.as_numpy_iterator()
         values = np.array([next(batches).data for _ in range(3)])
+        assert len(requests) == 6
         from_a = values < 1000
         assert values[from_a].tolist() + np.ravel(drain(client, "a")).tolist() == list(range(400))
         assert values[~from_a].tolist() + np.ravel(drain(client, "b")).tolist() == list(range(1000, 1400))
-    assert len(requests) == 6
     assert 190 < from_a.sum() < 260
     assert len({tuple(row) for row in from_a}) == 3
 
@@ -163,6 +163,15 @@ def test_items_of_different_lengths_keep_their_shapes_and_order(installed):
             return ragged.map(lambda sample: tf.reduce_sum(sample.data))
 
         assert next(unordered(sums).batch(4).as_numpy_iterator()).tolist() == [1, 2, 2, 3]
+
+
+def test_a_parallel_interleave_whose_inputs_are_samples_keeps_their_order(installed):
+    with serving(reverb, queue()) as client:
+        fill(client, "q", [1] * 10)
+        pairs = dataset(client, "q").interleave(lambda each: Dataset.from_tensors(each.data).repeat(2), 2, 1, 2, False)
+        assert not threaded_ops(pairs)
+        assert list(pairs.take(4).as_numpy_iterator()) == [0, 1, 0, 1]
+        assert np.ravel(drain(client)).tolist() == list(range(2, 10))
 
 
 def magnitude(sample):

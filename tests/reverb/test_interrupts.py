@@ -11,7 +11,7 @@ import replay_core as rc
 import replay_reverb as reverb
 from replay_core import interrupts
 from replay_reverb import _source
-from replay_reverb._reader import ReadOptions, TableReader
+from replay_reverb._reader import TableReader, TableSource
 from replay_reverb._specs import Spec
 from replay_tf._spec import BatchSpec
 from tests.interrupts.tracing import Interrupt
@@ -42,11 +42,12 @@ def test_a_dataset_hands_over_each_item_of_a_queue_once(timesteps):
                 writer.append(number)
                 writer.create_item("q", 1.0, writer.history[-1:])
         spec = Spec(() if timesteps else (1,), np.dtype(np.int64))
-        reader = TableReader(client, "q", ReadOptions((spec,), timesteps, math.inf, math.inf, rows=2), {})
+        source = TableSource(client.server_address, "q", None, (spec,), timesteps, math.inf, math.inf, batched=True)
+        reader = TableReader(client._native, source, 2, {})
         seen = []
 
         def read():
-            seen.extend(_source.poll_once(reader, [], batched=True)[-1].ravel().tolist())
+            seen.extend(_source.poll_once(reader, [])[-1].ravel().tolist())
 
         at_every_line(read, after=read)
         assert seen + np.ravel(drain(client)).tolist() == list(range(5000))

@@ -43,7 +43,7 @@ def test_each_item_of_a_block_has_its_own_steps_and_info(requests, lengths):
             ]
             assert isinstance(steps[0].data["item"], np.ndarray)
         assert client.server_info()["t"].rate_limiter_info.sample_stats.completed == 300
-    assert requests == ([256, 43] if len(set(lengths)) == 1 else [])
+    assert requests == ([1, 256, 43] if len(set(lengths)) == 1 else [1])
 
 
 def test_a_changed_priority_counts_from_the_next_item_on():

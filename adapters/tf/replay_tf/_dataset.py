@@ -48,8 +48,11 @@ def replay_dataset(
         spec = BatchSpec(checked, table, signature, options)
     interrupts.arm()
     if options.get("epochs") is not None:
-        return without_read_ahead(_shuffled(open_loader, spec, options.get("seed")))
-    return without_read_ahead(_sampled(open_loader(num_batches=None), spec, options.get("num_batches")))
+        dataset = _shuffled(open_loader, spec, options.get("seed"))
+    else:
+        dataset = _sampled(open_loader(num_batches=None), spec, options.get("num_batches"))
+    dataset.reads_replay = True
+    return without_read_ahead(dataset)
 
 
 def _sampled(loader: rc.Loader, spec: BatchSpec, num_batches: int | None) -> tf.data.Dataset:

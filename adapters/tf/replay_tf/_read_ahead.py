@@ -2,16 +2,17 @@
 
 tf.data appends a `prefetch` to a pipeline unless the options of its last stage forbid that. A stage inherits the
 options of its inputs, but not those of datasets that are its elements or that its function returns, and it has no hook
-for them. So the four methods that nest datasets are wrapped. They leave other pipelines as they are.
+for them. So the four methods that nest datasets are wrapped. Each notes those on its stage, as `nested_datasets`, and
+passes the options on if they read a dataset that is marked `reads_replay`. They add nothing to other pipelines.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from replay_tf._autograph import unconverted
+from replay_tf._autograph import as_tf_data_calls, unconverted
 
 _Dataset = tf.compat.v2.data.Dataset  # the methods of version 1 call these
 
@@ -23,16 +24,29 @@ def without_read_ahead(dataset: tf.data.Dataset) -> tf.data.Dataset:
     options.experimental_optimization.inject_prefetch = False
     options.experimental_optimization.map_parallelization = False
     options.experimental_optimization.map_and_batch_fusion = False
-    dataset = dataset.with_options(options)
-    dataset.reads_replay = True
+    return dataset.with_options(options)
+
+
+def stages(*datasets: Any) -> Iterator[Any]:
+    """The datasets, and then all from which their elements come, nested ones included."""
+    pending = list(datasets)
+    seen = set()
+    while pending:
+        stage = pending.pop()
+        if isinstance(stage, _Dataset) and id(stage) not in seen:
+            seen.add(id(stage))
+            yield stage
+            is_adapter = type(stage).__name__ == "DatasetV1Adapter"  # whose `_inputs` skips the dataset that it wraps
+            pending += [stage._dataset] if is_adapter else stage._inputs()
+            pending += getattr(stage, "nested_datasets", ())
+
+
+def _nesting(dataset: Any, nested: list[Any]) -> Any:
+    """Notes the nested datasets. That also keeps them, and an op's Python function lives as long as its dataset."""
+    dataset.nested_datasets = nested
+    if any(hasattr(stage, "reads_replay") for stage in stages(*nested)):
+        return without_read_ahead(dataset)
     return dataset
-
-
-def _reads_replay(values: list[Any]) -> bool:
-    stages = {value for value in values if isinstance(value, _Dataset)}
-    while stages and not any(hasattr(stage, "reads_replay") for stage in stages):
-        stages = {source for stage in stages for source in stage._inputs()}
-    return bool(stages)
 
 
 def _over_function(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -40,17 +54,18 @@ def _over_function(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def wrapped(self: Any, map_func: Any, *arguments: Any, **options: Any) -> Any:
-        autograph = tf.__internal__.autograph
-        converted = autograph.tf_convert(map_func, autograph.control_status_ctx())  # as tf.data would
-        results = []
+        if not callable(map_func):
+            return method(self, map_func, *arguments, **options)  # which refuses it
+        converted = as_tf_data_calls(map_func)
+        results: list[Any] = []
 
         @functools.wraps(map_func, updated=())
         def watched(*element: Any) -> Any:
-            results.append(converted(*element))
-            return results[-1]
+            result = converted(*element)
+            results[:] = [result]
+            return result
 
-        dataset = method(self, unconverted(watched), *arguments, **options)
-        return without_read_ahead(dataset) if _reads_replay(results) else dataset
+        return _nesting(method(self, unconverted(watched), *arguments, **options), results)
 
     return unconverted(wrapped)
 
@@ -61,12 +76,9 @@ def _over_elements(method: Callable[..., Any]) -> Any:
     @functools.wraps(method)
     def wrapped(tensors: Any, *arguments: Any, **options: Any) -> Any:
         dataset = method(tensors, *arguments, **options)
-        is_nested = any(isinstance(spec, tf.data.DatasetSpec) for spec in tf.nest.flatten(dataset.element_spec))
-        elements = tf.nest.flatten(tensors) if is_nested else []
-        if not _reads_replay(elements):
-            return dataset
-        dataset.replay_elements = elements  # an op's Python function lives only as long as its dataset
-        return without_read_ahead(dataset)
+        if any(isinstance(spec, tf.data.DatasetSpec) for spec in tf.nest.flatten(dataset.element_spec)):
+            return _nesting(dataset, tf.nest.flatten(tensors))
+        return dataset
 
     return staticmethod(unconverted(wrapped))
 

@@ -15,7 +15,7 @@ _INFO = rc.MixedInfo(tf.int64, tf.float64, tf.float32, tf.float64, tf.int64, tf.
 
 
 def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
-    """Lists become tuples, since tf.data would stack a list into one tensor."""
+    """The nest with `function` of each leaf. Lists become tuples, since tf.data would stack a list into one tensor."""
     if isinstance(nest, np.ndarray):
         return function(nest)
     if isinstance(nest, (tuple, list)):

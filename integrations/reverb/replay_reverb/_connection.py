@@ -1,44 +1,37 @@
-"""The native client behind an address, and native errors as Reverb's."""
+"""The native client behind an address, what it knows of the server's tables, and its errors as Reverb's."""
 
-from __future__ import annotations
-
+import collections
 import dataclasses
 import functools
-import json
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import tree
 
 import replay_core as rc
-from replay_reverb import _nest, _structure_codec, errors
-from replay_reverb._specs import Spec
+from replay_reverb import _nest, errors
+from replay_reverb._specs import Spec, describe
+from replay_reverb._structure_codec import signature_of
 
-_METADATA_VERSION = 1
-
-
-def connect(address: str) -> rc.Client:
-    """A client that, like Reverb's, waits for its server for as long as it takes."""
-    return rc.connect(address, connect_timeout=None)
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+_MOST_IDLE_WRITERS = 4
 
 
-class TableNotFoundError(RuntimeError):
-    """An unknown table, which Reverb reports as a `RuntimeError`."""
+def reverb_errors(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Gives the function's native errors Reverb's types. Refused input is a `ValueError` in both."""
 
-
-class _ReverbErrors:
-    """A context in which native errors take Reverb's types. Refused input is a `ValueError` in both."""
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        if isinstance(error, rc.NotFoundError):
-            raise TableNotFoundError(str(error)) from error
-        if isinstance(error, (rc.WaitTimeoutError, rc.UnavailableError)):
+    @functools.wraps(function)
+    def call(*arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
+        try:
+            return function(*arguments, **options)
+        except rc.NotFoundError as error:
+            raise RuntimeError(str(error)) from error
+        except (rc.WaitTimeoutError, rc.UnavailableError) as error:
             raise errors.DeadlineExceededError(str(error)) from error
 
-
-reverb_errors = _ReverbErrors()
+    return call
 
 
 def seconds(timeout_ms: float | None) -> float | None:
@@ -48,88 +41,80 @@ def seconds(timeout_ms: float | None) -> float | None:
     return timeout_ms / 1000
 
 
-@dataclasses.dataclass(frozen=True)
-class TableSignature:
-    """A table's signature: a nest of `Spec`s, and its leaves with their paths for names."""
+class KnownTable:
+    """The things about a table that do not change.
 
-    nest: Any
-    flat: tuple[Spec, ...]
-    unflatten: _nest.Builder  # nests a flat item as the signature
+    Attributes:
+        specs: The leaves of its signature, with their paths for names. Empty if it has no signature.
+        unflatten: Nests a flat item as the signature. Without one, it gives a list.
+        draws_are_free: Whether a draw uses nothing up, and is independent of the others.
+    """
 
-    def public(self) -> Any:
-        """The signature as it was given to `Table`."""
-        return tree.map_structure(Spec.public, self.nest)
+    def __init__(self, info: rc.TableInfo) -> None:
+        self._info = info
+        self.specs: list[Spec] = []
+        self.unflatten: _nest.Builder = list
+        if (signature := signature_of(info)) is not None:
+            leaves = tree.flatten_with_path(signature)
+            self.specs = [dataclasses.replace(spec, name="/".join(map(str, path))) for path, spec in leaves]
+            self.unflatten = _nest.builder(tree.unflatten_as(signature, range(len(leaves))))
+        is_random = isinstance(info.sampler, (rc.Uniform, rc.Prioritized))
+        self.draws_are_free = is_random and isinstance(info.limiter, rc.MinSize) and not info.max_times_sampled
+
+    def check(self, columns: Sequence[Any]) -> None:
+        """Refuses a flat item, whose columns have shapes and dtypes, unless the signature admits it."""
+        if self.specs and len(columns) != len(self.specs):
+            raise self._refusal(f"it has {len(columns)} columns and the signature {len(self.specs)}")
+        for index, (spec, column) in enumerate(zip(self.specs, columns)):
+            if not spec.admits(column.shape, column.dtype):
+                found = describe(column.shape, column.dtype)
+                raise self._refusal(f"column {index} ({spec.name}) is {found}, expected {spec}")
+
+    def _refusal(self, problem: str) -> ValueError:
+        return ValueError(f"table {self._info.name!r}: the item is inconsistent with the table signature: {problem}")
+
+    def native_item(self, columns: list[Any]) -> Any:
+        """A flat item as the table takes it. Only one that was made natively wants a structure."""
+        structure = self._info.signature
+        return columns if structure is None else tree.unflatten_as(structure, columns)
+
+    def largest_safe_batch(self) -> float:
+        """The most rows that the table is sure to admit at once, given enough inserts.
+
+        Reverb serves a batch item by item, so its programs may ask for more than that.
+        """
+        limiter = self._info.limiter
+        most = math.inf
+        if isinstance(limiter, rc.Queue):
+            most = limiter.size
+        elif self._info.max_times_sampled:
+            # Nothing holds inserts back, so a table that had to fill up for a batch would evict unread items.
+            most = max(self._info.max_size // 2, 1)
+        if isinstance(limiter, rc.RateLimiter) and limiter.exact:
+            # Inserts stop once one more would pass `max_diff`, which may leave the balance that far below it.
+            reach = limiter.max_diff - limiter.min_diff - limiter.samples_per_insert
+            most = min(most, max(reach, 1))
+        return most
 
 
-def write_metadata(signature: Any) -> str:
-    """The metadata of a native table that stands for a Reverb table with this nest of `Spec`s."""
-    return json.dumps({"replay_reverb": _METADATA_VERSION, "signature": _structure_codec.encode(signature)})
+class Connection:
+    """What a client shares with its writers. Like Reverb's, it waits for its server for as long as it takes.
 
+    Attributes:
+        idle_writers: Native writers to use again: Reverb programs open one for an item, and a new one costs a thread.
+            Every change of it is one step, so it needs no lock. A writer that falls out of it closes itself.
+    """
 
-@functools.lru_cache(maxsize=256)
-def read_metadata(metadata: str) -> TableSignature | None:
-    """The signature in a table's metadata. A table that was made natively has none."""
-    if not metadata.startswith('{"replay_reverb":'):
-        return None
-    stored = json.loads(metadata)
-    if stored["replay_reverb"] != _METADATA_VERSION:
-        raise errors.ReverbError(
-            f"the server describes its tables in version {stored['replay_reverb']} of the format, "
-            f"and this replay_reverb reads version {_METADATA_VERSION}: upgrade replay-core"
-        )
-    return _signature(_structure_codec.decode(stored["signature"]))
+    def __init__(self, address: str) -> None:
+        self.native = rc.connect(address, connect_timeout=None)
+        self.idle_writers: collections.deque[Any] = collections.deque(maxlen=_MOST_IDLE_WRITERS)
+        self._tables: dict[str, KnownTable] = {}
 
-
-def signature_of(info: rc.TableInfo) -> TableSignature | None:
-    """The signature of a table, whether it was made through this package or natively."""
-    if info.signature is None:
-        return read_metadata(info.metadata)
-    return _signature(tree.map_structure(lambda field: Spec.of(field, tensorflow=True), info.signature))
-
-
-def _signature(nest: Any) -> TableSignature | None:
-    if nest is None:
-        return None
-    leaves = tree.flatten_with_path(nest)
-    flat = tuple(dataclasses.replace(spec, name="/".join(map(str, path))) for path, spec in leaves)
-    return TableSignature(nest, flat, _nest.builder(tree.unflatten_as(nest, list(range(len(flat))))))
-
-
-class _KnownTable(NamedTuple):
-    """The settings of a table that a client remembers."""
-
-    signature: TableSignature | None
-    native_signature: Any  # only a table that was made natively has one
-    draws_are_free: bool  # a draw uses nothing up, and is independent of the others
-
-
-class KnownTables:
-    """What a client remembers of its server's tables: the things that do not change."""
-
-    def __init__(self, client: rc.Client) -> None:
-        self._client = client
-        self._known: dict[str, _KnownTable] = {}
-
-    def _look_up(self, table: str) -> _KnownTable:
-        if table not in self._known:
+    def table(self, name: str) -> KnownTable:
+        """The table of that name. It asks the server the first time."""
+        if name not in self._tables:
             try:
-                info = self._client.info(table)
+                self._tables[name] = KnownTable(self.native.info(name))
             except rc.NotFoundError as error:  # where Reverb looks a table up on the client's side, this is its type
                 raise ValueError(str(error)) from None
-            is_random = isinstance(info.sampler, (rc.Uniform, rc.Prioritized))
-            draws_are_free = is_random and isinstance(info.limiter, rc.MinSize) and not info.max_times_sampled
-            self._known[table] = _KnownTable(signature_of(info), info.signature, draws_are_free)
-        return self._known[table]
-
-    def signature(self, table: str) -> TableSignature | None:
-        return self._look_up(table).signature
-
-    def draws_are_free(self, table: str) -> bool:
-        return self._look_up(table).draws_are_free
-
-    def nest(self, table: str, leaves: list[Any]) -> Any:
-        """A flat item as the table takes it. Only one that was made natively wants a structure."""
-        structure = self._look_up(table).native_signature
-        if structure is None:
-            return leaves
-        return tree.unflatten_as(structure, leaves)
+        return self._tables[name]

@@ -3,65 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 import tree
 
-from replay_reverb import _batching, _graph, _install
-from replay_reverb._reader import ReadOptions
-from replay_reverb._source import TableSource
+from replay_reverb import _source
+from replay_reverb._pipeline import Pipeline
+from replay_reverb._reader import TableSource
 from replay_reverb._specs import Spec, dtype_of, shape_of
-from replay_reverb._tensorflow import client_of, unconverted
-
-
-class Pipeline(_graph.Wrapper):
-    """A replay dataset, or what its methods make of it. These do without `install()` what they can."""
-
-    @property
-    def element_spec(self) -> Any:
-        # An interleave asks this of the dataset that its function returns, wherever that was built.
-        """The shapes and dtypes of one element."""
-        if _install.should_warn() and _graph.is_tracing_parallel_interleave():
-            _install.warn_of_stale("a parallel interleave", "drop num_parallel_calls")
-        return self._dataset.element_spec
-
-    @unconverted
-    def map(
-        self,
-        map_func: Callable[..., Any],
-        num_parallel_calls: Any = None,
-        deterministic: bool | None = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Pipeline:
-        """As `tf.data.Dataset.map`, whose later arguments vary by version. A `batch` after it is still one request."""
-        return Pipeline(super().map(map_func, num_parallel_calls, deterministic, *args, **kwargs))
-
-    @unconverted
-    def with_options(self, options: tf.data.Options, name: str | None = None) -> Pipeline:
-        """As `tf.data.Dataset.with_options`. A `batch` after it is still one request."""
-        return Pipeline(super().with_options(options, name))
-
-    @unconverted
-    def batch(
-        self,
-        batch_size: Any,
-        drop_remainder: Any = False,
-        num_parallel_calls: Any = None,
-        deterministic: bool | None = None,
-        name: str | None = None,
-    ) -> Pipeline:
-        """As `tf.data.Dataset.batch`, with each batch drawn in one request, when it is asked for: never in parallel."""
-        return Pipeline(_batching.batch(self, batch_size, drop_remainder, name))
-
-    @unconverted
-    def prefetch(self, buffer_size: Any, name: str | None = None) -> Pipeline:
-        """As `tf.data.Dataset.prefetch`, which makes batches stale. After `install()` it does nothing."""
-        if _install.should_warn():
-            _install.warn_of_stale("prefetch", "drop the prefetch")
-        return Pipeline(super().prefetch(buffer_size, name))
+from replay_reverb._tensorflow import client_of
+from replay_tf._autograph import unconverted
 
 
 class ReplayDataset(Pipeline):
@@ -104,14 +56,16 @@ class ReplayDataset(Pipeline):
                 raise ValueError(f"{name} is {value}; it must be at least 1, or -1")
         if rate_limiter_timeout_ms < -1:
             raise ValueError(f"rate_limiter_timeout_ms is {rate_limiter_timeout_ms}; it must be an integer >= -1")
-        request = ReadOptions(
+        source = TableSource(
+            server_address,
+            table,
+            structure=_lists_to_tuples(dtypes),
             specs=_specs(dtypes, shapes),
             timesteps=self._timesteps,
             timeout=math.inf if rate_limiter_timeout_ms < 0 else rate_limiter_timeout_ms / 1000,
             max_items=math.inf if max_samples < 0 else max_samples,
         )
-        source = TableSource(server_address, table, _lists_to_tuples(dtypes), request)
-        super().__init__(source.rows(), source)
+        super().__init__(_source.rows(source), source)
 
     @classmethod
     @unconverted
@@ -154,6 +108,7 @@ class ReplayDataset(Pipeline):
 
 
 def _specs(dtypes: Any, shapes: Any) -> tuple[Spec, ...]:
+    """The leaves of two nests, whose containers may differ as long as their names do not."""
     flat_dtypes = tree.flatten_with_path(dtypes)
     flat_shapes = tree.flatten_with_path(shapes)
     if [len(path) for path, _ in flat_dtypes] != [len(path) for path, _ in flat_shapes] or any(

@@ -1,14 +1,12 @@
 """Makes `import reverb` find this package, and other libraries' pipelines fresh."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.abc
-import importlib.machinery
 import importlib.util
 import os
 import sys
 import warnings
+from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -20,15 +18,13 @@ _PATCHES = f"{_PACKAGE}._patches"
 _may_warn = True  # until `install` has settled the matter, or the warning has been given
 
 
-class _AliasFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+class _AliasImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Answers `reverb.x` with the module `replay_reverb.x` itself, so each class exists once."""
 
-    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
-        if not fullname.startswith(f"{_ALIAS}."):
-            return None
-        if importlib.util.find_spec(_PACKAGE + fullname.removeprefix(_ALIAS)) is None:
-            return None
-        return importlib.machinery.ModuleSpec(fullname, self)
+    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if fullname.startswith(f"{_ALIAS}.") and importlib.util.find_spec(_PACKAGE + fullname.removeprefix(_ALIAS)):
+            return ModuleSpec(fullname, self)
+        return None
 
     def exec_module(self, module: ModuleType) -> None:
         # An import returns whatever `sys.modules` holds once the module has run.
@@ -36,37 +32,27 @@ class _AliasFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         sys.modules[module.__name__] = importlib.import_module(real)
 
 
-class _TensorFlowFinder(importlib.abc.MetaPathFinder):
+class _TensorFlowImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Patches tf.data as soon as the program imports TensorFlow, which `install` must not do for it."""
 
-    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if fullname != "tensorflow":
             return None
-        for finder in sys.meta_path:
-            if finder is self:
-                continue
-            spec = finder.find_spec(fullname, path, target)
-            if spec is not None:
-                spec.loader = spec.loader and _PatchingLoader(spec.loader)
-                return spec
-        return None
-
-
-class _PatchingLoader(importlib.abc.Loader):
-    """Runs TensorFlow's own loader, and then patches tf.data."""
-
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
+        specs = (finder.find_spec(fullname, path, target) for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, specs), None)
+        if spec and spec.loader:
+            self._own_loader = spec.loader
+            spec.loader = self
+        return spec
 
     def exec_module(self, module: Any) -> None:
-        module.__loader__ = self._loader
-        module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        _set_patches(_tensorflow_finder in sys.meta_path)
+        module.__loader__ = module.__spec__.loader = self._own_loader
+        self._own_loader.exec_module(module)
+        _set_patches(self in sys.meta_path)
 
 
-_finder = _AliasFinder()
-_tensorflow_finder = _TensorFlowFinder()
+_alias_importer = _AliasImporter()
+_tensorflow_importer = _TensorFlowImporter()
 
 
 def install(*, fresh_pipelines: bool | None = None) -> None:
@@ -86,31 +72,30 @@ def install(*, fresh_pipelines: bool | None = None) -> None:
             "before the first library that imports it"
         )
     sys.modules[_ALIAS] = package
-    for name, module in list(sys.modules.items()):
-        if name.startswith(f"{_PACKAGE}."):
-            sys.modules[_ALIAS + name.removeprefix(_PACKAGE)] = module
-    if fresh_pipelines is None and _finder not in sys.meta_path:
+    if fresh_pipelines is None and _alias_importer not in sys.meta_path:
         fresh_pipelines = os.environ.get("REPLAY_REVERB_FRESH_PIPELINES") != "0"
     if fresh_pipelines is not None:
         _set_patches(fresh_pipelines)
-    if _finder not in sys.meta_path:
-        sys.meta_path.insert(0, _finder)
+    if _alias_importer not in sys.meta_path:
+        sys.meta_path.insert(0, _alias_importer)
     _may_warn = False
 
 
 def _set_patches(wanted: bool) -> None:
-    if _tensorflow_finder in sys.meta_path:
-        sys.meta_path.remove(_tensorflow_finder)
+    """Applies or removes the patches, now or when TensorFlow is imported."""
+    if _tensorflow_importer in sys.meta_path:
+        sys.meta_path.remove(_tensorflow_importer)
     if not wanted:
         if _PATCHES in sys.modules:
             sys.modules[_PATCHES].remove()
     elif sys.modules.get("tensorflow") is None:
-        sys.meta_path.insert(0, _tensorflow_finder)
+        sys.meta_path.insert(0, _tensorflow_importer)
     else:
         importlib.import_module(_PATCHES).apply()
 
 
 def should_warn() -> bool:
+    """Whether a pipeline that reads ahead is still worth a warning."""
     return _may_warn
 
 

@@ -1,7 +1,5 @@
 """Bringing the items of a real Reverb checkpoint into a server."""
 
-from __future__ import annotations
-
 import collections
 import os
 from pathlib import Path
@@ -43,7 +41,8 @@ def load_checkpoint(client: Client, path: str | os.PathLike[str]) -> dict[str, i
             episode = chunks[_slices(item)[-1].chunk].steps.episode
             if episode != before:
                 writer.end_episode(clear=False)
-            writer.create_item(item.table, client._tables.nest(item.table, steps.of(item)), priority=item.priority)
+            columns = client._connection.table(item.table).native_item(steps.of(item))
+            writer.create_item(item.table, columns, priority=item.priority)
     return dict(counts)
 
 
@@ -62,6 +61,7 @@ class _ChunkAppender:
         self._prune_at = 64
 
     def of(self, item: Any) -> list[rc.TrajectoryColumn]:
+        """The item's columns, as steps that the writer keeps."""
         while True:  # appending one chunk can expire another of the same item, which is then appended anew
             total = sum(self._chunks[part.chunk].data.tensors[part.tensor].shape.axes[0].size for part in _slices(item))
             columns = [

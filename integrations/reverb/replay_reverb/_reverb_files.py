@@ -1,7 +1,6 @@
 """Reading the files of a checkpoint that real Reverb wrote, without Reverb or TensorFlow."""
 
-from __future__ import annotations
-
+import io
 import math
 import struct
 import zlib
@@ -68,7 +67,7 @@ def _records(path: Path) -> Iterator[bytes]:
         raise EOFError("it ends early")
 
 
-def read_tensor(chunk: Any, index: int) -> np.ndarray[Any, Any]:
+def read_tensor(chunk: Any, index: int) -> np.ndarray:
     """One column of a chunk, with a leading axis of steps."""
     tensor = chunk.data.tensors[index]
     shape = tuple(axis.size for axis in tensor.shape.axes)
@@ -95,19 +94,11 @@ def _unsnap(content: bytes, size: int) -> bytes:
 
 def _texts(content: bytes, count: int) -> list[bytes]:
     """All the lengths come first, as varints, and then all the bytes."""
-    lengths = []
-    at = 0
-    for _ in range(count):
-        length = shift = 0
-        while True:
-            length |= (content[at] & 127) << shift
-            at = at + 1
-            shift = shift + 7
-            if content[at - 1] < 128:
-                break
-        lengths.append(length)
-    texts = []
-    for length in lengths:
-        texts.append(content[at : at + length])
-        at += length
-    return texts
+    stream = io.BytesIO(content)
+    lengths = [_read_varint(stream) for _ in range(count)]
+    return [stream.read(length) for length in lengths]
+
+
+def _read_varint(stream: io.BytesIO) -> int:
+    (byte,) = stream.read(1)
+    return byte if byte < 128 else byte - 128 + 128 * _read_varint(stream)

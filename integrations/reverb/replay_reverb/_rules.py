@@ -1,16 +1,117 @@
-"""A structured writer's config, checked once and turned into plain Python values."""
-
-from __future__ import annotations
+"""The structured writer, and its configs as rules: checked once, and turned into plain Python values."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import tree
 
-from replay_reverb._patterns import offsets
+from replay_core.gate import gated
+from replay_reverb import _nest
+from replay_reverb._connection import Connection
+from replay_reverb._sink import ItemWriter
 
 # What a condition looks at: the name of a counter, or the number of a column.
 Quantity = str | int
+
+
+class StructuredWriter:
+    """After each `append`, makes an item for every config whose conditions hold and whose steps all have values.
+
+    A config makes at most one item a step. Get a writer from `Client.structured_writer`.
+    """
+
+    def __init__(self, configs: Sequence[Any], connection: Connection) -> None:
+        if not configs:
+            raise ValueError("At least one config must be provided.")
+        self._rules = []
+        for position, config in enumerate(configs):
+            try:
+                self._rules.append(Rule(config))
+            except ValueError as error:
+                raise ValueError(f"config {position} is invalid: {error}") from None
+        self._span = max(rule.span for rule in self._rules)
+        self._sink = ItemWriter(connection, self._span)
+        self._histories = {column: self._sink.column(column) for rule in self._rules for column in rule.columns}
+        self._tested = {source for rule in self._rules for source, _ in rule.tests if isinstance(source, int)}
+        self._paths: list[_nest.Path] = []  # of the first step's leaves
+        self._facts: dict[Quantity, int] = {}  # about the newest step; empty while it has no value that a rule uses
+        self._kept_steps = 0  # since the history was last cleared
+        self._step_count = 0  # of all steps with a value that a rule uses
+        self._is_open = False
+
+    @property
+    def step_is_open(self) -> bool:
+        """Whether the last `append` was a partial step."""
+        return self._is_open
+
+    @gated
+    def append(self, data: Any, *, partial_step: bool = False) -> None:
+        """Adds a step, or with `partial_step` a part of one. Every call has one structure, with `None` for no value."""
+        leaves = tree.flatten(data)
+        if not self._paths:
+            self._paths = [path for path, _ in tree.flatten_with_path(data)]
+        if len(leaves) != len(self._paths):
+            raise ValueError(f"this step has {len(leaves)} fields, but the first had {len(self._paths)}")
+        used = ((column, leaves[column]) for column in self._histories if column < len(leaves))
+        step = self._sink.typed_step(used, self._name_of)
+        tested = {column: self._integer(column, step[column]) for column in self._tested if column in step}
+        step_index = self._sink.episode_steps
+        self._sink.append(step, partial_step)
+
+        if not self._is_open:
+            self._kept_steps += 1
+            self._facts = {}
+        if step and not self._facts:
+            self._step_count += 1
+            buffer_length = min(self._kept_steps, self._span)
+            self._facts = {"step_index": step_index, "buffer_length": buffer_length, "is_end_episode": 0}
+        self._facts.update(tested.items())
+        self._is_open = partial_step
+        if self._facts:
+            self._apply_rules(self._facts)
+
+    def flush(self, block_until_num_items: int = 0, timeout_ms: int | None = None) -> None:
+        """Blocks until all but `block_until_num_items` items are in their tables.
+
+        After a `DeadlineExceededError`, the items are still sent.
+        """
+        self._sink.flush(block_until_num_items, timeout_ms)
+
+    @gated
+    def end_episode(self, clear_buffers: bool = True, timeout_ms: int | None = None) -> None:
+        """Applies the configs that wait for the end, begins a new episode, and flushes."""
+        if self._facts:
+            self._apply_rules(self._facts | {"is_end_episode": 1})
+        if clear_buffers:
+            self._kept_steps = 0
+        self._facts = {}
+        self._is_open = False
+        self._sink.end_episode(clear_buffers, timeout_ms)
+
+    def _name_of(self, column: int) -> str:
+        return f"{column} (path={self._paths[column]})"
+
+    def _integer(self, column: int, value: np.ndarray) -> int:
+        """The value of a column that a condition tests."""
+        if value.size != 1 or value.dtype.kind not in "biu":
+            raise ValueError(
+                f"a condition looks at field {self._paths[column]}, which must be one integer or bool, "
+                f"but is {value.dtype} of shape {value.shape}"
+            )
+        return int(value.item())
+
+    def _apply_rules(self, facts: dict[Quantity, int]) -> None:
+        step_count = self._step_count
+        for rule in self._rules:
+            if rule.applied_at == step_count or self._kept_steps < rule.span or not rule.holds(facts, step_count):
+                continue
+            try:
+                item = [self._histories[column][index] for column, index in rule.leaves]
+            except ValueError:  # one of the steps has no value, or none yet
+                continue
+            self._sink.create_item(rule.table, rule.priority(item), item, item)
+            rule.applied_at = step_count
 
 
 class Rule:
@@ -43,7 +144,15 @@ class Rule:
         return True
 
 
+def offsets(node: Any) -> range:
+    """The steps that a pattern's leaf selects, counted back from the end (-1 is the newest)."""
+    if node.HasField("start"):
+        return range(node.start, node.stop, node.step or 1)
+    return range(node.stop, node.stop + 1)
+
+
 def _index(node: Any) -> int | slice:
+    """A pattern's leaf as an index of a column's history."""
     if not node.HasField("start"):
         if node.stop >= 0 or node.HasField("step"):
             raise ValueError(
@@ -59,6 +168,7 @@ def _index(node: Any) -> int | slice:
 
 
 def _test(condition: Any) -> tuple[Quantity, Callable[[int], bool]]:
+    """What a condition looks at, and its test of that value."""
     left = condition.WhichOneof("left")
     comparison = condition.WhichOneof("cmp")
     if left is None or comparison is None:
@@ -83,6 +193,7 @@ def _test(condition: Any) -> tuple[Quantity, Callable[[int], bool]]:
 
 
 def _priority(priority: Any, columns: list[int]) -> Callable[[Sequence[Any]], float]:
+    """The function from a flat item, which takes these columns, to its priority."""
     kind = priority.WhichOneof("priority_fn")
     if kind is None:
         raise ValueError("it has no priority")

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib.util
-import sys
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +19,7 @@ class Spec:
     """One leaf of a signature. A shape of `None` has any rank; `bounds` are kept, not checked."""
 
     shape: Shape
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     name: str | None = None
     bounds: tuple[Any, Any] | None = None
     tensorflow: bool = False
@@ -39,7 +36,7 @@ class Spec:
         name = getattr(spec, "name", None)
         return cls(shape_of(spec.shape), dtype_of(spec.dtype), name, bounds, tensorflow)
 
-    def admits(self, shape: Shape, dtype: np.dtype[Any]) -> bool:
+    def admits(self, shape: Shape, dtype: np.dtype) -> bool:
         """Whether some array fits both this spec and the given shape and dtype."""
         if dtype != self.dtype:
             return False
@@ -51,35 +48,24 @@ class Spec:
 
     def public(self) -> Any:
         """A `tf.TensorSpec` if one is wanted and can be had, or else a `replay_core.Field`."""
-        if not (self.tensorflow and has_tensorflow()):
+        if not self.tensorflow:
             return self._as_field()
-        import tensorflow as tf
-
+        try:
+            import tensorflow as tf
+            from tensorflow.python.framework.tensor_spec import BoundedTensorSpec
+        except ModuleNotFoundError:
+            return self._as_field()
         if self.bounds is None:
             return tf.TensorSpec(self.shape, self.dtype, self.name)
-        from tensorflow.python.framework.tensor_spec import BoundedTensorSpec
-
         return BoundedTensorSpec(self.shape, self.dtype, *self.bounds, name=self.name)
 
     def _as_field(self) -> rc.Field | Spec:
         if self.shape is None:  # a `Field` needs a rank
             return self
-        if self.dtype == TEXT:
-            return rc.Field(self.shape, bytes)
-        return rc.Field(self.shape, self.dtype)
+        return rc.Field(self.shape, bytes if self.dtype == TEXT else self.dtype)
 
     def __str__(self) -> str:
         return describe(self.shape, self.dtype)
-
-
-def has_tensorflow() -> bool:
-    """Whether TensorFlow can be imported, without importing it."""
-    if "tensorflow" in sys.modules:
-        return sys.modules["tensorflow"] is not None
-    try:
-        return importlib.util.find_spec("tensorflow") is not None
-    except ImportError:
-        return False
 
 
 def shape_of(shape: Any) -> Shape:
@@ -91,17 +77,17 @@ def shape_of(shape: Any) -> Shape:
     return tuple(None if size is None or size < 0 else int(size) for size in shape)
 
 
-def dtype_of(dtype: Any) -> np.dtype[Any]:
+def dtype_of(dtype: Any) -> np.dtype:
     """A TensorFlow or NumPy dtype, or its name, as a NumPy dtype. All text is `object`."""
     if isinstance(dtype, str) and dtype not in np.sctypeDict:
         import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16 and the like)
-    found: np.dtype[Any] = np.dtype(getattr(dtype, "as_numpy_dtype", dtype))
+    found: np.dtype = np.dtype(getattr(dtype, "as_numpy_dtype", dtype))
     if found.kind in "OSUT":
         return TEXT
     return found
 
 
-def dtype_name(dtype: np.dtype[Any]) -> str:
+def dtype_name(dtype: np.dtype) -> str:
     """A dtype as TensorFlow's errors spell it."""
     return _TF_NAMES.get(dtype.name, dtype.name)
 
@@ -113,27 +99,12 @@ def shape_name(shape: Shape) -> str:
     return f"[{','.join('?' if size is None else str(size) for size in shape)}]"
 
 
-def describe(shape: Shape, dtype: np.dtype[Any]) -> str:
+def describe(shape: Shape, dtype: np.dtype) -> str:
     """A dtype and a shape, for an error."""
     return f"({dtype_name(dtype)}, {shape_name(shape)})"
 
 
-def check_item(table: str, signature: Sequence[Spec], columns: Sequence[Any]) -> None:
-    """Refuses `columns`, which have shapes and dtypes, unless the flat `signature` admits them."""
-    if len(columns) != len(signature):
-        problem = f"it has {len(columns)} columns and the signature {len(signature)}"
-    else:
-        for index, (spec, column) in enumerate(zip(signature, columns, strict=True)):
-            if not spec.admits(column.shape, column.dtype):
-                found = describe(column.shape, column.dtype)
-                problem = f"column {index} ({spec.name}) is {found}, expected {spec}"
-                break
-        else:
-            return
-    raise ValueError(f"table {table!r}: the item is inconsistent with the table signature: {problem}")
-
-
-def as_array(value: Any) -> np.ndarray[Any, Any]:
+def as_array(value: Any) -> np.ndarray:
     """`value` as Reverb would store it: its own dtype, and text as UTF-8 bytes."""
     array = np.asarray(value)
     if array.dtype.kind not in "OSUTMmV":

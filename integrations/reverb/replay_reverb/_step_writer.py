@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tree
 
+from replay_core.gate import gated
 from replay_reverb._sink import ItemWriter
 from replay_reverb._specs import as_array
 
@@ -21,9 +22,8 @@ class Writer:
         self._sink = sink
         self._max_sequence_length = max_sequence_length
         self._max_pending = max_pending
-        self._newest: list[np.ndarray[Any, Any]] = []
+        self._newest: list[np.ndarray] = []
         self._alike = 0  # how many of the newest steps have the newest one's shapes and dtypes
-        self._closed = False
 
     def append(self, data: Any) -> None:
         """Copies one step."""
@@ -39,23 +39,19 @@ class Writer:
         for index in range(len(arrays[0])):
             self._append([array[index, ...] for array in arrays])
 
-    def _append(self, step: list[np.ndarray[Any, Any]]) -> None:
-        self._check_open()
+    @gated
+    def _append(self, step: list[np.ndarray]) -> None:
+        self._sink.check_open()
         if self._newest and len(step) != len(self._newest):
             raise ValueError(f"this step has {len(step)} fields, but the last had {len(self._newest)}")
-        alike = 1
-        if all(new.shape == old.shape and new.dtype == old.dtype for new, old in zip(step, self._newest)):
-            alike += self._alike
-
-        def note() -> None:
-            self._newest = step
-            self._alike = alike
-
-        self._sink.append_and_note(dict(enumerate(step)), False, note)
+        self._sink.append(dict(enumerate(step)))
+        is_alike = all(new.shape == old.shape and new.dtype == old.dtype for new, old in zip(step, self._newest))
+        self._alike = self._alike + 1 if is_alike else 1
+        self._newest = step
 
     def create_item(self, table: str, num_timesteps: int, priority: float) -> None:
         """Queues an item of the last `num_timesteps` steps. Blocks while too many items are in flight."""
-        self._check_open()
+        self._sink.check_open()
         most = min(self._alike, self._max_sequence_length)
         if not 1 <= num_timesteps <= most:
             raise ValueError(
@@ -68,29 +64,23 @@ class Writer:
 
     def flush(self) -> None:
         """Blocks until all items are in their tables."""
-        self._check_open()
         self._sink.flush()
 
     def close(self, retry_on_unavailable: bool = True) -> None:
         """Flushes, and ends the writer. Without `retry_on_unavailable`, items that are held up are soon dropped."""
-        if self._closed:
+        if self._sink.is_closed:
             raise ValueError("the writer is already closed")
         self._sink.close(drop_blocked=not retry_on_unavailable)
-        self._closed = True  # last, so that a close that Ctrl-C cuts short can be called again
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise RuntimeError("the writer is closed")
 
     def __enter__(self) -> Writer:
-        if self._closed:
+        if self._sink.is_closed:
             raise ValueError("a writer that was closed cannot be used again")
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
         # `SystemExit` may stand for success, so the items are left to the delivery at exit.
-        if not self._closed and not (kind and issubclass(kind, SystemExit)):
+        if not self._sink.is_closed and not (kind and issubclass(kind, SystemExit)):
             self.close(retry_on_unavailable=kind is None or issubclass(kind, Exception))
 
     def __repr__(self) -> str:
-        return f"Writer(max_sequence_length={self._max_sequence_length}, closed={self._closed})"
+        return f"Writer(max_sequence_length={self._max_sequence_length}, closed={self._sink.is_closed})"

@@ -1,14 +1,44 @@
 """Structures and signatures as JSON values, so that they reach other processes without pickle."""
 
-from __future__ import annotations
-
 import collections
 import functools
+import json
 from collections.abc import Mapping
 from typing import Any
 
-from replay_reverb import _nest
+import tree
+
+import replay_core as rc
+from replay_reverb import _nest, errors
 from replay_reverb._specs import Spec, dtype_of, shape_of
+
+_METADATA_VERSION = 1
+
+
+def write_metadata(signature: Any) -> str:
+    """The metadata of a native table that stands for a Reverb table with this nest of `Spec`s."""
+    return json.dumps({"replay_reverb": _METADATA_VERSION, "signature": encode(signature)})
+
+
+@functools.lru_cache(maxsize=256)
+def read_metadata(metadata: str) -> Any:
+    """The reverse of `write_metadata`. It gives None for a table that was made natively."""
+    if not metadata.startswith('{"replay_reverb":'):
+        return None
+    stored = json.loads(metadata)
+    if stored["replay_reverb"] != _METADATA_VERSION:
+        raise errors.ReverbError(
+            f"the server describes its tables in version {stored['replay_reverb']} of the format, "
+            f"and this replay_reverb reads version {_METADATA_VERSION}: upgrade replay-core"
+        )
+    return decode(stored["signature"])
+
+
+def signature_of(table: rc.Table | rc.TableInfo) -> Any:
+    """A table's nest of `Spec`s, or None, whether it was made through this package or natively."""
+    if table.signature is None:
+        return read_metadata(table.metadata)
+    return tree.map_structure(lambda field: Spec.of(field, tensorflow=True), table.signature)
 
 
 def encode(node: Any) -> Any:
@@ -23,8 +53,7 @@ def encode(node: Any) -> Any:
         return {"dict": [[key, encode(child)] for key, child in inside.items()]}
     values = [encode(child) for child in inside.values()]
     if hasattr(node, "_fields") or hasattr(node, "__attrs_attrs__"):
-        fields = list(inside)
-        return {"record": values, "name": node.__class__.__name__, "fields": fields}
+        return {"record": values, "name": node.__class__.__name__, "fields": list(inside)}
     return {"tuple" if isinstance(node, tuple) else "list": values}
 
 
@@ -55,4 +84,5 @@ def _record_class(name: str, fields: tuple[str, ...]) -> Any:
 
 
 def _record(name: str, fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+    """Makes a decoded named tuple anew. Users' pickles name this function and its module."""
     return _record_class(name, fields)(*values)

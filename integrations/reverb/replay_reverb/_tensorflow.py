@@ -1,29 +1,20 @@
-"""What the datasets and `TFClient` share."""
+"""What the datasets and `TFClient` share.
 
-from __future__ import annotations
+Each of their public modules imports `replay_tf` first, which names the extra if TensorFlow is missing. Besides, after
+`install()`, importing TensorFlow imports the patches and all that they use, so none of that may be half imported.
+"""
 
 import functools
 import os
 import re
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from replay_reverb._specs import dtype_of
 from replay_reverb.client import Client
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def unconverted(function: _Function) -> _Function:
-    """Keeps AutoGraph from rewriting `function`.
-
-    `do_not_convert` would also turn it off for whatever the function calls, such as a user's `map_func`.
-    """
-    vars(function)["autograph_info__"] = None  # the mark of code that AutoGraph has already dealt with
-    return function
 
 
 def text_of(value: Any) -> str:
@@ -44,7 +35,7 @@ def _shared_client(address: str, process: int) -> Client:
     return Client(address)
 
 
-def placeholder(dtype: Any, row_shape: Sequence[int | None] = ()) -> np.ndarray[Any, Any]:
+def placeholder(dtype: Any, row_shape: Sequence[int | None] = ()) -> np.ndarray:
     """What a Python op returns in place of a result that nothing will read: no rows."""
     return np.empty((0, *(size or 0 for size in row_shape)), dtype_of(dtype))
 

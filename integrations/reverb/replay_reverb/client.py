@@ -1,8 +1,5 @@
 """Reverb's client."""
 
-from __future__ import annotations
-
-import functools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,16 +9,14 @@ import numpy as np
 import tree
 
 import replay_core as rc
-from replay_reverb import _connection, _nest, _table_info
-from replay_reverb._connection import reverb_errors
-from replay_reverb._items import as_timesteps, leaves_of, native_keys, single_items
-from replay_reverb._rules import Rule
-from replay_reverb._sink import ItemWriter, WriterPool
-from replay_reverb._specs import as_array, check_item
+from replay_reverb import _items, _nest
+from replay_reverb._connection import Connection, reverb_errors, seconds
+from replay_reverb._rules import StructuredWriter
+from replay_reverb._sink import ItemWriter
+from replay_reverb._specs import as_array
 from replay_reverb._step_writer import Writer
-from replay_reverb.replay_sample import ReplaySample, SampleInfo
+from replay_reverb._table_info import table_info
 from replay_reverb.reverb_types import TableInfo
-from replay_reverb.structured_writer import StructuredWriter
 from replay_reverb.trajectory_writer import TrajectoryWriter
 
 __all__ = ["Client", "Writer"]
@@ -42,11 +37,9 @@ class Client:
 
     def __init__(self, server_address: str) -> None:
         self._server_address = server_address
-        self._native = _connection.connect(server_address)
-        self._tables = _connection.KnownTables(self._native)
-        self._writer_pool = WriterPool(self._native)
+        self._connection = Connection(server_address)
+        self._native = self._connection.native
         self._empty_layout = _nest.StepLayout()  # where its trajectory writers start
-        self._loaders: dict[str, rc.Loader] = {}  # by table
         self._item_bytes: dict[str, int] = {}  # of each table's last drawn item
 
     @property
@@ -65,9 +58,8 @@ class Client:
         for table, priority in priorities:  # before any table gets the item
             if not 0 <= priority < math.inf:
                 raise ValueError(f"table {table!r}: the priority is {priority}; it must be finite and not negative")
-            if signature := self._tables.signature(table):
-                check_item(table, signature.flat, step)
-        sink = ItemWriter(self._tables, self._writer_pool, 1)
+            self._connection.table(table).check(step)
+        sink = ItemWriter(self._connection, 1)
         try:
             sink.append(dict(enumerate(step)))
             columns = [sink.column(index)[-1:] for index in range(len(step))]
@@ -91,14 +83,12 @@ class Client:
         """
         if num_samples < 1:
             raise ValueError(f"num_samples is {num_samples}; it must be at least 1")
-        signature = None
-        if unpack_as_table_signature:
-            signature = self._tables.signature(table)
+        unflatten = self._connection.table(table).unflatten if unpack_as_table_signature else list
 
         def convert(batch: rc.Batch) -> list[Any]:
-            columns = leaves_of(batch.data)
+            columns = _items.leaves_of(batch.data)
             self._item_bytes[table] = max(sum(map(_nbytes, columns)) // len(batch.info.key), 1)
-            return as_samples(batch.info, columns, emit_timesteps, signature)
+            return _items.as_samples(batch.info, columns, emit_timesteps, unflatten)
 
         left = num_samples
         keeps_up = True  # whether the caller takes a block's items while they are fresh
@@ -106,7 +96,7 @@ class Client:
             count = self._block_size(table, left) if keeps_up else 1
             if count == 1:
                 left -= 1
-                yield self._draw(table, convert)[0]
+                yield self._draw_one(table, convert)[0]
                 continue
             drawn_at = time.perf_counter()
             samples = self._draw_block(table, count, convert)
@@ -119,27 +109,20 @@ class Client:
                     break
 
     def _block_size(self, table: str, wanted: int) -> int:
-        if wanted == 1 or table not in self._item_bytes or not self._tables.draws_are_free(table):
+        if wanted == 1 or table not in self._item_bytes or not self._connection.table(table).draws_are_free:
             return 1
         return max(min(wanted, _BLOCK_ITEMS, _BLOCK_BYTES // self._item_bytes[table]), 1)
 
-    def _draw_block(self, table: str, count: int, convert: Callable[[rc.Batch], list[Any]]) -> Iterable[Any]:
-        try:
-            with reverb_errors:
-                return convert(self._native.sample(table, count, pad=False))
-        except rc.SignatureError as error:  # the items differ in shape
-            return (convert(batch)[0] for batch in single_items(*error.items))
+    @reverb_errors
+    def _draw_block(self, table: str, count: int, convert: Callable[[rc.Batch], list[Any]]) -> list[Any]:
+        return [sample for batch in _items.draw(self._native, table, count) for sample in convert(batch)]
 
-    def _draw(self, table: str, convert: Callable[[rc.Batch], Any]) -> Any:
+    @reverb_errors
+    def _draw_one(self, table: str, convert: Callable[[rc.Batch], Any]) -> Any:
         """`convert` of a batch of one item, which goes back into its table if that fails or is interrupted."""
-        try:
-            if table not in self._loaders:
-                self._loaders[table] = self._native.loader(table, 1, prefetch=False)
-            return self._loaders[table].draw(convert)
-        except rc.ReplayError:
-            with reverb_errors:  # around the draw itself, its exit would come after the hand-over
-                raise
+        return self._native.sample(table, 1, convert=convert)
 
+    @reverb_errors
     def mutate_priorities(
         self, table: str, updates: Mapping[int, float] | None = None, deletes: Iterable[int] | None = None
     ) -> None:
@@ -152,28 +135,27 @@ class Client:
         if updates or not len(doomed):
             self._update(table, _keys(updates), priorities)
         if len(doomed):
-            self._change(self._native.delete, table, native_keys(doomed))
+            self._change(self._native.delete, table, _items.native_keys(doomed))
 
-    def _update(self, table: str, keys: np.ndarray[Any, Any], priorities: np.ndarray[Any, Any]) -> None:
-        self._change(self._native.update_priorities, table, native_keys(keys), priorities)
+    def _update(self, table: str, keys: np.ndarray, priorities: np.ndarray) -> None:
+        self._change(self._native.update_priorities, table, _items.native_keys(keys), priorities)
 
     def _change(self, call: Callable[..., object], *arguments: Any) -> None:
         """Makes a call after which the items that `sample` has drawn and not yielded are stale."""
         try:
-            with reverb_errors:
-                call(*arguments)
+            call(*arguments)
         finally:
             Client._last_change = time.perf_counter()
 
+    @reverb_errors
     def reset(self, table: str) -> None:
         """Removes all items, and resets the limiter."""
         self._change(self._native.clear, table)
 
+    @reverb_errors
     def server_info(self, timeout: float | None = None) -> dict[str, TableInfo]:
         """The info of each table, by name. Raises `DeadlineExceededError` after `timeout` seconds."""
-        with reverb_errors:
-            infos = self._native.info(timeout=timeout or None)
-        return {name: _table_info.from_native(info) for name, info in infos.items()}
+        return {name: table_info(info) for name, info in self._native.info(timeout=timeout or None).items()}
 
     def checkpoint(self) -> str:
         """Saves all tables, and returns the checkpoint's path on the server."""
@@ -198,8 +180,9 @@ class Client:
         if max_in_flight_items is not None and max_in_flight_items < 1:
             raise ValueError(f"max_in_flight_items is {max_in_flight_items}; it must be None or at least 1")
         pending = (max_in_flight_items or 2**62) + (chunk_length or min(max_sequence_length, 10))
-        return Writer(ItemWriter(self._tables, self._writer_pool, max_sequence_length), max_sequence_length, pending)
+        return Writer(ItemWriter(self._connection, max_sequence_length), max_sequence_length, pending)
 
+    @reverb_errors
     def trajectory_writer(
         self, num_keep_alive_refs: int, *, validate_items: bool = True, get_signature_timeout_ms: int | None = None
     ) -> TrajectoryWriter:
@@ -210,24 +193,13 @@ class Client:
         """
         if num_keep_alive_refs < 1:
             raise ValueError(f"num_keep_alive_refs is {num_keep_alive_refs}; it must be at least 1")
-        if (timeout := _connection.seconds(get_signature_timeout_ms)) is not None:
-            with reverb_errors:
-                self._native.info(timeout=timeout)
-        return TrajectoryWriter(
-            ItemWriter(self._tables, self._writer_pool, num_keep_alive_refs), self._empty_layout, validate_items
-        )
+        if (timeout := seconds(get_signature_timeout_ms)) is not None:
+            self._native.info(timeout=timeout)
+        return TrajectoryWriter(ItemWriter(self._connection, num_keep_alive_refs), self._empty_layout, validate_items)
 
     def structured_writer(self, configs: Sequence[Any]) -> StructuredWriter:
         """A writer that makes items as `configs`, from `structured.create_config`, say."""
-        if not configs:
-            raise ValueError("At least one config must be provided.")
-        rules = []
-        for position, config in enumerate(configs):
-            try:
-                rules.append(Rule(config))
-            except ValueError as error:
-                raise ValueError(f"config {position} is invalid: {error}") from None
-        return StructuredWriter(rules, ItemWriter(self._tables, self._writer_pool, max(rule.span for rule in rules)))
+        return StructuredWriter(configs, self._connection)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._server_address,)
@@ -236,35 +208,12 @@ class Client:
         return f"Client(server_address={self._server_address!r})"
 
 
-def _keys(keys: Any) -> np.ndarray[Any, Any]:
+def _keys(keys: Any) -> np.ndarray:
     try:
         return np.fromiter(keys, np.uint64, len(keys))
     except OverflowError:
         raise ValueError(f"keys run from 0 to 2**64 - 1, but these run from {min(keys)} to {max(keys)}") from None
 
 
-def _nbytes(column: np.ndarray[Any, Any]) -> int:
+def _nbytes(column: np.ndarray) -> int:
     return sum(map(len, column.flat)) if column.dtype == object else column.nbytes
-
-
-def as_samples(
-    info: Any, columns: list[np.ndarray[Any, Any]], emit_timesteps: bool, signature: _connection.TableSignature | None
-) -> list[Any]:
-    """Each item of a batch as a `ReplaySample`, or as a list with one for each step."""
-    make_info = functools.partial(tuple.__new__, SampleInfo)  # several times as quick as the classes' constructors
-    make_sample = functools.partial(tuple.__new__, ReplaySample)
-    infos = list(map(make_info, zip(*(getattr(info, name).tolist() for name in SampleInfo._fields))))
-    steps = 1
-    if emit_timesteps:
-        steps, columns = as_timesteps(columns)
-        infos = [each for each in infos for _ in range(steps)]
-    data = map(list if signature is None else signature.unflatten, zip(*map(_rows_of, columns)))
-    samples = list(map(make_sample, zip(infos, data)))
-    if emit_timesteps:
-        return [samples[item * steps : (item + 1) * steps] for item in range(len(info.key))]
-    return samples
-
-
-def _rows_of(column: np.ndarray[Any, Any]) -> Iterable[np.ndarray[Any, Any]]:
-    """Each row as an array, though it may have no axis."""
-    return column if column.ndim > 1 else [column[row, ...] for row in range(len(column))]

@@ -1,7 +1,5 @@
 """Limiters, with Reverb's arguments."""
 
-from __future__ import annotations
-
 import logging
 import numbers
 import sys

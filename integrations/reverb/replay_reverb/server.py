@@ -6,16 +6,16 @@ import collections
 import contextlib
 import os
 import shutil
+import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import tree
 
 import replay_core as rc
-from replay_core import threads
-from replay_reverb import _connection, _demand, _table_info, item_selectors, rate_limiters
+from replay_reverb import _reader, _structure_codec, _table_info, item_selectors, rate_limiters
 from replay_reverb._specs import Spec
 from replay_reverb.client import Client
 from replay_reverb.platform.default import checkpointers
@@ -40,6 +40,9 @@ class Table:
         extensions: Must be empty.
         signature: A nest of `tf.TensorSpec`s, or of `replay_core.Field`s, which writers check their items against.
     """
+
+    _core_client: rc.Client | None = None  # of the running server
+    _last_state: rc.TableInfo | None = None  # as that server stopped
 
     def __init__(
         self,
@@ -76,10 +79,7 @@ class Table:
         if signature is not None and tree.flatten(signature):
             self._signature = signature
             specs = tree.map_structure(Spec.of, signature)
-        self._metadata = _connection.write_metadata(specs)
-        self._core_client: rc.Client | None = None  # of the running server
-        self._port = 0
-        self._last_state: rc.TableInfo | None = None  # as that server stopped
+        self._metadata = _structure_codec.write_metadata(specs)
 
     @classmethod
     def queue(
@@ -105,9 +105,10 @@ class Table:
     @property
     def info(self) -> TableInfo:
         """The settings, and the counters as they are now."""
-        signature = _connection.read_metadata(self._metadata)
-        settings = self._name, self._sampler, self._remover, self._max_size, self._rate_limiter, self._max_times_sampled
-        return _table_info.table_info(*settings, signature and signature.public(), self._state())
+        info = _table_info.table_info(self._state() or self._native())
+        info.max_size = self._max_size  # as they were given, where the engine has other numbers for "no limit"
+        info.max_times_sampled = self._max_times_sampled
+        return info
 
     def can_sample(self, num_samples: int) -> bool:
         """Whether the limiter allows that many samples now. As in Reverb, `max_times_sampled` plays no part.
@@ -173,11 +174,12 @@ class Table:
 
     def _unmet_demand(self, state: rc.TableInfo) -> int:
         """The size of the smallest batch that a reader waits for, if the table can't serve it yet. Otherwise 0."""
-        awaited = _demand.smallest_awaited_batch(self._port, state)
         client = self._core_client
         with contextlib.suppress(rc.ClosedError):  # the server was stopped meanwhile
-            if awaited and client is not None and not client.can_sample(self._name, awaited):
-                return awaited
+            if client is not None:
+                awaited = _reader.smallest_awaited_batch(str(client.address), state)
+                if awaited and not client.can_sample(self._name, awaited):
+                    return awaited
         return 0
 
     def _native(self) -> rc.Table:
@@ -200,17 +202,6 @@ class Table:
             f"Table(name={self._name!r}, sampler={self._sampler}, remover={self._remover}, max_size={self._max_size}, "
             f"rate_limiter={self._rate_limiter}, max_times_sampled={self._max_times_sampled})"
         )
-
-
-class _NativeServer(rc.Server):
-    """A native server that, like Reverb's, saves only when it is asked to."""
-
-    is_stopped = False
-
-    def stop(self, *, checkpoint: bool | None = False) -> str | None:
-        path = super().stop(checkpoint=bool(checkpoint))
-        self.is_stopped = True
-        return path
 
 
 class Server:
@@ -238,32 +229,23 @@ class Server:
         if repeated := [name for name, count in names.items() if count > 1]:
             raise ValueError(f"each table needs a name of its own, but several are called {', '.join(repeated)}")
         folders = (checkpointer or checkpointers.default_checkpointer()).internal_checkpointer()
-        if not _has_checkpoint(folders.path) and any(Path(folders.path).glob("*/tables.tfrecord")):
+        is_new = not _has_checkpoint(folders.path)
+        if is_new and any(Path(folders.path).glob("*/tables.tfrecord")):
             raise ValueError(  # starting empty would look like a restore
                 f"{folders.path} holds checkpoints of real Reverb: give the server a new folder, and bring the items "
                 "over with replay_reverb.load_checkpoint"
             )
-        host = host or os.environ.get("REPLAY_REVERB_HOST") or "127.0.0.1"
-        restore = None
-        if folders.fallback_path and not _has_checkpoint(folders.path):
-            restore = folders.fallback_path
         self._server = _NativeServer(
-            [table._native() for table in self._tables],
+            self._tables,
+            temporary_folder=None if checkpointer else folders.path,
+            host=host or os.environ.get("REPLAY_REVERB_HOST") or "127.0.0.1",
             port=port or 0,
-            host=host,
             allow_unauthenticated=allow_unauthenticated,
             checkpoint_dir=folders.path,
-            restore=restore,
+            restore=folders.fallback_path if is_new and folders.fallback_path else None,
         )
-        self._address = self._server.address
-        if host in _HOSTS_THAT_ANSWER_AT_LOCALHOST:
-            self._address = f"localhost:{self.port}"
-        tidy = None
-        if not checkpointer:  # nobody knows of the temporary folder, unless `checkpoint` has returned a path in it
-            tidy = weakref.finalize(self, _remove_if_unused, folders.path, os.getpid())
-        self._serving = _Serving(self._server, _connection.connect(self._address), self._tables, tidy)
         # At exit the native server stops itself, and no finalizer runs after that.
-        weakref.finalize(self, self._serving.stop_in_background).atexit = False
+        weakref.finalize(self, self._server.shut_down_in_background).atexit = False
 
     @property
     def port(self) -> int:
@@ -272,7 +254,7 @@ class Server:
 
     def localhost_client(self) -> Client:
         """A new client of this server."""
-        return Client(self._address)
+        return Client(self._server.local_address)
 
     def wait(self) -> None:
         """Blocks until another thread stops the server. Ctrl-C stops it too."""
@@ -284,61 +266,61 @@ class Server:
 
     def stop(self) -> None:
         """Stops serving. The tables' `info` keeps its last values."""
-        self._serving.stop()
+        self._server.shut_down()
 
     def __repr__(self) -> str:
         return f"Server(port={self.port}, tables={self._tables})"
 
 
-class _Serving:
-    """What it takes to stop a `Server`, which may have been collected by then."""
+class _NativeServer(rc.Server):
+    """The native server of a `Server`, which may be collected first. Like Reverb's, it saves only when asked to."""
 
-    def __init__(
-        self, server: _NativeServer, client: rc.Client, tables: list[Table], tidy: Callable[[], object] | None
-    ) -> None:
-        self._native = server
-        self._core_client = client
-        self._tables = tables
-        self._tidy = tidy
-        self._process = os.getpid()
+    def __init__(self, tables: list[Table], temporary_folder: str | None, host: str, **options: Any) -> None:
+        self._reverb_tables = tables
+        self._temporary_folder = temporary_folder
+        self._own_process = os.getpid()
+        self._is_stopped = False
+        super().__init__([table._native() for table in tables], host=host, **options)
+        self.local_address = f"localhost:{self.port}" if host in _HOSTS_THAT_ANSWER_AT_LOCALHOST else self.address
+        self._core_client = rc.connect(self.local_address, connect_timeout=None)
         for table in tables:
-            table._port = server.port
-            table._core_client = client
+            table._core_client = self._core_client
 
-    def stop(self) -> None:
-        """Every step can be made twice, so a stop that Ctrl-C cuts short can be called again."""
-        if self._process != os.getpid():
+    def stop(self, *, checkpoint: bool | None = False) -> None:
+        """Stops, also at exit, and removes a temporary folder unless `checkpoint` has given out a path in it."""
+        super().stop(checkpoint=False)
+        self._is_stopped = True
+        folder = self._temporary_folder
+        if folder and self._own_process == os.getpid() and not _has_checkpoint(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def shut_down(self) -> None:
+        """Leaves the tables their last state, and stops. Every step can be made twice, should Ctrl-C cut it short."""
+        if self._own_process != os.getpid():
             return
         states = {}
-        if not self._native.is_stopped:
+        if not self._is_stopped:
             with contextlib.suppress(rc.ReplayError):
                 states = self._core_client.info(timeout=5)
-        for table in self._tables:
+        for table in self._reverb_tables:
             if table._core_client is self._core_client:
                 table._last_state = states.get(table.name)
                 table._core_client = None
         self._core_client.close()
-        self._native.stop()
-        if self._tidy:
-            self._tidy()
+        self.stop()
 
-    def stop_in_background(self) -> None:
+    def shut_down_in_background(self) -> None:
         """The collector may run in one of the server's own threads, which `stop` would wait for.
 
         The wait frees the port for the caller's next server. The thread is no daemon, so exit does not overtake it.
         """
-        if self._process != os.getpid() or self._native.is_stopped:
+        if self._own_process != os.getpid() or self._is_stopped:
             return
-        stopping = threads.Task(self.stop)
-        with contextlib.suppress(rc.ReplayError):  # the interpreter is ending, and the server then stops itself
-            threads.start_thread("stop", stopping.run, daemon=False)
-            stopping.done.wait(_STOP_SECONDS)
+        thread = threading.Thread(target=self.shut_down, name="replay-core stop", daemon=False)
+        with contextlib.suppress(RuntimeError, MemoryError):  # the interpreter is ending, so the server stops itself
+            thread.start()
+            thread.join(_STOP_SECONDS)
 
 
 def _has_checkpoint(folder: str) -> bool:
     return any(Path(folder).glob("checkpoint-*.ckpt"))
-
-
-def _remove_if_unused(folder: str, process: int) -> None:
-    if process == os.getpid() and not _has_checkpoint(folder):
-        shutil.rmtree(folder, ignore_errors=True)

@@ -1,26 +1,17 @@
-"""Items by rule: the module that is reached as `reverb.structured`."""
+"""Items by rule: the module that is reached as `reverb.structured`. It builds a `StructuredWriter`'s configs."""
 
 from __future__ import annotations
 
-import functools
+import itertools
+import json
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NewType
+from typing import Any, NewType
 
 import tree
 
-from replay_reverb import _nest
-from replay_reverb._patterns import (
-    Condition,
-    constant_priority_fn,
-    create_config,
-    create_reference_step,
-    infer_signature,
-    pattern_from_transform,
-    td_error,
-    unpack_pattern,
-)
-from replay_reverb._rules import Quantity, Rule
-from replay_reverb._sink import ColumnTypes, ItemWriter
+from replay_reverb import _nest, _structure_codec
+from replay_reverb._rules import StructuredWriter, offsets
+from replay_reverb._specs import Shape, Spec, dtype_of, shape_of
 from replay_reverb.cc import patterns_pb2
 
 __all__ = [
@@ -52,112 +43,174 @@ PatternTransform = Callable[[ReferenceStep], Pattern]
 """A function from a reference step to a pattern."""
 
 
-class _WriterState(NamedTuple):
-    """Where a writer stands. It is replaced whole, so that Ctrl-C can't leave half a change."""
-
-    facts: dict[Quantity, int]  # about the newest step; empty while it has no value that a rule uses
-    kept_steps: int = 0  # since the history was last cleared
-    step_count: int = 0  # of all steps with a value that a rule uses
-    is_open: bool = False
+def _number_leaves(structure: Any, make: Callable[[int], Any]) -> Any:
+    count = itertools.count()
+    return tree.map_structure(lambda _: make(next(count)), structure)
 
 
-class StructuredWriter:
-    """After each `append`, makes an item for every config whose conditions hold and whose steps all have values.
+class _ColumnReference:
+    """Stands for one column's history; indexing it gives a leaf of a pattern."""
 
-    A config makes at most one item a step. Get a writer from `Client.structured_writer`.
-    """
+    def __init__(self, column: int) -> None:
+        self._column = column
 
-    def __init__(self, rules: Sequence[Rule], sink: ItemWriter) -> None:
-        self._rules = rules
-        self._sink = sink
-        self._histories = {column: sink.column(column) for rule in rules for column in rule.columns}
-        self._tested = {source for rule in rules for source, _ in rule.tests if isinstance(source, int)}
-        self._span = max(rule.span for rule in rules)
-        self._paths: list[_nest.Path] = []  # of the first step's leaves
-        self._types = ColumnTypes(functools.partial(_name_of, self._paths))
-        self._progress = _WriterState({})
-
-    @property
-    def step_is_open(self) -> bool:
-        """Whether the last `append` was a partial step."""
-        return self._progress.is_open
-
-    def append(self, data: Any, *, partial_step: bool = False) -> None:
-        """Adds a step, or with `partial_step` a part of one. Every call has one structure, with `None` for no value."""
-        leaves = tree.flatten(data)
-        if not self._paths:
-            self._paths += [path for path, _ in tree.flatten_with_path(data)]
-        if len(leaves) != len(self._paths):
-            raise ValueError(f"this step has {len(leaves)} fields, but the first had {len(self._paths)}")
-        step = self._types.step((column, leaves[column]) for column in self._histories if column < len(leaves))
-        progress = self._progress_after(step, partial_step)
-
-        def note() -> None:
-            self._progress = progress
-
-        self._sink.append_and_note(step, partial_step, note)
-        self._apply_rules(progress.facts)
-
-    def _progress_after(self, step: dict[int, Any], partial: bool) -> _WriterState:
-        facts, kept_steps, step_count, was_open = self._progress
-        if not was_open:
-            kept_steps += 1
-            facts = {}
-        if step and not facts:
-            step_count += 1
-            facts = {
-                "step_index": self._sink.episode_steps,
-                "buffer_length": min(kept_steps, self._span),
-                "is_end_episode": 0,
-            }
-        tested = {column: self._integer(column, step[column]) for column in self._tested if column in step}
-        return _WriterState(facts | tested, kept_steps, step_count, partial)
-
-    def flush(self, block_until_num_items: int = 0, timeout_ms: int | None = None) -> None:
-        """Blocks until all but `block_until_num_items` items are in their tables.
-
-        After a `DeadlineExceededError`, the items are still sent.
-        """
-        self._sink.flush(block_until_num_items, timeout_ms)
-
-    def end_episode(self, clear_buffers: bool = True, timeout_ms: int | None = None) -> None:
-        """Applies the configs that wait for the end, begins a new episode, and flushes."""
-        progress = self._progress
-        if progress.facts:
-            self._apply_rules(progress.facts | {"is_end_episode": 1})
-        if clear_buffers:
-            progress = progress._replace(kept_steps=0)
-        self._progress = progress._replace(facts={}, is_open=False)
-        self._sink.end_episode(clear_buffers, timeout_ms)
-
-    def _integer(self, column: int, value: Any) -> int:
-        if value.size != 1 or value.dtype.kind not in "biu":
-            raise ValueError(
-                f"a condition looks at field {self._paths[column]}, which must be one integer or bool, "
-                f"but is {value.dtype} of shape {value.shape}"
+    def __getitem__(self, key: int | slice) -> Any:
+        if isinstance(key, slice):
+            return patterns_pb2.PatternNode(
+                flat_source_index=self._column, start=key.start, stop=key.stop, step=key.step
             )
-        return int(value.item())
-
-    def _apply_rules(self, facts: dict[Quantity, int]) -> None:
-        if not facts:
-            return
-        step_count = self._progress.step_count
-        kept_steps = self._progress.kept_steps
-        for rule in self._rules:
-            if rule.applied_at == step_count or kept_steps < rule.span or not rule.holds(facts, step_count):
-                continue
-            try:
-                item = [self._histories[column][index] for column, index in rule.leaves]
-            except ValueError:  # one of the steps has no value, or none yet
-                continue
-            applied_before = rule.applied_at
-            rule.applied_at = step_count  # first, so that no item is made twice after Ctrl-C
-            try:
-                self._sink.create_item(rule.table, rule.priority(item), item, item)
-            except Exception:
-                rule.applied_at = applied_before
-                raise
+        if isinstance(key, int):
+            return patterns_pb2.PatternNode(flat_source_index=self._column, stop=key)
+        raise ValueError(f"a reference step takes an int or a slice, not {key!r}")
 
 
-def _name_of(paths: list[_nest.Path], column: int) -> str:
-    return f"{column} (path={paths[column]})"
+def create_reference_step(step_structure: Any) -> Any:
+    """`step_structure` with leaves to index from the end, as in `step["obs"][-3:]`."""
+    return _number_leaves(step_structure, _ColumnReference)
+
+
+def pattern_from_transform(step_structure: Any, transform: Callable[[Any], Any]) -> Any:
+    """The pattern that `transform` makes from a reference step."""
+    return transform(create_reference_step(step_structure))
+
+
+def constant_priority_fn(value: float) -> Any:
+    """Gives every item the priority `value`."""
+    return patterns_pb2.Priority(constant_fn={"value": value})
+
+
+def td_error(max_priority_weight: float, step_structure: Any, get_field_from_step_fn: Callable[[Any], Any]) -> Any:
+    """Gives an item the priority `w * max|e| + (1 - w) * mean|e|`, for `w = max_priority_weight`.
+
+    `get_field_from_step_fn` picks the field `e` out of a step. The pattern must include it.
+    """
+    column = get_field_from_step_fn(_number_leaves(step_structure, int))
+    return patterns_pb2.Priority(td_error={"max_priority_weight": max_priority_weight, "flat_source_index": column})
+
+
+def create_config(pattern: Any, table: str, conditions: Sequence[Any] = (), priority: Any = None) -> Any:
+    """A rule: whenever all `conditions` hold, write `pattern` to `table` (at priority 1)."""
+    outline = _structure_codec.encode(tree.map_structure(lambda _: None, pattern))
+    return Config(
+        table=table,
+        flat=tree.flatten(pattern),
+        pattern_structure=json.dumps(outline),
+        conditions=conditions,
+        priority=constant_priority_fn(1.0) if priority is None else priority,
+    )
+
+
+def unpack_pattern(config: Any) -> Any:
+    """The pattern that `config` was made from."""
+    if config.HasField("pattern_structure"):
+        outline = _structure_codec.decode(json.loads(config.pattern_structure))
+        return tree.unflatten_as(outline, list(config.flat))
+    return list(config.flat)
+
+
+def infer_signature(configs: Sequence[Any], step_spec: Any) -> Any:
+    """The signature of the one table that `configs` write to, given the spec of a step.
+
+    The leaves are `tf.TensorSpec`, or `replay_core.Field` where TensorFlow is not installed.
+    A leading size that differs between configs is `None`.
+    """
+    if not configs:
+        raise ValueError("At least one config must be provided.")
+    if len({config.pattern_structure for config in configs}) > 1:
+        raise ValueError("All configs must have exactly the same pattern_structure.")
+    tables = sorted({config.table for config in configs})
+    if len(tables) > 1:
+        raise ValueError(f"All configs must target the same table but provided configs included {', '.join(tables)}.")
+    columns = tree.flatten(step_spec)
+    pattern = unpack_pattern(configs[0])
+    specs = [
+        _merged_spec(path, [config.flat[index] for config in configs], columns).public()
+        for index, (path, _) in enumerate(tree.flatten_with_path(pattern))
+    ]
+    return tree.unflatten_as(pattern, specs)
+
+
+def _merged_spec(path: _nest.Path, nodes: list[Any], columns: list[Any]) -> Spec:
+    dtypes = [dtype_of(columns[node.flat_source_index].dtype) for node in nodes]
+    if len(set(dtypes)) > 1:
+        raise ValueError(f"Configs produce trajectories with multiple dtypes at {path}. Got {dtypes}.")
+    shapes = [_selected_shape(node, columns[node.flat_source_index]) for node in nodes]
+    shape = shapes[0]
+    if len(set(shapes)) > 1:
+        tails = {each[1:] if each else None for each in shapes}
+        tail = tails.pop()
+        if tails or tail is None:
+            raise ValueError(f"Configs produce trajectories with incompatible shapes at {path}. Got {shapes}.")
+        shape = (None, *tail)
+    return Spec(shape, dtypes[0], "/".join(map(str, path)), tensorflow=True)
+
+
+def _selected_shape(node: Any, column: Any) -> Shape:
+    shape = shape_of(column.shape)
+    if shape is None or not node.HasField("start"):
+        return shape
+    return (len(offsets(node)), *shape)
+
+
+class _Quantity:
+    """The left side of a condition; comparing it with an int gives the condition."""
+
+    def __init__(self, modulus: int | None = None, **source: Any) -> None:
+        self._modulus = modulus
+        self._source = source
+
+    def _equals(self, value: int, inverse: bool) -> Any:
+        if self._modulus is None:
+            return ConditionProto(eq=int(value), inverse=inverse, **self._source)
+        remainder = {"mod": self._modulus, "eq": int(value)}
+        return ConditionProto(mod_eq=remainder, inverse=inverse, **self._source)
+
+    def _at_least(self, value: int, inverse: bool) -> Any:
+        if self._modulus is not None:
+            raise ValueError("a remainder can only be compared with == or !=")
+        return ConditionProto(ge=value, inverse=inverse, **self._source)
+
+    def __mod__(self, modulus: int) -> _Quantity:
+        return _Quantity(modulus, **self._source)
+
+    def __eq__(self, value: Any) -> Any:
+        return self._equals(value, inverse=False)
+
+    def __ne__(self, value: Any) -> Any:
+        return self._equals(value, inverse=True)
+
+    def __ge__(self, value: int) -> Any:
+        return self._at_least(value, inverse=False)
+
+    def __gt__(self, value: int) -> Any:
+        return self._at_least(value + 1, inverse=False)
+
+    def __lt__(self, value: int) -> Any:
+        return self._at_least(value, inverse=True)
+
+    def __le__(self, value: int) -> Any:
+        return self._at_least(value + 1, inverse=True)
+
+
+class Condition:
+    """Quantities to compare with an int, as in `Condition.step_index() % 4 == 3`."""
+
+    @staticmethod
+    def step_index() -> _Quantity:
+        """The newest step's position in its episode, from 0."""
+        return _Quantity(step_index=True)
+
+    @staticmethod
+    def steps_since_applied() -> _Quantity:
+        """The steps since this config last made an item, across episodes."""
+        return _Quantity(steps_since_applied=True)
+
+    @staticmethod
+    def is_end_episode() -> Any:
+        """A whole condition, which holds only during `end_episode`."""
+        return ConditionProto(is_end_episode=True, eq=1)
+
+    @staticmethod
+    def data(step_structure: Any) -> Any:
+        """`step_structure` with a quantity for each field: its int or bool in the newest step."""
+        return _number_leaves(step_structure, lambda column: _Quantity(flat_source_index=column))

@@ -1,22 +1,22 @@
 """The client's calls as TensorFlow ops."""
 
-from __future__ import annotations
+import replay_tf  # noqa: F401 (see `_tensorflow`)
 
+# isort: split
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 import tree
 
 import replay_core as rc
-from replay_reverb._connection import TableNotFoundError
-from replay_reverb._items import leaves_of
-from replay_reverb._require_tensorflow import tf
+from replay_core import interrupts
+from replay_reverb._items import INFO_FIELDS, as_rows
 from replay_reverb._specs import describe, dtype_of
-from replay_reverb._tensorflow import client_of, fail_if_absent, placeholder, text_of, unconverted
-from replay_reverb.client import as_samples
+from replay_reverb._tensorflow import client_of, fail_if_absent, placeholder, text_of
 from replay_reverb.replay_sample import ReplaySample, SampleInfo
-from replay_tf import interrupts
+from replay_tf._autograph import unconverted
 
 
 class TFClient:
@@ -34,24 +34,22 @@ class TFClient:
     @unconverted
     def sample(self, table: Any, data_dtypes: Any, name: str | None = None) -> ReplaySample:
         """The first step of one item, nested like `data_dtypes`. Blocks while the limiter holds samples."""
-        address = self._server_address
-        info_dtypes = SampleInfo.tf_dtypes()
         dtypes = [tf.as_dtype(dtype) for dtype in tree.flatten(data_dtypes)]
 
-        def draw(table: Any) -> list[Any]:
-            return client_of(address)._draw(text_of(table), first_step)
+        def draw(table: Any) -> Any:
+            return client_of(self._server_address)._native.sample(text_of(table), 1, convert=first_step)
 
-        def first_step(batch: rc.Batch) -> list[Any]:
-            info, data = as_samples(batch.info, leaves_of(batch.data), emit_timesteps=True, signature=None)[0][0]
-            if [column.dtype for column in data] != list(map(dtype_of, dtypes)):
-                found = ", ".join(describe(column.shape, column.dtype) for column in data)
+        def first_step(batch: rc.Batch) -> Any:
+            step = [field[0, ...] for field in as_rows(batch, timesteps=True)]
+            if [column.dtype for column in step[INFO_FIELDS:]] != list(map(dtype_of, dtypes)):
+                found = ", ".join(describe(column.shape, column.dtype) for column in step[INFO_FIELDS:])
                 raise ValueError(f"data_dtypes are {[dtype.name for dtype in dtypes]}, but the item has {found}")
-            return [*(np.array(value, dtype_of(dtype)) for value, dtype in zip(info, info_dtypes)), *data]
+            return step
 
         inputs = [tf.convert_to_tensor(table, tf.string)]
-        tensors = _run(draw, inputs, [*info_dtypes, *dtypes], table, name or f"{self._name}_sample")
-        info = SampleInfo(*(tf.ensure_shape(tensor, ()) for tensor in tensors[: len(info_dtypes)]))
-        return ReplaySample(info, tree.unflatten_as(data_dtypes, tensors[len(info_dtypes) :]))
+        tensors = _run(draw, inputs, [*SampleInfo.tf_dtypes(), *dtypes], table, name or f"{self._name}_sample")
+        info = SampleInfo(*(tf.ensure_shape(tensor, ()) for tensor in tensors[:INFO_FIELDS]))
+        return ReplaySample(info, tree.unflatten_as(data_dtypes, tensors[INFO_FIELDS:]))
 
     @unconverted
     def insert(self, data: Sequence[Any], tables: Any, priorities: Any, name: str | None = None) -> Any:
@@ -61,10 +59,10 @@ class TFClient:
                 raise ValueError(f"{label} must be a {dtype.name} tensor of rank 1, not {tensor!r}")
         if not tables.shape.is_compatible_with(priorities.shape):
             raise ValueError(f"tables has shape {tables.shape}, but priorities has {priorities.shape}")
-        address = self._server_address
 
         def insert(tables: Any, priorities: Any, *step: Any) -> list[Any]:
-            client_of(address)._insert(step, list(zip(map(text_of, tables), priorities.tolist(), strict=True)))
+            targets = list(zip(map(text_of, tables), priorities.tolist(), strict=True))
+            client_of(self._server_address)._insert(step, targets)
             return []
 
         inputs = [tables, priorities, *map(tf.convert_to_tensor, data)]
@@ -73,12 +71,11 @@ class TFClient:
     @unconverted
     def update_priorities(self, table: Any, keys: Any, priorities: Any, name: str | None = None) -> Any:
         """Sets the priorities of `keys`, which are uint64. Unknown keys are skipped."""
-        address = self._server_address
 
         def update(table: Any, keys: Any, priorities: Any) -> list[Any]:
             if np.shape(keys) != np.shape(priorities):
                 raise ValueError(f"keys have shape {np.shape(keys)}, but priorities have {np.shape(priorities)}")
-            client_of(address)._update(text_of(table), keys, priorities)
+            client_of(self._server_address)._update(text_of(table), keys, priorities)
             return []
 
         inputs = list(map(tf.convert_to_tensor, (table, keys, priorities), (tf.string, tf.uint64, tf.float64)))
@@ -90,7 +87,7 @@ def _run(function: Callable[..., list[Any]], inputs: list[Any], dtypes: list[Any
     if tf.executing_eagerly():
         try:
             arrays = function(*(tensor.numpy() for tensor in inputs))
-        except TableNotFoundError as error:
+        except rc.NotFoundError as error:
             raise tf.errors.NotFoundError(None, None, str(error)) from error
         except ValueError as error:
             raise tf.errors.InvalidArgumentError(None, None, str(error)) from error
@@ -99,7 +96,7 @@ def _run(function: Callable[..., list[Any]], inputs: list[Any], dtypes: list[Any
     def call(*arrays: Any) -> list[Any]:
         try:
             return [np.False_, *interrupts.interruptibly(function, *arrays)]
-        except TableNotFoundError:
+        except rc.NotFoundError:
             return [np.True_, *map(placeholder, dtypes)]
 
     interrupts.arm()

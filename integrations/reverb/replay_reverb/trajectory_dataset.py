@@ -1,6 +1,6 @@
 """A `tf.data.Dataset` of whole items."""
 
-import replay_reverb._require_tensorflow  # noqa: F401
+import replay_tf  # noqa: F401 (see `_tensorflow`)
 from replay_reverb._dataset import ReplayDataset
 
 

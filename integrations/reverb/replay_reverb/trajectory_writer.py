@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +9,7 @@ import tree
 
 from replay_core import TrajectoryColumn
 from replay_reverb import _nest, errors
-from replay_reverb._sink import ColumnTypes, ItemWriter
+from replay_reverb._sink import ItemWriter
 
 __all__ = ["TrajectoryColumn", "TrajectoryWriter"]
 
@@ -56,7 +55,6 @@ class TrajectoryWriter:
         self._layout = layout
         self._validate_items = validate_items
         self._columns: list[_FieldHistory] = []  # by number
-        self._types = ColumnTypes(functools.partial(_path_of, self._columns))
         self._filled: set[int] = set()  # the columns that have a value in the open step
 
     @property
@@ -91,7 +89,7 @@ class TrajectoryWriter:
         values = tree.flatten(data)
         if self._filled:
             self._refuse_repeats(numbers, values)
-        step = self._types.step(zip(numbers, values))
+        step = self._sink.typed_step(zip(numbers, values), layout.paths.__getitem__)
         if not partial_step:
             self._filled.clear()  # first, so that Ctrl-C can't leave a closed step's fields in it
         self._sink.append(step, partial_step)
@@ -148,7 +146,3 @@ class TrajectoryWriter:
                     f"Field {path} has already been set in the active step by previous (partial) append call "
                     f"and thus must be omitted or set to None but got: {value}"
                 )
-
-
-def _path_of(columns: list[_FieldHistory], index: int) -> str:
-    return str(columns[index].path)

@@ -4,32 +4,21 @@ Generated code would tie the layer to one version of protobuf, and the default p
 with a real Reverb in the same process.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 _PACKAGE = "replay_reverb"
 _Field = descriptor_pb2.FieldDescriptorProto
-_SCALARS = {
-    "bool": _Field.TYPE_BOOL,
-    "bytes": _Field.TYPE_BYTES,
-    "double": _Field.TYPE_DOUBLE,
-    "int32": _Field.TYPE_INT32,
-    "int64": _Field.TYPE_INT64,
-    "string": _Field.TYPE_STRING,
-}
 
 
 def _add_field(message: Any, number: int, description: str) -> None:
     name, kind, *oneof = description.split()
-    repeated = kind.endswith("[]")
+    label = _Field.LABEL_REPEATED if kind.endswith("[]") else _Field.LABEL_OPTIONAL
     kind = kind.removesuffix("[]")
-    label = _Field.LABEL_REPEATED if repeated else _Field.LABEL_OPTIONAL
     field = message.field.add(name=name, number=number, label=label)
-    field.type = _SCALARS.get(kind, _Field.TYPE_MESSAGE)
-    if kind not in _SCALARS:
+    field.type = getattr(_Field, f"TYPE_{kind.upper()}") if kind.islower() else _Field.TYPE_MESSAGE
+    if not kind.islower():
         field.type_name = f".{_PACKAGE}.{kind}"
     if oneof:
         if all(group.name != oneof[0] for group in message.oneof_decl):

@@ -1,7 +1,5 @@
 """Where a server keeps its checkpoints."""
 
-from __future__ import annotations
-
 import abc
 import tempfile
 

@@ -1,7 +1,5 @@
 """The module that is reached as `reverb.checkpointers`."""
 
-from __future__ import annotations
-
 from replay_reverb.platform.checkpointers_lib import (
     CheckpointerBase,
     DefaultCheckpointer,
