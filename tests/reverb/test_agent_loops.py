@@ -64,6 +64,18 @@ def test_a_loop_that_acts_only_while_it_cannot_sample_goes_on():
         assert len(batches) == 3
 
 
+@pytest.mark.parametrize("is_dropped", [False, True])
+def test_a_server_that_stops_first_takes_what_local_writers_hold(is_dropped):
+    served = queue()
+    with serving(reverb, served) as client:
+        writer = reverb.Client(client.server_address).trajectory_writer(1)
+        writer.append(0)
+        writer.create_item("q", 1.0, writer.history[-1])
+        if is_dropped:
+            del writer
+    assert served.info.current_size == 1
+
+
 START = """
     import threading
     import replay_reverb as reverb
@@ -84,6 +96,13 @@ ENDINGS = {
     "kept": "server, adder = start()",
     "dropped at the end": "start()",
     "in a cycle": "cycle = [start()]; cycle.append(cycle)",
+    "with an unsent item, and the server dropped first": """
+        server, adder = start()
+        writer = server.localhost_client().trajectory_writer(1)
+        writer.append(0)
+        writer.create_item("q", 1.0, writer.history[-1])
+        del server, writer
+    """,
     "with a thread that waits for a batch": """
         import tensorflow as tf
         import replay_core as rc

@@ -18,6 +18,10 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 _MOST_IDLE_WRITERS = 4
 
+# For the port of each `Server` of this process, the latest clients to open a writer, which it lets deliver as it stops.
+# They are kept alive, since a program's `main` drops its writers and its server together.
+writing_clients: dict[str, collections.deque[rc.Client]] = {}
+
 
 def reverb_errors(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Gives the function's native errors Reverb's types. Refused input is a `ValueError` in both."""
@@ -32,6 +36,10 @@ def reverb_errors(function: Callable[Parameters, Result]) -> Callable[Parameters
             raise errors.DeadlineExceededError(str(error)) from error
 
     return call
+
+
+def port_of(address: str) -> str:
+    return address.rpartition(":")[2]
 
 
 def seconds(timeout_ms: float | None) -> float | None:
@@ -109,6 +117,13 @@ class Connection:
         self.native = rc.connect(address, connect_timeout=None)
         self.idle_writers: collections.deque[Any] = collections.deque(maxlen=_MOST_IDLE_WRITERS)
         self._tables: dict[str, KnownTable] = {}
+
+    def open_writer(self, keep: int) -> rc.TrajectoryWriter:
+        """A new native writer."""
+        clients = writing_clients.get(port_of(self.native.address))
+        if clients is not None and self.native not in clients.copy():
+            clients.append(self.native)
+        return self.native.trajectory_writer(keep)
 
     def table(self, name: str) -> KnownTable:
         """The table of that name. It asks the server the first time."""

@@ -15,7 +15,7 @@ import numpy as np
 import replay_core as rc
 from replay_core.gate import gated
 from replay_reverb import _items
-from replay_reverb._connection import KnownTable
+from replay_reverb._connection import KnownTable, port_of
 from replay_reverb._items import INFO_FIELDS, Rows
 from replay_reverb._specs import Spec, describe
 
@@ -204,8 +204,8 @@ class TableReader:
         """How many items the reader waits for in that table of this process's server. 0 if none."""
         source = self._source
         is_waiting = self.waiting_since is not None and time.monotonic() < self._last_try + _LAPSE_SECONDS
-        has_port = source.address.rpartition(":")[2] == address.rpartition(":")[2]
-        return self._asked_for if is_waiting and has_port and source.table == table else 0
+        is_that_table = source.table == table and port_of(source.address) == port_of(address)
+        return self._asked_for if is_waiting and is_that_table else 0
 
 
 def smallest_awaited_batch(address: str, state: rc.TableInfo) -> int:

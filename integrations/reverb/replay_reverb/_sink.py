@@ -17,8 +17,8 @@ _QUICK_CLOSE_SECONDS = 0.1
 class _PooledWriter:
     """A native writer whose columns are numbered, and keep `keep` values each."""
 
-    def __init__(self, client: rc.Client, keep: int) -> None:
-        self.native = client.trajectory_writer(keep)
+    def __init__(self, connection: Connection, keep: int) -> None:
+        self.native = connection.open_writer(keep)
         self.keep = keep
         self._columns: dict[int, Any] = {}
 
@@ -39,7 +39,7 @@ def _take_writer(connection: Connection, keep: int) -> _PooledWriter:
                 return writer
             except (ValueError, rc.ReplayError):  # another thread was first, or the writer has failed since
                 continue
-    return _PooledWriter(connection.native, keep)
+    return _PooledWriter(connection, keep)
 
 
 class ItemWriter:

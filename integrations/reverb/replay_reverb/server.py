@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import logging
 import os
 import shutil
 import threading
@@ -16,6 +17,7 @@ import tree
 
 import replay_core as rc
 from replay_reverb import _reader, _structure_codec, _table_info, item_selectors, rate_limiters
+from replay_reverb._connection import writing_clients
 from replay_reverb._specs import Spec
 from replay_reverb.client import Client
 from replay_reverb.platform.default import checkpointers
@@ -23,8 +25,10 @@ from replay_reverb.pybind import ItemSelector
 from replay_reverb.rate_limiters import RateLimiter
 from replay_reverb.reverb_types import TableInfo
 
+_log = logging.getLogger(__name__)
 _HOSTS_THAT_ANSWER_AT_LOCALHOST = ("127.0.0.1", "localhost", "0.0.0.0", "::", "[::]")
 _STOP_SECONDS = 1.0
+_MOST_WRITING_CLIENTS = 32
 _MOST_ITEMS = 2**31 - 2  # the engine's limit; Reverb programs write larger numbers for "no limit"
 
 
@@ -177,7 +181,7 @@ class Table:
         client = self._core_client
         with contextlib.suppress(rc.ClosedError):  # the server was stopped meanwhile
             if client is not None:
-                awaited = _reader.smallest_awaited_batch(str(client.address), state)
+                awaited = _reader.smallest_awaited_batch(client.address, state)
                 if awaited and not client.can_sample(self._name, awaited):
                     return awaited
         return 0
@@ -265,7 +269,7 @@ class Server:
             raise
 
     def stop(self) -> None:
-        """Stops serving. The tables' `info` keeps its last values."""
+        """Stops serving, after this process's writers have sent what they can. A table's `info` keeps its values."""
         self._server.shut_down()
 
     def __repr__(self) -> str:
@@ -283,6 +287,7 @@ class _NativeServer(rc.Server):
         super().__init__([table._native() for table in tables], host=host, **options)
         self.local_address = f"localhost:{self.port}" if host in _HOSTS_THAT_ANSWER_AT_LOCALHOST else self.address
         self._core_client = rc.connect(self.local_address, connect_timeout=None)
+        writing_clients[str(self.port)] = collections.deque(maxlen=_MOST_WRITING_CLIENTS)
         for table in tables:
             table._core_client = self._core_client
 
@@ -300,6 +305,11 @@ class _NativeServer(rc.Server):
             return
         states = {}
         if not self._is_stopped:
+            for client in tuple(writing_clients.pop(str(self.port), ())):
+                try:
+                    client.info(timeout=5)  # any call first delivers what the client's writers hold
+                except rc.ReplayError as error:
+                    _log.warning("the server stops without a writer's last items: %s", error)
             with contextlib.suppress(rc.ReplayError):
                 states = self._core_client.info(timeout=5)
         for table in self._reverb_tables:
