@@ -1,4 +1,4 @@
-"""The client that users hold, and the ways to get one."""
+"""The client that users hold, and the ways to get one. It adds to the calls on tables those on a whole service."""
 
 import html
 import os
@@ -16,7 +16,7 @@ from replay_core.client.state import ClientState
 from replay_core.client.stats import stats_of
 from replay_core.errors import InvalidInputError, ReplayError, log
 from replay_core.gate import gated, refuse_reentry
-from replay_core.limits import check_path
+from replay_core.limits import MAX_VERSION, check_int, check_path, check_variable_name
 from replay_core.loader.loader import Loader
 from replay_core.loader.options import LoaderOptions, Tables
 from replay_core.protocol import calls
@@ -165,6 +165,48 @@ class Client(TableClient):
         """
         return stats_of(self, table, fields, timeout)
 
+    @gated
+    def publish(self, name: str, nest: Any, *, timeout: float | None = None) -> int:
+        """Make a copy of a nest of arrays, such as a learner's weights, the newest under this name. It needs no table.
+
+        Returns its version: 1, 2, and so on.
+        """
+        deadline = self._state.begin_in_order(f"publish of {check_variable_name(name)!r}", timeout)
+        return self._state.variables.publish(name, nest, deadline)
+
+    @gated
+    def latest(self, name: str, *, newer_than: int = 0, timeout: float | None = None) -> tuple[int, Any]:
+        """The newest version under this name, and a copy of its nest. Blocks until there is one after `newer_than`.
+
+        It is never older than one that this client has had. One that it has had is not fetched again.
+
+        Raises:
+            WaitTimeoutError: No such version was published in time.
+        """
+        newer_than = check_int("newer_than", newer_than, 0, MAX_VERSION)
+        what = f"latest({check_variable_name(name)!r}, newer_than={newer_than})"
+        return self._state.variables.latest(name, newer_than, self._state.begin_in_order(what, timeout))
+
+    @gated
+    def checkpoint(self, path: str | os.PathLike[str] | None = None, *, timeout: float | None = None) -> Any:
+        """Save all tables, and return the checkpoint's path on the server; over shards, a list of paths.
+
+        An embedded client may name a folder instead of using `checkpoint_dir`. That folder then holds all that
+        `restore=path` needs, and a later save to it replaces the earlier one.
+
+        It blocks until the checkpoint is on disk. Other calls go on meanwhile.
+
+        Raises:
+            CheckpointError: The service has no checkpoint folder, or the save failed. Earlier checkpoints stand.
+            WaitTimeoutError: The `timeout` ran out, and the save was abandoned.
+        """
+        folder = None if path is None else check_path("path", path)
+        deadline = self._state.begin("checkpoint", timeout)
+        self._state.deliver_all(deadline)
+        saved = self._backend.checkpoint(folder, deadline)
+        self._state.backlog.raise_errors()  # only now, since a writer's failure is no reason to lose the rest
+        return saved
+
     def checkpoint_on_signal(self, *signals: int, path: str | os.PathLike[str] | None = None) -> None:
         """Save a checkpoint when one of these signals arrives, SIGTERM by default, and then let the signal take effect.
 
@@ -181,7 +223,7 @@ class Client(TableClient):
 
         def save() -> None:
             if (state := reference()) is not None and not state.closed:
-                TableClient(state).checkpoint(folder)
+                Client(state).checkpoint(folder)
 
         save_on_signals(signals or (signal.SIGTERM,), save)
 

@@ -1,7 +1,6 @@
 """The calls on tables, the same whether the service is embedded, remote or sharded."""
 
 import functools
-import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, overload
@@ -17,15 +16,7 @@ from replay_core.client.summary import TableSummary, summarize
 from replay_core.client.views import as_field_update
 from replay_core.errors import InvalidInputError, NotFoundError, ReplayError
 from replay_core.gate import gated, run_locked
-from replay_core.limits import (
-    MAX_BATCH_ROWS,
-    MAX_VERSION,
-    check_float,
-    check_int,
-    check_path,
-    check_timeout,
-    check_variable_name,
-)
+from replay_core.limits import MAX_BATCH_ROWS, check_float, check_int, check_timeout
 from replay_core.protocol import calls
 from replay_core.protocol.calls import NO_KEYS, Action, Admission, Need, SampleResult, ServiceCall, Update
 from replay_core.spec.batch import Batch
@@ -462,45 +453,3 @@ class TableClient:
         A notebook shows it as HTML. No counter moves.
         """
         return summarize(self._backend, table, self._state.begin_in_order(f"summary of {check_name(table)!r}", timeout))
-
-    @gated
-    def publish(self, name: str, nest: Any, *, timeout: float | None = None) -> int:
-        """Make a copy of a nest of arrays, such as a learner's weights, the newest under this name. It needs no table.
-
-        Returns its version: 1, 2, and so on.
-        """
-        deadline = self._state.begin_in_order(f"publish of {check_variable_name(name)!r}", timeout)
-        return self._state.variables.publish(name, nest, deadline)
-
-    @gated
-    def latest(self, name: str, *, newer_than: int = 0, timeout: float | None = None) -> tuple[int, Any]:
-        """The newest version under this name, and a copy of its nest. Blocks until there is one after `newer_than`.
-
-        It is never older than one that this client has had. One that it has had is not fetched again.
-
-        Raises:
-            WaitTimeoutError: No such version was published in time.
-        """
-        newer_than = check_int("newer_than", newer_than, 0, MAX_VERSION)
-        what = f"latest({check_variable_name(name)!r}, newer_than={newer_than})"
-        return self._state.variables.latest(name, newer_than, self._state.begin_in_order(what, timeout))
-
-    @gated
-    def checkpoint(self, path: str | os.PathLike[str] | None = None, *, timeout: float | None = None) -> Any:
-        """Save all tables, and return the checkpoint's path on the server; over shards, a list of paths.
-
-        An embedded client may name a folder instead of using `checkpoint_dir`. That folder then holds all that
-        `restore=path` needs, and a later save to it replaces the earlier one.
-
-        It blocks until the checkpoint is on disk. Other calls go on meanwhile.
-
-        Raises:
-            CheckpointError: The service has no checkpoint folder, or the save failed. Earlier checkpoints stand.
-            WaitTimeoutError: The `timeout` ran out, and the save was abandoned.
-        """
-        folder = None if path is None else check_path("path", path)
-        deadline = self._state.begin("checkpoint", timeout)
-        self._state.deliver_all(deadline)
-        saved = self._backend.checkpoint(folder, deadline)
-        self._state.backlog.raise_errors()  # only now, since a writer's failure is no reason to lose the rest
-        return saved

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from math import prod
 from threading import get_ident
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,7 @@ class DrawPlan:
         self.shape = shape_of(shares if self.is_mixed else {}, batch_size)
         self.total = check_int("batch_size", prod(self.shape), 1, MAX_BATCH_ROWS)
         self.view = view
+        self.lease = lease
         self.is_packed = packed
         self.what = f"sample({self.total}) from {', '.join(map(repr, self.tables))}"
         counts = split_rows(shares, self.shape[-1], may_round=False)
@@ -65,7 +67,8 @@ class DrawPlan:
             for name, rows in self.row_counts.items()
         ]
         self._checked_at = -1  # the client's `clears`
-        self._checked_samplers: set[type] = {type(None)}
+        # Only a draw that has passed the checks may be bound. These are the classes of its `sampler`.
+        self._checked_samplers: set[type] = set() if self.is_mixed else {NoneType}
 
     def draw(
         self,
@@ -116,6 +119,7 @@ class DrawPlan:
             of_items = self.of_items = check_mix(self._client, self.tables, self.rows, self.view, deadline)
             self._requests = [each._replace(view="") if each.table in of_items else each for each in self._requests]
             self._checked_at = clears
+            self._checked_samplers.add(NoneType)
         if sampler is None:
             return self._requests
         if type(sampler) not in self._checked_samplers:

@@ -58,7 +58,7 @@ class Loader:
     def __init__(
         self, client: ClientState, table: Tables, batch_size: int | Sequence[int] | None, options: LoaderOptions
     ) -> None:
-        options = self._options = check_options(options)
+        options = check_options(options)
         self.step = check_int("start_step", options["start_step"], 0)
         num_batches = options["num_batches"]
         self._end = math.inf if num_batches is None else self.step + check_int("num_batches", num_batches, 0)
@@ -79,7 +79,6 @@ class Loader:
             find_plan, {}, client, normalize=options["normalize"], lease=options["lease"], packed=options["packed"]
         )
         plan = self._plan = self._find_plan(self._mixes.at(self.step), batch_size, self._view)  # of the last draw
-        self._has_one_plan = self._views.is_fixed and self._mixes.is_fixed
         self.tables: tuple[str, ...] = plan.tables
         self.batch_shape: tuple[int, ...] = plan.shape
 
@@ -212,7 +211,7 @@ class Loader:
                 if self.step >= self._end:
                     raise StopIteration
                 view = self._views.at(self.step)
-                if not self._has_one_plan:
+                if not (self._views.is_fixed and self._mixes.is_fixed):
                     self._plan = self._find_plan(self._mixes.at(self.step), self.batch_shape, view)
                 plan = self._plan
                 declared = batches.declared_by(self._client, self.tables, view, deadline) if plan.is_packed else None
@@ -234,14 +233,14 @@ class Loader:
             return source.next(plan.view, deadline, handover)
         drawn = source.next(plan, self._betas.at(self.step), self._samplers.at(self.step), deadline, handover)
         self._is_direct = bool(plan.bound_shape) and not source.reads_ahead and not self._closed.is_set()
-        self._may_bind = self._is_direct and self._has_one_plan and not plan.is_packed
+        self._may_bind = self._is_direct and self._views.is_fixed and self._mixes.is_fixed and not plan.is_packed
         return drawn
 
     def _note_batch(self, view: View | None, info: batches.Info, block: Block) -> None:
         """Remember it for `update`. Under `pad=False` it may be refused, and its items then go back."""
         if self._refuses_padding and not block.is_plain:
             batches.check_unpadded(block)
-        if self._options["view"] is not None:
+        if view is not None or not self._views.is_fixed:
             self._given.add(view, self._plan.view, info.key, block)
 
     def _step_back(self, step: int) -> None:
@@ -322,7 +321,7 @@ class Loader:
 
     def renew(self, keys: Any, *, lease: float | None = None) -> int:
         """Let leases end `lease` seconds from now, by default the loader's own. Returns how many were still held."""
-        seconds = check_renewal(self._options["lease"] if lease is None else lease)
+        seconds = check_renewal((self._plan.lease or None) if lease is None else lease)
         return self._change_leases(keys, Action.RENEW, seconds)
 
     @gated

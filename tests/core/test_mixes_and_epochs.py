@@ -87,3 +87,24 @@ def test_an_epoch_over_too_few_items_is_an_error(serve):
     client.insert("t", numbers(3))
     with pytest.raises(rc.InvalidInputError, match="an epoch needs 4"):
         passes(client, 4, epochs=math.inf, drop_last=True)
+
+
+def test_a_table_without_a_share_must_agree_though_the_same_rows_were_drawn_before():
+    with rc.local([rc.Table("a", 10), rc.Table("b", 10)]) as client:
+        client.insert("a", {"x": np.zeros(2)})
+        client.insert("b", {"y": np.zeros(2)})
+        for _ in range(3):
+            client.sample("a", 2)
+        with pytest.raises(rc.SignatureError, match="cannot be mixed"):
+            client.sample({"a": 2, "b": 0})
+
+
+def test_a_draws_own_sampler_counts_as_reading_priorities_after_plain_draws(recwarn):
+    with rc.local([rc.Table("t", 10)]) as client:
+        with client.env_writer({"t": rc.Steps()}, num_envs=1, autoreset="next_step") as writer:
+            writer.reset(np.zeros(1))
+            writer.step([0], np.ones(1), [1.0], [True], [False])
+        for _ in range(3):
+            client.sample("t", 2)
+        client.update_priorities("t", client.sample("t", 2, sampler=rc.Prioritized()).info.key, 2.0)
+    assert not recwarn.list
