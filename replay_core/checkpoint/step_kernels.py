@@ -6,7 +6,7 @@ from replay_core.checkpoint.segments import MALFORMED, OUT_OF_MEMORY, PLACED, ar
 from replay_core.engine.index.keys import count_steps
 from replay_core.engine.index.slots import charge_refs
 from replay_core.engine.index.state import DRAWABLE, RETIRED, WAITING, StepItem
-from replay_core.engine.steps.revealing import NO_PRIORITY
+from replay_core.engine.steps.appending import NO_PRIORITY
 from replay_core.engine.steps.streams import (
     CHUNK_BYTES,
     MOST_CHUNK_BITS,

@@ -26,7 +26,6 @@ from replay_core.spec.batch import SampleInfo
 from replay_core.spec.selectors import Selector
 from replay_core.spec.views import ANY_STEP
 from replay_core.storage.batches.reading import Block
-from replay_core.storage.pool.buffers import allocate
 from replay_core.storage.steps.returns import overflow_error
 from replay_core.storage.steps.step_columns import BRIEF_BYTES, decode_columns, pack_columns
 
@@ -58,7 +57,7 @@ class _TablePart:
         self._sizes_vary = table.contents.sizes_vary
         self._needs_subset = table.contents.extent(view) is not ANY_STEP or table.choosers.is_by_age
         kernel = reader.bind(count)
-        self._kernel = keeping_gil(kernel) if count * reader.item_bytes <= BRIEF_BYTES else kernel
+        self.kernel = keeping_gil(kernel) if count * reader.item_bytes <= BRIEF_BYTES else kernel
 
     def admit(self, sampler: Selector | None, rows: int) -> "Chooser | None":
         """Who is to choose so many rows. None if the draw cannot be made now, or not as a bound one."""
@@ -85,17 +84,16 @@ class _TablePart:
         buffer: np.ndarray,
         columns: np.ndarray,
         first_row: int = 0,
-        align: bool = True,
     ) -> None:
         """Draw the rows, unless they are in `found` and there is no `chooser`. Then weigh and read them."""
         reader = self.reader
+        found = self.found
         is_drawn = chooser is not self.own
         if is_drawn and chooser is not None:
-            chooser.draw(NO_KEYS, 0, info, self.found)
-        if not self._kernel(
-            reader.state, is_drawn, beta, self._group, self._by_table, self.found, info, weights, buffer, columns,
-            first_row, align,
-        ):  # fmt: skip
+            chooser.draw(NO_KEYS, 0, info, found)
+        if not self.kernel(
+            reader.state, is_drawn, beta, self._group, self._by_table, found, info, weights, buffer, columns, first_row
+        ):
             raise self.table.naming(overflow_error())
         if reader.note_read is not None:
             reader.note_read(info[KEY])
@@ -220,8 +218,8 @@ class BoundDraw:
             return None
         mass, _ = chooser.measure(False)
         lines = np.empty((INFO_LINES, self._total), np.int64)
-        data = allocate(self._arrangement.nbytes)
-        part.fill(chooser, 0.0, lines, _NO_WEIGHTS, data, self._arrangement.joined_columns, 0, False)
+        data = self._arrangement.allocate_joined()
+        part.fill(chooser, 0.0, lines, _NO_WEIGHTS, data, self._arrangement.joined_columns)
         packed = pack_columns(self._layout, self._total, data, self._tables.store.blobs)
         self._tables.wake(part.table)
         return SampleResult(lines, packed, None, mass, population=chooser.population)
@@ -234,7 +232,11 @@ class BoundDraw:
         if table.plan_version != part.plan_version or _look_up(table.state, keys, False, lines, part.found) < len(keys):
             return None
         buffer, columns, arrays = self._arrangement.allocate()
-        part.fill(None, 0.0, lines, _NO_WEIGHTS, buffer, columns)
+        reader = part.reader
+        if not part.kernel(reader.state, True, 0.0, 1, False, part.found, lines, _NO_WEIGHTS, buffer, columns, 0):
+            return None
+        if reader.note_read is not None:
+            reader.note_read(keys)
         info.weight.fill(1.0)
         if self._gives_refs:
             return info, decode_columns(self._layout, arrays, self._tables.store.blobs)

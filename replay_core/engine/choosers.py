@@ -1,6 +1,5 @@
 """Who chooses a draw's items: the table's own index, or a subset. The engine holds its lock around every call here."""
 
-import functools
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -23,14 +22,6 @@ _MOST_SUBSETS = 8
 UNIFORM = Uniform()
 _measure_briefly = keeping_gil(sampling.measure)
 _take_briefly = keeping_gil(lease_kernels.take)
-
-
-@functools.cache
-def import_subsets() -> "type[SubsetChooser]":
-    """Only programs that need a subset wait for its kernels to compile."""
-    from replay_core.engine.subsets.chooser import SubsetChooser
-
-    return SubsetChooser
 
 
 class OwnChooser:
@@ -112,7 +103,10 @@ class Choosers:
             self._subsets.pop(name, None)
             if len(self._subsets) >= _MOST_SUBSETS:
                 del self._subsets[next(iter(self._subsets))]
-            subset = import_subsets()(self._state, contents.slots, contents.state, *name)
+            # Only programs that need a subset wait for its kernels to compile.
+            from replay_core.engine.subsets.chooser import SubsetChooser
+
+            subset = SubsetChooser(self._state, contents.slots, contents.state, *name)
             subset.prepare(sampler)
             self._subsets[name] = subset
         return subset

@@ -28,11 +28,10 @@ def _draw_items(
     buffer: Bytes,
     columns: ReadOnly[Column],
     first_row: int,
-    align: bool,
 ) -> bool:
     """Draw by the table's own sampler, unless the rows are in `found` since it `is_drawn`, and weigh them.
 
-    It fills in a batch's arrays from `first_row` on. Those are the ones of `Arrangement.allocate` if it is to `align`.
+    It fills in a batch's arrays from `first_row` on.
     """
     nothing = info[0].part(0, 0)
     if not is_drawn:

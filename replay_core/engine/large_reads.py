@@ -99,18 +99,13 @@ def release(reads: Sequence[LargeRead], tables: Tables) -> None:
 
 def _join_views(views: Sequence[ItemView]) -> ItemView:
     """The last one's `blobs` has the records of all, since the store has been pinned from the first on."""
-    blobs = views[-1].blobs
-    views = [view for view in views if len(view.heads)] or views[:1]
-    layouts = {layout.text: layout for view in views for layout in view.layouts}
-    layout_of = NO_INT32
-    if len(layouts) > 1:
-        numbers = {text: number for number, text in enumerate(layouts)}
-        layout_of = np.concatenate([_renumbered(view, numbers) for view in views])
-    return ItemView(blobs, np.concatenate([view.heads for view in views]), list(layouts.values()), layout_of, views)
-
-
-def _renumbered(view: ItemView, numbers: dict[str, int]) -> np.ndarray:
-    own = np.array([numbers[layout.text] for layout in view.layouts], np.int32)
-    if len(view.layout_of):
-        return own[view.layout_of]
-    return np.full(len(view.heads), own[0])
+    heads = np.concatenate([view.heads for view in views])
+    layouts = {layout.text: layout for view in views if len(view) for layout in view.layouts}
+    if len(layouts) <= 1:
+        return ItemView(views[-1].blobs, heads, list(layouts.values()) or views[0].layouts, NO_INT32, views)
+    numbers = {text: number for number, text in enumerate(layouts)}
+    layout_of = []
+    for view in filter(len, views):
+        own = np.array([numbers[layout.text] for layout in view.layouts], np.int32)
+        layout_of.append(own[view.layout_of] if len(view.layout_of) else own[:1].repeat(len(view)))
+    return ItemView(views[-1].blobs, heads, list(layouts.values()), np.concatenate(layout_of), views)

@@ -160,9 +160,9 @@ class LinkedSlots(Slots):
 
     def __init__(self, config: Table, state: TableState) -> None:
         super().__init__(config, state, LinkedItem.dtype)
-        self._sparse_from = _SPARSE_FROM
+        self.sparse_from = _SPARSE_FROM
         if config.sampler.is_ordered and config.remover.is_ordered:
-            self._sparse_from = _SPARSE_FROM_IF_ORDERED
+            self.sparse_from = _SPARSE_FROM_IF_ORDERED
 
     def _oldest_first(self) -> np.ndarray:
         """The slots of the items that can be drawn."""
@@ -182,10 +182,10 @@ class LinkedSlots(Slots):
         self._move(np.concatenate([drawable, leased]), np.arange(1, len(drawable) + 1, dtype=np.int32))
 
     def is_wasteful(self) -> bool:
-        return self._state.high > self._sparse_from + 4 * self.stored
+        return self._state.high > self.sparse_from + 4 * self.stored
 
     def is_sparse(self) -> bool:
-        return self._state.high > self._sparse_from + 4 * self._state.size
+        return self._state.high > self.sparse_from + 4 * self._state.size
 
     def keys(self, all_stages: bool) -> np.ndarray:
         return self.items["key"][: self._state.high].copy()
@@ -225,9 +225,8 @@ class StepSlots(Slots):
         runs = self.key_runs
         runs = runs[max(np.searchsorted(runs["serial"], state.oldest_serial, "right") - 1, 0) :]
         if not len(runs) or first_key - runs["key"][-1] != state.next_serial - runs["serial"][-1]:
-            runs = np.append(
-                runs[runs["serial"] < state.next_serial], KeyRun.array([KeyRun(state.next_serial, first_key)])
-            )
+            run = KeyRun(serial=state.next_serial, key=first_key)
+            runs = np.append(runs[runs["serial"] < state.next_serial], KeyRun.array([run]))
         self.set_key_runs(runs, state.next_serial + count)
 
     def set_key_runs(self, runs: np.ndarray, serial_limit: int) -> None:

@@ -1,12 +1,14 @@
-"""Appending steps to a table: each joins its stream or starts one, and gets a slot and a key.
+"""A step's way through a table.
 
-The oldest steps leave to make room, and their rows leave their streams.
+It joins its stream or starts one, and gets a slot and a key. It is *revealed*, and so becomes drawable, once its
+horizon or its episode's end has arrived. The oldest steps are evicted to make room, and their rows leave their streams.
 """
 
 from replay_core.engine.index.keys import count_steps, slot_after
+from replay_core.engine.index.selectors import weigh
 from replay_core.engine.index.slots import show, withdraw
 from replay_core.engine.index.state import FREE, GREW, RETIRED, TRIMMED, WAITING, TableState, log_change, note_change
-from replay_core.engine.steps.revealing import NO_PRIORITY, reveal, reveal_due, set_new_priority, truncate
+from replay_core.engine.mutation import largest_priority
 from replay_core.engine.steps.streams import (
     MOST_CHUNK_BITS,
     MOST_CHUNK_BYTES,
@@ -16,6 +18,7 @@ from replay_core.engine.steps.streams import (
     Stream,
     append_row,
     chunk_at,
+    count_older,
     drop_oldest_row,
     find_stream,
     free_stream,
@@ -27,15 +30,17 @@ from replay_core.engine.steps.streams import (
     prefetch_chunk,
     reserve_chunks,
     reserve_serial,
+    row_in,
     take_refs,
     take_stream,
     unname_stream,
+    writable_chunk,
 )
 from replay_core.jit import Bytes, Int32, ReadOnly, helper, inlined, kernel
 from replay_core.jit.bits import highest_one, shift_left
 from replay_core.jit.memory import fill_zeros
 from replay_core.storage.pool.blobs import NO_BLOB, Blob, data_of, has_room_for
-from replay_core.storage.steps.rows import DEFAULT_HORIZON, RowHeader, StepStamp
+from replay_core.storage.steps.rows import DEFAULT_HORIZON, EpisodeEnd, RowHeader, StepStamp
 
 _LEAST_CHUNK_BITS = 3
 _CHUNKS_A_STREAM = 8  # in a full table, so that those at its two ends waste little
@@ -43,6 +48,74 @@ _LAST_POSITION = 2**62 - 1
 _STEPS_A_PASS = 32
 _CACHE_LINE = 64
 _MOST_PREFETCHED_BYTES = 512  # of a row; the CPU follows a longer copy by itself
+NO_PRIORITY = -1.0  # of a waiting step that will get the largest live priority when it can be drawn
+
+
+@inlined
+def set_new_priority(steps: StepsState, largest: float) -> None:
+    """Before steps may become drawable. `largest` is the priority of all shards, or negative for this table's own."""
+    table = steps.table
+    priority = largest if largest >= 0.0 else largest_priority(table)
+    if priority != steps.new_priority:
+        steps.new_priority = priority
+        steps.new_weight = weigh(table.sampler, priority)
+
+
+@inlined
+def _reveal(steps: StepsState, table: TableState, slot: int) -> None:
+    item = table.steps[slot]
+    weight = steps.new_weight
+    if item.priority == NO_PRIORITY:
+        item.priority = steps.new_priority
+    elif item.priority != steps.new_priority:
+        weight = weigh(table.sampler, item.priority)
+    note_change(table, slot)
+    show(table, slot, weight, 0.0)
+
+
+@helper
+def _reveal_due(steps: StepsState, stream: Stream) -> None:
+    """Make the steps drawable whose horizon, or whose episode's end, has arrived."""
+    table = steps.table
+    end = stream.newest
+    if stream.is_running:
+        end -= stream.horizon - 1
+    while stream.revealed < end:
+        slot = slot_after(table, count_older(table, stream, stream.revealed))
+        stream.revealed += 1
+        if table.steps[slot].stage == WAITING:  # unless it was deleted
+            table.waiting -= 1
+            _reveal(steps, table, slot)
+
+
+@helper
+def _truncate(steps: StepsState, number: int) -> bool:
+    """End the stream's running episode at its last step. Returns False if there is no room."""
+    stream = steps.streams[number]
+    table = steps.table
+    blob_id = writable_chunk(steps, stream, stream.newest)
+    if blob_id == NO_BLOB:
+        return False
+    row_in(steps, blob_id, index_in_chunk(stream, stream.newest)).cast(RowHeader)[0].truncated = True
+    table.version += 1
+    stream.grown_at = table.version
+    stream.is_running = False
+    log_change(table, GREW, number, stream.newest)
+    _reveal_due(steps, stream)
+    return True
+
+
+@kernel
+def end_episodes(steps: StepsState, ends: ReadOnly[EpisodeEnd]) -> int:
+    """An end that its stream has passed does nothing. Returns how many there was room for."""
+    set_new_priority(steps, -1.0)
+    for index in range(len(ends)):
+        number = find_stream(steps, ends[index].stream)
+        stream = steps.streams[number]
+        is_due = stream.is_running and stream.origin + stream.newest <= ends[index].position
+        if is_due and not _truncate(steps, number):
+            return index
+    return len(ends)
 
 
 @inlined
@@ -133,7 +206,7 @@ def _start_episode(steps: StepsState, number: int, stamp: StepStamp, source: Blo
     """
     if number:
         stream = steps.streams[number]
-        if stream.is_running and not truncate(steps, number):
+        if stream.is_running and not _truncate(steps, number):
             return NO_STREAM
         if not stamp.first or stamp.position != stream.origin + stream.newest + 1:
             unname_stream(steps, number)  # steps were lost, as in a restart, and no view may join the two sides
@@ -208,10 +281,10 @@ def _append_step(
     if waits:
         table.steps[slot].stage = WAITING
         table.waiting += 1
-        reveal_due(steps, stream)
+        _reveal_due(steps, stream)
     else:
         stream.revealed = stream.newest
-        reveal(steps, table, slot)
+        _reveal(steps, table, slot)
     return True
 
 

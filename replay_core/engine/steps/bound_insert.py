@@ -16,7 +16,7 @@ from replay_core.spec.kinds import default_view_of
 from replay_core.spec.signature import element_count
 from replay_core.storage.items.packed import NO_INT32
 from replay_core.storage.steps.rows import REWARD_START, RowHeader, StepStamp
-from replay_core.storage.steps.single import offsets_in_rows, write_stamps
+from replay_core.storage.steps.stamped import offsets_in_rows, write_stamps
 
 _SPARE_CHUNKS = 5
 

@@ -6,18 +6,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from replay_core.engine import mutation
-from replay_core.engine.contents import (
-    RELEASED_AT_ONCE,
-    Contents,
-    Rewrite,
-    sizes_vary_in,
-)
+from replay_core.engine.contents import RELEASED_AT_ONCE, Contents, Rewrite, sizes_vary_in
 from replay_core.engine.field_writes import NO_MEMORY_FOR_FIELDS, FieldWrite, as_stored, model_of, values_for_steps
 from replay_core.engine.index.arrays import StepSlots
 from replay_core.engine.index.state import TableState
 from replay_core.engine.mutation import REFUSED, KeyCount
-from replay_core.engine.steps import appending, locating, revealing, streams, write_back
-from replay_core.engine.steps.revealing import NO_PRIORITY
+from replay_core.engine.steps import appending, locating, streams, write_back
+from replay_core.engine.steps.appending import NO_PRIORITY
 from replay_core.engine.steps.streams import MOST_CHUNK_BITS, MOST_CHUNK_BYTES, StepsState, Stream
 from replay_core.engine.steps.views import StepReader
 from replay_core.engine.steps.write_back import ShortRows
@@ -164,7 +159,7 @@ class StepContents(Contents):
 
     def end_episodes(self, ends: np.ndarray) -> None:
         self._reserve_copies(len(ends))
-        if revealing.end_episodes(self.state, ends) < len(ends):
+        if appending.end_episodes(self.state, ends) < len(ends):
             raise OutOfMemoryError("no memory to end an episode")
 
     def reader(self, view: str) -> StepReader:

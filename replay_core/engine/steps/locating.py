@@ -25,7 +25,7 @@ from replay_core.engine.steps.streams import (
 from replay_core.jit import Array, Bytes, Float32, Int32, Matrix, ReadOnly, Record, helper, inlined, kernel
 from replay_core.jit.bits import wrapping_add
 from replay_core.jit.memory import fill_zeros
-from replay_core.storage.batches.arrangement import Column, aligned
+from replay_core.storage.batches.arrangement import Column
 from replay_core.storage.steps.rows import DISCOUNT_START
 from replay_core.storage.steps.spots import (
     AT_GOAL,
@@ -217,7 +217,6 @@ def draw_steps(
     buffer: Bytes,
     columns: ReadOnly[Column],
     first_row: int,
-    align: bool,
 ) -> bool:
     """A bound draw, as `item_reader.py` describes it. Returns False if a return has overflowed."""
     table = view.steps.table
@@ -229,7 +228,7 @@ def draw_steps(
     locate(view.steps, view, found[SLOT], lines, summed)
     prefetch_rows(plan, lines, 0, min(rows_in_tile(plan), info.width))  # they arrive while the rows are weighed
     weigh_drawn(table, info, beta, group, by_table, weights)
-    return fill_columns(plan, lines, summed, view.gamma, aligned(buffer) if align else buffer, columns, first_row)
+    return fill_columns(plan, lines, summed, view.gamma, buffer, columns, first_row, True)
 
 
 @helper

@@ -1,4 +1,9 @@
-"""Choosing among a subset's members: uniformly, by priority, by age, or in order."""
+"""Choosing among a subset's members: uniformly, by priority, by age, or in order.
+
+Age counts all drawable items. So where a subset leaves some out, weights that halve with age have no closed sum. They
+are added up a word at a time, from the newest member back to where float64 no longer tells the difference. A word's own
+sum is kept until the word changes.
+"""
 
 import math
 
@@ -11,14 +16,79 @@ from replay_core.engine.index.state import item_at, random_unit
 from replay_core.engine.index.sum_tree import weight_of
 from replay_core.engine.lease_kernels import TakenItem, take_row
 from replay_core.engine.sampling import DRAWN, count_chosen, draw_by_weight, list_item
-from replay_core.engine.subsets.ages import place_by_weight, sum_ages
 from replay_core.engine.subsets.members import Subset, catch_up, drop_unsettled, place_of, slot_at
 from replay_core.engine.subsets.ranked_bits import count_members, has_place, place_at, places_at, rank_of
 from replay_core.jit import Array, Int32, Matrix, ReadOnly, helper, inlined, kernel
+from replay_core.jit.bits import count_ones, highest_one, shift_left, shift_right
+from replay_core.jit.memory import fill_zeros
 from replay_core.protocol.sample_info import PROBABILITY
 
 OUTDATED = -1
 _SMALLEST_WEIGHT = 1e-300
+_RESOLUTION = 2.0**-53
+
+
+@inlined
+def _age_in_word(subset: Subset, word: int, bit: int) -> int:
+    return count_ones(shift_right(subset.drawable.words[word], bit)) - 1
+
+
+@helper
+def _search_word(subset: Subset, word: int, target: float) -> tuple[int, float]:
+    """The member's bit at which the word's weights, newest first, pass `target`, or else its last; and their sum."""
+    left = subset.members.words[word]
+    bit = 0
+    weight = 0.0
+    while left != 0 and weight <= target:
+        bit = highest_one(left)
+        left ^= shift_left(1, bit)
+        weight += subset.falls[_age_in_word(subset, word, bit)]
+    return bit, weight
+
+
+@helper
+def _sum_ages(subset: Subset, rate: float) -> float:
+    """The members' total weight, where age `top_age` weighs 1. There is at least one member."""
+    if rate != subset.rate:
+        subset.rate = rate
+        fill_zeros(subset.word_weights.cast(np.uint8))
+        for age in range(len(subset.falls)):
+            subset.falls[age] = math.exp(rate * age)
+    subset.top_word = place_at(subset.members, count_members(subset.members) - 1) >> 6
+    newer = rank_of(subset.drawable, 64 * subset.top_word) + count_ones(subset.drawable.words[subset.top_word])
+    subset.top_age = count_members(subset.drawable) - newer
+    most_weight = -1.0 / math.expm1(rate)
+    total = 0.0
+    scale = 1.0
+    count = 0
+    while count <= subset.top_word - (subset.evicted >> 6) and scale * most_weight > total * _RESOLUTION:
+        word = subset.top_word - count
+        if subset.word_weights[word] == 0.0:
+            subset.word_weights[word] = _search_word(subset, word, math.inf)[1]
+        subset.scales[count] = scale
+        subset.sums[count] = total
+        total += scale * subset.word_weights[word]
+        scale *= subset.falls[count_ones(subset.drawable.words[word])]
+        count += 1
+    subset.words = count
+    subset.sums[count] = total
+    return total
+
+
+@helper
+def _place_by_weight(subset: Subset, share: float) -> int:
+    """The member that holds this share of the total weight, which is in [0, 1)."""
+    target = share * subset.sums[subset.words]
+    low = 0
+    count = subset.words
+    while count > 1:
+        half = count >> 1
+        low += half * int(subset.sums[low + half] <= target)
+        count -= half
+    word = subset.top_word - low
+    while subset.members.words[word] == 0:  # rounding ran past the last member
+        word += 1
+    return 64 * word + _search_word(subset, word, (target - subset.sums[low]) / subset.scales[low])[0]
 
 
 @helper
@@ -36,7 +106,7 @@ def _prepare(subset: Subset) -> int:
     subset.mass = mass_of(subset.sampler)
     if subset.half_life and members:
         rate = -math.log(2.0) / subset.half_life
-        subset.mass = sum_ages(subset, rate) if subset.needs_whole else math.expm1(rate * size) / math.expm1(rate)
+        subset.mass = _sum_ages(subset, rate) if subset.needs_whole else math.expm1(rate * size) / math.expm1(rate)
         subset.rate = rate
     return subset.count
 
@@ -80,7 +150,7 @@ def _choose(subset: Subset, slots: Array[Int32], chances: Array[float]) -> None:
         return
     if subset.half_life and subset.needs_whole:
         for row in range(len(slots)):
-            place = place_by_weight(subset, random_unit(table))
+            place = _place_by_weight(subset, random_unit(table))
             chances[row] = _weight_by_age(subset, place) / subset.mass
             slots[row] = slot_at(subset, place)
         return

@@ -70,7 +70,7 @@ class Subset(Record):
     count: int  # of those that it can
     mass: float  # their total weight; 0 if all have the same chance
 
-    # The weights by age that `ages.py` sums. Words are counted back from `top_word`, and ages from its upper end.
+    # The weights by age, if it `needs_whole`. Words count back from `top_word`, and ages from its upper end.
     rate: float  # the logarithm of a weight's fall with each item of age
     falls: Array[float]  # by age, up to 64
     word_weights: Array[float]  # for each word of `members`; 0 once the word has changed

@@ -94,6 +94,12 @@ class Arrangement:
             arrays.insert(number, np.ndarray(shape, dtype, own))
         return buffer, columns, arrays
 
+    def allocate_joined(self) -> np.ndarray:
+        """A buffer of just `nbytes`, for a kernel that takes `joined_columns`."""
+        buffer = allocate(self.nbytes + _ALIGNMENT)
+        start = -address_of(buffer) % _ALIGNMENT
+        return buffer[start : start + self.nbytes]
+
     def copy_of(self, joined: np.ndarray) -> list[Any]:
         """The arrays, from `nbytes` bytes that hold them end to end."""
         buffer, columns, arrays = self.allocate()

@@ -13,18 +13,39 @@ from typing import Any
 import numpy as np
 
 from replay_core.errors import InvalidInputError, ReplayError
+from replay_core.jit import Bytes, ReadOnly, ReadOnlyBytes, kernel
+from replay_core.jit.memory import copy, fill_zeros
 from replay_core.limits import MAX_BATCH_BYTES
 from replay_core.spec.arrays import as_bytes, cast, is_text
 from replay_core.spec.ragged import Ragged, offsets_of, pad
 from replay_core.spec.signature import Field
 from replay_core.spec.tree import describe
-from replay_core.storage.batches.padding import pack_rows, pad_rows
 from replay_core.storage.codecs import coding
-from replay_core.storage.pool.blobs import join, join_blobs, measure_blobs
+from replay_core.storage.pool.blobs import join_blobs, measure_blobs
 from replay_core.storage.pool.buffers import allocate
 
 LENGTH_BYTES = 4
 Shape = tuple[int | None, ...]
+
+
+@kernel
+def _pad_rows(values: ReadOnlyBytes, lengths: ReadOnly[int], entry_bytes: int, row_bytes: int, out: Bytes) -> None:
+    start = 0
+    for index in range(len(lengths)):
+        nbytes = lengths[index] * entry_bytes
+        row = out.part(index * row_bytes, row_bytes)
+        copy(row, values.part(start, nbytes))
+        fill_zeros(row.after(nbytes))
+        start += nbytes
+
+
+@kernel
+def _pack_rows(rows: ReadOnlyBytes, lengths: ReadOnly[int], entry_bytes: int, row_bytes: int, out: Bytes) -> None:
+    start = 0
+    for index in range(len(lengths)):
+        nbytes = lengths[index] * entry_bytes
+        copy(out.after(start), rows.part(index * row_bytes, nbytes))
+        start += nbytes
 
 
 class Rows(list[Any]):
@@ -57,7 +78,7 @@ class Padded:
         _, longest, *entry = self.array.shape
         values = new_array((int(offsets[-1]), *entry), self.array.dtype)
         entry_bytes = math.prod(entry) * values.itemsize
-        pack_rows(as_bytes(self.array), self.lengths, entry_bytes, longest * entry_bytes, as_bytes(values))
+        _pack_rows(as_bytes(self.array), self.lengths, entry_bytes, longest * entry_bytes, as_bytes(values))
         return Ragged(values, offsets)
 
 
@@ -110,17 +131,13 @@ def new_array(shape: Any, dtype: np.dtype) -> np.ndarray:
     return np.ndarray(shape, dtype, allocate(nbytes))
 
 
-def _distinct_blobs(blobs: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, list[slice], np.ndarray]:
-    """Their joined bytes, each one's part of those, and each id's place among them."""
-    distinct, places = np.unique(ids.reshape(-1), return_inverse=True)
-    lengths, data = join(blobs, distinct)
-    ends = np.cumsum(lengths).tolist()
-    return data, list(map(slice, [0, *ends], ends)), places.reshape(ids.shape)
-
-
 def read_coded(blobs: np.ndarray, ids: np.ndarray, codec: int, frame: Field, name: str) -> Coded:
-    data, parts, places = _distinct_blobs(blobs, ids)
-    return Coded(name, codec, frame, list(map(data.data.__getitem__, parts)), places)
+    """Copy each distinct blob once."""
+    distinct, places = np.unique(ids.reshape(-1), return_inverse=True)
+    lengths, data = _join_arrays(blobs, distinct)
+    ends = np.cumsum(lengths).tolist()
+    parts = map(slice, [0, *ends], ends)
+    return Coded(name, codec, frame, list(map(data.data.__getitem__, parts)), places.reshape(ids.shape))
 
 
 def _join_arrays(blobs: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -209,7 +226,7 @@ def _padded_numbers(column: Ragged) -> np.ndarray:
     entry = column.values.shape[1:]
     out = new_array((*lengths.shape, longest, *entry), column.dtype)
     entry_bytes = math.prod(entry) * out.itemsize
-    pad_rows(as_bytes(column.values), lengths.reshape(-1), entry_bytes, longest * entry_bytes, as_bytes(out))
+    _pad_rows(as_bytes(column.values), lengths.reshape(-1), entry_bytes, longest * entry_bytes, as_bytes(out))
     return out
 
 

@@ -95,7 +95,7 @@ def prefetch_rows(plan: ReadPlan, lines: ReadOnly[int], start: int, end: int) ->
 
 
 @helper
-def sum_returns(
+def _sum_returns(
     plan: ReadPlan, lines: Array[int], steps: ReadOnly[int], n_step: int, gamma: float, start: int, end: int
 ) -> bool:
     """Write the returns into these lines. Returns False if one has overflowed.
@@ -137,12 +137,12 @@ def _copy_cells(
 
 
 @helper
-def copy_rows(
+def _copy_rows(
     plan: ReadPlan, lines: ReadOnly[int], start: int, end: int, common: Bytes, columns: ReadOnly[Column], first_row: int
 ) -> None:
     """Copy these lines' rows into every column, where line 0 goes to `first_row`."""
     width = plan.width
-    for number in range(len(plan.sources)):
+    for number in range(len(columns)):
         source = plan.sources[number]
         out = array_of(common, columns[number]).after(first_row * columns[number].row_bytes)
         size = source.size
@@ -162,53 +162,31 @@ def copy_rows(
 
 
 @kernel
-def sum_all_returns(plan: ReadPlan, lines: Array[int], steps: ReadOnly[int], n_step: int, gamma: float) -> bool:
-    count = len(lines) // plan.width
-    fits = True
-    for start in range(0, count, rows_in_tile(plan)):
-        end = min(start + rows_in_tile(plan), count)
-        fits &= sum_returns(plan, lines, steps, n_step, gamma, start, end)
-    return fits
-
-
-@helper
 def fill_columns(
-    plan: ReadPlan,
-    lines: Array[int],
-    steps: ReadOnly[int],
-    gamma: float,
-    common: Bytes,
-    columns: ReadOnly[Column],
-    first_row: int,
-) -> bool:
-    """Sum the returns, unless `steps` is empty, and copy all rows. Returns False if a return has overflowed.
-
-    The caller prefetches the first tile.
-    """
-    count = len(lines) // plan.width
-    tile = rows_in_tile(plan)
-    fits = True
-    for start in range(0, count, tile):
-        end = min(start + tile, count)
-        prefetch_rows(plan, lines, end, min(end + tile, count))
-        if len(steps):
-            fits &= sum_returns(plan, lines, steps, len(steps) // count, gamma, start, end)
-        copy_rows(plan, lines, start, end, common, columns, first_row)
-    return fits
-
-
-@kernel
-def copy_all_rows(
     plan: ReadPlan,
     lines: Array[int],
     steps: ReadOnly[int],
     gamma: float,
     buffer: Bytes,
     columns: ReadOnly[Column],
-    align: bool,
+    first_row: int,
+    is_prefetched: bool,
 ) -> bool:
-    prefetch_rows(plan, lines, 0, min(rows_in_tile(plan), len(lines) // plan.width))
-    return fill_columns(plan, lines, steps, gamma, aligned(buffer) if align else buffer, columns, 0)
+    """Sum the returns, unless `steps` is empty, and copy all rows. Returns False if a return has overflowed.
+
+    Without `columns` it only sums. The first tile `is_prefetched` if the caller has had other work for the meantime.
+    """
+    count = len(lines) // plan.width
+    tile = rows_in_tile(plan)
+    fits = True
+    for start in range(0, count, tile):
+        end = min(start + tile, count)
+        if len(columns):
+            prefetch_rows(plan, lines, end if start or is_prefetched else 0, min(end + tile, count))
+        if len(steps):
+            fits &= _sum_returns(plan, lines, steps, len(steps) // count, gamma, start, end)
+        _copy_rows(plan, lines, start, end, aligned(buffer), columns, first_row)
+    return fits
 
 
 @kernel

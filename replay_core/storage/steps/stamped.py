@@ -1,4 +1,7 @@
-"""Steps on their way into a table: their stamps, and the rows that those name."""
+"""Steps on their way into a table: their stamps, and the rows that those name.
+
+A finished transition goes in as an episode of one step, which takes two rows.
+"""
 
 import dataclasses
 from dataclasses import dataclass
@@ -7,14 +10,24 @@ import numpy as np
 
 from replay_core.jit import Array, Bytes, Int32, ReadOnly, inlined, keeping_gil, kernel
 from replay_core.jit.memory import copy, copy_long
+from replay_core.spec.paths import covers
+from replay_core.spec.signature import Signature
 from replay_core.storage.items.layout import Layout
 from replay_core.storage.items.packed import NO_BLOBS, NO_INT32, ItemView, PackedItems
 from replay_core.storage.pool.blobs import Blob, data_of
 from replay_core.storage.pool.buffers import allocate
-from replay_core.storage.steps.rows import StepStamp
+from replay_core.storage.steps.rows import RowFormat, StepStamp
 
 _MESSAGE_BYTES = 2**20
 _STAMP_BYTES = StepStamp.dtype.itemsize
+
+
+def offsets_in_rows(rows: RowFormat, transition: Signature) -> list[int]:
+    """Where each field of a transition lies in its two rows. Those have no references."""
+    return [
+        rows.fields[name.removeprefix("next_")].offset + (0 if covers("obs", name) else rows.row_bytes)
+        for name in transition.names
+    ]
 
 
 @inlined
@@ -27,7 +40,7 @@ def _number_row(row: int, numbers: Array[Int32], listed: Array[Int32], count: in
     return numbers[row], count
 
 
-@inlined
+@kernel
 def _number_rows(stamps: Array[StepStamp], numbers: Array[Int32], listed: Array[Int32]) -> int:
     """List each row of the stamps once, and have them name their places in that list. Returns its length."""
     count = 0
@@ -35,11 +48,6 @@ def _number_rows(stamps: Array[StepStamp], numbers: Array[Int32], listed: Array[
         stamp.before, count = _number_row(stamp.before, numbers, listed, count)
         stamp.row, count = _number_row(stamp.row, numbers, listed, count)
     return count
-
-
-@kernel
-def _list_rows(stamps: Array[StepStamp], numbers: Array[Int32], listed: Array[Int32]) -> int:
-    return _number_rows(stamps, numbers, listed)
 
 
 @kernel
@@ -58,7 +66,7 @@ def _pack_rows(stamps: ReadOnly[StepStamp], rows: ReadOnly[Blob], work: Array[In
     return count
 
 
-_list_rows_briefly = keeping_gil(_list_rows)
+_number_rows_briefly = keeping_gil(_number_rows)
 _pack_rows_briefly = keeping_gil(_pack_rows)
 
 
@@ -87,7 +95,7 @@ class StampedRows:
         """The rows that the steps need, each once, and stamps that number those."""
         stamps = np.frombuffer(bytearray(self.stamps.tobytes()), StepStamp.dtype)  # `copy` goes field by field
         listed = np.empty(2 * len(stamps), np.int32)
-        count = _list_rows_briefly(stamps, np.empty(len(self.rows), np.int32), listed)
+        count = _number_rows_briefly(stamps, np.empty(len(self.rows), np.int32), listed)
         return ItemView(self.rows, listed[:count], self.layouts, NO_INT32, self.owner, self.blobs), stamps
 
     def pack(self) -> PackedItems:
@@ -99,9 +107,8 @@ class StampedRows:
         start = steps * _STAMP_BYTES
         work = np.empty(2 * steps + len(self.rows), np.int32)
         out = allocate(start + min(2 * steps, len(self.rows)) * layout.inline)
-        count = (_pack_rows_briefly if len(out) < _MESSAGE_BYTES // 4 else _pack_rows)(
-            self.stamps, self.rows, work, out
-        )
+        pack_rows = _pack_rows_briefly if len(out) < _MESSAGE_BYTES // 4 else _pack_rows
+        count = pack_rows(self.stamps, self.rows, work, out)
         data = out[start : start + count * layout.inline]
         return PackedItems(
             self.layouts, NO_INT32, count, work[:count], data, NO_INT32, np.ndarray(steps, StepStamp.dtype, out)
@@ -114,3 +121,20 @@ def opened(packed: PackedItems, stored: np.ndarray = NO_BLOBS, ids: np.ndarray =
     if not len(packed.stamps):
         return view
     return StampedRows(packed.stamps, view.blobs[-packed.count :], view.blobs, (view.layouts[0],), view.owner)
+
+
+@kernel
+def write_stamps(stamps: Array[StepStamp], stream: int, position: int) -> None:
+    """For episodes that follow each other from this position on, as their rows do from number 0."""
+    for index in range(len(stamps)):
+        stamp = stamps[index]
+        stamp.stream = stream
+        stamp.position = position + 2 * index
+        stamp.before = 2 * index
+        stamp.row = 2 * index + 1
+        stamp.horizon = 1
+        stamp.envs = 1
+        stamp.first = True
+
+
+stamp_episodes = keeping_gil(write_stamps)

@@ -14,7 +14,7 @@ import numpy as np
 from replay_core.errors import InvalidInputError
 from replay_core.jit import keeping_gil
 from replay_core.spec.arrays import as_bytes
-from replay_core.storage.batches.arrangement import Arrangement
+from replay_core.storage.batches.arrangement import Arrangement, Column
 from replay_core.storage.batches.columns import new_array
 from replay_core.storage.batches.gather import read_column
 from replay_core.storage.batches.reading import Block, read_own_blobs
@@ -31,7 +31,9 @@ from replay_core.storage.steps.views import ViewPlan
 NO_STEPS = np.empty(0, np.int64)
 BRIEF_BYTES = 2**19  # a kernel that moves no more keeps the GIL
 _INT32 = np.dtype(np.int32)
-_copy_briefly = keeping_gil(spots.copy_all_rows)
+_NO_BUFFER = np.empty(64, np.uint8)
+_NO_COLUMNS = np.empty(0, Column.dtype)
+_fill_briefly = keeping_gil(spots.fill_columns)
 
 
 @functools.lru_cache(maxsize=512)
@@ -78,34 +80,31 @@ class LocatedSteps:
         """The last one's `blobs` has the records of all, since the store has been pinned from the first on."""
         for piece in pieces:
             piece.finish_returns()
-        return LocatedSteps(
-            pieces[0].plan, np.concatenate([piece.lines for piece in pieces]), pieces[-1].blobs, NO_STEPS
-        )
+        lines = np.concatenate([piece.lines for piece in pieces])
+        return LocatedSteps(pieces[0].plan, lines, pieces[-1].blobs, NO_STEPS)
+
+    def _fill(self, buffer: np.ndarray, columns: np.ndarray, nbytes: int) -> None:
+        fill = _fill_briefly if nbytes + self.steps.nbytes <= BRIEF_BYTES else spots.fill_columns
+        if not fill(self.plan.record, self.lines, self.steps, self.gamma, buffer, columns, 0, False):
+            raise overflow_error()
 
     def finish_returns(self) -> None:
         if len(self.steps):
-            if not spots.sum_all_returns(
-                self.plan.record, self.lines, self.steps, len(self.steps) // len(self), self.gamma
-            ):
-                raise overflow_error()
+            self._fill(_NO_BUFFER, _NO_COLUMNS, self.lines.nbytes)
             self.steps = NO_STEPS
 
     def read(self) -> list[Block]:
-        plan = self.plan
-        arrangement = arrange_columns(plan.layout, len(self.lines) // plan.record.width)
+        arrangement = arrange_columns(self.plan.layout, len(self.lines) // self.plan.record.width)
         buffer, columns, arrays = arrangement.allocate()
-        copy = _copy_briefly if arrangement.nbytes + 8 * len(self.steps) <= BRIEF_BYTES else spots.copy_all_rows
-        if not copy(plan.record, self.lines, self.steps, self.gamma, buffer, columns, True):
-            raise overflow_error()
-        return [decode_columns(plan.layout, arrays, self.blobs)]
+        self._fill(buffer, columns, arrangement.nbytes)
+        return [decode_columns(self.plan.layout, arrays, self.blobs)]
 
     def pack(self) -> "PackedColumns":
-        arrangement = arrange_columns(self.plan.layout, len(self))
-        data = allocate(arrangement.nbytes)
-        columns = arrangement.joined_columns
-        if not spots.copy_all_rows(self.plan.record, self.lines, self.steps, self.gamma, data, columns, False):
-            raise overflow_error()
-        return pack_columns(self.plan.layout, len(self), data, self.blobs)
+        count = len(self)
+        arrangement = arrange_columns(self.plan.layout, count)
+        data = arrangement.allocate_joined()
+        self._fill(data, arrangement.joined_columns, arrangement.nbytes)
+        return pack_columns(self.plan.layout, count, data, self.blobs)
 
 
 def pack_columns(layout: Layout, count: int, data: np.ndarray, blobs: np.ndarray) -> "PackedColumns":

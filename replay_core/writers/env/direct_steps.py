@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from replay_core.engine.steps.appending import append_steps, has_slots_and_keys
+from replay_core.engine.steps.appending import append_steps, has_slots_and_keys, set_new_priority
 from replay_core.engine.steps.contents import StepContents
-from replay_core.engine.steps.revealing import set_new_priority
 from replay_core.engine.steps.streams import StepsState
 from replay_core.gate import run_locked
 from replay_core.jit import Objects, helper, inlined, keeping_gil, kernel

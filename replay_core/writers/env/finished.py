@@ -21,7 +21,7 @@ from replay_core.spec.signature import Signature
 from replay_core.storage.items.packed import NO_INT32, PackedItems
 from replay_core.storage.items.packed_kernels import interleave
 from replay_core.storage.steps.rows import StepStamp
-from replay_core.storage.steps.single import offsets_in_rows, stamp_episodes
+from replay_core.storage.steps.stamped import offsets_in_rows, stamp_episodes
 from replay_core.waiting import Deadline
 from replay_core.writers.env.offline import FlatWriter
 from replay_core.writers.env.parts import Part, StepParts, signed_discounts

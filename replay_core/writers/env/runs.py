@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from replay_core.engine.steps.appending import append_steps, extend_stream, free_rows
-from replay_core.engine.steps.revealing import set_new_priority
+from replay_core.engine.steps.appending import append_steps, extend_stream, free_rows, set_new_priority
 from replay_core.engine.steps.streams import StepsState, find_stream
 from replay_core.engine.tables import Tables
 from replay_core.jit import Bytes, ReadOnly, helper, inlined, kernel
