@@ -211,6 +211,17 @@ def test_a_dropped_writer_ends_its_episodes_and_its_thread(serve):
     assert contents(client)["truncated"].tolist() == [False, False, False, True, True]
 
 
+def test_a_writer_is_dropped_with_the_env_that_holds_it():
+    class Recorder:
+        def __init__(self):
+            self.writer = client.env_writer({"t": rc.Transitions(3)}, env=self)
+
+    with rc.local([table()]) as client:
+        advance(Recorder().writer, 5)
+        gc.collect()
+        assert contents(client)["truncated"].tolist() == [False, False, False, True, True]
+
+
 def test_closing_the_client_closes_its_writers():
     with rc.Server([table()]) as server, rc.connect(server.address) as reader:
         with rc.connect(server.address) as client:

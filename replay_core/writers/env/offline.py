@@ -52,11 +52,10 @@ class FlatWriter:
 
         With `borrows`, the caller leaves the arrays that it has written unchanged until the close.
         """
-        planner = StepPlanner(client, {table: kind}, codecs, timeout, declared=declared)
-        self._log = StepLog(self, planner, streams, admission, _BUFFER_BYTES, FLUSH_SECONDS)
+        self._planner = StepPlanner(client, {table: kind}, codecs, timeout, declared=declared)
+        self._log = StepLog(client, self, admission, _BUFFER_BYTES, FLUSH_SECONDS, timeout)
         self._log.worker.on_keys = on_keys
-        self._table = table
-        self._has_runs = streams == 1 and admission == Admission.BULK and kind.priority is None
+        self._streams = streams
         self._borrows = borrows
         self._parts: StepParts | None = None
         self._running = False  # whether the last step has left its episode open
@@ -88,7 +87,10 @@ class FlatWriter:
             return
         parts = self._parts
         if parts is None:
-            parts = log.plan(log.planner.parts_like((obs, action, extras, reward), batch_shape, None, shows_discount))
+            planner = self._planner
+            parts = planner.parts_like((obs, action, extras, reward), batch_shape, None, shows_discount)
+            parts, schema = planner.plan(parts)
+            log.plan(planner.kinds, schema, self._streams)
         observed = parts.obs.columns(obs, batch_shape)
         columns = parts.columns((next_obs, action, extras, reward, terminated, truncated), batch_shape)
         ended = columns[-2] | columns[-1]
@@ -117,9 +119,11 @@ class FlatWriter:
         """Have the steps go straight into an embedded table's chunks. Returns whether `runs.py` can do that."""
         log = self._log
         tables = log.embedded_tables()
-        if tables is None or not self._has_runs or log.builder.state.width or tables[self._table].config.max_bytes:
+        (target,) = log.builder.targets
+        is_plain = isinstance(target.kind, Steps) and not (target.priority or log.builder.state.width)
+        if tables is None or not is_plain or self._streams > 1 or not log.worker.is_bulk:
             return False
-        if not isinstance(log.planner.kinds[self._table], Steps):
+        if tables[target.table].config.max_bytes:
             return False
         from replay_core.writers.env.runs import append_run  # only programs with long loads compile its kernels
 

@@ -49,8 +49,8 @@ class StepPlanner:
         for table, kind in self.kinds.items() if priority is not None else ():
             with_priority = dataclasses.replace(kind, priority=priority)  # which checks it
             self.kinds[table] = kind if kind.priority else with_priority
-        self.client = client
-        self.timeout = timeout
+        self._client = client
+        self._timeout = timeout
         self._env = env
         self._declared = {} if declared is None else declared
         self._codecs = check_codecs(compress) if isinstance(compress, Mapping) else {}
@@ -58,7 +58,7 @@ class StepPlanner:
         self._look()  # refuses an unknown table
 
     def _ask(self, table: str, refresh: bool = False) -> TableRules:
-        return self.client.rules(table, self.client.begin("the writer's look at its tables", self.timeout), refresh)
+        return self._client.rules(table, self._client.begin("the writer's look at its tables", self._timeout), refresh)
 
     def _look(self) -> None:
         """Learn how the tables stand now. Another's write may have given one its signature."""
@@ -167,7 +167,7 @@ class StepPlanner:
             return kind
         info = self._rules[table].info
         # The first write has fixed the default view for good, unless a server starts anew. A clear frees the rest.
-        is_fixed = self.client.embedded and info.num_inserted and (info.steps is None or isinstance(kind, Steps))
+        is_fixed = self._client.embedded and info.num_inserted and (info.steps is None or isinstance(kind, Steps))
         steps = info.steps if is_fixed else self._ask(table, refresh=True).info.steps
         if steps is None:
             return kind

@@ -2,23 +2,24 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from replay_core.client.inserter import Rider
+from replay_core.client.state import ClientState
 from replay_core.errors import ClosedError, ReentrantCallError, ReplayError, UnavailableError
 from replay_core.gate import gated, run_locked
 from replay_core.protocol.calls import Admission, Update
-from replay_core.spec.kinds import Steps, Transitions
+from replay_core.spec.kinds import ItemKind, Steps, Transitions
 from replay_core.waiting import Deadline
 from replay_core.writers.env.boundaries import EnvStates
 from replay_core.writers.env.builder import Builder
 from replay_core.writers.env.entries import END, KINDS, STEP, Entries, EntryBlock, cell_bytes, new_column
 from replay_core.writers.env.parts import StepParts
 from replay_core.writers.env.plain import LEFT_IN_OUTBOX, NOT_PLAIN, TAKEN, TO_PREPARE, TO_STAGE, PlainSteps
-from replay_core.writers.env.planning import StepPlanner
+from replay_core.writers.env.schema import Schema
 from replay_core.writers.env.targets import StepTarget
 from replay_core.writers.sender import Sender
 
@@ -44,18 +45,17 @@ class StepLog(Sender):
 
     def __init__(
         self,
+        client: ClientState,
         writer: object,
-        planner: StepPlanner,
-        num_envs: int,
         admission: Admission,
         max_buffer_bytes: int,
         flush_interval: float,
+        timeout: float | None,
     ) -> None:
-        self.planner = planner
         self.direct: DirectWrites | None = None
         self.block_entries = 1
-        self._num_envs = num_envs
         self._is_planned = False
+        self._num_envs = 0
         self._may_send_here = False
         self._block: EntryBlock | None = None
         self._entry_bytes = 0
@@ -63,19 +63,15 @@ class StepLog(Sender):
         self._entries = 0
         self._steps = 0
         self._finished = False  # `close` has ended the episodes, even if its flush then timed out
-        super().__init__(planner.client, writer, admission, max_buffer_bytes, flush_interval, planner.timeout)
+        super().__init__(client, writer, admission, max_buffer_bytes, flush_interval, timeout)
 
-    def plan(self, parts: StepParts) -> StepParts:
-        """Fix the log's fields, and return the parts with the dtypes that the tables already have.
-
-        It may be called again until the first entry is appended.
-        """
-        parts, schema = self.planner.plan(parts)
-        kinds = self.planner.kinds
+    def plan(self, kinds: Mapping[str, ItemKind], schema: Schema, num_envs: int) -> None:
+        """Fix the log's fields. It may be called again until the first entry is appended."""
         with self.lock:
             self.direct = None
             self._block = None
-            self.builder = Builder(self.worker, kinds, schema, self._num_envs)
+            self.builder = Builder(self.worker, kinds, schema, num_envs)
+            self._num_envs = num_envs
             self._is_planned = True
             self._may_send_here = not (self.worker.is_bulk or self.client.backend.is_sharded or schema.has_coders)
             self.is_count_exact = all(isinstance(kind, (Steps, Transitions)) for kind in kinds.values())
@@ -83,7 +79,6 @@ class StepLog(Sender):
             most = _TEXT_BLOCK_ENTRIES if schema.has_texts else _BLOCK_ENTRIES
             block_bytes = min(_BLOCK_BYTES, self.max_buffer_bytes // 4)
             self.block_entries = max(min(block_bytes // self._entry_bytes, most), 1)
-        return parts
 
     def plan_plain(self, parts: StepParts, envs: EnvStates) -> None:
         """Prepare for plain steps, and write them directly where the table allows it."""
@@ -239,7 +234,8 @@ class StepLog(Sender):
             if not self._finished:
                 entries += self._num_envs  # the ends that a close adds
             total = -int(np.count_nonzero(self.worker.keys))
-            for target, kind in zip(self.builder.targets, self.planner.kinds.values()):
+            for target in self.builder.targets:
+                kind = target.kind
                 if isinstance(kind, (Steps, Transitions)):
                     total += steps - target.outbox.confirmed
                 else:

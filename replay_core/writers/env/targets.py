@@ -63,6 +63,7 @@ class Target(abc.ABC):
     def __init__(self, table: str, kind: ItemKind, store: BlobStore, most: int) -> None:
         """The outbox has room for `limit` items, which is at `most` so many, and for those of one more entry."""
         self.table = table
+        self.kind = kind
         self.priority = kind.priority
         self.limit = max(min(most, _OUTBOX_BYTES // self.item_bytes), 1)
         self.homes = self.outbox.homes = np.empty(self.limit + self.items_an_entry, np.int32)

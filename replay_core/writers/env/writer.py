@@ -81,8 +81,9 @@ class EnvWriter:
         self._states = EnvStates(env, num_envs, autoreset)
         self.num_envs = self._states.num_envs
         self.autoreset = self._states.autoreset
-        planner = StepPlanner(client, items, compress, timeout, priority=priority, env=env)
-        self._log = StepLog(self, planner, len(self._states.all), Admission.ASK, max_buffer_bytes, flush_interval)
+        # The log must not refer to the planner, whose env may refer to this writer, which would then never be dropped.
+        self._planner = StepPlanner(client, items, compress, timeout, priority=priority, env=env)
+        self._log = StepLog(client, self, Admission.ASK, max_buffer_bytes, flush_interval, timeout)
         saved.give_name(self._log)
         self._env = env
         self._items = dict(items)
@@ -118,7 +119,7 @@ class EnvWriter:
 
     @gated
     def _first_obs_part(self, obs: Any, batch_shape: tuple[int, ...]) -> Part:
-        return self._log.planner.obs_like(obs, batch_shape)
+        return self._planner.obs_like(obs, batch_shape)
 
     @gated
     def _stage_reset(self, obs: Part, columns: list[np.ndarray], envs: np.ndarray, rows: np.ndarray) -> None:
@@ -264,7 +265,7 @@ class EnvWriter:
         parts = self._parts
         if parts is None:  # if this step is refused, the next one plans anew
             has_discount = discount is not None
-            parts = self._plan(self._log.planner.parts_like(step, batch_shape, action_shape, has_discount, self._obs))
+            parts = self._plan(self._planner.parts_like(step, batch_shape, action_shape, has_discount, self._obs))
         columns = parts.columns(step, batch_shape, action_shape)
         if discount is not None and self._has_windows and not parts.has_discount:
             raise SignatureError("Sequences and Episodes have a field for discount= only if the first step gives one")
@@ -298,7 +299,8 @@ class EnvWriter:
             self._misses.forget_repeated(envs)
 
     def _plan(self, parts: StepParts) -> StepParts:
-        parts = self._log.plan(parts)
+        parts, schema = self._planner.plan(parts)
+        self._log.plan(self._planner.kinds, schema, len(self._states.all))
         self._log.plan_plain(parts, self._states)
         return parts
 
