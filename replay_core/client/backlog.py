@@ -33,6 +33,9 @@ class QueuedWriter(Protocol):
     def offer(self, place: int, deadline: Deadline, first: Sequence[Update], rider: Rider) -> bool:
         """Try to send `first`, the place's writes and the rider in one message. Returns whether the writes are in."""
 
+    def wind_down(self) -> bool:
+        """One short turn of the close at exit. Returns whether the writer is closed, with or without a loss."""
+
 
 @dataclass(slots=True, eq=False)
 class UpdateOwner:
@@ -116,6 +119,7 @@ class Backlog:
                 self.lagging.pop(number, None)
 
     def count(self, owner: UpdateOwner) -> int:
+        """How many of a loader's updates are pending."""
         return len(_owned(self.entries, owner)) + len(_owned(self.lagging, owner))
 
     def is_quick_to_deliver(self) -> bool:
@@ -142,6 +146,7 @@ class Backlog:
         return max(_owned(self.entries, owner), default=0)
 
     def discard(self, owner: UpdateOwner) -> None:
+        """Give up a loader's updates."""
         self._confirm(_owned(self.entries, owner))
 
     def remove(self, writer: QueuedWriter) -> None:

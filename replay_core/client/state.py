@@ -5,13 +5,13 @@ import contextlib
 import os
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from replay_core import exiting
 from replay_core.client.backend import Backend
-from replay_core.client.backlog import Backlog, UpdateOwner
+from replay_core.client.backlog import Backlog, QueuedWriter, UpdateOwner
 from replay_core.client.inserting import TableRules
 from replay_core.client.variables import HeldVariables
 from replay_core.errors import ClosedError, InvalidInputError, ReplayError, log, warn
@@ -38,15 +38,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
 
-class OpenWriter(Protocol):
-    """A writer, which its client closes, and so does the exit."""
-
-    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None: ...
-
-    def wind_down(self) -> bool:
-        """One short turn of the close at exit. Returns whether the writer is closed, with or without a loss."""
-
-
 class ClientState:
     """What a client shares with its loaders and writers: its backend, its backlog, and what it knows of tables."""
 
@@ -58,7 +49,7 @@ class ClientState:
         self.clears = 0  # after each, a table may be filled with other returns
         self.embedded = backend.engine is not None
         # By their ids. These two are changed and copied in single steps, so they need no lock.
-        self.writers = weakref.WeakValueDictionary[int, OpenWriter]()
+        self.writers = weakref.WeakValueDictionary[int, QueuedWriter]()
         self.loaders = weakref.WeakValueDictionary[int, Any]()
         self._process = _process if self.embedded else None  # a remote client that was never used can cross a fork
         self._rules: dict[str, TableRules] = {}
@@ -134,11 +125,11 @@ class ClientState:
                 _owing.discard(self)
         log_refusals(owner)
 
-    def add_writer(self, writer: OpenWriter) -> None:
+    def add_writer(self, writer: QueuedWriter) -> None:
         self.writers[id(writer)] = writer
         self.deliver_at_exit()
 
-    def remove_writer(self, writer: OpenWriter) -> None:
+    def remove_writer(self, writer: QueuedWriter) -> None:
         self.writers.pop(id(writer), None)
 
     def deliver_at_exit(self) -> None:

@@ -49,7 +49,7 @@ class Sender(abc.ABC):
     is the writer's calls that time out, and nothing is lost when they do. An error in a job is final, and every later
     call raises it.
 
-    It is the writer's `QueuedWriter` and `OpenWriter`. Making it starts the thread.
+    It is the writer's `QueuedWriter`. Making it starts the thread.
     """
 
     is_count_exact = True  # or `count_unconfirmed` is an upper bound

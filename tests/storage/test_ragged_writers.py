@@ -209,3 +209,17 @@ def test_reloaded_ragged_items_are_as_small_as_they_were(tmp_path, has_signature
         with reloaded(client, tmp_path / "t.npz", table if has_signature else None) as loaded:
             assert loaded.info("t").bytes == client.info("t").bytes
             assert loaded.info("t").service_rows == 3 * 50
+
+
+def test_a_packed_loader_gives_an_example_in_its_view():
+    scalar = rc.Field((), "float32")
+    flag = rc.Field((), bool)
+    obs = rc.Field((None,), "int64")
+    signature = {"obs": obs, "action": scalar, "reward": scalar, "discount": scalar, "next_obs": obs}
+    with rc.local([rc.Table("t", 10, signature={**signature, "terminated": flag, "truncated": flag})]) as client:
+        with client.env_writer({"t": rc.Steps()}, num_envs=1, autoreset="next_step") as writer:
+            writer.reset([np.arange(2)])
+            writer.step([0.0], [np.arange(3)], [1.0], [True], [False])
+        loader = client.loader("t", 2, view=rc.Window({"obs": [0, 1]}), packed=True)
+        example, batch = loader.example(), next(loader)
+        assert example.data.keys() == batch.data.keys() and isinstance(example.data["obs"], rc.Ragged)
