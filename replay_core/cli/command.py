@@ -24,6 +24,8 @@ _CODES: tuple[tuple[Any, int], ...] = (
 
 
 class _Formatter(logging.Formatter):
+    """Formats log lines with flags for keywords, and with control characters escaped."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         return printable(in_flags(super().formatMessage(record)))
 
@@ -32,6 +34,8 @@ class _Formatter(logging.Formatter):
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that escapes control characters in its errors."""
+
     def error(self, message: str) -> NoReturn:
         super().error(printable(message))
 

@@ -68,7 +68,7 @@ def _show_frame(infos: Sequence[rc.TableInfo], rates: Rates, as_json: bool) -> N
         print(json.dumps(_as_json(infos, rates)), flush=True)
     else:
         clear = "\x1b[H\x1b[J" if sys.stdout.isatty() else ""
-        print(f"{clear}{time.strftime('%X')}\n{_watch_report(infos, rates)}\n", flush=True)
+        print(f"{clear}{time.strftime('%X')}\n{_report(infos, rates)}\n", flush=True)
 
 
 def _rates(before: Sequence[rc.TableInfo], after: Sequence[rc.TableInfo], elapsed: float) -> Rates:
@@ -148,27 +148,19 @@ def _events(info: rc.TableInfo) -> list[str]:
     return lines
 
 
-def _report(infos: Sequence[rc.TableInfo]) -> str:
+def _report(infos: Sequence[rc.TableInfo], rates: Rates | None = None) -> str:
+    """With `rates` it is a frame of a watch, which leaves out what does not change."""
+    rows = [_HEADINGS if rates is None else [*_HEADINGS, "INSERTS/S", "SAMPLES/S"]]
     notes = []
     for info in infos:
-        notes += ["", f"{info.name}: sampler {info.sampler}, remover {info.remover}, limiter {info.limiter}"]
-        notes += [f"  {name or '(item)'}: {dtype_name(f.dtype)} {f.shape}" for name, f in _fields(info).items()]
-        notes += [f"  {line}" for line in _events(info)]
-    return _lay_out([_HEADINGS, *map(_counts, infos)], notes)
-
-
-def _watch_report(infos: Sequence[rc.TableInfo], rates: Rates) -> str:
-    """Adds the rates, and leaves out what does not change."""
-    rows = [[*_HEADINGS, "INSERTS/S", "SAMPLES/S"]]
-    notes = []
-    for info in infos:
-        per_second = [f"{rate:,.0f}" for rate in rates.get(info.name, ())] or ["-", "-"]
-        rows.append(_counts(info) + per_second)
-        notes += [f"{info.name}: {line}" for line in _events(info)]
-    return _lay_out(rows, notes)
-
-
-def _lay_out(rows: list[list[str]], notes: list[str]) -> str:
+        rows.append(_counts(info))
+        if rates is None:
+            notes += ["", f"{info.name}: sampler {info.sampler}, remover {info.remover}, limiter {info.limiter}"]
+            notes += [f"  {name or '(item)'}: {dtype_name(f.dtype)} {f.shape}" for name, f in _fields(info).items()]
+            notes += [f"  {line}" for line in _events(info)]
+        else:
+            rows[-1] += [f"{rate:,.0f}" for rate in rates.get(info.name, ())] or ["-", "-"]
+            notes += [f"{info.name}: {line}" for line in _events(info)]
     rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows)]
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]

@@ -129,7 +129,7 @@ class SampleRequest(NamedTuple):
     view: str = ""  # from `describe_view`
     sampler: Selector | None = None  # in place of the table's own
     client: int = 0  # who holds the lease; a server fills this in
-    packed: bool = False  # the batch is to have no padding, so an embedded service reads none.
+    packed: bool = False  # the batch is to have no padding, so an embedded service reads none
 
     @property
     def need(self) -> Need:

@@ -73,6 +73,7 @@ def _check_count(packed: PackedItems) -> PackedItems:
 
 
 def _packed(cls: type[PackedItems]) -> Form:
+    """The form of items, or of steps by column."""
     return record(
         cls,
         _check_count,
@@ -106,11 +107,12 @@ def _make_column(described: list[tuple[str, list[int], np.ndarray]]) -> np.ndarr
 
 
 def _check_update(update: calls.Update) -> calls.Update:
+    """It also gives masks their shape."""
     count = len(update.keys)
     if len(update.priorities) != (0 if update.action else count):
         raise InvalidInputError(f"got {len(update.priorities)} priorities for {count} items")
     check_priorities(update.priorities)
-    if update.action and update.action is Action.RENEW:
+    if update.action is Action.RENEW:
         check_lease(update.seconds)
     if not update.fields:
         return update
@@ -202,7 +204,7 @@ def _variable(items: Form) -> Form:
 
 
 _ITEMS = _packed(PackedItems)
-_SELECTOR = converted(TEXT, _describe_selector, _make_selector)
+_SELECTOR = converted(TEXT, _describe_selector, lambda text: _make_selector(text[:256]))  # which bounds its cache
 _CANDIDATES = optional(record(calls.Candidates, keys=_KEYS, stamp=fields(UINT64, INT)))
 _NEED = record(calls.Need, rows=UINT64, sampler=optional(_SELECTOR))
 _COLUMN = converted(listed(fields(TEXT, _INTS, _BYTES)), _describe_column, _make_column)

@@ -10,7 +10,6 @@ import time
 from replay_core.errors import InvalidInputError, log
 from replay_core.protocol.credentials import CERTIFICATE, PathLike, find_token, is_loopback, read_pem
 from replay_core.protocol.greeting import client_proof
-from replay_core.protocol.runtime import grpc
 
 REFUSED_MONITOR = (
     "send 'Authorization: Bearer' and the monitoring token, which is the SHA-256 of 'monitor:TOKEN' in hex. "
@@ -75,6 +74,7 @@ class Identity:
             raise InvalidInputError("TLS needs both tls_cert and tls_key")
         chain = read_pem("tls_cert", cert)
         private_key = read_pem("tls_key", key)
+        self.for_grpc = [(private_key, chain)]
         self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
             self.context.load_cert_chain(cert, key, password="")
@@ -88,4 +88,3 @@ class Identity:
                 f"no client could connect with the kind of key in {cert}: gRPC takes RSA, and ECDSA on P-256 or P-384, "
                 "but not Ed25519, P-521 or others"
             )
-        self.credentials = grpc.ssl_server_credentials([(private_key, chain)])

@@ -43,8 +43,10 @@ class GrpcListener(futures.Executor):
             _health_handler(service.tokens, identity is not None, service.stopping),
         ]
         options = [*OPTIONS, ("grpc.so_reuseport", 0)]
-        new_server = functools.partial(grpc.server, self, handlers, None, options, MAX_CONNECTIONS)
-        credentials = None if identity is None else identity.credentials
+        new_server = functools.partial(
+            grpc.server, self, handlers, options=options, maximum_concurrent_rpcs=MAX_CONNECTIONS
+        )
+        credentials = None if identity is None else grpc.ssl_server_credentials(identity.for_grpc)
         self._server, self.port, places = binding.bind_grpc(new_server, host, port, credentials)
         service.welcome["port"] = self.port
         try:
@@ -89,7 +91,7 @@ class GrpcListener(futures.Executor):
             raise
 
     def stop(self) -> None:
-        """End each call first. If gRPC has to cut a connection itself, the client's gRPC says so on standard error."""
+        """Hang up on clients first. If gRPC has to cut a connection itself, the client's says so on standard error."""
         seconds = 0.0 if self.has_lost_its_loop() else _STOP_SECONDS  # only the loop can report the end
         server = self._server
         del self._server  # it refers to this listener

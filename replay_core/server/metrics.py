@@ -8,7 +8,6 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from replay_core.checkpoint.checkpointer import Checkpointer
 from replay_core.errors import ClosedError, InvalidInputError
 from replay_core.protocol.calls import SampleRequest, SampleResult
 from replay_core.server.auth import REFUSED_MONITOR
@@ -40,10 +39,8 @@ class Metrics:
     Requests are timed as they come. All else is read when Prometheus asks.
     """
 
-    def __init__(self, service: ServerState, checkpointer: Checkpointer) -> None:
-        self.tokens = service.tokens
-        self._service = service
-        self._checkpointer = checkpointer
+    def __init__(self, service: ServerState) -> None:
+        self.service = service
         self._latency = prometheus.Histogram(
             "replay_request_seconds", "Time to answer a request", ["call"], buckets=_BUCKETS, registry=None
         )
@@ -72,8 +69,8 @@ class Metrics:
 
     def collect(self) -> Iterator[Any]:
         yield from self._of_tables()
-        service = self._service
-        checkpointer = self._checkpointer
+        service = self.service
+        checkpointer = service.checkpointer
         yield GaugeMetricFamily("replay_stored_bytes", "Bytes of all items", service.engine.store.state.nbytes)
         yield GaugeMetricFamily("replay_connections", "Open client connections", len(service.connections))
         yield CounterMetricFamily("replay_refused_tokens", "Calls refused for their token", service.tokens.refusals)
@@ -87,7 +84,7 @@ class Metrics:
         yield from self._process.collect()
 
     def _of_tables(self) -> Iterator[Any]:
-        engine = self._service.engine
+        engine = self.service.engine
         infos = engine.describe()
         for kind, name, attribute, text in _OF_TABLES:
             yield _family(kind, f"table_{name}", text, {(info.name,): getattr(info, attribute) for info in infos})
@@ -95,17 +92,16 @@ class Metrics:
             waited, waiting = self._read_waits()
         yield _family(CounterMetricFamily, "table_wait_seconds", "Time that calls have waited for the table", waited)
         yield _family(GaugeMetricFamily, "table_waiting_calls", "Calls that wait for the table now", waiting)
-        with self._lock:
-            rows = dict(self._rows_read_ahead)
-            hits = dict(self._rows_kept)
+        rows = self._rows_read_ahead
         yield _family(CounterMetricFamily, "table_read_ahead_rows", "Rows that loaders had read ahead", rows)
+        hits = self._rows_kept
         yield _family(CounterMetricFamily, "table_read_ahead_hits", "Rows read ahead that were handed over", hits)
 
     def _read_waits(self) -> tuple[dict[Any, float], dict[Any, int]]:
         """The seconds waited so far and the calls that wait now, by table and call."""
         waited = {}
         waiting = {}
-        for table in self._service.engine.tables.values():
+        for table in self.service.engine.tables.values():
             for sampling, call in ((True, "sample"), (False, "insert")):
                 waited[table.name, call] = table.seconds_waited[sampling]
                 waiting[table.name, call] = sum(
@@ -130,7 +126,7 @@ class _Page(http.server.BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         host = self.client_address[0].removeprefix("::ffff:")
         has_tls = isinstance(self.request, ssl.SSLSocket)
-        if not self.server.tokens.accepts_monitor(self.headers.get("Authorization", ""), host, has_tls):
+        if not self.server.service.tokens.accepts_monitor(self.headers.get("Authorization", ""), host, has_tls):
             return self.send_error(401, REFUSED_MONITOR)
         if self.path.partition("?")[0] not in ("/", "/metrics"):
             return self.send_error(404)

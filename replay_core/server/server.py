@@ -103,8 +103,7 @@ class Server:
             tables, checkpoint_dir, checkpoint_interval, keep_checkpoints, restore, disk_dir
         )
         checkpointer.engine.prepare_to_serve()
-        service = self._service = ServerState(checkpointer.engine, tokens, checkpointer.save, checkpointer.restored)
-        self._checkpointer = checkpointer
+        service = self._service = ServerState(checkpointer, tokens)
         self._has_folder = checkpointer.home is not None
         self._listeners = contextlib.ExitStack()
         self._stopping = TimedLock()
@@ -117,7 +116,7 @@ class Server:
         tls = None if identity is None else identity.context
         try:
             if metrics_port is not None:
-                service.metrics = Metrics(service, checkpointer)
+                service.metrics = Metrics(service)
                 sockets, self.metrics_port = binding.bind_tcp(host, metrics_port, port)
                 self._listeners.callback(SocketListener(sockets, service.metrics.serve, tls).stop)
             if same_host and HAS_SAME_HOST:
@@ -152,10 +151,11 @@ class Server:
             WaitTimeoutError: The checkpoint was not on disk within `timeout` seconds, and was abandoned.
             ClosedError: The server is stopped.
         """
-        checkpointer = getattr(self, "_checkpointer", None)
-        if checkpointer is None or self._pid != os.getpid():
+        service: ServerState | None = getattr(self, "_service", None)
+        if service is None or self._pid != os.getpid():
             raise ClosedError("the server is stopped, or belongs to another process")
-        return checkpointer.save(None if path is None else check_path("path", path), Deadline("checkpoint", timeout))
+        folder = None if path is None else check_path("path", path)
+        return service.checkpointer.save(folder, Deadline("checkpoint", timeout))
 
     @gated
     def stop(self, *, checkpoint: bool | None = None) -> str | None:
@@ -179,14 +179,15 @@ class Server:
             if self._stopped.is_set():
                 return None
             path = None
+            checkpointer = self._service.checkpointer
             saves = self._has_folder and bool(checkpoint or checkpoint is None)
             self._service.stop(drain=saves)
             self._listeners.close()
             if saves:
-                path = self._checkpointer.save() if checkpoint else self._checkpointer.save_changes()
-            self._checkpointer.close()
+                path = checkpointer.save() if checkpoint else checkpointer.save_changes()
+            checkpointer.close()
             exiting.cancel(self.stop)
-            del self._checkpointer, self._service
+            del self._service
             self._stopped.set()
         log.info("stopped serving at %s", self.address)
         return path

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from replay_core.engine.engine import Engine
+from replay_core.checkpoint.checkpointer import Checkpointer
 from replay_core.errors import AuthenticationError, ClosedError, InvalidInputError, ReplayError, log
 from replay_core.gate import handle_signals
 from replay_core.limits import MAX_MESSAGE_BYTES
@@ -34,12 +34,16 @@ _DRAIN_SECONDS = 5.0
 class ServerState:
     """What all connections of a server share."""
 
-    def __init__(self, engine: Engine, tokens: TokenChecker, save: Callable[[], str], restored: bool = False) -> None:
-        self.save = save
-        self.engine = engine
+    def __init__(self, checkpointer: Checkpointer, tokens: TokenChecker) -> None:
+        self.checkpointer = checkpointer
+        self.engine = checkpointer.engine
         self.tokens = tokens
         self.secret = secrets.token_bytes(greeting.SECRET_BYTES)
-        self.welcome: dict[str, Any] = {"run_id": engine.run_id, "restored": restored, "secret": self.secret}
+        self.welcome: dict[str, Any] = {
+            "run_id": self.engine.run_id,
+            "restored": checkpointer.restored,
+            "secret": self.secret,
+        }
         self.metrics: Any = None  # a `Metrics`, if they are served
         self.connections: set[Connection] = set()
         self.stopping = threading.Event()
@@ -81,7 +85,7 @@ class Connection:
         self._serial = 0  # of the request that is being answered
         self._has_just_drawn = False
         self.hang_up = hang_up
-        self.greet_by = time.monotonic() + GREETING_SECONDS
+        self.greet_by = time.monotonic() + GREETING_SECONDS  # infinite once it is greeted
         self.is_answering = False  # until the answer is sent
         service.connections.add(self)
         if service.stopping.is_set():  # asked only now, since `stop` may have just passed
@@ -177,7 +181,7 @@ class Connection:
         self._service.sessions.note_goodbye(self._session)
 
     def _on_write(self, write: Write) -> Written:
-        name, serial = write.receipt or (self._session.name, self._serial)
+        name, serial = write.receipt if write.receipt and write.receipt[0] else (self._session.name, self._serial)
         self._session.note_receipt(name)
         if write.updates and serial > self._engine.receipts.get(name, (-1,))[0]:  # a repeat could undo later ones
             self._engine.update(write.updates)
@@ -203,7 +207,7 @@ class Connection:
     def _on_checkpoint(self) -> str:
         if self._engine.closed:
             raise ClosedError("the server is stopping")
-        return self._service.save().encode(errors="backslashreplace").decode()
+        return self._service.checkpointer.save().encode(errors="backslashreplace").decode()
 
 
 def _receive_greeting(receive: Receive, step: str) -> Any:

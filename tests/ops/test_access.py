@@ -268,7 +268,7 @@ def test_metrics_tell_what_happened(tmp_path):
 @pytest.mark.parametrize("transport", ["auto", "tcp", "grpc"])
 def test_a_stopped_server_frees_its_tables(tmp_path, transport):
     server = rc.Server([TABLE], checkpoint_dir=tmp_path, metrics_port=0)
-    store = weakref.ref(server._checkpointer.engine.store)
+    store = weakref.ref(server._service.engine.store)
     with rc.connect(server.address, transport=transport) as client:
         client.insert("t", np.arange(3))
         client.checkpoint()

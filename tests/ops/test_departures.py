@@ -69,6 +69,16 @@ def test_a_late_request_is_still_known_for_overtaken_after_a_goodbye(call):
     assert not service.sessions._all
 
 
+def test_a_write_whose_receipt_has_no_name_goes_in_once():
+    """A sharded client gives such a receipt to a write that it owes and has never sent."""
+    with rc.Server(TABLES) as server, rc.connect(server.address) as client:
+        keys = client.insert("t", np.ones(1))
+        connection = connection_of(server._service)
+        write = Write("t", ask(connection, calls.fetch_packed("t", keys)).data, receipt=(0, 0))
+        assert ask(connection, calls.write(write), serial=1) == ask(connection, calls.write(write), serial=1)
+        assert client.info("t").size == 2
+
+
 def test_a_writes_updates_are_applied_once():
     with rc.Server(TABLES) as server, rc.connect(server.address) as client:
         keys = client.insert("t", np.ones(1))

@@ -6,6 +6,7 @@ import pytest
 
 import replay_core as rc
 from tests.core.support import run_python
+from tests.ops.test_access import make_identity
 
 ENVIRONMENT = """
 import os
@@ -22,6 +23,8 @@ rc.Server
 if sys.argv[2] == "ours":
     user = rc.connect(sys.argv[1], same_host=False)
     user.info()
+elif sys.argv[2] != "theirs":
+    user = rc.Server([rc.Table("t", 1)], tls_cert=sys.argv[2] + "/cert.pem", tls_key=sys.argv[2] + "/key.pem")
 else:
     user = grpc.insecure_channel(sys.argv[1], [("grpc.enable_http_proxy", 0)])
 if os.fork() == 0:
@@ -55,3 +58,8 @@ def test_importing_leaves_fork_support_to_other_users_of_grpc():
 
 def test_no_thread_of_grpc_runs_in_the_child_of_a_client():
     assert threads_in_a_child("ours") == 1
+
+
+def test_no_thread_of_grpc_runs_in_the_child_of_a_server_with_tls(tmp_path):
+    make_identity(tmp_path)
+    assert threads_in_a_child(str(tmp_path)) == 1

@@ -235,7 +235,7 @@ def test_both_ends_watch_for_a_peer_that_vanishes():
 def test_a_stop_frees_the_port_while_a_client_waits():
     with rc.Server([TABLE]) as server, rc.connect(server.address, transport="tcp") as client:
         waiting = in_thread(client.sample, "t", 1)
-        eventually(lambda: server._checkpointer.engine.describe()[0].waiting)
+        eventually(lambda: server._service.engine.describe()[0].waiting)
         with pytest.warns(rc.ReplayWarning, match="restarted"):
             server.stop()
             with rc.Server([TABLE], port=server.port, tcp_port=server.tcp_port):

@@ -9,6 +9,7 @@ import types
 import numpy as np
 
 import replay_core as rc
+from replay_core.checkpoint.checkpointer import Checkpointer
 from replay_core.protocol import codec, forms, greeting
 from replay_core.protocol.channel import NO_PAYLOAD
 from replay_core.protocol.schema import Reply, Request
@@ -19,7 +20,7 @@ from tests.ops.mangling import mangle_bytes, mangle_json
 
 
 def service_of(engine, token=None):
-    return ServerState(engine, TokenChecker(token), str)
+    return ServerState(Checkpointer(engine), TokenChecker(token))
 
 
 def connection_of(service, client=1, session=1):

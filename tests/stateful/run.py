@@ -156,7 +156,7 @@ class Run:
                 server = stack.enter_context(rc.Server(self._tables, **self._options))
                 self.client = stack.enter_context(rc.connect(server.address, transport=self._transport))
                 self._other_client = stack.enter_context(rc.connect(server.address, transport=self._transport))
-                self._engine = server._checkpointer.engine
+                self._engine = server._service.engine
             self._engine.drawer.large_bytes = min(self._engine.drawer.large_bytes, LARGE_BYTES)
             for table in self._engine.tables.values():
                 table.slots.sparse_from = 16  # so that even these small tables condense their slots
