@@ -16,10 +16,11 @@ from replay_core.storage.items.packed import NO_INT32, ItemView, PackedItems, pl
 from replay_core.storage.items.plans import Plan, layout_index, refs_of
 from replay_core.storage.pool.blobs import Blob, join
 from replay_core.storage.pool.store import BlobStore
-from replay_core.storage.sending.held import HeldBlobs, release_adopted
+from replay_core.storage.sending.held import NO_REFS, HeldBlobs, release_adopted
 from replay_core.storage.steps.rows import RowFormat
 from replay_core.storage.steps.stamped import StampedRows, opened
 
+Opened = ItemView | StampedRows
 NOTHING_WRITTEN = Written(0, 0)
 
 
@@ -34,39 +35,37 @@ class Intake:
 
     def insert(self, table: LiveTable, write: Write, given: Items, held: HeldBlobs) -> Written:
         """Insert as many of the items as the table admits. Only packed ones can be malformed."""
-        if not given.layouts or given.layouts[0].text not in table.routes or len(given.layouts) > 1:
+        layout_ids = table.routes.get(given.layouts[0].text) if len(given.layouts) == 1 else None
+        if layout_ids is None:
             table.check_layouts(given.layouts)
         if not isinstance(given, PackedItems):
-            return self._insert(table, write, given, _count_admitted(table, write, given), held.ids)
+            return self._insert(table, write, _admitted(table, write, given), layout_ids, held.ids)
         ids = held.look_up(given)
         items = opened(given, self._store.blobs, ids)
-        count = _count_admitted(table, write, items)
+        admitted = _admitted(table, write, items)
         # A writer counts on the blobs that it has named, even if no item goes in.
-        if len(ids) == 1 or not (count or len(given.names)):
-            return self._insert(table, write, items, count, ids)
+        if ids is NO_REFS or (admitted is None and not len(given.names)):
+            return self._insert(table, write, admitted, layout_ids, ids)
         held.adopt(given, items.blobs, ids)
         try:
-            return self._insert(table, write, items, count, ids)
+            return self._insert(table, write, admitted, layout_ids, ids)
         finally:
             release_adopted(self._store.state, ids)
 
     def _insert(
-        self, table: LiveTable, write: Write, items: ItemView | StampedRows, count: int, blob_ids: np.ndarray
+        self, table: LiveTable, write: Write, items: Opened | None, layout_ids: np.ndarray | None, blob_ids: np.ndarray
     ) -> Written:
-        """Insert the first `count` items. `blob_ids` has the store's id for each of their references."""
-        if not count:
+        """`blob_ids` has the store's id for each of the items' references."""
+        if items is None:
             return NOTHING_WRITTEN
-        layout_ids = table.routes.get(items.layouts[0].text) if len(items.layouts) == 1 else None
         if layout_ids is None:
             layout_ids = self._accept(table, items.layouts)
-        if count < len(items):
-            items = items.select(slice(count))
         admission = table.admission
         counted = admission.counts().inserts if write.admission == Admission.BULK else None
         written = table.contents.insert(items, write, layout_ids, blob_ids, self.keys)
         if counted is not None:
             admission.note_bulk(written.inserted, counted)
-        is_full = written.inserted < count and table.state.keeps_all
+        is_full = table.state.keeps_all and written.inserted < len(items)
         admission.full_at_bytes = table.state.nbytes if is_full else None
         if not written.inserted and not is_full:  # after some, the caller meets this with the rest
             raise OutOfMemoryError("no memory for more items")
@@ -88,18 +87,21 @@ class Intake:
         return layout_ids
 
 
-def _count_admitted(table: LiveTable, write: Write, items: ItemView | StampedRows) -> int:
-    """Refuse bad priorities and items that are too large. Returns how many of the items the limiter takes now."""
+def _admitted(table: LiveTable, write: Write, items: Opened) -> Opened | None:
+    """Refuse bad priorities and items that are too large. Returns those that the limiter takes now, if any."""
     count = len(items)
     if len(write.priorities):
         if len(write.priorities) != count:
             raise InvalidInputError(f"got {len(write.priorities)} priorities for {count} items")
         check_priorities(write.priorities, table.priority_limit)
-    if table.config.max_bytes is not None and count:
+    if not count:
+        return None
+    if table.config.max_bytes is not None:
         _check_sizes(items.as_heads()[0], table.config.max_bytes)
-    if table.admission.may_block_inserts:
-        return min(count, table.admission.room(write.admission, by_bytes=False))
-    return count
+    room = table.admission.room(write.admission, by_bytes=False) if table.admission.may_block_inserts else count
+    if room >= count:
+        return items
+    return items.select(slice(room)) if room > 0 else None
 
 
 @kernel

@@ -213,7 +213,7 @@ def test_a_layout_survives_its_text_and_a_wrong_one_is_refused():
 @pytest.mark.parametrize("seed", range(3))
 def test_a_service_holds_a_writers_blobs_whichever_messages_and_answers_are_lost(seed):
     layout = Layout(Signature.of_spec(((2,), bytes)), [FieldPlace(0, TEXT, 0, 0)], [2])
-    chance, writer, service = random.Random(seed), BlobStore(), BlobStore()
+    chance, writer, service = random.Random(seed), BlobStore(), BlobStore(of_service=True)
     sent, held, texts, omitted = SentBlobs(writer), HeldBlobs(service), {}, 0
     for _ in range(300):
         while len(texts) < 6:  # ids are used again, for other bytes

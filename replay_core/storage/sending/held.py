@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from replay_core.errors import InvalidInputError, OutOfMemoryError, RowsLostError
+from replay_core.errors import InvalidInputError, RowsLostError
 from replay_core.jit import Array, Int32, ReadOnly, keeping_gil, kernel
 from replay_core.storage.items.packed import PackedItems
 from replay_core.storage.items.packed_kernels import OMITTED
@@ -12,7 +12,7 @@ from replay_core.storage.pool.blobs import (
     StoreState,
     add_blob,
     data_of,
-    release_all,
+    has_room_for,
     release_passing,
     retain,
 )
@@ -21,7 +21,7 @@ from replay_core.storage.pool.store import BlobStore
 
 ALL_NAMES = np.array([-1], np.int32)  # to drop
 _MAX_NAME = 2**28
-_NO_REFS = np.zeros(1, np.int32)
+NO_REFS = np.zeros(1, np.int32)  # what `look_up` gives for items without shared blobs
 
 
 @kernel
@@ -44,17 +44,21 @@ def _look_up(
 
 @kernel
 def _adopt(
-    store: StoreState, packed: ReadOnly[Blob], names: ReadOnly[Int32], held: Array[Int32], ids: Array[Int32]
+    store: StoreState,
+    packed: ReadOnly[Blob],
+    nbytes: int,
+    names: ReadOnly[Int32],
+    held: Array[Int32],
+    ids: Array[Int32],
 ) -> bool:
-    """Returns False, with no change, if memory ran out."""
+    """Returns False, with no change, unless the store has room for `nbytes`."""
+    if not has_room_for(store, len(ids), nbytes):
+        return False
     for number in range(1, len(ids)):
         if ids[number]:
             retain(store, ids[number])
         else:
             ids[number] = add_blob(store, data_of(packed[number]))
-            if ids[number] == NO_BLOB:
-                release_all(store, ids.part(0, number))
-                return False
     # Only now may a name pass to a new blob, since the old one might else be freed before it was retained.
     for index in range(len(names)):
         if held[names[index]] != ids[index + 1]:
@@ -92,9 +96,9 @@ class HeldBlobs:
     def look_up(self, packed: PackedItems) -> np.ndarray:
         """For each number that a reference may have: the id of its blob if that is omitted, or else NO_BLOB."""
         names = packed.names
-        shared = packed.shared
-        if not 0 < shared <= len(packed.lengths):  # `open` refuses a count that is wrong
-            return _NO_REFS
+        shared = len(packed.lengths) - packed.count
+        if shared <= 0 or packed.count < 0:  # `open` refuses a count that is wrong
+            return NO_REFS
         ids = np.zeros(shared + 1, np.int32)
         if not len(names):
             return ids
@@ -112,9 +116,9 @@ class HeldBlobs:
 
         Each of `ids` gets a use, which `release_adopted` gives up.
         """
-        self._store.reserve(len(ids), len(packed.data))
-        if not _adopt(self._store.state, blobs, packed.names, self.ids, ids):
-            raise OutOfMemoryError(f"no memory for {len(packed.data)} more bytes of items")
+        nbytes = len(packed.data)
+        while not _adopt(self._store.state, blobs, nbytes, packed.names, self.ids, ids):
+            self._store.reserve(len(ids), nbytes)
 
     def drop(self, names: np.ndarray) -> None:
         """Let go of the blobs of these names, or of ALL_NAMES."""
