@@ -58,13 +58,17 @@ class ItemView:
         lengths = np.frombuffer(size.to_bytes(4, "little") * count, np.int32)
         return PackedItems(self.layouts, self.layout_of, count, lengths, data, NO_INT32)
 
-    def number_refs(self) -> tuple[np.ndarray, np.ndarray]:
-        """The joined heads, and the ids of the blobs that their references now number from 1."""
+    def number_refs(self, scratch: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The joined heads, and the ids of the blobs that their references now number from 1.
+
+        A `scratch` with an int32 for each id is quicker than the hash table that stands in for it.
+        """
         items = self.blobs, self.heads, plans_of(self.layouts), self.layout_of
         refs, nbytes = (_measure_briefly if len(self.heads) <= MESSAGE_ITEMS else kernels.measure_heads)(*items)
         heads = allocate(nbytes)
         ids = np.empty(refs, np.int32)
-        count = kernels.pack_heads(*items, kernels.new_hash_table(refs), ids, heads)
+        numbers = kernels.new_hash_table(refs) if scratch is None else scratch
+        count = kernels.pack_heads(*items, self.blobs if self.shared is None else self.shared, numbers, ids, heads)
         return heads, ids[:count]
 
     def pack_with(self, heads: np.ndarray, ids: np.ndarray) -> "PackedItems":

@@ -96,13 +96,17 @@ def new_hash_table(refs: int) -> np.ndarray:
 def _number_refs(
     blobs: ReadOnly[Blob], refs: Array[Int32], numbers: Array[Int32], shared: Array[Int32], count: int
 ) -> int:
-    """Put each blob's number in the place of its id. New ones join the `count` in `shared`; returns the new count."""
+    """Put each blob's number in the place of its id. New ones join the `count` in `shared`; returns the new count.
+
+    `numbers` is a hash table or, if it has an entry for each blob, goes by id and may start with any content.
+    """
+    goes_by_id = len(numbers) >= len(blobs)
     for position in range(len(refs)):
         blob_id = refs[position]
         if blob_id == NO_BLOB:
             continue
-        bucket = _find_bucket(numbers, shared, blob_id)
-        if numbers[bucket] == 0:
+        bucket = blob_id if goes_by_id else _find_bucket(numbers, shared, blob_id)
+        if not (0 < numbers[bucket] <= count and shared[numbers[bucket] - 1] == blob_id):
             blobs.prefetch(blob_id)
             shared[count] = blob_id
             count += 1
@@ -122,6 +126,7 @@ def pack_heads(
     heads: ReadOnly[Int32],
     plans: ReadOnly[Ref[Plan]],
     layout_of: ReadOnly[Int32],
+    shared_blobs: ReadOnly[Blob],
     numbers: Array[Int32],
     shared: Array[Int32],
     out: Bytes,
@@ -137,7 +142,7 @@ def pack_heads(
         head = data_of(blobs[heads[index]])
         copy(out, head)
         refs = out.part(0, len(head)).after(plans[layout_index(layout_of, index)].refs_start).cast(np.int32)
-        count = _number_refs(blobs, refs, numbers, shared, count)
+        count = _number_refs(shared_blobs, refs, numbers, shared, count)
         out = out.after(len(head))
     return count
 

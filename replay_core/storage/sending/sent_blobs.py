@@ -9,7 +9,7 @@ import numpy as np
 from replay_core.jit import Array, Int32, ReadOnly, Record, inlined, keeping_gil, kernel
 from replay_core.storage.items.packed import NO_INT32, ItemView, PackedItems
 from replay_core.storage.pool.blobs import NO_BLOB, StoreState, is_live
-from replay_core.storage.pool.pages import grown
+from replay_core.storage.pool.pages import grown, lazy_zeros
 from replay_core.storage.pool.store import BlobStore
 from replay_core.storage.sending.held import ALL_NAMES
 
@@ -79,6 +79,7 @@ class SentBlobs:
     def __init__(self, store: BlobStore) -> None:
         self._store = store
         self._listed = NO_INT32
+        self._scratch = NO_INT32
         self._index = SentIndex(source=store.state, births=np.zeros(0, np.int64), listed=self._listed)
         self._changes = 0  # of the index
         self._answered = 0  # how many of those the server has confirmed
@@ -104,9 +105,10 @@ class SentBlobs:
         """The items of the message that `take_dead` has begun."""
         self._changes += 1
         if len(self._listed) < len(self._store.blobs):
+            self._scratch = lazy_zeros(len(self._store.blobs), np.int32)
             self._index.grow(len(self._store.blobs))
             self._listed = self._index.listed.owner
-        heads, names = view.number_refs()
+        heads, names = view.number_refs(self._scratch)
         ids = names.copy()
         _omit_briefly(self._index, ids)
         packed = view.pack_with(heads, ids)
