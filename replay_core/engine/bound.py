@@ -129,7 +129,7 @@ class BoundDraw:
     def draw(
         self, beta: float, sampler: Selector | None, records: np.ndarray | None = None
     ) -> tuple[SampleInfo, Block] | None:
-        """If it `uses_items_up`, call `take` instead."""
+        """Draw a batch. If it `uses_items_up`, call `take` instead, which gives the `records`."""
         lines, info = self._info.allocate()
         buffer, columns, arrays = self._arrangement.allocate()
         fill = self._fill if len(self._parts) == 1 else self._fill_mix
@@ -211,7 +211,7 @@ class BoundDraw:
         return True
 
     def draw_packed(self, sampler: Selector | None) -> SampleResult | None:
-        """From one table of steps for another process, which weighs the rows itself."""
+        """Draw from one table of steps for another process, which weighs the rows itself."""
         part = self._parts[0]
         chooser = part.admit(sampler, self._total)
         if chooser is None:
@@ -282,7 +282,7 @@ class BoundCalls:
                 self._plan_versions[shape] = versions
 
     def forget(self, name: str) -> None:
-        """With the lock held, for a `clear`, after which nothing may keep the table's old contents."""
+        """Unbind a cleared table's calls, which would keep its old contents. Call it with the lock held."""
         for shape, versions in self._plan_versions.items():
             if name in versions:
                 self._bound[shape] = None

@@ -74,12 +74,12 @@ class Choosers:
         self.start_anew(contents)
 
     def start_anew(self, contents: Contents) -> None:
-        """For a table that has been emptied."""
+        """Drop the subsets of a table that has been emptied."""
         self._subsets: dict[tuple[Extent, float | None], SubsetChooser] = {}
         self._contents = contents
 
     def get(self, view: str, sampler: Selector | None) -> Chooser:
-        """It is ready for one draw, or until the table changes."""
+        """Who chooses for this view and sampler. It is ready for one draw, or until the table changes."""
         extent = self._contents.extent(view) if view else ANY_STEP
         if sampler is None:
             sampler = self._sampler

@@ -93,7 +93,7 @@ class Drawer:
         handover: int,
         large: list[LargeRead],
     ) -> list[SampleResult] | Blocked:
-        """It adds the parts that are `large`. Their results are whole only once those have been delivered."""
+        """Admit and draw all parts, with the lock held. Those that it adds to `large` are yet to be finished."""
         if handover and self._handovers.has_failed(handover):
             raise InvalidInputError("the draw was given up before it arrived")
         if handover in self._handovers.open:
@@ -130,7 +130,7 @@ class Drawer:
         return parts
 
     def _begin_large_draw(self, table: LiveTable, request: SampleRequest, handover: int) -> LargeRead:
-        """Each row is an exact draw from the table as it was when its piece was chosen.
+        """Draw the first piece. Each row is an exact draw from the table as it was when its piece was chosen.
 
         All rows count at once, as the limiter admits them.
         """
@@ -161,7 +161,7 @@ class Drawer:
         return 0 <= version <= (table.state.version if run_id == self._run_id else table.earlier_runs.get(run_id, -1))
 
     def _draw_one(self, table: LiveTable, request: SampleRequest, handover: int) -> SampleResult:
-        """The result's data is yet to be delivered."""
+        """Draw one table's part, which has been admitted. The result's data is yet to be delivered."""
         state = table.state
         if state.high > 4 * state.size:
             table.slots.adapt()

@@ -44,7 +44,7 @@ class LargeRead:
         self._store.pin(self)
 
     def choose_rest(self, lock: threading.RLock) -> bool:
-        """Returns False if the table had nothing left."""
+        """Choose the other pieces, and let other calls in between. Returns False if the table had nothing left."""
         for start in range(self._piece_rows, self.rows, self._piece_rows):
             if isinstance(data := self._pieces[-1].data, LocatedSteps):
                 if self._store.disk is not None:
@@ -98,7 +98,7 @@ def release(reads: Sequence[LargeRead], tables: Tables) -> None:
 
 
 def _join_views(views: Sequence[ItemView]) -> ItemView:
-    """The last one's `blobs` has the records of all, since the store has been pinned from the first on."""
+    """Join the pieces. The last one's `blobs` has the records of all, since the store has been pinned throughout."""
     heads = np.concatenate([view.heads for view in views])
     layouts = {layout.text: layout for view in views if len(view) for layout in view.layouts}
     if len(layouts) <= 1:

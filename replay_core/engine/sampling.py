@@ -89,7 +89,10 @@ def _draw_independently(table: TableState, slots: Array[Int32], scratch: Array[f
 
 @inlined
 def changed_since(table: TableState, slot: int, version: int) -> bool:
-    """Exact for the last 2**32 versions. An older item may pass for changed, which costs a read but biases nothing."""
+    """Whether an item may have changed since that version.
+
+    That is exact for the last 2**32. An older item may pass for changed, which costs a read but biases nothing.
+    """
     return (table.version - table.versions[slot]) & 0xFFFFFFFF < table.version - version
 
 

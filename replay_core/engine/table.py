@@ -108,7 +108,7 @@ class LiveTable:
         return self.state.size + self.state.leased
 
     def tally_of(self, writer: int) -> Tally:
-        """For a writer that is writing. Those that have been silent longest are forgotten."""
+        """The tally of a writer that is writing. Those that have been silent longest are forgotten."""
         if writer not in self.tallies:
             self.tallies[writer] = Tally()
         self.tallies.move_to_end(writer)
@@ -159,7 +159,7 @@ class LiveTable:
             self.begin_steps(rows)
 
     def begin_steps(self, rows: RowFormat) -> "StepContents":
-        """For a table that is empty. The caller has run `import_steps`."""
+        """Give an empty table contents of steps. The caller has run `import_steps`."""
         slots = self.slots if isinstance(self.slots, StepSlots) else StepSlots(self.config, self.state)
         signature = self.signature or rows.transition
         steps = import_steps()(rows, signature, self.state, slots, self.store)
@@ -197,7 +197,7 @@ class LiveTable:
             self.contents.keep_layouts(layout_ids)
 
     def clear(self) -> Contents:
-        """Returns what it held, whose blobs are yet to be released."""
+        """Empty the table. Returns what it held, whose blobs are yet to be released."""
         cleared = self.contents
         self._start_anew(cleared.emptied())
         self.clears += 1
@@ -231,7 +231,7 @@ class LiveTable:
             raise self.naming(error) from None
 
     def status(self, need: Need, is_brief: bool = False) -> TableStatus:
-        """If it `is_brief`, it has just what it takes to divide a batch among shards."""
+        """What the table would admit now. If it `is_brief`, that has just enough to divide a batch among shards."""
         state = self.state
         admission = self.admission
         chooser = self.choosers.get(need.view, need.sampler)

@@ -27,7 +27,7 @@ class Tables(dict[str, LiveTable]):
         self.tidier = Tidier(self.lock, store)
 
     def live(self, name: str) -> LiveTable:
-        """With the lock held. Leases expire here, when the table is next looked at, so they need no thread."""
+        """The table of that name, with the lock held. Its leases expire here, so they need no thread."""
         if self.closed:
             raise ClosedError("the replay service is closed")
         try:
@@ -59,7 +59,7 @@ class Tables(dict[str, LiveTable]):
                 table.seconds_waited[need.sampling] += time.monotonic() - start
 
     def wake(self, table: LiveTable, always: bool = False) -> None:
-        """With the lock held, after a change that may admit a waiting call."""
+        """Wake the waiting calls if a change admits one. Call it with the lock held."""
         if table.waiters and (always or any(map(table.admission.admits, table.waiters))):
             self.changed.notify_all()
 

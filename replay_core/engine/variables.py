@@ -21,7 +21,7 @@ class Variables:
         self._is_closed = False
 
     def publish(self, name: str, variable: Variable, is_copy: bool = False) -> int:
-        """Returns its version: the next, and at least the one that it comes with.
+        """Store a variable. Returns its version: the next, and at least the one that it comes with.
 
         A copy from another shard keeps its version, and is dropped if a newer one is here.
         """

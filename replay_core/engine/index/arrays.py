@@ -152,7 +152,7 @@ class Slots(abc.ABC):
 
     @abc.abstractmethod
     def keys(self, all_stages: bool) -> np.ndarray:
-        """In no order, and with zeros among them. Unless `all_stages`, only those that are drawable or leased."""
+        """The keys in no order, with zeros among them. Unless `all_stages`, only the drawable and leased ones."""
 
 
 class LinkedSlots(Slots):
@@ -234,7 +234,7 @@ class StepSlots(Slots):
         self._state.serial_limit = serial_limit
 
     def key_of(self, serial: int) -> int:
-        """For a serial in the last run."""
+        """The key of a serial in the last run."""
         first_serial, first_key = self.key_runs[-1].item()
         return int(first_key + serial - first_serial)
 

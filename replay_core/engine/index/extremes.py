@@ -119,7 +119,7 @@ def _largest(table: TableState, side: int) -> int:
 
 @inlined
 def highest_priority(table: TableState) -> float:
-    """New items get it, so it is asked for at every insert, and mostly lies where it last did."""
+    """The largest priority. It is asked for at every insert, and mostly lies where it last did."""
     bound = table.bounds[_index(table, len(table.bound_levels) - 1, 0, _PRIORITY)]
     if table.highest_slot < table.high and _value_of(item_at(table, table.highest_slot), _PRIORITY) == bound:
         return _float_of(bound)

@@ -10,7 +10,7 @@ from replay_core.jit import Array, Int32, ReadOnly, helper, inlined
 
 @inlined
 def count_steps(table: TableState) -> int:
-    """Those of every stage."""
+    """Count the steps of every stage."""
     return table.next_serial - table.oldest_serial
 
 
@@ -94,7 +94,7 @@ def find(table: TableState, key: int) -> int:
 
 @inlined
 def prefetch_item(table: TableState, slot: int) -> None:
-    """A slot may span two cache lines."""
+    """Prefetch a slot, which may span two cache lines."""
     table.slots.prefetch(slot * table.slot_bytes)
     table.slots.prefetch((slot + 1) * table.slot_bytes - 1)
 

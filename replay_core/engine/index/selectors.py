@@ -54,7 +54,7 @@ def weigh(selector: SelectorState, priority: float) -> float:
 
 @inlined
 def add(table: TableState, selector: SelectorState, slot: int, weight: float) -> None:
-    """`table.size` already counts the item."""
+    """Let the selector choose an item, which `table.size` already counts."""
     if selector.is_weighted:
         set_weight(selector.tree, slot, weight)
     elif selector.is_heap:
@@ -71,7 +71,7 @@ def change(table: TableState, selector: SelectorState, slot: int, priority: floa
 
 @inlined
 def remove(table: TableState, selector: SelectorState, slot: int) -> None:
-    """`table.size` no longer counts the item."""
+    """Keep the selector from choosing an item, which `table.size` no longer counts."""
     if selector.is_weighted:
         set_weight(selector.tree, slot, 0.0)
     elif selector.is_heap:

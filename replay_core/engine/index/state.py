@@ -164,7 +164,7 @@ def log_change(table: TableState, kind: int, number: int, position: int) -> None
 
 @inlined
 def outdate_subsets(table: TableState) -> None:
-    """After a change that the log cannot tell. A subset that has missed entries is made anew."""
+    """Have all subsets made anew, after a change that the log cannot tell. They will seem to have missed entries."""
     table.logged += len(table.log) + 1
 
 

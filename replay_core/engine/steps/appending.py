@@ -53,7 +53,7 @@ NO_PRIORITY = -1.0  # of a waiting step that will get the largest live priority 
 
 @inlined
 def set_new_priority(steps: StepsState, largest: float) -> None:
-    """Before steps may become drawable. `largest` is the priority of all shards, or negative for this table's own."""
+    """Set what the next revealed steps get: the `largest` of all shards or, if that is negative, of this table."""
     table = steps.table
     priority = largest if largest >= 0.0 else largest_priority(table)
     if priority != steps.new_priority:
@@ -107,7 +107,7 @@ def _truncate(steps: StepsState, number: int) -> bool:
 
 @kernel
 def end_episodes(steps: StepsState, ends: ReadOnly[EpisodeEnd]) -> int:
-    """An end that its stream has passed does nothing. Returns how many there was room for."""
+    """Truncate episodes, unless their streams have passed these ends. Returns how many there was room for."""
     set_new_priority(steps, -1.0)
     for index in range(len(ends)):
         number = find_stream(steps, ends[index].stream)
@@ -249,7 +249,7 @@ def _append_step(
     ids: ReadOnly[Int32],
     priority: float,
 ) -> bool:
-    """Returns False if there is no room."""
+    """Append one step. Returns False if there is no room."""
     number = find_stream(steps, stamp.stream)
     stream = steps.streams[number]
     goes_on = stream.is_running and not stamp.first and stamp.position == stream.origin + stream.newest
@@ -295,7 +295,7 @@ def _likely_stream(steps: StepsState, stamp: StepStamp) -> Stream:
 
 @helper
 def _prefetch_for(steps: StepsState, stamps: ReadOnly[StepStamp]) -> None:
-    """Each loop starts one kind of cache miss for all the steps, so that those overlap."""
+    """Prefetch what these steps will touch. Each loop starts one kind of cache miss, so that those overlap."""
     table = steps.table
     blobs = steps.store.blobs
     for stamp in stamps:

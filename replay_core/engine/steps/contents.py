@@ -141,7 +141,7 @@ class StepContents(Contents):
             self._switch_streams(grown(self.streams[:high], 2 * (high + count)))
 
     def _reserve_keys(self, count: int, keys: KeyCount) -> None:
-        """As many as the table has steps, so that it has few runs even beside other tables."""
+        """Reserve as many keys as the table has steps, so that it has few runs even beside other tables."""
         table = self._table
         if table.next_serial + count <= table.serial_limit:
             return

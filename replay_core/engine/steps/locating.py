@@ -87,7 +87,7 @@ def lowest_shown(view: ViewState, stream: Stream, position: int) -> int:
 
 @inlined
 def _random_unit(steps: StepsState) -> float:
-    """From a stream of its own, so that reading leaves the table's draws as they would be."""
+    """A random float from a generator of its own, so that reading leaves the table's draws as they would be."""
     steps.random = wrapping_add(steps.random, RANDOM_STEP)
     return unit_of(steps.random)
 
@@ -109,7 +109,7 @@ def _choose_goal(steps: StepsState, view: ViewState, stream: Stream, position: i
 
 @inlined
 def _locate_transition(steps: StepsState, view: ViewState, slot: int, line: Array[int], summed: Array[int]) -> None:
-    """`summed` gets the addresses that the return is summed from, and then zeros."""
+    """Fill in a transition's line. `summed` gets the addresses that its return is summed from, and then zeros."""
     item = steps.table.steps[slot]
     stream = steps.streams[item.stream]
     position = position_of(stream, item)

@@ -135,7 +135,7 @@ def starts_episode(stream: Stream, position: int) -> bool:
 
 @inlined
 def episode_start(stream: Stream, position: int) -> int:
-    """It may lie before the stream's oldest row."""
+    """Where the episode of this position starts, which may be before the stream's oldest row."""
     chunk = chunk_at(stream, position)
     up_to_here = shift_left(chunk.firsts, 63 - index_in_chunk(stream, position))
     if up_to_here == 0:
@@ -232,7 +232,7 @@ def reserve_chunks(stream: Stream, position: int) -> bool:
 
 @inlined
 def _add_chunk(steps: StepsState, stream: Stream, position: int) -> bool:
-    """For the row at `position`, which is the stream's next."""
+    """Add a chunk for the row at `position`, which is the stream's next."""
     if not reserve_chunks(stream, position):
         return False
     is_first = stream.newest < stream.oldest
@@ -278,7 +278,7 @@ def _prepare_chunk(steps: StepsState, stream: Stream) -> bool:
 
 @inlined
 def has_room_for_row(steps: StepsState, stream: Stream) -> bool:
-    """Readers without the lock keep to the rows that they were given, so a row is appended in place."""
+    """Make room to append a row. That is done in place, since readers without the lock keep to their own rows."""
     index = index_in_chunk(stream, stream.newest + 1)
     if index and not stream.is_saved and steps.store.blobs[stream.last_blob].length > index * steps.row_bytes:
         return True
@@ -296,7 +296,7 @@ def append_row(steps: StepsState, stream: Stream, source: Blob) -> Bytes:
 
 @helper
 def take_refs(steps: StepsState, row: Bytes, ids: ReadOnly[Int32]) -> None:
-    """`ids` has the store's id for each number that a reference may be."""
+    """Make a new row's references the table's own. `ids` has the store's id for each number that one may be."""
     refs = refs_in(steps, row)
     for index in range(len(refs)):
         refs[index] = ids[refs[index]]
@@ -412,7 +412,7 @@ def _free_rings(stream: Stream) -> None:
 
 @inlined
 def drop_oldest_row(steps: StepsState, table: TableState, stream: Stream) -> None:
-    """`table` is the one whose bytes and uses count the row."""
+    """Drop a stream's oldest row. `table` is the one whose bytes and uses count it."""
     position = stream.oldest
     if has_refs(steps):
         discharge_refs(table, refs_in(steps, row_at(steps, stream, position)))

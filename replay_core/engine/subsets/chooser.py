@@ -122,7 +122,7 @@ class SubsetChooser:
         return self.population > 0
 
     def correct_chances(self, info: np.ndarray, found: np.ndarray, count: int) -> None:
-        """After `sampling.look_up`, which takes `Recent` for uniform."""
+        """Give looked-up items their chances by age, since `sampling.look_up` takes `Recent` for uniform."""
         choosing.find_chances(self._subset, found[SLOT, :count], info[PROBABILITY].view(np.float64))
 
     def keys(self, at: np.ndarray | None) -> np.ndarray:

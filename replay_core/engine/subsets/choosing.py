@@ -113,7 +113,7 @@ def _prepare(subset: Subset) -> int:
 
 @kernel
 def prepare(subset: Subset, newest: int, half_life: float, is_ordered: bool, is_reversed: bool) -> int:
-    """Returns how many members can be chosen, or OUTDATED. The other kernels need it after each change."""
+    """Catch up and set the sampler, as is due after each change. Returns how many it can choose, or OUTDATED."""
     subset.newest = newest
     subset.half_life = half_life
     subset.is_ordered = is_ordered
@@ -130,7 +130,7 @@ def _weight_by_age(subset: Subset, place: int) -> float:
 
 @inlined
 def _choose_by_age(subset: Subset, ranks: Array[Int32], chances: Array[float]) -> None:
-    """Where every drawable item is a member, ages have a geometric distribution that is cut off at the oldest."""
+    """Choose ranks where every drawable item is a member. Ages are then geometric, and cut off at the oldest."""
     reach = math.expm1(subset.rate * subset.count)
     for row in range(len(ranks)):
         share = reach * random_unit(subset.table)

@@ -168,7 +168,7 @@ def _follow_stream(subset: Subset, entry: LogEntry) -> None:
 
 @inlined
 def _give_place(subset: Subset, slot: int) -> None:
-    """To a linked item that has just arrived. The slot's last item may still hold its own."""
+    """Give the next place to a linked item that has just arrived. The slot's last item may still hold its own."""
     _set(subset, subset.places[slot], False, False)
     subset.places[slot] = subset.next_place
     subset.slots[subset.next_place] = slot

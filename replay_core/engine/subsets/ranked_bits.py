@@ -47,7 +47,7 @@ def set_place(bits: RankedBits, place: int, is_member: bool) -> None:
 
 @helper
 def count_members(bits: RankedBits) -> int:
-    """Call it after a change, and before any search."""
+    """Count them. That must be done after a change, and before any search."""
     return int(total_weight(bits.counts))
 
 

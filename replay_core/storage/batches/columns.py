@@ -150,7 +150,7 @@ def _join_arrays(blobs: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.nda
 
 
 def read_arrays(blobs: np.ndarray, ids: np.ndarray, cell: Field, entry_bytes: int) -> Ragged:
-    """Of blobs that hold only their arrays' bytes."""
+    """Read varying arrays from blobs that hold only their bytes."""
     lengths, data = _join_arrays(blobs, ids)
     shape: Any = (len(data) // entry_bytes, *cell.shape[1:])
     return Ragged(np.ndarray(shape, cell.dtype, data), offsets_of(lengths // entry_bytes))
@@ -172,7 +172,7 @@ def _read_length(blob: Any, start: int) -> int:
 
 
 def read_shaped_arrays(blobs: np.ndarray, ids: np.ndarray, field: Field, name: str) -> Rows:
-    """Of blobs that start with the int32 lengths of the axes that vary."""
+    """Read varying arrays from blobs that start with the int32 lengths of the axes that vary."""
     sizes, data = _join_arrays(blobs, ids)
     header = LENGTH_BYTES * field.shape.count(None)
     ends = np.cumsum(sizes).tolist()
@@ -220,7 +220,7 @@ def _inverted(column: Any) -> Any:
 
 
 def _padded_numbers(column: Ragged) -> np.ndarray:
-    """The rows lie side by side from the values' start, as in every column."""
+    """Pad rows of numbers, which lie side by side from the values' start, as in every column."""
     lengths = column.lengths
     longest = int(lengths.max(initial=0))
     entry = column.values.shape[1:]
@@ -231,7 +231,7 @@ def _padded_numbers(column: Ragged) -> np.ndarray:
 
 
 def packed(column: Any, shape: Shape, dtype: np.dtype) -> np.ndarray | Ragged:
-    """With a level of `Ragged` for each None in `shape`, which is one row's."""
+    """The column without padding. It has a level of `Ragged` for each None in `shape`, which is one row's."""
     if isinstance(column, (np.ndarray, Ragged)) and column.shape[1:] == shape:
         return column
     if isinstance(column, Padded) and column.array.shape[2:] == shape[1:]:
@@ -287,7 +287,7 @@ def _is_even(row: Ragged) -> bool:
 
 
 def shapes_in(column: Any) -> set[tuple[int, ...]]:
-    """Of its rows. One that is ragged itself counts with the shapes of its parts."""
+    """The shapes of a column's rows. One that is ragged itself counts with the shapes of its parts."""
     if isinstance(column, np.ndarray):
         return {column.shape[1:]}
     shapes = set()

@@ -125,7 +125,7 @@ def opened(packed: PackedItems, stored: np.ndarray = NO_BLOBS, ids: np.ndarray =
 
 @kernel
 def write_stamps(stamps: Array[StepStamp], stream: int, position: int) -> None:
-    """For episodes that follow each other from this position on, as their rows do from number 0."""
+    """Stamp one-step episodes that follow each other from this position on, as their rows do from number 0."""
     for index in range(len(stamps)):
         stamp = stamps[index]
         stamp.stream = stream

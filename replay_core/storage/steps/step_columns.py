@@ -77,7 +77,7 @@ class LocatedSteps:
 
     @staticmethod
     def join(pieces: Sequence["LocatedSteps"]) -> "LocatedSteps":
-        """The last one's `blobs` has the records of all, since the store has been pinned from the first on."""
+        """Join the pieces. The last one's `blobs` has the records of all, since the store was pinned throughout."""
         for piece in pieces:
             piece.finish_returns()
         lines = np.concatenate([piece.lines for piece in pieces])
@@ -108,7 +108,7 @@ class LocatedSteps:
 
 
 def pack_columns(layout: Layout, count: int, data: np.ndarray, blobs: np.ndarray) -> "PackedColumns":
-    """`data` has the columns end to end. Its references come to number the packed blobs."""
+    """Add the blobs to `data`, which has the columns end to end. Its references come to number those blobs."""
     if not layout.tracks:
         return PackedColumns((layout,), NO_INT32, count, NO_INT32, data, NO_INT32, NO_STAMPS)
     most = count * sum(layout.tracks)

@@ -202,7 +202,7 @@ def _axis(count: int | None) -> tuple[int, ...]:
 
 
 def _at(field: RowField, first_spot: int, count: int | None = None) -> _BatchField:
-    """With a `count` of spots, the field gets an axis for them."""
+    """A stored field, shown at a spot. With a `count` of spots, it gets an axis for them."""
     source = ColumnSource(FROM_ROWS, first_spot, count or 1, field.offset, field.size)
     return _BatchField(Field((*_axis(count), *field.spec.shape), field.spec.dtype), source, field)
 
