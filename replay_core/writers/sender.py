@@ -109,7 +109,7 @@ class Sender(abc.ABC):
         backlog = self._backlog
         if backlog.open.get(threading.get_ident()) != worker.place or worker.place not in backlog.entries:
             self._take_place()
-        if worker.is_idle:
+        if worker.is_idle:  # start its timer
             worker.changed.notify_all()
             worker.is_idle = False
         return change(*arguments)

@@ -116,7 +116,8 @@ class EnvStates:
             self._is_pool = True
             self._pending[sent_to] = True
             self._pending[envs] = False
-        self._note_call(envs, games)
+        if not (self.are_plain and envs is self.all and games is None):  # or nothing else has changed
+            self._note_call(envs, games)
 
     def _note_call(self, rows: np.ndarray, games: Games | None) -> None:
         self._latest = rows

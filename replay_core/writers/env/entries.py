@@ -128,14 +128,14 @@ def add_group_blobs(
         if out[0] == NO_BLOB:
             return False
         copy_fields(staged, group.fields, entry, data_of(store.blobs[out[0]]))
-    elif group.codec < TEXT:
+    elif group.codec < TEXT:  # raw or `FRAME` frames
         return add_stack(store, stack, env, cell_of(staged, field.column, field.cell_bytes, entry), out)
-    elif group.codec < JPEG:
+    elif group.codec < JPEG:  # texts, or a varying array
         texts = cell_of(staged, field.column, 8 * group.width, entry).cast(np.int64)
         for index in range(group.width):
             out[index] = add_blob(store, content_of(texts[index], staged.bytes_type))
             if out[index] == NO_BLOB:
                 return False
-    else:
+    else:  # Python has stored these
         copy(out.cast(np.uint8), staged.coded.part(entry * len(refs) + group.column, group.width).cast(np.uint8))
     return True

@@ -82,7 +82,7 @@ class Schema:
 
     Attributes:
         staged: The fields of a block's columns: the env and the kind of entry, the fields of the parts, and then the
-            reward, the two end flags and the discount.
+            reward, the two end flags and the discount. A varying array, or frames that came coded, are `bytes` there.
         groups: Those that need blobs, the observation's first.
         width: The references of all of them. `obs_width` counts the observation's.
     """

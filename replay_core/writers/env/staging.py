@@ -73,6 +73,7 @@ class StepLog(Sender):
             self.builder = Builder(self.worker, kinds, schema, num_envs)
             self._num_envs = num_envs
             self._is_planned = True
+            # A reader neither codes frames, which takes long, nor spreads items over shards.
             self._may_send_here = not (self.worker.is_bulk or self.client.backend.is_sharded or schema.has_coders)
             self.is_count_exact = all(isinstance(kind, (Steps, Transitions)) for kind in kinds.values())
             self._entry_bytes = sum(map(cell_bytes, schema.staged))

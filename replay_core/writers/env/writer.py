@@ -260,7 +260,8 @@ class EnvWriter:
     ) -> None:
         """Write any `step`, given as to `StepParts.columns`. `batch_shape` holds one or more steps of `envs`."""
         states = self._states
-        states.check_started(envs)
+        if not states.are_plain:
+            states.check_started(envs)
         action_shape = None if sent_to is None else sent_to.shape
         parts = self._parts
         if parts is None:  # if this step is refused, the next one plans anew
@@ -286,15 +287,17 @@ class EnvWriter:
         if sent_to is not None:
             acted = slice(len(observed), -3)
             columns[acted] = states.pair(sent_to, columns[acted], envs, is_first)
-        entries = _entries(envs, is_first, [*columns, discount], restarted, observed)
+        columns.append(discount)
+        entries = _entries(envs, is_first, columns, restarted, observed)
         if self._early:
             assert self._obs is not None
             entries[:0] = [(ids, RESET, parts.obs.adopt(self._obs, each)) for ids, _, each in self._early]
         self._log.append(entries)
         states.note_steps(envs, sent_to, waits, games)
-        self._parts = parts
-        self._obs = parts.obs
-        self._early.clear()
+        if self._parts is None:
+            self._parts = parts
+            self._obs = parts.obs
+            self._early = []
         if self._misses.open:
             self._misses.forget_repeated(envs)
 

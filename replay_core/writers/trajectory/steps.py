@@ -84,7 +84,7 @@ class ColumnHistory:
 
 
 class KeptSteps:
-    """The columns of a writer.
+    """The columns of a writer. It is the `owner` of their cells, which tells those from another writer's.
 
     Attributes:
         count: The steps since the history was last cleared, an open one included.
