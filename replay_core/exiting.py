@@ -28,6 +28,8 @@ _AFTER_ALL_FINALIZERS = -1000  # those of `multiprocessing` flush its queues
 
 
 class Stage(enum.IntEnum):
+    """The order of the work at exit."""
+
     DELIVER = 0  # clients send what their writers and loaders hold
     CATCH_UP = 1  # sharded clients deliver what they owe shards that were down
     SAVE = 2  # services save, and stop
@@ -97,6 +99,7 @@ class _FailingStream:
 
 
 def _hook_child(_: object = None) -> None:
+    """In a child of `multiprocessing`, have the work done at its end, or when its pool ends it."""
     import multiprocessing.util
 
     process = multiprocessing.current_process()
@@ -108,7 +111,7 @@ def _hook_child(_: object = None) -> None:
 
 
 def _at_child_exit() -> None:
-    """Threads that the child has yet to join may still be writing, so the work waits for them."""
+    """Do the work in a child of `multiprocessing`, once its other threads have ended, since they may be writing."""
     if _running_threads():
         start_thread("exit", _end_child, daemon=False)
     else:
@@ -133,7 +136,7 @@ def _end_child() -> None:
 
 
 def _at_terminate(number: int, frame: object) -> None:
-    """The handler may have interrupted a writer's call, so a thread does the work."""
+    """Handle a pool's SIGTERM. It may have interrupted a writer's call, so a thread does the work."""
     signal.signal(number, signal.SIG_DFL)
     _thread.start_new_thread(_end_worker, ())
 

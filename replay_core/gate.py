@@ -36,6 +36,8 @@ _STUCK_SECONDS = 5.0  # if Ctrl-C has been held for so long, another is not
 
 
 class _Held(NamedTuple):
+    """A signal that waits for its handler."""
+
     handler: Handler
     frame: FrameType | None
     since: float
@@ -162,7 +164,7 @@ def _hold(handler: Handler, number: int, frame: FrameType | None) -> None:
 
 
 def _open_in_child() -> None:
-    """The thread that forked is the child's main thread, and the signals that are held were the parent's."""
+    """Reset the gate after a fork. The thread that forked is now the main one, and held signals were the parent's."""
     global _main, _last_lock
     _main = get_ident()
     _last_lock = threading.RLock()

@@ -34,12 +34,16 @@ _EXIT_SECONDS = 5.0
 
 
 class _Call:
+    """A call in progress on a framework's thread."""
+
     def __init__(self) -> None:
         self.thread = threading.get_ident()
         self.was_interrupted = False
 
 
 class _Watch:
+    """This process's calls in progress, and the thread that interrupts them at a signal."""
+
     def __init__(self) -> None:
         self.lock = threading.Lock()  # a call cannot leave while it is being interrupted
         self.calls: set[_Call] = set()
@@ -143,8 +147,9 @@ def interruptibly(function: Callable[..., _Result], *arguments: Any) -> _Result:
 
 @atexit.register
 def _end_calls() -> None:
-    """An iterator's destructor waits for a read in progress, which never ends once the interpreter is finalizing.
+    """End the calls in progress at exit.
 
+    An iterator's destructor waits for a read in progress, which never ends once the interpreter is finalizing.
     A `prefetch` goes on calling until its buffer is full of errors, so the calls must also have died down.
     """
     _watch.exiting = True
@@ -163,7 +168,7 @@ def _python_threads() -> set[int | None]:
 
 
 def _leave_parent() -> None:
-    """A forked child's signals must not reach the parent's watcher."""
+    """Stop watching after a fork, so that the child's signals do not reach the parent's watcher."""
     global _watch
     inherited = _watch
     _watch = _Watch()

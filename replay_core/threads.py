@@ -41,7 +41,7 @@ class Task(Generic[Result]):
             raise self.error
 
     def result(self) -> Result:
-        """Once it is `done`."""
+        """Return or raise the outcome, once the task is `done`."""
         if self.error is not None:
             raise self.error
         return self._result  # type: ignore[no-any-return]
@@ -49,7 +49,7 @@ class Task(Generic[Result]):
 
 @gated
 def start_thread(name: str, target: Callable[..., object], *arguments: Any, daemon: bool = True) -> threading.Thread:
-    """Raises `NoThreadError` if the thread cannot start."""
+    """Start a named thread, or raise `NoThreadError`."""
     thread = threading.Thread(target=target, args=arguments, name=f"replay-core {name}", daemon=daemon)
     try:
         thread.start()
@@ -69,7 +69,7 @@ class Workers:
         weakref.finalize(self, self._tasks.put, None).atexit = False
 
     def submit(self, work: Callable[[], Result]) -> Task[Result]:
-        """Where no thread can be had, the work is done here and now."""
+        """Start the work on a thread. Where none can be had, it is done here and now."""
         task = Task(work)
         if self._find_thread():
             self._tasks.put(task)

@@ -96,7 +96,7 @@ class TimedLock:
         return bool(self._lock._is_owned())
 
     def taken(self, next_slice: Callable[[], float]) -> "TimedLock":
-        """For `with`. While another thread has the lock, `next_slice` gives the seconds to wait, or raises."""
+        """Take the lock, for `with`. While another thread has it, `next_slice` gives the seconds to wait, or raises."""
         if self._lock._is_owned():
             raise ReentrantCallError()
         if not self._lock.acquire(False):
@@ -111,7 +111,7 @@ class TimedLock:
         self._lock.release()
 
     def try_run(self, work: Callable[[], Result]) -> Result | None:
-        """None if the lock is taken. Unlike `taken`, it may be used outside the gate."""
+        """Do the work under the lock, or return None if it is taken. Unlike `taken`, it works outside the gate."""
         lock = self._lock
         if lock._is_owned():
             return None

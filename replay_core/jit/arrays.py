@@ -80,6 +80,8 @@ class ReadOnly(Generic[_Value]):
 
 
 class Array(ReadOnly[_Value]):
+    """An array whose elements can be assigned."""
+
     def __setitem__(self, index: int, value: _Value) -> None:
         self._element.ctype.from_address(self._address_of(index)).value = value
 
@@ -143,7 +145,7 @@ class ArrayForm(NamedTuple):
 
 
 def array_form(annotation: Any) -> ArrayForm | None:
-    """None if the annotation is not of an array or a matrix."""
+    """The form that an annotation asks for, or None if it is not of an array or a matrix."""
     if annotation is Objects:
         return ArrayForm(element_of(int), False, 1, is_tuple=True)
     origin = typing.get_origin(annotation)

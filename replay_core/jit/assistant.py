@@ -19,6 +19,7 @@ _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from replay_core.jit.assista
 
 @functools.cache
 def start_once() -> None:
+    """Start the assistant, where there is a second core for it."""
     has_python = sys.executable and not getattr(sys, "frozen", False)
     if not has_python or _usable_cores() < 2:
         return

@@ -14,11 +14,12 @@ _LAST = ("replay_core.checkpoint.step", "replay_core.storage.pool.disk", "replay
 
 
 def _rank(function: Function) -> int:
+    """The lower, the sooner a kernel is compiled."""
     return function.name.startswith(_LAST) - function.name.startswith(_FIRST)
 
 
 def _end_with_parent() -> None:
-    """The parent writes nothing to standard input, and the system closes it however the parent ends."""
+    """Exit when standard input closes. The parent writes nothing to it, and it closes however the parent ends."""
     os.read(0, 1)
     os._exit(0)
 

@@ -17,7 +17,7 @@ _DIGEST_BYTES = 32
 
 
 class Cache:
-    """Writes to the first folder that allows it, and reads that one and the read-only ones before it."""
+    """The cache's folders. It writes to the first that allows it, and also reads the read-only ones before that."""
 
     def __init__(self) -> None:
         self.folders: list[Path] = []
@@ -41,7 +41,7 @@ class Cache:
         return None
 
     def write(self, name: str, code: bytes) -> None:
-        """A failure is only logged, and only the first time."""
+        """Store a kernel's code. A failure is only logged, and only the first time."""
         draft = self.write_folder / f"{name}.{secrets.token_hex(8)}.tmp"
         try:
             draft.write_bytes(_digest(name, code) + code)

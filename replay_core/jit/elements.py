@@ -21,6 +21,8 @@ Ref = Annotated[_Target, _BY_ADDRESS]  # `Array[Ref[Plan]]` is an int64 array, o
 
 
 class Element(NamedTuple):
+    """The type of an array's elements, or of a record's field."""
+
     dtype: np.dtype  # of a NumPy array that holds such elements
     record: Any = None  # its `Record` class, unless it is a number
     by_address: bool = False
@@ -34,7 +36,7 @@ class Element(NamedTuple):
 
     @property
     def ctype(self) -> Any:
-        """Of a number or an address."""
+        """The ctypes type of a number or an address."""
         return _CTYPES[self.dtype.char]
 
 
@@ -45,7 +47,7 @@ _WIDE = {int: np.int64, float: np.float64, bool: np.bool_}
 
 
 def element_of(annotation: Any) -> Element:
-    """`annotation` is one of the types above, a `Record` class, or a NumPy number type."""
+    """The element for one of the types above, a `Record` class, or a NumPy number type."""
     if typing.get_origin(annotation) is Annotated:
         target, detail = typing.get_args(annotation)
         if detail == _BY_ADDRESS:

@@ -55,7 +55,7 @@ def values_used(python: Any) -> list[Any]:
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    """Those of a function, and of the functions defined inside it."""
+    """The bytecode of a function, and of the functions defined inside it."""
     yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
@@ -68,14 +68,14 @@ def _digest(parts: list[Any]) -> str:
 
 @functools.cache
 def _toolchain() -> str:
-    """The machine, the libraries, the settings, and this package, whose code generators any kernel may use."""
+    """A digest of the machine, the libraries, the settings, and this package, whose code any kernel may use."""
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
     python = [sys.implementation.cache_tag, object.__basicsize__, sys.platform, platform.machine()]
     return _digest([sources, python, llvmlite.__version__, _processor(), settings.CODE_SETTINGS, settings.CHECK_BOUNDS])
 
 
 def _processor() -> list[str]:
-    """What numba takes from the host, where the settings leave that open."""
+    """The CPU's name and features, as numba will take them from the settings or the host."""
     name = settings.CODE_SETTINGS.get("NUMBA_CPU_NAME")
     found = [name or binding.get_host_cpu_name()]
     if "NUMBA_CPU_FEATURES" not in settings.CODE_SETTINGS and str(name).lower() != "generic":

@@ -35,7 +35,7 @@ _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_o
 
 
 def _keep_for_ever(value: Any) -> Any:
-    """A daemon thread may still be in a kernel while the interpreter clears its modules."""
+    """Never free the value. A daemon thread may still be in a kernel while the interpreter clears its modules."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     return value
 
@@ -71,6 +71,7 @@ def _load_object_file(symbol: str, code: bytes) -> int:
 
 
 def link(function: Function, symbol: str, code: bytes) -> Callable[..., Any]:
+    """Load an object file, and return its entry point as a built-in function."""
     address = _load_object_file(symbol, code)
     if not address:
         raise RuntimeError(f"the machine code of {function.name} has no entry point")
@@ -82,7 +83,7 @@ def link(function: Function, symbol: str, code: bytes) -> Callable[..., Any]:
 
 
 def with_twin(kernel: _Kernel, twin: _Kernel) -> _Kernel:
-    """The kernel, for which `keeping_gil` then gives `twin`."""
+    """Make `keeping_gil` give `twin` for this kernel, and return the kernel."""
     _twins[kernel] = twin
     return kernel
 

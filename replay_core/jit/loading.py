@@ -79,7 +79,7 @@ def cached_code(function: Function) -> tuple[str, bytes]:
 
 @gated
 def _load(function: Function) -> Callable[..., Any]:
-    """Neither numba nor llvmlite can be relied on after an interrupt. One kernel takes a second or two."""
+    """Compile or load a kernel. It holds signals for a second or two, as an interrupt can break numba and llvmlite."""
     compiled = link(function, *cached_code(function))
     if settings.CHECK_BOUNDS:
         return with_twin(_logging_overruns(compiled), _logging_overruns(keeping_gil(compiled)))
@@ -87,7 +87,7 @@ def _load(function: Function) -> Callable[..., Any]:
 
 
 def _logging_overruns(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """A decoder may take an `IndexError` for a sign of bad input, and so hide it."""
+    """The kernel, made to log an overrun. A decoder may take its `IndexError` for bad input, and so hide it."""
 
     def call(*arguments: Any) -> Any:
         try:
@@ -107,6 +107,7 @@ def _announce_once() -> None:
 
 
 def _interpreted(function: Function) -> Callable[..., Any]:
+    """The kernel as plain Python, on the same memory."""
     names = [f"{function.name}: {name}" for name in function.parameters]
 
     @functools.wraps(function.python)
@@ -119,7 +120,7 @@ def _interpreted(function: Function) -> Callable[..., Any]:
 
 
 def _as_kernels_see_it(name: str, annotation: Any, value: Any) -> Any:
-    """The plain twin of `compiler/entry.py`."""
+    """Check and unpack an argument, as `compiler/entry.py` does for a compiled kernel."""
     if isinstance(value, (ReadOnly, Matrix)):  # from another kernel
         return value
     if form := array_form(annotation):

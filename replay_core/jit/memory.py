@@ -30,13 +30,13 @@ def _emit_bytes_at(builder: Any, address: Any, length: Any) -> Any:
 
 @intrinsic(_emit_bytes_at)
 def bytes_at(address: int, length: int) -> Bytes:
-    """The one way from an address to an array. No check can tell whether those bytes exist."""
+    """The array at an address. No check can tell whether those bytes exist."""
     return Array(_BYTE_ELEMENT, address, length)
 
 
 @intrinsic(lambda builder, count: builder.ptrtoint(call_c(builder, "malloc", POINTER, count), INT64))
 def malloc(count: int) -> int:
-    """An address, or 0 if memory ran out."""
+    """Allocate bytes. Returns their address, or 0 if memory ran out."""
     return _c_library().malloc(count) or 0
 
 

@@ -37,7 +37,7 @@ def _int_at(address: int) -> int:
 
 @inlined
 def _are_same_dtype(first: int, second: int) -> bool:
-    """An array that was unpickled has a dtype object of its own."""
+    """Whether two dtypes are equal. An array that was unpickled has a dtype object of its own."""
     return first == second or (
         _word_at(first + _DTYPE_SCALAR_TYPE) == _word_at(second + _DTYPE_SCALAR_TYPE)
         and bytes_at(first + _DTYPE_BYTE_ORDER, 1)[0] == bytes_at(second + _DTYPE_BYTE_ORDER, 1)[0]
@@ -95,5 +95,5 @@ def number_in(float_object: int) -> float:
 
 @inlined
 def content_of(given: int, bytes_type: int) -> ReadOnlyBytes:
-    """Of a `bytes` object. Any other counts as empty."""
+    """The content of a `bytes` object. Any other object counts as empty."""
     return bytes_at(given + _BYTES_DATA, _word_at(given + SIZE) if type_of(given) == bytes_type else 0)

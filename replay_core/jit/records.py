@@ -18,6 +18,8 @@ class _Link(ctypes.Structure):
 
 
 class RecordField(NamedTuple):
+    """Where a field lies in its record, and what it holds."""
+
     offset: int
     content: Element | ArrayForm
 
@@ -129,5 +131,5 @@ else:
 
 
 def record_address(record: Any) -> int:
-    """What an array of `Ref` holds. The caller keeps the record alive."""
+    """A record's address, as an array of `Ref` holds it. The caller keeps the record alive."""
     return ctypes.addressof(record)

@@ -36,7 +36,7 @@ def _from_tensordict(value: Any) -> dict[str, Any]:
 
 
 def _from_non_tensor(value: Any) -> Any:
-    """A `TensorDict` wraps text and None, and repeats them over its batch axes."""
+    """The text or None that a `TensorDict` has wrapped, and repeated over its batch axes."""
     if value.batch_size and getattr(value, "data", value) is None:
         return None
     return value.tolist()
@@ -48,5 +48,5 @@ def _from_dataclass(value: Any) -> dict[str, Any]:
 
 
 def _is_static(field: dataclasses.Field[Any]) -> bool:
-    """Flax, JAX and Equinox mark a field that holds a setting, and no array."""
+    """Whether Flax, JAX or Equinox has marked the field as a setting, which holds no array."""
     return not field.metadata.get("pytree_node", True) or bool(field.metadata.get("static"))

@@ -43,12 +43,12 @@ def _check_keys(flat: np.ndarray) -> np.ndarray:
 
 
 def as_keys(keys: Any) -> np.ndarray:
-    """A new flat int64 array. `uint32[..., 2]` holds each key as its high and its low word."""
+    """The keys as a new flat int64 array. `uint32[..., 2]` holds each key as its high and its low word."""
     return _check_keys(_flat_keys(keys_as_given(keys)))
 
 
 def as_places(at: Any) -> np.ndarray:
-    """An int64 array of the same shape."""
+    """The `at=` of `keys` as an int64 array of the same shape."""
     places = keys_as_given(at)
     if places.dtype.kind not in "iu" and places.size:
         raise InvalidInputError(f"at= takes integers, the places of keys from the oldest on, got dtype {places.dtype}")

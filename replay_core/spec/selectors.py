@@ -147,12 +147,12 @@ def check_selector(role: str, selector: Any) -> Selector:
 
 
 def check_sampler(sampler: Any) -> Selector | None:
-    """A draw's own, if it has one."""
+    """Check the `sampler=` of a draw, which may be None."""
     return None if sampler is None else check_selector("sampler", sampler)
 
 
 def priority_limit(*selectors: Selector) -> float:
-    """Priorities stay below this, so that the sum of their weights cannot overflow."""
+    """The bound below which priorities must stay, so that the sum of their weights cannot overflow."""
     steepest = max(selector.weight_exponent for selector in selectors)
     if steepest <= 0.967:  # the largest float, raised to this, is still small enough
         return math.inf

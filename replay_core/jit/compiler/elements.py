@@ -17,7 +17,7 @@ def _stored_type(element: Element) -> Any:
 
 
 def can_store(element: Element, value: Any) -> bool:
-    """A float is never cut to an integer in silence."""
+    """Whether a value of this numba type may be stored in the element. A float is never cut to an integer."""
     if element.record is not None:
         return False
     if element.dtype.kind == "f":

@@ -68,6 +68,8 @@ def add_entry(context: Any, module: Any, symbol: str, function: Function, descri
 
 
 class _Arguments:
+    """Emits the checks of a kernel's arguments, and their conversion from Python objects."""
+
     def __init__(self, builder: Any, function: Function, expected: Any, objects: Any, count: Any) -> None:
         self._builder = builder
         self._function = function
@@ -122,7 +124,7 @@ class _Arguments:
         return cgutils.make_anonymous_struct(builder, [load_at(builder, given, ARRAY_DATA, POINTER), *sizes])
 
     def _number(self, given: Any, annotation: type) -> Any:
-        """Each of these functions returns -1 if it has set an exception."""
+        """Convert a number. Each of Python's functions here returns -1 if it has set an exception."""
         builder = self._builder
         if annotation is float:
             value = call_c(builder, "PyFloat_AsDouble", DOUBLE, given)
@@ -168,6 +170,7 @@ def _array_test(module: Any) -> Any:
 
 
 def _pack(builder: Any, result_type: Any, result: Any) -> Any:
+    """Emit the conversion of a kernel's result to a Python object."""
     if result_type == types.none:
         return call_c(builder, "Py_BuildValue", POINTER, c_string(builder, ""), variable=(INT64(0),))
     if result_type == types.boolean:

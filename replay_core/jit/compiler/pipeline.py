@@ -43,6 +43,8 @@ class _Instructions(codegen.JITCodeLibrary):
 
 
 class _Lowered(NamedTuple):
+    """A function that numba has turned into LLVM's instructions."""
+
     descriptor: Any
     instructions: _Instructions
 
@@ -60,7 +62,7 @@ def compile_kernel(function: Function, symbol: str) -> bytes:
 
 @contextlib.contextmanager
 def _numba_enabled() -> Iterator[None]:
-    """A program may turn numba off for its own functions. Kernels compile all the same, as they load from a cache."""
+    """Enable numba meanwhile. A program may turn it off for its own functions, yet would load kernels from a cache."""
     was_disabled = config.DISABLE_JIT
     config.DISABLE_JIT = 0
     try:
@@ -87,7 +89,7 @@ def _compile(function: Function, symbol: str) -> bytes:
 
 
 def _optimize(generator: Any, module: Any) -> None:
-    """numba would optimise twice, for the sake of reference counts, which kernels don't have."""
+    """Optimise once. numba would do so twice, for the sake of reference counts, which kernels don't have."""
     passes = generator._module_pass_manager()
     if isinstance(passes, tuple):  # with LLVM's newer pass manager
         manager, pass_builder = passes
@@ -107,7 +109,7 @@ def _with_callees(function: Function, found: dict[Function, None]) -> dict[Funct
 
 
 def _hide_all_but(symbol: str, module: Any) -> None:
-    """LLVM may then drop what it has inlined, and the names of two object files cannot clash."""
+    """Make all other names private, so that LLVM may drop what it has inlined, and object files cannot clash."""
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name != symbol:
             value.linkage = "internal"
@@ -143,7 +145,7 @@ def _signature(function: Function) -> Any:
 
 
 def _accepts(context: Any, given: Any, wanted: Any) -> bool:
-    """numba would cut a float to an integer in silence."""
+    """Whether an argument of the `given` type may be passed. numba would cut a float to an integer in silence."""
     if isinstance(given, types.Float) and not isinstance(wanted, types.Float):
         return False
     return context.can_convert(given, wanted) is not None

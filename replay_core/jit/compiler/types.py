@@ -44,6 +44,8 @@ class RecordClassType(types.Dummy):
 
 
 class ArrayType(types.IterableType):
+    """A pointer and a length."""
+
     def __init__(self, element: Element, is_writable: bool) -> None:
         self.element = element
         self.is_writable = is_writable
@@ -64,6 +66,8 @@ class ArrayType(types.IterableType):
 
 
 class ArrayIteratorType(types.SimpleIteratorType):
+    """The state of a `for` over an array."""
+
     def __init__(self, array: ArrayType) -> None:
         self.array = array
         super().__init__(f"Iterator[{array}]", value_type(array.element))
@@ -74,6 +78,8 @@ class ArrayIteratorType(types.SimpleIteratorType):
 
 
 class MatrixType(types.Type):
+    """A pointer, a number of lines and their width."""
+
     def __init__(self, line: ArrayType) -> None:
         self.line = line
         super().__init__(f"Matrix[{line}]")
