@@ -79,10 +79,14 @@ class RecordClass(type(ctypes.Structure)):  # type: ignore[misc]
             else:
                 contents[field] = element = element_of(annotation)
                 members.append((field, element.ctype))
-        cls._fields_ = members
+        has_links = any(ctype is _Link for _, ctype in members)
+        # ctypes keeps a target alive under the number of its field, and numbers a subclass's fields from 0 again.
+        # Empty fields take up the numbers that the bases use.
+        spacers = [(f"_before_{name}_{field}", ctypes.c_char * 0) for field in inherited] if has_links else []
+        cls._fields_ = spacers + members
         offsets = [getattr(cls, member).offset for member, _ in members]
         cls.record_fields = {**inherited, **dict(zip(contents, map(RecordField, offsets, contents.values())))}
-        if all(ctype is not _Link for _, ctype in members):
+        if not has_links:
             cls.dtype = _dtype_of(cls)
 
 
