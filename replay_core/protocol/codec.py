@@ -54,7 +54,10 @@ _PRIORITIES = array(NO_PRIORITIES)
 _INT32S = array(NO_INT32)
 _BYTES = array(np.empty(0, np.uint8))
 _INTS = converted(array(NO_KEYS, 2**16), lambda numbers: np.array(numbers, np.int64), np.ndarray.tolist)
-_TEXTS = converted(listed(fields(TEXT), "tables"), lambda texts: list(zip(texts)), lambda rows: [t for (t,) in rows])
+# A list holds records, so each text travels as a record of one field.
+_TEXTS = converted(
+    listed(fields(TEXT), "tables"), lambda texts: list(zip(texts)), lambda rows: [row[0] for row in rows]
+)
 
 
 def _join_layouts(layouts: Sequence[Layout]) -> str:

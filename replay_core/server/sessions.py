@@ -38,8 +38,9 @@ class Sessions:
 
     def __init__(self) -> None:
         self._all: dict[int, ServedSession] = {}
-        self._gone: dict[ServedSession, None] = {}  # not connected, oldest first
-        self._batch_bytes: dict[ServedSession, int] = {}  # of those whose answer is a batch
+        self._gone: dict[
+            ServedSession, int
+        ] = {}  # not connected, oldest first, with the bytes of a batch that it keeps
         self._connections: collections.Counter[int] = collections.Counter()  # by client
         self._closed_clients: set[int] = set()  # that still have a connection
         self._lock = threading.Lock()
@@ -48,7 +49,6 @@ class Sessions:
         with self._lock:
             session = self._all.setdefault(name, ServedSession(client, name))
             self._gone.pop(session, None)
-            self._batch_bytes.pop(session, None)
             session.connections += 1
             self._connections[session.client] += 1
             return session
@@ -81,23 +81,20 @@ class Sessions:
         if session.answer is None and not session.receipts:
             self._forget(session)
             return
+        message, payload = session.answer or (b"", ())
         session.left_at = time.monotonic()
-        self._gone[session] = None
+        self._gone[session] = len(message) + sum(map(len, payload)) if payload else 0
         while len(self._gone) > _KEEP_SESSIONS or session.left_at - next(iter(self._gone)).left_at > _KEEP_SECONDS:
             self._forget(next(iter(self._gone)))
-        if session.answer is not None and session.answer[1]:
-            message, payload = session.answer
-            self._batch_bytes[session] = len(message) + sum(map(len, payload))
-            self._drop_oldest_batches()
-
-    def _drop_oldest_batches(self) -> None:
-        excess = sum(self._batch_bytes.values()) - _KEEP_BATCH_BYTES
-        while excess > 0:
-            oldest = next(iter(self._batch_bytes))
-            oldest.answer = None
-            excess -= self._batch_bytes.pop(oldest)
+        excess = sum(self._gone.values()) - _KEEP_BATCH_BYTES if payload else 0
+        for oldest, nbytes in self._gone.items():
+            if excess <= 0:
+                break
+            if nbytes:
+                oldest.answer = None
+                self._gone[oldest] = 0
+                excess -= nbytes
 
     def _forget(self, session: ServedSession) -> None:
         del self._all[session.name]
         self._gone.pop(session, None)
-        self._batch_bytes.pop(session, None)
