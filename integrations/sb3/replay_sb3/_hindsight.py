@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,6 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
     Args:
         n_sampled_goal: Transitions with a new goal for each with its own, on average.
         goal_selection_strategy: "future", "final" or "episode".
-        options: The keywords of `ReplayBuffer`. `n_steps` must be 1.
     """
 
     _horizon = "episode"
@@ -42,7 +42,16 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         n_sampled_goal: int = 4,
         goal_selection_strategy: her.GoalSelectionStrategy | str = "future",
         copy_info_dict: bool = False,
-        **options: Any,
+        *,
+        alpha: float | None = None,
+        beta: float = 0.4,
+        final_beta: float = 1.0,
+        address: str | Sequence[str] | rc.Client | None = None,
+        table: str = "replay",
+        frame_stack: int | Mapping[str, int] | None = None,
+        compress: bool = True,
+        preload: Any = None,
+        timeout: float | None = None,
     ) -> None:
         strategy = str(getattr(goal_selection_strategy, "name", goal_selection_strategy)).lower()
         if strategy not in ("future", "final", "episode"):
@@ -59,8 +68,11 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
             )
         if n_sampled_goal < 0:
             raise rc.InvalidInputError(f"n_sampled_goal must not be negative, got {n_sampled_goal}")
-        settings = (device, n_envs, optimize_memory_usage, handle_timeout_termination)
-        super().__init__(buffer_size, observation_space, action_space, *settings, **options)
+        super().__init__(
+            buffer_size, observation_space, action_space, device, n_envs, optimize_memory_usage,
+            handle_timeout_termination, alpha=alpha, beta=beta, final_beta=final_beta, address=address, table=table,
+            frame_stack=frame_stack, compress=compress, preload=preload, timeout=timeout,
+        )  # fmt: skip
         self.env: VecEnv | None = env
         self.n_sampled_goal = n_sampled_goal
         self.her_ratio = n_sampled_goal / (n_sampled_goal + 1)
