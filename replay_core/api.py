@@ -1,27 +1,46 @@
-"""The client that users hold, and the ways to get one. It adds to the calls on tables those on a whole service."""
+"""The client that users hold, and the ways to get one. The work of its calls is done in `client/`."""
 
+import functools
 import html
 import os
 import signal
+import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from replay_core.client.client import TableClient
-from replay_core.client.inserting import Piece, TableRules
+from replay_core.client import batches, by_key
+from replay_core.client.draw_plan import DrawPlan, find_plan
+from replay_core.client.handover import hand_over
+from replay_core.client.inserter import put_pieces
 from replay_core.client.signals import save_on_signals
-from replay_core.client.state import ClientState
+from replay_core.client.state import ClientState, check_name, check_renewal
 from replay_core.client.stats import stats_of
+from replay_core.client.summary import TableSummary, summarize
+from replay_core.client.table_rules import Piece, TableRules
 from replay_core.errors import InvalidInputError, ReplayError, log
-from replay_core.gate import gated, refuse_reentry
-from replay_core.limits import MAX_VERSION, check_int, check_path, check_variable_name
+from replay_core.gate import gated, refuse_reentry, run_locked
+from replay_core.limits import (
+    MAX_BATCH_ROWS,
+    MAX_VERSION,
+    check_float,
+    check_int,
+    check_path,
+    check_timeout,
+    check_variable_name,
+)
 from replay_core.loader.loader import Loader
 from replay_core.loader.options import LoaderOptions, Tables
 from replay_core.protocol import calls
-from replay_core.spec.compression import Codecs
-from replay_core.spec.table import Table
+from replay_core.protocol.calls import Action, Need, Update
+from replay_core.spec.batch import Batch
+from replay_core.spec.compression import Codecs, check_codecs
+from replay_core.spec.keys import as_keys, as_places, as_update
+from replay_core.spec.selectors import Selector, check_sampler
+from replay_core.spec.table import Table, TableInfo
+from replay_core.spec.views import View, describe_view
 from replay_core.waiting import Deadline
 
 if TYPE_CHECKING:
@@ -38,7 +57,7 @@ _NOTEBOOK_SECONDS = 1.0
 _NOTEBOOK_TABLES = 20
 
 
-class Client(TableClient):
+class Client:
     """A client of a replay service: embedded, from `local`, or remote, from `connect`. Threads may share it.
 
     A call first delivers what this client's writers and loaders hold, and then waits for the service. A call that can
@@ -61,7 +80,9 @@ class Client(TableClient):
     """
 
     def __init__(self, state: ClientState, address: Any = None, options: Mapping[str, Any] | None = None) -> None:
-        super().__init__(state)
+        self._state = state
+        self._backend = state.backend
+        self._plans: dict[Any, DrawPlan] = {}  # of the last draws, by their arguments
         self._address = address
         self._options = dict(options or {})
         self._ending: EmbeddedEnding | None = None  # of an embedded service with a checkpoint folder
@@ -76,12 +97,357 @@ class Client(TableClient):
         """What `connect` was given, or found in REPLAY_CORE_TOKEN; None if there is none."""
         return self._options.get("token")
 
-    def _insert_as_steps(
-        self, table: str, rules: TableRules, pieces: list[Piece], codecs: Codecs, deadline: Deadline
-    ) -> np.ndarray:
-        from replay_core.writers.env.finished import insert_as_steps
+    # The calls on tables.
 
-        return insert_as_steps(self._state, table, rules, pieces, codecs, deadline)
+    def insert(
+        self,
+        table: str,
+        data: Any,
+        *,
+        priorities: Any = None,
+        compress: Codecs | None = None,
+        timeout: float | None = None,
+    ) -> np.ndarray:
+        """Add items, and return their int64 keys. Blocks while the table's limiter holds inserts.
+
+        The leading axis of every array in `data` counts the items. Where the signature has `None`, a field may also be
+        a list of arrays or a `Ragged`. An error that cuts the call short tells in `inserted` how many items went in.
+
+        Args:
+            data: A nest of NumPy, torch, TensorFlow or JAX arrays. They are copied during the call.
+            priorities: A number for each item, or one for all. By default the largest live priority.
+            compress: Codecs by path, as in `{"obs/camera": rc.Jpeg()}`.
+
+        Raises:
+            SignatureError: The data does not fit the table's signature.
+            WaitTimeoutError: The limiter held some items for the whole `timeout`.
+        """
+        inserts = self._backend.bound_inserts
+        bound = inserts.get(table) if inserts and type(table) is str else None
+        if bound is not None and compress is None and not self._state.backlog.entries:
+            self._state.check_usable()
+            if timeout is not None:
+                check_timeout(timeout)
+            if (keys := bound.insert(data, priorities)) is not None:
+                return keys
+        return self._insert(table, TableRules.prepare, data, priorities, compress, timeout)
+
+    def insert_items(
+        self,
+        table: str,
+        items: Sequence[Any],
+        *,
+        priorities: Any = None,
+        compress: Codecs | None = None,
+        timeout: float | None = None,
+    ) -> np.ndarray:
+        """Add a list of single items, and return their keys. It blocks and raises as `insert` does.
+
+        The items' lengths may differ where the signature has `None`.
+        """
+        return self._insert(table, TableRules.prepare_items, items, priorities, compress, timeout)
+
+    @gated
+    def _insert(
+        self,
+        table: str,
+        prepare: Callable[[TableRules, Any, Any, Codecs], list[Piece]],
+        data: Any,
+        priorities: Any,
+        compress: Codecs | None,
+        timeout: float | None,
+    ) -> np.ndarray:
+        """The general way in. Data that is refused is tried again if the table is not as this client knew it."""
+        state = self._state
+        codecs = {} if compress is None else check_codecs(compress)
+        deadline = state.begin_in_order(f"insert into {table!r}", timeout, ends_lag=False)
+        rules = state.rules(table, deadline)
+        while True:
+            try:
+                try:
+                    pieces = prepare(rules, data, priorities, {} if rules.stands_in else codecs)
+                except InvalidInputError as error:
+                    raise type(error)(f"table {table!r}: {error}") from None
+                if not rules.stands_in:
+                    keys = put_pieces(self._backend.inserter(), table, pieces, deadline)
+                break
+            except InvalidInputError as error:
+                known = rules.info.signature, rules.stands_in
+                if error.inserted:
+                    raise
+                rules = state.rules(table, deadline, refresh=True)  # another's first write or a restart may change them
+                if (rules.info.signature, rules.stands_in) == known:
+                    raise
+        if rules.stands_in:
+            from replay_core.writers.env.finished import insert_as_steps
+
+            keys = insert_as_steps(state, table, rules, pieces, codecs, deadline)
+        if (inserts := self._backend.bound_inserts) is not None and rules.layout is not None:
+            inserts.note(table, rules.layout)  # so that the table may take the next ones straight from their arrays
+        return keys
+
+    def sample(
+        self,
+        table: str | Mapping[str, float],
+        batch_size: int | Sequence[int] | None = None,
+        *,
+        beta: float = 0.4,
+        normalize: str = "batch",
+        view: View | None = None,
+        sampler: Selector | None = None,
+        pad: bool = True,
+        packed: bool = False,
+        lease: float | None = None,
+        timeout: float | None = None,
+        convert: Callable[[Batch], Batch] | None = None,
+    ) -> Batch:
+        """Draw a batch. Blocks until the table's limiter admits it, and with `whole=True` until a view is whole.
+
+        Args:
+            table: A name, or a mix: a dict of names and their rows in each minibatch. With a `batch_size`, the dict's
+                values are shares of its last axis. The tables must give the same fields, n and gamma.
+            batch_size: Rows, or a shape such as `(20, 256)`: 20 minibatches, each with its weights normalised.
+            beta: `info.weight` is `(table_size * probability) ** -beta`, over its largest value.
+            normalize: Where that largest value is sought: in the "batch", or in the "table" or tables.
+            view: What a table of `Steps` gives of each drawn step; by default its `default_view`.
+            sampler: Chooses this batch in place of the table's own. A table whose draws use items up refuses it.
+            pad: Items of different lengths are padded with zeros to the longest. False raises `SignatureError`.
+            packed: Pad nothing, and give each field that may vary as a `Ragged`.
+            lease: The items are hidden from other draws, and go back to their place after that many seconds unless
+                `ack` is given their keys. The table must give each item once, as a queue does.
+            convert: Its result takes the batch's place. If it raises, a queue's items go back, as in `Loader.draw`.
+
+        Raises:
+            WaitTimeoutError: The table did not admit the batch in time. Nothing was taken from it.
+            InvalidInputError: The table can never serve this batch, such as 11 rows from a queue of 10.
+            SignatureError: The drawn items cannot be stacked. The error's `items` holds them.
+        """
+        plan = find_plan(self._plans, self._state, table, batch_size, view, normalize, lease, packed)
+        beta = check_float("beta", beta)
+        sampler = check_sampler(sampler)
+        deadline = self._state.begin(plan.what, timeout)
+        may_bind = plan.bound_shape and not packed and not self._state.backlog.lagging
+        if may_bind and (drawn := plan.draw_bound(beta, sampler)):  # it takes no item away, and so needs no gate
+            batch = batches.stack(drawn[0], drawn[1], view, plan.shape, None, pad)
+            return batch if convert is None else convert(batch)
+        if convert is None:
+            return hand_over(plan.sample, beta, view, sampler, deadline, pad)
+        return hand_over(lambda handover: convert(plan.sample(handover, beta, view, sampler, deadline, pad)))
+
+    def sample_items(
+        self,
+        table: str | Mapping[str, float],
+        batch_size: int | None = None,
+        *,
+        beta: float = 0.4,
+        normalize: str = "batch",
+        view: View | None = None,
+        sampler: Selector | None = None,
+        lease: float | None = None,
+        timeout: float | None = None,
+    ) -> Batch:
+        """Draw a batch whose `data` is a list of items, each with its own shapes. It blocks as `sample` does."""
+        rows = None if batch_size is None else check_int("batch_size", batch_size)
+        plan = find_plan(self._plans, self._state, table, rows, view, normalize, lease)
+        deadline = self._state.begin(plan.what, timeout)
+        return hand_over(plan.sample, check_float("beta", beta), view, check_sampler(sampler), deadline, None)
+
+    @gated
+    def update_priorities(self, table: str, keys: Any, priorities: Any, *, timeout: float | None = None) -> int:
+        """Set priorities, and return how many of the keys were live.
+
+        The keys may have any shape. Key 0, which stands for a window's padding, is skipped. Among duplicate keys the
+        last one wins.
+
+        Raises:
+            InvalidInputError: A priority is negative or not finite, or a key was truncated to 32 bits.
+        """
+        update = Update(check_name(table), *as_update(keys, priorities))
+        deadline = self._state.begin_in_order("update_priorities", timeout)
+        self._state.warn_of_unused_priorities((table,), deadline)
+        return self._backend.run(calls.update((update,)), deadline)
+
+    def update(
+        self,
+        table: str,
+        keys: Any,
+        values: Any,
+        *,
+        view: View | None = None,
+        mask: Any = None,
+        timeout: float | None = None,
+    ) -> int:
+        """Write new values into stored fields, and return how many of the keys were live. The later value wins.
+
+        Args:
+            values: Fields by path, such as `{"extras/state": h}`, or nested, with a row for each key. In a table of
+                `Steps` they must be `mutable`; inserted items take any field of numbers. One whose length varies
+                keeps its lengths, and is given as `insert` takes it, or padded with zeros.
+            view: Gives the values their shape. Places that are padding are skipped.
+            mask: The batch's `mask`, by which places are skipped whose steps have arrived only since the draw.
+                Without it, an update that would write such a place is refused.
+
+        Raises:
+            InvalidInputError: A field cannot be written, or the update needs a `mask`.
+            SignatureError: A value has the wrong shape or dtype.
+        """
+        if mask is None and type(values) is dict and (bound := self._state.bound_calls(table, keys, timeout)):
+            shape = table, describe_view(view), len(keys), tuple(values)
+            if (live := run_locked(bound.lock, bound.write, shape, keys, tuple(values.values()))) is not None:
+                return live
+        return by_key.update(self._state, table, keys, values, view, mask, timeout)
+
+    def ack(self, table: str, keys: Any, *, timeout: float | None = None) -> int:
+        """End the leases of items that have been dealt with, and return how many of the keys were leased.
+
+        The items are then gone for good.
+        """
+        update = Update(table, as_keys(keys), action=Action.ACK)
+        return self._state.run("ack in", table, calls.update([update]), timeout)
+
+    def nack(self, table: str, keys: Any, *, timeout: float | None = None) -> int:
+        """Put items back in their place at once, and return how many of the keys this client still held."""
+        update = Update(table, as_keys(keys), action=Action.NACK)
+        return self._state.run("nack in", table, calls.update([update]), timeout)
+
+    def renew(self, table: str, keys: Any, *, lease: float, timeout: float | None = None) -> int:
+        """Let this client's leases end `lease` seconds from now, and return how many of the keys it still held."""
+        update = Update(table, as_keys(keys), action=Action.RENEW, seconds=check_renewal(lease))
+        return self._state.run("renew in", table, calls.update([update]), timeout)
+
+    def get(
+        self, table: str, keys: Any, *, view: View | None = None, packed: bool = False, timeout: float | None = None
+    ) -> Batch:
+        """The items with these keys, in that order. No counter moves, and all weights are 1.
+
+        Raises:
+            NotFoundError: One of the keys is not live.
+        """
+        if not packed and (bound := self._state.bound_calls(table, keys, timeout)):
+            found = run_locked(bound.lock, bound.read, (table, describe_view(view), len(keys), ()), keys)
+            if found is not None:
+                return batches.stack(found[0], found[1:], view)
+        return by_key.get(self._state, table, keys, view, packed, timeout)
+
+    @gated
+    def get_items(self, table: str, keys: Any, *, view: View | None = None, timeout: float | None = None) -> Batch:
+        """The items with these keys, as a list in which each has its own shapes. It raises as `get` does."""
+        found = by_key.fetch_live(self._state, table, keys, view, timeout)
+        return batches.as_list(batches.info_of(found.info), found.data, view)
+
+    def keys(self, table: str, *, at: Any = None, view: View | None = None, timeout: float | None = None) -> np.ndarray:
+        """The live keys, oldest first; over shards, shard by shard.
+
+        Args:
+            at: Integers of any shape. It gives `keys(table)[at]` without listing the other keys.
+            view: With `whole=True`, only the steps whose view is whole count.
+        """
+        bound = self._state.bound_calls(table, at, timeout) if view is None else None
+        if bound and (keys := run_locked(bound.lock, bound.keys_at, table, at)) is not None:
+            return keys
+        if at is None:
+            return self._state.run("keys of", table, calls.keys(table, describe_view(view)), timeout)
+        places = as_places(at)
+        keys = self._state.run("keys of", table, calls.keys(table, describe_view(view), places.reshape(-1)), timeout)
+        return keys.reshape(places.shape)
+
+    def scan(
+        self,
+        table: str,
+        *,
+        batch_size: int = 1024,
+        view: View | None = None,
+        packed: bool = False,
+        timeout: float | None = None,
+    ) -> Iterator[Batch]:
+        """The items that are live now, in batches, oldest first. Items removed meanwhile are left out.
+
+        So are the steps that a view with `whole=True` would not draw.
+        """
+        size = check_int("batch_size", batch_size, 1, MAX_BATCH_ROWS)
+        text = describe_view(view)
+        keys = self.keys(table, view=view, timeout=timeout)
+        fetches = (calls.fetch(table, keys[start : start + size], text) for start in range(0, len(keys), size))
+        results = (self._state.run("scan of", table, fetch, timeout) for fetch in fetches)
+        live = (found for found in results if found.info.shape[1])
+        return (by_key.stack(self._state, table, found, view, packed, timeout) for found in live)
+
+    @gated
+    def can_sample(
+        self,
+        table: str | Mapping[str, float],
+        batch_size: int | Sequence[int] | None = None,
+        *,
+        view: View | None = None,
+        sampler: Selector | None = None,
+        timeout: float | None = None,
+    ) -> bool:
+        """Whether `sample` would return now without waiting. From one table, `batch_size` is 1 by default."""
+        if isinstance(table, Mapping) or isinstance(batch_size, Sequence):
+            rows = find_plan(self._plans, self._state, table, batch_size).row_counts
+        else:
+            rows = {check_name(table): 1 if batch_size is None else check_int("batch_size", batch_size)}
+        needs = [Need(name, count, True, describe_view(view), check_sampler(sampler)) for name, count in rows.items()]
+        deadline = self._state.begin_in_order(f"can_sample of {', '.join(map(repr, rows))}", timeout)
+        self._state.backlog.sampling_thread = threading.get_ident()
+        statuses = self._backend.run(calls.status(needs, ()), deadline)
+        return all(status.drawable >= need.rows for need, status in zip(needs, statuses))
+
+    def can_insert(self, table: str, count: int = 1, *, timeout: float | None = None) -> bool:
+        """Whether an insert of `count` items would go in now without waiting."""
+        (status,) = self._state.run("can_insert of", table, calls.status([Need(table, sampling=False)], ()), timeout)
+        return status.room >= check_int("count", count)
+
+    def delete(self, table: str, keys: Any, *, timeout: float | None = None) -> int:
+        """Remove items, and return how many there were. Dead keys are skipped.
+
+        A deleted step is no longer drawn, but the views of other steps still show it.
+        """
+        return self._state.run("delete from", table, calls.delete(table, as_keys(keys)), timeout)
+
+    @gated
+    def clear(self, table: str, *, timeout: float | None = None) -> None:
+        """Remove all items and reset the limiter. The signature stays."""
+        self._state.run("clear of", table, calls.clear(table), timeout)
+        self._state.clears += 1
+
+    @overload
+    def info(self, table: str, *, timeout: float | None = None) -> TableInfo: ...
+
+    @overload
+    def info(self, table: None = None, *, timeout: float | None = None) -> dict[str, TableInfo]: ...
+
+    @gated
+    def info(self, table: str | None = None, *, timeout: float | None = None) -> TableInfo | dict[str, TableInfo]:
+        """The settings and state of one table or, without a name, of all tables by name."""
+        names = [] if table is None else [check_name(table)]
+        infos = self._backend.run(calls.describe(names), self._state.begin_in_order("info", timeout))
+        return {info.name: info for info in infos} if table is None else infos[0]
+
+    @gated
+    def summary(self, table: str, *, timeout: float | None = None) -> TableSummary:
+        """The table's fields, fill and bytes, with histograms of priority and of age in inserts.
+
+        A notebook shows it as HTML. No counter moves.
+        """
+        return summarize(self._backend, table, self._state.begin_in_order(f"summary of {check_name(table)!r}", timeout))
+
+    def stats(self, table: str, *, fields: str | Sequence[str] | None = None, timeout: float | None = None) -> Any:
+        """The `FieldStats` of each numeric field, nested as a step or an item is: `stats["action"].mean`.
+
+        It scans the items that are live now, and counts each step once. No counter moves.
+
+        Args:
+            fields: Paths of fields or groups, such as "obs/state". By default all but images.
+            timeout: For each wait for the service.
+
+        Raises:
+            InvalidInputError: The table is empty or flexible, or holds written `Sequences` that overlap.
+        """
+        scan = functools.partial(self.scan, table, packed=True, timeout=timeout)
+        return stats_of(self.info(table, timeout=timeout), scan, fields)
+
+    # Loaders and writers.
 
     @gated
     def loader(
@@ -151,19 +517,7 @@ class Client(TableClient):
 
         return BulkAccess(self._state, table, timeout)
 
-    def stats(self, table: str, *, fields: str | Sequence[str] | None = None, timeout: float | None = None) -> Any:
-        """The `FieldStats` of each numeric field, nested as a step or an item is: `stats["action"].mean`.
-
-        It scans the items that are live now, and counts each step once. No counter moves.
-
-        Args:
-            fields: Paths of fields or groups, such as "obs/state". By default all but images.
-            timeout: For each wait for the service.
-
-        Raises:
-            InvalidInputError: The table is empty or flexible, or holds written `Sequences` that overlap.
-        """
-        return stats_of(self, table, fields, timeout)
+    # The calls on the whole service.
 
     @gated
     def publish(self, name: str, nest: Any, *, timeout: float | None = None) -> int:

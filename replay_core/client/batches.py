@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from replay_core.client.hindsight import with_new_goals
 from replay_core.client.state import ClientState
-from replay_core.client.views import with_new_goals
 from replay_core.errors import SignatureError
 from replay_core.protocol.sample_info import KEY, PRIORITY, PROBABILITY, SIZE, TIMES
 from replay_core.spec.batch import Batch, MixedInfo, SampleInfo

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from replay_core.client.backlog import NO_OWNER, UpdateOwner
-from replay_core.client.batches import Info, info_of
+from replay_core.client.batches import Info, as_list, declared_by, info_of, stack
 from replay_core.client.handover import Handover
+from replay_core.client.hindsight import with_own_goals
 from replay_core.client.mixes import check_mix, shape_of, split_rows
 from replay_core.client.state import ClientState, check_name
-from replay_core.client.views import with_own_goals
 from replay_core.errors import InvalidInputError
-from replay_core.gate import run_locked
+from replay_core.gate import gated, run_locked
 from replay_core.limits import MAX_BATCH_ROWS, check_int, check_lease
 from replay_core.protocol.calls import DrawShape, SampleRequest, SampleResult
 from replay_core.protocol.sample_info import INFO_LINES, PROBABILITY, SIZE, importance
-from replay_core.spec.batch import MixedInfo
+from replay_core.spec.batch import Batch, MixedInfo
 from replay_core.spec.selectors import Selector
 from replay_core.spec.views import Hindsight, View, describe_view, parse_view
 from replay_core.storage.batches.reading import Block
@@ -69,6 +69,24 @@ class DrawPlan:
         self._checked_at = -1  # the client's `clears`
         # Only a draw that has passed the checks may be bound. These are the classes of its `sampler`.
         self._checked_samplers: set[type] = set() if self.is_mixed else {NoneType}
+
+    @gated
+    def sample(
+        self,
+        handover: Handover,
+        beta: float,
+        view: View | None,
+        sampler: Selector | None,
+        deadline: Deadline,
+        pad: bool | None,
+    ) -> Batch:
+        """The general way to the batch of a direct call. Without a value for `pad`, it is a list of items."""
+        client = self._client
+        if client.backlog.lagging:
+            client.backlog.end_lag()
+        declared = declared_by(client, self.tables, view, deadline) if self.is_packed else None
+        info, blocks = self.draw(beta, sampler, deadline, handover)
+        return as_list(info, blocks, view) if pad is None else stack(info, blocks, view, self.shape, declared, pad)
 
     def draw(
         self,

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from replay_core.client.handover import Handover
-from replay_core.errors import RowsLostError
+from replay_core.errors import InvalidInputError, ReplayError, RowsLostError
 from replay_core.gate import handle_signals
 from replay_core.protocol import calls
 from replay_core.protocol.calls import Admission, Drawn, Items, Need, SampleRequest, ServiceCall, Update, Write, Written
@@ -166,3 +166,23 @@ class Inserter(abc.ABC):
     def end_episodes(self, table: str, ends: np.ndarray, deadline: Deadline) -> None:
         """Send `EpisodeEnd`s to a table of `Steps`."""
         self._send(Write(table, None, ends=ends, writer=self.writer), deadline)
+
+
+def put_pieces(
+    inserter: Inserter, table: str, pieces: Sequence[tuple[PendingItems, np.ndarray]], deadline: Deadline
+) -> np.ndarray:
+    """Insert runs of items with their priorities, as one call. Returns the keys. An error tells how many went in."""
+    keys = np.zeros(sum(len(pending) for pending, _ in pieces), np.int64)
+    deadline.what = f"insert({len(keys)}) into {table!r}"
+    done = 0
+    try:
+        for pending, priorities in pieces:
+            admission = Admission.CONTINUE if done else Admission.ASK
+            inserter.put(table, pending, priorities, keys[done : done + len(pending)], deadline, admission)
+            done += len(pending)
+    except ReplayError as error:
+        error.inserted = int(np.count_nonzero(keys))
+        if error.inserted or not isinstance(error, InvalidInputError):
+            error.args = (f"{error}; {error.inserted} of {len(keys)} items went in",)
+        raise
+    return keys

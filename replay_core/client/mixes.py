@@ -3,8 +3,8 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 
+from replay_core.client.hindsight import transition_of
 from replay_core.client.state import ClientState
-from replay_core.client.views import transition_of
 from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.limits import check_float, check_int
 from replay_core.protocol import calls

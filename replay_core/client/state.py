@@ -12,12 +12,13 @@ import numpy as np
 from replay_core import exiting
 from replay_core.client.backend import Backend
 from replay_core.client.backlog import Backlog, QueuedWriter, UpdateOwner
-from replay_core.client.inserting import TableRules
+from replay_core.client.table_rules import TableRules
 from replay_core.client.variables import HeldVariables
 from replay_core.errors import ClosedError, InvalidInputError, ReplayError, log, warn
-from replay_core.gate import refuse_reentry
+from replay_core.gate import gated, refuse_reentry
 from replay_core.limits import check_lease
 from replay_core.protocol import calls
+from replay_core.protocol.calls import Result, ServiceCall
 from replay_core.waiting import Deadline
 
 if TYPE_CHECKING:
@@ -93,7 +94,12 @@ class ClientState:
             backlog.raise_errors()
         return deadline
 
-    def by_key(self, table: object, numbers: Any, timeout: float | None) -> "BoundCalls | None":
+    @gated
+    def run(self, what: str, table: str, call: ServiceCall[Result], timeout: float | None) -> Result:
+        """Make a call on a table, after all that is pending. `what` ends where the table's name goes."""
+        return self.backend.run(call, self.begin_in_order(f"{what} {check_name(table)!r}", timeout))
+
+    def bound_calls(self, table: object, numbers: Any, timeout: float | None) -> "BoundCalls | None":
         """An embedded service's bound calls, if nothing is pending and a kernel can take these keys or places."""
         if type(numbers) is not np.ndarray or numbers.dtype != _INT64 or numbers.strides != (8,):
             return None

@@ -1,18 +1,19 @@
 """Statistics of a table's fields, for normalising them. They are gathered in one scan."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay_core.client.client import TableClient
 from replay_core.errors import InvalidInputError
 from replay_core.spec import tree
 from replay_core.spec.arrays import is_text
+from replay_core.spec.batch import Batch
 from replay_core.spec.paths import as_paths, covers, is_under
 from replay_core.spec.ragged import Ragged
 from replay_core.spec.signature import Field, Signature, element_count
+from replay_core.spec.table import TableInfo
 from replay_core.spec.views import Window
 
 _BATCH_BYTES = 2**21  # its values are then copied as float64
@@ -40,9 +41,9 @@ class FieldStats(NamedTuple):
     max: np.ndarray
 
 
-def stats_of(client: TableClient, table: str, paths: str | Sequence[str] | None, timeout: float | None) -> Any:
-    """What `Client.stats` returns."""
-    info = client.info(table, timeout=timeout)
+def stats_of(info: TableInfo, scan: Callable[..., Iterator[Batch]], paths: str | Sequence[str] | None) -> Any:
+    """What `Client.stats` returns. `scan` gives the table's packed batches, for a `batch_size` and a `view`."""
+    table = info.name
     if info.flexible:
         raise InvalidInputError(f"table {table!r} is flexible, so its items need not have the same fields")
     if not info.size:
@@ -64,8 +65,7 @@ def stats_of(client: TableClient, table: str, paths: str | Sequence[str] | None,
         view = None
         row_bytes = max(sum(map(_most_bytes, signature.fields)), info.bytes // info.size)
     rows = min(max(_BATCH_BYTES // max(row_bytes, 1), 1), 2**14)
-    scan = client.scan(table, batch_size=rows, view=view, packed=True, timeout=timeout)
-    batches: Iterator[Columns] = (_by_path(batch.data) for batch in scan)
+    batches: Iterator[Columns] = (_by_path(batch.data) for batch in scan(batch_size=rows, view=view))
     if timed:
         batches = _real_steps(table, batches, timed)
     moments = {name: _Moments(fields[name]) for name in names}

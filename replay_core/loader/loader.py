@@ -13,19 +13,19 @@ import numpy as np
 from replay_core.client import batches
 from replay_core.client.backlog import QueuedUpdate, UpdateOwner
 from replay_core.client.draw_plan import DrawPlan, find_plan
+from replay_core.client.field_updates import as_field_update
 from replay_core.client.handover import Handover, hand_over
 from replay_core.client.state import ClientState, check_renewal
-from replay_core.client.views import as_field_update
 from replay_core.errors import ClosedError, InvalidInputError, ReplayError, log
 from replay_core.gate import gated
 from replay_core.limits import check_float, check_int, check_timeout
-from replay_core.loader import forms
+from replay_core.loader import examples
 from replay_core.loader.draws import Draws
 from replay_core.loader.epochs import Epochs
-from replay_core.loader.given import GivenBatches
 from replay_core.loader.options import LoaderOptions, Tables, check_options
 from replay_core.loader.schedules import Schedule, mix_schedule
 from replay_core.loader.updates import from_jax, priority_update, set_at_once
+from replay_core.loader.write_back import GivenBatches
 from replay_core.protocol import calls
 from replay_core.protocol.calls import Action, Need, Update
 from replay_core.spec.batch import Batch
@@ -358,7 +358,7 @@ class Loader:
         For a mix, it is that of the table in which the most axes may vary.
         """
         deadline = self._begin("the loader's signature", self._timeout)
-        signature = forms.next_signature(self._client, self._plan, self._views.at(self.step), deadline)
+        signature = examples.next_signature(self._client, self._plan, self._views.at(self.step), deadline)
         return None if signature is None else signature.spec()
 
     @gated
@@ -369,7 +369,7 @@ class Loader:
         """
         deadline = self._begin("the loader's example", self._timeout)
         view = self._views.at(self.step)
-        while (batch := forms.example(self._client, self._plan, view, stored, deadline)) is None:
+        while (batch := examples.example(self._client, self._plan, view, stored, deadline)) is None:
             self._client.backend.await_rows(Need(self.tables[0], 1), "no table has an item yet", deadline)
         return batch
 

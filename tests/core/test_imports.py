@@ -161,8 +161,8 @@ def test_datasets_use_only_the_clients_public_calls():
     paths = list((ROOT / "replay_core" / "datasets").rglob("*.py"))
     own, of_others = private_attributes(paths)
     assert of_others - own <= {"_replace", "_asdict"}
-    of_client, _ = private_attributes([ROOT / "replay_core" / "api.py", ROOT / "replay_core" / "client" / "client.py"])
+    of_client, _ = private_attributes([ROOT / "replay_core" / "api.py"])
     assert "_state" in of_client and not own & {"_state", "_backend"}
     used = set().union(*(names_used(path.read_text()) for path in paths))
-    conversions = {"client.batches.info_of", "client.given"}  # of arrays; they call no service
+    conversions = {"client.batches.info_of", "client.user_columns"}  # of arrays; they call no service
     assert {name for name in used if name.startswith("client")} <= conversions

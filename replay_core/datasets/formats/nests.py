@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from replay_core.client import given
+from replay_core.client import user_columns
 from replay_core.datasets.columns import is_ragged, map_leaves, map_named
 from replay_core.datasets.formats import minari
 from replay_core.datasets.source import DataPart
@@ -52,10 +52,10 @@ def _of_a_frame(cells: np.ndarray) -> np.ndarray:
 def _as_column(name: str, leaf: Any) -> Any:
     """A leaf as a column. Packed rows become an array of arrays, as a file's column of varying length is."""
     if isinstance(leaf, Ragged) or hasattr(leaf, "row_splits") or getattr(leaf, "is_nested", False):
-        column = given.as_column(leaf, name)
+        column = user_columns.as_column(leaf, name)
         if isinstance(column, Ragged) and column.offsets.ndim == 2:  # each row is a group, and so an array of arrays
             return np.fromiter((np.fromiter(group, object) for group in column), object)
-        return np.fromiter((given.as_array(row, name) for row in column), object)
+        return np.fromiter((user_columns.as_array(row, name) for row in column), object)
     return leaf if hasattr(leaf, "shape") else to_numpy(leaf)
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from replay_core.client.inserting import Piece, TableRules
 from replay_core.client.state import ClientState
+from replay_core.client.table_rules import Piece, TableRules
 from replay_core.errors import InvalidInputError, ReplayError
 from replay_core.protocol.calls import NO_KEYS, Admission
 from replay_core.spec import arrays

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from replay_core.client.inserting import TableRules
 from replay_core.client.state import ClientState, check_name
+from replay_core.client.table_rules import TableRules
 from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.spec import arrays, tree
 from replay_core.spec.compression import Codecs, Jpeg, check_codecs, codec_for

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from replay_core.client.given import as_column, transposed
+from replay_core.client.user_columns import as_column, transposed
 from replay_core.errors import SignatureError
 from replay_core.spec import tree
 from replay_core.spec.containers import unwrap

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay_core.client.given import find_jpegs
+from replay_core.client.user_columns import find_jpegs
 from replay_core.errors import InvalidInputError, ReplayError
 from replay_core.spec import arrays
 from replay_core.spec.compression import Codec, Jpeg

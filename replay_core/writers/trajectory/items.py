@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay_core.client.inserting import TableRules
+from replay_core.client.table_rules import TableRules
 from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.limits import MAX_ITEM_BYTES
 from replay_core.spec import arrays, tree

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from replay_core.client.views import mask_for
+from replay_core.client.field_updates import mask_for
 from replay_core.protocol.calls import FieldValues
 from replay_core.spec.arrays import to_numpy
 from replay_core.spec.kinds import Sequences

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from replay_core.client import given
+from replay_core.client import user_columns
 from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.limits import MAX_ITEM_BYTES
 from replay_core.protocol.calls import NO_PRIORITIES
@@ -38,7 +38,7 @@ def _layout(node: Node, fields: tuple[Field, ...], codecs: tuple[Any, ...], name
 def _form_of(item: Any) -> tuple[Node, list[Any]]:
     """Items of one form differ at most in their lengths."""
     node, leaves = flatten(item)
-    fields = [given.field_of(Rows([leaf]), path_name(path), False) for leaf, path in zip(leaves, node.paths())]
+    fields = [user_columns.field_of(Rows([leaf]), path_name(path), False) for leaf, path in zip(leaves, node.paths())]
     return node, [(len(field.shape), field.dtype) for field in fields]
 
 
@@ -76,7 +76,7 @@ class TableRules:
             runs = self._runs(signature.node, flatten_as(signature.node, data), signature, codecs)
         else:
             if not is_from_file:
-                given.refuse_lists_of_items(data)
+                user_columns.refuse_lists_of_items(data)
             runs = self._runs(*flatten(data), None, codecs)
         return self._with_priorities(runs, priorities)
 
@@ -86,11 +86,11 @@ class TableRules:
             raise InvalidInputError(f"insert_items takes a list of items, got a {type(items).__name__}")
         runs = []
         if items and self.info.flexible and self.signature is None:
-            for (node, _), alike in itertools.groupby(given.with_empty_arrays(items), _form_of):
-                runs += self._runs(node, given.transposed(node, list(alike)), None, codecs)
+            for (node, _), alike in itertools.groupby(user_columns.with_empty_arrays(items), _form_of):
+                runs += self._runs(node, user_columns.transposed(node, list(alike)), None, codecs)
         elif items:
             node = self.signature.node if self.signature else flatten(items[0])[0]
-            runs = self._runs(node, given.transposed(node, items), self.signature, codecs)
+            runs = self._runs(node, user_columns.transposed(node, items), self.signature, codecs)
         return self._with_priorities(runs, priorities)
 
     def _with_priorities(self, runs: list[PendingColumns], priorities: Any) -> list[Piece]:
@@ -105,7 +105,7 @@ class TableRules:
         """Check the items, and put them in their stored form, in runs of one layout."""
         names = signature.names if signature else [path_name(path) for path in node.paths()]
         varies = [None in field.shape for field in signature.fields] if signature else [False] * len(names)
-        columns = list(map(given.as_column, leaves, names, varies))
+        columns = list(map(user_columns.as_column, leaves, names, varies))
         files: dict[int, Rows | None] = {}
         own_codecs: tuple[Codec | None, ...] = ()
         if codecs:
@@ -114,12 +114,13 @@ class TableRules:
         for index, codec in enumerate(own_codecs):
             if isinstance(codec, Jpeg):
                 field = signature.fields[index] if signature else None
-                columns[index], files[index] = given.find_jpegs(columns[index], field, names[index])
+                columns[index], files[index] = user_columns.find_jpegs(columns[index], field, names[index])
         if signature is None:
             may_differ = itertools.repeat(self.info.flexible)
-            signature = Signature(node, list(map(given.field_of, columns, names, may_differ)))
-        given.check_item_bytes(columns, signature.fields, own_codecs)
-        columns = list(map(given.check_column, columns, signature.fields, names, own_codecs or itertools.repeat(None)))
+            signature = Signature(node, list(map(user_columns.field_of, columns, names, may_differ)))
+        user_columns.check_item_bytes(columns, signature.fields, own_codecs)
+        each_codec = own_codecs or itertools.repeat(None)
+        columns = list(map(user_columns.check_column, columns, signature.fields, names, each_codec))
         for column, name in zip(columns, names):
             if len(column) != len(columns[0]):
                 raise SignatureError(
