@@ -12,8 +12,8 @@ from pathlib import Path
 
 from replay_core import exiting
 from replay_core.checkpoint import files
-from replay_core.checkpoint.folder import Folder, key_bound
-from replay_core.checkpoint.restore import Restored
+from replay_core.checkpoint.folder import CheckpointFolder, key_bound
+from replay_core.checkpoint.restore import RestoreResult
 from replay_core.checkpoint.restore import restore as restore_from
 from replay_core.engine.engine import FIRST_CLOCK_KEY, Engine
 from replay_core.errors import (
@@ -45,7 +45,7 @@ class Checkpointer:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.restored = False
-        self.home: Folder | None = None
+        self.home: CheckpointFolder | None = None
         self.saved_at = time.time()  # when the state of the last checkpoint at home was taken, or else the start
         self.save_seconds = 0.0
         self.failures = 0
@@ -75,7 +75,7 @@ class Checkpointer:
         await_dropped_services()
         try:
             if checkpoint_dir is not None:
-                self.home = Folder(check_path("checkpoint_dir", checkpoint_dir), keep)
+                self.home = CheckpointFolder(check_path("checkpoint_dir", checkpoint_dir), keep)
             source = _source_of(restore, self.home)
             found = None if source is None else self._restore(source, on_disk)
             for table in self.engine.tables.values():
@@ -91,7 +91,7 @@ class Checkpointer:
             raise
         return self
 
-    def _restore(self, source: Path, disk_dir: Path | None) -> Restored:
+    def _restore(self, source: Path, disk_dir: Path | None) -> RestoreResult:
         found = restore_from(source, [table.config for table in self.engine.tables.values()], disk_dir)
         engine = self.engine = found.engine
         self.restored = True
@@ -103,7 +103,7 @@ class Checkpointer:
             engine.skip_keys(max(engine.next_key + _KEYS_RESERVED, recorded or 0))
         return found
 
-    def _move_in(self, home: Folder, found: Restored | None) -> None:
+    def _move_in(self, home: CheckpointFolder, found: RestoreResult | None) -> None:
         home.sweep()
         if found is None and files.numbered(home.path, files.SEGMENT_NAME):
             raise CheckpointError(
@@ -204,7 +204,7 @@ class Checkpointer:
             if folder is None or not (path == folder.path or (path.exists() and path.samefile(folder.path))):
                 if path.is_file():
                     raise CheckpointError("it is a file, and a checkpoint is a folder")
-                folder = stack.enter_context(contextlib.closing(Folder(path, keep=1)))
+                folder = stack.enter_context(contextlib.closing(CheckpointFolder(path, keep=1)))
                 folder.sweep()
             if self._spared is not None and folder.spare(self._spared):
                 self._spared = None
@@ -323,7 +323,7 @@ def await_dropped_services() -> None:
         ending.finish()
 
 
-def _source_of(restore: PathLike | None, folder: Folder | None) -> Path | None:
+def _source_of(restore: PathLike | None, folder: CheckpointFolder | None) -> Path | None:
     """The checkpoint, or the folder of checkpoints, to start from."""
     if restore is None:
         return folder.path if folder is not None and files.newest_checkpoint(folder.path) else None

@@ -27,7 +27,7 @@ _MAGIC = b"RPLYCKPT"
 _HEADER = struct.Struct("<8sIIQ")  # magic, checksum of the rest and the manifest, format, the manifest's length
 
 
-class Damaged(Exception):
+class DamagedError(Exception):
     """A checkpoint is not as it was written."""
 
 
@@ -119,7 +119,7 @@ def checkpoint_parts(manifest: dict[str, Any], body: list[np.ndarray]) -> list[A
     return [_HEADER.pack(_MAGIC, zlib.crc32(covered), FORMAT, len(text)), text, *body]
 
 
-class Reader:
+class CheckedReader:
     """Reads a file once, from start to end, keeping its checksum.
 
     Within `with`, whatever content of the wrong shape leads to is reported as damage.
@@ -129,22 +129,22 @@ class Reader:
         try:
             self._file = path.open("rb")
         except FileNotFoundError:
-            raise Damaged(f"{path.name} is missing") from None
+            raise DamagedError(f"{path.name} is missing") from None
         self.name = path.name
         self.left = os.fstat(self._file.fileno()).st_size
         self._checksum = 0
 
-    def __enter__(self) -> "Reader":
+    def __enter__(self) -> "CheckedReader":
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._file.close()
         if isinstance(error, (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)):
-            raise Damaged(f"{self.name} is malformed: {error!r:.300}") from None
+            raise DamagedError(f"{self.name} is malformed: {error!r:.300}") from None
 
     def expect(self, nbytes: int) -> None:
         if not 0 <= nbytes <= self.left:
-            raise Damaged(f"{self.name} is cut short")
+            raise DamagedError(f"{self.name} is cut short")
 
     def read(self, count: int, dtype: Any = np.uint8, buffer: np.ndarray | None = None) -> np.ndarray:
         """The next `count` entries, in `buffer` if they fit."""
@@ -152,24 +152,24 @@ class Reader:
         self.expect(nbytes)
         data = np.empty(nbytes, np.uint8) if buffer is None or len(buffer) < nbytes else buffer[:nbytes]
         if self._file.readinto(data.data) != nbytes:
-            raise Damaged(f"{self.name} is cut short")
+            raise DamagedError(f"{self.name} is cut short")
         self.left -= nbytes
         self._checksum = zlib.crc32(data.data, self._checksum)
         return data.view(dtype)
 
     def finish(self, checksum: int) -> None:
         if self.left or self._checksum != checksum:
-            raise Damaged(f"{self.name} does not match its checksum")
+            raise DamagedError(f"{self.name} does not match its checksum")
 
     def manifest(self) -> Any:
         """Read the start of a checkpoint file. The checksum then starts anew, for the body."""
         header = self.read(_HEADER.size).tobytes()
         magic, checksum, version, length = _HEADER.unpack(header)
         if magic != _MAGIC:
-            raise Damaged(f"{self.name} is not a replay-core checkpoint")
+            raise DamagedError(f"{self.name} is not a replay-core checkpoint")
         text = self.read(length).tobytes()
         if zlib.crc32(header[12:] + text) != checksum:
-            raise Damaged(f"{self.name} does not match its checksum")
+            raise DamagedError(f"{self.name} does not match its checksum")
         if not _FIRST_FORMAT <= version <= FORMAT:
             raise CheckpointError(
                 f"{self.name} has format {version}, and this replay-core reads up to {FORMAT}: upgrade it"

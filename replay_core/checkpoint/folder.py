@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from replay_core.checkpoint import files
-from replay_core.checkpoint.files import CHECKPOINT_NAME, SEGMENT_NAME, UNFINISHED, Damaged
+from replay_core.checkpoint.files import CHECKPOINT_NAME, SEGMENT_NAME, UNFINISHED, DamagedError
 from replay_core.checkpoint.segments import SegmentIndex, segments_of
 from replay_core.checkpoint.snapshot import save_moment
 from replay_core.engine.engine import Engine
@@ -16,10 +16,10 @@ from replay_core.errors import CheckpointError
 
 _LOCK_NAME = "keys.lock"
 SPARED = ".keep"  # after a checkpoint's name, that of an empty file which keeps it from being pruned
-_held: "weakref.WeakValueDictionary[int, Folder]" = weakref.WeakValueDictionary()
+_held: "weakref.WeakValueDictionary[int, CheckpointFolder]" = weakref.WeakValueDictionary()
 
 
-class Folder:
+class CheckpointFolder:
     """A folder of checkpoints, which one service at a time may use.
 
     The file `keys.lock` carries the lock, and a bound on all keys that the folder's services have given.
@@ -100,9 +100,9 @@ class Folder:
                 path.unlink()
                 continue
             try:
-                with files.Reader(path) as reader:
+                with files.CheckedReader(path) as reader:
                     needed.update(segment.file for segment in segments_of(reader.manifest()["segments"]))
-            except Damaged:
+            except DamagedError:
                 continue
             keep -= not is_spared and path not in self.damaged
         files.sync_folder(self.path)  # no checkpoint may outlive its segments
@@ -121,12 +121,12 @@ class Folder:
         self._file.close()
 
 
-def _open_folders() -> list[Folder]:
+def _open_folders() -> list[CheckpointFolder]:
     folders = (reference() for reference in _held.valuerefs())
     return [folder for folder in folders if folder is not None and not folder._file.closed]
 
 
-def _holder_of(path: Path) -> Folder | None:
+def _holder_of(path: Path) -> CheckpointFolder | None:
     """What holds that folder in this process, under whichever name."""
     identity = (path / _LOCK_NAME).stat()
     return next((folder for folder in _open_folders() if os.path.samestat(folder._identity, identity)), None)

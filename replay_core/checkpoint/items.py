@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from replay_core.checkpoint.files import Damaged, Reader
+from replay_core.checkpoint.files import CheckedReader, DamagedError
 from replay_core.checkpoint.segments import are_present
 from replay_core.checkpoint.tables import Entry, FinishCopy, SavedTable
 from replay_core.engine import mutation
@@ -16,7 +16,7 @@ from replay_core.jit import Array, Int32, ReadOnly, Record, Ref, kernel
 from replay_core.limits import MIN_KEY, check_int
 from replay_core.storage.items.layout import Layout
 from replay_core.storage.items.packed import plans_of
-from replay_core.storage.items.plans import Plan, is_well_formed, refs_of
+from replay_core.storage.items.plans import LayoutPlan, is_well_formed, refs_of
 from replay_core.storage.pool.blobs import Blob, retain
 
 _AT_ONCE = 2**16  # slots; this bounds the extra memory
@@ -46,7 +46,7 @@ def copy_slots(items: ReadOnly[LinkedItem], out: Array[SavedSlot]) -> None:
 
 @kernel
 def mark_blobs(
-    slots: ReadOnly[SavedSlot], blobs: ReadOnly[Blob], plans: ReadOnly[Ref[Plan]], marks: Array[bool]
+    slots: ReadOnly[SavedSlot], blobs: ReadOnly[Blob], plans: ReadOnly[Ref[LayoutPlan]], marks: Array[bool]
 ) -> None:
     """Mark the blobs that the items use."""
     for saved in slots:
@@ -127,7 +127,7 @@ class SavedItems(SavedTable):
 
         return finish
 
-    def _read_slots(self, entry: Entry, reader: Reader, next_key: int, layouts: list[Layout]) -> None:
+    def _read_slots(self, entry: Entry, reader: CheckedReader, next_key: int, layouts: list[Layout]) -> None:
         high = self._high
         self._holds_items = entry.get("holds_items") is True
         self._free_slot = check_int("free_slot", entry["free_slot"], 0, high - 1)
@@ -165,7 +165,7 @@ class SavedItems(SavedTable):
         if any(layout.tracks for layout in self.layouts):
             table.slots.reserve_uses(table.store)
         if not hold_blobs(table.state, self._oldest_first):
-            raise Damaged(f"an item of table {table.name!r} does not follow its layout")
+            raise DamagedError(f"an item of table {table.name!r} does not follow its layout")
 
     def _remove_excess(self, table: LiveTable) -> None:
         state = table.state

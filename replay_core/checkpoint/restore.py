@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from replay_core.checkpoint.files import CHECKPOINT_NAME, Damaged, Reader, numbered
+from replay_core.checkpoint.files import CHECKPOINT_NAME, CheckedReader, DamagedError, numbered
 from replay_core.checkpoint.items import SavedItems
 from replay_core.checkpoint.segments import SegmentIndex, finish_store
 from replay_core.checkpoint.tables import Entry, SavedTable
@@ -22,7 +22,7 @@ from replay_core.storage.items.packed import NO_INT32, PackedItems
 
 
 @dataclass
-class Restored:
+class RestoreResult:
     """An engine that was built from a checkpoint, and what the restore found."""
 
     engine: Engine
@@ -33,7 +33,7 @@ class Restored:
     damaged: list[Path] = field(default_factory=list)  # newer checkpoints that were passed over
 
 
-def restore(source: Path, tables: Sequence[Table] | None, disk_dir: Path | None = None) -> Restored:
+def restore(source: Path, tables: Sequence[Table] | None, disk_dir: Path | None = None) -> RestoreResult:
     """From a checkpoint, or the newest good one of a folder; with these settings, or else the saved ones."""
     if not source.exists():
         raise CheckpointError(f"there is no checkpoint at {source}")
@@ -43,9 +43,9 @@ def restore(source: Path, tables: Sequence[Table] | None, disk_dir: Path | None 
         newest_first = list(numbered(source, CHECKPOINT_NAME).values())
     for path in newest_first:
         try:
-            with Reader(path) as reader:
+            with CheckedReader(path) as reader:
                 restored = _restore(path, reader, tables, disk_dir)
-        except Damaged as error:
+        except DamagedError as error:
             faults[path] = str(error)
         except CheckpointError:
             raise
@@ -70,7 +70,9 @@ def _listed(faults: dict[Path, str]) -> str:
     return "; ".join(fault if path.name in fault else f"{path.name}: {fault}" for path, fault in faults.items())
 
 
-def _restore(path: Path, reader: Reader, configs: Sequence[Table] | None, disk_dir: Path | None) -> Restored:
+def _restore(
+    path: Path, reader: CheckedReader, configs: Sequence[Table] | None, disk_dir: Path | None
+) -> RestoreResult:
     manifest = reader.manifest()
     engine = Engine(configs or [make_table(entry["settings"]) for entry in manifest["tables"]], disk_dir)
     engine.next_key = check_int("next_key", manifest["next_key"], MIN_KEY, 2**SHARD_SHIFT)
@@ -108,7 +110,7 @@ def _restore(path: Path, reader: Reader, configs: Sequence[Table] | None, disk_d
         if kept < each.size:
             notes.append(f"the new settings of table {table.name!r} keep {kept} of its {each.size} items")
     engine.tidier.run()
-    return Restored(engine, segment_index, path, check_float("time", manifest["time"]), notes)
+    return RestoreResult(engine, segment_index, path, check_float("time", manifest["time"]), notes)
 
 
 def _format_of(entry: Entry) -> type[SavedTable]:
@@ -120,7 +122,7 @@ def _format_of(entry: Entry) -> type[SavedTable]:
     return SavedSteps if "row" in entry["steps"] else OldSteps
 
 
-def _read_variable(entry: Entry, reader: Reader) -> Variable:
+def _read_variable(entry: Entry, reader: CheckedReader) -> Variable:
     lengths = reader.read(check_int("a variable's blobs", entry["blobs"]), np.int32)
     data = reader.read(check_int("a variable's size", entry["size"], 0))
     version = check_int("a variable's version", entry["version"])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay_core.checkpoint.files import SEGMENT_NAME, Damaged, Reader, write_file
+from replay_core.checkpoint.files import SEGMENT_NAME, CheckedReader, DamagedError, write_file
 from replay_core.errors import OutOfMemoryError
 from replay_core.jit import Array, Bytes, Int32, ReadOnly, ReadOnlyBytes, inlined, kernel
 from replay_core.limits import check_int
@@ -116,7 +116,7 @@ def check_status(status: int, what: str) -> None:
     if status == OUT_OF_MEMORY:
         raise OutOfMemoryError(f"no memory for {what}")
     if status == MALFORMED:
-        raise Damaged(f"{what} are malformed")
+        raise DamagedError(f"{what} are malformed")
 
 
 class Segment(NamedTuple):
@@ -180,15 +180,15 @@ class SegmentIndex:
         store.reserve_ids(min(2 * len(homes) + _BLOCK_BLOBS, MAX_BLOBS - 1))
         store.state.high = len(homes)
         with contextlib.ExitStack() as stack:  # all at once, because a running server may prune the folder
-            readers = {each: stack.enter_context(Reader(folder / each.file)) for each in segments_of(entries)}
+            readers = {each: stack.enter_context(CheckedReader(folder / each.file)) for each in segments_of(entries)}
             for segment, reader in readers.items():
                 if reader.left != segment.size:
-                    raise Damaged(f"{segment.file} has {reader.left} bytes instead of {segment.size}")
+                    raise DamagedError(f"{segment.file} has {reader.left} bytes instead of {segment.size}")
                 self.segments[segment] = _stamp(folder / segment.file)
             for segment, reader in readers.items():
                 _load_segment(reader, segment, homes, store)
         if store.state.live != np.count_nonzero(homes):
-            raise Damaged("its segments lack some of its data")
+            raise DamagedError("its segments lack some of its data")
         store.state.free_id = NO_BLOB  # until `finish_store`, new blobs get new ids
         store.state.counts_reuse = True
 
@@ -233,7 +233,7 @@ def _blocks(
         yield buffer[:nbytes]
 
 
-def _load_segment(reader: Reader, segment: Segment, homes: np.ndarray, store: BlobStore) -> None:
+def _load_segment(reader: CheckedReader, segment: Segment, homes: np.ndarray, store: BlobStore) -> None:
     buffer = np.empty(2 * _BLOCK_BYTES, np.uint8)
     while reader.left:
         count = int(reader.read(1, np.int32)[0])

@@ -27,7 +27,7 @@ from replay_core.engine.steps.streams import (
 from replay_core.jit import Array, Int8, Int32, ReadOnly, Record, helper, inlined, kernel
 from replay_core.jit.bits import highest_one, shift_right
 from replay_core.jit.memory import fill_zeros
-from replay_core.storage.items.plans import Plan, is_well_formed
+from replay_core.storage.items.plans import LayoutPlan, is_well_formed
 from replay_core.storage.pool.blobs import Blob, data_of, retain
 
 _MOST_POSITIONS = 2**62
@@ -195,7 +195,7 @@ def fill_streams(steps: StepsState, streams: ReadOnly[SavedStream], chunks: Read
 
 
 @kernel
-def hold_refs(steps: StepsState, plan: Plan, scratch: Blob) -> bool:
+def hold_refs(steps: StepsState, plan: LayoutPlan, scratch: Blob) -> bool:
     """Give the rows the use of the blobs that they refer to. Returns False if one does not follow its layout."""
     store = steps.store
     scratch.length = steps.row_bytes

@@ -5,7 +5,7 @@ Those formats keep each row as a blob of its own, a *node*, and each step in a s
 
 import numpy as np
 
-from replay_core.checkpoint.files import Damaged, Reader
+from replay_core.checkpoint.files import CheckedReader, DamagedError
 from replay_core.checkpoint.items import SavedSlot
 from replay_core.checkpoint.step_kernels import SavedChunk, SavedStream
 from replay_core.checkpoint.steps import SavedSteps, check_key_runs
@@ -47,10 +47,10 @@ class OldSteps(SavedSteps):
         fields = {part: _fields_of(transition, part) for part in ("action", "extras", "obs") if part in nests}
         parts = {part: tree.builder(nests[part])(each) for part, each in fields.items()}
         reward = signature.fields[signature.names.index("reward")]
-        self._rows = RowFormat(lay_out_row(parts, reward, transition.stream)[0])
+        self._rows = RowFormat(lay_out_row(parts, reward, transition.stream, transition.shows_discount)[0])
         self.layouts = [self._rows.layout]
 
-        start = _NODE_HEADER["reward"] + nbytes_of(reward) + 4 * bool(transition.stream.kind.mutable)
+        start = _NODE_HEADER["reward"] + nbytes_of(reward) + 4 * bool(transition.stream.mutable)
         places, tracks, end = place_fields([field for each in fields.values() for field in each], start)
         starts = end + -end % 4 + 4 * np.cumsum([0, *tracks.values()])
         self._node_bytes = int(starts[-1])
@@ -58,7 +58,7 @@ class OldSteps(SavedSteps):
             name: place.offset if place.track == INLINE else int(starts[place.track]) for name, place in places.items()
         }
 
-    def _read_slots(self, entry: Entry, reader: Reader, next_key: int, layouts: list[Layout]) -> None:
+    def _read_slots(self, entry: Entry, reader: CheckedReader, next_key: int, layouts: list[Layout]) -> None:
         steps = entry["steps"]
         size = self.size
         slots = self._high - 1
@@ -106,7 +106,7 @@ class OldSteps(SavedSteps):
         ids = self._nodes
         # An id without a blob has the length 0.
         if ((ids <= 0) | (ids >= store.state.high)).any() or (store.blobs["length"][ids] != self._node_bytes).any():
-            raise Damaged(f"a step of table {table.name!r} does not follow its layout")
+            raise DamagedError(f"a step of table {table.name!r} does not follow its layout")
         counts = self._streams["rows"]
         positions = np.arange(len(ids)) - np.repeat(np.cumsum(counts) - counts, counts)
         in_chunk = positions & ((1 << self._chunk_bits) - 1)
@@ -131,7 +131,7 @@ class OldSteps(SavedSteps):
 def _fields_of(transition: Layout, part: str) -> list[BlobField]:
     signature = transition.signature
     return [
-        BlobField(name, spec, place.track, transition.tracks[place.track], *place[1:])
+        BlobField(name, spec, place.track, transition.tracks[place.track], place.codec, place.offset, place.size)
         for name, spec, place in zip(signature.names, signature.fields, transition.places)
         if covers(part, name)
     ]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from replay_core.checkpoint import step_kernels as kernels
-from replay_core.checkpoint.files import Damaged, Reader
+from replay_core.checkpoint.files import CheckedReader, DamagedError
 from replay_core.checkpoint.segments import check_status
 from replay_core.checkpoint.step_kernels import SavedChunk, SavedStream
 from replay_core.checkpoint.tables import Entry, FinishCopy, SavedTable, check_random
@@ -59,7 +59,7 @@ class SavedSteps(SavedTable):
 
         return finish
 
-    def _read_slots(self, entry: Entry, reader: Reader, next_key: int, layouts: list[Layout]) -> None:
+    def _read_slots(self, entry: Entry, reader: CheckedReader, next_key: int, layouts: list[Layout]) -> None:
         steps = entry["steps"]
         high = self._high
         self._rows = RowFormat(parse_layout(steps["row"]))
@@ -105,12 +105,12 @@ class SavedSteps(SavedTable):
         if self._rows.layout.tracks:
             steps.slots.reserve_uses(table.store)
             if not kernels.hold_refs(steps.state, self._rows.layout.plan, Blob()):
-                raise Damaged(f"a step of table {table.name!r} does not follow its layout")
+                raise DamagedError(f"a step of table {table.name!r} does not follow its layout")
         steps.slots.adopt(self._items)
 
     def _remove_excess(self, table: LiveTable) -> None:
         if (table.store.blobs["uses"][self._chunks["blob"]] != 1).any():  # chunks are changed in place
-            raise Damaged(f"table {table.name!r} shares a chunk of its steps")
+            raise DamagedError(f"table {table.name!r} shares a chunk of its steps")
         state = table.state
         steps = table.contents
         assert isinstance(steps, StepContents)

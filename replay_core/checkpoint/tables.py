@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from replay_core.checkpoint.files import Reader
+from replay_core.checkpoint.files import CheckedReader
 from replay_core.engine.table import LiveTable
 from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.limits import MAX_TABLE_ITEMS, check_int
@@ -82,7 +82,7 @@ class SavedTable(abc.ABC):
     def _copy_slots(table: LiveTable, slots: np.ndarray, entry: Entry) -> FinishCopy:
         """Fill `slots`, and add to the entry."""
 
-    def __init__(self, entry: Entry, reader: Reader, next_key: int, layouts: list[Layout]) -> None:
+    def __init__(self, entry: Entry, reader: CheckedReader, next_key: int, layouts: list[Layout]) -> None:
         """Read it, and check all that can be checked without the blobs. `layouts` are the manifest's."""
         self.config = make_table(entry["settings"])
         entry.setdefault("num_expired", 0)
@@ -102,7 +102,7 @@ class SavedTable(abc.ABC):
             self._versions = reader.read(slots, np.int32)
 
     @abc.abstractmethod
-    def _read_slots(self, entry: Entry, reader: Reader, next_key: int, layouts: list[Layout]) -> None: ...
+    def _read_slots(self, entry: Entry, reader: CheckedReader, next_key: int, layouts: list[Layout]) -> None: ...
 
     @abc.abstractmethod
     def _largest_priority(self) -> float: ...

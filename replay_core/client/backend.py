@@ -21,7 +21,7 @@ _REDRAW_SECONDS = 2.0  # only a draw finds out that a batch has become impossibl
 
 
 class Backend(abc.ABC):
-    """A service as a client sees it: embedded, on one server, or sharded. Items arrive as `Block`s."""
+    """A service as a client sees it: embedded, on one server, or sharded. Items arrive as `ColumnBlock`s."""
 
     read_ahead_bytes = 2**22  # smaller batches are quickest in one call
     longest_wait = 5.0  # seconds in one request; a connection notices a close meanwhile by itself

@@ -14,7 +14,7 @@ from replay_core.spec.signature import Signature
 from replay_core.spec.tree import describe
 from replay_core.spec.views import Hindsight, View
 from replay_core.storage.batches.columns import shapes_in
-from replay_core.storage.batches.reading import Block, assemble, finish, split
+from replay_core.storage.batches.reading import ColumnBlock, assemble, finish, split
 from replay_core.waiting import Deadline
 
 Info = SampleInfo | MixedInfo
@@ -38,7 +38,7 @@ def declared_by(client: ClientState, tables: Sequence[str], view: View | None, d
 
 def stack(
     info: Info,
-    blocks: Sequence[Block],
+    blocks: Sequence[ColumnBlock],
     view: View | None,
     shape: tuple[int, ...] = (),
     declared: Sequence[Signature] | None = None,
@@ -67,14 +67,14 @@ def stack(
     return tuple.__new__(Batch, (info, block.signature.nest(arrays)))
 
 
-def as_list(info: Info, blocks: Sequence[Block], view: View | None = None) -> Batch:
+def as_list(info: Info, blocks: Sequence[ColumnBlock], view: View | None = None) -> Batch:
     """The blocks as a batch whose data is a list of items."""
     if isinstance(view, Hindsight):
         blocks = [with_new_goals(block, view) for block in blocks]
     return Batch(info, split(blocks, len(info.key)))
 
 
-def join(info: Info, blocks: Sequence[Block], pad: bool = True) -> Block:
+def join(info: Info, blocks: Sequence[ColumnBlock], pad: bool = True) -> ColumnBlock:
     """The blocks as one. Items that can't be stacked may have been used up, so they go with the error."""
     try:
         block = assemble(blocks, len(info.key))
@@ -86,7 +86,7 @@ def join(info: Info, blocks: Sequence[Block], pad: bool = True) -> Block:
         raise
 
 
-def check_unpadded(block: Block) -> None:
+def check_unpadded(block: ColumnBlock) -> None:
     """Refuse a block whose items differ in shape."""
     for name, column in zip(block.signature.names, block.arrays):
         if len(shapes := sorted(shapes_in(column))) > 1:

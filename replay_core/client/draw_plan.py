@@ -22,7 +22,7 @@ from replay_core.protocol.sample_info import INFO_LINES, PROBABILITY, SIZE, impo
 from replay_core.spec.batch import Batch, MixedInfo
 from replay_core.spec.selectors import Selector
 from replay_core.spec.views import Hindsight, View, describe_view, parse_view
-from replay_core.storage.batches.reading import Block
+from replay_core.storage.batches.reading import ColumnBlock
 from replay_core.waiting import Deadline
 
 _MOST_PLANS = 64
@@ -95,7 +95,7 @@ class DrawPlan:
         deadline: Deadline,
         handover: Handover,
         owner: UpdateOwner = NO_OWNER,
-    ) -> tuple[Info, list[Block]]:
+    ) -> tuple[Info, list[ColumnBlock]]:
         """Deliver what is pending, and draw. Blocks until the tables admit that. A loader names itself as `owner`."""
         backlog = self._client.backlog
         if self.bound_shape:
@@ -111,7 +111,7 @@ class DrawPlan:
 
     def draw_bound(
         self, beta: float, sampler: Selector | None, handover: Handover | None = None
-    ) -> tuple[Info, list[Block]] | None:
+    ) -> tuple[Info, list[ColumnBlock]] | None:
         """Draw from embedded tables. None if such a draw is not bound, if it must wait, or if anything is pending.
 
         A draw that uses items up is made only with a `handover`. Any other needs no gate.
@@ -155,7 +155,7 @@ class DrawPlan:
             self._client.note_priorities_used(self.tables)
         self._checked_samplers.add(type(sampler))
 
-    def join(self, parts: Sequence[SampleResult], beta: float) -> tuple[Info, list[Block]]:
+    def join(self, parts: Sequence[SampleResult], beta: float) -> tuple[Info, list[ColumnBlock]]:
         """The batch's `info`, and its blocks, each with its rows in the batch, out of the results of `requests`.
 
         One normaliser serves the weights of all tables, so that it cannot shift the balance between them.
@@ -177,7 +177,7 @@ class DrawPlan:
             blocks += self.place(table, part)
         return self._with_tables(info) if self.is_mixed else info, blocks
 
-    def place(self, table: str, part: SampleResult) -> list[Block]:
+    def place(self, table: str, part: SampleResult) -> list[ColumnBlock]:
         """One table's blocks, at their rows in the batch, and with the fields that the other tables give."""
         blocks = part.data
         if table in self.of_items and isinstance(view := parse_view(self.view), Hindsight):

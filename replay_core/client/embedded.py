@@ -17,7 +17,7 @@ from replay_core.protocol import calls
 from replay_core.protocol.calls import Blocked, Drawn, SampleRequest, ServiceCall, Update
 from replay_core.spec.batch import SampleInfo
 from replay_core.storage.batches.delivery import pack, read, read_unpadded
-from replay_core.storage.batches.reading import Block
+from replay_core.storage.batches.reading import ColumnBlock
 from replay_core.waiting import Deadline
 
 _can_undo = operator.attrgetter("can_undo")
@@ -51,7 +51,7 @@ class Embedded(Backend):
             self._handovers.forget(number)
         return drawn
 
-    def take_bound(self, bound: BoundDraw, beta: float, handover: Handover) -> tuple[SampleInfo, Block] | None:
+    def take_bound(self, bound: BoundDraw, beta: float, handover: Handover) -> tuple[SampleInfo, ColumnBlock] | None:
         """As `draw`, for a bound draw that uses items up."""
         self._report()
         number = self._handovers.begin(handover, self._report)

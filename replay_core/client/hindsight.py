@@ -10,11 +10,11 @@ from replay_core.gate import call_back
 from replay_core.spec import arrays
 from replay_core.spec.signature import Signature
 from replay_core.spec.views import Hindsight
-from replay_core.storage.batches.reading import Block
+from replay_core.storage.batches.reading import ColumnBlock
 from replay_core.storage.steps.rows import FLAG, FLOAT
 
 
-def with_new_goals(block: Block, view: Hindsight) -> Block:
+def with_new_goals(block: ColumnBlock, view: Hindsight) -> ColumnBlock:
     """The block as users see it. In the service's, a goal, whether to use it, and gamma follow the transition."""
     if not block.is_plain:
         block = block.decoded()
@@ -34,7 +34,7 @@ def with_new_goals(block: Block, view: Hindsight) -> Block:
             going_on = np.where(by_name["terminated"], gammas, by_name["discount"]).take(rows)
             by_name["terminated"][rows] = ends
             by_name["discount"][rows] = going_on * ~ends
-    return Block(signature, columns, block.is_plain, block.rows)
+    return ColumnBlock(signature, columns, block.is_plain, block.rows)
 
 
 @functools.lru_cache(maxsize=64)
@@ -43,11 +43,11 @@ def transition_of(signature: Signature) -> Signature:
     return Signature(signature.node.children[0], signature.fields[:-3])
 
 
-def with_own_goals(block: Block, view: Hindsight) -> Block:
+def with_own_goals(block: ColumnBlock, view: Hindsight) -> ColumnBlock:
     """Finished transitions as a service gives rows for `Hindsight`. They have no episode, so none gets a new goal."""
     signature = _with_goal(block.signature, view.desired)
     blanks = [np.zeros((len(block), *field.shape), field.dtype) for field in signature.fields[-3:]]  # type: ignore[type-var]
-    return Block(signature, [*block.arrays, *blanks], block.is_plain, block.rows)
+    return ColumnBlock(signature, [*block.arrays, *blanks], block.is_plain, block.rows)
 
 
 @functools.lru_cache(maxsize=64)

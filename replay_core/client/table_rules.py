@@ -20,7 +20,7 @@ from replay_core.spec.selectors import priority_limit
 from replay_core.spec.signature import Field, Signature
 from replay_core.spec.table import TableInfo
 from replay_core.spec.tree import Node, describe, flatten, flatten_as, path_name
-from replay_core.storage.batches.columns import Rows, lengths_of, packed
+from replay_core.storage.batches.columns import RowList, lengths_of, packed
 from replay_core.storage.codecs import coding
 from replay_core.storage.items.flat import PendingColumns, flat_layout
 from replay_core.storage.items.layout import ARRAY, JPEG, Layout, entry_bytes_of
@@ -38,7 +38,9 @@ def _layout(node: Node, fields: tuple[Field, ...], codecs: tuple[Any, ...], name
 def _form_of(item: Any) -> tuple[Node, list[Any]]:
     """Items of one form differ at most in their lengths."""
     node, leaves = flatten(item)
-    fields = [user_columns.field_of(Rows([leaf]), path_name(path), False) for leaf, path in zip(leaves, node.paths())]
+    fields = [
+        user_columns.field_of(RowList([leaf]), path_name(path), False) for leaf, path in zip(leaves, node.paths())
+    ]
     return node, [(len(field.shape), field.dtype) for field in fields]
 
 
@@ -106,7 +108,7 @@ class TableRules:
         names = signature.names if signature else [path_name(path) for path in node.paths()]
         varies = [None in field.shape for field in signature.fields] if signature else [False] * len(names)
         columns = list(map(user_columns.as_column, leaves, names, varies))
-        files: dict[int, Rows | None] = {}
+        files: dict[int, RowList | None] = {}
         own_codecs: tuple[Codec | None, ...] = ()
         if codecs:
             check_paths("compress", codecs, names)

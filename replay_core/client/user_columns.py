@@ -16,7 +16,7 @@ from replay_core.spec.compression import Codec
 from replay_core.spec.ragged import Ragged, has_sound_offsets, offsets_of, regroup, take_apart
 from replay_core.spec.signature import Field, element_count, shape_fits
 from replay_core.spec.tree import Node, describe
-from replay_core.storage.batches.columns import Rows, Shape, cast_column, new_array, packed, shapes_in
+from replay_core.storage.batches.columns import RowList, Shape, cast_column, new_array, packed, shapes_in
 from replay_core.storage.codecs import coding
 from replay_core.storage.items.flat import is_group
 from replay_core.storage.items.plans import JPEG
@@ -24,17 +24,17 @@ from replay_core.storage.items.plans import JPEG
 _PLAIN = frozenset({np.ndarray, list, tuple, bool, int, float, complex})
 
 
-def transposed(node: Node, items: Sequence[Any]) -> list[Rows]:
+def transposed(node: Node, items: Sequence[Any]) -> list[RowList]:
     """For each leaf of `node`, the items' values."""
     if node.kind == "leaf" and type(items[0]) is not dict and items[0] is not None:
-        return [Rows(items)]
+        return [RowList(items)]
     if node.kind == "dict" and set(map(type, items)) == {dict} and set(map(len, items)) == {len(node.keys)}:
         try:
-            parts = [Rows(map(operator.itemgetter(key), items)) for key in node.keys]
+            parts = [RowList(map(operator.itemgetter(key), items)) for key in node.keys]
             return [rows for child, part in zip(node.children, parts) for rows in transposed(child, part)]
         except (KeyError, SignatureError):
             pass  # the slow way says what is wrong, and where
-    return list(map(Rows, zip(*(tree.flatten_as(node, item) for item in items))))
+    return list(map(RowList, zip(*(tree.flatten_as(node, item) for item in items))))
 
 
 def refuse_lists_of_items(data: Any) -> None:
@@ -96,7 +96,7 @@ def _elements_in_rows(column: Any, field: Field) -> Any:
             return column.lengths * entry
         with contextlib.suppress(TypeError):
             return np.fromiter(map(len, column), np.int64, len(column)) * entry
-    if is_group(field) and isinstance(column, Rows):
+    if is_group(field) and isinstance(column, RowList):
         with contextlib.suppress(TypeError):
             return np.array([sum(map(len, row)) for row in column]) * float(element_count(field.shape[1:]))
     shapes = (getattr(row, "shape", (0,)) for row in column)
@@ -124,19 +124,19 @@ def _or_empty(leaf: Any, like: Any) -> Any:
 
 
 def as_column(value: Any, name: str, may_vary: bool = False) -> Any:
-    """An array, a `Ragged` of NumPy arrays, or `Rows` that are yet to be checked."""
-    if type(value) is Rows:
+    """An array, a `Ragged` of NumPy arrays, or a `RowList` that is yet to be checked."""
+    if type(value) is RowList:
         return value
     if hasattr(value, "row_splits"):
         return _from_tensorflow(value, name)
     if isinstance(value, Ragged):
         return _checked_ragged(value, name)
     if getattr(value, "is_nested", False):  # torch's
-        return Rows(value.unbind())
+        return RowList(value.unbind())
     if isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1 and len(value):
-        return Rows(value) if isinstance(value[0], (np.ndarray, list)) else value
+        return RowList(value) if isinstance(value[0], (np.ndarray, list)) else value
     if may_vary and isinstance(value, (list, tuple)) and value and not np.isscalar(value[0]):
-        return Rows(value)
+        return RowList(value)
     array = arrays.to_numpy(value, name)
     if array.ndim == 0:
         raise SignatureError(f"{describe(name)} has shape (): it lacks the axis that counts items")
@@ -168,7 +168,7 @@ def _checked_ragged(given: Ragged, name: str) -> Ragged:
 def as_numbers(value: Any, name: str) -> np.ndarray | Ragged:
     """Numbers in any of the forms of a column, as an array or, where the lengths of its parts differ, a `Ragged`."""
     column = as_column(value, name, may_vary=True)
-    if not isinstance(column, Rows):
+    if not isinstance(column, RowList):
         if arrays.is_text(arrays.dtype_of(take_apart(column)[0], name)):
             raise SignatureError(f"{describe(name)} holds text, expected numbers")
         return column
@@ -188,7 +188,7 @@ def as_numbers(value: Any, name: str) -> np.ndarray | Ragged:
 
 def field_of(column: Any, name: str, lets_rows_differ: bool) -> Field:
     """What a table without a signature takes a column for. Unless rows may differ, the first one settles it."""
-    if not isinstance(column, Rows):
+    if not isinstance(column, RowList):
         return Field(column.shape[1:], arrays.dtype_of(take_apart(column)[0], name))
     first = as_array(column[0], name)
     shape: Any = first.shape
@@ -216,7 +216,7 @@ def as_array(row: Any, name: str) -> np.ndarray:
 
 
 def check_column(column: Any, field: Field, name: str, codec: Codec | None = None) -> Any:
-    """An array if the field's shape is fixed. Otherwise also a `Ragged`, if one of two first axes varies, or `Rows`."""
+    """An array if the field's shape is fixed. Else also a `Ragged`, if one of two first axes varies, or a `RowList`."""
     if isinstance(column, np.ndarray):
         if column.shape == (0,) and None in field.shape:  # a list of no rows
             return packed([], field.shape, field.dtype)
@@ -232,12 +232,12 @@ def check_column(column: Any, field: Field, name: str, codec: Codec | None = Non
     if isinstance(column, Ragged) and is_ragged and column.shape[1:] == field.shape:
         return cast_column(column, field.dtype, name)
     is_joined = is_ragged or None not in field.shape
-    if is_joined and not has_groups and isinstance(column, Rows):
+    if is_joined and not has_groups and isinstance(column, RowList):
         joined = _joined_at_once(column, field)
         if joined is not None:
             return joined
     no_entries = (field.shape[0], 0) if has_groups else (0,)  # empty lists tell neither their dtype nor later axes
-    rows = Rows(as_numbers(row, name) if has_groups else as_array(row, name) for row in column)
+    rows = RowList(as_numbers(row, name) if has_groups else as_array(row, name) for row in column)
     for index, row in enumerate(rows):
         if is_ragged and row.shape == no_entries:
             row = np.empty((*row.shape, *field.shape[row.ndim :]), field.dtype)
@@ -250,7 +250,7 @@ def check_column(column: Any, field: Field, name: str, codec: Codec | None = Non
     return packed(rows, field.shape, field.dtype) if is_joined else rows
 
 
-def _joined_at_once(rows: Rows, field: Field) -> np.ndarray | Ragged | None:
+def _joined_at_once(rows: RowList, field: Field) -> np.ndarray | Ragged | None:
     """The usual rows, without Python code for each. None if they need a closer look."""
     if arrays.is_text(field.dtype) or not (type(rows[0]) in _PLAIN or isinstance(rows[0], np.number)):
         return None
@@ -265,7 +265,7 @@ def _joined_at_once(rows: Rows, field: Field) -> np.ndarray | Ragged | None:
         return None
 
 
-def _concatenated(rows: Rows, field: Field) -> Ragged | None:
+def _concatenated(rows: RowList, field: Field) -> Ragged | None:
     offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
     shape = (int(offsets[-1]), *field.shape[1:])
     if type(rows[0]) is np.ndarray and rows[0].dtype == field.dtype:
@@ -274,13 +274,13 @@ def _concatenated(rows: Rows, field: Field) -> Ragged | None:
     return Ragged(arrays.cast(values, field.dtype), offsets) if values.shape == shape else None
 
 
-def find_jpegs(column: Any, field: Field | None, name: str) -> tuple[Any, Rows | None]:
+def find_jpegs(column: Any, field: Field | None, name: str) -> tuple[Any, RowList | None]:
     """If the column holds JPEG files: arrays of their images' shapes that take no memory, and each row's files."""
     if isinstance(column, Ragged) or (isinstance(column, np.ndarray) and column.dtype.kind not in "OS"):
         return column, None
     if not any(map(_starts_with_bytes, column)):
         return column, None
-    files = Rows(_as_files(row, name) for row in column)
+    files = RowList(_as_files(row, name) for row in column)
     by_shape: dict[tuple[int, ...], list[bytes]] = {}
     shapes = []
     for row in files:
@@ -298,7 +298,7 @@ def find_jpegs(column: Any, field: Field | None, name: str) -> tuple[Any, Rows |
         coding.check_coded(JPEG, blobs, shape, int(np.prod(shape)), name)
     if len(set(shapes)) == 1:
         return np.broadcast_to(np.uint8(0), (len(shapes), *shapes[0])), files
-    return Rows(map(np.broadcast_to, itertools.repeat(np.uint8(0)), shapes)), files
+    return RowList(map(np.broadcast_to, itertools.repeat(np.uint8(0)), shapes)), files
 
 
 def _as_files(row: Any, name: str) -> np.ndarray:

@@ -25,7 +25,7 @@ from replay_core.protocol.sample_info import INFO_LINES, KEY, InfoArrays, floor_
 from replay_core.spec.batch import SampleInfo
 from replay_core.spec.selectors import Selector
 from replay_core.spec.views import ANY_STEP
-from replay_core.storage.batches.reading import Block
+from replay_core.storage.batches.reading import ColumnBlock
 from replay_core.storage.steps.returns import overflow_error
 from replay_core.storage.steps.step_columns import BRIEF_BYTES, decode_columns, pack_columns
 
@@ -128,7 +128,7 @@ class BoundDraw:
 
     def draw(
         self, beta: float, sampler: Selector | None, records: np.ndarray | None = None
-    ) -> tuple[SampleInfo, Block] | None:
+    ) -> tuple[SampleInfo, ColumnBlock] | None:
         """Draw a batch. If it `uses_items_up`, call `take` instead, which gives the `records`."""
         lines, info = self._info.allocate()
         buffer, columns, arrays = self._arrangement.allocate()
@@ -137,9 +137,9 @@ class BoundDraw:
             return None
         if self._gives_refs:
             return info, decode_columns(self._layout, arrays, self._tables.store.blobs)
-        return info, Block(self._layout.signature, arrays)
+        return info, ColumnBlock(self._layout.signature, arrays)
 
-    def take(self, beta: float, handovers: Handovers, number: int) -> tuple[SampleInfo, Block] | None:
+    def take(self, beta: float, handovers: Handovers, number: int) -> tuple[SampleInfo, ColumnBlock] | None:
         """`draw`, as the hand-over with that number. Call it inside the gate."""
         taken = Taken(self._tables.live(self._parts[0].table.name), self._total, 0.0, 0)  # leases may have run out
         handovers.add(number, taken)
@@ -148,14 +148,14 @@ class BoundDraw:
             handovers.make_final(number)
         return drawn
 
-    def lend(self, beta: float, sampler: Selector | None) -> tuple[SampleInfo, Block, Callable[[], bool]] | None:
+    def lend(self, beta: float, sampler: Selector | None) -> tuple[SampleInfo, ColumnBlock, Callable[[], bool]] | None:
         """An unfilled batch of one table, and a call that draws into it if it can."""
         if self.uses_items_up or self._gives_refs:
             return None
         lines, info = self._info.allocate()
         buffer, columns, arrays = self._arrangement.allocate()
         refill = functools.partial(run_locked, self.lock, self._fill, beta, sampler, lines, info, buffer, columns, None)
-        return info, Block(self._layout.signature, arrays), refill
+        return info, ColumnBlock(self._layout.signature, arrays), refill
 
     def _fill(
         self,
@@ -224,7 +224,7 @@ class BoundDraw:
         self._tables.wake(part.table)
         return SampleResult(lines, packed, None, mass, population=chooser.population)
 
-    def read(self, keys: np.ndarray) -> tuple[SampleInfo, Block] | None:
+    def read(self, keys: np.ndarray) -> tuple[SampleInfo, ColumnBlock] | None:
         """The items with these keys, if all are live. No counter moves."""
         part = self._parts[0]
         table = part.table
@@ -240,7 +240,7 @@ class BoundDraw:
         info.weight.fill(1.0)
         if self._gives_refs:
             return info, decode_columns(self._layout, arrays, self._tables.store.blobs)
-        return info, Block(self._layout.signature, arrays)
+        return info, ColumnBlock(self._layout.signature, arrays)
 
 
 class BoundCalls:
@@ -322,7 +322,7 @@ class BoundCalls:
 
     # Call these three with `lock` held.
 
-    def read(self, shape: KeyCallShape, keys: np.ndarray) -> tuple[SampleInfo, Block] | None:
+    def read(self, shape: KeyCallShape, keys: np.ndarray) -> tuple[SampleInfo, ColumnBlock] | None:
         """A `get`."""
         bound = self.get(shape)
         return bound and bound.read(keys)

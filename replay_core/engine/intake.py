@@ -13,7 +13,7 @@ from replay_core.protocol.calls import Admission, Items, Write, Written
 from replay_core.spec.keys import check_priorities
 from replay_core.storage.items.layout import Layout
 from replay_core.storage.items.packed import NO_INT32, ItemView, PackedItems, plans_of
-from replay_core.storage.items.plans import Plan, layout_index, refs_of
+from replay_core.storage.items.plans import LayoutPlan, layout_index, refs_of
 from replay_core.storage.pool.blobs import Blob, join
 from replay_core.storage.pool.store import BlobStore
 from replay_core.storage.sending.held import NO_REFS, HeldBlobs, release_adopted
@@ -109,7 +109,7 @@ def _next_perhaps_larger(
     blobs: ReadOnly[Blob],
     shared: ReadOnly[Blob],
     heads: ReadOnly[Int32],
-    plans: ReadOnly[Ref[Plan]],
+    plans: ReadOnly[Ref[LayoutPlan]],
     layout_of: ReadOnly[Int32],
     most: int,
     start: int,

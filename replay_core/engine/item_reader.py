@@ -7,7 +7,7 @@ import numpy as np
 from replay_core.engine.index.state import TableState
 from replay_core.engine.sampling import HEAD, LAYOUT, draw, weigh_drawn
 from replay_core.jit import Array, Bytes, Float32, Int32, Matrix, ReadOnly, kernel
-from replay_core.storage.batches.arrangement import Column
+from replay_core.storage.batches.arrangement import ColumnPlace
 from replay_core.storage.batches.gather import gather
 from replay_core.storage.batches.reading import arrangement_of
 from replay_core.storage.items.layout import Layout
@@ -26,7 +26,7 @@ def _draw_items(
     info: Matrix[Array[int]],
     weights: Array[Float32],
     buffer: Bytes,
-    columns: ReadOnly[Column],
+    columns: ReadOnly[ColumnPlace],
     first_row: int,
 ) -> bool:
     """Draw by the table's own sampler, unless the rows are in `found` since it `is_drawn`, and weigh them.

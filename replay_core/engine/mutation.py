@@ -20,7 +20,7 @@ from replay_core.engine.index.state import (
 from replay_core.jit import Array, Int32, Objects, ReadOnly, ReadOnlyBytes, Record, Ref, helper, inlined, kernel
 from replay_core.jit.memory import copy
 from replay_core.limits import MIN_KEY
-from replay_core.storage.items.plans import Plan, layout_index, refs_of, refs_of_track
+from replay_core.storage.items.plans import LayoutPlan, layout_index, refs_of, refs_of_track
 from replay_core.storage.pool.blobs import NO_BLOB, Blob, add_blob, data_of, has_room_for, make_writable
 
 REFUSED = -1
@@ -171,7 +171,7 @@ def update(
 
 
 @helper
-def _replace_track(table: TableState, plan: Plan, write: FieldWrite, head_id: int, values: ReadOnlyBytes) -> bool:
+def _replace_track(table: TableState, plan: LayoutPlan, write: FieldWrite, head_id: int, values: ReadOnlyBytes) -> bool:
     refs = refs_of_track(plan, plan.tracks[write.target], table.store.blobs[head_id])
     return replace_blobs(table, write, refs, values)
 

@@ -125,7 +125,7 @@ class LiveTable:
             raise InvalidInputError("malformed items: steps must all have one layout")
         self.contents.check_kind(layouts)
         if layouts and layouts[0].stream:
-            self._check_settings_suit(layouts[0].stream.kind)
+            self._check_settings_suit(layouts[0].stream)
         if not self.config.flexible:
             signatures = [self._signature_of(layout) for layout in layouts]
             for signature in signatures:

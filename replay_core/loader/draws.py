@@ -19,11 +19,11 @@ from replay_core.protocol import calls
 from replay_core.protocol.calls import Candidates, SampleRequest
 from replay_core.spec.selectors import Selector
 from replay_core.spec.settings import describe_rule, make_rule
-from replay_core.storage.batches.reading import Block, assemble
+from replay_core.storage.batches.reading import ColumnBlock, assemble
 from replay_core.threads import Task, Workers
 from replay_core.waiting import TICK, Deadline
 
-Held = tuple[Block | None, dict[str, Candidates]]  # a whole batch of candidates, and each table's keys in it
+Held = tuple[ColumnBlock | None, dict[str, Candidates]]  # a whole batch of candidates, and each table's keys in it
 _FETCH_SECONDS = 30.0
 # Read-ahead hides only the copying, and chooses each row twice. So a batch of more rows must be larger in proportion.
 _READ_AHEAD_ROWS = 4096
@@ -55,7 +55,7 @@ class Draws:
 
     def next(
         self, plan: DrawPlan, beta: float, sampler: Selector | None, deadline: Deadline, handover: Handover
-    ) -> tuple[batches.Info, Block]:
+    ) -> tuple[batches.Info, ColumnBlock]:
         """Blocks until the tables admit the batch."""
         client = self._client
         for table in () if self.rows_given else plan.tables:
@@ -79,7 +79,7 @@ class Draws:
 
     def _claim(
         self, plan: DrawPlan, beta: float, sampler: Selector | None, deadline: Deadline, handover: Handover
-    ) -> tuple[batches.Info, Block]:
+    ) -> tuple[batches.Info, ColumnBlock]:
         """Draw a batch that keeps what it can of the candidates, and start to read the next ones."""
         requests = plan.requests(sampler, deadline)
         if self._read_ahead is None:
@@ -169,7 +169,7 @@ def _fetch(
     cancelled: Callable[[], object],
 ) -> Held:
     """Read the candidates' data. Rows of items that have died stay unwritten; the claim replaces them."""
-    blocks: list[Block] = []
+    blocks: list[ColumnBlock] = []
     held = {}
     timeout = min(client.backend.connect_timeout or _FETCH_SECONDS, _FETCH_SECONDS)
     for request, (keys, stamp) in wanted:

@@ -18,7 +18,7 @@ from replay_core.errors import InvalidInputError
 from replay_core.limits import check_int
 from replay_core.protocol import calls
 from replay_core.protocol.calls import NO_KEYS
-from replay_core.storage.batches.reading import Block, assemble
+from replay_core.storage.batches.reading import ColumnBlock, assemble
 from replay_core.waiting import Deadline
 
 
@@ -75,7 +75,7 @@ class Epochs:
         generator = np.random.default_rng(None if seed is None else check_int("seed", seed, 0))
         self._place = _EpochPlace(_Epoch(0, NO_KEYS, generator.bit_generator.state), batches_to_skip=start_step)
 
-    def next(self, view: str, deadline: Deadline, handover: Handover) -> tuple[batches.Info, Block]:
+    def next(self, view: str, deadline: Deadline, handover: Handover) -> tuple[batches.Info, ColumnBlock]:
         """Raises `StopIteration` after the last epoch."""
         handover.undos.append(functools.partial(setattr, self, "_place", self._place))
         if self._place.was_loaded:
@@ -117,12 +117,12 @@ class Epochs:
                 epoch = _Epoch(epoch.number, keys, epoch.random_state)
         self._place = self._place._replace(epoch=epoch, was_loaded=False)
 
-    def _read(self, view: str, deadline: Deadline) -> tuple[np.ndarray, list[Block]]:
+    def _read(self, view: str, deadline: Deadline) -> tuple[np.ndarray, list[ColumnBlock]]:
         """The epoch's next live items, up to a batch."""
         epoch, given, *_ = self._place
         count = 0
         lines = []
-        blocks: list[Block] = []
+        blocks: list[ColumnBlock] = []
         while count < self._rows and given < len(epoch.keys):
             keys = epoch.order[given : given + self._rows - count]
             found = self._backend.run(calls.fetch(self._table, keys, view), deadline)

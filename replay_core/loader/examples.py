@@ -12,7 +12,7 @@ from replay_core.protocol.sample_info import INFO_LINES
 from replay_core.spec.batch import Batch, MixedInfo
 from replay_core.spec.signature import Signature
 from replay_core.spec.views import View, describe_view
-from replay_core.storage.batches.reading import Block
+from replay_core.storage.batches.reading import ColumnBlock
 from replay_core.waiting import Deadline
 
 
@@ -26,7 +26,7 @@ def next_signature(client: ClientState, plan: DrawPlan, view: View | None, deadl
 def example(client: ClientState, plan: DrawPlan, view: View | None, stored: bool, deadline: Deadline) -> Batch | None:
     """As `Loader.example`, or None if no table can give one yet."""
 
-    def stack(lines: np.ndarray, blocks: list[Block], shown: View | None) -> Batch:
+    def stack(lines: np.ndarray, blocks: list[ColumnBlock], shown: View | None) -> Batch:
         info = batches.info_of(lines)
         described = MixedInfo(*info, np.zeros(plan.total, np.int32)) if plan.is_mixed else info
         declared = batches.declared_by(client, plan.tables, view, deadline) if plan.is_packed else None
@@ -35,7 +35,7 @@ def example(client: ClientState, plan: DrawPlan, view: View | None, stored: bool
     if not stored and (signature := next_signature(client, plan, view, deadline)):
         shapes = [[1 if length is None else length for length in field.shape] for field in signature.fields]
         zeros = [np.zeros((plan.total, *shape), field.dtype) for shape, field in zip(shapes, signature.fields)]
-        return stack(np.zeros((INFO_LINES, plan.total), np.int64), [Block(signature, zeros)], None)
+        return stack(np.zeros((INFO_LINES, plan.total), np.int64), [ColumnBlock(signature, zeros)], None)
     for table, text in _views_by_table(client, plan, view, deadline).items():
         try:
             keys = client.backend.run(calls.keys(table, "", np.full(plan.total, -1)), deadline)

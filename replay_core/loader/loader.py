@@ -32,7 +32,7 @@ from replay_core.spec.batch import Batch
 from replay_core.spec.keys import as_keys
 from replay_core.spec.selectors import check_sampler
 from replay_core.spec.views import View, describe_view
-from replay_core.storage.batches.reading import Block
+from replay_core.storage.batches.reading import ColumnBlock
 from replay_core.waiting import Deadline, TimedLock
 
 Result = TypeVar("Result")
@@ -225,7 +225,7 @@ class Loader:
             self.step += 1
             return batch
 
-    def _read(self, plan: DrawPlan, deadline: Deadline, handover: Handover) -> tuple[batches.Info, Block]:
+    def _read(self, plan: DrawPlan, deadline: Deadline, handover: Handover) -> tuple[batches.Info, ColumnBlock]:
         source = self._source
         if isinstance(source, Epochs):
             self._backlog.deliver(deadline)
@@ -236,7 +236,7 @@ class Loader:
         self._may_bind = self._is_direct and self._views.is_fixed and self._mixes.is_fixed and not plan.is_packed
         return drawn
 
-    def _note_batch(self, view: View | None, info: batches.Info, block: Block) -> None:
+    def _note_batch(self, view: View | None, info: batches.Info, block: ColumnBlock) -> None:
         """Remember it for `update`. Under `pad=False` it may be refused, and its items then go back."""
         if self._refuses_padding and not block.is_plain:
             batches.check_unpadded(block)

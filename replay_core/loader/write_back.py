@@ -15,7 +15,7 @@ from replay_core.protocol.calls import FieldValues
 from replay_core.spec.arrays import to_numpy
 from replay_core.spec.kinds import Sequences
 from replay_core.spec.views import View, Window
-from replay_core.storage.batches.reading import Block
+from replay_core.storage.batches.reading import ColumnBlock
 
 _RECENT_BATCHES = 16
 # Of older batches that had padding, and have not been written back.
@@ -40,7 +40,7 @@ class GivenBatches:
         self.recent: collections.deque[_GivenBatch] = collections.deque(maxlen=_RECENT_BATCHES)
         self._older: collections.deque[_GivenBatch] = collections.deque(maxlen=_OLDER_BATCHES)
 
-    def add(self, view: View | None, text: str, keys: np.ndarray, block: Block) -> None:
+    def add(self, view: View | None, text: str, keys: np.ndarray, block: ColumnBlock) -> None:
         mask: Any = None
         if isinstance(view, Window):
             mask = {name: each.copy() for name, each in block.signature.nest(block.arrays)["mask"].items()}

@@ -1,6 +1,7 @@
 """The formats of frames and items in plain Python, written from their descriptions."""
 
 import struct
+from dataclasses import astuple
 
 import numpy as np
 
@@ -45,7 +46,7 @@ def make_head(layout, inline, tracks):
 def read_item(layout, inline, tracks, rows):
     """An array for each field. `rows[0]` is empty."""
     arrays = []
-    for (track, codec, offset, size), field in zip(layout.places, layout.signature.fields):
+    for (track, codec, offset, size), field in zip(map(astuple, layout.places), layout.signature.fields):
         shape = [-1 if n is None else n for n in field.shape]
         cells = [inline] if track == INLINE else [rows[ref] for ref in tracks[track]]
         if codec == TEXT:

@@ -197,13 +197,16 @@ def test_a_layout_survives_its_text_and_a_wrong_one_is_refused():
     layout = LAYOUTS[0]
     parsed = parse_layout(layout.text)
     assert (parsed.places, parsed.tracks, parsed.inline, parsed.episodic) == (tuple(PLACES), tuple(TRACKS), 7, True)
+    listed = json.loads(parsed.text)["places"]
     for change in (
         {"inline": 6},
         {"inline": 7.0},
         {"tracks": [1, VARYING, 3, VARYING, 2]},
         {"tracks": [VARYING, *TRACKS[1:]]},
         {"tracks": TRACKS[:4]},
-        {"places": PLACES[1:]},
+        {"places": listed[1:]},
+        {"places": [listed[0][:3], *listed[1:]]},
+        {"places": [[INLINE, RAW, 2**64 + 1, 6], *listed[1:]]},
         {"signature": None},
     ):
         with pytest.raises(rc.InvalidInputError):

@@ -3,6 +3,7 @@
 `write_files` made the files in `stored/`, which are never written again.
 """
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -80,7 +81,8 @@ def test_blobs_and_layouts_that_do_not_fit_their_arrays_are_refused():
     for index in range(4):
         for change in ({"size": 3}, {"offset": 9}, {"offset": 0}, {"codec": 6}, {"track": -1}):
             described = json.loads(layout.text)
-            described["places"][index + (index > 1)] = layout.places[index + (index > 1)]._replace(**change)
+            place = dataclasses.replace(layout.places[index + (index > 1)], **change)
+            described["places"][index + (index > 1)] = dataclasses.astuple(place)
             with pytest.raises(rc.InvalidInputError):
                 parse_layout(json.dumps(described))
     tokens = Layout(layout.signature.of_spec(SIGNATURE["tokens"]), [FieldPlace(0, ARRAY, 1, 4)], [1])

@@ -14,7 +14,7 @@ from replay_core.limits import SHARD_SHIFT
 from replay_core.protocol.calls import NO_KEYS, Candidates, Need, SampleRequest, SampleResult, TableStatus
 from replay_core.protocol.sample_info import INFO_LINES, KEY, PROBABILITY, SIZE, floor_of
 from replay_core.spec.views import parse_view
-from replay_core.storage.batches.reading import Block, read
+from replay_core.storage.batches.reading import ColumnBlock, read
 from replay_core.storage.items.packed import NO_INT32, PackedItems
 
 _NO_INFO = np.empty((INFO_LINES, 0), np.int64)
@@ -165,7 +165,7 @@ def _sources_of(rows: Sequence[np.ndarray], count: int) -> tuple[np.ndarray, np.
     return sources[joined], joined
 
 
-def _read_as_one(packs: Sequence[PackedItems], sources: np.ndarray) -> list[Block] | None:
+def _read_as_one(packs: Sequence[PackedItems], sources: np.ndarray) -> list[ColumnBlock] | None:
     """Items that came packed, and in the same layouts, are quickest to read together and in their final order."""
     if not all(isinstance(each, PackedItems) and each.layouts == packs[0].layouts for each in packs):
         return None
@@ -174,7 +174,7 @@ def _read_as_one(packs: Sequence[PackedItems], sources: np.ndarray) -> list[Bloc
     return read(PackedItems(packs[0].layouts, NO_INT32, len(lengths), lengths, data).open().select(sources))
 
 
-def _interleave(blocks: Sequence[Block], sources: np.ndarray) -> list[Block] | None:
+def _interleave(blocks: Sequence[ColumnBlock], sources: np.ndarray) -> list[ColumnBlock] | None:
     """Small blocks of one fixed shape as one. It copies twice, which for them costs less than placing each."""
     if not blocks:
         return None
@@ -184,4 +184,4 @@ def _interleave(blocks: Sequence[Block], sources: np.ndarray) -> list[Block] | N
     if not all(block.signature is signature and block.is_plain and block.rows is None for block in blocks):
         return None
     fields = zip(*(block.arrays for block in blocks))
-    return [Block(signature, [np.concatenate(field).take(sources, axis=0) for field in fields])]
+    return [ColumnBlock(signature, [np.concatenate(field).take(sources, axis=0) for field in fields])]

@@ -20,7 +20,7 @@ from replay_core.spec import tree
 from replay_core.spec.arrays import STR, encode_text, is_text
 from replay_core.spec.ragged import Ragged
 from replay_core.spec.signature import Field, Signature
-from replay_core.storage.batches.reading import Block, assemble, split
+from replay_core.storage.batches.reading import ColumnBlock, assemble, split
 
 MANIFEST = "replay_core"
 _MAX_BATCH = 2**16
@@ -68,7 +68,7 @@ def _column_names(signature: Signature) -> list[str]:
     return [f"field_{index}" for index in range(len(signature.names))]
 
 
-def columns_of_blocks(signature: Signature, blocks: Sequence[Block], count: int) -> list[np.ndarray]:
+def columns_of_blocks(signature: Signature, blocks: Sequence[ColumnBlock], count: int) -> list[np.ndarray]:
     """The fields of items that were read. The column of a field whose shape varies is an array of the items' arrays."""
     if not signature.ragged:
         block = assemble(blocks, count)

@@ -19,8 +19,8 @@ from replay_core.limits import check_int
 from replay_core.spec.arrays import dtype_name
 from replay_core.spec.kinds import Steps, describe_steps, make_steps
 from replay_core.spec.signature import Field, Signature
-from replay_core.storage.batches.columns import Coded
-from replay_core.storage.batches.reading import Block
+from replay_core.storage.batches.columns import CodedColumn
+from replay_core.storage.batches.reading import ColumnBlock
 from replay_core.storage.items.layout import JPEG, ZSTD
 from replay_core.writers.env.parts import CodedFrames
 
@@ -33,14 +33,14 @@ _BYTES_TO_REMEMBER_A_BLOB = 200
 
 
 def steps_content(
-    kind: Steps, shows_discount: bool, no_steps: Block, batches: Iterable[tuple[Any, np.ndarray]], expected: int
+    kind: Steps, shows_discount: bool, no_steps: ColumnBlock, batches: Iterable[tuple[Any, np.ndarray]], expected: int
 ) -> ExportContent:
     """The export of what the view `StoredSteps` shows. Streams are numbered from 0, in the order of appearance."""
     signature = _with_blobs(no_steps).signature
     coded = {
         column.name: [column.codec, column.frame.shape, dtype_name(column.frame.dtype)]
         for column in no_steps.arrays
-        if isinstance(column, Coded)
+        if isinstance(column, CodedColumn)
     }
     described = {"kind": describe_steps(kind), "shows_discount": shows_discount, "coded": coded}
 
@@ -64,15 +64,15 @@ def steps_content(
     return content._replace(repeats_frames=has_images or kind.stacked or kind.frame_stack is not None)
 
 
-def _with_blobs(block: Block) -> Block:
+def _with_blobs(block: ColumnBlock) -> ColumnBlock:
     """The block with each coded frame as its `bytes`."""
     fields = list(block.signature.fields)
     arrays = list(block.arrays)
     for index, column in enumerate(arrays):
-        if isinstance(column, Coded):
+        if isinstance(column, CodedColumn):
             fields[index] = Field(column.places.shape[1:], bytes)
             arrays[index] = np.array(list(map(bytes, column.blobs)), object)[column.places]
-    return Block(Signature(block.signature.node, fields), arrays, block.is_plain, block.rows)
+    return ColumnBlock(Signature(block.signature.node, fields), arrays, block.is_plain, block.rows)
 
 
 class ExportedSteps(NamedTuple):

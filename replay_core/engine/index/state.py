@@ -3,7 +3,7 @@
 from replay_core.engine.index.sum_tree import SumTree
 from replay_core.jit import Array, Bytes, Int8, Int32, ReadOnly, Record, Ref, inlined
 from replay_core.jit.bits import shift_right, wrapping_add, wrapping_multiply
-from replay_core.storage.items.plans import Plan
+from replay_core.storage.items.plans import LayoutPlan
 from replay_core.storage.pool.blobs import StoreState
 
 NO_SLOT = 0  # items lie in slots from 1
@@ -100,7 +100,7 @@ class TableState(Record):
     free_slot: int  # the first of a list
     buckets: Array[Int32]  # the first slot of each hash bucket
     bucket_bits: int
-    plans: ReadOnly[Ref[Plan]]  # by an item's `layout`
+    plans: ReadOnly[Ref[LayoutPlan]]  # by an item's `layout`
 
     # If it holds steps. A step's serial counts the steps that arrived before it.
     steps: Array[StepItem]  # the same memory as `slots`

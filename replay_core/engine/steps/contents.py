@@ -96,7 +96,7 @@ class StepContents(Contents):
                     "it holds rc.Steps, as its first write has fixed. Write rc.Steps, and choose what a draw gives "
                     "with view="
                 )
-            check_same_returns(self.kind, layout.stream.kind.default_view)
+            check_same_returns(self.kind, layout.stream.default_view)
 
     def takes_rows(self, rows: RowFormat) -> bool:
         is_new = self.state.stream_high == 1  # after a clear, the first writer chooses anew how steps are stored

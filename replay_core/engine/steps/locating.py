@@ -25,7 +25,7 @@ from replay_core.engine.steps.streams import (
 from replay_core.jit import Array, Bytes, Float32, Int32, Matrix, ReadOnly, Record, helper, inlined, kernel
 from replay_core.jit.bits import wrapping_add
 from replay_core.jit.memory import fill_zeros
-from replay_core.storage.batches.arrangement import Column
+from replay_core.storage.batches.arrangement import ColumnPlace
 from replay_core.storage.steps.rows import DISCOUNT_START
 from replay_core.storage.steps.spots import (
     AT_GOAL,
@@ -215,7 +215,7 @@ def draw_steps(
     info: Matrix[Array[int]],
     weights: Array[Float32],
     buffer: Bytes,
-    columns: ReadOnly[Column],
+    columns: ReadOnly[ColumnPlace],
     first_row: int,
 ) -> bool:
     """A bound draw, as `item_reader.py` describes it. Returns False if a return has overflowed."""

@@ -17,7 +17,7 @@ _ALIGNMENT = 64  # JAX copies an array that starts elsewhere
 _BYTE = np.dtype(np.uint8)
 
 
-class Column(Record):
+class ColumnPlace(Record):
     """The array of one field in a batch."""
 
     offset: int  # in the batch's common buffer
@@ -34,14 +34,14 @@ def aligned(buffer: Bytes) -> Bytes:
 
 
 @inlined
-def array_of(common: Bytes, column: Column) -> Bytes:
+def array_of(common: Bytes, column: ColumnPlace) -> Bytes:
     if column.own_address:
         return bytes_at(column.own_address, column.nbytes)
     return common.part(column.offset, column.nbytes)
 
 
 @kernel
-def _spread(joined: ReadOnlyBytes, buffer: Bytes, columns: ReadOnly[Column]) -> None:
+def _spread(joined: ReadOnlyBytes, buffer: Bytes, columns: ReadOnly[ColumnPlace]) -> None:
     for column in columns:
         copy_long(array_of(aligned(buffer), column), joined.part(0, column.nbytes))
         joined = joined.after(column.nbytes)
@@ -72,8 +72,8 @@ class Arrangement:
             small["formats"].append((dtype, shape))
             small["offsets"].append(common_bytes)
             common_bytes += -(-nbytes // _ALIGNMENT) * _ALIGNMENT
-        self.columns = np.array(columns, Column.dtype)
-        self.joined_columns = np.array(joined, Column.dtype)  # for all arrays end to end, as they travel
+        self.columns = np.array(columns, ColumnPlace.dtype)
+        self.joined_columns = np.array(joined, ColumnPlace.dtype)  # for all arrays end to end, as they travel
         self._buffer_bytes = common_bytes + _ALIGNMENT
         # NumPy makes the fields of one record quicker than as many arrays.
         self._record = np.dtype(small)
@@ -86,7 +86,7 @@ class Arrangement:
         arrays = [*self._fields_of(np.ndarray((), self._record, buffer, -address_of(buffer) % _ALIGNMENT))]
         if not self._large:
             return buffer, self.columns, arrays
-        columns = np.frombuffer(bytearray(self.columns.tobytes()), Column.dtype)  # `copy` goes field by field
+        columns = np.frombuffer(bytearray(self.columns.tobytes()), ColumnPlace.dtype)  # `copy` goes field by field
         own_addresses = columns["own_address"]
         for number, shape, dtype, nbytes in self._large:
             own = allocate(nbytes)

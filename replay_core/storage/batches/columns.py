@@ -1,6 +1,7 @@
 """One field of some items, on its way from blobs to a batch. It is padded, packed or decoded only at the end.
 
-A column is an array, a `Ragged`, `Padded`, `Rows`, or `Coded`. Each has `nbytes`, and all but the last iterate by row.
+A column is an array, a `Ragged`, a `PaddedColumn`, a `RowList` or a `CodedColumn`.
+Each has `nbytes`, and all but the last iterate by row.
 """
 
 import itertools
@@ -48,7 +49,7 @@ def _pack_rows(rows: ReadOnlyBytes, lengths: ReadOnly[int], entry_bytes: int, ro
         start += nbytes
 
 
-class Rows(list[Any]):
+class RowList(list[Any]):
     """An array or a `Ragged` for each row; None for a row that is yet to be read."""
 
     @property
@@ -57,7 +58,7 @@ class Rows(list[Any]):
 
 
 @dataclass(slots=True)
-class Padded:
+class PaddedColumn:
     """Rows that were read with their padding, since it was little and most readers want it."""
 
     array: np.ndarray
@@ -83,7 +84,7 @@ class Padded:
 
 
 @dataclass
-class Coded:
+class CodedColumn:
     """Frames that are yet to be decoded, which must not happen under a service's lock."""
 
     name: str
@@ -103,10 +104,10 @@ class Coded:
     def _shapes_of_rows(self) -> list[list[int]]:
         return [_shape_in(self.blobs[place], self.frame.shape) for place in self.places.tolist()]
 
-    def decode(self) -> np.ndarray | Ragged | Rows:
+    def decode(self) -> np.ndarray | Ragged | RowList:
         if None in self.frame.shape:
             check_batch_bytes(self.nbytes)
-            rows = Rows(np.empty(shape, self.frame.dtype) for shape in self._shapes_of_rows())
+            rows = RowList(np.empty(shape, self.frame.dtype) for shape in self._shapes_of_rows())
             start = LENGTH_BYTES * self.frame.shape.count(None)
             coding.decode_each(rows, self.codec, [self.blobs[place][start:] for place in self.places], self.name)
             return rows
@@ -131,13 +132,13 @@ def new_array(shape: Any, dtype: np.dtype) -> np.ndarray:
     return np.ndarray(shape, dtype, allocate(nbytes))
 
 
-def read_coded(blobs: np.ndarray, ids: np.ndarray, codec: int, frame: Field, name: str) -> Coded:
+def read_coded(blobs: np.ndarray, ids: np.ndarray, codec: int, frame: Field, name: str) -> CodedColumn:
     """Copy each distinct blob once."""
     distinct, places = np.unique(ids.reshape(-1), return_inverse=True)
     lengths, data = _join_arrays(blobs, distinct)
     ends = np.cumsum(lengths).tolist()
     parts = map(slice, [0, *ends], ends)
-    return Coded(name, codec, frame, list(map(data.data.__getitem__, parts)), places.reshape(ids.shape))
+    return CodedColumn(name, codec, frame, list(map(data.data.__getitem__, parts)), places.reshape(ids.shape))
 
 
 def _join_arrays(blobs: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -171,12 +172,12 @@ def _read_length(blob: Any, start: int) -> int:
     return int.from_bytes(blob[start : start + LENGTH_BYTES], "little")
 
 
-def read_shaped_arrays(blobs: np.ndarray, ids: np.ndarray, field: Field, name: str) -> Rows:
+def read_shaped_arrays(blobs: np.ndarray, ids: np.ndarray, field: Field, name: str) -> RowList:
     """Read varying arrays from blobs that start with the int32 lengths of the axes that vary."""
     sizes, data = _join_arrays(blobs, ids)
     header = LENGTH_BYTES * field.shape.count(None)
     ends = np.cumsum(sizes).tolist()
-    rows = Rows()
+    rows = RowList()
     try:
         for start, end in zip([0, *ends], ends):
             shape = _shape_in(data.data[start:end], field.shape)
@@ -195,7 +196,7 @@ def padded(column: Any, field: Field, path: tuple[Any, ...] = ()) -> np.ndarray:
         return column
     if path[-1:] == ("edge_links",) and field.dtype.kind == "i":
         return ~padded(_inverted(column), field)
-    if isinstance(column, Padded):
+    if isinstance(column, PaddedColumn):
         return column.array
     blank = field.dtype.type().item() if is_text(field.dtype) else 0
     if isinstance(column, Ragged):
@@ -216,7 +217,7 @@ def _inverted(column: Any) -> Any:
     """The column with each bit of its integers flipped."""
     if isinstance(column, Ragged):
         return Ragged(_inverted(column.values), column.offsets)
-    return ~column if isinstance(column, np.ndarray) else Rows(map(_inverted, column))
+    return ~column if isinstance(column, np.ndarray) else RowList(map(_inverted, column))
 
 
 def _padded_numbers(column: Ragged) -> np.ndarray:
@@ -234,7 +235,7 @@ def packed(column: Any, shape: Shape, dtype: np.dtype) -> np.ndarray | Ragged:
     """The column without padding. It has a level of `Ragged` for each None in `shape`, which is one row's."""
     if isinstance(column, (np.ndarray, Ragged)) and column.shape[1:] == shape:
         return column
-    if isinstance(column, Padded) and column.array.shape[2:] == shape[1:]:
+    if isinstance(column, PaddedColumn) and column.array.shape[2:] == shape[1:]:
         return column.packed()
     rows = list(column)
     if None not in shape:

@@ -4,9 +4,9 @@ import numpy as np
 
 from replay_core.jit import Bytes, Int32, ReadOnly, helper, inlined, kernel
 from replay_core.jit.memory import bytes_at, copy, fill_zeros
-from replay_core.storage.batches.arrangement import Column, aligned, array_of
+from replay_core.storage.batches.arrangement import ColumnPlace, aligned, array_of
 from replay_core.storage.codecs.frames import decode
-from replay_core.storage.items.plans import FRAME, INLINE, RAW, FieldPlan, Plan, refs_of, refs_of_track
+from replay_core.storage.items.plans import FRAME, INLINE, RAW, FieldPlace, LayoutPlan, refs_of, refs_of_track
 from replay_core.storage.pool.blobs import NO_BLOB, Blob, data_of, prefetch_blob
 
 # Reading an item is a chain of cache misses. These say how many items ahead each link of the chain is fetched.
@@ -18,7 +18,7 @@ _MOST_REFS_PREFETCHED = 24
 
 
 @inlined
-def _row_of(common: Bytes, column: Column, row: int) -> Bytes:
+def _row_of(common: Bytes, column: ColumnPlace, row: int) -> Bytes:
     array = array_of(common, column)
     if column.offsets_address:
         offsets = bytes_at(column.offsets_address + 8 * row, 16).cast(np.int64)
@@ -36,7 +36,7 @@ def _read_raw(blobs: ReadOnly[Blob], refs: ReadOnly[Int32], offset: int, size: i
 
 
 @inlined
-def _read_cells(blobs: ReadOnly[Blob], field: FieldPlan, refs: ReadOnly[Int32], out: Bytes) -> None:
+def _read_cells(blobs: ReadOnly[Blob], field: FieldPlace, refs: ReadOnly[Int32], out: Bytes) -> None:
     """Write one item's cells of one field, and pad with zeros. A cell that is a whole blob is written as its id."""
     size = field.size
     if field.codec == RAW:
@@ -55,7 +55,7 @@ def _read_cells(blobs: ReadOnly[Blob], field: FieldPlan, refs: ReadOnly[Int32], 
 
 
 @helper
-def _read_frames_or_ids(blobs: ReadOnly[Blob], field: FieldPlan, refs: ReadOnly[Int32], out: Bytes) -> Bytes:
+def _read_frames_or_ids(blobs: ReadOnly[Blob], field: FieldPlace, refs: ReadOnly[Int32], out: Bytes) -> Bytes:
     """Returns the rest of `out`."""
     if field.codec == FRAME:
         for index in range(0, len(refs), 2):
@@ -68,7 +68,7 @@ def _read_frames_or_ids(blobs: ReadOnly[Blob], field: FieldPlan, refs: ReadOnly[
 
 
 @kernel
-def read_column(blobs: ReadOnly[Blob], plan: Plan, number: int, refs: ReadOnly[Int32], out: Bytes) -> None:
+def read_column(blobs: ReadOnly[Blob], plan: LayoutPlan, number: int, refs: ReadOnly[Int32], out: Bytes) -> None:
     """Write the cells of one field, RAW or FRAME, end to end."""
     field = plan.fields[number]
     width = 2 if field.codec == FRAME else 1
@@ -82,13 +82,13 @@ def read_column(blobs: ReadOnly[Blob], plan: Plan, number: int, refs: ReadOnly[I
 
 
 @inlined
-def _first_refs(plan: Plan, head: Blob) -> ReadOnly[Int32]:
+def _first_refs(plan: LayoutPlan, head: Blob) -> ReadOnly[Int32]:
     refs = refs_of(plan, head)
     return refs.part(0, min(len(refs), _MOST_REFS_PREFETCHED))
 
 
 @inlined
-def _prefetch(blobs: ReadOnly[Blob], heads: ReadOnly[Int32], plan: Plan, index: int) -> None:
+def _prefetch(blobs: ReadOnly[Blob], heads: ReadOnly[Int32], plan: LayoutPlan, index: int) -> None:
     count = len(heads)
     if index + _HEAD_RECORD_AHEAD < count:
         blobs.prefetch(heads[index + _HEAD_RECORD_AHEAD])
@@ -108,9 +108,9 @@ def _prefetch(blobs: ReadOnly[Blob], heads: ReadOnly[Int32], plan: Plan, index: 
 def gather(
     blobs: ReadOnly[Blob],
     heads: ReadOnly[Int32],
-    plan: Plan,
+    plan: LayoutPlan,
     buffer: Bytes,
-    columns: ReadOnly[Column],
+    columns: ReadOnly[ColumnPlace],
     rows: ReadOnly[int],
     first_row: int,
 ) -> None:

@@ -12,8 +12,8 @@ from replay_core.errors import SignatureError
 from replay_core.spec.ragged import Ragged
 from replay_core.spec.signature import Field, Signature
 from replay_core.storage.batches import columns
-from replay_core.storage.batches.arrangement import Arrangement, Column
-from replay_core.storage.batches.columns import Coded, Padded, Rows, Shape
+from replay_core.storage.batches.arrangement import Arrangement, ColumnPlace
+from replay_core.storage.batches.columns import CodedColumn, PaddedColumn, RowList, Shape
 from replay_core.storage.batches.gather import gather
 from replay_core.storage.batches.texts import read_texts
 from replay_core.storage.items.layout import ARRAY, TEXT, Layout, entry_bytes_of
@@ -30,7 +30,7 @@ _MOST_PADDED_BYTES = 2**30
 
 
 @dataclass(slots=True)
-class Block:
+class ColumnBlock:
     """Items of one signature, as a column for each field. `storage/batches/columns.py` has the kinds of column."""
 
     signature: Signature
@@ -40,30 +40,30 @@ class Block:
 
     def __len__(self) -> int:
         first = self.arrays[0]
-        if isinstance(first, Coded):
+        if isinstance(first, CodedColumn):
             return len(first.places) if first.offsets is None else len(first.offsets) - 1
         return len(first)
 
-    def moved(self, rows: np.ndarray) -> "Block":
+    def moved(self, rows: np.ndarray) -> "ColumnBlock":
         """The same items, where row `i` of their batch has become row `rows[i]`."""
         if self.rows is not None:
             rows = rows[self.rows]
-        return Block(self.signature, self.arrays, self.is_plain, rows)
+        return ColumnBlock(self.signature, self.arrays, self.is_plain, rows)
 
-    def decoded(self) -> "Block":
-        if Coded not in map(type, self.arrays):
+    def decoded(self) -> "ColumnBlock":
+        if CodedColumn not in map(type, self.arrays):
             return self
-        arrays = [column.decode() if isinstance(column, Coded) else column for column in self.arrays]
-        return Block(self.signature, arrays, set(map(type, arrays)) == {np.ndarray}, self.rows)
+        arrays = [column.decode() if isinstance(column, CodedColumn) else column for column in self.arrays]
+        return ColumnBlock(self.signature, arrays, set(map(type, arrays)) == {np.ndarray}, self.rows)
 
-    def select(self, chosen: np.ndarray, rows: np.ndarray) -> "Block":
+    def select(self, chosen: np.ndarray, rows: np.ndarray) -> "ColumnBlock":
         """The items that a mask has `chosen`, as these rows of a batch."""
         block = self.decoded()
         arrays = [
-            column[chosen] if type(column) is np.ndarray else Rows(row for row, keep in zip(column, chosen) if keep)
+            column[chosen] if type(column) is np.ndarray else RowList(row for row, keep in zip(column, chosen) if keep)
             for column in block.arrays
         ]
-        return Block(self.signature, arrays, block.is_plain, rows)
+        return ColumnBlock(self.signature, arrays, block.is_plain, rows)
 
 
 @functools.lru_cache(maxsize=512)
@@ -102,14 +102,14 @@ def _allocate_packed(layout: Layout, count: int, offsets: np.ndarray) -> tuple[n
         arrays.append(np.ndarray((entries, *shape), dtype, own))  # type: ignore[arg-type]
         packed_at = 0 if line is None else first_line + 8 * line * (count + 1)
         described += 0, address_of(own), nbytes, entry_bytes, packed_at
-    return _NO_COMMON_BUFFER, np.frombuffer(np.array(described, np.int64), Column.dtype), arrays
+    return _NO_COMMON_BUFFER, np.frombuffer(np.array(described, np.int64), ColumnPlace.dtype), arrays
 
 
 # The items of a block that have one layout: that, their heads, and their rows, or IN_ORDER if they are all of it.
 _Part = tuple[Layout, np.ndarray, np.ndarray]
 
 
-def read(view: ItemView, packed: bool = False) -> list[Block]:
+def read(view: ItemView, packed: bool = False) -> list[ColumnBlock]:
     """One block for each form among the items. The blocks refer to nothing of the view's.
 
     If the batch is to be `packed`, no item is read with padding.
@@ -135,7 +135,7 @@ def read(view: ItemView, packed: bool = False) -> list[Block]:
     return blocks
 
 
-def _read_block(blobs: np.ndarray, count: int, parts: Sequence[_Part], packed: bool) -> Block:
+def _read_block(blobs: np.ndarray, count: int, parts: Sequence[_Part], packed: bool) -> ColumnBlock:
     first = parts[0][0]
     varying = first.on_varying_tracks
     longest: tuple[int, ...] = ()
@@ -151,17 +151,17 @@ def _read_block(blobs: np.ndarray, count: int, parts: Sequence[_Part], packed: b
     for layout, heads, rows in parts:
         gather(blobs, heads, layout.plan, common, described, rows, 0)
     if not (first.in_own_blobs or varying):
-        return Block(first.signature, arrays)
+        return ColumnBlock(first.signature, arrays)
     for index in first.in_own_blobs:
         arrays[index] = read_own_blobs(blobs, arrays[index], first, index)
     for line, index in enumerate(varying):
         if longest:
-            arrays[index] = Padded(arrays[index], lengths[line])
-        elif isinstance(arrays[index], Coded):
+            arrays[index] = PaddedColumn(arrays[index], lengths[line])
+        elif isinstance(arrays[index], CodedColumn):
             arrays[index].offsets = offsets[line]
         else:
             arrays[index] = Ragged(arrays[index], offsets[line])
-    return Block(first.signature, arrays, set(map(type, arrays)) == {np.ndarray})
+    return ColumnBlock(first.signature, arrays, set(map(type, arrays)) == {np.ndarray})
 
 
 def _measure(blobs: np.ndarray, count: int, parts: Sequence[_Part]) -> np.ndarray:
@@ -196,7 +196,7 @@ def read_own_blobs(blobs: np.ndarray, ids: np.ndarray, layout: Layout, index: in
     return columns.read_shaped_arrays(blobs, ids, cell, name)
 
 
-def assemble(blocks: Sequence[Block], count: int) -> Block:
+def assemble(blocks: Sequence[ColumnBlock], count: int) -> ColumnBlock:
     """One block of `count` rows, with nothing left to decode. A later block overwrites an earlier one's rows."""
     first = blocks[0]
     if len(blocks) == 1 and first.rows is None:
@@ -222,11 +222,11 @@ def assemble(blocks: Sequence[Block], count: int) -> Block:
             if part is not out:
                 out[at] = part
         arrays.append(out)
-    return Block(signature, arrays, is_plain)
+    return ColumnBlock(signature, arrays, is_plain)
 
 
-def _as_rows(parts: Sequence[Any], places: Sequence[Any], count: int) -> Rows:
-    rows = Rows([None] * count)
+def _as_rows(parts: Sequence[Any], places: Sequence[Any], count: int) -> RowList:
+    rows = RowList([None] * count)
     for part, at in zip(parts, places):
         for row, value in zip(range(count) if isinstance(at, slice) else at.tolist(), part):
             rows[row] = value
@@ -246,7 +246,7 @@ def loosest(one: Signature, two: Signature) -> Signature:
     return Signature(one.node, [Field(shape, field.dtype) for shape, field in zip(shapes, one.fields)])
 
 
-def finish(block: Block, packed: bool = False, declared: Sequence[Signature] = ()) -> Block:
+def finish(block: ColumnBlock, packed: bool = False, declared: Sequence[Signature] = ()) -> ColumnBlock:
     """A whole batch as users see it: padded or, with `packed`, with a `Ragged` for each field that may vary.
 
     Items may be stored with fixed shapes in tables that have `declared` them to vary.
@@ -254,18 +254,18 @@ def finish(block: Block, packed: bool = False, declared: Sequence[Signature] = (
     block = block.decoded()
     signature = block.signature
     if not packed:
-        return Block(signature, list(map(columns.padded, block.arrays, signature.fields, signature.paths)))
+        return ColumnBlock(signature, list(map(columns.padded, block.arrays, signature.fields, signature.paths)))
     for each in declared:
         signature = loosest(signature, each)
     pairs = zip(block.arrays, signature.fields)
-    return Block(signature, [columns.packed(column, field.shape, field.dtype) for column, field in pairs], False)
+    return ColumnBlock(signature, [columns.packed(column, field.shape, field.dtype) for column, field in pairs], False)
 
 
-def empty_block(signature: Signature) -> Block:
-    return Block(signature, [columns.packed([], field.shape, field.dtype) for field in signature.fields], False)
+def empty_block(signature: Signature) -> ColumnBlock:
+    return ColumnBlock(signature, [columns.packed([], field.shape, field.dtype) for field in signature.fields], False)
 
 
-def split(blocks: Sequence[Block], count: int) -> list[Any]:
+def split(blocks: Sequence[ColumnBlock], count: int) -> list[Any]:
     """Each item alone, nested and without padding."""
     items: list[Any] = [None] * count
     for block in blocks:

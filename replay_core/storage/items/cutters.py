@@ -10,22 +10,19 @@ from replay_core.spec import tree
 from replay_core.spec.kinds import ItemKind, Sequences, Transitions
 from replay_core.spec.paths import check_paths, covers
 from replay_core.spec.signature import Field, element_count
-from replay_core.storage.items.cutting import AT_FIRST, AT_LAST, REWARD_START, THROUGHOUT, Cutter, StepHeader, Track
+from replay_core.storage.items.cutting import (
+    AT_FIRST,
+    AT_LAST,
+    REWARD_START,
+    THROUGHOUT,
+    Cutter,
+    StepHeader,
+    TrackSource,
+)
 from replay_core.storage.items.layout import RAW, VARYING, Layout, LayoutBuilder, nbytes_of
 from replay_core.storage.steps.rows import FLAG, FLOAT, BlobField
 
 _IN_HEAD = -1  # the span of a transition's own fields
-
-
-class Refs(NamedTuple):
-    """Where a position keeps the references of some fields: a `Track` that can be compared."""
-
-    column: int
-    width: int = 1
-    is_obs: bool = False
-    depth: int = 1
-    stacks_zeros: bool = False
-    span: int = AT_FIRST
 
 
 class CutPlan(NamedTuple):
@@ -41,7 +38,7 @@ def plan_cut(
     """Plan `Transitions`, `Sequences` or `Episodes`.
 
     Args:
-        parts: "obs", "action" and perhaps "extras", each a nest of `BlobField`s whose tracks are `Refs`.
+        parts: "obs", "action" and perhaps "extras", each a nest of `BlobField`s whose tracks are `TrackSource`.
         shows_discount: The env gives its own discount, so sequences have a field for it.
         header_column: Where a position refers to the blob that starts with its `StepHeader`.
     """
@@ -51,14 +48,16 @@ def plan_cut(
     def part(name: str, span: int) -> Any:
         node, fields = tree.flatten(parts[name])
         spans = [AT_FIRST if any(covers(path, field.name) for path in first_only) else span for field in fields]
-        return tree.builder(node)([replace(each, track=each.track._replace(span=n)) for each, n in zip(fields, spans)])
+        spanning = [replace(each, track=replace(each.track, span=n)) for each, n in zip(fields, spans)]
+        return tree.builder(node)(spanning)
 
     def header(span: int, *names: str) -> dict[str, BlobField]:
         fields = {}
         for name in names:
             spec = {"reward": reward, "discount": FLOAT}.get(name, FLAG)
             offset = REWARD_START if name == "reward" else StepHeader.offset_of(name)
-            fields[name] = BlobField(name, spec, Refs(header_column, span=span), 1, RAW, offset, nbytes_of(spec))
+            track = TrackSource(header_column, width=1, depth=1, span=span)
+            fields[name] = BlobField(name, spec, track, 1, RAW, offset, nbytes_of(spec))
         return fields
 
     span = AT_FIRST if isinstance(kind, Transitions) else THROUGHOUT
@@ -85,7 +84,7 @@ def plan_cut(
 def _finish(cutter: Cutter, item: Any, steps: int | None, inline_bytes: int, returns: Transitions | None) -> CutPlan:
     """`item` is a nest of `BlobField`s. `steps` are those of one item, or None if they vary."""
     node, fields = tree.flatten(item)
-    tracks: dict[Refs, int] = {}  # with their numbers
+    tracks: dict[TrackSource, int] = {}  # with their numbers
     builder = LayoutBuilder(inline=inline_bytes)
     for field in fields:
         track = field.track
@@ -100,13 +99,13 @@ def _finish(cutter: Cutter, item: Any, steps: int | None, inline_bytes: int, ret
             refs = _count_refs(cutter, track, steps)
             tracks[track] = builder.add_track(spec, field.codec, field.offset, field.size, refs=refs)
     layout = builder.build(node, returns)
-    cutter.tracks = Track.array(Track(*track) for track in tracks)
+    cutter.tracks = TrackSource.array(tracks)
     cutter.has_track_lengths = steps is None
     cutter.refs_start = layout.refs_start
     return CutPlan(layout, cutter)
 
 
-def _count_refs(cutter: Cutter, track: Refs, steps: int | None) -> int:
+def _count_refs(cutter: Cutter, track: TrackSource, steps: int | None) -> int:
     """Add a track's references to the cutter's totals, and return its length in the layout."""
     width = track.width * track.depth
     for_each_step = width if track.span == THROUGHOUT else 0

@@ -5,6 +5,8 @@ step taken from it; an episode's final observation has no step. Its record holds
 *age*: how many steps of its episode came before it. `storage/items/cutters.py` plans what to cut.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from replay_core.jit import Array, Bytes, Float32, Int32, ReadOnly, Record, helper, inlined
@@ -30,22 +32,26 @@ REWARD_START = StepHeader.dtype.itemsize
 _DISCOUNT_START = StepHeader.offset_of("discount")
 
 
-class Track(Record):
-    """For each position that it covers, a track takes `width` references from each of the last `depth` positions."""
+@dataclass(init=False, unsafe_hash=True)
+class TrackSource(Record):
+    """Where the references of one track come from.
+
+    For each position that it covers, it takes `width` references from each of the last `depth` positions.
+    """
 
     column: int  # in a position's record
     width: int
     is_obs: bool
     depth: int
     stacks_zeros: bool  # a stack at an episode's start is padded with zeros, and not with the first frame
-    span: int
+    span: int  # AT_FIRST, AT_LAST or THROUGHOUT
 
 
 class Cutter(Record):
     """How the head of one kind of item is made, as kernels see it."""
 
     header_column: int  # names the blob that starts with a `StepHeader`
-    tracks: ReadOnly[Track]
+    tracks: ReadOnly[TrackSource]
     has_track_lengths: bool  # each track varies in length, so the head starts with their counts
     is_transition: bool
     return_floats: int  # the discount and the reward
@@ -85,7 +91,7 @@ def _record(records: ReadOnly[Int32], cut: Cut, position: int) -> ReadOnly[Int32
 
 
 @helper
-def write_position(records: ReadOnly[Int32], cut: Cut, track: Track, position: int, out: Array[Int32]) -> None:
+def write_position(records: ReadOnly[Int32], cut: Cut, track: TrackSource, position: int, out: Array[Int32]) -> None:
     """Write a track's references for one position that is no padding."""
     age = _record(records, cut, position)[cut.record_width - 1]
     for back in range(track.depth - 1, -1, -1):
@@ -100,7 +106,9 @@ def write_position(records: ReadOnly[Int32], cut: Cut, track: Track, position: i
 
 
 @inlined
-def _write_run(records: ReadOnly[Int32], cut: Cut, track: Track, first: int, count: int, out: Array[Int32]) -> None:
+def _write_run(
+    records: ReadOnly[Int32], cut: Cut, track: TrackSource, first: int, count: int, out: Array[Int32]
+) -> None:
     """Write a track's references for `count` positions in a row."""
     width = track.depth * track.width
     start = max(first, cut.low)

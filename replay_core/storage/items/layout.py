@@ -17,7 +17,6 @@ The codec says what a cell is:
 import functools
 import json
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -37,8 +36,8 @@ from replay_core.storage.items.plans import (
     TEXT,
     VARYING,
     ZSTD,
-    FieldPlan,
-    Plan,
+    FieldPlace,
+    LayoutPlan,
     TrackPlan,
 )
 
@@ -46,27 +45,12 @@ _REF_BYTES = 4
 _SMALLEST_FRAME = 8
 
 
-class FieldPlace(NamedTuple):
-    """Where one field is."""
-
-    track: int  # or INLINE
-    codec: int
-    offset: int
-    size: int
-
-
-class StreamOptions(NamedTuple):
-    """What a table of `Steps` must know beyond its steps' fields."""
-
-    kind: Steps
-    shows_discount: bool
-
-
 class Layout:
     """A signature with a place for each field. A field on a VARYING track has `None` as its first axis.
 
     If it is `episodic`, an item's first reference is a blob that its whole episode shares. Tables count those blobs.
-    With `stream`, it is the layout of a row of a table of `Steps`, which `storage/steps/rows.py` describes.
+    With `stream`, it is the layout of a row of those `Steps`, which `storage/steps/rows.py` describes. It then
+    `shows_discount` if the env gives its own.
     With `returns`, the items are transitions that a writer has cut with that n and gamma.
     """
 
@@ -76,8 +60,10 @@ class Layout:
         places: Sequence[FieldPlace],
         tracks: Sequence[int] = (),
         inline: int = 0,
+        *,
         episodic: bool = False,
-        stream: StreamOptions | None = None,
+        stream: Steps | None = None,
+        shows_discount: bool = False,
         returns: Transitions | None = None,
     ) -> None:
         self.signature = signature
@@ -86,6 +72,7 @@ class Layout:
         self.inline = inline
         self.episodic = episodic
         self.stream = stream
+        self.shows_discount = shows_discount
         self.returns = returns
         check_int("an item's inline bytes", inline, 0, MAX_ITEM_BYTES)
         if len(self.places) != len(signature.fields) or len(self.tracks) > MAX_FIELDS:
@@ -113,23 +100,29 @@ class Layout:
         self.fixed_refs = sum(refs for refs in self.tracks if refs != VARYING)
         self.plan = self._make_plan()
         self.plans = np.array([record_address(self.plan)], np.int64)  # for kernels that take several
-        described = {"signature": signature.to_json(), "places": self.places, "tracks": self.tracks, "inline": inline}
-        if episodic:
+        self.text = _check_length(json.dumps(self._describe(), separators=(",", ":")))
+
+    def _describe(self) -> dict[str, object]:
+        described = {
+            "signature": self.signature.to_json(),
+            "places": [(place.track, place.codec, place.offset, place.size) for place in self.places],
+            "tracks": self.tracks,
+            "inline": self.inline,
+        }
+        if self.episodic:
             described["episodic"] = True
-        if stream:
-            described["stream"] = [describe_steps(stream.kind), stream.shows_discount]
-        if returns:
-            described["returns"] = [returns.n_step, returns.gamma]
-        self.text = json.dumps(described, separators=(",", ":"))
-        if len(self.text) > MAX_LAYOUT_CHARS:
-            raise InvalidInputError(f"the item's description is longer than {MAX_LAYOUT_CHARS} characters")
+        if self.stream:
+            described["stream"] = [describe_steps(self.stream), self.shows_discount]
+        if self.returns:
+            described["returns"] = [self.returns.n_step, self.returns.gamma]
+        return described
 
     def nested_as(self, other: Signature) -> "Layout":
         """This layout with the containers of `other`, such as a namedtuple, if the two have the same fields."""
         signature = self.signature.nested_as(other)
         places = dict(zip(self.signature.paths, self.places))
         in_order = [places[path] for path in signature.paths]
-        return Layout(signature, in_order, self.tracks, self.inline, self.episodic, returns=self.returns)
+        return Layout(signature, in_order, self.tracks, self.inline, episodic=self.episodic, returns=self.returns)
 
     def _check(self, index: int) -> int:
         """Refuse a place that would make `gather` read or write out of bounds. Returns the field's entry of `steps`."""
@@ -164,7 +157,7 @@ class Layout:
             return refs > 0
         return refs == self.tracks[place.track] or (cell_bytes == 0 and place.codec == RAW)
 
-    def _make_plan(self) -> Plan:
+    def _make_plan(self) -> LayoutPlan:
         steps: dict[int, int] = {}
         for place, step in zip(self.places, self.steps):
             if step and steps.setdefault(place.track, step) != step:
@@ -176,12 +169,12 @@ class Layout:
             tracks.append(TrackPlan(refs, steps.get(index, 1), refs_before, varying_before))
             refs_before += max(refs, 0)
             varying_before += refs == VARYING
-        return Plan(
+        return LayoutPlan(
             inline_bytes=self.inline,
             refs_start=self.refs_start,
             has_episode=self.episodic,
             tracks=TrackPlan.array(tracks),
-            fields=FieldPlan.array([FieldPlan(*place) for place in self.places]),
+            fields=FieldPlace.array(self.places),
         )
 
 
@@ -264,28 +257,34 @@ class LayoutBuilder:
         if self._inline > MAX_ITEM_BYTES:
             raise InvalidInputError(f"an item may take {MAX_ITEM_BYTES} bytes, but this one takes {self._inline}")
         signature = Signature(node, self._fields)
-        return Layout(signature, self._places, self._tracks, self._inline, self._episodic, returns=returns)
+        return Layout(signature, self._places, self._tracks, self._inline, episodic=self._episodic, returns=returns)
+
+
+def _check_length(text: str) -> str:
+    if len(text) > MAX_LAYOUT_CHARS:
+        raise InvalidInputError(f"the item's description is longer than {MAX_LAYOUT_CHARS} characters")
+    return text
 
 
 @functools.lru_cache(maxsize=1024)
 def parse_layout(text: str) -> Layout:
     """The inverse of `Layout.text`, safe on any input."""
-    if len(text) > MAX_LAYOUT_CHARS:
-        raise InvalidInputError(f"the item's description is longer than {MAX_LAYOUT_CHARS} characters")
     try:
-        value = json.loads(text)
+        value = json.loads(_check_length(text))
         numbers = [value["inline"], *value["tracks"], *(number for place in value["places"] for number in place)]
-        if not all(type(number) is int for number in numbers):
-            raise TypeError("a place is not an integer")
-        places = [FieldPlace(*place) for place in value["places"]]
-        signature = Signature.from_json(value["signature"])
-        stream = None
-        if "stream" in value:
-            kind, shows_discount = value["stream"]
-            stream = StreamOptions(make_steps(kind), shows_discount is True)
-        returns = Transitions(*value["returns"]) if "returns" in value else None
-        is_episodic = value.get("episodic") is True
-        return Layout(signature, places, value["tracks"], value["inline"], is_episodic, stream, returns)
+        if not all(type(number) is int and number.bit_length() < 64 for number in numbers):
+            raise TypeError("a place is not an int64")
+        kind, shows_discount = value.get("stream", (None, False))
+        return Layout(
+            Signature.from_json(value["signature"]),
+            [FieldPlace(track, codec, offset, size) for track, codec, offset, size in value["places"]],
+            value["tracks"],
+            value["inline"],
+            episodic=value.get("episodic") is True,
+            stream=make_steps(kind) if "stream" in value else None,
+            shows_discount=shows_discount is True,
+            returns=Transitions(*value["returns"]) if "returns" in value else None,
+        )
     except InvalidInputError:
         raise
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:

@@ -4,7 +4,7 @@ import numpy as np
 
 from replay_core.jit import Array, Bytes, Int32, ReadOnly, ReadOnlyBytes, Ref, inlined, kernel
 from replay_core.jit.memory import copy
-from replay_core.storage.items.plans import Plan, count_well_formed, layout_index, refs_of
+from replay_core.storage.items.plans import LayoutPlan, count_well_formed, layout_index, refs_of
 from replay_core.storage.pool.blobs import NO_BLOB, Blob, data_of, join_blobs
 from replay_core.storage.steps.rows import StepStamp
 
@@ -43,7 +43,7 @@ def open_items(
     stored: ReadOnly[Blob],
     ids: ReadOnly[Int32],
     stamps: ReadOnly[StepStamp],
-    plans: ReadOnly[Ref[Plan]],
+    plans: ReadOnly[Ref[LayoutPlan]],
     layout_of: ReadOnly[Int32],
     blobs: Array[Blob],
     heads: Array[Int32],
@@ -65,7 +65,7 @@ def open_items(
 
 @kernel
 def measure_heads(
-    blobs: ReadOnly[Blob], heads: ReadOnly[Int32], plans: ReadOnly[Ref[Plan]], layout_of: ReadOnly[Int32]
+    blobs: ReadOnly[Blob], heads: ReadOnly[Int32], plans: ReadOnly[Ref[LayoutPlan]], layout_of: ReadOnly[Int32]
 ) -> tuple[int, int]:
     """The heads' references and bytes."""
     refs = 0
@@ -124,7 +124,7 @@ def number_column(blobs: ReadOnly[Blob], refs: Bytes, numbers: Array[Int32], sha
 def pack_heads(
     blobs: ReadOnly[Blob],
     heads: ReadOnly[Int32],
-    plans: ReadOnly[Ref[Plan]],
+    plans: ReadOnly[Ref[LayoutPlan]],
     layout_of: ReadOnly[Int32],
     shared_blobs: ReadOnly[Blob],
     numbers: Array[Int32],

@@ -4,6 +4,8 @@ Where a kernel takes items of several layouts, `layout_of` gives each item's ind
 items have the first.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from replay_core.jit import Array, Int32, Matrix, ReadOnly, Record, Ref, helper, inlined, kernel
@@ -24,23 +26,24 @@ class TrackPlan(Record):
     varying_before: int  # the number of earlier tracks that do
 
 
-class FieldPlan(Record):
+@dataclass(init=False)
+class FieldPlace(Record):
     """Where one field's bytes lie, and how they are coded."""
 
-    track: int
+    track: int  # or INLINE
     codec: int
     offset: int
     size: int
 
 
-class Plan(Record):
+class LayoutPlan(Record):
     """A layout, as kernels see it."""
 
     inline_bytes: int
     refs_start: int
     has_episode: bool
     tracks: ReadOnly[TrackPlan]
-    fields: ReadOnly[FieldPlan]
+    fields: ReadOnly[FieldPlace]
 
 
 @inlined
@@ -51,13 +54,13 @@ def layout_index(layout_of: ReadOnly[Int32], item: int) -> int:
 
 
 @inlined
-def refs_of(plan: Plan, head: Blob) -> Array[Int32]:
+def refs_of(plan: LayoutPlan, head: Blob) -> Array[Int32]:
     """All of an item's references to shared blobs."""
     return data_of(head).after(plan.refs_start).cast(np.int32)
 
 
 @inlined
-def episode_blob(plan: Plan, head: Blob) -> int:
+def episode_blob(plan: LayoutPlan, head: Blob) -> int:
     """The blob that stands for the item's episode."""
     if not plan.has_episode:
         return NO_BLOB
@@ -65,19 +68,19 @@ def episode_blob(plan: Plan, head: Blob) -> int:
 
 
 @inlined
-def _varying_counts(plan: Plan, head: Blob) -> ReadOnly[Int32]:
+def _varying_counts(plan: LayoutPlan, head: Blob) -> ReadOnly[Int32]:
     return data_of(head).part(plan.inline_bytes, plan.refs_start - plan.inline_bytes).cast(np.int32)
 
 
 @inlined
-def _count_refs(plan: Plan, track: TrackPlan, head: Blob) -> int:
+def _count_refs(plan: LayoutPlan, track: TrackPlan, head: Blob) -> int:
     if track.refs == VARYING:
         return _varying_counts(plan, head)[track.varying_before]
     return track.refs
 
 
 @inlined
-def refs_of_track(plan: Plan, track: TrackPlan, head: Blob) -> Array[Int32]:
+def refs_of_track(plan: LayoutPlan, track: TrackPlan, head: Blob) -> Array[Int32]:
     start = track.refs_before
     index = track.varying_before
     while index:  # as a `for` it would be vectorised, which costs more than these few additions
@@ -87,7 +90,7 @@ def refs_of_track(plan: Plan, track: TrackPlan, head: Blob) -> Array[Int32]:
 
 
 @helper
-def _has_its_length(plan: Plan, head: Blob) -> bool:
+def _has_its_length(plan: LayoutPlan, head: Blob) -> bool:
     if head.length < plan.refs_start:
         return False
     refs = 0
@@ -100,7 +103,7 @@ def _has_its_length(plan: Plan, head: Blob) -> bool:
 
 
 @inlined
-def _holds_cell(blob: Blob, field: FieldPlan, position: int) -> bool:
+def _holds_cell(blob: Blob, field: FieldPlace, position: int) -> bool:
     if field.codec == ARRAY:
         return blob.length % field.size == 0
     if blob.address == 0:
@@ -121,7 +124,7 @@ def _are_in_range(last_id: int, refs: ReadOnly[Int32]) -> bool:
 
 
 @helper
-def _hold_cells(blobs: ReadOnly[Blob], field: FieldPlan, refs: ReadOnly[Int32]) -> bool:
+def _hold_cells(blobs: ReadOnly[Blob], field: FieldPlace, refs: ReadOnly[Int32]) -> bool:
     if field.codec == TEXT or field.codec > ARRAY:  # readers check what libraries decode
         return True
     for position in range(len(refs)):
@@ -131,13 +134,13 @@ def _hold_cells(blobs: ReadOnly[Blob], field: FieldPlan, refs: ReadOnly[Int32]) 
 
 
 @kernel
-def are_cells_sound(blobs: ReadOnly[Blob], plan: Plan, number: int, refs: ReadOnly[Int32]) -> bool:
+def are_cells_sound(blobs: ReadOnly[Blob], plan: LayoutPlan, number: int, refs: ReadOnly[Int32]) -> bool:
     """Whether the references are safe to read as cells of that field."""
     return _are_in_range(len(blobs) - 1, refs) and _hold_cells(blobs, plan.fields[number], refs)
 
 
 @helper
-def is_well_formed(blobs: ReadOnly[Blob], last_id: int, plan: Plan, head: Blob) -> bool:
+def is_well_formed(blobs: ReadOnly[Blob], last_id: int, plan: LayoutPlan, head: Blob) -> bool:
     if not _has_its_length(plan, head) or not _are_in_range(last_id, refs_of(plan, head)):
         return False
     for field in plan.fields:
@@ -148,7 +151,11 @@ def is_well_formed(blobs: ReadOnly[Blob], last_id: int, plan: Plan, head: Blob) 
 
 @kernel
 def count_well_formed(
-    blobs: ReadOnly[Blob], last_id: int, heads: ReadOnly[Int32], plans: ReadOnly[Ref[Plan]], layout_of: ReadOnly[Int32]
+    blobs: ReadOnly[Blob],
+    last_id: int,
+    heads: ReadOnly[Int32],
+    plans: ReadOnly[Ref[LayoutPlan]],
+    layout_of: ReadOnly[Int32],
 ) -> int:
     """How many items come before the first that does not follow its layout, or refers to a blob above `last_id`."""
     for index in range(len(heads)):
@@ -169,7 +176,7 @@ def count_well_formed(
 def measure_tracks(
     blobs: ReadOnly[Blob],
     heads: ReadOnly[Int32],
-    plan: Plan,
+    plan: LayoutPlan,
     fields: Matrix[ReadOnly[int]],
     rows: ReadOnly[int],
     lengths: Matrix[Array[int]],

@@ -21,7 +21,7 @@ from replay_core.jit import Int32, ReadOnly, Ref, helper, kernel
 from replay_core.jit.system import advise
 from replay_core.storage.batches.delivery import Found
 from replay_core.storage.items.packed import plans_of
-from replay_core.storage.items.plans import Plan, layout_index, refs_of
+from replay_core.storage.items.plans import LayoutPlan, layout_index, refs_of
 from replay_core.storage.pool.blobs import Blob
 from replay_core.storage.pool.space import Region
 from replay_core.storage.steps.spots import ReadPlan, row_at
@@ -74,7 +74,7 @@ def _request_rows(blobs: ReadOnly[Blob], plan: ReadPlan, lines: ReadOnly[int]) -
 
 @kernel
 def _request_items(
-    blobs: ReadOnly[Blob], heads: ReadOnly[Int32], plans: ReadOnly[Ref[Plan]], layout_of: ReadOnly[Int32]
+    blobs: ReadOnly[Blob], heads: ReadOnly[Int32], plans: ReadOnly[Ref[LayoutPlan]], layout_of: ReadOnly[Int32]
 ) -> None:
     for head in heads:
         _request_blob(blobs[head])

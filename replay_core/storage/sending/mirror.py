@@ -4,7 +4,7 @@ import numpy as np
 
 from replay_core.jit import Array, Int32, ReadOnly, Record, Ref, inlined, keeping_gil, kernel
 from replay_core.storage.items.packed import NO_INT32, ItemView, plans_of
-from replay_core.storage.items.plans import Plan, layout_index, refs_of
+from replay_core.storage.items.plans import LayoutPlan, layout_index, refs_of
 from replay_core.storage.pool.blobs import Blob, StoreState, add_blob, data_of, has_room_for
 from replay_core.storage.pool.pages import grown
 from replay_core.storage.pool.store import BlobStore
@@ -50,7 +50,7 @@ def _copy_some(
     mirror: MirrorState,
     blobs: ReadOnly[Blob],
     heads: ReadOnly[Int32],
-    plans: ReadOnly[Ref[Plan]],
+    plans: ReadOnly[Ref[LayoutPlan]],
     layout_of: ReadOnly[Int32],
     start: int,
 ) -> int:

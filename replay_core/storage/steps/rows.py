@@ -20,6 +20,7 @@ from replay_core.errors import InvalidInputError
 from replay_core.jit import Float32, Int32, Record
 from replay_core.limits import MAX_ITEM_BYTES, check_int
 from replay_core.spec import tree
+from replay_core.spec.kinds import Steps
 from replay_core.spec.paths import covers
 from replay_core.spec.signature import Field, Signature
 from replay_core.storage.items.layout import (
@@ -29,7 +30,6 @@ from replay_core.storage.items.layout import (
     VARYING,
     FieldPlace,
     Layout,
-    StreamOptions,
     entry_bytes_of,
     nbytes_of,
 )
@@ -116,7 +116,9 @@ def place_fields(fields: Sequence[BlobField], start: int) -> Placing:
     return Placing(places, tracks, start)
 
 
-def lay_out_row(parts: Mapping[str, Any], reward: Field, options: StreamOptions) -> tuple[Layout, list[Hashable]]:
+def lay_out_row(
+    parts: Mapping[str, Any], reward: Field, kind: Steps, shows_discount: bool
+) -> tuple[Layout, list[Hashable]]:
     """The layout of a row, and the `track` that each of its tracks stands for.
 
     `parts` has "obs", "action" and perhaps "extras", each a nest of `BlobField`s. They are placed by name, so that
@@ -130,7 +132,9 @@ def lay_out_row(parts: Mapping[str, Any], reward: Field, options: StreamOptions)
     node, _ = tree.flatten({**parts, **dict.fromkeys(("reward", *HEADER_FIELDS), 0)})
     names = list(map(tree.path_name, node.paths()))
     signature = Signature(node, [specs[name] for name in names])
-    return Layout(signature, [places[name] for name in names], list(tracks.values()), end, stream=options), list(tracks)
+    in_order = [places[name] for name in names]
+    layout = Layout(signature, in_order, list(tracks.values()), end, stream=kind, shows_discount=shows_discount)
+    return layout, list(tracks)
 
 
 def _order_in_row(field: BlobField) -> tuple[bool, str]:
@@ -163,7 +167,7 @@ class RowFormat:
         if layout.stream is None or VARYING in layout.tracks or layout.episodic:
             raise _malformed()
         self.layout = layout
-        self.kind, self.shows_discount = layout.stream
+        self.kind = layout.stream
         self.row_bytes = layout.inline + 4 * sum(layout.tracks)
         signature = layout.signature
         self.fields = {

@@ -9,7 +9,7 @@ import numpy as np
 
 from replay_core.jit import Array, Bytes, Int32, ReadOnly, ReadOnlyBytes, Record, helper, inlined, kernel
 from replay_core.jit.memory import bytes_at, copy
-from replay_core.storage.batches.arrangement import Column, aligned, array_of
+from replay_core.storage.batches.arrangement import ColumnPlace, aligned, array_of
 from replay_core.storage.pool.blobs import Blob
 from replay_core.storage.steps.returns import write_return
 from replay_core.storage.steps.rows import DISCOUNT_START, RowHeader, StepStamp
@@ -30,7 +30,7 @@ _MOST_PREFETCHED = 384  # bytes of a row
 _CACHE_LINE = 64
 
 
-class Reach(Record):
+class WindowSpot(Record):
     """Which row one spot of a window stands for."""
 
     offset: Int32  # from the drawn step
@@ -57,7 +57,7 @@ class ReadPlan(Record):
     zeros: ReadOnlyBytes  # the row that padding shows
     width: int  # of a line
     spot_count: int
-    reaches: ReadOnly[Reach]  # of a window, for each spot; empty for a transition
+    reaches: ReadOnly[WindowSpot]  # of a window, for each spot; empty for a transition
     key_count: int  # a window's line may end with so many keys,
     key_spot: int  # of the steps from this spot on
     return_start: int  # in a transition's line
@@ -138,7 +138,13 @@ def _copy_cells(
 
 @helper
 def _copy_rows(
-    plan: ReadPlan, lines: ReadOnly[int], start: int, end: int, common: Bytes, columns: ReadOnly[Column], first_row: int
+    plan: ReadPlan,
+    lines: ReadOnly[int],
+    start: int,
+    end: int,
+    common: Bytes,
+    columns: ReadOnly[ColumnPlace],
+    first_row: int,
 ) -> None:
     """Copy these lines' rows into every column, where line 0 goes to `first_row`."""
     width = plan.width
@@ -168,7 +174,7 @@ def fill_columns(
     steps: ReadOnly[int],
     gamma: float,
     buffer: Bytes,
-    columns: ReadOnly[Column],
+    columns: ReadOnly[ColumnPlace],
     first_row: int,
     is_prefetched: bool,
 ) -> bool:

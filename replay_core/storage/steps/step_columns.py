@@ -14,10 +14,10 @@ import numpy as np
 from replay_core.errors import InvalidInputError
 from replay_core.jit import keeping_gil
 from replay_core.spec.arrays import as_bytes
-from replay_core.storage.batches.arrangement import Arrangement, Column
+from replay_core.storage.batches.arrangement import Arrangement, ColumnPlace
 from replay_core.storage.batches.columns import new_array
 from replay_core.storage.batches.gather import read_column
-from replay_core.storage.batches.reading import Block, read_own_blobs
+from replay_core.storage.batches.reading import ColumnBlock, read_own_blobs
 from replay_core.storage.items import packed_kernels
 from replay_core.storage.items.layout import INLINE, TEXT, VARYING, Layout
 from replay_core.storage.items.packed import NO_INT32, NO_STAMPS, PackedItems
@@ -32,7 +32,7 @@ NO_STEPS = np.empty(0, np.int64)
 BRIEF_BYTES = 2**19  # a kernel that moves no more keeps the GIL
 _INT32 = np.dtype(np.int32)
 _NO_BUFFER = np.empty(64, np.uint8)
-_NO_COLUMNS = np.empty(0, Column.dtype)
+_NO_COLUMNS = np.empty(0, ColumnPlace.dtype)
 _fill_briefly = keeping_gil(spots.fill_columns)
 
 
@@ -44,10 +44,10 @@ def arrange_columns(layout: Layout, count: int) -> Arrangement:
     ])  # fmt: skip
 
 
-def decode_columns(layout: Layout, arrays: list[Any], blobs: np.ndarray) -> Block:
+def decode_columns(layout: Layout, arrays: list[Any], blobs: np.ndarray) -> ColumnBlock:
     """Put each field's values in the place of its references."""
     if not layout.tracks:
-        return Block(layout.signature, arrays)
+        return ColumnBlock(layout.signature, arrays)
     is_plain = True
     for number in layout.on_tracks:
         refs = arrays[number]
@@ -59,7 +59,7 @@ def decode_columns(layout: Layout, arrays: list[Any], blobs: np.ndarray) -> Bloc
             field = layout.signature.fields[number]
             arrays[number] = new_array((len(refs), *field.shape), field.dtype)
             read_column(blobs, layout.plan, number, refs.reshape(-1), as_bytes(arrays[number]))
-    return Block(layout.signature, arrays, is_plain)
+    return ColumnBlock(layout.signature, arrays, is_plain)
 
 
 @dataclass(slots=True)
@@ -93,7 +93,7 @@ class LocatedSteps:
             self._fill(_NO_BUFFER, _NO_COLUMNS, self.lines.nbytes)
             self.steps = NO_STEPS
 
-    def read(self) -> list[Block]:
+    def read(self) -> list[ColumnBlock]:
         arrangement = arrange_columns(self.plan.layout, len(self.lines) // self.plan.record.width)
         buffer, columns, arrays = arrangement.allocate()
         self._fill(buffer, columns, arrangement.nbytes)
@@ -132,7 +132,7 @@ class PackedColumns(PackedItems):
 
     __slots__ = ()
 
-    def read(self) -> list[Block]:
+    def read(self) -> list[ColumnBlock]:
         """Check the columns, and copy them."""
         if len(self.layouts) != 1 or VARYING in self.layouts[0].tracks:
             raise InvalidInputError("malformed steps: they need one layout, of fixed lengths")
@@ -142,7 +142,7 @@ class PackedColumns(PackedItems):
             raise InvalidInputError(f"malformed steps: {len(self.data)} bytes are too few for {self.count} rows")
         arrays = arrangement.copy_of(self.data)
         if not layout.tracks:
-            return [Block(layout.signature, arrays)]
+            return [ColumnBlock(layout.signature, arrays)]
         blobs = np.empty(len(self.lengths) + 1, Blob.dtype)
         is_sound = packed_kernels.find_blobs(
             self.lengths, self.data[arrangement.nbytes :], blobs, NO_INT32, blobs

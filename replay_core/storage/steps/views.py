@@ -16,7 +16,7 @@ from replay_core.spec.views import Hindsight, StoredSteps, View, Window
 from replay_core.storage.items.layout import INLINE, LayoutBuilder, nbytes_of
 from replay_core.storage.steps import spots
 from replay_core.storage.steps.rows import FLAG, FLOAT, PARTS, RowField, RowFormat
-from replay_core.storage.steps.spots import FROM_BIT, FROM_LINE, FROM_ROWS, ColumnSource, Reach, ReadPlan
+from replay_core.storage.steps.spots import FROM_BIT, FROM_LINE, FROM_ROWS, ColumnSource, ReadPlan, WindowSpot
 
 _WORD = 8  # bytes
 _NUMBER = Field((), np.int64)
@@ -64,12 +64,13 @@ class ViewPlan:
             if each.stored is None or each.stored.place.track == INLINE:
                 builder.add_inline(each.spec)
             else:
-                _, codec, offset, size = each.stored.place
-                builder.add_track(each.spec, codec, offset, size, refs=each.source.spot_count * each.stored.size // 4)
+                place = each.stored.place
+                refs = each.source.spot_count * each.stored.size // 4
+                builder.add_track(each.spec, place.codec, place.offset, place.size, refs=refs)
         self.layout = builder.build(node)
         self.record.sources = ColumnSource.array(each.source for each in shown)
         if self._reaches:
-            self.record.reaches = np.concatenate(self._reaches, dtype=Reach.dtype)
+            self.record.reaches = np.concatenate(self._reaches, dtype=WindowSpot.dtype)
 
     def _part(self, node: tree.Node, part: str, show: Any) -> Any:
         """A part of the step, nested as `node`, with `show(field)` for each field."""
@@ -129,7 +130,7 @@ class ViewPlan:
         key = (offsets, is_obs, takes_nearest)
         if key not in self._first_spots:
             given = np.fromiter(offsets, np.int32)
-            reaches = np.zeros(len(given), Reach.dtype)
+            reaches = np.zeros(len(given), WindowSpot.dtype)
             reaches["offset"] = given
             reaches["is_obs"] = is_obs
             reaches["takes_nearest"] = takes_nearest
@@ -158,7 +159,7 @@ class ViewPlan:
         item["mask"] = _bit(spots.IS_REAL, self._spots_at(steps, False, False), len(steps))
         if view.across_episodes:
             item["first"] = _bit(spots.IS_FIRST, self._spots_at(steps, False, False), len(steps))
-        if self._rows.shows_discount:
+        if self._rows.layout.shows_discount:
             item["discount"] = throughout(fields["discount"])
         if "extras" in self._parts:
             item["extras"] = self._part(self._parts["extras"], "extras", show)

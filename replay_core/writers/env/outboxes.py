@@ -4,7 +4,7 @@ import numpy as np
 
 from replay_core.jit import Array, Bytes, Int32, ReadOnly, Record, inlined, kernel
 from replay_core.jit.memory import copy
-from replay_core.storage.items.cutting import Cutter, Track
+from replay_core.storage.items.cutting import Cutter, TrackSource
 from replay_core.storage.pool.blobs import Blob, StoreState, data_of, release, release_all
 from replay_core.storage.steps.rows import EpisodeEnd, StepStamp
 from replay_core.writers.env.entries import StagedField
@@ -59,7 +59,7 @@ class StepOutbox(Outbox):
     horizon: int
     obs_fields: ReadOnly[StagedField]  # those that lie in the row itself
     step_fields: ReadOnly[StagedField]
-    tracks: ReadOnly[Track]
+    tracks: ReadOnly[TrackSource]
     pool: Bytes
     rows: Array[Blob]  # each holds a use of its references
     rows_high: int  # no row from here on has been used

@@ -15,9 +15,9 @@ from replay_core.spec.kinds import MAX_STACK, ItemKind, Sequences, Steps
 from replay_core.spec.paths import check_paths, covers, in_obs
 from replay_core.spec.signature import Field, Signature
 from replay_core.storage.codecs import coding
-from replay_core.storage.items.cutters import CutPlan, Refs, plan_cut
-from replay_core.storage.items.cutting import REWARD_START, StepHeader, Track
-from replay_core.storage.items.layout import ARRAY, FRAME, INLINE, RAW, TEXT, StreamOptions, entry_bytes_of, nbytes_of
+from replay_core.storage.items.cutters import CutPlan, plan_cut
+from replay_core.storage.items.cutting import REWARD_START, StepHeader, TrackSource
+from replay_core.storage.items.layout import ARRAY, FRAME, INLINE, RAW, TEXT, entry_bytes_of, nbytes_of
 from replay_core.storage.steps.rows import HEADER_FIELDS, BlobField, RowFormat, lay_out_row
 from replay_core.writers.env.entries import FIRST_FIELD, Group, StagedField
 from replay_core.writers.env.parts import Part, StepParts
@@ -247,14 +247,14 @@ class Schema:
         }
         if not isinstance(kind, Steps):
             return plan_cut(kind, fields, self._reward, shows_discount, self._packed_step.column)
-        layout, refs = lay_out_row(fields, self._reward, StreamOptions(replace(kind, priority=None), shows_discount))
+        layout, refs = lay_out_row(fields, self._reward, replace(kind, priority=None), shows_discount)
         rows = RowFormat(layout)
         inline: dict[bool, list[StagedField]] = {True: [], False: []}
         for source in self.sources:
             field = rows.fields[source.name]
             if field.place.track == INLINE:
                 inline[field.is_obs].append(StagedField(source.column, field.size, field.offset))
-        tracks = Track.array(Track(*cast(Refs, each)) for each in refs)
+        tracks = TrackSource.array(cast(list[TrackSource], refs))
         return RowPlan(rows, rows.transition, StagedField.array(inline[True]), StagedField.array(inline[False]), tracks)
 
 
@@ -262,9 +262,9 @@ def _as_shown(kind: ItemKind, source: StepField) -> BlobField:
     """A field, as this kind's items refer to it."""
     group = source.group
     spec = source.spec
-    refs = Refs(group.column, width=group.width, is_obs=group.is_obs)
+    refs = TrackSource(group.column, width=group.width, is_obs=group.is_obs, depth=1)
     if (depth := _writers_depth(kind, source)) is not None:
         spec = Field((depth, *spec.shape), spec.dtype)
-        refs = refs._replace(depth=depth, stacks_zeros=kind.stack_padding == "zeros")
+        refs = replace(refs, depth=depth, stacks_zeros=kind.stack_padding == "zeros")
     size = nbytes_of(source.spec) if group.codec == RAW and not group.cells else group.size
     return BlobField(source.name, spec, refs, refs.width * refs.depth, group.codec, source.offset, size)

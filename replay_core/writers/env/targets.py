@@ -11,7 +11,7 @@ from replay_core.protocol.calls import NO_ENDS, NO_PRIORITIES
 from replay_core.spec.keys import as_priorities
 from replay_core.spec.kinds import Episodes, Implied, ItemKind, Sequences, Steps, Transitions, default_view_of
 from replay_core.spec.signature import Signature
-from replay_core.storage.batches.reading import Block, finish, read
+from replay_core.storage.batches.reading import ColumnBlock, finish, read
 from replay_core.storage.items.cutters import CutPlan
 from replay_core.storage.items.cutting import Cutter
 from replay_core.storage.items.layout import Layout
@@ -82,7 +82,7 @@ class Target(abc.ABC):
         """Take the first `count` items out, since they are in their table."""
 
     @abc.abstractmethod
-    def _read(self, start: int, stop: int) -> list[Block]: ...
+    def _read(self, start: int, stop: int) -> list[ColumnBlock]: ...
 
     def priorities(self) -> np.ndarray:
         """Of the items in the outbox. Items share their steps but batches don't, so they are read a few at a time."""
@@ -136,7 +136,7 @@ class ItemTarget(Target):
     def confirm(self, count: int) -> None:
         drop_items(self._store.state, self.outbox, count)
 
-    def _read(self, start: int, stop: int) -> list[Block]:
+    def _read(self, start: int, stop: int) -> list[ColumnBlock]:
         return read(ItemView(self._store.blobs, self._heads[start:stop], self.layouts))
 
 
@@ -193,7 +193,7 @@ class StepTarget(Target):
     def confirm(self, count: int) -> None:
         _drop_steps(self._store.state, self.outbox, count)
 
-    def _read(self, start: int, stop: int) -> list[Block]:
+    def _read(self, start: int, stop: int) -> list[ColumnBlock]:
         assert self._view is not None
         lines = np.empty((stop - start) * self._view.record.width, np.int64)
         _locate_stamped(self._view.record, self._rows, self._stamps, start, self._gamma, lines)
