@@ -122,8 +122,8 @@ class Client:
             SignatureError: The data does not fit the table's signature.
             WaitTimeoutError: The limiter held some items for the whole `timeout`.
         """
-        inserts = self._backend.bound_inserts
-        bound = inserts.get(table) if inserts and type(table) is str else None
+        bound_calls = self._backend.bound
+        bound = bound_calls.inserts.get(table) if bound_calls and type(table) is str else None
         if bound is not None and compress is None and not self._state.backlog.entries:
             self._state.check_usable()
             if timeout is not None:
@@ -182,8 +182,8 @@ class Client:
             from replay_core.writers.env.finished import insert_as_steps
 
             keys = insert_as_steps(state, table, rules, pieces, codecs, deadline)
-        if (inserts := self._backend.bound_inserts) is not None and rules.layout is not None:
-            inserts.note(table, rules.layout)  # so that the table may take the next ones straight from their arrays
+        if (bound := self._backend.bound) is not None and rules.layout is not None:
+            bound.note_insert(table, rules.layout)  # the next ones may then go straight from their arrays
         return keys
 
     def sample(

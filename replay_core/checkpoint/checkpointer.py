@@ -16,6 +16,7 @@ from replay_core.checkpoint.folder import CheckpointFolder, key_bound
 from replay_core.checkpoint.restore import RestoreResult
 from replay_core.checkpoint.restore import restore as restore_from
 from replay_core.engine.engine import FIRST_CLOCK_KEY, Engine
+from replay_core.engine.memory import check_signature
 from replay_core.errors import (
     CheckpointError,
     ClosedError,
@@ -79,7 +80,7 @@ class Checkpointer:
             source = _source_of(restore, self.home)
             found = None if source is None else self._restore(source, on_disk)
             for table in self.engine.tables.values():
-                self.engine.memory.check_signature(table)
+                check_signature(table)
             if self.home is not None:
                 self._move_in(self.home, found)
                 start_thread("checkpoints", self._run, seconds)

@@ -7,10 +7,10 @@ import numpy as np
 from replay_core.checkpoint.files import CheckedReader, DamagedError
 from replay_core.checkpoint.segments import are_present
 from replay_core.checkpoint.tables import Entry, FinishCopy, SavedTable
-from replay_core.engine import mutation
+from replay_core.engine.index import mutation
 from replay_core.engine.index.slots import charge, evict_excess
 from replay_core.engine.index.state import NO_SLOT, SPARE_SLOTS, LinkedItem, TableState
-from replay_core.engine.items import ItemContents
+from replay_core.engine.items.contents import ItemContents
 from replay_core.engine.table import LiveTable
 from replay_core.jit import Array, Int32, ReadOnly, Record, Ref, kernel
 from replay_core.limits import MIN_KEY, check_int

@@ -109,7 +109,7 @@ def _restore(
         kept = each.apply_settings(table)
         if kept < each.size:
             notes.append(f"the new settings of table {table.name!r} keep {kept} of its {each.size} items")
-    engine.tidier.run()
+    engine.tables.tidy()
     return RestoreResult(engine, segment_index, path, check_float("time", manifest["time"]), notes)
 
 

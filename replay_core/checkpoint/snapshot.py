@@ -48,7 +48,7 @@ def save_moment(
         segment_index.save(blobs, births, clock, marks, segment_path, proceed)
     finally:
         store.unpin(reader)
-        engine.tidier.run()
+        engine.tables.tidy()
     manifest["layouts"] = [layout.text for layout in layouts.values()]
     manifest["receipts"] = [(session, serial, *written) for session, (serial, written) in receipts]
     manifest["segments"] = [segment._asdict() for segment in segment_index.segments]

@@ -7,7 +7,7 @@ from replay_core.checkpoint.files import CheckedReader, DamagedError
 from replay_core.checkpoint.segments import check_status
 from replay_core.checkpoint.step_kernels import SavedChunk, SavedStream
 from replay_core.checkpoint.tables import Entry, FinishCopy, SavedTable, check_random
-from replay_core.engine import mutation
+from replay_core.engine.index import mutation
 from replay_core.engine.index.state import DRAWABLE, FREE, LEASED, SPARE_SLOTS, KeyRun, StepItem
 from replay_core.engine.steps.contents import StepContents
 from replay_core.engine.table import LiveTable

@@ -14,7 +14,7 @@ from replay_core.protocol.calls import Drawn, Need, Result, SampleRequest, Servi
 from replay_core.waiting import Deadline
 
 if TYPE_CHECKING:
-    from replay_core.engine.bound_inserts import BoundInserts
+    from replay_core.engine.bound.calls import BoundCalls
     from replay_core.engine.engine import Engine
 
 _REDRAW_SECONDS = 2.0  # only a draw finds out that a batch has become impossible
@@ -30,7 +30,7 @@ class Backend(abc.ABC):
     takes_riders = False  # its inserters' `offer_once` can carry a `Rider`
     # If the service is in this process.
     engine: "Engine | None" = None
-    bound_inserts: "BoundInserts | None" = None
+    bound: "BoundCalls | None" = None
 
     @abc.abstractmethod
     def inserter(self, store: object = None) -> Inserter:

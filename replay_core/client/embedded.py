@@ -10,7 +10,7 @@ from replay_core.checkpoint.checkpointer import Checkpointer
 from replay_core.client.backend import Backend
 from replay_core.client.embedded_inserter import EmbeddedInserter
 from replay_core.client.handover import Handover, HandoverLog
-from replay_core.engine.bound import BoundDraw
+from replay_core.engine.bound.draw import BoundDraw
 from replay_core.engine.engine import Engine
 from replay_core.errors import ClosedError
 from replay_core.protocol import calls
@@ -31,7 +31,7 @@ class Embedded(Backend):
     def __init__(self, checkpointer: Checkpointer) -> None:
         """It owns that and its engine, and closes them."""
         engine = self._engine = self.engine = checkpointer.engine
-        self.bound_inserts = engine.bound_inserts
+        self.bound = engine.bound
         self._checkpointer = checkpointer
         self._handovers = HandoverLog()
 
@@ -85,7 +85,7 @@ class Embedded(Backend):
     def close(self) -> None:
         with contextlib.suppress(ClosedError):  # from `_Gone`, if this has run before
             self._checkpointer.close()
-        self.bound_inserts = None
+        self.bound = None
         self._checkpointer = cast(Checkpointer, _Gone())
         self._engine = self.engine = cast(Engine, _Gone())
 

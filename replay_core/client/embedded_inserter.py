@@ -44,7 +44,7 @@ class EmbeddedInserter(Inserter):
         if self.mirror is not None:
             with self._engine.lock:
                 drop_dead(self.mirror.state)
-            self._engine.tidier.keep_pace()
+            self._engine.tables.keep_pace()
 
     def close(self) -> None:
         self._engine.release(self._held)

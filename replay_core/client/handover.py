@@ -1,7 +1,7 @@
 """Getting a batch to its caller, or else back into its table.
 
 A draw from a table with `max_times_sampled` may take the only copy of an item. The service keeps that copy until the
-client reports whether the batch reached its caller. `engine/handovers.py` is the other side.
+client reports whether the batch reached its caller. `engine/taking/handovers.py` is the other side.
 """
 
 import contextlib

@@ -22,7 +22,7 @@ from replay_core.protocol.calls import Result, ServiceCall
 from replay_core.waiting import Deadline
 
 if TYPE_CHECKING:
-    from replay_core.engine.bound import BoundCalls
+    from replay_core.engine.bound.calls import BoundCalls
 
 _INT64 = np.dtype(np.int64)
 _process = os.getpid()

@@ -4,10 +4,11 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from replay_core.engine import lease_kernels, sampling
 from replay_core.engine.contents import Contents
+from replay_core.engine.index import sampling
+from replay_core.engine.index.sampling import BRIEF_ROWS
 from replay_core.engine.index.state import TableState
-from replay_core.engine.sampling import BRIEF_ROWS
+from replay_core.engine.taking import kernels as taking
 from replay_core.errors import InvalidInputError
 from replay_core.jit import keeping_gil
 from replay_core.spec.limiters import UNLIMITED
@@ -21,7 +22,7 @@ Chooser: TypeAlias = "OwnChooser | SubsetChooser"
 _MOST_SUBSETS = 8
 UNIFORM = Uniform()
 _measure_briefly = keeping_gil(sampling.measure)
-_take_briefly = keeping_gil(lease_kernels.take)
+_take_briefly = keeping_gil(taking.take)
 
 
 class OwnChooser:
@@ -53,7 +54,7 @@ class OwnChooser:
     def take(
         self, held: np.ndarray, version: int, info: np.ndarray, found: np.ndarray, lease: int, taken: np.ndarray
     ) -> int:
-        take = _take_briefly if len(taken) <= BRIEF_ROWS else lease_kernels.take
+        take = _take_briefly if len(taken) <= BRIEF_ROWS else taking.take
         return take(self._state, held, version, lease, info, found, taken)
 
     def draw_ahead(self, keys: np.ndarray) -> bool:

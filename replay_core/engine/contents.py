@@ -1,7 +1,7 @@
 """What a table holds: items or steps. The engine holds its lock around every call here.
 
-`items.py` and `steps/contents.py` have the two kinds. A table starts with empty contents of items, and its first write
-fixes the kind for good. A `clear` gives it new contents of that kind.
+`items/contents.py` and `steps/contents.py` have the two kinds. A table starts with empty contents of items, and its
+first write fixes the kind for good. A `clear` gives it new contents of that kind.
 """
 
 import abc
@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from replay_core.engine.bound.joining import InsertJoined, Joining
 from replay_core.engine.index.arrays import Slots
-from replay_core.engine.item_reader import ItemReader
-from replay_core.engine.mutation import KeyCount
+from replay_core.engine.items.reader import ItemReader
 from replay_core.protocol.calls import Update, Write, Written
 from replay_core.spec.kinds import Steps
 from replay_core.spec.views import Extent, extent_of, parse_view
@@ -21,7 +21,7 @@ from replay_core.storage.items.layout import TEXT, Layout
 from replay_core.storage.steps.rows import RowFormat
 
 if TYPE_CHECKING:
-    from replay_core.engine.steps.views import StepReader
+    from replay_core.engine.steps.reader import StepReader
 
 # Given keys and each field's values, it writes those and counts the live keys. It may return REFUSED, with no change.
 Rewrite = Callable[[np.ndarray, tuple[object, ...]], int]
@@ -41,11 +41,13 @@ class Contents(abc.ABC):
         layouts: Those of its items, by the engine's number. Steps have none.
         sizes_vary: Whether some field is a text or has a varying axis.
         overhead: The bytes of an item's slot, records and indexes.
+        travels_as_columns: Whether a server sends a batch as the columns that a bound kernel fills.
     """
 
     kind: Steps | None = None
     state: Any = None
     obs_fields: tuple[str, ...] = ()
+    travels_as_columns = False
     slots: Slots
     layouts: dict[int, Layout]
     sizes_vary: bool
@@ -65,11 +67,15 @@ class Contents(abc.ABC):
         return False
 
     @abc.abstractmethod
-    def insert(self, items: Any, write: Write, layout_ids: np.ndarray, blob_ids: np.ndarray, keys: KeyCount) -> Written:
+    def insert(self, items: Any, write: Write, layout_ids: np.ndarray, blob_ids: np.ndarray) -> Written:
         """Insert the first of a write's items, which have been checked: an `ItemView` or `StampedRows`.
 
         `blob_ids` has the store's id for each of their references. A full queue, or a lack of memory, stops it short.
         """
+
+    @abc.abstractmethod
+    def bind_insert(self, layout: Layout) -> tuple[Joining, InsertJoined] | None:
+        """How to join and insert columns of this layout, which has no shared blobs. None if that cannot be bound."""
 
     def end_episodes(self, ends: np.ndarray) -> None:  # noqa: B027
         """End the running episodes of these streams."""
@@ -78,9 +84,16 @@ class Contents(abc.ABC):
     def reader(self, view: str) -> "ItemReader | StepReader":
         """What reads the table in this view. It refuses a view that it cannot give."""
 
+    def bound_reader(self, view: str) -> "ItemReader | StepReader | None":
+        """The `reader`, if one kernel can read this view into arrays of fixed shapes."""
+        return self.reader(view)
+
     def extent(self, view: str) -> Extent:
         """The rows that a view needs around a step. A table that was never written may yet hold steps."""
         return _extent_in(view, self.obs_fields)
+
+    def keep_layouts(self, layout_ids: set[int]) -> None:  # noqa: B027
+        """Forget the other `layouts`, which no item has any more."""
 
     @abc.abstractmethod
     def plan_rewrite(self, update: Update) -> Callable[[], int]:

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from replay_core.engine import mutation, sampling, updating
-from replay_core.engine.handovers import Handovers, Taken
+from replay_core.engine import updating
+from replay_core.engine.index import mutation, sampling
+from replay_core.engine.index.sampling import FOUND_LINES, ROW
 from replay_core.engine.large_reads import Deliver, LargeRead, release
 from replay_core.engine.pieces import MOST_ROWS_AT_ONCE
-from replay_core.engine.sampling import FOUND_LINES, ROW
 from replay_core.engine.table import LiveTable
 from replay_core.engine.tables import Tables
+from replay_core.engine.taking.handovers import Handovers, Taken
 from replay_core.errors import InvalidInputError
 from replay_core.limits import MAX_BATCH_BYTES
 from replay_core.protocol.calls import NO_KEYS, Blocked, Candidates, SampleRequest, SampleResult, Update

@@ -1,7 +1,6 @@
 """All tables of a service, over one blob store and under one lock."""
 
 import collections
-import functools
 import secrets
 import time
 from collections.abc import Iterable, Sequence
@@ -9,21 +8,21 @@ from pathlib import Path
 
 import numpy as np
 
-from replay_core.engine import updating
-from replay_core.engine.bound import BoundCalls
-from replay_core.engine.bound_inserts import BoundInserts
+from replay_core.engine import intake, updating
+from replay_core.engine.bound.calls import BoundCalls
 from replay_core.engine.drawing import LARGE_IF_SERVED, Drawer
-from replay_core.engine.handovers import Handovers
-from replay_core.engine.intake import NOTHING_WRITTEN, Intake
+from replay_core.engine.index.state import KeyCount
+from replay_core.engine.intake import NOTHING_WRITTEN
+from replay_core.engine.items.layouts import Layouts
 from replay_core.engine.large_reads import Deliver
-from replay_core.engine.layouts import Layouts
-from replay_core.engine.memory import memory_limit
+from replay_core.engine.memory import check_growth, memory_limit
 from replay_core.engine.pieces import MOST_ROWS_AT_ONCE, has_many_keys, slices
 from replay_core.engine.table import LiveTable, Tally, import_steps
 from replay_core.engine.tables import Tables
+from replay_core.engine.taking.handovers import Handovers
 from replay_core.engine.variables import Variables
 from replay_core.errors import InvalidInputError
-from replay_core.limits import MIN_KEY
+from replay_core.limits import MAX_LAYOUTS, MIN_KEY
 from replay_core.protocol.calls import (
     Blocked,
     Drawn,
@@ -68,24 +67,21 @@ class Engine:
             in_order=in_order,
             disk_dir=disk_dir,
         )
-        self.layouts = Layouts()
         self.is_seeded = any(config.seed is not None for config in configs)
         self.uses_items_up = any(config.max_times_sampled for config in configs)
-        live = [LiveTable(config, self.store, self.layouts.plans) for config in configs]
-        self.tables = Tables(live, self.store, MIN_KEY if self.is_seeded else key_by_clock())
+        self._keys = KeyCount(next=MIN_KEY if self.is_seeded else key_by_clock())
+        plans = np.zeros(MAX_LAYOUTS, np.int64)
+        live = [LiveTable(config, self.store, plans, self._keys) for config in configs]
+        self.tables = Tables(live, self.store)
         self.lock = self.tables.lock
         self.table = self.tables.live
         self.wait = self.tables.wait
         self.wake = self.tables.wake
-        self.memory = self.tables.memory
-        self.tidier = self.tables.tidier
         self.run_id = secrets.randbits(63) | 1  # versions mean nothing across a restart
         self.handovers = Handovers()
-        self._review_layouts = functools.partial(self.layouts.review, live, self.handovers)
-        self.intake = Intake(self.store, self.layouts, self._review_layouts, self.tables.key_count)
+        self.layouts = Layouts(plans, live, self.handovers)
         self.drawer = Drawer(self.tables, self.handovers, self.run_id)
         self.bound = BoundCalls(self.tables, self.drawer)
-        self.bound_inserts = BoundInserts(self.tables)
         # The last write of each session, as (serial, result), so that a retry inserts nothing twice.
         self.receipts: collections.OrderedDict[int, tuple[int, Written]] = collections.OrderedDict()
         self.writers_enrolled = 0
@@ -114,8 +110,8 @@ class Engine:
         with self.lock:
             written = self._write(write, held_blobs, session, serial)
         if written.inserted and write.table in self.tables:
-            self.memory.check(self.tables[write.table])
-        self.tidier.keep_pace()
+            check_growth(self.tables[write.table])
+        self.tables.keep_pace()
         return written
 
     def _write(self, write: Write, held_blobs: HeldBlobs, session: int, serial: int) -> Written:
@@ -134,7 +130,7 @@ class Engine:
             table.contents.end_episodes(write.ends)
         if write.packed is not None:
             try:
-                written = self.intake.insert(table, write, write.packed, held_blobs)
+                written = intake.insert(table, write, write.packed, held_blobs, self.layouts)
             except InvalidInputError as error:
                 raise table.naming(error) from None
             if session:
@@ -155,11 +151,11 @@ class Engine:
 
     @property
     def next_key(self) -> int:
-        return self.tables.key_count.next
+        return self._keys.next
 
     @next_key.setter
     def next_key(self, key: int) -> None:
-        self.tables.key_count.next = key
+        self._keys.next = key
 
     def tally(self, name: str, writer: int) -> int:
         """How many items, and ends of episodes, the table has had from that writer."""
@@ -175,12 +171,12 @@ class Engine:
     def release(self, held_blobs: HeldBlobs) -> None:
         with self.lock:
             held_blobs.drop(ALL_NAMES)
-        self.tidier.keep_pace()
+        self.tables.keep_pace()
 
     def update(self, updates: Sequence[Update]) -> int:
         """Returns how many keys were live or, for the end of a lease, leased."""
         count = updating.apply(self.tables, updates)
-        self.tidier.keep_pace()
+        self.tables.keep_pace()
         return count
 
     def draw(
@@ -197,9 +193,9 @@ class Engine:
         return self.drawer.draw(requests, updates, deliver, handover)
 
     def draw_packed(self, requests: Sequence[SampleRequest], updates: Sequence[Update], handover: int) -> Drawn:
-        """`draw` for another process. It binds a plain draw of steps, whose columns travel as its kernel fills them."""
+        """`draw` for another process. It binds a plain draw whose columns travel as its kernel fills them."""
         table = self.tables.get(requests[0].table) if len(requests) == 1 and requests[0].is_plain else None
-        if table is None or not table.state.holds_steps or table.state.max_times:
+        if table is None or not table.contents.travels_as_columns or table.state.max_times:
             return self.draw(requests, updates, pack, handover)
         (request,) = requests
         shape = ((request.table, request.rows),), 1, request.view, False
@@ -224,7 +220,7 @@ class Engine:
                 self.handovers.fail(number)
             if failed:
                 self.tables.changed.notify_all()
-        self.tidier.keep_pace()
+        self.tables.keep_pace()
 
     def fetch(
         self, name: str, keys: np.ndarray, view: str, deliver: Deliver, sampler: Selector | None = None
@@ -253,7 +249,7 @@ class Engine:
         with self.lock:
             table.slots.adapt()
         if len(keys) > MOST_ROWS_AT_ONCE or self.store.pieces_owed():
-            self.tidier.run()
+            self.tables.tidy()
         return deleted
 
     def clear(self, name: str) -> None:
@@ -261,15 +257,14 @@ class Engine:
             table = self.table(name)
             for taken in self.handovers.taken_from(table):  # nothing may come back
                 taken.make_final()
-            self.bound_inserts.pop(name, None)  # it would keep the old contents' memory
             self.bound.forget(name)
             had_many_layouts = len(table.contents.layouts) > 1
-            self.tidier.cleared[table.clear()] = None
+            self.tables.cleared.append(table.clear())
             if had_many_layouts:
-                self._review_layouts()
+                self.layouts.review()
             self.wake(table)
-            cleared = list(self.tidier.cleared)
-        self.tidier.run()
+            cleared = list(self.tables.cleared)
+        self.tables.tidy()
         cleared.clear()  # their arrays are unmapped here, without the lock
         forget_buffers()
 

@@ -1,11 +1,10 @@
-"""Inserting into a table: every check first, then room, then one kernel call."""
+"""Inserting into a table: every check first, then room, then one kernel call. The engine holds its lock."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from replay_core.engine.layouts import Layouts
-from replay_core.engine.mutation import KeyCount
+from replay_core.engine.items.layouts import Layouts
 from replay_core.engine.table import LiveTable
 from replay_core.errors import InvalidInputError, OutOfMemoryError
 from replay_core.jit import Int32, ReadOnly, Ref, kernel
@@ -15,7 +14,6 @@ from replay_core.storage.items.layout import Layout
 from replay_core.storage.items.packed import NO_INT32, ItemView, PackedItems, plans_of
 from replay_core.storage.items.plans import LayoutPlan, layout_index, refs_of
 from replay_core.storage.pool.blobs import Blob, join
-from replay_core.storage.pool.store import BlobStore
 from replay_core.storage.sending.held import NO_REFS, HeldBlobs, release_adopted
 from replay_core.storage.steps.rows import RowFormat
 from replay_core.storage.steps.stamped import StampedRows, opened
@@ -24,67 +22,54 @@ Opened = ItemView | StampedRows
 NOTHING_WRITTEN = Written(0, 0)
 
 
-class Intake:
-    """The way of every write into a table. The engine holds its lock around every call here."""
+def insert(table: LiveTable, write: Write, given: Items, held: HeldBlobs, layouts: Layouts) -> Written:
+    """Insert as many of the items as the table admits. Only packed ones can be malformed."""
+    if len(given.layouts) != 1 or given.layouts[0].text not in table.routes:
+        table.check_layouts(given.layouts)
+    if not isinstance(given, PackedItems):
+        return _insert(table, write, _admitted(table, write, given), held.ids, layouts)
+    ids = held.look_up(given)
+    items = opened(given, table.store.blobs, ids)
+    admitted = _admitted(table, write, items)
+    # A writer counts on the blobs that it has named, even if no item goes in.
+    if ids is NO_REFS or (admitted is None and not len(given.names)):
+        return _insert(table, write, admitted, ids, layouts)
+    held.adopt(given, items.blobs, ids)
+    try:
+        return _insert(table, write, admitted, ids, layouts)
+    finally:
+        release_adopted(table.store.state, ids)
 
-    def __init__(self, store: BlobStore, layouts: Layouts, review_layouts: Callable[[], None], keys: KeyCount) -> None:
-        self._store = store
-        self._layouts = layouts
-        self._review_layouts = review_layouts
-        self.keys = keys
 
-    def insert(self, table: LiveTable, write: Write, given: Items, held: HeldBlobs) -> Written:
-        """Insert as many of the items as the table admits. Only packed ones can be malformed."""
-        layout_ids = table.routes.get(given.layouts[0].text) if len(given.layouts) == 1 else None
-        if layout_ids is None:
-            table.check_layouts(given.layouts)
-        if not isinstance(given, PackedItems):
-            return self._insert(table, write, _admitted(table, write, given), layout_ids, held.ids)
-        ids = held.look_up(given)
-        items = opened(given, self._store.blobs, ids)
-        admitted = _admitted(table, write, items)
-        # A writer counts on the blobs that it has named, even if no item goes in.
-        if ids is NO_REFS or (admitted is None and not len(given.names)):
-            return self._insert(table, write, admitted, layout_ids, ids)
-        held.adopt(given, items.blobs, ids)
-        try:
-            return self._insert(table, write, admitted, layout_ids, ids)
-        finally:
-            release_adopted(self._store.state, ids)
+def _insert(table: LiveTable, write: Write, items: Opened | None, blob_ids: np.ndarray, layouts: Layouts) -> Written:
+    """`blob_ids` has the store's id for each of the items' references."""
+    if items is None:
+        return NOTHING_WRITTEN
+    layout_ids = table.routes.get(items.layouts[0].text) if len(items.layouts) == 1 else None
+    if layout_ids is None:
+        layout_ids = _accept(table, items.layouts, layouts)
+    admission = table.admission
+    counted = admission.counts().inserts if write.admission == Admission.BULK else None
+    written = table.contents.insert(items, write, layout_ids, blob_ids)
+    if counted is not None:
+        admission.note_bulk(written.inserted, counted)
+    is_full = table.state.keeps_all and written.inserted < len(items)
+    admission.full_at_bytes = table.state.nbytes if is_full else None
+    if not written.inserted and not is_full:  # after some, the caller meets this with the rest
+        raise OutOfMemoryError("no memory for more items")
+    return written
 
-    def _insert(
-        self, table: LiveTable, write: Write, items: Opened | None, layout_ids: np.ndarray | None, blob_ids: np.ndarray
-    ) -> Written:
-        """`blob_ids` has the store's id for each of the items' references."""
-        if items is None:
-            return NOTHING_WRITTEN
-        if layout_ids is None:
-            layout_ids = self._accept(table, items.layouts)
-        admission = table.admission
-        counted = admission.counts().inserts if write.admission == Admission.BULK else None
-        written = table.contents.insert(items, write, layout_ids, blob_ids, self.keys)
-        if counted is not None:
-            admission.note_bulk(written.inserted, counted)
-        is_full = table.state.keeps_all and written.inserted < len(items)
-        admission.full_at_bytes = table.state.nbytes if is_full else None
-        if not written.inserted and not is_full:  # after some, the caller meets this with the rest
-            raise OutOfMemoryError("no memory for more items")
-        return written
 
-    def _accept(self, table: LiveTable, layouts: Sequence[Layout]) -> np.ndarray:
-        """Prepare the table for these layouts, and return their numbers. The layout of steps gets none."""
-        layout_ids = NO_INT32
-        if layouts[0].stream:
-            table.accept_rows(RowFormat(layouts[0]))
-        else:
-            if self._layouts.are_due_for_review(len(layouts)):
-                self._review_layouts()
-            layout_ids = np.array([self._layouts.number(layout) for layout in layouts], np.int32)
-            for layout_id in layout_ids.tolist():
-                table.accept_layout(layout_id, self._layouts.all[layout_id])
-        if len(layouts) == 1:
-            table.routes[layouts[0].text] = layout_ids
-        return layout_ids
+def _accept(table: LiveTable, given: Sequence[Layout], layouts: Layouts) -> np.ndarray:
+    """Prepare the table for the `given` layouts, and return their numbers. The layout of steps gets none."""
+    layout_ids = NO_INT32
+    if given[0].stream:
+        table.accept_rows(RowFormat(given[0]))
+    else:
+        layout_ids = layouts.accept(table, given)
+    if len(given) == 1:
+        table.routes[given[0].text] = layout_ids
+    return layout_ids
 
 
 def _admitted(table: LiveTable, write: Write, items: Opened) -> Opened | None:

@@ -94,7 +94,7 @@ def release(reads: Sequence[LargeRead], tables: Tables) -> None:
             if not tables.store.free_deferred():
                 break
         pieces.let_others_in()
-    tables.tidier.keep_pace()
+    tables.keep_pace()
 
 
 def _join_views(views: Sequence[ItemView]) -> ItemView:

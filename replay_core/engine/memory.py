@@ -46,43 +46,39 @@ def cgroup_limits(root: Path = Path("/")) -> list[int]:
     return limits
 
 
-class MemoryWatch:
-    """Projects each table's full size as it grows, and warns once for each."""
+def check_signature(table: LiveTable) -> None:
+    """Before any insert, warn if items of the declared signature will not fit."""
+    if table.signature is not None and not table.state.size:
+        _project(table, table.signature.nbytes, ", unless its items share steps or compress")
 
-    def __init__(self) -> None:
-        self._next_size: dict[str, float] = {}
 
-    def check_signature(self, table: LiveTable) -> None:
-        """Before any insert."""
-        if table.signature is not None and not table.state.size:
-            self._project(table, table.signature.nbytes, ", unless its items share steps or compress")
+def check_growth(table: LiveTable) -> None:
+    """After an insert, without the engine's lock: project the table's full size each time that it has doubled."""
+    size = table.state.size
+    if size >= table.next_memory_check:
+        nbytes = table.state.nbytes
+        table.next_memory_check = 2 * size
+        is_exact = not table.config.flexible and not table.contents.shares_data
+        if is_exact or size >= _FAIR_SAMPLE or nbytes >= 2**28:
+            _project(table, nbytes / size, "")
 
-    def check(self, table: LiveTable) -> None:
-        """After an insert, without the engine's lock. It looks again each time the table has doubled."""
-        size = table.state.size
-        if size >= self._next_size.get(table.name, 1):
-            nbytes = table.state.nbytes
-            self._next_size[table.name] = 2 * size
-            is_exact = not table.config.flexible and not table.contents.shares_data
-            if is_exact or size >= _FAIR_SAMPLE or nbytes >= 2**28:
-                self._project(table, nbytes / size, "")
 
-    def _project(self, table: LiveTable, item_bytes: float, proviso: str) -> None:
-        config = table.config
-        items = min(config.max_size, (config.max_bytes or math.inf) / max(item_bytes, 1))
-        disk = table.store.disk
-        overhead = table.contents.overhead
-        needs = [("in memory", "take", item_bytes + overhead, memory_limit())]
-        if disk is not None:
-            needs = [
-                ("in memory", "have indexes of", overhead, memory_limit()),
-                ("on the disk of disk_dir", "take", item_bytes, disk.free_bytes() + table.state.nbytes),
-            ]
-        for where, verb, each, limit in needs:
-            if items * each > limit:
-                self._next_size[table.name] = math.inf
-                warn(
-                    f"table {table.name!r} will not fit {where}{proviso}: {items:,.0f} items of {item_bytes:,.0f} "
-                    f"bytes {verb} {items * each / 1e9:,.1f} GB, and there are {limit / 1e9:,.1f} GB. "
-                    "Lower max_size, or set max_bytes"
-                )
+def _project(table: LiveTable, item_bytes: float, proviso: str) -> None:
+    config = table.config
+    items = min(config.max_size, (config.max_bytes or math.inf) / max(item_bytes, 1))
+    disk = table.store.disk
+    overhead = table.contents.overhead
+    needs = [("in memory", "take", item_bytes + overhead, memory_limit())]
+    if disk is not None:
+        needs = [
+            ("in memory", "have indexes of", overhead, memory_limit()),
+            ("on the disk of disk_dir", "take", item_bytes, disk.free_bytes() + table.state.nbytes),
+        ]
+    for where, verb, each, limit in needs:
+        if items * each > limit:
+            table.next_memory_check = math.inf  # one warning is enough
+            warn(
+                f"table {table.name!r} will not fit {where}{proviso}: {items:,.0f} items of {item_bytes:,.0f} "
+                f"bytes {verb} {items * each / 1e9:,.1f} GB, and there are {limit / 1e9:,.1f} GB. "
+                "Lower max_size, or set max_bytes"
+            )

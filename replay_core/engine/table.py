@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from replay_core.engine import mutation
 from replay_core.engine.admission import AdmissionControl
 from replay_core.engine.choosers import Choosers
 from replay_core.engine.contents import Contents
+from replay_core.engine.index import mutation
 from replay_core.engine.index.arrays import LinkedSlots, Slots, StepSlots
-from replay_core.engine.index.state import TableState
-from replay_core.engine.items import ItemContents
-from replay_core.engine.leases import Leases
-from replay_core.engine.sampling import BRIEF_ROWS, FOUND_LINES, look_up
+from replay_core.engine.index.sampling import BRIEF_ROWS, FOUND_LINES, look_up
+from replay_core.engine.index.state import KeyCount, TableState
+from replay_core.engine.items.contents import ItemContents
+from replay_core.engine.taking.leases import Leases
 from replay_core.errors import InvalidInputError, SignatureError
 from replay_core.jit import Record, keeping_gil
 from replay_core.limits import MAX_BATCH_ROWS
@@ -65,7 +65,7 @@ def _largest_batch(config: Table) -> int:
 class LiveTable:
     """A table's contents, with its limiter, choosers, leases and counts."""
 
-    def __init__(self, config: Table, store: BlobStore, plans: np.ndarray) -> None:
+    def __init__(self, config: Table, store: BlobStore, plans: np.ndarray, keys: KeyCount) -> None:
         """`plans` are those of all layouts in the engine, by id."""
         self.config = config
         self.name = config.name
@@ -76,6 +76,7 @@ class LiveTable:
             high=1,
             store=store.state,
             plans=plans,
+            keys=keys,
             random=int(np.random.SeedSequence(config.seed).generate_state(1, np.uint64).view(np.int64)[0]),
             max_size=config.max_size,
             max_bytes=config.max_bytes or UNLIMITED,
@@ -98,7 +99,8 @@ class LiveTable:
             self.signature = Signature.of_spec(config.signature)
         self.routes: dict[str | None, np.ndarray] = {}  # by the text of each layout that it has accepted: its number
         self.plan_version = 0  # it changes whenever the calls that were bound to the table become outdated
-        self.clears = 0  # it changes with each
+        self.clears = 0
+        self.next_memory_check: float = 1  # the size at which `memory.py` looks at the table again
         self.earlier_runs: dict[int, int] = {}  # by run id, the last version that this table was restored with
         self.tallies: collections.OrderedDict[int, Tally] = collections.OrderedDict()  # by writer, the latest last
 
@@ -190,7 +192,6 @@ class LiveTable:
 
     def keep_layouts(self, layout_ids: set[int]) -> None:
         """Forget the other layouts, which no item has any more."""
-        assert isinstance(self.contents, ItemContents)
         if len(layout_ids) < len(self.contents.layouts):
             self.routes = {}
             self.plan_version += 1

@@ -1,30 +1,29 @@
-"""A service's tables by name, and what they share: the store, the keys, and so one lock."""
+"""A service's tables by name, and what they share: the store, and so one lock."""
 
+import math
 import threading
 import time
 from collections.abc import Iterable
 
-from replay_core.engine.memory import MemoryWatch
-from replay_core.engine.mutation import KeyCount
+from replay_core.engine.contents import Contents
+from replay_core.engine.memory import check_growth
+from replay_core.engine.pieces import let_others_in
 from replay_core.engine.table import LiveTable
-from replay_core.engine.tidying import Tidier
 from replay_core.errors import ClosedError, NotFoundError
 from replay_core.protocol.calls import Need, TableStatus
 from replay_core.storage.pool.store import BlobStore
 
 
 class Tables(dict[str, LiveTable]):
-    """Finds a table for a call, and lets calls wait until a table admits them."""
+    """Finds a table for a call, lets calls wait until a table admits them, and gives unused memory back."""
 
-    def __init__(self, tables: Iterable[LiveTable], store: BlobStore, first_key: int) -> None:
+    def __init__(self, tables: Iterable[LiveTable], store: BlobStore) -> None:
         super().__init__((table.name, table) for table in tables)
         self.lock = threading.RLock()
         self.changed = threading.Condition(self.lock)
         self.closed = False
         self.store = store
-        self.key_count = KeyCount(next=first_key)
-        self.memory = MemoryWatch()
-        self.tidier = Tidier(self.lock, store)
+        self.cleared: list[Contents] = []  # whose blobs are yet to be released, oldest first
 
     def live(self, name: str) -> LiveTable:
         """The table of that name, with the lock held. Its leases expire here, so they need no thread."""
@@ -65,8 +64,27 @@ class Tables(dict[str, LiveTable]):
 
     def after_write(self, table: LiveTable) -> None:
         """Without the lock: warn if the table will not fit, and give back the memory of what it has evicted."""
-        self.memory.check(table)
-        self.tidier.keep_pace()
+        check_growth(table)
+        self.keep_pace()
+
+    def keep_pace(self) -> None:
+        """Without the lock, after a call that may have freed bytes: `tidy` for as many pieces as those are worth."""
+        pieces = self.store.pieces_owed()
+        if pieces or self.cleared:
+            self.tidy(pieces)
+
+    def tidy(self, pieces: float = math.inf) -> None:
+        """Release what cleared tables held, and compact the store. It takes the lock for one piece at a time."""
+        while True:
+            with self.lock:
+                if self.cleared and not self.cleared[0].release_some():
+                    self.store.space.expect_nothing()
+                    del self.cleared[0]
+                is_more_left = self.store.tidy() or self.cleared
+            pieces -= 1
+            if not is_more_left or pieces <= 0:
+                return
+            let_others_in()
 
     def close(self) -> None:
         with self.lock:

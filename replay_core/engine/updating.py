@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from replay_core.engine import mutation
+from replay_core.engine.index import mutation
 from replay_core.engine.pieces import has_many_keys, slices
 from replay_core.engine.tables import Tables
 from replay_core.errors import InvalidInputError

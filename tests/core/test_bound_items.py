@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import replay_core as rc
-from replay_core.engine.bound import BoundCalls
+from replay_core.engine.bound.calls import BoundCalls
 from replay_core.engine.engine import Engine
 from tests.steps.support import Counting
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import replay_core as rc
-from replay_core.engine import mutation, sampling
+from replay_core.engine.index import mutation, sampling
 from replay_core.protocol import sample_info
 
 SIZES = [1, 6, 7, 15, 63, 300, 700, 5000]  # around the edges of blocks, and up to five levels deep

@@ -16,7 +16,7 @@ def no_memory(*arguments):
 
 
 @pytest.mark.parametrize(
-    "where", ["client.draw_plan.info_of", "client.draw_plan.importance", "engine.item_reader.ItemReader.locate"]
+    "where", ["client.draw_plan.info_of", "client.draw_plan.importance", "engine.items.reader.ItemReader.locate"]
 )
 @pytest.mark.parametrize("by", ["sample", "loader"])
 def test_a_sample_without_memory_leaves_the_queue_as_it_was(serve, monkeypatch, where, by):

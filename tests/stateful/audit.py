@@ -77,7 +77,7 @@ class Auditor:
         blobs = store.blobs[: store.state.high]
         self._audit_pages(store.space, blobs[blobs["address"] != 0])
         _audit_ids(store, blobs)
-        assert not engine.tidier.cleared
+        assert not engine.tables.cleared
         uses = np.bincount(np.concatenate(list(self._uses(engine))), minlength=len(blobs))
         np.testing.assert_array_equal(np.maximum(blobs["uses"], 0)[1:], uses[1:], "the blobs' uses")
 

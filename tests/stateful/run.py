@@ -433,7 +433,7 @@ class Run:
 
     @operation(2)
     def tidy(self):
-        self._engine.tidier.run(self._pick([1, math.inf]))
+        self._engine.tables.tidy(self._pick([1, math.inf]))
 
     # The queue
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import replay_core as rc
-from replay_core.engine import layouts
+from replay_core.engine.items import layouts
 from replay_core.protocol.calls import SampleRequest
 from tests.interrupts.tracing import at_each_line
 from tests.storage.support import as_lists

@@ -79,6 +79,12 @@ class SelectorState(Record):
     heap_places: Array[Int32]  # by slot: its index in `heap`
 
 
+class KeyCount(Record):
+    """The engine's next key. All its tables share it."""
+
+    next: int
+
+
 class TableState(Record):
     """A table, as kernels see it."""
 
@@ -114,6 +120,7 @@ class TableState(Record):
     versions: Array[Int32]  # by slot: the version at the item's last change, modulo 2**32
     notes_versions: bool  # from the first read-ahead on; until then `versions` takes no memory
 
+    keys: KeyCount
     store: StoreState
     uses: Array[Int32]  # by blob id: this table's references to it
 

@@ -5,10 +5,10 @@ horizon or its episode's end has arrived. The oldest steps are evicted to make r
 """
 
 from replay_core.engine.index.keys import count_steps, slot_after
+from replay_core.engine.index.mutation import largest_priority
 from replay_core.engine.index.selectors import weigh
 from replay_core.engine.index.slots import show, withdraw
 from replay_core.engine.index.state import FREE, GREW, RETIRED, TRIMMED, WAITING, TableState, log_change, note_change
-from replay_core.engine.mutation import largest_priority
 from replay_core.engine.steps.streams import (
     MOST_CHUNK_BITS,
     MOST_CHUNK_BYTES,

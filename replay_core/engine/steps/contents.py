@@ -5,16 +5,18 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from replay_core.engine import mutation
+from replay_core.engine.bound.joining import InsertJoined, Joining
 from replay_core.engine.contents import RELEASED_AT_ONCE, Contents, Rewrite, sizes_vary_in
 from replay_core.engine.field_writes import NO_MEMORY_FOR_FIELDS, FieldWrite, as_stored, model_of, values_for_steps
+from replay_core.engine.index import mutation
 from replay_core.engine.index.arrays import StepSlots
+from replay_core.engine.index.mutation import REFUSED
 from replay_core.engine.index.state import TableState
-from replay_core.engine.mutation import REFUSED, KeyCount
 from replay_core.engine.steps import appending, locating, streams, write_back
 from replay_core.engine.steps.appending import NO_PRIORITY
+from replay_core.engine.steps.reader import StepReader
+from replay_core.engine.steps.single_steps import bind_single_steps
 from replay_core.engine.steps.streams import MOST_CHUNK_BITS, MOST_CHUNK_BYTES, StepsState, Stream
-from replay_core.engine.steps.views import StepReader
 from replay_core.engine.steps.write_back import ShortRows
 from replay_core.errors import InvalidInputError, OutOfMemoryError, SignatureError
 from replay_core.jit import keeping_gil, record_address
@@ -51,6 +53,7 @@ class StepContents(Contents):
     slots: StepSlots
     overhead = 32
     shares_data = True
+    travels_as_columns = True
 
     def __init__(
         self, rows: RowFormat, signature: Signature, table: TableState, slots: StepSlots, store: BlobStore
@@ -106,9 +109,7 @@ class StepContents(Contents):
             raise InvalidInputError(conflict)
         return True
 
-    def insert(
-        self, items: StampedRows, write: Write, layout_ids: np.ndarray, blob_ids: np.ndarray, keys: KeyCount
-    ) -> Written:
+    def insert(self, items: StampedRows, write: Write, layout_ids: np.ndarray, blob_ids: np.ndarray) -> Written:
         stamps = items.stamps
         count = len(stamps)
         envs = min(count, max(int(stamps[0]["envs"]), 1)) if count > 1 else 1
@@ -117,11 +118,16 @@ class StepContents(Contents):
         if write.are_defaults and len(priorities):  # a step that waits gets the one of the moment that it is revealed
             largest = priorities[0]
             priorities = NO_PRIORITIES
-        self.reserve_steps(count, envs, keys)
+        self.reserve_steps(count, envs)
         insert = _insert_briefly if count * self.rows.row_bytes <= BRIEF_BYTES else appending.insert_steps
         return Written(*insert(self.state, stamps, items.rows, blob_ids, priorities, largest))
 
-    def reserve_steps(self, count: int, envs: int, keys: KeyCount) -> None:
+    def bind_insert(self, layout: Layout) -> tuple[Joining, InsertJoined] | None:
+        if self.kind.default_view is None or self.rows.layout.tracks:
+            return None
+        return bind_single_steps(self.state, self.rows, self.chunk_bytes, layout.signature)
+
+    def reserve_steps(self, count: int, envs: int) -> None:
         """Make room for steps of so many envs. It suffices for at least the first."""
         chunks = _SPARE_CHUNKS + envs + 2 * count * self.rows.row_bytes // self.chunk_bytes
         chunk_bytes = min(chunks * self.chunk_bytes, max(_MOST_BYTES_RESERVED, _SPARE_CHUNKS * self.chunk_bytes))
@@ -129,7 +135,7 @@ class StepContents(Contents):
         if _has_room(self.state, count, envs, blobs, chunk_bytes):
             return
         self.slots.reserve(count)
-        self._reserve_keys(count, keys)
+        self._reserve_keys(count)
         self.reserve_streams(envs)
         self._store.reserve(blobs, chunk_bytes)
         if self.rows.layout.tracks:
@@ -140,16 +146,16 @@ class StepContents(Contents):
         if high + count > len(self.streams):
             self._switch_streams(grown(self.streams[:high], 2 * (high + count)))
 
-    def _reserve_keys(self, count: int, keys: KeyCount) -> None:
+    def _reserve_keys(self, count: int) -> None:
         """Reserve as many keys as the table has steps, so that it has few runs even beside other tables."""
         table = self._table
         if table.next_serial + count <= table.serial_limit:
             return
         reserved = max(count, self.slots.stored, _LEAST_KEYS_RESERVED)
-        first_key = keys.next
+        first_key = table.keys.next
         if table.serial_limit and self.slots.key_of(table.serial_limit) == first_key:  # the last run can go on
             first_key = self.slots.key_of(table.next_serial)
-        keys.next = max(keys.next, first_key + reserved)
+        table.keys.next = max(table.keys.next, first_key + reserved)
         self.slots.add_keys(first_key, reserved)
 
     def _reserve_copies(self, chunks: int) -> None:

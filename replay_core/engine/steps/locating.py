@@ -6,8 +6,8 @@ It takes the engine's lock, and reads no row. `storage/steps/spots.py` does the 
 import numpy as np
 
 from replay_core.engine.index.keys import count_steps, key_of_serial
+from replay_core.engine.index.sampling import DRAWN, ROW, SLOT, draw, list_item, weigh_drawn
 from replay_core.engine.index.state import RANDOM_STEP, RETIRED, TableState, unit_of
-from replay_core.engine.sampling import DRAWN, ROW, SLOT, draw, list_item, weigh_drawn
 from replay_core.engine.steps.streams import (
     StepsState,
     Stream,
@@ -218,7 +218,7 @@ def draw_steps(
     columns: ReadOnly[ColumnPlace],
     first_row: int,
 ) -> bool:
-    """A bound draw, as `item_reader.py` describes it. Returns False if a return has overflowed."""
+    """A bound draw, as `items/reader.py` describes it. Returns False if a return has overflowed."""
     table = view.steps.table
     plan = view.plan
     lines = view.lines.part(0, info.width * plan.width)

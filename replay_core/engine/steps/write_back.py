@@ -4,8 +4,8 @@ import numpy as np
 
 from replay_core.engine.field_writes import FieldWrite, can_write_as_given, given_bytes, replace_blobs
 from replay_core.engine.index.keys import find_step
+from replay_core.engine.index.mutation import REFUSED
 from replay_core.engine.index.state import NO_SLOT, RETIRED
-from replay_core.engine.mutation import REFUSED
 from replay_core.engine.steps.locating import ViewState, highest_shown, lowest_shown
 from replay_core.engine.steps.streams import (
     StepsState,

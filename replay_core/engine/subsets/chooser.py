@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from replay_core.engine.index.arrays import Slots
+from replay_core.engine.index.sampling import BRIEF_ROWS, SLOT
 from replay_core.engine.index.state import LogEntry, SelectorState, TableState
 from replay_core.engine.index.sum_tree import new_sum_tree
-from replay_core.engine.sampling import BRIEF_ROWS, SLOT
 from replay_core.engine.steps.streams import StepsState
 from replay_core.engine.subsets import choosing, members
 from replay_core.engine.subsets.choosing import OUTDATED

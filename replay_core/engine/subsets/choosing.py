@@ -11,13 +11,13 @@ import numpy as np
 
 from replay_core.engine.index.extremes import lowest_positive_priority
 from replay_core.engine.index.keys import key_at
+from replay_core.engine.index.sampling import DRAWN, count_chosen, draw_by_weight, list_item
 from replay_core.engine.index.selectors import mass_of
 from replay_core.engine.index.state import item_at, random_unit
 from replay_core.engine.index.sum_tree import weight_of
-from replay_core.engine.lease_kernels import TakenItem, take_row
-from replay_core.engine.sampling import DRAWN, count_chosen, draw_by_weight, list_item
 from replay_core.engine.subsets.members import Subset, catch_up, drop_unsettled, place_of, slot_at
 from replay_core.engine.subsets.ranked_bits import count_members, has_place, place_at, places_at, rank_of
+from replay_core.engine.taking.kernels import TakenItem, take_row
 from replay_core.jit import Array, Int32, Matrix, ReadOnly, helper, inlined, kernel
 from replay_core.jit.bits import count_ones, highest_one, shift_left, shift_right
 from replay_core.jit.memory import fill_zeros
@@ -192,7 +192,7 @@ def guess(subset: Subset, keys: Array[int], scratch: Array[Int32]) -> None:
 def take(
     subset: Subset, lease: int, info: Matrix[Array[int]], found: Matrix[Array[Int32]], records: Array[TakenItem]
 ) -> None:
-    """`lease_kernels.take`. The members have enough `rows_left`."""
+    """`taking.kernels.take`. The members have enough `rows_left`."""
     table = subset.table
     size = table.size
     table.num_sampled += info.width

@@ -3,7 +3,7 @@
 import numpy as np
 
 from replay_core.engine.index.state import TableState
-from replay_core.engine.mutation import KeyCount, has_room_for_items, insert
+from replay_core.engine.items.writing import has_room_for_items, insert
 from replay_core.jit import Int32, Objects, ReadOnly, inlined, keeping_gil, kernel
 from replay_core.spec.limiters import UNLIMITED
 from replay_core.storage.items.packed import NO_INT32
@@ -16,9 +16,7 @@ from replay_core.writers.env.step_items import take_entries
 
 
 @inlined
-def _insert_outbox(
-    direct: DirectState, table: TableState, layout_ids: ReadOnly[Int32], keys: KeyCount, most: int
-) -> None:
+def _insert_outbox(direct: DirectState, table: TableState, layout_ids: ReadOnly[Int32], most: int) -> None:
     """Insert the first items, up to `most`, as far as the table has room."""
     store = direct.builder.store
     outbox = direct.builder.item_outboxes[0]
@@ -32,9 +30,7 @@ def _insert_outbox(
     if outbox.cutter.has_overflowed:
         return
     heads = outbox.heads.part(0, count)
-    _, count = insert(
-        table, store.blobs, heads, heads.part(0, 0), layout_ids, direct.mirror.copies, outbox.priorities, keys
-    )
+    _, count = insert(table, store.blobs, heads, heads.part(0, 0), layout_ids, direct.mirror.copies, outbox.priorities)
     if count > 0:
         direct.tally.count += count
         drop_items(store, outbox, count)
@@ -42,7 +38,7 @@ def _insert_outbox(
 
 @kernel
 def _write_step(
-    direct: DirectState, table: TableState, layout_ids: ReadOnly[Int32], keys: KeyCount, admitted: int, values: Objects
+    direct: DirectState, table: TableState, layout_ids: ReadOnly[Int32], admitted: int, values: Objects
 ) -> int:
     envs = len(direct.plain.waiting)
     status = begin_step(direct, has_room_for_items(table, envs, 0, True), values)
@@ -50,7 +46,7 @@ def _write_step(
         return status
     take_entries(direct.builder, direct.plain.block, 0, envs)
     if direct.builder.item_outboxes[0].count and not direct.builder.is_out_of_memory:
-        _insert_outbox(direct, table, layout_ids, keys, admitted)
+        _insert_outbox(direct, table, layout_ids, admitted)
     return end_step(direct)
 
 
@@ -69,8 +65,7 @@ class DirectItems(DirectWrites):
         if layout_ids is None:  # the first items go through the log, which opens the route
             layout_ids = NO_INT32
             admitted = 0
-        keys = self._tables.key_count
-        status: int = _write_step_with_gil(self._state, table.state, layout_ids, keys, admitted, values)
+        status: int = _write_step_with_gil(self._state, table.state, layout_ids, admitted, values)
         if table.waiters:
             self._tables.wake(table)
         return status

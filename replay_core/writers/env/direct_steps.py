@@ -99,4 +99,4 @@ class DirectSteps(DirectWrites):
         assert isinstance(table.contents, StepContents)
         if table.config.max_bytes:
             table.slots.adapt()
-        table.contents.reserve_steps(max(envs, self._steps_a_round), envs, self._tables.key_count)
+        table.contents.reserve_steps(max(envs, self._steps_a_round), envs)

@@ -108,7 +108,7 @@ def append_run(tables: Tables, builder: Builder, resets: EntryBlock, entries: En
         if target.layouts[0].text not in table.routes or tables.closed or not count:
             return NO_KEYS
         steps: Any = table.contents
-        steps.reserve_steps(count, 1, tables.key_count)
+        steps.reserve_steps(count, 1)
         serial = table.state.next_serial
         counted = table.admission.counts().inserts
         _take_steps(builder.state, resets.staged, staged, starts, edges[: staged.first + count], steps.state)

@@ -1,36 +1,15 @@
-"""Changing a table: inserting items, setting priorities, writing items' fields, and deleting."""
+"""Inserting items, writing their fields, and releasing those of a cleared table."""
 
 from replay_core.engine.field_writes import FieldWrite, can_write_as_given, given_bytes, replace_blobs
-from replay_core.engine.index.extremes import highest_priority, note_priority, prefetch_bounds
 from replay_core.engine.index.keys import find, find_all
-from replay_core.engine.index.selectors import change, weigh
-from replay_core.engine.index.slots import charge, discharge, evict_excess, link, remove_item, take_slot
-from replay_core.engine.index.state import (
-    DRAWABLE,
-    NO_SLOT,
-    PRIORITIZED,
-    RETIRED,
-    SPARE_SLOTS,
-    WAITING,
-    TableState,
-    item_at,
-    log_change,
-    note_change,
-)
-from replay_core.jit import Array, Int32, Objects, ReadOnly, ReadOnlyBytes, Record, Ref, helper, inlined, kernel
+from replay_core.engine.index.mutation import NO_ROOM, REFUSED, largest_priority
+from replay_core.engine.index.selectors import weigh
+from replay_core.engine.index.slots import charge, discharge, evict_excess, link, take_slot
+from replay_core.engine.index.state import NO_SLOT, SPARE_SLOTS, TableState, note_change
+from replay_core.jit import Array, Int32, Objects, ReadOnly, ReadOnlyBytes, Ref, inlined, kernel
 from replay_core.jit.memory import copy
-from replay_core.limits import MIN_KEY
-from replay_core.storage.items.plans import LayoutPlan, layout_index, refs_of, refs_of_track
+from replay_core.storage.items.plans import layout_index, refs_of, refs_of_track
 from replay_core.storage.pool.blobs import NO_BLOB, Blob, add_blob, data_of, has_room_for, make_writable
-
-REFUSED = -1
-NO_ROOM = -1
-
-
-class KeyCount(Record):
-    """The engine's next key."""
-
-    next: int
 
 
 @inlined
@@ -41,14 +20,6 @@ def has_room_for_items(table: TableState, items: int, nbytes: int, has_refs: boo
         and has_room_for(table.store, items, nbytes)
         and (len(table.uses) >= len(table.store.blobs) or not has_refs)
     )
-
-
-@kernel
-def largest_priority(table: TableState) -> float:
-    """The priority that an insert gets by default."""
-    if table.size + table.leased == 0:
-        return 1.0
-    return highest_priority(table)
 
 
 @inlined
@@ -71,7 +42,6 @@ def insert(
     layout_ids: ReadOnly[Int32],
     blob_ids: ReadOnly[Int32],
     priorities: ReadOnly[float],
-    keys: KeyCount,
 ) -> tuple[int, int]:
     """Insert items, evicting after each. Returns the first key, and how many went in or, with no change, NO_ROOM.
 
@@ -87,6 +57,7 @@ def insert(
     if not has_room_for_items(table, len(heads), nbytes, has_refs):
         return 0, NO_ROOM
     table.version += 1
+    keys = table.keys
     first_key = keys.next
     default = 0.0 if len(priorities) else largest_priority(table)
     weighed_priority = -1.0
@@ -123,72 +94,18 @@ def insert(
     return first_key, keys.next - first_key
 
 
-@inlined
-def _set_priority(table: TableState, slot: int, priority: float) -> None:
-    item = item_at(table, slot)
-    if item.priority == priority:
-        return
-    item.priority = priority
-    note_change(table, slot)
-    if item.stage != WAITING:
-        note_priority(table, slot, priority)
-    if item.stage == DRAWABLE:
-        change(table, table.sampler, slot, priority)
-        change(table, table.remover, slot, priority)
-        log_change(table, PRIORITIZED, slot, 0)
-
-
-@kernel
-def update(
-    table: TableState, keys: ReadOnly[int], priorities: ReadOnly[float], limit: float, scratch: Array[Int32]
-) -> int:
-    """Set priorities in order, and return how many entries named a live item. It looks up `len(scratch)` at a time.
-
-    It returns REFUSED, with no change, unless all keys are valid and all priorities below `limit`. Key 0 is skipped,
-    whatever its priority.
-    """
-    faults = int(len(keys) != len(priorities))
-    for index in range(min(len(keys), len(priorities))):
-        is_faulty = int(keys[index] < MIN_KEY) | int(priorities[index] < 0.0) | int(not priorities[index] < limit)
-        faults += is_faulty & int(keys[index] != 0)
-    if faults:
-        return REFUSED
-    table.version += 1
-    live = 0
-    for start in range(0, len(keys), len(scratch)):
-        count = min(len(scratch), len(keys) - start)
-        slots = scratch.part(0, count)
-        find_all(table, keys.part(start, count), slots)
-        for slot in slots:
-            prefetch_bounds(table, slot)
-            if table.sampler.is_weighted:
-                table.sampler.tree.nodes.prefetch(slot)
-        for index in range(count):
-            if slots[index] != NO_SLOT and item_at(table, slots[index]).stage != RETIRED:
-                _set_priority(table, slots[index], priorities[start + index])
-                live += 1
-    return live
-
-
-@helper
-def _replace_track(table: TableState, plan: LayoutPlan, write: FieldWrite, head_id: int, values: ReadOnlyBytes) -> bool:
-    refs = refs_of_track(plan, plan.tracks[write.target], table.store.blobs[head_id])
-    return replace_blobs(table, write, refs, values)
-
-
 @kernel
 def overwrite(
     table: TableState, layout: int, write: FieldWrite, keys: ReadOnly[int], values: ReadOnlyBytes, scratch: Array[Int32]
 ) -> int:
-    """Write each key's values, if its item has that layout. Returns how many had, or REFUSED if memory ran out.
+    """Write a field in the heads of those of the keys' items that have this layout.
 
-    It looks up `len(scratch)` keys at a time.
+    Returns how many had, or REFUSED if memory ran out. It looks up `len(scratch)` keys at a time.
     """
     table.version += 1
     store = table.store
     offset = write.target
     size = write.size
-    varies = len(write.starts) > 0
     count = 0
     for start in range(0, len(keys), len(scratch)):
         slots = scratch.part(0, min(len(scratch), len(keys) - start))
@@ -196,7 +113,8 @@ def overwrite(
         # Each loop starts one kind of cache miss, so that those overlap.
         for slot in slots:
             store.blobs.prefetch(table.items[slot].head)
-            store.births.prefetch(table.items[slot].head)
+            if store.is_pinned or store.counts_reuse:
+                store.births.prefetch(table.items[slot].head)
         for slot in slots:
             head = data_of(store.blobs[table.items[slot].head])
             head.prefetch(offset)
@@ -210,13 +128,33 @@ def overwrite(
                 return REFUSED
             item.head = head_id
             note_change(table, slots[index])
-            row = start + index
-            if not varies:
-                copy(data_of(store.blobs[head_id]).after(offset), values.part(row * size, size))
-            elif not _replace_track(table, table.plans[layout], write, head_id, values.after(write.starts[row])):
-                return REFUSED
+            copy(data_of(store.blobs[head_id]).after(offset), values.part((start + index) * size, size))
             count += 1
     return count
+
+
+@kernel
+def replace_track(table: TableState, write: FieldWrite, keys: ReadOnly[int], values: ReadOnlyBytes) -> bool:
+    """Give the keys' items new blobs for a field whose length varies. Returns False if memory ran out.
+
+    As a branch of `overwrite`, this would slow that kernel's loop.
+    """
+    table.version += 1
+    for row in range(len(keys)):
+        slot = find(table, keys[row])
+        if slot == NO_SLOT:
+            continue
+        item = table.items[slot]
+        head_id = make_writable(table.store, item.head)
+        if head_id == NO_BLOB:
+            return False
+        item.head = head_id
+        note_change(table, slot)
+        plan = table.plans[item.layout]
+        refs = refs_of_track(plan, plan.tracks[write.target], table.store.blobs[head_id])
+        if not replace_blobs(table, write, refs, values.after(write.starts[row])):
+            return False
+    return True
 
 
 @kernel
@@ -238,11 +176,13 @@ def overwrite_fields(
 
 
 @kernel
-def delete(table: TableState, keys: ReadOnly[int]) -> int:
-    deleted = 0
-    for key in keys:
-        slot = find(table, key)
-        if slot and item_at(table, slot).stage != RETIRED:
-            remove_item(table, slot)
-            deleted += 1
-    return deleted
+def release_slots(table: TableState, most_blobs: int) -> bool:
+    """Release the items of a table that was cleared, from the top down. Returns whether any are left."""
+    while table.high > 1 and most_blobs > 0:
+        table.high -= 1
+        item = table.items[table.high]
+        most_blobs -= 1
+        if item.key:
+            most_blobs -= 1 + len(refs_of(table.plans[item.layout], table.store.blobs[item.head]))
+            discharge(table, item.head, item.layout)
+    return table.high > 1

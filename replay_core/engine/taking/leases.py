@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replay_core.engine import lease_kernels as kernels
 from replay_core.engine.index.state import TableState
-from replay_core.engine.lease_kernels import ANY_LEASE, EXPIRED, NACKED, TakenItem
+from replay_core.engine.taking import kernels
+from replay_core.engine.taking.kernels import ANY_LEASE, EXPIRED, NACKED, TakenItem
 
 _MAX_LEASE_NUMBER = 2**31 - 1
 _LEAST_ROWS_BETWEEN_PRUNINGS = 1024

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from replay_core.engine.field_writes import FieldWrite
-from replay_core.engine.sampling import SLOT
+from replay_core.engine.index.sampling import SLOT
 from replay_core.engine.steps import locating
 from replay_core.engine.steps.locating import ViewState
 from replay_core.engine.steps.streams import StepsState, keep_serials
@@ -18,7 +18,6 @@ from replay_core.spec.kinds import Sequences, Transitions
 from replay_core.spec.paths import covers
 from replay_core.spec.views import Hindsight, StoredSteps, View, Window
 from replay_core.storage.batches.columns import Shape, check_batch_bytes
-from replay_core.storage.items.layout import Layout
 from replay_core.storage.pool.store import BlobStore
 from replay_core.storage.steps.rows import RowField
 from replay_core.storage.steps.step_columns import BRIEF_BYTES, NO_STEPS, LocatedSteps, arrange_columns
@@ -44,6 +43,7 @@ class StepReader:
     ) -> None:
         """`short_rows` is None unless some field can be written."""
         self.view = view
+        self.layout = plan.layout
         self.shows_all = isinstance(view, StoredSteps)
         self.has_goals = isinstance(view, Hindsight)
         self.gives_refs = bool(plan.layout.tracks)
@@ -109,9 +109,6 @@ class StepReader:
         if self.note_read is not None:
             self.note_read(keys)
         return LocatedSteps(self._plan, lines, self._store.blobs, summed, self.state.gamma)
-
-    def bound_layout(self) -> Layout:
-        return self._plan.layout
 
     def bind(self, count: int) -> Callable[..., bool]:
         self._prepare_keys()

@@ -9,9 +9,9 @@ import time
 
 import numpy as np
 
-from replay_core.engine import lease_kernels as kernels
-from replay_core.engine.lease_kernels import NOT_HANDED_OVER, TakenItem
 from replay_core.engine.table import LiveTable
+from replay_core.engine.taking import kernels
+from replay_core.engine.taking.kernels import NOT_HANDED_OVER, TakenItem
 
 # A client that has died never reports. Its batch counts as delivered after an hour, or sooner if there are many.
 _KEEP_SECONDS = 3600.0

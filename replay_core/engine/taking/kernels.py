@@ -4,6 +4,7 @@ Each kernel here that ends a draw acts once, even if a report is repeated.
 """
 
 from replay_core.engine.index.keys import find, hash_key, key_at
+from replay_core.engine.index.sampling import changed_since, count_sample, list_item, report
 from replay_core.engine.index.selectors import select, weigh
 from replay_core.engine.index.slots import charge, evict_excess, hide, link_after, remove_item, show, take_slot
 from replay_core.engine.index.state import (
@@ -16,7 +17,6 @@ from replay_core.engine.index.state import (
     note_change,
     outdate_subsets,
 )
-from replay_core.engine.sampling import changed_since, count_sample, list_item, report
 from replay_core.jit import Array, Int32, Matrix, ReadOnly, Record, helper, inlined, kernel
 from replay_core.protocol.sample_info import TIMES
 from replay_core.storage.items.plans import refs_of

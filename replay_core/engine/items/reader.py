@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from replay_core.engine.index.sampling import HEAD, LAYOUT, draw, weigh_drawn
 from replay_core.engine.index.state import TableState
-from replay_core.engine.sampling import HEAD, LAYOUT, draw, weigh_drawn
 from replay_core.jit import Array, Bytes, Float32, Int32, Matrix, ReadOnly, kernel
 from replay_core.storage.batches.arrangement import ColumnPlace
 from replay_core.storage.batches.gather import gather
@@ -68,6 +68,12 @@ class ItemReader:
         self.item_bytes = max([1, *(layout.signature.nbytes for layout in layouts.values())])
         self._store = store
 
+    @property
+    def layout(self) -> Layout:
+        """That of all rows, for a bound kernel."""
+        (layout,) = self.layouts.values()
+        return layout
+
     def row_bytes(self) -> int:
         """About the bytes of a batch's row, but for texts and varying axes."""
         if len(self.layouts) <= 1:
@@ -94,13 +100,6 @@ class ItemReader:
         used, layout_of = np.unique(found[LAYOUT, :count], return_inverse=True)
         return ItemView(blobs, heads, [self.layouts[index] for index in used.tolist()], layout_of.astype(np.int32))
 
-    def bound_layout(self) -> Layout | None:
-        """The layout of the rows, if one kernel can read them into arrays of fixed shapes."""
-        if len(self.layouts) != 1:
-            return None
-        (layout,) = self.layouts.values()
-        return None if layout.in_own_blobs or layout.on_varying_tracks else layout
-
     def bind(self, count: int) -> Callable[..., bool]:
-        """That kernel, for `count` rows at a time. Its first argument is `state`."""
+        """The kernel of a bound draw, for `count` rows at a time. Its first argument is `state`."""
         return _draw_items

@@ -1,23 +1,16 @@
-"""Small calls that repeat. Each is checked and planned once, and then takes only its kernels.
-
-An embedded client makes them outside the gate, so each makes its change in one kernel. One that meets anything unusual,
-or would have to wait, changes nothing and returns None. The caller then goes the general way, which finds the right
-error too.
-"""
+"""A bound draw or `get`, whose kernels read straight into the batch's arrays."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
-from replay_core.engine import sampling
 from replay_core.engine.choosers import Chooser
 from replay_core.engine.drawing import Drawer
-from replay_core.engine.handovers import Handovers, Taken
-from replay_core.engine.mutation import REFUSED
+from replay_core.engine.index import sampling
 from replay_core.engine.table import LiveTable
 from replay_core.engine.tables import Tables
+from replay_core.engine.taking.handovers import Handovers, Taken
 from replay_core.gate import run_locked
 from replay_core.jit import keeping_gil
 from replay_core.protocol.calls import NO_KEYS, DrawShape, SampleResult
@@ -29,14 +22,10 @@ from replay_core.storage.batches.reading import ColumnBlock
 from replay_core.storage.steps.returns import overflow_error
 from replay_core.storage.steps.step_columns import BRIEF_BYTES, decode_columns, pack_columns
 
-_MOST_KEPT = 96
 _NO_WEIGHTS = np.empty(0, np.float32)
 _look_up = keeping_gil(sampling.look_up)
 _weigh = keeping_gil(importance)
 _place = keeping_gil(place_info)
-
-# The table, the view, the number of keys, and for an `update` the names of its fields.
-KeyCallShape = tuple[str, str, int, tuple[str, ...]]
 
 
 class _TablePart:
@@ -106,7 +95,7 @@ class BoundDraw:
     """A draw or a `get` of one shape, with its checks and plans made. Hold `lock` for all but `lend`."""
 
     def __init__(self, tables: Tables, drawer: Drawer, shape: DrawShape) -> None:
-        """The tables' readers have one `bound_layout`."""
+        """The tables' readers have one `layout`."""
         parts, minibatches, view, self._by_table = shape
         self.lock = tables.lock
         self._tables = tables
@@ -120,7 +109,7 @@ class BoundDraw:
         ]
         reader = self._parts[0].reader
         self.uses_items_up = bool(self._parts[0].table.state.max_times)
-        self._layout: Any = reader.bound_layout()
+        self._layout = reader.layout
         self._gives_refs = reader.gives_refs
         self._arrangement = reader.arrange(self._layout, self._total)
         self._info = InfoArrays(self._total)
@@ -241,104 +230,3 @@ class BoundDraw:
         if self._gives_refs:
             return info, decode_columns(self._layout, arrays, self._tables.store.blobs)
         return info, ColumnBlock(self._layout.signature, arrays)
-
-
-class BoundCalls:
-    """An engine's bound calls by their shapes.
-
-    A call is bound the second time that it is noted, so a view that changes at every batch never is.
-
-    Attributes:
-        get: Gives the `BoundDraw` of a shape, or None.
-    """
-
-    def __init__(self, tables: Tables, drawer: Drawer) -> None:
-        self.lock = tables.lock
-        self._tables = tables
-        self._drawer = drawer
-        self._bound: dict[DrawShape | KeyCallShape, Any] = {}  # None if it has been made once, or cannot be bound
-        self.get = self._bound.get
-        self._plan_versions: dict[DrawShape | KeyCallShape, dict[str, int]] = {}  # of its tables, when it was bound
-
-    def note(self, shape: DrawShape) -> None:
-        """Such a draw has been made the general way."""
-        self._note(shape, [name for name, _ in shape[0]], self._bind_draw)
-
-    def note_by_key(self, shape: KeyCallShape) -> None:
-        """Such a `get` or `update` has been made the general way."""
-        self._note(shape, shape[:1], self._bind_key_call)
-
-    def _note(self, shape: DrawShape | KeyCallShape, names: Sequence[str], bind: Callable[[Any], Any]) -> None:
-        with self.lock:
-            if shape not in self._bound:
-                if len(self._bound) >= _MOST_KEPT:
-                    self._bound.clear()
-                    self._plan_versions.clear()
-                self._bound[shape] = None
-                return
-            versions = {name: self._tables.live(name).plan_version for name in names}
-            if self._plan_versions.get(shape) != versions:
-                self._bound[shape] = bind(shape)
-                self._plan_versions[shape] = versions
-
-    def forget(self, name: str) -> None:
-        """Unbind a cleared table's calls, which would keep its old contents. Call it with the lock held."""
-        for shape, versions in self._plan_versions.items():
-            if name in versions:
-                self._bound[shape] = None
-
-    def _is_small(self, table: LiveTable, view: str, rows: int) -> bool:
-        reader = table.contents.reader(view)
-        return rows > 0 and not self._drawer.is_large(rows, reader.row_bytes() + reader.summed_bytes)
-
-    def _bind_draw(self, shape: DrawShape) -> BoundDraw | None:
-        """None unless the draw is small, and one kind of kernel reads all its rows. A mix must use no items up."""
-        parts, minibatches, view, _ = shape
-        forms = set()
-        for name, rows in parts:
-            table = self._tables[name]
-            if view and table.contents.kind is None:  # in a mix, the client gives such items the view's form
-                return None
-            reader = table.contents.reader(view)
-            layout = reader.bound_layout()
-            if layout is None or not self._is_small(table, view, minibatches * rows):
-                return None
-            if table.state.max_times and len(parts) > 1:
-                return None
-            forms.add((layout.text, reader.gives_refs))
-        return BoundDraw(self._tables, self._drawer, shape) if len(forms) == 1 else None
-
-    def _bind_key_call(self, shape: KeyCallShape) -> Any:
-        name, view, count, fields = shape
-        table = self._tables[name]
-        if table.state.max_times or not self._is_small(table, view, count):
-            return None
-        if fields:
-            rewrite = table.contents.bind_rewrite(view, count, fields)
-            return rewrite and (table, table.plan_version, rewrite)
-        if table.contents.sizes_vary or table.choosers.is_by_age:
-            return None
-        return self._bind_draw((((name, count),), 1, view, False))
-
-    # Call these three with `lock` held.
-
-    def read(self, shape: KeyCallShape, keys: np.ndarray) -> tuple[SampleInfo, ColumnBlock] | None:
-        """A `get`."""
-        bound = self.get(shape)
-        return bound and bound.read(keys)
-
-    def write(self, shape: KeyCallShape, keys: np.ndarray, values: tuple[object, ...]) -> int | None:
-        """An `update`. Returns how many keys were live."""
-        bound = self.get(shape) if values else None  # without fields, the shape is that of a `get`
-        if bound is None:
-            return None
-        table, plan_version, rewrite = bound
-        live = rewrite(keys, values) if table.plan_version == plan_version else REFUSED
-        return None if live == REFUSED else live
-
-    def keys_at(self, name: str, places: np.ndarray) -> np.ndarray | None:
-        """The keys at these places, under the table's default view."""
-        table = self._tables.get(name)
-        if table is None or table.state.max_times or self._tables.closed:
-            return None
-        return table.contents.keys_at(places)

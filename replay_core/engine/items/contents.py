@@ -4,22 +4,18 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from replay_core.engine import mutation
-from replay_core.engine.contents import (
-    RELEASED_AT_ONCE,
-    Contents,
-    Rewrite,
-    sizes_vary_in,
-)
+from replay_core.engine.bound.joining import InsertJoined, Joining, plan_joining
+from replay_core.engine.contents import RELEASED_AT_ONCE, Contents, Rewrite, sizes_vary_in
 from replay_core.engine.field_writes import NO_MEMORY_FOR_FIELDS, FieldWrite, as_stored, model_of, values_for_items
+from replay_core.engine.index import mutation
 from replay_core.engine.index.arrays import Slots
-from replay_core.engine.index.slots import discharge
+from replay_core.engine.index.mutation import NO_ROOM, REFUSED
+from replay_core.engine.index.sampling import FOUND_LINES, HEAD, LAYOUT, ROW, look_up
 from replay_core.engine.index.state import TableState
-from replay_core.engine.item_reader import ItemReader
-from replay_core.engine.mutation import NO_ROOM, REFUSED, KeyCount
-from replay_core.engine.sampling import FOUND_LINES, HEAD, LAYOUT, ROW, look_up
+from replay_core.engine.items import writing
+from replay_core.engine.items.reader import ItemReader
 from replay_core.errors import InvalidInputError, OutOfMemoryError, SignatureError
-from replay_core.jit import keeping_gil, kernel, record_address
+from replay_core.jit import keeping_gil, record_address
 from replay_core.protocol.calls import FieldValues, Update, Write, Written
 from replay_core.protocol.sample_info import INFO_LINES
 from replay_core.spec.signature import Signature
@@ -28,26 +24,13 @@ from replay_core.spec.views import parse_view
 from replay_core.storage.batches.columns import LENGTH_BYTES
 from replay_core.storage.batches.reading import read
 from replay_core.storage.items.layout import ARRAY, INLINE, RAW, TEXT, Layout, entry_bytes_of
-from replay_core.storage.items.packed import ItemView
-from replay_core.storage.items.plans import refs_of
+from replay_core.storage.items.packed import NO_INT32, ItemView
 from replay_core.storage.pool.blobs import measure_blobs
 from replay_core.storage.pool.store import BlobStore
 
 _KEYS_A_PASS = 64
-_overwrite_briefly = keeping_gil(mutation.overwrite_fields)
-
-
-@kernel
-def _release_slots(table: TableState, most_blobs: int) -> bool:
-    """From the top down. Returns whether any are left."""
-    while table.high > 1 and most_blobs > 0:
-        table.high -= 1
-        item = table.items[table.high]
-        most_blobs -= 1
-        if item.key:
-            most_blobs -= 1 + len(refs_of(table.plans[item.layout], table.store.blobs[item.head]))
-            discharge(table, item.head, item.layout)
-    return table.high > 1
+_overwrite_briefly = keeping_gil(writing.overwrite_fields)
+_insert_briefly = keeping_gil(writing.insert)
 
 
 class ItemContents(Contents):
@@ -86,24 +69,35 @@ class ItemContents(Contents):
         self.was_written = True
 
     def keep_layouts(self, layout_ids: set[int]) -> None:
-        """Forget the others, which no item has any more."""
         kept = {layout_id: self.layouts[layout_id] for layout_id in layout_ids}
         self._reader = ItemReader(self._table, self._store, kept)
         self._has_refs = any(layout.tracks for layout in kept.values())
         self.layouts = kept
 
-    def insert(
-        self, items: ItemView, write: Write, layout_ids: np.ndarray, blob_ids: np.ndarray, keys: KeyCount
-    ) -> Written:
-        arguments = self._table, items.blobs, items.heads, items.layout_of, layout_ids, blob_ids, write.priorities, keys
-        first_key, inserted = mutation.insert(*arguments)
+    def insert(self, items: ItemView, write: Write, layout_ids: np.ndarray, blob_ids: np.ndarray) -> Written:
+        arguments = self._table, items.blobs, items.heads, items.layout_of, layout_ids, blob_ids, write.priorities
+        first_key, inserted = writing.insert(*arguments)
         if inserted == NO_ROOM:
             self.slots.reserve(len(items))
             self._store.reserve(len(items), measure_blobs(items.blobs, items.heads, np.empty(len(items), np.int64)))
             if self._has_refs:
                 self.slots.reserve_uses(self._store)
-            first_key, inserted = mutation.insert(*arguments)
+            first_key, inserted = writing.insert(*arguments)
         return Written(first_key, max(inserted, 0))
+
+    def bind_insert(self, layout: Layout) -> tuple[Joining, InsertJoined] | None:
+        layout_ids = np.array([number for number, each in self.layouts.items() if each.text == layout.text], np.int32)
+        if not len(layout_ids):
+            return None
+        offsets = [place.offset for place in layout.places]
+        joining, blobs = plan_joining(layout.signature, offsets, layout.inline, blobs_a_row=1)
+        heads = np.arange(len(blobs), dtype=np.int32)
+        table = self._table
+
+        def insert(count: int, priorities: np.ndarray) -> tuple[int, int]:
+            return _insert_briefly(table, blobs, heads[:count], NO_INT32, layout_ids, NO_INT32, priorities)
+
+        return joining, insert
 
     def reader(self, view: str) -> ItemReader:
         if view:  # a table that was never written may yet give any
@@ -111,6 +105,12 @@ class ItemContents(Contents):
             if self.was_written:
                 raise InvalidInputError("view= needs a table of rc.Steps, and this one's items were cut when written")
         return self._reader
+
+    def bound_reader(self, view: str) -> ItemReader | None:
+        if view or len(self.layouts) != 1:  # in a mix, the client gives such items the view's form
+            return None
+        layout = self._reader.layout
+        return None if layout.in_own_blobs or layout.on_varying_tracks else self._reader
 
     def plan_rewrite(self, update: Update) -> Callable[[], int]:
         self.reader(update.view)
@@ -164,7 +164,13 @@ class ItemContents(Contents):
                 store.reserve(len(keys) + refs, head_bytes + len(values) + len(keys) * write.kept_bytes)
                 if layout.tracks:
                     self.slots.reserve_uses(store)
-            if mutation.overwrite(self._table, layout_id, write, keys, values, self._slots_found) == REFUSED:
+            if place.track == INLINE:
+                had_memory = (
+                    writing.overwrite(self._table, layout_id, write, keys, values, self._slots_found) != REFUSED
+                )
+            else:
+                had_memory = writing.replace_track(self._table, write, keys, values)
+            if not had_memory:
                 raise OutOfMemoryError(NO_MEMORY_FOR_FIELDS)
 
         return rewrite
@@ -204,7 +210,7 @@ class ItemContents(Contents):
         return ItemContents(self._table, slots, self._store, self.was_written)
 
     def release_some(self) -> bool:
-        return _release_slots(self._cleared, RELEASED_AT_ONCE)
+        return writing.release_slots(self._cleared, RELEASED_AT_ONCE)
 
 
 def _find_writable(layout: Layout, name: str) -> int:
