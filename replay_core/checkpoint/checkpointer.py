@@ -34,6 +34,7 @@ from replay_core.waiting import Deadline, TimedLock
 PathLike = str | os.PathLike[str]
 _KEYS_RESERVED = 2**36  # keys put on record ahead of use: hours of inserts at the highest rate
 _KEY_CHECK_SECONDS = 60.0
+_TURN_CHECK_SECONDS = 0.05
 _dropped: "set[EmbeddedEnding]" = set()  # whose last save is not over
 
 
@@ -66,7 +67,7 @@ class Checkpointer:
         restore: PathLike | None,
         disk_dir: PathLike | None,
     ) -> "Checkpointer":
-        """That of a new service. `Server` documents the options."""
+        """Start a service's engine, from a checkpoint if there is one. `Server` documents the options."""
         seconds = math.inf if interval is None else check_float("checkpoint_interval", interval, 1e-3)
         keep = check_int("keep_checkpoints", keep)
         if interval is not None and checkpoint_dir is None:
@@ -105,6 +106,7 @@ class Checkpointer:
         return found
 
     def _move_in(self, home: CheckpointFolder, found: RestoreResult | None) -> None:
+        """Check the folder, reserve keys in it, and note whether it has the engine as it is now."""
         home.sweep()
         if found is None and files.numbered(home.path, files.SEGMENT_NAME):
             raise CheckpointError(
@@ -121,7 +123,7 @@ class Checkpointer:
             self.saved_at = found.time
             is_as_saved = bool(found.damaged) or files.newest_checkpoint(home.path) == home.path / found.path.name
         if is_as_saved:
-            self._saved_revision = _revision(self.engine)
+            self._saved_revision = self._revision()
 
     def _run(self, interval: float) -> None:
         """Save on the interval. Also keep the record of keys ahead, so that none is given again after a crash."""
@@ -146,9 +148,8 @@ class Checkpointer:
         self._check_open()
         where = self.folder_for(path)
         started = time.monotonic()
-        prune_errors: list[OSError] = []
         try:
-            saved = self._save_apart(where, deadline or Deadline("checkpoint"), prune_errors)
+            saved, prune_error = self._save_apart(where, deadline or Deadline("checkpoint"))
         except (ClosedError, ReentrantCallError, WaitTimeoutError):
             raise
         except Exception as error:
@@ -157,8 +158,8 @@ class Checkpointer:
             raise CheckpointError(f"the checkpoint in {where} failed; earlier ones stand: {error}") from None
         self.save_seconds = time.monotonic() - started
         log.info("saved %s in %.2f s", saved, self.save_seconds)
-        for each in prune_errors:
-            log.warning("cannot remove old checkpoints from %s: %s", where, each)
+        if prune_error is not None:
+            log.warning("cannot remove old checkpoints from %s: %s", where, prune_error)
         return str(saved)
 
     def folder_for(self, path: Path | None) -> Path:
@@ -171,21 +172,25 @@ class Checkpointer:
             )
         return home.path
 
-    def _save_apart(self, path: Path, deadline: Deadline, prune_errors: list[OSError]) -> Path:
+    def _save_apart(self, path: Path, deadline: Deadline) -> tuple[Path, OSError | None]:
+        """Run `_save_here` on a thread of its own, once no other save is under way."""
         abandoned = threading.Event()
 
-        def proceed() -> float:
-            """Raises if the save is to be abandoned. Returns the seconds until it should be asked again."""
+        def proceed() -> None:
+            """Raise if the save is to be abandoned."""
             handle_signals()
             self._check_open()
             if abandoned.is_set() or deadline.is_spent():
                 raise WaitTimeoutError(f"{deadline.what} timed out while it was written; earlier checkpoints stand")
-            return 0.05
 
-        def save_in_turn() -> Path:
-            with self._turn.taken(proceed):
+        def next_slice() -> float:
+            proceed()
+            return _TURN_CHECK_SECONDS
+
+        def save_in_turn() -> tuple[Path, OSError | None]:
+            with self._turn.taken(next_slice):
                 proceed()
-                return self._save_here(path, proceed, prune_errors)
+                return self._save_here(path, proceed)
 
         task = Task(save_in_turn)
         try:
@@ -199,7 +204,8 @@ class Checkpointer:
             abandoned.set()
         return task.result()
 
-    def _save_here(self, path: Path, proceed: Callable[[], object], prune_errors: list[OSError]) -> Path:
+    def _save_here(self, path: Path, proceed: Callable[[], object]) -> tuple[Path, OSError | None]:
+        """Write a checkpoint and remove old ones. Returns its path, and any error that kept those from going."""
         with contextlib.ExitStack() as stack:
             folder = self.home
             if folder is None or not (path == folder.path or (path.exists() and path.samefile(folder.path))):
@@ -209,18 +215,18 @@ class Checkpointer:
                 folder.sweep()
             if self._spared is not None and folder.spare(self._spared):
                 self._spared = None
-            revision = _revision(self.engine)  # first, so that a change during the save counts as unsaved
-            saved, taken_at = folder.write(self.engine, proceed)
+            revision = self._revision()  # first, so that a change during the save counts as unsaved
+            saved, taken_at = folder.write(self.engine.tables, self.engine.variables, proceed)
             if folder is self.home:
                 self.saved_at = taken_at
                 self._saved_revision = revision
             elif key_bound(path) is not None:  # it is another service's, whose checkpoints are not ours to remove
-                return saved
+                return saved, None
             try:
                 folder.prune()
             except OSError as error:
-                prune_errors.append(error)
-            return saved
+                return saved, error
+            return saved, None
 
     def save_changes(self) -> str | None:
         """Save at home, if there is one and it lacks items, priorities or variables."""
@@ -231,7 +237,16 @@ class Checkpointer:
         return self.save() if has_changes else None
 
     def _has_changes(self) -> bool:
-        return self.home is not None and _revision(self.engine) != self._saved_revision
+        return self.home is not None and self._revision() != self._saved_revision
+
+    @gated
+    def _revision(self) -> object:
+        """A value that changes with items, priorities and variables. A draw changes it only if it uses items up."""
+        tables = self.engine.tables
+        with tables.lock:
+            states = [table.state for table in tables.values()]
+            counts = [(each.version, each.num_removed, each.num_sampled if each.max_times else 0) for each in states]
+        return counts, {name: each.version for name, each in self.engine.variables.newest.copy().items()}
 
     def _between_saves(self, what: str) -> TimedLock:
         deadline = Deadline(what)
@@ -258,15 +273,6 @@ class Checkpointer:
                 self.home = None
 
 
-@gated
-def _revision(engine: Engine) -> object:
-    """A value that changes with items, priorities and variables. A draw changes it only where draws use items up."""
-    with engine.lock:
-        states = [table.state for table in engine.tables.values()]
-        tables = [(state.version, state.num_removed, state.num_sampled if state.max_times else 0) for state in states]
-    return tables, {name: each.version for name, each in engine.variables.newest.copy().items()}
-
-
 class EmbeddedEnding:
     """Makes the last save of an embedded service, whether its client is closed, dropped, or still open at exit."""
 
@@ -285,7 +291,10 @@ class EmbeddedEnding:
             self._checkpointer.save_changes()
 
     def close(self, save: bool) -> None:
-        """The first save leaves the tables in use if it fails. A second has what other threads wrote meanwhile."""
+        """End the service, after a last save if asked.
+
+        The first save leaves the tables in use if it fails. A second has what other threads wrote meanwhile.
+        """
         if save:
             self._save()
             self._checkpointer.engine.close()
@@ -295,7 +304,10 @@ class EmbeddedEnding:
         exiting.cancel(self._save)
 
     def _note_dropped(self) -> None:
-        """A finalizer may run on the thread that saves, or within a lock that a save needs. It then can't wait."""
+        """End the service here if that is safe, or else on a new thread.
+
+        A finalizer may run on the thread that saves, or within a lock that a save needs. It then can't wait.
+        """
         if self._checkpointer.is_inherited:
             return
         _dropped.add(self)
@@ -319,7 +331,7 @@ class EmbeddedEnding:
 
 
 def await_dropped_services() -> None:
-    """So that whoever opens a folder next finds it free, and finds the last checkpoint there."""
+    """End the services of dropped clients, so that their folders are free and have their last checkpoints."""
     for ending in _dropped.copy():
         ending.finish()
 

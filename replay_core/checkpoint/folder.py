@@ -11,7 +11,8 @@ from replay_core.checkpoint import files
 from replay_core.checkpoint.files import CHECKPOINT_NAME, SEGMENT_NAME, UNFINISHED, DamagedError
 from replay_core.checkpoint.segments import SegmentIndex, segments_of
 from replay_core.checkpoint.snapshot import save_moment
-from replay_core.engine.engine import Engine
+from replay_core.engine.tables import Tables
+from replay_core.engine.variables import Variables
 from replay_core.errors import CheckpointError
 
 _LOCK_NAME = "keys.lock"
@@ -26,7 +27,7 @@ class CheckpointFolder:
     """
 
     def __init__(self, path: Path, keep: int) -> None:
-        """`keep` is the number of good checkpoints that `prune` leaves."""
+        """Lock the folder, which is made if need be. `keep` is the number of good checkpoints that `prune` leaves."""
         self.path = path
         self.segment_index = SegmentIndex()  # what earlier checkpoints here hold, and later ones need not write again
         self.key_bound = 0  # the last that this service has recorded
@@ -64,15 +65,16 @@ class CheckpointFolder:
         files.sync_folder(self.path)
         self.key_bound = bound
 
-    def write(self, engine: Engine, proceed: Callable[[], object]) -> tuple[Path, float]:
-        """Returns the new checkpoint's path, and when its state was taken. `proceed` may raise between blocks."""
+    def write(self, tables: Tables, variables: Variables, proceed: Callable[[], object]) -> tuple[Path, float]:
+        """Write a checkpoint. Returns its path, and when its state was taken. `proceed` may raise between blocks."""
         number = max([0, *files.numbered(self.path, CHECKPOINT_NAME), *files.numbered(self.path, SEGMENT_NAME)]) + 1
         path = self.path / f"checkpoint-{number:08}.ckpt"
+        segment_path = self.path / f"rows-{number:08}.seg"
         unfinished = path.with_name(path.name + UNFINISHED)
         try:
             files.create_like(unfinished, files.newest_checkpoint(self.path))
             files.sync_folder(self.path)
-            manifest, body = save_moment(engine, self.segment_index, self.path / f"rows-{number:08}.seg", proceed)
+            manifest, body = save_moment(tables, variables, self.segment_index, segment_path, proceed)
             files.write_file(unfinished, files.checkpoint_parts(manifest, body))
             files.sync_folder(self.path)
             unfinished.replace(path)
@@ -133,7 +135,10 @@ def _holder_of(path: Path) -> CheckpointFolder | None:
 
 
 def key_bound(folder: Path) -> int | None:
-    """Above every key that the folder's services gave. None if it has had none, and 0 if the record is unreadable."""
+    """A number above every key that the folder's services gave.
+
+    It is None if the folder has had no service, and 0 if the record is unreadable.
+    """
     try:
         holder = _holder_of(folder)  # Windows lets nobody else read a locked file
         record = (folder / _LOCK_NAME).read_bytes() if holder is None else holder._record
@@ -144,9 +149,7 @@ def key_bound(folder: Path) -> int | None:
     if not record:
         return None
     bound = int.from_bytes(record[:8], "little")
-    if record != _key_record(bound):
-        return 0
-    return bound
+    return bound if record == _key_record(bound) else 0
 
 
 def _key_record(bound: int) -> bytes:
@@ -155,7 +158,7 @@ def _key_record(bound: int) -> bytes:
 
 
 def _let_go_in_child() -> None:
-    """A forked child shares its parent's locks, and would hold them after the parent's death."""
+    """Close a forked child's copies of the locks, which it would otherwise hold after its parent's death."""
     for folder in _open_folders():
         folder.close()
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from replay_core.checkpoint.files import CHECKPOINT_NAME, CheckedReader, DamagedError, numbered
-from replay_core.checkpoint.items import SavedItems
+from replay_core.checkpoint.kinds import saved_class
 from replay_core.checkpoint.segments import SegmentIndex, finish_store
 from replay_core.checkpoint.tables import Entry, SavedTable
 from replay_core.engine.engine import Engine
@@ -17,7 +17,7 @@ from replay_core.limits import MIN_KEY, SHARD_SHIFT, check_float, check_int
 from replay_core.protocol.calls import Variable, Written
 from replay_core.spec.settings import make_table
 from replay_core.spec.table import Table
-from replay_core.storage.items.layout import parse_layout
+from replay_core.storage.items.layout import Layout, parse_layout
 from replay_core.storage.items.packed import NO_INT32, PackedItems
 
 
@@ -34,7 +34,10 @@ class RestoreResult:
 
 
 def restore(source: Path, tables: Sequence[Table] | None, disk_dir: Path | None = None) -> RestoreResult:
-    """From a checkpoint, or the newest good one of a folder; with these settings, or else the saved ones."""
+    """Build an engine from a checkpoint, or from the newest good one of a folder.
+
+    It has these tables or, without any, those that were saved.
+    """
     if not source.exists():
         raise CheckpointError(f"there is no checkpoint at {source}")
     faults: dict[Path, str] = {}
@@ -76,7 +79,7 @@ def _restore(
     manifest = reader.manifest()
     engine = Engine(configs or [make_table(entry["settings"]) for entry in manifest["tables"]], disk_dir)
     engine.next_key = check_int("next_key", manifest["next_key"], MIN_KEY, 2**SHARD_SHIFT)
-    engine.writers_enrolled = check_int("writers_enrolled", manifest.get("writers_enrolled", 0), 0, 2**62)
+    engine.tables.writers_enrolled = check_int("writers_enrolled", manifest.get("writers_enrolled", 0), 0, 2**62)
     layouts = list(map(parse_layout, manifest["layouts"]))
     if list(map(engine.layouts.number, layouts)) != list(range(len(layouts))):
         raise ValueError("a layout comes twice")
@@ -84,7 +87,7 @@ def _restore(
         session, serial, first_key, count = (check_int("a receipt", number, 0, 2**64 - 1) for number in receipt)
         engine.receipts[session] = serial, Written(first_key=first_key, inserted=count)
     # The slots come first, so that the memory for sorting them is free again when the blobs need it.
-    saved = [_format_of(entry)(entry, reader, engine.next_key, layouts) for entry in manifest["tables"]]
+    saved = [_read_table(entry, reader, engine.next_key, layouts) for entry in manifest["tables"]]
     homes = reader.read(check_int("row_ids", manifest["row_ids"], 1, 2**31 - 1))
     for entry in manifest.get("variables", ()):
         engine.variables.publish(entry["name"], _read_variable(entry, reader), is_copy=True)
@@ -113,13 +116,10 @@ def _restore(
     return RestoreResult(engine, segment_index, path, check_float("time", manifest["time"]), notes)
 
 
-def _format_of(entry: Entry) -> type[SavedTable]:
-    if "steps" not in entry:
-        return SavedItems
-    from replay_core.checkpoint.step_migration import OldSteps  # only programs with steps compile their kernels
-    from replay_core.checkpoint.steps import SavedSteps
-
-    return SavedSteps if "row" in entry["steps"] else OldSteps
+def _read_table(entry: Entry, reader: CheckedReader, next_key: int, layouts: list[Layout]) -> SavedTable:
+    holds_steps = "steps" in entry
+    saved = saved_class(holds_steps, is_before_format_5=holds_steps and "row" not in entry["steps"])
+    return saved(entry, reader, next_key, layouts)
 
 
 def _read_variable(entry: Entry, reader: CheckedReader) -> Variable:

@@ -1,4 +1,4 @@
-"""One table in a checkpoint, but for what depends on its kind. `items.py` and `steps.py` have that."""
+"""Saving and restoring what all tables have. `items.py` and `steps.py` add what depends on a table's kind."""
 
 import abc
 import math
@@ -40,13 +40,8 @@ class SavedTable(abc.ABC):
     layouts: list[Layout]
 
     @classmethod
-    def room_for(cls, table: LiveTable) -> np.ndarray:
-        """Bytes for a copy of all its slots. Pages count only once they are used."""
-        return np.empty(len(table.slots.items) * cls.slot_dtype.itemsize, np.uint8)
-
-    @classmethod
     def copy(cls, table: LiveTable, room: np.ndarray, run_id: int) -> tuple[Entry, FinishCopy]:
-        """Copy a table, with the engine's lock held and the store pinned. The entry is whole once the copy is finished.
+        """Copy a table, with the lock held and the store pinned. The entry is whole once the copy is finished.
 
         Leased items are saved as if they had not been drawn.
         """
@@ -61,9 +56,7 @@ class SavedTable(abc.ABC):
             "limiter_inserts": counts.inserts,
             "limiter_samples": counts.samples - state.leased,
         }
-        nbytes = entry["slots"] * cls.slot_dtype.itemsize
-        slots = (room if len(room) >= nbytes else cls.room_for(table))[:nbytes]
-        finish_slots = cls._copy_slots(table, slots.view(cls.slot_dtype), entry)
+        finish_slots = cls._copy_slots(table, room[: entry["slots"]], entry)
         # Which candidates a draw keeps decides its batch, and only a seeded table promises the same batches.
         versions = []
         if table.config.seed is not None and state.notes_versions and not state.max_times:

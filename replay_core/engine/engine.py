@@ -1,7 +1,6 @@
 """All tables of a service, over one blob store and under one lock."""
 
 import collections
-import secrets
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -72,19 +71,17 @@ class Engine:
         self._keys = KeyCount(next=MIN_KEY if self.is_seeded else key_by_clock())
         plans = np.zeros(MAX_LAYOUTS, np.int64)
         live = [LiveTable(config, self.store, plans, self._keys) for config in configs]
-        self.tables = Tables(live, self.store)
+        self.handovers = Handovers()
+        self.layouts = Layouts(plans, live, self.handovers)
+        self.tables = Tables(live, self.store, self.layouts, self._keys)
         self.lock = self.tables.lock
         self.table = self.tables.live
         self.wait = self.tables.wait
         self.wake = self.tables.wake
-        self.run_id = secrets.randbits(63) | 1  # versions mean nothing across a restart
-        self.handovers = Handovers()
-        self.layouts = Layouts(plans, live, self.handovers)
+        self.run_id = self.tables.run_id
         self.drawer = Drawer(self.tables, self.handovers, self.run_id)
         self.bound = BoundCalls(self.tables, self.drawer)
-        # The last write of each session, as (serial, result), so that a retry inserts nothing twice.
-        self.receipts: collections.OrderedDict[int, tuple[int, Written]] = collections.OrderedDict()
-        self.writers_enrolled = 0
+        self.receipts = self.tables.receipts
         self.variables = Variables()
         self._service_memory = int(min(memory_limit(), 2**56)) if disk_dir is None else 0
 
@@ -165,8 +162,8 @@ class Engine:
     def enroll(self) -> int:
         """The number of a new writer over shards: how many have asked before it."""
         with self.lock:
-            self.writers_enrolled += 1
-            return self.writers_enrolled - 1
+            self.tables.writers_enrolled += 1
+            return self.tables.writers_enrolled - 1
 
     def release(self, held_blobs: HeldBlobs) -> None:
         with self.lock:

@@ -1,28 +1,38 @@
-"""A service's tables by name, and what they share: the store, and so one lock."""
+"""A service's tables by name, and what they share: the store, the layouts, the keys, and so one lock."""
 
+import collections
 import math
+import secrets
 import threading
 import time
 from collections.abc import Iterable
 
 from replay_core.engine.contents import Contents
+from replay_core.engine.index.state import KeyCount
+from replay_core.engine.items.layouts import Layouts
 from replay_core.engine.memory import check_growth
 from replay_core.engine.pieces import let_others_in
 from replay_core.engine.table import LiveTable
 from replay_core.errors import ClosedError, NotFoundError
-from replay_core.protocol.calls import Need, TableStatus
+from replay_core.protocol.calls import Need, TableStatus, Written
 from replay_core.storage.pool.store import BlobStore
 
 
 class Tables(dict[str, LiveTable]):
     """Finds a table for a call, lets calls wait until a table admits them, and gives unused memory back."""
 
-    def __init__(self, tables: Iterable[LiveTable], store: BlobStore) -> None:
+    def __init__(self, tables: Iterable[LiveTable], store: BlobStore, layouts: Layouts, key_count: KeyCount) -> None:
         super().__init__((table.name, table) for table in tables)
         self.lock = threading.RLock()
         self.changed = threading.Condition(self.lock)
         self.closed = False
         self.store = store
+        self.layouts = layouts
+        self.key_count = key_count
+        self.run_id = secrets.randbits(63) | 1  # versions mean nothing across a restart
+        # The last write of each session, as (serial, result), so that a retry inserts nothing twice.
+        self.receipts: collections.OrderedDict[int, tuple[int, Written]] = collections.OrderedDict()
+        self.writers_enrolled = 0
         self.cleared: list[Contents] = []  # whose blobs are yet to be released, oldest first
 
     def live(self, name: str) -> LiveTable:

@@ -131,6 +131,8 @@ def test_no_part_of_the_engine_takes_the_engine():
     users = {module for module, imported in import_graph().items() if "replay_core.engine.engine" in imported}
     assert "replay_core.client.embedded" in users
     assert [module for module in users if module.startswith("replay_core.engine.")] == []
+    makers = {"replay_core.checkpoint.checkpointer", "replay_core.checkpoint.restore"}  # each makes one
+    assert {module for module in users if module.startswith("replay_core.checkpoint.")} == makers
     parts = [path for path in (ROOT / "replay_core" / "engine").rglob("*.py") if path.name != "engine.py"]
     nodes = [node for path in parts for node in ast.walk(ast.parse(path.read_text()))]
     assert parts and not any(isinstance(node, ast.arg) and node.arg == "engine" for node in nodes)

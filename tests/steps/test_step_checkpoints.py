@@ -55,19 +55,42 @@ def test_rows_that_arrive_during_a_save_are_in_the_next_one_alone(tmp_path, monk
 
 
 def test_a_table_may_get_its_first_steps_as_a_save_begins(tmp_path, monkeypatch):
-    prepare = snapshot._prepare_room
+    prepare, saved_class = snapshot._prepare_room, snapshot.saved_class
 
-    def prepare_and_step(live):
-        copy = prepare(live)
+    def prepare_and_step(live, saved):
+        room = prepare(live, saved)
         if live.contents.kind is None:
             Counting(client).step(3).writer.close()
-        return copy
+        return room
+
+    def slow_saved_class(holds_steps):
+        """It may compile kernels, and the service must answer meanwhile."""
+        client.info("t", timeout=10)
+        return saved_class(holds_steps)
 
     monkeypatch.setattr(snapshot, "_prepare_room", prepare_and_step)
+    monkeypatch.setattr(snapshot, "saved_class", slow_saved_class)
     with rc.Server([table()]) as server, rc.connect(server.address) as client:
         server.checkpoint(tmp_path)
     with rc.open_checkpoint(tmp_path) as restored:
         assert actions(restored) == [0, 1, 2]
+
+
+def test_a_table_may_outgrow_its_slots_as_a_save_begins(tmp_path, monkeypatch):
+    prepare = snapshot._prepare_room
+
+    def prepare_and_insert(live, saved):
+        room = prepare(live, saved)
+        if not live.size:
+            client.insert("t", np.arange(len(room) + 5))
+        return room
+
+    monkeypatch.setattr(snapshot, "_prepare_room", prepare_and_insert)
+    with rc.Server([rc.Table("t", 10**6)]) as server, rc.connect(server.address) as client:
+        server.checkpoint(tmp_path)
+        keys = client.keys("t").tolist()
+    with rc.open_checkpoint(tmp_path) as restored:
+        assert restored.keys("t").tolist() == keys != []
 
 
 def test_the_unused_part_of_a_chunk_has_nothing_of_evicted_steps(tmp_path):
