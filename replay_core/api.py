@@ -573,11 +573,14 @@ class Client:
         folder = None if path is None else check_path("path", path)
         self._state.check_usable()
         self._backend.check_can_save(folder)
-        reference = weakref.ref(self._state)
+        first_state = weakref.ref(self._state)  # its loaders and writers may outlive the client
+        client = weakref.ref(self)  # which has another state after `take_over`
 
         def save() -> None:
-            if (state := reference()) is not None and not state.closed:
-                Client(state).checkpoint(folder)
+            for state in (first_state(), getattr(client(), "_state", None)):
+                if state is not None and not state.closed:
+                    Client(state).checkpoint(folder)
+                    return
 
         save_on_signals(signals or (signal.SIGTERM,), save)
 
@@ -595,7 +598,7 @@ class Client:
 
     @gated
     def _close(self, kind: type[BaseException] | None, checkpoint: bool) -> None:
-        """While an exception of this `kind` is on its way, it waits for no blocked table, and logs what is left."""
+        """Close the client. With an exception of this `kind` on its way, wait for no table and log what is left."""
         state = self._state
         if state.closed or state.inherited:
             return
@@ -641,7 +644,7 @@ class Client:
 
     @classmethod
     def _unpickle(cls, address: Any, options: dict[str, Any], token: str | None, reference: str | None) -> "Client":
-        """Pickles name this method."""
+        """Connect a client that was pickled. Pickles name this method, so it must not be renamed."""
         from replay_core.client import tokens
 
         return connect(address, token=tokens.from_pickle(token, reference), **options)
@@ -660,7 +663,7 @@ class Client:
             )
 
     def __repr__(self) -> str:
-        """It asks no server, so it never waits."""
+        """The address or the tables. It asks no server, so it never waits."""
         where = "embedded" if self._address is None else f"of {self._address}"
         if self._state.closed:
             where += ", closed"

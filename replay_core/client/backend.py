@@ -10,7 +10,7 @@ from replay_core.client.handover import Handover
 from replay_core.client.inserter import Inserter
 from replay_core.errors import InvalidInputError
 from replay_core.protocol import calls
-from replay_core.protocol.calls import Drawn, Need, Result, SampleRequest, ServiceCall, TableStatus, Update
+from replay_core.protocol.calls import Drawn, Need, Result, SampleRequest, ServiceCall, Update
 from replay_core.waiting import Deadline
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def inserter(self, store: object = None) -> Inserter:
-        """With a writer's `BlobStore`, the inserter sends each shared blob of that store once."""
+        """A way in for items. With a writer's `BlobStore`, it sends each shared blob of that store once."""
 
     @abc.abstractmethod
     def run(self, call: ServiceCall[Result], deadline: Deadline) -> Result:
@@ -50,10 +50,6 @@ class Backend(abc.ABC):
     ) -> Drawn:
         """Apply the updates, then serve every request or none. If `handover` fails, items that were used up go back."""
         return self.run(calls.draw(requests, updates, handover), deadline)
-
-    def wait(self, need: Need, seconds: float, deadline: Deadline) -> TableStatus:
-        """Block for up to `seconds` until the table would admit the call."""
-        return self.run(calls.wait(need, seconds, time.monotonic() - deadline.started), deadline)
 
     def checkpoint(self, path: Path | None, deadline: Deadline) -> str | list[str]:
         self.check_can_save(path)
@@ -78,8 +74,9 @@ class Backend(abc.ABC):
         which = f"table {need.table!r} is short of its {need.rows} rows: " if in_mix else ""
         end = time.monotonic() + _REDRAW_SECONDS
         while (now := time.monotonic()) < end:
-            longest = min((now - deadline.started) / 2, self.longest_wait, deadline.end - now)
-            status = self.wait(need, max(deadline.next_slice(which + reason), longest), deadline)
+            waited = now - deadline.started
+            longest = min(waited / 2, self.longest_wait, deadline.end - now)
+            status = self.run(calls.wait(need, max(deadline.next_slice(which + reason), longest), waited), deadline)
             if status.drawable >= need.rows:
                 return
             reason = status.reason or reason

@@ -22,7 +22,7 @@ class QueuedWriter(Protocol):
 
     @property
     def is_quick(self) -> bool:
-        """As in `Backlog.is_quick_to_deliver`."""
+        """Whether its delivery would wait for no thread, and call no function of the user's."""
 
     def deliver_at_once(self, place: int) -> bool:
         """`deliver`, for an embedded step that lacks only its priorities. False for anything else."""
@@ -224,7 +224,7 @@ class Backlog:
                 return result
 
     def _deliver_and_draw(self, rider: Rider, deadline: Deadline, owner: UpdateOwner) -> Drawn | None:
-        """The last updates travel with the draw. Returns None if one of them was refused, and nothing was drawn."""
+        """Deliver the entries, the last updates in the draw's message. None if one was refused, and nothing drawn."""
         entries = self._seal()
         if self._backend.takes_riders:
             entries = self._ride(entries, rider, deadline, owner)

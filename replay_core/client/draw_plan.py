@@ -205,8 +205,11 @@ def find_plan(
     if normalize not in ("batch", "table"):
         raise InvalidInputError(f"normalize must be 'batch' or 'table', got {normalize!r}")
     options = describe_view(view), normalize == "table", check_lease(lease), bool(packed)
-    tables = table if isinstance(table, str) else repr(table)
-    name = tables, batch_size if type(batch_size) is int else repr(batch_size), type(table), options
+    if isinstance(table, str):
+        tables: object = table
+    else:  # a mapping's own `repr` need not show its shares
+        tables = tuple(map(repr, table.items())) if isinstance(table, Mapping) else check_name(table)
+    name = tables, batch_size if type(batch_size) is int else repr(batch_size), options
     plan = plans.get(name)
     if plan is None:
         if len(plans) >= _MOST_PLANS:

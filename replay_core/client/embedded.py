@@ -29,7 +29,7 @@ class Embedded(Backend):
     longest_wait = 0.0  # no longer than a slice, since only between those is a close or a signal noticed
 
     def __init__(self, checkpointer: Checkpointer) -> None:
-        """It owns that and its engine, and closes them."""
+        """Take the checkpointer and its engine over, and close them in the end."""
         engine = self._engine = self.engine = checkpointer.engine
         self.bound = engine.bound
         self._checkpointer = checkpointer

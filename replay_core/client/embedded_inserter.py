@@ -15,7 +15,10 @@ from replay_core.waiting import Deadline
 
 
 class EmbeddedInserter(Inserter):
-    """A writer's heads and rows go into the table as they are. Their blobs are copied first, through the `mirror`."""
+    """A way into an engine in this process.
+
+    A writer's heads and rows go into the table as they are. Their blobs are copied first, through the `mirror`.
+    """
 
     def __init__(
         self, run: Callable[[ServiceCall[Any], Deadline], Any], engine: Engine, store: BlobStore | None

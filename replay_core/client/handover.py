@@ -74,7 +74,7 @@ class HandoverLog:
         return number
 
     def forget(self, number: int) -> None:
-        """The draw has used no item up, so the engine waits for no report."""
+        """Drop a draw for which the engine awaits no report, as when it has used no item up."""
         self._open.pop(number, None)
 
     def fail(self, number: int, send_report: Callable[[], object] | None = None) -> None:
@@ -97,7 +97,7 @@ class HandoverLog:
         return delivered[:_MAX_REPORTS], list(failed)[:_MAX_REPORTS]
 
     def confirm(self, report: Report) -> None:
-        """The engine has heard this."""
+        """Drop the draws of a report that the engine has heard."""
         for number in itertools.chain(*report):
             self._open.pop(number, None)
             self._failed.pop(number, None)

@@ -39,7 +39,7 @@ def with_new_goals(block: ColumnBlock, view: Hindsight) -> ColumnBlock:
 
 @functools.lru_cache(maxsize=64)
 def transition_of(signature: Signature) -> Signature:
-    """Of the blocks that a service gives for `Hindsight`."""
+    """The signature that users see of a block that a service gives for `Hindsight`."""
     return Signature(signature.node.children[0], signature.fields[:-3])
 
 

@@ -81,7 +81,7 @@ class Inserter(abc.ABC):
         self.writer = writer
 
     def _items_of(self, pending: Any) -> Items:
-        """A writer's are left for `_send` to pack, which knows the blobs that the service has."""
+        """The items for a `Write`. A writer's are left for `_send` to pack, which knows the service's blobs."""
         return pending if self._is_writer else pending.pack()
 
     def put(
@@ -142,7 +142,7 @@ class Inserter(abc.ABC):
         deadline: Deadline,
         rider: Rider | None,
     ) -> int:
-        """Send one message of a writer's items, and return how many the table took. Not over shards."""
+        """Send one message of a writer's items, and return how many the table took. Shards take none."""
         self._receipts = self._receipts or secrets.randbits(63) | 1
         serial = self._last_offer[1] + 1
         self._last_offer = ticket, serial

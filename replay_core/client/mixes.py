@@ -82,7 +82,7 @@ def check_mix(
 
 
 def _tells_kind(info: TableInfo) -> bool:
-    """A table of items knows their returns only while it holds some."""
+    """Whether the table shows what it holds. A table of items knows their returns only while it has some."""
     return info.steps is not None or info.size > 0
 
 
@@ -94,7 +94,7 @@ def _check_fields(signatures: dict[str, Signature | None]) -> None:
 
 
 def _returns_of(info: TableInfo, view: str) -> Transitions | None:
-    """None if its rows have no return, or if `insert` has given them."""
+    """The n and gamma of a table's rows. None if they have no return, or if `insert` has given them."""
     if info.steps is None:
         return info.transitions
     default = default_view_of(info.steps)

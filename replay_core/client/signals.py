@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 
 from replay_core.errors import InvalidInputError, log
-from replay_core.gate import on_main_thread
+from replay_core.gate import Handler, on_main_thread
 
 
 def save_on_signals(numbers: Sequence[int], save: Callable[[], object]) -> None:
@@ -18,49 +18,43 @@ def save_on_signals(numbers: Sequence[int], save: Callable[[], object]) -> None:
         if not isinstance(number, int) or number not in signal.valid_signals():
             raise InvalidInputError(f"a signal is given as, for one, signal.SIGTERM, got {number!r}")
     for number in dict.fromkeys(numbers):
-        handler = _SavingHandler(save, signal.getsignal(number))
+        handler = _saving_handler(save, signal.getsignal(number))
         try:
             signal.signal(number, handler)
         except (OSError, ValueError):
             raise InvalidInputError(f"{signal.Signals(number).name} cannot be handled") from None
 
 
-class _SavingHandler:
-    """A signal's handler that has a checkpoint saved first.
+def _saving_handler(save: Callable[[], object], previous: object) -> Handler:
+    """A signal's handler that has a checkpoint saved before the `previous` one runs.
 
     A handler may have interrupted a call that holds the tables' lock, so it can't save, or wait for a save.
-
     It leaves the save to a thread and returns. That thread then sends the signal a second time.
     """
+    process = os.getpid()
+    is_saving = has_saved = False
 
-    def __init__(self, save: Callable[[], object], previous: object) -> None:
-        self._save = save
-        self._previous = previous
-        self._process = os.getpid()
-        self._is_saving = False
-        self._has_saved = False
-
-    def __call__(self, number: int, frame: FrameType | None) -> None:
-        if self._has_saved or self._process != os.getpid():
-            self._has_saved = False
-            self._is_saving = False
-            self._call_previous(number, frame)
-        elif not self._is_saving:
-            _thread.start_new_thread(self._save_and_resend, (number,))  # `Thread.start` takes locks
-            self._is_saving = True
-
-    def _save_and_resend(self, number: int) -> None:
+    def save_and_resend(number: int) -> None:
+        nonlocal has_saved
         try:
-            self._save()
+            save()
         except Exception as error:
             log.error("no checkpoint was saved on signal %d: %s", number, error)
         finally:
-            self._has_saved = True
-            os.kill(os.getpid(), number)
+            has_saved = True
+            os.kill(process, number)
 
-    def _call_previous(self, number: int, frame: FrameType | None) -> None:
-        if callable(self._previous):
-            self._previous(number, frame)
-        elif self._previous != signal.SIG_IGN:
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
+    def handle(number: int, frame: FrameType | None) -> None:
+        nonlocal is_saving, has_saved
+        if has_saved or process != os.getpid():
+            is_saving = has_saved = False
+            if callable(previous):
+                previous(number, frame)
+            elif previous != signal.SIG_IGN:
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+        elif not is_saving:
+            _thread.start_new_thread(save_and_resend, (number,))  # `Thread.start` takes locks
+            is_saving = True
+
+    return handle

@@ -118,7 +118,7 @@ class ClientState:
         self.backlog.deliver(deadline)
 
     def deliver_in_background(self, owner: UpdateOwner) -> None:
-        """For a loader that was dropped. The garbage collector may call this while its thread holds any lock."""
+        """Start to deliver a dropped loader's updates. The collector may call this while its thread holds any lock."""
         if not self.closed and not self.inherited and (self.backlog.place_all(owner) or owner.refusals):
             _owing.add(self)
             with contextlib.suppress(RuntimeError, MemoryError):
@@ -184,7 +184,7 @@ class ClientState:
         return any(name in signature.names for signature in signatures if signature)
 
     def note_priorities_used(self, tables: tuple[str, ...]) -> None:
-        """A draw's own sampler reads the priorities of these tables."""
+        """Note that a draw's own sampler reads the priorities of these tables, so updates of them need no warning."""
         self._updated.update([tables, *((table,) for table in tables)])
 
     def warn_of_unused_priorities(self, tables: tuple[str, ...], deadline: Deadline | None) -> None:
@@ -211,12 +211,12 @@ class ClientState:
 
 
 def live(objects: "weakref.WeakValueDictionary[int, Any]") -> list[Any]:
-    """Its values. Unlike `values`, it is safe while another thread adds one."""
+    """The dictionary's values. Unlike `values`, it is safe while another thread adds one."""
     return [each for reference in objects.valuerefs() if (each := reference()) is not None]
 
 
 def log_refusals(owner: UpdateOwner) -> None:
-    """For a loader that no call is left to raise them from."""
+    """Log the refused updates of a loader that has no call left to raise them."""
     while owner.refusals:
         log.error("a loader's update was refused: %s", owner.refusals.pop(0))
 

@@ -133,12 +133,14 @@ def _fields_by_step(spec: Any, fields: Mapping[str, Field]) -> list[str]:
 
 def _real_steps(table: str, batches: Iterator[Columns], timed: Sequence[str]) -> Iterator[Columns]:
     """The steps of sequences or episodes, without padding and without each run's last observation."""
-    overlaps = _OverlapCheck()
+    probes: list[Columns] = []
+    repeated: set[int] = set()
     for columns in batches:
         are_episodes = isinstance(columns["mask"], Ragged)
         with_final = np.pad(columns["mask"].padded() if are_episodes else columns["mask"], ((0, 0), (0, 1)))
         if not are_episodes:
-            overlaps.add({name: columns[name] for name in timed if not isinstance(columns[name], Ragged)})
+            fixed = {name: columns[name] for name in timed if not isinstance(columns[name], Ragged)}
+            repeated |= _find_repeats(fixed, probes)
         for name in timed:
             column = columns[name]
             if are_episodes:
@@ -147,7 +149,8 @@ def _real_steps(table: str, batches: Iterator[Columns], timed: Sequence[str]) ->
             else:
                 columns[name] = _select(column, with_final[:, : column.shape[1]])
         yield columns
-    if overlaps.is_found():
+    # A single repeat may be chance, and the newest sequences have no successor yet.
+    if repeated and 2 * len(repeated) >= len(probes):
         raise InvalidInputError(
             f"the sequences of table {table!r} repeat steps, as they do with burn_in or a stride below their "
             "length, so each step cannot be counted once: write the steps to a table of rc.Steps, and ask that"
@@ -163,35 +166,28 @@ def _select(column: Any, wanted: np.ndarray) -> np.ndarray:
     return _select(column.values, np.repeat(wanted, lengths.reshape(-1)))
 
 
-class _OverlapCheck:
-    """Tells whether sequences overlap, which a table does not record.
+def _find_repeats(sequences: Columns, probes: list[Columns]) -> set[int]:
+    """Look for signs that sequences overlap, which a table does not record.
 
-    It keeps the last step of a few sequences whose episode goes on, and looks for each before the end of a sequence.
+    A probe is the last step of a sequence whose episode goes on. This batch adds its own, up to `_PROBES`.
+    Returns the indices of the probes that one of these sequences holds before its end.
     """
-
-    def __init__(self) -> None:
-        self._probes: list[Columns] = []
-        self._repeated: set[int] = set()
-
-    def add(self, columns: Columns) -> None:
-        mask = columns["mask"]
-        steps = {name: column[:, : mask.shape[1]] for name, column in columns.items() if name != "mask"}
-        steps.update({f"next_{name}": column[:, 1:] for name, column in columns.items() if covers("obs", name)})
-        goes_on = mask[:, -1] & ~steps.pop("terminated")[:, -1] & ~steps.pop("truncated")[:, -1]
-        for row in np.flatnonzero(goes_on)[: _PROBES - len(self._probes)]:
-            self._probes.append({name: column[row, -1:].copy() for name, column in steps.items()})
-        for index, probe in enumerate(self._probes):
-            rows, times = np.nonzero(mask[:, :-1])
-            for name in sorted(probe, key=lambda name: probe[name].size):
-                seen = steps[name][rows, times]
-                is_same = ((seen == probe[name]) | (seen != seen)).all(axis=tuple(range(1, seen.ndim)))
-                rows, times = rows[is_same], times[is_same]
-            if len(rows):
-                self._repeated.add(index)
-
-    def is_found(self) -> bool:
-        """A single repeat may be chance, and the newest sequences have no successor yet."""
-        return bool(self._repeated) and 2 * len(self._repeated) >= len(self._probes)
+    mask = sequences["mask"]
+    steps = {name: column[:, : mask.shape[1]] for name, column in sequences.items() if name != "mask"}
+    steps.update({f"next_{name}": column[:, 1:] for name, column in sequences.items() if covers("obs", name)})
+    goes_on = mask[:, -1] & ~steps.pop("terminated")[:, -1] & ~steps.pop("truncated")[:, -1]
+    for row in np.flatnonzero(goes_on)[: _PROBES - len(probes)]:
+        probes.append({name: column[row, -1:].copy() for name, column in steps.items()})
+    repeated = set()
+    for index, probe in enumerate(probes):
+        rows, times = np.nonzero(mask[:, :-1])
+        for name in sorted(probe, key=lambda name: probe[name].size):
+            seen = steps[name][rows, times]
+            is_same = ((seen == probe[name]) | (seen != seen)).all(axis=tuple(range(1, seen.ndim)))
+            rows, times = rows[is_same], times[is_same]
+        if len(rows):
+            repeated.add(index)
+    return repeated
 
 
 class _Moments:

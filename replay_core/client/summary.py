@@ -120,7 +120,7 @@ def _histogram(values: np.ndarray) -> Histogram:
 
 
 def _ages(keys: np.ndarray) -> np.ndarray:
-    """Keys count a shard's inserts, but leap at a restart."""
+    """Each item's age in inserts. Keys count a shard's inserts, but leap at a restart."""
     ages = [np.empty(0, np.int64)]
     for own in np.split(keys, np.flatnonzero(np.diff(keys >> SHARD_SHIFT)) + 1):
         gaps = np.diff(own, append=own[-1:])

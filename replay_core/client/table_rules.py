@@ -31,12 +31,12 @@ _ALL = slice(None)
 
 @functools.lru_cache(maxsize=1024)
 def _layout(node: Node, fields: tuple[Field, ...], codecs: tuple[Any, ...], names: str) -> Layout:
-    """`names` is only for the cache: nodes compare without their order and names."""
+    """The items' layout. `names` is only for the cache, since nodes compare without their order and names."""
     return flat_layout(Signature(node, fields), codecs)
 
 
 def _form_of(item: Any) -> tuple[Node, list[Any]]:
-    """Items of one form differ at most in their lengths."""
+    """An item's nesting, ranks and dtypes. Items of one form differ at most in their lengths."""
     node, leaves = flatten(item)
     fields = [
         user_columns.field_of(RowList([leaf]), path_name(path), False) for leaf, path in zip(leaves, node.paths())
@@ -83,7 +83,7 @@ class TableRules:
         return self._with_priorities(runs, priorities)
 
     def prepare_items(self, items: Sequence[Any], priorities: Any, codecs: Codecs) -> list[Piece]:
-        """In a table without a signature, the first item sets it."""
+        """Check a list of single items. In a table without a signature, the first one sets it."""
         if not isinstance(items, (list, tuple)) or hasattr(items, "_fields"):
             raise InvalidInputError(f"insert_items takes a list of items, got a {type(items).__name__}")
         runs = []
@@ -143,7 +143,7 @@ class TableRules:
         return runs
 
     def _check_whole(self, runs: list[PendingColumns]) -> None:
-        """No later message may be refused after the first went in."""
+        """Refuse an item that is too large now, since no later message may be refused after the first went in."""
         if len(runs) > 1 or (runs and runs[0].chunk() < len(runs[0])):
             for pending in runs:
                 pending.check(min(self.info.max_bytes or MAX_ITEM_BYTES, MAX_ITEM_BYTES))
@@ -151,7 +151,7 @@ class TableRules:
     def _lay_out(
         self, signature: Signature, columns: list[Any], codecs: tuple[Codec | None, ...]
     ) -> list[tuple[Layout, slice]]:
-        """One layout serves all lengths, but for later axes of text and of coded stacks."""
+        """The layouts, each with its rows. One serves all lengths, but for later axes of text and of coded stacks."""
         node = signature.node
         in_layout = _fields_with_shapes_in_layout(signature, codecs) if signature.ragged else []
         if not in_layout:

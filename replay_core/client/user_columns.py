@@ -85,7 +85,7 @@ def check_item_bytes(columns: Sequence[Any], fields: Sequence[Field], codecs: Se
 
 
 def _elements_in_rows(column: Any, field: Field) -> Any:
-    """For each row, or one number for all. A row of the wrong form counts as 0, and is left to `check_column`."""
+    """The elements in each row, or one number for all. A malformed row counts 0, and is left to `check_column`."""
     if isinstance(column, np.ndarray):
         return math.prod(column.shape[1:])
     if None not in field.shape:
@@ -104,7 +104,7 @@ def _elements_in_rows(column: Any, field: Field) -> Any:
 
 
 def with_empty_arrays(items: Sequence[Any]) -> Sequence[Any]:
-    """Without a signature, an empty list is an empty nest. Where another item has an array, it is taken for one."""
+    """The items, with an empty array for an empty list where another has an array. It would count as a nest."""
     flat = list(map(tree.flatten, items))
     node, fullest = max(flat, key=lambda each: len(each[1]))
     result = list(items)
@@ -144,7 +144,7 @@ def as_column(value: Any, name: str, may_vary: bool = False) -> Any:
 
 
 def _from_tensorflow(value: Any, name: str) -> Ragged:
-    """The levels of a `tf.RaggedTensor` that have one length become leading axes of the offsets."""
+    """A `tf.RaggedTensor` as a `Ragged`. Its levels that have one length become leading axes of the offsets."""
     lead = [len(value.row_splits) - 1]
     while getattr(value, "uniform_row_length", None) is not None and hasattr(value.values, "row_splits"):
         lead.append(int(value.uniform_row_length))
@@ -198,7 +198,7 @@ def field_of(column: Any, name: str, lets_rows_differ: bool) -> Field:
 
 
 def _common_shape(shapes: Iterable[Shape]) -> Shape:
-    """With None where they differ."""
+    """The shape that all of these fit, with None where they differ."""
     return tuple(lengths[0] if len(set(lengths)) == 1 else None for lengths in zip(*shapes))
 
 

@@ -56,7 +56,7 @@ class Draws:
     def next(
         self, plan: DrawPlan, beta: float, sampler: Selector | None, deadline: Deadline, handover: Handover
     ) -> tuple[batches.Info, ColumnBlock]:
-        """Blocks until the tables admit the batch."""
+        """Draw the next batch. Blocks until the tables admit it."""
         client = self._client
         for table in () if self.rows_given else plan.tables:
             if client.rules(table, deadline).info.flexible:
@@ -109,7 +109,7 @@ class Draws:
             self._read_ahead = self._workers.submit(fetch)
 
     def _await_read_ahead(self, deadline: Deadline) -> Held:
-        """Nothing if it fails or outlasts the caller's time. The caller then reads for itself, and meets any fault."""
+        """What was read ahead, or nothing if that fails or is too late. The caller's own read then meets any fault."""
         task = self._read_ahead
         while task is not None and not task.done.wait(TICK):
             handle_signals()

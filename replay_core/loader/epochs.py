@@ -36,7 +36,7 @@ class _Epoch:
 
     @functools.cached_property
     def saved(self) -> dict[str, Any]:
-        """Keys mostly count up, so their differences compress to a few bytes for each thousand."""
+        """The epoch for a state. Keys mostly count up, so their differences compress to a few bytes a thousand."""
         differences = np.diff(self.keys, prepend=0).astype("<i8")
         return {
             "keys": base64.b64encode(zlib.compress(differences.tobytes())).decode(),
@@ -76,7 +76,7 @@ class Epochs:
         self._place = _EpochPlace(_Epoch(0, NO_KEYS, generator.bit_generator.state), batches_to_skip=start_step)
 
     def next(self, view: str, deadline: Deadline, handover: Handover) -> tuple[batches.Info, ColumnBlock]:
-        """Raises `StopIteration` after the last epoch."""
+        """Read the next batch. Raises `StopIteration` after the last epoch."""
         handover.undos.append(functools.partial(setattr, self, "_place", self._place))
         if self._place.was_loaded:
             self._match_table(view, deadline)
@@ -109,7 +109,7 @@ class Epochs:
         self._place = _EpochPlace(epoch, batches_to_skip * self._rows)
 
     def _match_table(self, view: str, deadline: Deadline) -> None:
-        """A table that was filled anew has other keys. Its items then stand for the saved ones, oldest to oldest."""
+        """Fit a loaded place to the table. If that was filled anew, its items stand for the saved ones, by age."""
         epoch = self._place.epoch
         if self._place.keys_given < len(epoch.keys):
             keys = self._backend.run(calls.keys(self._table, view), deadline)

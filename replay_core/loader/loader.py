@@ -25,7 +25,7 @@ from replay_core.loader.epochs import Epochs
 from replay_core.loader.options import LoaderOptions, Tables, check_options
 from replay_core.loader.schedules import Schedule, mix_schedule
 from replay_core.loader.updates import from_jax, priority_update, set_at_once
-from replay_core.loader.write_back import GivenBatches
+from replay_core.loader.write_back import BatchHistory
 from replay_core.protocol import calls
 from replay_core.protocol.calls import Action, Need, Update
 from replay_core.spec.batch import Batch
@@ -82,13 +82,16 @@ class Loader:
         self.tables: tuple[str, ...] = plan.tables
         self.batch_shape: tuple[int, ...] = plan.shape
 
+        if self._samplers.is_fixed and (sampler := self._samplers.at(0)) and sampler.uses_priorities:
+            client.note_priorities_used(plan.tables)  # an update may come before the first draw
+
         self._owner = UpdateOwner(plan.tables)
         self._source: Draws | Epochs
         if (epochs := options["epochs"]) is None:
             self._source = Draws(client, self._owner, options["prefetch"])
         else:
             self._source = Epochs(client, plan, epochs, options["drop_last"], options["seed"], self.step)
-        self._given = GivenBatches()
+        self._history = BatchHistory()
         self._refuses_padding = not options["pad"] and not plan.is_packed
         self._has_updated = False
         self._is_direct = False  # its last draw was from embedded tables, without a lease or read-ahead
@@ -112,7 +115,7 @@ class Loader:
         return self
 
     def __next__(self) -> Batch:
-        """Blocks until the limiter admits the batch."""
+        """The next batch. Blocks until the limiter admits it."""
         step = self.step
         try:
             if self._may_bind and (batch := self._turn.try_run(self._draw_bound)):
@@ -172,7 +175,7 @@ class Loader:
         return next(self)
 
     def _lend(self) -> tuple[Batch, Callable[[], bool]] | None:
-        """None unless the draw is bound, and its arrays are the batch as they are."""
+        """A batch and the call that refills it. None unless the draw is bound, and its arrays need no reshaping."""
         plan = self._plan
         if self._fixed_weighing is None or plan.view or plan.is_mixed or len(plan.shape) > 1:
             return None
@@ -237,11 +240,11 @@ class Loader:
         return drawn
 
     def _note_batch(self, view: View | None, info: batches.Info, block: ColumnBlock) -> None:
-        """Remember it for `update`. Under `pad=False` it may be refused, and its items then go back."""
+        """Remember a batch for `update`. Under `pad=False` it may be refused, and its items then go back."""
         if self._refuses_padding and not block.is_plain:
             batches.check_unpadded(block)
         if view is not None or not self._views.is_fixed:
-            self._given.add(view, self._plan.view, info.key, block)
+            self._history.add(view, self._plan.view, info.key, block)
 
     def _step_back(self, step: int) -> None:
         if self.step == step + 1:  # unless another thread has gone on
@@ -287,7 +290,7 @@ class Loader:
             self._backlog.deliver(self._begin("the loader's update", self._timeout))
 
     def _warn_of_unused_priorities(self, deadline: Deadline | None) -> None:
-        """An update that comes before the first draw cannot wait to look at the tables, so later calls do."""
+        """Warn if no selector reads the updates. The first update can't wait to look, so later calls do."""
         if self._has_updated:
             self._client.warn_of_unused_priorities(self.tables, deadline)
 
@@ -301,8 +304,8 @@ class Loader:
         self._check_open()
         is_field = functools.partial(self._client.has_field, self.tables, self._timeout)
         flat, fields = as_field_update(keys, values, mask, is_field)
-        if self._given.recent:
-            fields, view = self._given.as_given(keys, flat, fields)
+        if self._history.recent:
+            fields, view = self._history.as_given(keys, flat, fields)
         else:
             view = describe_view(self._views.at(self.step))
         updates = [
@@ -429,7 +432,7 @@ class Loader:
 
     @gated
     def _close(self, timeout: float | None) -> None:
-        """Updates that do not arrive in time stay in the client's queue."""
+        """Close the loader. Updates that do not arrive in time stay in the client's queue."""
         if self._client.inherited:
             return
         self._closed.set()

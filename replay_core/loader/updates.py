@@ -147,6 +147,6 @@ def priority_update(owner: UpdateOwner, keys: Any, priorities: Any) -> QueuedUpd
 
 
 def _on_host(owner: UpdateOwner, keys: Any, priorities: Any) -> list[Update]:
-    """Keys are unique within a service, so each table of a mix picks out its own and skips the rest."""
+    """The checked update for each table. Keys are unique in a service, so each table of a mix picks out its own."""
     keys, priorities = as_update(_fetched(keys), _fetched(priorities))
     return [Update(table, keys, priorities) for table in owner.tables]

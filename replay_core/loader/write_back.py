@@ -24,7 +24,7 @@ _OLDER_BYTES = 2**22
 
 
 @dataclass(slots=True, eq=False)
-class _GivenBatch:
+class _PastBatch:
     """What a write-back needs to know of a batch that was handed over."""
 
     keys: np.ndarray  # the batch's own
@@ -33,12 +33,12 @@ class _GivenBatch:
     was_written: bool = False
 
 
-class GivenBatches:
+class BatchHistory:
     """A loader's memory of the batches that it gave: the last few, and older ones that may yet be written back."""
 
     def __init__(self) -> None:
-        self.recent: collections.deque[_GivenBatch] = collections.deque(maxlen=_RECENT_BATCHES)
-        self._older: collections.deque[_GivenBatch] = collections.deque(maxlen=_OLDER_BATCHES)
+        self.recent: collections.deque[_PastBatch] = collections.deque(maxlen=_RECENT_BATCHES)
+        self._older: collections.deque[_PastBatch] = collections.deque(maxlen=_OLDER_BATCHES)
 
     def add(self, view: View | None, text: str, keys: np.ndarray, block: ColumnBlock) -> None:
         mask: Any = None
@@ -48,9 +48,9 @@ class GivenBatches:
             mask = block.arrays[block.signature.names.index("mask")].copy()
         if len(self.recent) == _RECENT_BATCHES:
             self._keep_if_needed(self.recent[0])
-        self.recent.append(_GivenBatch(keys, text, mask))
+        self.recent.append(_PastBatch(keys, text, mask))
 
-    def _keep_if_needed(self, batch: _GivenBatch) -> None:
+    def _keep_if_needed(self, batch: _PastBatch) -> None:
         if batch.mask is None or batch.was_written:
             return
         masks = list(batch.mask.values()) if isinstance(batch.mask, dict) else [batch.mask]
@@ -84,7 +84,7 @@ class GivenBatches:
         return tuple(with_mask(field) if field.mask is None else field for field in fields), view
 
 
-def _find_sources(given: list[_GivenBatch], keys: np.ndarray, flat_keys: np.ndarray) -> list[_GivenBatch]:
+def _find_sources(given: list[_PastBatch], keys: np.ndarray, flat_keys: np.ndarray) -> list[_PastBatch]:
     """The batch that the keys are a part of or, if they were copied, those that they may come from."""
     tests: list[Callable[[np.ndarray], object]] = [
         lambda own: np.may_share_memory(own, keys),
@@ -97,7 +97,7 @@ def _find_sources(given: list[_GivenBatch], keys: np.ndarray, flat_keys: np.ndar
     return []
 
 
-def _mask_of(name: str, keys: np.ndarray, batches: list[_GivenBatch]) -> np.ndarray | None:
+def _mask_of(name: str, keys: np.ndarray, batches: list[_PastBatch]) -> np.ndarray | None:
     """For each key, its row of the mask in the first of these batches that held it. None if one was in none."""
     first_mask = mask_for(name, batches[0].mask)
     if first_mask is None or np.array_equal(batches[0].keys, keys):

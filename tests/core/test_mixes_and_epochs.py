@@ -1,5 +1,6 @@
 """Loaders over several tables, and loaders that make passes."""
 
+import collections
 import itertools
 import math
 
@@ -23,6 +24,18 @@ def test_a_mix_is_fresh_in_every_table(serve, shares, shape, prefetch):
             assert (data["x"] == [a, 10 + b, 10 + b, 10 + b]).all() and (info.table == [0, 1, 1, 1]).all()
             assert (info.key == keys[info.table, data["x"] % 10]).all()
         assert (loader.hit_rate > 0) == prefetch
+
+
+def test_a_mix_is_read_anew_from_a_mapping_whose_repr_hides_its_shares():
+    class Shares(collections.UserDict):
+        def __repr__(self):
+            return "<shares>"
+
+    with rc.local([rc.Table(name, 10) for name in "ab"]) as client:
+        for name in "ab":
+            client.insert(name, numbers(2))
+        assert client.sample(Shares(a=1, b=2)).info.table.tolist() == [0, 1, 1]
+        assert client.sample(Shares(a=2, b=1)).info.table.tolist() == [0, 0, 1]
 
 
 def test_a_mix_takes_from_all_its_tables_or_from_none(serve):

@@ -161,3 +161,11 @@ def test_priorities_that_overflow_a_draws_exponent_are_refused(serve):
         client.sample("t", 4, sampler=rc.Prioritized(50))
     client.update_priorities("t", keys, [1, 1e3, 1])
     assert client.sample("t", 4, sampler=rc.Prioritized(50)).data.tolist() == [1] * 4
+
+
+@pytest.mark.filterwarnings("error::replay_core.ReplayWarning")
+def test_a_loader_with_a_prioritized_sampler_may_update_before_its_first_batch():
+    with rc.local([rc.Table("t", 10)]) as client, client.loader("t", 8, sampler=rc.Prioritized(1)) as loader:
+        keys = client.insert("t", np.arange(2))
+        loader.update_priorities(keys, [0, 1])
+        assert (next(loader).data == 1).all()

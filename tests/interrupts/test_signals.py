@@ -130,6 +130,14 @@ def test_sigterm_saves_and_then_takes_its_course(tmp_path, earlier, code):
         assert saved.info("t").num_inserted > 20
 
 
+@pytest.mark.parametrize("owner", ["client", "other"])
+def test_sigterm_saves_the_tables_that_a_client_has_taken_over(tmp_path, owner):
+    setup = f"other = rc.local([rc.Table('t', 77)])\n{owner}.checkpoint_on_signal(path=sys.argv[1])\n"
+    assert terminate_busy_loop(setup + "client.take_over(other)", tmp_path) == (-signal.SIGTERM, "")
+    with rc.open_checkpoint(tmp_path) as saved:
+        assert saved.info("t").max_size == 77
+
+
 def test_a_checkpoint_in_a_handler_saves_or_names_the_cure_wherever_the_signal_lands(tmp_path):
     outcomes = set()
 

@@ -376,3 +376,20 @@ def test_a_step_that_was_sent_again_gets_the_default_priority_of_the_moment_it_c
         writer.step(np.zeros(2), np.ones(2), np.zeros(2), ~no, no)
         writer.close()
         assert priorities(client, client.keys("t")) == [8] * 6
+
+
+def test_a_writer_that_lacks_memory_for_one_shards_message_does_not_repeat_the_others(shards, monkeypatch):
+    service = shards(table())
+    plain, once = PendingCall.__init__, threading.Lock()
+
+    def init(self, remote, call, deadline):
+        is_chosen = call.kind.name == "write" and remote.endpoint.address == service.addresses[1]
+        if is_chosen and once.acquire(blocking=False):
+            raise MemoryError
+        plain(self, remote, call, deadline)
+
+    with service.client.env_writer({"t": rc.Transitions()}, num_envs=2, autoreset="next_step") as writer:
+        play(writer, 2, 1)  # so that both shards are connected
+        monkeypatch.setattr(PendingCall, "__init__", init)
+        play(writer, 2, 8)
+    assert once.locked() and service.sizes() == [9, 9]

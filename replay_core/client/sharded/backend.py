@@ -12,8 +12,8 @@ from replay_core.client.sharded import draws, variables
 from replay_core.client.sharded.inserter import ShardedInserter
 from replay_core.client.sharded.keys import by_shard, tag, untag
 from replay_core.client.sharded.pool import ShardPool
-from replay_core.client.sharded.rows import join, shares_of
-from replay_core.client.sharded.tables import combine, merge
+from replay_core.client.sharded.rows import join, samplers_of, shares_of
+from replay_core.client.sharded.tables import Statuses, combine, merge
 from replay_core.client.sharded.updates import send_updates
 from replay_core.errors import UnavailableError
 from replay_core.protocol import calls
@@ -50,7 +50,7 @@ class Sharded(Backend):
         return draws.draw(self._pool, requests, updates, deadline, handover)
 
     def _on_update(self, deadline: Deadline, updates: Sequence[Update]) -> int:
-        """Keys of a shard that is down are not counted."""
+        """Apply the updates, and count the live keys. Those of a shard that is down are not counted."""
         for update in updates:
             self._pool.table(update.table, deadline)
         return sum(send_updates(self._pool, updates, calls.update, deadline).values())
@@ -61,20 +61,21 @@ class Sharded(Backend):
     def _on_fetch(
         self, deadline: Deadline, table: str, keys: np.ndarray, view: str, ask_all: bool = True
     ) -> SampleResult:
-        """Probabilities and sizes are right only with `ask_all`, since they depend on shards that hold no key."""
+        """Read items by key. Probabilities and sizes are right only with `ask_all`, as they depend on all shards."""
         pool = self._pool
         if not len(keys):  # an empty batch with the right fields, from a shard that knows them
             return max(pool.ask_all(calls.fetch(table, keys, view), deadline).values(), key=lambda each: len(each.data))
         rows = by_shard(keys, len(pool.shards))
-        by_age = None  # each shard's part of `Recent` follows from all their sizes
-        if ask_all and isinstance(pool.table(table, deadline).info.sampler, Recent):
+        by_age: Statuses = {}  # each shard's part of `Recent` follows from all their sizes
+        samplers = {}
+        if ask_all and isinstance(sampler := pool.table(table, deadline).info.sampler, Recent):
             (by_age,) = draws.survey(pool, [Need(table)], (), deadline, is_brief=True)
+            samplers = samplers_of(sampler, by_age)
 
         def call(shard: int) -> ServiceCall[Any]:
             if shard not in rows:
                 return calls.status([Need(table)])
-            sampler = by_age.needs[shard].sampler if by_age and shard in by_age.needs else None
-            return calls.fetch(table, self._own_keys(shard, keys[rows[shard]]), view, sampler)
+            return calls.fetch(table, self._own_keys(shard, keys[rows[shard]]), view, samplers.get(shard))
 
         results = pool.ask_all(call, deadline) if ask_all else pool.each(rows, call, deadline)
         for shard in rows.keys() - results.keys():
@@ -86,7 +87,7 @@ class Sharded(Backend):
         for shard, part in parts.items():
             size = int(part.info[SIZE, 0])
             statuses[shard] = TableStatus(size, part.mass, 0.0, 0, 0, population=size)
-        shares = shares_of(by_age.statuses if by_age else statuses)
+        shares = shares_of(by_age or statuses)
         size = sum(status.size for status in statuses.values())
         return join(parts, [rows[s] for s in parts], len(keys), [shares.get(s, 0.0) for s in parts], size, view)
 
@@ -102,7 +103,7 @@ class Sharded(Backend):
         return list(results.values())
 
     def _on_keys(self, deadline: Deadline, table: str, view: str = "", at: np.ndarray | None = None) -> np.ndarray:
-        """Shard by shard, and oldest first within each."""
+        """The live keys, shard by shard, and oldest first within each."""
         if at is None:
             results = self._pool.ask_all(calls.keys(table, view), deadline, needed=True)
             return np.concatenate([tag(keys, shard) for shard, keys in results.items()])
@@ -147,17 +148,20 @@ class Sharded(Backend):
     def _on_status(
         self, deadline: Deadline, needs: Sequence[Need], updates: Sequence[Update] = ()
     ) -> list[TableStatus]:
-        return [combine(survey.statuses) for survey in draws.survey(self._pool, needs, updates, deadline)]
+        return [combine(statuses) for statuses in draws.survey(self._pool, needs, updates, deadline)]
 
     def _on_wait(self, deadline: Deadline, need: Need, seconds: float, waited: float) -> TableStatus:
-        ((needs, statuses),) = draws.survey(self._pool, [need], (), deadline)
+        (statuses,) = draws.survey(self._pool, [need], (), deadline)
         sampling = need.sampling
         whole = combine(statuses)
         if whole.drawable >= need.rows if sampling else whole.room:
             return whole
+        samplers = samplers_of(need.sampler or self._pool.table(need.table, deadline).info.sampler, statuses)
 
         def call(shard: int) -> ServiceCall[Any]:
-            more = needs[shard]._replace(rows=statuses[shard].drawable + 1) if sampling and shard in statuses else need
+            more = need
+            if sampling and shard in statuses:
+                more = need._replace(rows=statuses[shard].drawable + 1, sampler=samplers.get(shard, need.sampler))
             return calls.wait(more, min(seconds, _WAIT_SECONDS), waited)
 
         whole = combine(self._pool.ask_all(call, deadline))

@@ -32,7 +32,7 @@ _LEAST_PRUNED = 4096
 
 @dataclasses.dataclass(eq=False)
 class OwedCall:
-    """A call that may be made twice without harm."""
+    """A call that a shard is owed. It may be made twice without harm."""
 
     what: str
     make: Callable[[], ServiceCall[Any]]
@@ -81,7 +81,7 @@ class OwedItems:
         return self._receipt[0] != self._own_session
 
     def deliver(self, remote: Remote, deadline: Deadline) -> bool:
-        """Returns False if the table has no room for all of them yet."""
+        """Offer the items that are left. Returns False if the table has no room for all of them yet."""
         with contextlib.suppress(MemoryError):
             while len(self._rest):
                 is_repeat = self.is_in_doubt
@@ -155,7 +155,7 @@ class ShardBacklog:
         return f"shard {self.shard} at {self._remote.endpoint.address}"
 
     def add(self, entry: OwedCall | OwedItems, topic: Hashable = None) -> None:
-        """An entry with a `topic` replaces the last one with that topic."""
+        """Keep an entry for the shard. One with a `topic` replaces the last with that topic."""
         self._entries[topic or entry] = entry
         exiting.at_exit(self._drain_at_exit, exiting.Stage.CATCH_UP)
 
@@ -202,7 +202,7 @@ class ShardBacklog:
             raise UnavailableError(f"{error}; {self._describe()}") from None
 
     def _offer(self, entry: OwedCall | OwedItems, deadline: Deadline) -> bool:
-        """Returns whether the shard has taken all of the entry, or has refused it."""
+        """Deliver one entry. Returns whether the shard has taken all of it, or has refused it."""
         try:
             return entry.deliver(self._remote, deadline)
         except (InvalidInputError, NotFoundError) as error:
@@ -222,7 +222,7 @@ class ShardBacklog:
             raise ReplayError("; ".join(refusals))
 
     def _drain_at_exit(self) -> None:
-        """Items that were sent and not confirmed are no known loss, so alone they are only logged."""
+        """The exit hook. Items that were sent and not confirmed are no known loss, so alone they are only logged."""
         entries = self._entries.copy().values()
         is_only_doubt = all(isinstance(each, OwedItems) and each.is_in_doubt for each in entries if each.is_vital)
         seconds = _DOUBT_SECONDS if is_only_doubt else self._remote.connect_timeout

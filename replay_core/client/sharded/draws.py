@@ -1,6 +1,6 @@
 """A draw over shards takes two rounds: ask what each can give, then take it. Much can happen between the two."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,14 +8,13 @@ import numpy as np
 from replay_core.client.handover import Handover
 from replay_core.client.sharded.backlog import OwedCall
 from replay_core.client.sharded.pool import ShardPool
-from replay_core.client.sharded.rows import RowSplit, Survey
-from replay_core.client.sharded.tables import ShardedTable, combine
+from replay_core.client.sharded.rows import RowSplit, samplers_of
+from replay_core.client.sharded.tables import ShardedTable, Statuses, combine
 from replay_core.client.sharded.updates import send_updates
 from replay_core.errors import InvalidInputError
 from replay_core.protocol import calls
-from replay_core.protocol.calls import Blocked, Drawn, Need, SampleRequest, ServiceCall, TableStatus, Update
+from replay_core.protocol.calls import Blocked, Drawn, Need, SampleRequest, ServiceCall, Update
 from replay_core.protocol.sample_info import KEY
-from replay_core.spec.selectors import Recent
 from replay_core.spec.views import ANY_STEP, extent_of, parse_view
 from replay_core.waiting import Deadline
 
@@ -35,13 +34,13 @@ def draw(
         is_contested = False
         surveys = survey(pool, [request.need for request in requests], updates, deadline, is_brief)
         updates = ()
-        for request, table, found in zip(requests, tables, surveys):
-            if sum(status.drawable for status in found.statuses.values()) < request.rows:
+        for request, table, statuses in zip(requests, tables, surveys):
+            if sum(status.drawable for status in statuses.values()) < request.rows:
                 return _blocked(pool, request, table, deadline)
             if table.info.max_times_sampled:  # reading ahead would use items up
                 request = request._replace(held=None, ahead=0)
-            is_ordered = (request.sampler or table.info.sampler).is_ordered
-            splits.append(RowSplit(request, found, is_ordered, np.random.default_rng(table.rows_drawn)))
+            sampler = request.sampler or table.info.sampler
+            splits.append(RowSplit(request, statuses, sampler, np.random.default_rng(table.rows_drawn)))
             is_contested |= bool(table.info.max_times_sampled) and splits[-1].is_scarce
         for request, table in zip(requests, tables):
             table.rows_drawn += request.rows
@@ -59,37 +58,33 @@ def draw(
 
 def survey(
     pool: ShardPool, needs: Sequence[Need], updates: Sequence[Update], deadline: Deadline, is_brief: bool = False
-) -> list[Survey]:
-    """Apply the updates, and ask the shards that are up what they can give."""
+) -> list[Statuses]:
+    """Apply the updates. Then, for each need, ask the shards that are up what they can give."""
     replies = updates and send_updates(pool, updates, lambda own: calls.status(needs, own, is_brief), deadline, True)
     replies = replies or pool.ask_all(calls.status(needs, (), is_brief), deadline)
     by_need = zip(needs, zip(*replies.values()))
-    return [_share_out(pool, need, dict(zip(replies, each)), deadline, is_brief) for need, each in by_need]
+    return [_with_own_shares(pool, need, dict(zip(replies, each)), deadline, is_brief) for need, each in by_need]
 
 
-def _share_out(
-    pool: ShardPool, need: Need, statuses: Mapping[int, TableStatus], deadline: Deadline, is_brief: bool
-) -> Survey:
-    """Give each shard a share of `Recent`'s count in proportion to its size."""
-    sampler = need.sampler or pool.table(need.table, deadline).info.sampler
-    if not (isinstance(sampler, Recent) and need.sampling and (size := combine(statuses).size)):
-        return Survey(dict.fromkeys(statuses, need), statuses)
-    samplers = {shard: sampler.scaled(status.size / size) for shard, status in statuses.items()}
-    needs = {shard: need._replace(sampler=each) for shard, each in samplers.items()}
+def _with_own_shares(pool: ShardPool, need: Need, statuses: Statuses, deadline: Deadline, is_brief: bool) -> Statuses:
+    """For `Recent`, what each shard can give under its own share of the count, which follows from all their sizes."""
+    samplers = samplers_of(need.sampler or pool.table(need.table, deadline).info.sampler, statuses)
+    if not (samplers and need.sampling):
+        return statuses
     if is_brief and extent_of(parse_view(need.view)) is ANY_STEP:  # the sizes tell all, which saves a round
-        statuses = {
+        return {
             shard: status._replace(mass=0.0, population=min(samplers[shard].newest or status.size, status.size))
             for shard, status in statuses.items()
         }
-        return Survey(needs, statuses)
+    needs = {shard: need._replace(sampler=sampler) for shard, sampler in samplers.items()}
     replies = pool.each(needs, lambda shard: calls.status([needs[shard]], (), is_brief), deadline)
-    return Survey(needs, {shard: status for shard, (status,) in replies.items()})
+    return {shard: status for shard, (status,) in replies.items()}
 
 
 def _take(
     pool: ShardPool, splits: Sequence[RowSplit], is_contested: bool, deadline: Deadline, handover: Handover
 ) -> dict[int, Any] | None:
-    """Each shard's results, in the order of the splits. None if one did not give them."""
+    """Draw each shard's rows. Returns its results in the order of the splits, or None if one gave none."""
 
     def call(shard: int) -> ServiceCall[Drawn]:
         return calls.draw_part([split.requests[shard] for split in splits if shard in split.requests], (), handover)
@@ -105,7 +100,7 @@ def _take(
 
 
 def _owe_reports(pool: ShardPool) -> None:
-    """A shard takes its rows back only when it hears that they did not arrive. That rides with any call."""
+    """Owe each shard the news that its rows did not arrive, so that it takes them back. Any call carries that."""
     for shard, remote in enumerate(pool.shards):
         _, failed = remote.handovers.due() or ((), ())
         if failed:
@@ -116,7 +111,7 @@ def _owe_reports(pool: ShardPool) -> None:
 def _blocked(pool: ShardPool, request: SampleRequest, table: ShardedTable, deadline: Deadline) -> Blocked:
     """Why the shards cannot give a batch now. Raises if they never will."""
     rows = request.rows
-    ((_, statuses),) = survey(pool, [request.need], (), deadline)
+    (statuses,) = survey(pool, [request.need], (), deadline)
     whole = combine(statuses)
     refusal = f"table {request.table!r}: a batch of {rows} can never be served"
     if len(table.parts) == len(pool.shards) and rows > table.largest_batch():

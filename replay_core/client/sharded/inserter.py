@@ -41,10 +41,11 @@ class ShardedInserter(Inserter):
         self._pool = pool
         self._inserters = [shard.inserter(store) for shard in pool.shards]
         self._first_home: int | None = None  # the home of a writer's first stream
-        self._streams: collections.Counter[str] = collections.Counter()  # by table, as far as its items have shown
-        self._places = collections.defaultdict[str, StreamPlaces](lambda: StreamPlaces(len(pool.shards)))
         self._awaited_shard: int | None = None  # by steps, which no other shard may take
-        self._items: collections.Counter[str] = collections.Counter()
+        # These three are by table.
+        self._streams: dict[str, int] = {}  # how many there are, as far as its items have shown
+        self._items: dict[str, int] = {}  # how many were put while it had fewer streams than there are shards
+        self._places: dict[str, StreamPlaces] = collections.defaultdict(lambda: StreamPlaces(len(pool.shards)))
 
     def describe_shards(self) -> dict[str, Any]:
         places = {table: each.describe() for table, each in self._places.items()}
@@ -54,13 +55,13 @@ class ShardedInserter(Inserter):
         self.writer = writer
         if shards is not None:
             self._first_home = shards["first"]
-            self._streams = collections.Counter(shards["streams"])
-            self._items = collections.Counter(shards["items"])
+            self._streams = dict(shards["streams"])
+            self._items = dict(shards["items"])
             for table, places in shards["places"].items():
                 self._places[table].resume(places)
 
     def _enroll(self, deadline: Deadline) -> int:
-        """The shards number the writers, so that those start at different shards, and at the same ones in each run."""
+        """The home of the writer's first stream. Shards number writers, so homes differ, and repeat in each run."""
         if self._first_home is None:
             numbers = self._pool.ask_all(calls.enroll(), deadline)
             self._first_home = int(numbers[min(numbers)])
@@ -144,7 +145,7 @@ class ShardedInserter(Inserter):
         late: Admission,
         deadline: Deadline,
     ) -> None:
-        """Each shard gets its rows, a message a round, until it takes only a part of one.
+        """Send each shard its rows, a message a round, until it takes only a part of one.
 
         A message that has had to wait in a backlog has at least the admission `late`.
         """
@@ -163,7 +164,7 @@ class ShardedInserter(Inserter):
             keys[rows[:inserted]] = tag(np.arange(first_key, first_key + inserted), shard)
             return inserted
 
-        def owe(shard: int, lost: ServiceCall[Any] | None) -> None:
+        def owe(shard: int, lost: "ServiceCall[Any] | None") -> None:
             if lost is not None:  # the shard may have the items, so no other may take them
                 rows, items = sent[shard]
                 owed = OwedItems(lost, items, max(write.admission, late), self._pool.backlogs[shard])
@@ -195,13 +196,14 @@ class ShardedInserter(Inserter):
             return np.arange(count)
         name = table.info.name
         homes = np.zeros(count, np.int64) if streams is None else streams.astype(np.int64)
-        if self._streams[name] < len(self._inserters):
-            seen = np.maximum.accumulate(np.maximum(homes + 1, self._streams[name]))
+        if (known := self._streams.get(name, 0)) < len(self._inserters):
+            earlier = self._items.get(name, 0)
+            seen = np.maximum.accumulate(np.maximum(homes + 1, known))
             smallest = min(part.max_size for part in table.parts.values())
-            turns = (self._items[name] + np.arange(count)) // min(max(smallest // 8, 1), _ITEMS_A_TURN)
+            turns = (earlier + np.arange(count)) // min(max(smallest // 8, 1), _ITEMS_A_TURN)
             homes += np.where(seen < len(self._inserters), turns, 0)
-            self._streams[name] = int(seen.max(initial=self._streams[name]))
-            self._items[name] += count
+            self._streams[name] = int(seen.max(initial=known))
+            self._items[name] = earlier + count
         return homes
 
     def has_room(self, table: str, deadline: Deadline) -> bool:
@@ -210,11 +212,11 @@ class ShardedInserter(Inserter):
         return any(status.room for shard, status in statuses.items() if awaited in (None, shard))
 
     def _send(self, write: Write, deadline: Deadline, rider: Rider | None = None) -> Written:
-        raise NotImplementedError("a write to shards takes several messages")
-
-    def end_episodes(self, table: str, ends: np.ndarray, deadline: Deadline) -> None:
-        self._places[table].note_ends(ends)
-        self._send_ends(table, deadline)
+        """Send a write's ends. Its items are left to `put`, since placing them needs a look at all shards first."""
+        if len(write.ends):
+            self._places[write.table].note_ends(write.ends)
+            self._send_ends(write.table, deadline)
+        return Written(0, 0)
 
     def _send_ends(self, table: str, deadline: Deadline) -> None:
         places = self._places[table]
@@ -242,11 +244,12 @@ class ShardedInserter(Inserter):
 def _as_slice(rows: np.ndarray) -> slice | np.ndarray:
     """The same rows, without a copy where they are evenly spaced."""
     step = int(rows[1] - rows[0]) if len(rows) > 1 else 1
-    return slice(rows[0], rows[-1] + 1, step) if (np.diff(rows) == step).all() else rows
+    is_even = len(rows) <= 2 or (rows[1:] - rows[:-1] == step).all()
+    return slice(rows[0], rows[-1] + 1, step) if is_even else rows
 
 
 def _continued(write: Write) -> Write:
-    """For the rest of a call of which some items have gone in."""
+    """The write for the rest of a call of which some items have gone in."""
     return write._replace(admission=max(write.admission, Admission.CONTINUE))
 
 

@@ -54,7 +54,7 @@ class ShardPool:
     def ask_all(
         self, make: ServiceCall[Any] | Callable[[int], ServiceCall[Any]], deadline: Deadline, *, needed: bool = False
     ) -> dict[int, Any]:
-        """Results by shard, from at least one."""
+        """Call all shards that are up, or all if they are `needed`. Returns results by shard, from at least one."""
         while True:
             shards = range(len(self.shards)) if needed else self.up(deadline)
             if results := self.each(shards, make, deadline, needed=needed):
@@ -80,7 +80,7 @@ class ShardPool:
         return by_name
 
     def table(self, name: str, deadline: Deadline) -> ShardedTable:
-        """The shards are asked only if one is up that has yet to describe it."""
+        """What is known of a table. The shards are asked only if one is up that has yet to describe it."""
         known = self._tables.get(name)
         if known is None or (len(known.parts) < len(self.shards) and set(self.up(deadline)) - known.parts.keys()):
             parts = self.describe([name], deadline)[name]
@@ -143,7 +143,7 @@ class ShardPool:
         optional: bool,
         on_missed: OnMissed | None,
     ) -> None:
-        """Everything is noted before an error is raised, or a warning that the program treats as one."""
+        """Mark shards as down and owe them what they missed. Only then warn or raise, since a warning may raise too."""
         gone = [shard for shard, error in errors.items() if optional and isinstance(error, UnavailableError)]
         newly_down = [shard for shard in gone if errors[shard] is not _NOT_CALLED and shard not in self.down]
         for shard in newly_down:

@@ -58,13 +58,13 @@ def run_round(
 
     try:
         for shard, call in made.items():
-            pending = PendingCall(remotes[shard], call, ShardDeadline(deadline, optional, cancelled))
             try:
+                pending = PendingCall(remotes[shard], call, ShardDeadline(deadline, optional, cancelled))
                 if pending.try_send():
                     sent[shard] = pending
                 else:
                     tasks[shard] = workers.submit(pending.run)
-            except ReplayError as error:
+            except (ReplayError, MemoryError) as error:  # the replies of the shards before it must still be read
                 outcomes[shard] = error
         for shard in list(sent):
             pending = sent.pop(shard)

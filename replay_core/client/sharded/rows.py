@@ -5,14 +5,15 @@ to its candidate's shard would keep the old split.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from replay_core.client.sharded.keys import tag, untag
+from replay_core.client.sharded.tables import Statuses
 from replay_core.limits import SHARD_SHIFT
-from replay_core.protocol.calls import NO_KEYS, Candidates, Need, SampleRequest, SampleResult, TableStatus
+from replay_core.protocol.calls import NO_KEYS, Candidates, SampleRequest, SampleResult
 from replay_core.protocol.sample_info import INFO_LINES, KEY, PROBABILITY, SIZE, floor_of
+from replay_core.spec.selectors import Recent, Selector
 from replay_core.spec.views import parse_view
 from replay_core.storage.batches.reading import ColumnBlock, read
 from replay_core.storage.items.packed import NO_INT32, PackedItems
@@ -21,14 +22,14 @@ _NO_INFO = np.empty((INFO_LINES, 0), np.int64)
 _INTERLEAVE_BYTES = 2**18
 
 
-class Survey(NamedTuple):
-    """One table on the shards that are up: what each is asked for, and what it can give."""
+def samplers_of(sampler: Selector | None, statuses: Statuses) -> dict[int, Recent]:
+    """For `Recent`, each shard's own, which counts a share in proportion to the shard's size. Otherwise empty."""
+    if not isinstance(sampler, Recent) or not (size := sum(status.size for status in statuses.values())):
+        return {}
+    return {shard: sampler.scaled(status.size / size) for shard, status in statuses.items()}
 
-    needs: Mapping[int, Need]
-    statuses: Mapping[int, TableStatus]
 
-
-def shares_of(statuses: Mapping[int, TableStatus]) -> dict[int, float]:
+def shares_of(statuses: Statuses) -> dict[int, float]:
     """Each shard's chance of supplying a row: by its sampler's total weight or, where there is none, by its items."""
     weights: dict[int, float] = {shard: status.mass for shard, status in statuses.items() if status.mass > 0}
     weights = weights or {shard: status.population for shard, status in statuses.items() if status.population}
@@ -44,12 +45,19 @@ class RowSplit:
         is_scarce: The shards could not give a second such batch.
     """
 
-    def __init__(self, request: SampleRequest, survey: Survey, ordered: bool, random: np.random.Generator) -> None:
+    def __init__(
+        self,
+        request: SampleRequest,
+        statuses: Statuses,
+        sampler: Selector,
+        random: np.random.Generator,
+    ) -> None:
+        """`sampler` is the one that chooses the rows: the request's, or else the table's."""
         self._request = request
-        self._statuses = survey.statuses
-        self._ordered = ordered
+        self._statuses = statuses
+        self._ordered = sampler.is_ordered
         self._random = random
-        able = self._able = {shard: status for shard, status in survey.statuses.items() if status.drawable}
+        able = self._able = {shard: status for shard, status in statuses.items() if status.drawable}
         shares = self._shares = shares_of(able)
         self.is_scarce = sum(status.drawable for status in able.values()) < 2 * request.rows
         counts = dict.fromkeys(able, 0)
@@ -61,6 +69,7 @@ class RowSplit:
             shares = shares_of({shard: each for shard, each in able.items() if counts[shard] < each.drawable})
         ahead = self._divide(request.ahead, self._shares) if request.ahead else {}
         self._rows, held = self._place(counts)
+        samplers = samplers_of(sampler, statuses)
         self.requests = {
             shard: request._replace(
                 rows=count,
@@ -68,7 +77,7 @@ class RowSplit:
                 ahead=ahead.get(shard, 0),
                 want_floor=False,
                 admitted=True,
-                sampler=survey.needs[shard].sampler,
+                sampler=samplers.get(shard, request.sampler),
             )
             for shard, count in counts.items()
             if count or ahead.get(shard)
@@ -166,7 +175,7 @@ def _sources_of(rows: Sequence[np.ndarray], count: int) -> tuple[np.ndarray, np.
 
 
 def _read_as_one(packs: Sequence[PackedItems], sources: np.ndarray) -> list[ColumnBlock] | None:
-    """Items that came packed, and in the same layouts, are quickest to read together and in their final order."""
+    """Read items that came packed in the same layouts together, in their final order. None for any others."""
     if not all(isinstance(each, PackedItems) and each.layouts == packs[0].layouts for each in packs):
         return None
     lengths = np.concatenate([each.lengths for each in packs])

@@ -45,18 +45,18 @@ class StreamPlaces:
         self._open_from = np.array(described["open_from"], np.int64)
 
     def note_steps(self, shard: int, names: np.ndarray, reached: np.ndarray) -> None:
-        """The shard has been given steps of these streams, which lead to these positions."""
+        """Note that the shard has been given steps of these streams, which lead to these positions."""
         columns = self._columns(names)
         np.maximum.at(self._reached[shard], columns, reached)
         np.maximum.at(self._open_from, columns, reached)
 
     def note_ends(self, ends: np.ndarray) -> None:
-        """The writer has cut these episodes off."""
+        """Note that the writer has cut these episodes off."""
         columns = self._columns(ends["stream"])
         np.maximum.at(self._open_from, columns, ends["position"] + 1)
 
     def due_ends(self) -> dict[int, np.ndarray]:
-        """By shard. Ask only when all steps so far have been noted. They stay due until `confirm`."""
+        """The ends that each shard is to be sent, until `confirm`. Ask only when all steps so far have been noted."""
         is_due = (self._reached != _NOWHERE) & (self._reached < self._open_from)
         due = {}
         for shard in np.flatnonzero(is_due.any(axis=1)).tolist():

@@ -9,11 +9,12 @@ from replay_core.protocol.calls import TableStatus
 from replay_core.spec.limiters import UNLIMITED
 from replay_core.spec.table import TableInfo
 
+Statuses = Mapping[int, TableStatus]  # of one table, by shard
 _SUMMED = [field.name for field in dataclasses.fields(TableInfo) if field.type in (int, "int")]
 
 
 class ShardedTable:
-    """What a client remembers of a table."""
+    """What a client remembers of a table that lies on several shards."""
 
     def __init__(self, parts: dict[int, TableInfo]) -> None:
         self.parts = parts
@@ -45,7 +46,7 @@ def check_alike(parts: Mapping[int, TableInfo]) -> None:
 
 
 def merge(parts: Mapping[int, TableInfo]) -> TableInfo:
-    """Counts and capacities are sums. The settings are those of one shard."""
+    """The parts as one table. Counts and capacities are sums, and the settings are those of one shard."""
     infos = list(parts.values())
     totals: dict[str, Any] = {name: sum(getattr(info, name) for info in infos) for name in _SUMMED}
     return dataclasses.replace(
@@ -59,7 +60,7 @@ def merge(parts: Mapping[int, TableInfo]) -> TableInfo:
     )
 
 
-def combine(statuses: Mapping[int, TableStatus]) -> TableStatus:
+def combine(statuses: Statuses) -> TableStatus:
     """The status of the whole table."""
     each = statuses.values()
     return TableStatus(

@@ -12,7 +12,7 @@ from replay_core.waiting import Deadline
 
 
 def publish(pool: ShardPool, name: str, variable: Variable, deadline: Deadline) -> int:
-    """The first shard that is up gives the version, so publishers that race get different ones.
+    """Store a variable on two shards. The first gives the version, so publishers that race get different ones.
 
     If no other shard is up, the second copy waits for them.
     """
@@ -53,6 +53,6 @@ def _versions(pool: ShardPool, request: VariableRequest, deadline: Deadline) -> 
 
 
 def _in_order(pool: ShardPool, name: str, up: dict[int, Variable]) -> list[int]:
-    """Every client puts the shards in the same order for a name, and different names start at different shards."""
+    """The shards in the order that every client has for this name. Different names start at different shards."""
     home = zlib.crc32(name.encode())
     return sorted(up, key=lambda shard: (shard - home) % len(pool.shards))
