@@ -24,8 +24,9 @@ from typing import Any, TypeVar
 
 from replay_core import gate, threads
 from replay_core.errors import ClosedError
+from replay_core.gate import gated
 
-__all__ = ["arm", "interruptibly", "is_exiting", "signalled_since"]
+__all__ = ["arm", "gated", "interruptibly", "is_exiting", "signalled_since"]
 
 _Result = TypeVar("_Result")
 _GRACE_SECONDS = 0.1  # a call that is not blocked ends by itself, so a handler that only sets a flag breaks nothing
@@ -101,7 +102,7 @@ def _main_frame() -> FrameType | None:
 _watch = _Watch()
 
 
-@gate.gated
+@gated
 def arm() -> None:
     """Start watching for signals. Python allows that only on the main thread."""
     if not gate.on_main_thread():
@@ -127,7 +128,7 @@ def is_exiting() -> bool:
     return _watch.exiting
 
 
-@gate.gated
+@gated
 def interruptibly(function: Callable[..., _Result], *arguments: Any) -> _Result:
     """Call `function`. SIGINT, a handled SIGTERM and the interpreter's exit end its waits with `KeyboardInterrupt`."""
     watch = _watch

@@ -22,6 +22,8 @@ SAME_CALLS = {
     "LazyBatch.to": ("device has moved", "non_blocking has moved"),  # `*targets` takes them, as in `Tensor.to`
     # The release passed its arguments on to TensorFlow's method, whose own are now named.
     **{f"{kind}Dataset.{method}": _SPELT_OUT for kind in ("Timestep", "Trajectory") for method in ("batch", "map")},
+    # Their base was private, and was recorded only because it had the name of replay_torch's dataset.
+    **{f"{kind}Dataset": ("it is no longer a ReplayDataset",) for kind in ("Timestep", "Trajectory")},
 }
 
 

@@ -123,7 +123,7 @@ def import_graph():
 def test_no_files_import_each_other_in_a_circle():
     graph = import_graph()
     assert "replay_core.engine.steps.contents" in graph["replay_core.engine.table"]  # which a function imports
-    assert "replay_reverb._sink" in graph["replay_reverb.client"]
+    assert "replay_reverb._item_writer" in graph["replay_reverb.client"]
     graphlib.TopologicalSorter(graph).prepare()  # its CycleError lists the circle
 
 
@@ -151,12 +151,18 @@ def private_attributes(paths):
 def test_adapters_use_only_public_names(adapter):
     paths = list(ROOT.glob(f"*/{adapter}/replay_{adapter}/**/*.py"))
     used = set().union(*(names_used(path.read_text()) for path in paths))
-    used = {name for name in used if name.partition(".")[0] not in ("gate", "threads", "exiting", "interrupts")}
+    used = {name for name in used if name.partition(".")[0] not in ("threads", "exiting", "interrupts")}
     assert used and used <= {*rc.__all__, "__version__"}
     of_core, _ = private_attributes((ROOT / "replay_core").rglob("*.py"))
     _, of_others = private_attributes(paths)
     of_tensorflow = {"_count", "_dataset", "_datasets"}  # these are read from the stages of a tf.data pipeline
     assert of_core & of_others <= {"_fields", "_replace", *of_tensorflow}
+
+
+def test_no_package_imports_a_private_module_of_another():
+    private = [(module, other) for module, imported in import_graph().items() for other in imported if "._" in other]
+    assert private
+    assert [(module, other) for module, other in private if module.split(".")[0] != other.split(".")[0]] == []
 
 
 def test_datasets_use_only_the_clients_public_calls():

@@ -1,6 +1,8 @@
 """What an agent's own loop relies on: `can_sample` while a thread waits for a batch, and a silent exit."""
 
 import contextlib
+import functools
+import math
 import subprocess
 import sys
 import threading
@@ -73,6 +75,21 @@ def test_a_server_that_stops_first_takes_what_local_writers_hold(is_dropped):
         writer.create_item("q", 1.0, writer.history[-1])
         if is_dropped:
             del writer
+    assert served.info.current_size == 1
+
+
+@pytest.mark.filterwarnings("ignore:the server at .* has restarted")
+def test_so_does_the_next_server_on_that_port(monkeypatch):
+    without_timer = functools.partialmethod(rc.Client.trajectory_writer, flush_interval=math.inf)
+    monkeypatch.setattr(rc.Client, "trajectory_writer", without_timer)
+    with serving(reverb, queue()) as client:
+        fill(client, "q", [1])
+    served = queue()
+    with serving(reverb, served, port=int(client.server_address.rpartition(":")[2])):
+        client.server_info()
+        writer = client.trajectory_writer(1)
+        writer.append(0)
+        writer.create_item("q", 1.0, writer.history[-1])
     assert served.info.current_size == 1
 
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import replay_core as rc
 import replay_reverb as reverb
-from replay_reverb import _reader
+from replay_reverb._datasets import reader
 from tests.reverb.oracle.support import drain, serving, table
 from tests.reverb.support import SCALAR, dataset, fill, graph_of, keep, queue, threaded_ops
 
@@ -112,14 +112,22 @@ def test_a_batch_of_ragged_items_names_their_shapes():
 def test_an_iterator_whose_threads_wait_can_be_dropped():
     with serving(reverb, queue()) as client:
         fill(client, "q", [1] * 4)
-        before = set(_reader.readers)
+        before = set(reader.readers)
         parallel = tf.data.Dataset.range(3).interleave(lambda _: dataset(client, "q").batch(4), 3, None, 3, False)
         batches = iter(parallel.prefetch(2))
         assert next(batches).data.numpy().tolist() == [0, 1, 2, 3]
-        assert set(_reader.readers) - before
+        assert set(reader.readers) - before
         del batches
         gc.collect()
-        assert not set(_reader.readers) - before
+        assert not set(reader.readers) - before
+
+
+def test_dtypes_and_shapes_may_differ_in_their_sequences_but_not_in_their_names():
+    with serving(reverb) as client:
+        rows = reverb.TrajectoryDataset(client.server_address, "q", [tf.int8], (tf.TensorShape([2]),), 1)
+        assert rows.element_spec.data == (tf.TensorSpec([2], tf.int8),)
+        with pytest.raises(ValueError, match="same nested structure"):
+            reverb.TrajectoryDataset(client.server_address, "q", {"a": tf.int8}, {"b": tf.TensorShape([])}, 1)
 
 
 def test_an_unknown_table_is_named():

@@ -16,7 +16,7 @@ import pytest
 import replay_core as rc
 import replay_reverb as reverb
 from replay_reverb import _structure_codec
-from replay_reverb._connection import Connection
+from replay_reverb._client_cache import ClientCache
 from tests.adapters.scripts import ROOT
 from tests.reverb.oracle.support import drain, serving, table
 from tests.reverb.support import wait_until
@@ -191,9 +191,17 @@ def test_the_default_folder_outlives_the_server_only_with_a_checkpoint(tmp_path,
     with serving(reverb):
         assert list(tmp_path.iterdir())
     assert not list(tmp_path.iterdir())
+    with pytest.raises(ValueError, match="needs 101 items"):
+        reverb.Server([table(reverb, limiter=reverb.rate_limiters.MinSize(101))])
+    assert not list(tmp_path.iterdir())
     with serving(reverb) as client:
         saved = client.checkpoint()
     assert Path(saved).exists()
+
+
+def test_a_table_that_no_server_would_take_still_has_an_info():
+    info = table(reverb, max_size=10, limiter=reverb.rate_limiters.MinSize(20)).info
+    assert (info.max_size, info.rate_limiter_info.min_size_to_sample, info.current_size) == (10, 20, 0)
 
 
 def test_the_server_stays_on_loopback_unless_it_is_told_and_guarded(monkeypatch):
@@ -237,9 +245,9 @@ def test_a_table_that_was_made_natively_works_too():
 def test_the_stored_form_of_a_signature_is_still_read():
     stored = json.loads(Path(__file__).with_name("metadata_v1.json").read_text())
     with rc.Server([rc.Table("t", 1, flexible=True, metadata=json.dumps(stored))]) as server:
-        connection = Connection(server.address)
-        with connection.native:
-            specs = connection.table("t").specs
+        cache = ClientCache(server.address)
+        with cache.native:
+            specs = cache.table("t").specs
     assert [(spec.name, spec.shape, spec.dtype.name) for spec in specs] == [
         ("obs/pixels", (None, 2), "uint8"),
         ("extras/0", (), "object"),

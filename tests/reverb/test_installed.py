@@ -248,7 +248,10 @@ def test_other_pipelines_are_built_as_before(uninstalled):
 def test_the_patches_can_be_turned_off(uninstalled):
     methods = dict(vars(Dataset))
     reverb.install()
-    assert dict(vars(Dataset)) != methods
+    patched = dict(vars(Dataset))
+    assert patched != methods
+    reverb.install()
+    assert dict(vars(Dataset)) == patched
     reverb.install(fresh_pipelines=False)
     reverb.install()  # as a library might
     assert dict(vars(Dataset)) == methods

@@ -10,9 +10,9 @@ import pytest
 import replay_core as rc
 import replay_reverb as reverb
 from replay_core import interrupts
-from replay_reverb import _source
-from replay_reverb._reader import TableReader, TableSource
-from replay_reverb._specs import Spec
+from replay_reverb._datasets import ops
+from replay_reverb._datasets.reader import TableReader, TableSource
+from replay_reverb._specs import LeafSpec
 from replay_tf._spec import BatchSpec
 from tests.interrupts.tracing import Interrupt
 from tests.reverb.oracle.support import drain, serving
@@ -41,13 +41,13 @@ def test_a_dataset_hands_over_each_item_of_a_queue_once(timesteps):
             for number in range(5000):
                 writer.append(number)
                 writer.create_item("q", 1.0, writer.history[-1:])
-        spec = Spec(() if timesteps else (1,), np.dtype(np.int64))
+        spec = LeafSpec(() if timesteps else (1,), np.dtype(np.int64))
         source = TableSource(client.server_address, "q", None, (spec,), timesteps, math.inf, math.inf, batched=True)
         reader = TableReader(client._native, source, 2, {})
         seen = []
 
         def read():
-            seen.extend(_source.poll_once(reader, [])[-1].ravel().tolist())
+            seen.extend(ops.poll_once(reader, [])[-1].ravel().tolist())
 
         at_every_line(read, after=read)
         assert seen + np.ravel(drain(client)).tolist() == list(range(5000))
@@ -103,7 +103,7 @@ def test_the_older_writer_knows_every_step_that_it_kept():
             with client.writer(2) as writer:
                 writer.append(0)
                 was_interrupted = interrupted(line, functools.partial(writer.append, 1))
-                steps = writer._sink.episode_steps
+                steps = writer._writer.episode_steps
                 writer.create_item("q", steps, 1.0)
             assert np.ravel(drain(client)).tolist() == list(range(steps))
             if not was_interrupted:
@@ -116,7 +116,7 @@ def test_a_structured_writer_keeps_count_and_makes_no_item_twice(partial):
     config = reverb.structured.create_config(pattern, "q", [reverb.structured.Condition.step_index() % 2 == 1])
     with serving(reverb) as client:
         writer = client.structured_writer([config])
-        history = writer._sink.column(0)
+        history = writer._writer.column(0)
         for line in itertools.count():
             writer.append([0, None])
             was_interrupted = interrupted(line, functools.partial(writer.append, [1, None], partial_step=partial))

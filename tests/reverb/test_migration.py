@@ -6,7 +6,7 @@ import pytest
 
 import replay_core as rc
 import replay_reverb as reverb
-from replay_reverb import _migration
+from replay_reverb import _load_checkpoint
 from tests.reverb.oracle import checkpoint
 from tests.reverb.oracle.support import plain, serving, table
 
@@ -26,7 +26,7 @@ def written_here():
 
 @pytest.mark.parametrize("kept_steps", [1000, 1])
 def test_the_items_are_those_that_the_same_program_writes_here(written_here, kept_steps, monkeypatch):
-    monkeypatch.setattr(_migration, "_KEPT_STEPS", kept_steps)
+    monkeypatch.setattr(_load_checkpoint, "_KEPT_STEPS", kept_steps)
     with serving(reverb, *checkpoint.tables(reverb)) as client:
         assert reverb.load_checkpoint(client, checkpoint.FOLDER) == {"replay": 9, "q": 2}
         assert contents(client) == written_here

@@ -1,5 +1,7 @@
 """A client uses its native writers again, and no program can tell."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -80,3 +82,26 @@ def test_the_next_writer_keeps_as_many_steps_as_it_asked_for():
             writer.append(2)
             writer.create_item("q", 1.0, writer.history[-2:])
         assert drain(client)[1][0].tolist() == [1, 2]
+        del writer
+        with client.trajectory_writer(1) as writer, pytest.raises(ValueError, match="no longer kept"):
+            writer.append(1)
+            writer.append(2)
+            writer.history[-2:]
+
+
+def test_an_owner_that_is_collected_with_its_writer_can_still_close_it():
+    closed = []
+
+    class Owner:
+        def __init__(self, writer):
+            self.writer = writer
+            self.cycle = self
+
+        def __del__(self):
+            self.writer.close()
+            closed.append(True)
+
+    with serving(reverb) as client:
+        Owner(client.writer(1))
+        gc.collect()
+    assert closed

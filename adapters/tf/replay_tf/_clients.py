@@ -10,7 +10,10 @@ Service = rc.Client | str | Sequence[str]
 
 
 def as_client(service: Service) -> rc.Client:
-    """Ops and datasets have no `close`, so those that name one address share a client, and with it their leases."""
+    """The client itself, or that of an address.
+
+    Ops and datasets have no `close`, so those that name one address share a client, and with it their leases.
+    """
     if isinstance(service, rc.Client):
         return service
     address = tuple(service) if isinstance(service, list) else service

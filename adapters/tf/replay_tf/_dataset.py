@@ -9,10 +9,10 @@ import tensorflow as tf
 
 import replay_core as rc
 from replay_core import interrupts
-from replay_tf._autograph import unconverted
 from replay_tf._clients import Service, as_client
-from replay_tf._read_ahead import without_read_ahead
 from replay_tf._spec import BatchSpec
+from replay_tf.autograph import unconverted
+from replay_tf.read_ahead import without_read_ahead
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -56,7 +56,7 @@ def replay_dataset(
 
 
 def _sampled(loader: rc.Loader, spec: BatchSpec, num_batches: int | None) -> tf.data.Dataset:
-    """Sampling has no position to keep, so all iterators share a loader, and `beta`'s count runs on between them."""
+    """A dataset of draws. They have no position, so all iterators share a loader, and its count of batches."""
 
     @unconverted
     def read(tick: tf.Tensor) -> rc.Batch:
@@ -66,7 +66,7 @@ def _sampled(loader: rc.Loader, spec: BatchSpec, num_batches: int | None) -> tf.
 
 
 def _shuffled(open_loader: Callable[..., rc.Loader], spec: BatchSpec, seed: int | None) -> tf.data.Dataset:
-    """Each iterator makes a pass of its own, in a new order."""
+    """A dataset of epochs. Each iterator makes a pass of its own, in a new order."""
     seeds = itertools.repeat(None) if seed is None else itertools.count(int(seed))
 
     def begin_pass() -> Iterator[Any]:

@@ -11,9 +11,9 @@ import tensorflow as tf
 
 import replay_core as rc
 from replay_core import interrupts
-from replay_tf._autograph import unconverted
 from replay_tf._clients import Service, as_client
 from replay_tf._spec import BatchSpec, map_leaves, to_tensor
+from replay_tf.autograph import unconverted
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -158,7 +158,7 @@ def _count_over_tables(
 
 
 def _refuse_xla(op_name: str) -> None:
-    """XLA's own error comes only when the graph first runs, and names neither the call nor a cure."""
+    """Raises while XLA traces. Its own error comes only at the first run, and names neither the call nor a cure."""
     if tf.__internal__.get_enclosing_xla_context() is not None:
         raise rc.InvalidInputError(
             f"replay_tf.{op_name} calls Python, which XLA cannot compile: call it outside the function that has "
@@ -167,7 +167,7 @@ def _refuse_xla(op_name: str) -> None:
 
 
 def _as_operand(value: Any) -> tf.Tensor:
-    """Python numbers go through NumPy, since TensorFlow would round them to 32 bits."""
+    """A tensor of the value. Python numbers go through NumPy, since TensorFlow would round them to 32 bits."""
     if not any(map(tf.is_tensor, tf.nest.flatten(value))):
         value = np.asarray(value)
     return tf.convert_to_tensor(value)

@@ -20,7 +20,7 @@ def _split_shape(shape: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ..
 
 
 def component_specs(shape: tuple[Any, ...], dtype: tf.DType) -> list[tf.TensorSpec]:
-    """Of the row splits of each level, and then of the values."""
+    """The specs of a field's components: the row splits of each level, and then the values."""
     if None not in shape[1:]:
         return [tf.TensorSpec(shape, dtype)]
     lead, inner = _split_shape(shape)
@@ -29,7 +29,10 @@ def component_specs(shape: tuple[Any, ...], dtype: tf.DType) -> list[tf.TensorSp
 
 
 def components(value: Any, shape: tuple[Any, ...], name: str) -> list[np.ndarray]:
-    """An array may stand where the shape is ragged, as when a flexible table's items are of one length."""
+    """The arrays that `component_specs` describes.
+
+    An array may stand where the shape is ragged, as when a flexible table's items are of one length.
+    """
     is_ragged = isinstance(value, rc.Ragged)
     if None not in shape[1:] and not is_ragged:
         return [value]
@@ -48,6 +51,7 @@ def components(value: Any, shape: tuple[Any, ...], name: str) -> list[np.ndarray
 
 
 def from_components(tensors: Iterator[tf.Tensor], shape: tuple[Any, ...]) -> Any:
+    """Takes one field's components from `tensors`, and makes a tensor or a ragged tensor of them."""
     first = next(tensors)
     if None not in shape[1:]:
         return first

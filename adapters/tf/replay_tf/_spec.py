@@ -48,6 +48,7 @@ def _dtype(dtype: np.dtype) -> tf.DType:
 
 
 def to_tensor(array: np.ndarray | rc.Ragged) -> Any:
+    """An eager tensor of an array, or a ragged one of a `Ragged`."""
     if isinstance(array, rc.Ragged):
         return from_components(map(to_tensor, components(array, array.shape, "")), array.shape)
     return tf.constant(array, tf.string if array.dtype.kind == "O" else None)  # half the cost of `convert_to_tensor`
@@ -57,7 +58,7 @@ class BatchSpec:
     """A batch as a graph sees it: a flat list of tensors, and the `Batch` that they make."""
 
     def __init__(self, loader: rc.Loader, table: rc.Tables, signature: Any, options: rc.LoaderOptions) -> None:
-        """It never waits for an insert, which this same thread may be due to make."""
+        """Finds the shapes and dtypes. It never waits for an insert, which this same thread may be due to make."""
         signature = (
             loader.signature() if signature is None else rc.Table(loader.tables[0], 1, signature=signature).signature
         )
@@ -88,7 +89,7 @@ class BatchSpec:
         return interrupts.interruptibly(loader.draw, self._flatten)
 
     def _flatten(self, batch: rc.Batch) -> tuple[np.ndarray, ...]:
-        """TensorFlow takes a graph's static shapes on trust, so a wrong `signature=` is caught here."""
+        """The batch's arrays, checked: TensorFlow takes a graph's static shapes on trust."""
         arrays = dict(_named_leaves(batch.data))
         form = [(path, array.shape, array.dtype) for path, array in arrays.items()]
         if form != self._checked:
@@ -115,6 +116,7 @@ class BatchSpec:
                 )
 
     def nest(self, tensors: Sequence[tf.Tensor]) -> rc.Batch:
+        """The `Batch` of the flat tensors that an op returned, with their static shapes."""
         for tensor, spec in zip(tensors, self.flat):
             tensor.set_shape(spec.shape)
         remaining = iter(tensors)

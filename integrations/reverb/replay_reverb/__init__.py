@@ -11,7 +11,7 @@ if importlib.util.find_spec("tree") is None:
 
 from replay_reverb import errors, item_selectors, platform, rate_limiters, reverb_types, structured_writer
 from replay_reverb._install import install
-from replay_reverb._migration import load_checkpoint
+from replay_reverb._load_checkpoint import load_checkpoint
 from replay_reverb.client import Client, Writer
 from replay_reverb.errors import DeadlineExceededError, ReverbError
 from replay_reverb.platform.default import checkpointers

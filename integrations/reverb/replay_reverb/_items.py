@@ -8,8 +8,8 @@ import numpy as np
 import tree
 
 import replay_core as rc
-from replay_reverb._nest import Builder
 from replay_reverb._specs import as_array
+from replay_reverb._structures import Builder
 from replay_reverb.replay_sample import ReplaySample, SampleInfo
 
 Rows = list[np.ndarray]  # the fields of `SampleInfo` and then the data, each with a leading axis

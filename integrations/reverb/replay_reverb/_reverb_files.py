@@ -93,7 +93,7 @@ def _unsnap(content: bytes, size: int) -> bytes:
 
 
 def _texts(content: bytes, count: int) -> list[bytes]:
-    """All the lengths come first, as varints, and then all the bytes."""
+    """The strings of a tensor. All their lengths come first, as varints, and then all their bytes."""
     stream = io.BytesIO(content)
     lengths = [_read_varint(stream) for _ in range(count)]
     return [stream.read(length) for length in lengths]

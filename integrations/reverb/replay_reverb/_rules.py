@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import tree
 
-from replay_core.gate import gated
-from replay_reverb import _nest
-from replay_reverb._connection import Connection
-from replay_reverb._sink import ItemWriter
+from replay_core.interrupts import gated
+from replay_reverb._client_cache import ClientCache
+from replay_reverb._item_writer import ItemWriter
+from replay_reverb._structures import Path
 
 # What a condition looks at: the name of a counter, or the number of a column.
 Quantity = str | int
@@ -21,20 +21,20 @@ class StructuredWriter:
     A config makes at most one item a step. Get a writer from `Client.structured_writer`.
     """
 
-    def __init__(self, configs: Sequence[Any], connection: Connection) -> None:
+    def __init__(self, configs: Sequence[Any], cache: ClientCache) -> None:
         if not configs:
             raise ValueError("At least one config must be provided.")
         self._rules = []
         for position, config in enumerate(configs):
             try:
-                self._rules.append(Rule(config))
+                self._rules.append(ItemRule(config))
             except ValueError as error:
                 raise ValueError(f"config {position} is invalid: {error}") from None
         self._span = max(rule.span for rule in self._rules)
-        self._sink = ItemWriter(connection, self._span)
-        self._histories = {column: self._sink.column(column) for rule in self._rules for column in rule.columns}
+        self._writer = ItemWriter(cache, self._span)
+        self._histories = {column: self._writer.column(column) for rule in self._rules for column in rule.columns}
         self._tested = {source for rule in self._rules for source, _ in rule.tests if isinstance(source, int)}
-        self._paths: list[_nest.Path] = []  # of the first step's leaves
+        self._paths: list[Path] = []  # of the first step's leaves
         self._facts: dict[Quantity, int] = {}  # about the newest step; empty while it has no value that a rule uses
         self._kept_steps = 0  # since the history was last cleared
         self._step_count = 0  # of all steps with a value that a rule uses
@@ -54,10 +54,10 @@ class StructuredWriter:
         if len(leaves) != len(self._paths):
             raise ValueError(f"this step has {len(leaves)} fields, but the first had {len(self._paths)}")
         used = ((column, leaves[column]) for column in self._histories if column < len(leaves))
-        step = self._sink.typed_step(used, self._name_of)
+        step = self._writer.typed_step(used, self._name_of)
         tested = {column: self._integer(column, step[column]) for column in self._tested if column in step}
-        step_index = self._sink.episode_steps
-        self._sink.append(step, partial_step)
+        step_index = self._writer.episode_steps
+        self._writer.append(step, partial_step)
 
         if not self._is_open:
             self._kept_steps += 1
@@ -76,7 +76,7 @@ class StructuredWriter:
 
         After a `DeadlineExceededError`, the items are still sent.
         """
-        self._sink.flush(block_until_num_items, timeout_ms)
+        self._writer.flush(block_until_num_items, timeout_ms)
 
     @gated
     def end_episode(self, clear_buffers: bool = True, timeout_ms: int | None = None) -> None:
@@ -87,7 +87,7 @@ class StructuredWriter:
             self._kept_steps = 0
         self._facts = {}
         self._is_open = False
-        self._sink.end_episode(clear_buffers, timeout_ms)
+        self._writer.end_episode(clear_buffers, timeout_ms)
 
     def _name_of(self, column: int) -> str:
         return f"{column} (path={self._paths[column]})"
@@ -110,12 +110,12 @@ class StructuredWriter:
                 item = [self._histories[column][index] for column, index in rule.leaves]
             except ValueError:  # one of the steps has no value, or none yet
                 continue
-            self._sink.create_item(rule.table, rule.priority(item), item, item)
+            self._writer.create_item(rule.table, rule.priority(item), item, item)
             rule.applied_at = step_count
 
 
-class Rule:
-    """One config, and when it last made an item."""
+class ItemRule:
+    """A config in plain Python values: which steps make an item, when, and at what priority."""
 
     def __init__(self, config: Any) -> None:
         if not config.table:

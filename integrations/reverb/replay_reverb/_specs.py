@@ -15,7 +15,7 @@ _TF_NAMES = {"float16": "half", "float32": "float", "float64": "double", "object
 
 
 @dataclasses.dataclass(frozen=True)
-class Spec:
+class LeafSpec:
     """One leaf of a signature. A shape of `None` has any rank; `bounds` are kept, not checked."""
 
     shape: Shape
@@ -25,7 +25,7 @@ class Spec:
     tensorflow: bool = False
 
     @classmethod
-    def of(cls, spec: Any, *, tensorflow: bool = False) -> Spec:
+    def of(cls, spec: Any, *, tensorflow: bool = False) -> LeafSpec:
         """Reads a `tf.TensorSpec`, a `replay_core.Field`, or anything with a shape and a dtype."""
         if not (hasattr(spec, "shape") and hasattr(spec, "dtype")):
             raise ValueError(f"a signature's leaves need a shape and a dtype, but one is {spec!r}")
@@ -59,13 +59,16 @@ class Spec:
             return tf.TensorSpec(self.shape, self.dtype, self.name)
         return BoundedTensorSpec(self.shape, self.dtype, *self.bounds, name=self.name)
 
-    def _as_field(self) -> rc.Field | Spec:
+    def _as_field(self) -> rc.Field | LeafSpec:
         if self.shape is None:  # a `Field` needs a rank
             return self
         return rc.Field(self.shape, bytes if self.dtype == TEXT else self.dtype)
 
     def __str__(self) -> str:
         return describe(self.shape, self.dtype)
+
+
+Spec = LeafSpec  # users' pickles may name it so
 
 
 def shape_of(shape: Any) -> Shape:

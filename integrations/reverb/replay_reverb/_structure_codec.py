@@ -9,14 +9,15 @@ from typing import Any
 import tree
 
 import replay_core as rc
-from replay_reverb import _nest, errors
-from replay_reverb._specs import Spec, dtype_of, shape_of
+from replay_reverb import errors
+from replay_reverb._specs import LeafSpec, dtype_of, shape_of
+from replay_reverb._structures import children
 
 _METADATA_VERSION = 1
 
 
 def write_metadata(signature: Any) -> str:
-    """The metadata of a native table that stands for a Reverb table with this nest of `Spec`s."""
+    """The metadata of a native table that stands for a Reverb table with this nest of `LeafSpec`s."""
     return json.dumps({"replay_reverb": _METADATA_VERSION, "signature": encode(signature)})
 
 
@@ -34,16 +35,16 @@ def read_metadata(metadata: str) -> Any:
     return decode(stored["signature"])
 
 
-def signature_of(table: rc.Table | rc.TableInfo) -> Any:
-    """A table's nest of `Spec`s, or None, whether it was made through this package or natively."""
+def signature_of(table: rc.TableInfo) -> Any:
+    """A table's nest of `LeafSpec`s, or None, whether it was made through this package or natively."""
     if table.signature is None:
         return read_metadata(table.metadata)
-    return tree.map_structure(lambda field: Spec.of(field, tensorflow=True), table.signature)
+    return tree.map_structure(lambda field: LeafSpec.of(field, tensorflow=True), table.signature)
 
 
 def encode(node: Any) -> Any:
-    """Describes a structure whose leaves are `Spec` or `None`."""
-    inside = _nest.children(node)
+    """Describes a structure whose leaves are `LeafSpec` or `None`."""
+    inside = children(node)
     if inside is None:
         return node and {"spec": vars(node) | {"dtype": node.dtype.name}}
     if isinstance(node, Mapping):
@@ -63,7 +64,7 @@ def decode(description: Any) -> Any:
         return None
     if "spec" in description:
         spec = description["spec"]
-        return Spec(**spec | {"shape": shape_of(spec["shape"]), "dtype": dtype_of(spec["dtype"])})
+        return LeafSpec(**spec | {"shape": shape_of(spec["shape"]), "dtype": dtype_of(spec["dtype"])})
     if "dict" in description:
         return {key: decode(child) for key, child in description["dict"]}
     if "record" in description:

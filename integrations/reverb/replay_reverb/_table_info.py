@@ -1,15 +1,16 @@
 """Limiters and table states, between Reverb's terms and the native ones."""
 
 import sys
+from typing import Any
 
 import tree
 
 import replay_core as rc
 from replay_reverb import rate_limiters
-from replay_reverb._specs import Spec
+from replay_reverb._specs import LeafSpec
 from replay_reverb._structure_codec import signature_of
 from replay_reverb.cc import schema_pb2
-from replay_reverb.pybind import selector_of
+from replay_reverb.pybind import ItemSelector, selector_of
 from replay_reverb.rate_limiters import RateLimiter
 from replay_reverb.reverb_types import TableInfo
 
@@ -36,28 +37,49 @@ def _reverb_limiter(native: rc.Limiter) -> RateLimiter:
     return rate_limiters.MinSize(native.least_size())
 
 
-def table_info(table: rc.Table | rc.TableInfo) -> TableInfo:
-    """What a server says of a table, in Reverb's terms. An `rc.Table` has only settings, so its counters are 0."""
-    limiter = _reverb_limiter(table.limiter)
-    signature = signature_of(table)
+def served_table_info(state: rc.TableInfo) -> TableInfo:
+    """What a server says of a table, in Reverb's terms."""
+    return table_info(
+        state.name,
+        selector_of(state.sampler),
+        selector_of(state.remover),
+        _reverb_limiter(state.limiter),
+        state.max_size,
+        state.max_times_sampled or 0,
+        signature_of(state),
+        state,
+    )
+
+
+def table_info(
+    name: str,
+    sampler: ItemSelector,
+    remover: ItemSelector,
+    limiter: RateLimiter,
+    max_size: int,
+    max_times_sampled: int,
+    signature: Any,
+    state: rc.TableInfo | None,
+) -> TableInfo:
+    """The info of a table with these settings and this nest of `LeafSpec`s. Without a `state`, it is empty."""
     return TableInfo(
-        name=table.name,
-        sampler_options=schema_pb2.KeyDistributionOptions(**selector_of(table.sampler)._options),
-        remover_options=schema_pb2.KeyDistributionOptions(**selector_of(table.remover)._options),
-        max_size=table.max_size,
-        max_times_sampled=table.max_times_sampled or 0,
+        name=name,
+        sampler_options=schema_pb2.KeyDistributionOptions(**sampler._options),
+        remover_options=schema_pb2.KeyDistributionOptions(**remover._options),
+        max_size=max_size,
+        max_times_sampled=max_times_sampled,
         rate_limiter_info=schema_pb2.RateLimiterInfo(
             samples_per_insert=limiter._samples_per_insert,
             min_size_to_sample=limiter._min_size_to_sample,
             min_diff=limiter._min_diff,
             max_diff=limiter._max_diff,
-            insert_stats={"completed": getattr(table, "limiter_inserts", 0)},
-            sample_stats={"completed": getattr(table, "limiter_samples", 0)},
+            insert_stats={"completed": state.limiter_inserts if state else 0},
+            sample_stats={"completed": state.limiter_samples if state else 0},
         ),
-        signature=None if signature is None else tree.map_structure(Spec.public, signature),
-        current_size=getattr(table, "size", 0),
-        num_episodes=getattr(table, "num_episodes", 0),
-        num_deleted_episodes=getattr(table, "num_deleted_episodes", 0),
-        num_unique_samples=getattr(table, "num_unique_sampled", 0),
+        signature=None if signature is None else tree.map_structure(LeafSpec.public, signature),
+        current_size=state.size if state else 0,
+        num_episodes=state.num_episodes if state else 0,
+        num_deleted_episodes=state.num_deleted_episodes if state else 0,
+        num_unique_samples=state.num_unique_sampled if state else 0,
         table_worker_time=schema_pb2.TableWorkerTime(),
     )

@@ -9,13 +9,14 @@ import numpy as np
 import tree
 
 import replay_core as rc
-from replay_reverb import _items, _nest
-from replay_reverb._connection import Connection, reverb_errors, seconds
+from replay_reverb import _items
+from replay_reverb._client_cache import ClientCache, reverb_errors, seconds
+from replay_reverb._item_writer import ItemWriter
 from replay_reverb._rules import StructuredWriter
-from replay_reverb._sink import ItemWriter
 from replay_reverb._specs import as_array
+from replay_reverb._step_layout import StepLayout
 from replay_reverb._step_writer import Writer
-from replay_reverb._table_info import table_info
+from replay_reverb._table_info import served_table_info
 from replay_reverb.reverb_types import TableInfo
 from replay_reverb.trajectory_writer import TrajectoryWriter
 
@@ -37,9 +38,9 @@ class Client:
 
     def __init__(self, server_address: str) -> None:
         self._server_address = server_address
-        self._connection = Connection(server_address)
-        self._native = self._connection.native
-        self._empty_layout = _nest.StepLayout()  # where its trajectory writers start
+        self._cache = ClientCache(server_address)
+        self._native = self._cache.native
+        self._empty_layout = StepLayout()  # where its trajectory writers start
         self._item_bytes: dict[str, int] = {}  # of each table's last drawn item
 
     @property
@@ -58,16 +59,17 @@ class Client:
         for table, priority in priorities:  # before any table gets the item
             if not 0 <= priority < math.inf:
                 raise ValueError(f"table {table!r}: the priority is {priority}; it must be finite and not negative")
-            self._connection.table(table).check(step)
-        sink = ItemWriter(self._connection, 1)
+            self._cache.table(table).check(step)
+        writer = ItemWriter(self._cache, 1)
         try:
-            sink.append(dict(enumerate(step)))
-            columns = [sink.column(index)[-1:] for index in range(len(step))]
+            histories = list(map(writer.column, range(len(step))))
+            writer.append(dict(enumerate(step)))
+            columns = [history[-1:] for history in histories]
             for table, priority in priorities:
-                sink.create_item(table, priority, columns, None)
-            sink.end_episode(True, None)
+                writer.create_item(table, priority, columns, None)
+            writer.end_episode(True, None)
         except BaseException:
-            sink.close(drop_blocked=True)
+            writer.close(drop_blocked=True)
             raise
 
     def sample(
@@ -83,7 +85,7 @@ class Client:
         """
         if num_samples < 1:
             raise ValueError(f"num_samples is {num_samples}; it must be at least 1")
-        unflatten = self._connection.table(table).unflatten if unpack_as_table_signature else list
+        unflatten = self._cache.table(table).unflatten if unpack_as_table_signature else list
 
         def convert(batch: rc.Batch) -> list[Any]:
             columns = _items.leaves_of(batch.data)
@@ -109,7 +111,7 @@ class Client:
                     break
 
     def _block_size(self, table: str, wanted: int) -> int:
-        if wanted == 1 or table not in self._item_bytes or not self._connection.table(table).draws_are_free:
+        if wanted == 1 or table not in self._item_bytes or not self._cache.table(table).draws_are_free:
             return 1
         return max(min(wanted, _BLOCK_ITEMS, _BLOCK_BYTES // self._item_bytes[table]), 1)
 
@@ -155,7 +157,7 @@ class Client:
     @reverb_errors
     def server_info(self, timeout: float | None = None) -> dict[str, TableInfo]:
         """The info of each table, by name. Raises `DeadlineExceededError` after `timeout` seconds."""
-        return {name: table_info(info) for name, info in self._native.info(timeout=timeout or None).items()}
+        return {name: served_table_info(info) for name, info in self._native.info(timeout=timeout or None).items()}
 
     def checkpoint(self) -> str:
         """Saves all tables, and returns the checkpoint's path on the server."""
@@ -180,7 +182,7 @@ class Client:
         if max_in_flight_items is not None and max_in_flight_items < 1:
             raise ValueError(f"max_in_flight_items is {max_in_flight_items}; it must be None or at least 1")
         pending = (max_in_flight_items or 2**62) + (chunk_length or min(max_sequence_length, 10))
-        return Writer(ItemWriter(self._connection, max_sequence_length), max_sequence_length, pending)
+        return Writer(ItemWriter(self._cache, max_sequence_length), max_sequence_length, pending)
 
     @reverb_errors
     def trajectory_writer(
@@ -195,11 +197,11 @@ class Client:
             raise ValueError(f"num_keep_alive_refs is {num_keep_alive_refs}; it must be at least 1")
         if (timeout := seconds(get_signature_timeout_ms)) is not None:
             self._native.info(timeout=timeout)
-        return TrajectoryWriter(ItemWriter(self._connection, num_keep_alive_refs), self._empty_layout, validate_items)
+        return TrajectoryWriter(ItemWriter(self._cache, num_keep_alive_refs), self._empty_layout, validate_items)
 
     def structured_writer(self, configs: Sequence[Any]) -> StructuredWriter:
         """A writer that makes items as `configs`, from `structured.create_config`, say."""
-        return StructuredWriter(configs, self._connection)
+        return StructuredWriter(configs, self._cache)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._server_address,)

@@ -16,9 +16,10 @@ from typing import Any
 import tree
 
 import replay_core as rc
-from replay_reverb import _reader, _structure_codec, _table_info, item_selectors, rate_limiters
-from replay_reverb._connection import writing_clients
-from replay_reverb._specs import Spec
+from replay_reverb import _structure_codec, _table_info, item_selectors, rate_limiters
+from replay_reverb._client_cache import writing_clients
+from replay_reverb._datasets.reader import smallest_awaited_batch
+from replay_reverb._specs import LeafSpec
 from replay_reverb.client import Client
 from replay_reverb.platform.default import checkpointers
 from replay_reverb.pybind import ItemSelector
@@ -82,7 +83,7 @@ class Table:
         specs = None
         if signature is not None and tree.flatten(signature):
             self._signature = signature
-            specs = tree.map_structure(Spec.of, signature)
+            specs = tree.map_structure(LeafSpec.of, signature)
         self._metadata = _structure_codec.write_metadata(specs)
 
     @classmethod
@@ -109,10 +110,16 @@ class Table:
     @property
     def info(self) -> TableInfo:
         """The settings, and the counters as they are now."""
-        info = _table_info.table_info(self._state() or self._native())
-        info.max_size = self._max_size  # as they were given, where the engine has other numbers for "no limit"
-        info.max_times_sampled = self._max_times_sampled
-        return info
+        return _table_info.table_info(
+            self._name,
+            self._sampler,
+            self._remover,
+            self._rate_limiter,
+            self._max_size,
+            self._max_times_sampled,
+            _structure_codec.read_metadata(self._metadata),
+            self._state(),
+        )
 
     def can_sample(self, num_samples: int) -> bool:
         """Whether the limiter allows that many samples now. As in Reverb, `max_times_sampled` plays no part.
@@ -181,7 +188,7 @@ class Table:
         client = self._core_client
         with contextlib.suppress(rc.ClosedError):  # the server was stopped meanwhile
             if client is not None:
-                awaited = _reader.smallest_awaited_batch(client.address, state)
+                awaited = smallest_awaited_batch(client.address, state)
                 if awaited and not client.can_sample(self._name, awaited):
                     return awaited
         return 0
@@ -284,7 +291,11 @@ class _NativeServer(rc.Server):
         self._temporary_folder = temporary_folder
         self._own_process = os.getpid()
         self._is_stopped = False
-        super().__init__([table._native() for table in tables], host=host, **options)
+        try:
+            super().__init__([table._native() for table in tables], host=host, **options)
+        except BaseException:
+            self._remove_temporary_folder()
+            raise
         self.local_address = f"localhost:{self.port}" if host in _HOSTS_THAT_ANSWER_AT_LOCALHOST else self.address
         self._core_client = rc.connect(self.local_address, connect_timeout=None)
         writing_clients[str(self.port)] = collections.deque(maxlen=_MOST_WRITING_CLIENTS)
@@ -292,9 +303,13 @@ class _NativeServer(rc.Server):
             table._core_client = self._core_client
 
     def stop(self, *, checkpoint: bool | None = False) -> None:
-        """Stops, also at exit, and removes a temporary folder unless `checkpoint` has given out a path in it."""
+        """Stops without saving. The exit calls it too."""
         super().stop(checkpoint=False)
         self._is_stopped = True
+        self._remove_temporary_folder()
+
+    def _remove_temporary_folder(self) -> None:
+        """Removes the default checkpointer's folder, unless `checkpoint` has given out a path in it."""
         folder = self._temporary_folder
         if folder and self._own_process == os.getpid() and not _has_checkpoint(folder):
             shutil.rmtree(folder, ignore_errors=True)
@@ -320,7 +335,7 @@ class _NativeServer(rc.Server):
         self.stop()
 
     def shut_down_in_background(self) -> None:
-        """The collector may run in one of the server's own threads, which `stop` would wait for.
+        """Shuts down on a new thread: the collector may run in one of the server's, which `stop` would wait for.
 
         The wait frees the port for the caller's next server. The thread is no daemon, so exit does not overtake it.
         """

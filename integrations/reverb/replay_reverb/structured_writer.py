@@ -9,9 +9,10 @@ from typing import Any, NewType
 
 import tree
 
-from replay_reverb import _nest, _structure_codec
+from replay_reverb import _structure_codec
 from replay_reverb._rules import StructuredWriter, offsets
-from replay_reverb._specs import Shape, Spec, dtype_of, shape_of
+from replay_reverb._specs import LeafSpec, Shape, dtype_of, shape_of
+from replay_reverb._structures import Path
 from replay_reverb.cc import patterns_pb2
 
 __all__ = [
@@ -130,7 +131,7 @@ def infer_signature(configs: Sequence[Any], step_spec: Any) -> Any:
     return tree.unflatten_as(pattern, specs)
 
 
-def _merged_spec(path: _nest.Path, nodes: list[Any], columns: list[Any]) -> Spec:
+def _merged_spec(path: Path, nodes: list[Any], columns: list[Any]) -> LeafSpec:
     dtypes = [dtype_of(columns[node.flat_source_index].dtype) for node in nodes]
     if len(set(dtypes)) > 1:
         raise ValueError(f"Configs produce trajectories with multiple dtypes at {path}. Got {dtypes}.")
@@ -142,7 +143,7 @@ def _merged_spec(path: _nest.Path, nodes: list[Any], columns: list[Any]) -> Spec
         if tails or tail is None:
             raise ValueError(f"Configs produce trajectories with incompatible shapes at {path}. Got {shapes}.")
         shape = (None, *tail)
-    return Spec(shape, dtypes[0], "/".join(map(str, path)), tensorflow=True)
+    return LeafSpec(shape, dtypes[0], "/".join(map(str, path)), tensorflow=True)
 
 
 def _selected_shape(node: Any, column: Any) -> Shape:

@@ -16,7 +16,7 @@ from replay_reverb._items import INFO_FIELDS, as_rows
 from replay_reverb._specs import describe, dtype_of
 from replay_reverb._tensorflow import client_of, fail_if_absent, placeholder, text_of
 from replay_reverb.replay_sample import ReplaySample, SampleInfo
-from replay_tf._autograph import unconverted
+from replay_tf.autograph import unconverted
 
 
 class TFClient:

@@ -1,10 +1,10 @@
 """A `tf.data.Dataset` of the steps of items."""
 
 import replay_tf  # noqa: F401 (see `_tensorflow`)
-from replay_reverb._dataset import ReplayDataset
+from replay_reverb._datasets.table_dataset import TableDataset
 
 
-class TimestepDataset(ReplayDataset):
+class TimestepDataset(TableDataset):
     """Yields a `ReplaySample` for each step of an item, then draws the next item.
 
     `shapes` describe one step, and `max_samples` counts items. `.batch(n)` draws the items for

@@ -1,10 +1,10 @@
 """A `tf.data.Dataset` of whole items."""
 
 import replay_tf  # noqa: F401 (see `_tensorflow`)
-from replay_reverb._dataset import ReplayDataset
+from replay_reverb._datasets.table_dataset import TableDataset
 
 
-class TrajectoryDataset(ReplayDataset):
+class TrajectoryDataset(TableDataset):
     """Yields a `ReplaySample` for each item, with scalar `info`, and reads nothing ahead.
 
     `.batch(n)`, directly or after `.map`, draws its `n` items in one request.

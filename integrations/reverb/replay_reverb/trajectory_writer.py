@@ -8,8 +8,10 @@ from typing import Any
 import tree
 
 from replay_core import TrajectoryColumn
-from replay_reverb import _nest, errors
-from replay_reverb._sink import ItemWriter
+from replay_reverb import errors
+from replay_reverb._item_writer import ItemWriter
+from replay_reverb._step_layout import StepLayout
+from replay_reverb._structures import Path
 
 __all__ = ["TrajectoryColumn", "TrajectoryWriter"]
 
@@ -17,12 +19,12 @@ __all__ = ["TrajectoryColumn", "TrajectoryWriter"]
 class _FieldHistory:
     """One field's steps. Index it with an int, a slice or a list."""
 
-    __slots__ = ("_native", "_sink", "path")
+    __slots__ = ("_native", "_writer", "path")
 
-    def __init__(self, path: _nest.Path, index: int, sink: ItemWriter) -> None:
+    def __init__(self, path: Path, index: int, writer: ItemWriter) -> None:
         self.path = path
-        self._native = sink.column(index)
-        self._sink = sink  # while this lives, no other writer gets the column
+        self._native = writer.column(index)
+        self._writer = writer  # while this lives, no other writer gets the column
 
     def __len__(self) -> int:
         return len(self._native)
@@ -50,8 +52,8 @@ class TrajectoryWriter:
     Leaving a `with` block flushes, and the writer can still be used.
     """
 
-    def __init__(self, sink: ItemWriter, layout: _nest.StepLayout, validate_items: bool = True) -> None:
-        self._sink = sink
+    def __init__(self, writer: ItemWriter, layout: StepLayout, validate_items: bool = True) -> None:
+        self._writer = writer
         self._layout = layout
         self._validate_items = validate_items
         self._columns: list[_FieldHistory] = []  # by number
@@ -67,16 +69,16 @@ class TrajectoryWriter:
     @property
     def episode_steps(self) -> int:
         """The steps completed since the last `end_episode`."""
-        return self._sink.episode_steps
+        return self._writer.episode_steps
 
-    def configure(self, path: _nest.Path, *, num_keep_alive_refs: int, max_chunk_length: int | None) -> None:
+    def configure(self, path: Path, *, num_keep_alive_refs: int, max_chunk_length: int | None) -> None:
         """Sets how many values the column at `path` keeps. There are no chunks, so their length is only checked."""
         if num_keep_alive_refs < 1:
             raise ValueError(f"num_keep_alive_refs is {num_keep_alive_refs}; it must be at least 1")
         if max_chunk_length is not None and not 1 <= max_chunk_length <= num_keep_alive_refs:
             raise ValueError(f"max_chunk_length is {max_chunk_length}; it must be None or 1 to {num_keep_alive_refs}")
         self._grow(self._layout.with_paths([tuple(path)]))
-        self._sink.set_keep(self._layout.paths.index(tuple(path)), num_keep_alive_refs)
+        self._writer.column(self._layout.paths.index(tuple(path)), num_keep_alive_refs)
 
     def append(self, data: Any, *, partial_step: bool = False) -> None:
         """Copies a nest of values into the columns. Any field may be new, left out or `None`.
@@ -89,10 +91,10 @@ class TrajectoryWriter:
         values = tree.flatten(data)
         if self._filled:
             self._refuse_repeats(numbers, values)
-        step = self._sink.typed_step(zip(numbers, values), layout.paths.__getitem__)
+        step = self._writer.typed_step(zip(numbers, values), layout.paths.__getitem__)
         if not partial_step:
             self._filled.clear()  # first, so that Ctrl-C can't leave a closed step's fields in it
-        self._sink.append(step, partial_step)
+        self._writer.append(step, partial_step)
         if partial_step:
             self._filled.update(step)
 
@@ -105,23 +107,23 @@ class TrajectoryWriter:
                     f"every leaf of a trajectory must be a TrajectoryColumn, as history['obs'][-1] is, "
                     f"but one is of type {type(column).__name__}"
                 )
-        self._sink.create_item(table, priority, columns, columns if self._validate_items else None)
+        self._writer.create_item(table, priority, columns, columns if self._validate_items else None)
 
     def flush(self, block_until_num_items: int = 0, timeout_ms: int | None = None) -> None:
         """Blocks until all but `block_until_num_items` items are in their tables.
 
         After a `DeadlineExceededError`, the items are still sent.
         """
-        self._sink.flush(block_until_num_items, timeout_ms)
+        self._writer.flush(block_until_num_items, timeout_ms)
 
     def end_episode(self, clear_buffers: bool = True, timeout_ms: int | None = None) -> None:
         """Begins a new episode, and flushes. Unless `clear_buffers` is false, no later item can reach back."""
         self._filled.clear()
-        self._sink.end_episode(clear_buffers, timeout_ms)
+        self._writer.end_episode(clear_buffers, timeout_ms)
 
     def close(self) -> None:
         """Ends the writer. Items that a limiter holds up are dropped, and that is logged; `flush` waits for them."""
-        self._sink.close(drop_blocked=True)
+        self._writer.close(drop_blocked=True)
 
     def __enter__(self) -> TrajectoryWriter:
         return self
@@ -131,10 +133,10 @@ class TrajectoryWriter:
         if kind is None or (issubclass(kind, Exception) and not issubclass(kind, errors.ReverbError)):
             self.flush()
 
-    def _grow(self, layout: _nest.StepLayout) -> None:
+    def _grow(self, layout: StepLayout) -> None:
         kept = len(self._layout.paths)
         added = enumerate(layout.paths[kept:], kept)
-        self._columns[kept:] = [_FieldHistory(path, number, self._sink) for number, path in added]
+        self._columns[kept:] = [_FieldHistory(path, number, self._writer) for number, path in added]
         self._layout = layout
 
     def _refuse_repeats(self, numbers: list[int], values: list[Any]) -> None:

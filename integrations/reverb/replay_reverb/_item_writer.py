@@ -1,4 +1,4 @@
-"""What the three writers share: pooled native writers, with Reverb's checks and errors."""
+"""What the three writers share: a native writer, with Reverb's checks and errors."""
 
 import contextlib
 import sys
@@ -8,69 +8,47 @@ from typing import Any
 import numpy as np
 
 import replay_core as rc
-from replay_reverb._connection import Connection, reverb_errors, seconds
+from replay_reverb._client_cache import ClientCache, reverb_errors, seconds
 from replay_reverb._specs import as_array, dtype_name, shape_name
 
 _QUICK_CLOSE_SECONDS = 0.1
 
 
-class _PooledWriter:
-    """A native writer whose columns are numbered, and keep `keep` values each."""
-
-    def __init__(self, connection: Connection, keep: int) -> None:
-        self.native = connection.open_writer(keep)
-        self.keep = keep
-        self._columns: dict[int, Any] = {}
-
-    def column(self, index: int) -> Any:
-        """A column's history, whether or not it has a value yet."""
-        if index not in self._columns:
-            self._columns[index] = self.native.configure((index,), keep=self.keep)
-        return self._columns[index]
-
-
-def _take_writer(connection: Connection, keep: int) -> _PooledWriter:
-    """An idle writer or else a new one, with no history, at the start of an episode."""
-    for writer in reversed(connection.idle_writers.copy()):
-        if writer.keep == keep:
-            try:
-                connection.idle_writers.remove(writer)
-                writer.native.end_episode()
-                return writer
-            except (ValueError, rc.ReplayError):  # another thread was first, or the writer has failed since
-                continue
-    return _PooledWriter(connection, keep)
-
-
 class ItemWriter:
-    """A native writer of numbered columns and flat items. It goes back to the pool if it ends with nothing to send."""
+    """A native writer of numbered columns and flat items. It becomes idle again if it ends with nothing to send."""
 
-    _is_reusable = False  # for `__del__`, should `__init__` fail
+    _is_flushed = False  # for `__del__`, should `__init__` fail
 
-    def __init__(self, connection: Connection, keep: int) -> None:
-        self._connection = connection
-        self._writer = _take_writer(connection, keep)
-        self._native = self._writer.native
-        self.column = self._writer.column
+    def __init__(self, cache: ClientCache, keep: int) -> None:
+        self._cache = cache
+        self._keep = keep
+        self._native = cache.take_writer()
+        try:
+            self._earlier_columns: dict[int, Any] = self._native.history  # quicker to look up than to configure
+        except rc.InvalidInputError:  # the native writer has had no step
+            self._earlier_columns = {}
         self._types: dict[int, tuple[tuple[int, ...], np.dtype]] = {}  # of each column's first value
         self.is_closed = False
-        self._is_flushed = True
         self._is_given_back = False
-        self._is_reusable = True
+        self._is_flushed = True
 
     def __del__(self) -> None:
-        """The garbage collector may call this while its thread holds any lock."""
-        if self._is_reusable and self._is_flushed:
-            self.is_closed = self._is_given_back = True
-            self._connection.idle_writers.append(self._writer)
+        """Gives the native writer back. The garbage collector may call this while its thread holds any lock."""
+        if self._is_flushed:
+            self._is_given_back = True
+            self._cache.idle_writers.append(self._native)
 
     @property
     def episode_steps(self) -> int:
         return self._native.episode_steps
 
-    def set_keep(self, index: int, keep: int) -> None:
-        self._is_reusable = False
-        self._native.configure((index,), keep=keep)
+    def column(self, index: int, keep: int | None = None) -> Any:
+        """Sets how many values a column keeps, and returns its history. Call it before the column's first value."""
+        keep = keep or self._keep
+        history = self._earlier_columns.get(index)
+        if history is None or history.keep != keep:
+            history = self._native.configure((index,), keep=keep)
+        return history
 
     def typed_step(self, values: Iterable[tuple[int, Any]], name: Callable[[int], object]) -> dict[int, np.ndarray]:
         """An array for each column whose value is not `None`. `name` calls a column in errors.
@@ -93,20 +71,24 @@ class ItemWriter:
         return step
 
     def append(self, step: dict[int, Any], partial: bool = False) -> None:
+        """Adds a step, given as an array for each column's number."""
         self.check_open()
         self._native.append(step, partial=partial)
 
     def create_item(self, table: str, priority: float, columns: list[Any], checked: Sequence[Any] | None) -> None:
         """Queues an item. The table's signature must admit the shapes and dtypes of `checked`, if that is given."""
         self.check_open()
-        known = self._connection.table(table)
-        if known.specs and checked is not None:
-            known.check(checked)
-        self._is_flushed = False
-        self._native.create_item(table, known.native_item(columns), priority=float(priority))
+        settings = self._cache.table(table)
+        if settings.specs and checked is not None:
+            settings.check(checked)
+        if self._is_flushed:
+            self._cache.note_unsent_items()
+            self._is_flushed = False
+        self._native.create_item(table, settings.native_item(columns), priority=float(priority))
 
     @reverb_errors
     def flush(self, block_until_num_items: int = 0, timeout_ms: int | None = None) -> None:
+        """Blocks until all but that many items are in their tables."""
         if block_until_num_items < 0:
             raise ValueError(f"block_until_num_items is {block_until_num_items}; it must not be negative")
         if self._is_finalized():
@@ -117,6 +99,7 @@ class ItemWriter:
             self._is_flushed = True
 
     def end_episode(self, clear_buffers: bool, timeout_ms: int | None) -> None:
+        """Begins a new episode, and flushes."""
         if not self._is_finalized():
             self.check_open()
             self._native.end_episode(clear=clear_buffers)
@@ -130,18 +113,18 @@ class ItemWriter:
         return self._is_given_back or sys.is_finalizing()
 
     def close(self, *, drop_blocked: bool) -> None:
-        """As the native `close`, but a writer whose items go in at once stays open for the pool."""
-        if self._is_reusable and not self._is_flushed:
+        """As the native `close`, but a writer whose items go in at once stays open for the next user."""
+        if not self._is_flushed:
             with contextlib.suppress(rc.ReplayError):  # the native `close` meets it again
                 self._native.flush(timeout=_QUICK_CLOSE_SECONDS)
                 self._is_flushed = True
-        if not (self._is_reusable and self._is_flushed):
-            self._is_reusable = False
+        if not self._is_flushed:
             self._native.close(drop_blocked=drop_blocked)
         self.is_closed = True  # last, so that a close that Ctrl-C cuts short can be called again
 
     def check_open(self) -> None:
-        if self.is_closed:
+        """Raises `ClosedError` once the writer is closed, or its native one may have another user."""
+        if self.is_closed or self._is_given_back:
             raise rc.ClosedError("the writer is closed")
 
 

@@ -1,4 +1,4 @@
-"""The native client behind an address, what it knows of the server's tables, and its errors as Reverb's."""
+"""What a client keeps for itself and its writers, and native errors and timeouts as Reverb's."""
 
 import collections
 import dataclasses
@@ -10,15 +10,16 @@ from typing import Any, ParamSpec, TypeVar
 import tree
 
 import replay_core as rc
-from replay_reverb import _nest, errors
-from replay_reverb._specs import Spec, describe
+from replay_reverb import errors
+from replay_reverb._specs import LeafSpec, describe
 from replay_reverb._structure_codec import signature_of
+from replay_reverb._structures import Builder, builder
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 _MOST_IDLE_WRITERS = 4
 
-# For the port of each `Server` of this process, the latest clients to open a writer, which it lets deliver as it stops.
+# For the port of each `Server` of this process, the latest clients to write, which it lets deliver as it stops.
 # They are kept alive, since a program's `main` drops its writers and its server together.
 writing_clients: dict[str, collections.deque[rc.Client]] = {}
 
@@ -39,6 +40,7 @@ def reverb_errors(function: Callable[Parameters, Result]) -> Callable[Parameters
 
 
 def port_of(address: str) -> str:
+    """The port of "host:port". It tells this process's servers apart, whatever a client calls the host."""
     return address.rpartition(":")[2]
 
 
@@ -49,8 +51,8 @@ def seconds(timeout_ms: float | None) -> float | None:
     return timeout_ms / 1000
 
 
-class KnownTable:
-    """The things about a table that do not change.
+class TableSettings:
+    """What a client needs to know of a table, none of which changes.
 
     Attributes:
         specs: The leaves of its signature, with their paths for names. Empty if it has no signature.
@@ -60,12 +62,12 @@ class KnownTable:
 
     def __init__(self, info: rc.TableInfo) -> None:
         self._info = info
-        self.specs: list[Spec] = []
-        self.unflatten: _nest.Builder = list
+        self.specs: list[LeafSpec] = []
+        self.unflatten: Builder = list
         if (signature := signature_of(info)) is not None:
             leaves = tree.flatten_with_path(signature)
             self.specs = [dataclasses.replace(spec, name="/".join(map(str, path))) for path, spec in leaves]
-            self.unflatten = _nest.builder(tree.unflatten_as(signature, range(len(leaves))))
+            self.unflatten = builder(tree.unflatten_as(signature, range(len(leaves))))
         is_random = isinstance(info.sampler, (rc.Uniform, rc.Prioritized))
         self.draws_are_free = is_random and isinstance(info.limiter, rc.MinSize) and not info.max_times_sampled
 
@@ -105,8 +107,10 @@ class KnownTable:
         return most
 
 
-class Connection:
-    """What a client shares with its writers. Like Reverb's, it waits for its server for as long as it takes.
+class ClientCache:
+    """A native client, with the tables that it has looked up and its idle writers.
+
+    Like Reverb's client, it waits for its server for as long as it takes.
 
     Attributes:
         idle_writers: Native writers to use again: Reverb programs open one for an item, and a new one costs a thread.
@@ -115,21 +119,30 @@ class Connection:
 
     def __init__(self, address: str) -> None:
         self.native = rc.connect(address, connect_timeout=None)
-        self.idle_writers: collections.deque[Any] = collections.deque(maxlen=_MOST_IDLE_WRITERS)
-        self._tables: dict[str, KnownTable] = {}
+        self.idle_writers: collections.deque[rc.TrajectoryWriter] = collections.deque(maxlen=_MOST_IDLE_WRITERS)
+        self._port = port_of(self.native.address)
+        self._tables: dict[str, TableSettings] = {}
 
-    def open_writer(self, keep: int) -> rc.TrajectoryWriter:
-        """A new native writer."""
-        clients = writing_clients.get(port_of(self.native.address))
+    def take_writer(self) -> rc.TrajectoryWriter:
+        """An idle native writer or else a new one, at the start of an episode and with no steps."""
+        try:
+            writer = self.idle_writers.pop()
+            writer.end_episode()
+        except (IndexError, rc.ReplayError):  # there is none, or it has failed since
+            return self.native.trajectory_writer(1)
+        return writer
+
+    def note_unsent_items(self) -> None:
+        """Has a server of this process let the client deliver before it stops."""
+        clients = writing_clients.get(self._port)
         if clients is not None and self.native not in clients.copy():
             clients.append(self.native)
-        return self.native.trajectory_writer(keep)
 
-    def table(self, name: str) -> KnownTable:
+    def table(self, name: str) -> TableSettings:
         """The table of that name. It asks the server the first time."""
         if name not in self._tables:
             try:
-                self._tables[name] = KnownTable(self.native.info(name))
+                self._tables[name] = TableSettings(self.native.info(name))
             except rc.NotFoundError as error:  # where Reverb looks a table up on the client's side, this is its type
                 raise ValueError(str(error)) from None
         return self._tables[name]

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from replay_tf._autograph import unconverted
-from replay_tf._read_ahead import stages
+from replay_tf.autograph import unconverted
+from replay_tf.read_ahead import stages
 
-# Before `install` replaces them: `_patches` imports this module first.
+# Before `install` replaces them: `patches` imports this module first.
 plain_batch = tf.compat.v2.data.Dataset.batch
 plain_flat_map = tf.compat.v2.data.Dataset.flat_map
 
@@ -30,6 +30,7 @@ def _kind(dataset: Any) -> str:
 
 
 def is_map(stage: Any) -> bool:
+    """Whether `map` made this dataset."""
     return _kind(stage) in ("_MapDataset", "_ParallelMapDataset", "_SequentialMap")
 
 

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 import replay_core as rc
-from replay_core.gate import gated
+from replay_core.interrupts import gated
 from replay_reverb import _items
-from replay_reverb._connection import KnownTable, port_of
+from replay_reverb._client_cache import TableSettings, port_of
 from replay_reverb._items import INFO_FIELDS, Rows
-from replay_reverb._specs import Spec, describe
+from replay_reverb._specs import LeafSpec, describe
 
 _log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.25
@@ -26,7 +26,7 @@ _NOTICE_SECONDS = 10.0
 _LAPSE_SECONDS = 2.0  # a reader that is still being asked tries again well within this
 _BLOCKED_SAMPLE = re.compile(r"sample\((\d+)\)")
 
-# Those of the live iterators, by number, which is all that a graph can carry. It is changed and copied in single steps.
+# The reader of each live iterator, by a number that a graph can carry. It is changed and copied in single steps.
 readers: dict[int, "TableReader"] = {}
 
 
@@ -37,7 +37,7 @@ class TableSource:
     address: Any  # this and `table` may be tensors until an iterator is made
     table: Any
     structure: Any  # of a row's data
-    specs: tuple[Spec, ...]  # of that structure's leaves
+    specs: tuple[LeafSpec, ...]  # of that structure's leaves
     timesteps: bool
     timeout: float  # for the limiter, in seconds
     max_items: float
@@ -48,6 +48,7 @@ class TableSource:
 
     @property
     def has_fixed_shapes(self) -> bool:
+        """Whether all rows are sure to have the same shapes."""
         return all(spec.shape is not None and None not in spec.shape for spec in self.specs)
 
 
@@ -135,7 +136,7 @@ class TableReader:
         source = self._source
         key = (source.address, source.table)
         if key not in self._batch_limits:
-            table = KnownTable(self._client.info(source.table, timeout=_POLL_SECONDS))
+            table = TableSettings(self._client.info(source.table, timeout=_POLL_SECONDS))
             if table.specs:
                 _check_signature(source.table, source.specs, table.specs)
             self._batch_limits[key] = table.largest_safe_batch()
@@ -233,7 +234,7 @@ def _join(*parts: Rows) -> Rows:
 # Programs match on the messages below, so they are worded as Reverb's are.
 
 
-def _check_signature(table: str, requested: Sequence[Spec], signature: Sequence[Spec]) -> None:
+def _check_signature(table: str, requested: Sequence[LeafSpec], signature: Sequence[LeafSpec]) -> None:
     if len(requested) != len(signature):
         raise ValueError(
             f"Inconsistent number of tensors requested from table '{table}'.  "
@@ -247,7 +248,7 @@ def _check_signature(table: str, requested: Sequence[Spec], signature: Sequence[
             )
 
 
-def _check_data(table: str, specs: Sequence[Spec], data: Rows) -> None:
+def _check_data(table: str, specs: Sequence[LeafSpec], data: Rows) -> None:
     if len(specs) != len(data):
         raise ValueError(
             f"Inconsistent number of tensors received from table '{table}'.  "

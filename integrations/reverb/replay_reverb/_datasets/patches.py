@@ -10,9 +10,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from replay_reverb import _interleave, _pipeline
-from replay_reverb._pipeline import reads_replay
-from replay_tf._autograph import unconverted
+from replay_reverb._datasets import interleave, pipeline
+from replay_reverb._datasets.pipeline import reads_replay
+from replay_tf.autograph import unconverted
 
 Method = Callable[..., Any]
 
@@ -35,7 +35,7 @@ def _map(
 
 def _batch(plain: Method, dataset: Any, *args: Any, **kwargs: Any) -> Any:
     """`Pipeline.batch` needs nothing of its class, so it serves any dataset."""
-    return _pipeline.Pipeline.batch(dataset, *args, **kwargs)
+    return pipeline.Pipeline.batch(dataset, *args, **kwargs)
 
 
 def _padded_batch(
@@ -47,9 +47,9 @@ def _padded_batch(
     drop_remainder: Any = False,
     name: str | None = None,
 ) -> Any:
-    if recipe := _pipeline.batch_recipe(dataset, batch_size, drop_remainder):
-        dataset = _pipeline.in_groups(dataset, recipe.rows, recipe.drop_remainder)
-    return _pipeline.Pipeline(plain(dataset, batch_size, padded_shapes, padding_values, drop_remainder, name=name))
+    if recipe := pipeline.batch_recipe(dataset, batch_size, drop_remainder):
+        dataset = pipeline.in_groups(dataset, recipe.rows, recipe.drop_remainder)
+    return pipeline.Pipeline(plain(dataset, batch_size, padded_shapes, padding_values, drop_remainder, name=name))
 
 
 _V1 = tf.compat.v1.data.Dataset  # its other methods call those of version 2
@@ -60,8 +60,8 @@ _REPLACEMENTS: dict[tuple[type, str], Method] = {
     (_V2, "prefetch"): _prefetch,
     (_V2, "batch"): _batch,
     (_V2, "padded_batch"): _padded_batch,
-    (_V2, "interleave"): _interleave.interleave,
-    (_V2, "flat_map"): _interleave.flat_map,
+    (_V2, "interleave"): interleave.interleave,
+    (_V2, "flat_map"): interleave.flat_map,
 }
 _originals: dict[tuple[type, str], Method] = {}
 
@@ -80,10 +80,11 @@ def _patched(plain: Method, replacement: Method) -> Method:
 
 
 def apply() -> None:
-    """Replaces the methods. It may be called again."""
+    """Replaces the methods, unless that has been done."""
     for (owner, name), replacement in _REPLACEMENTS.items():
-        plain = _originals.setdefault((owner, name), vars(owner)[name])
-        setattr(owner, name, _patched(plain, replacement))
+        if (owner, name) not in _originals:
+            plain = _originals[owner, name] = vars(owner)[name]
+            setattr(owner, name, _patched(plain, replacement))
 
 
 def remove() -> None:

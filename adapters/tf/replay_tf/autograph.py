@@ -1,4 +1,4 @@
-"""Keeping AutoGraph out of our functions, and on for a user's."""
+"""Keeping AutoGraph out of our functions, and on for a user's. It is not public, but `replay_reverb` shares it."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

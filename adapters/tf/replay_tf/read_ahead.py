@@ -1,4 +1,4 @@
-"""Keeping tf.data from reading ahead.
+"""Keeping tf.data from reading ahead. It is not public, but `replay_reverb` shares it.
 
 tf.data appends a `prefetch` to a pipeline unless the options of its last stage forbid that. A stage inherits the
 options of its inputs, but not those of datasets that are its elements or that its function returns, and it has no hook
@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from replay_tf._autograph import as_tf_data_calls, unconverted
+from replay_tf.autograph import as_tf_data_calls, unconverted
 
 _Dataset = tf.compat.v2.data.Dataset  # the methods of version 1 call these
 

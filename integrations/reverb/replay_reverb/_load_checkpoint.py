@@ -41,7 +41,7 @@ def load_checkpoint(client: Client, path: str | os.PathLike[str]) -> dict[str, i
             episode = chunks[_slices(item)[-1].chunk].steps.episode
             if episode != before:
                 writer.end_episode(clear=False)
-            columns = client._connection.table(item.table).native_item(steps.of(item))
+            columns = client._cache.table(item.table).native_item(steps.of(item))
             writer.create_item(item.table, columns, priority=item.priority)
     return dict(counts)
 

@@ -8,15 +8,15 @@ from typing import Any
 import tensorflow as tf
 import tree
 
-from replay_reverb import _source
-from replay_reverb._pipeline import Pipeline
-from replay_reverb._reader import TableSource
-from replay_reverb._specs import Spec, dtype_of, shape_of
+from replay_reverb._datasets import ops
+from replay_reverb._datasets.pipeline import Pipeline
+from replay_reverb._datasets.reader import TableSource
+from replay_reverb._specs import LeafSpec, dtype_of, shape_of
 from replay_reverb._tensorflow import client_of
-from replay_tf._autograph import unconverted
+from replay_tf.autograph import unconverted
 
 
-class ReplayDataset(Pipeline):
+class TableDataset(Pipeline):
     """A dataset of `ReplaySample`s from one table.
 
     Args:
@@ -56,16 +56,18 @@ class ReplayDataset(Pipeline):
                 raise ValueError(f"{name} is {value}; it must be at least 1, or -1")
         if rate_limiter_timeout_ms < -1:
             raise ValueError(f"rate_limiter_timeout_ms is {rate_limiter_timeout_ms}; it must be an integer >= -1")
+        structure = _lists_to_tuples(dtypes)
+        specs = tree.map_structure(_leaf_spec, structure, _lists_to_tuples(shapes))
         source = TableSource(
             server_address,
             table,
-            structure=_lists_to_tuples(dtypes),
-            specs=_specs(dtypes, shapes),
+            structure=structure,
+            specs=tuple(tree.flatten(specs)),
             timesteps=self._timesteps,
             timeout=math.inf if rate_limiter_timeout_ms < 0 else rate_limiter_timeout_ms / 1000,
             max_items=math.inf if max_samples < 0 else max_samples,
         )
-        super().__init__(_source.rows(source), source)
+        super().__init__(ops.rows(source), source)
 
     @classmethod
     @unconverted
@@ -79,7 +81,7 @@ class ReplayDataset(Pipeline):
         rate_limiter_timeout_ms: int = -1,
         get_signature_timeout_secs: float | None = None,
         max_samples: int = -1,
-    ) -> ReplayDataset:
+    ) -> TableDataset:
         """A dataset with the dtypes and shapes of the table's signature.
 
         Blocks until the server answers, or raises `DeadlineExceededError` after `get_signature_timeout_secs`.
@@ -107,20 +109,8 @@ class ReplayDataset(Pipeline):
         )
 
 
-def _specs(dtypes: Any, shapes: Any) -> tuple[Spec, ...]:
-    """The leaves of two nests, whose containers may differ as long as their names do not."""
-    flat_dtypes = tree.flatten_with_path(dtypes)
-    flat_shapes = tree.flatten_with_path(shapes)
-    if [len(path) for path, _ in flat_dtypes] != [len(path) for path, _ in flat_shapes] or any(
-        isinstance(a, str) and isinstance(b, str) and a != b
-        for (one, _), (other, _) in zip(flat_dtypes, flat_shapes)
-        for a, b in zip(one, other)
-    ):
-        raise ValueError(f"dtypes and shapes must have one structure, but they are {dtypes} and {shapes}")
-    return tuple(
-        Spec(shape_of(tf.TensorShape(shape)), dtype_of(tf.as_dtype(dtype)))
-        for (_, dtype), (_, shape) in zip(flat_dtypes, flat_shapes)
-    )
+def _leaf_spec(dtype: Any, shape: Any) -> LeafSpec:
+    return LeafSpec(shape_of(tf.TensorShape(shape)), dtype_of(tf.as_dtype(dtype)))
 
 
 def _lists_to_tuples(node: Any) -> Any:

@@ -1,31 +1,15 @@
-"""What dm-tree lacks for a writer's steps: a structure that grows, and quick ways to recognise and to fill one.
-
-Reverb stores an item as a flat list in dm-tree's order, so that order is part of its interface.
-"""
+"""The columns of a `TrajectoryWriter`, whose structure grows with its steps."""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tree
 
-Path = tuple[Any, ...]
-Builder = Callable[[Sequence[Any]], Any]
+from replay_reverb._structures import Path, builder, children, replace_children
+
 _MOST_FORMS = 64
-
-
-def children(node: Any) -> dict[Any, Any] | None:
-    """The keys and values directly inside `node`, in flat order, or `None` for a leaf."""
-    if not tree.is_nested(node):
-        return None
-    outermost = _replace_children(node, lambda key: 0)
-    return {key: child for (key,), child in tree.flatten_with_path_up_to(outermost, node, check_types=False)}
-
-
-def _replace_children(node: Any, child: Callable[[Any], Any]) -> Any:
-    return tree.traverse_with_path(lambda path, _: child(*path) if path else None, node)
 
 
 def _union(old: Any, new: Any, path: Path = ()) -> Any:
@@ -40,27 +24,12 @@ def _union(old: Any, new: Any, path: Path = ()) -> Any:
         raise ValueError(f"field {path} is a single value in one step and a structure in another")
     merged = mine | theirs | {key: _union(mine[key], theirs[key], (*path, key)) for key in mine.keys() & theirs}
     if len(merged) == len(mine):
-        return _replace_children(old, merged.get)
+        return replace_children(old, merged.get)
     if isinstance(old, Mapping):
         return dict.fromkeys(old) | merged
     if len(merged) > len(theirs):  # only a mapping can take any key; otherwise the wider container must hold them all
         raise ValueError(f"field {path} was a {type(old).__name__} and is now a {type(new).__name__} with other fields")
-    return _replace_children(new, merged.get)
-
-
-def builder(outline: Any) -> Builder:
-    """A function that nests values as `outline`, whose leaves are their indexes. The usual containers are quick."""
-    kind = type(outline)
-    if kind is int:
-        return operator.itemgetter(outline)
-    if kind is dict:
-        named = [(key, builder(child)) for key, child in outline.items()]
-        return lambda values: {key: build(values) for key, build in named}
-    if kind in (list, tuple) or (issubclass(kind, tuple) and hasattr(kind, "_make")):
-        make = getattr(kind, "_make", kind)
-        parts = list(map(builder, outline))
-        return lambda values: make([build(values) for build in parts])
-    return lambda values: tree.map_structure(values.__getitem__, outline)
+    return replace_children(new, merged.get)
 
 
 def _form_of(node: Any) -> Any:

@@ -11,13 +11,13 @@ import tree
 
 import replay_core as rc
 from replay_core import interrupts
-from replay_reverb import _graph
+from replay_reverb._datasets import graph
+from replay_reverb._datasets.reader import TableReader, TableSource, readers
 from replay_reverb._items import INFO_FIELDS
-from replay_reverb._reader import TableReader, TableSource, readers
 from replay_reverb._tensorflow import client_of, fail_if_absent, placeholder, text_of
 from replay_reverb.replay_sample import ReplaySample, SampleInfo
-from replay_tf._autograph import unconverted
-from replay_tf._read_ahead import without_read_ahead
+from replay_tf.autograph import unconverted
+from replay_tf.read_ahead import without_read_ahead
 
 _READY, _WAITING, _ENDED, _ABSENT = (np.array(status, np.int32) for status in range(4))
 _numbers = itertools.count()
@@ -100,7 +100,7 @@ def _read(source: TableSource, count: Any, leading: list[int | None], select: Ca
     numbers = tf.data.Dataset.from_generator(
         open_reader, args=(*names, tf.cast(count, tf.int64)), output_signature=tf.TensorSpec((), tf.int64)
     )
-    return without_read_ahead(_graph.plain_flat_map(numbers, elements))
+    return without_read_ahead(graph.plain_flat_map(numbers, elements))
 
 
 def poll_once(reader: TableReader, nothing: list[Any]) -> list[Any]:
