@@ -174,9 +174,12 @@ def _steps_or(name: str, given: Any, implied: int) -> int:
     return check_int(name, given, 1, MAX_WINDOW_STEPS)
 
 
+_ONE_STEP = Transitions()
+
+
 def default_view_of(kind: Steps) -> Transitions:
     """What a draw gives if it names no view."""
-    return kind.default_view or Transitions()
+    return kind.default_view or _ONE_STEP
 
 
 def check_same_returns(held: Steps, asked: Transitions | None) -> None:

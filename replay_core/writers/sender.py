@@ -49,7 +49,7 @@ class Sender(abc.ABC):
     is the writer's calls that time out, and nothing is lost when they do. An error in a job is final, and every later
     call raises it.
 
-    It is the writer's `QueuedWriter`. Making it starts the thread.
+    It is the writer's `QueuedWriter`.
     """
 
     is_count_exact = True  # or `count_unconfirmed` is an upper bound
@@ -63,20 +63,20 @@ class Sender(abc.ABC):
         flush_interval: float,
         timeout: float | None,
     ) -> None:
-        """It closes itself once `writer` is dropped."""
+        """Start the thread. The sender closes itself once `writer` is dropped."""
         client.check_usable()
         self.client = client
         self.timeout = check_timeout(timeout)
         self.max_buffer_bytes = check_int("max_buffer_bytes", max_buffer_bytes)
         if flush_interval != math.inf:
             flush_interval = check_float("flush_interval", flush_interval)
-        self.worker = Worker(client, self.collect, admission, flush_interval)
+        self.worker = Worker(client, admission, flush_interval)
         self.lock = self.worker.lock
         self._backlog = client.backlog
         self._is_error_known = False  # a call has raised it, or the client's next one will
         self._last_place = 0  # of a dropped writer's close
         self._last_motion: tuple[object, float] = (None, 0.0)  # at exit: what had been done, and since when
-        self._thread = start_thread("writer", self.worker.run)
+        self._thread = start_thread("writer", self.worker.run, self.collect)
         client.add_writer(self)
         weakref.finalize(writer, self._close_in_background).atexit = False
 
@@ -148,7 +148,7 @@ class Sender(abc.ABC):
 
     @gated
     def describe(self) -> str:
-        """For a writer's `repr`."""
+        """How the writer stands, for its `repr`."""
         if self.worker.error is not None:
             return f"failed with {self.worker.error!r}"
         if self.worker.closed or self.client.inherited:
@@ -194,7 +194,7 @@ class Sender(abc.ABC):
         return deadline
 
     def turn(self, what: str, timeout: float | None) -> TimedLock:
-        """For `with`, around work on the writer's store on the calling thread."""
+        """Take the worker's turn, for `with`, so that the calling thread may work on the writer's store."""
         deadline = Deadline(what, self.timeout if timeout is None else timeout)
         return self.worker.turn.taken(lambda: deadline.next_slice("the writer is still sending"))
 
@@ -326,14 +326,14 @@ class Sender(abc.ABC):
         return self.worker.error is None and isinstance(error, (TimeoutError, MemoryError))
 
     def _close_in_background(self) -> None:
-        """For a writer that was dropped. The garbage collector may call this while its thread holds any lock."""
+        """Close a writer that was dropped. The garbage collector may call this while its thread holds any lock."""
         if not self.worker.closed and not self.client.inherited:
             self._last_place = self._backlog.join(self)
             with contextlib.suppress(RuntimeError, MemoryError):  # then it is closed with its client, or at exit
                 _thread.start_new_thread(self._close_quietly, ())
 
     def _close_quietly(self) -> None:
-        """It waits for a limiter for as long as the process lives."""
+        """Close, waiting for a limiter for as long as the process lives."""
         while not self._try_to_close(None, lambda error: not isinstance(error, UnavailableError)):
             time.sleep(FLUSH_SECONDS)
 

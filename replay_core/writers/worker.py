@@ -22,7 +22,7 @@ _MEMORY_PAUSE_SECONDS = 0.2
 _JOB_BYTES = 1024  # what a job's Python objects cost, roughly
 
 
-class Job(NamedTuple):
+class WriterJob(NamedTuple):
     """Work that a writer has handed to its thread."""
 
     run: Callable[[], None]
@@ -48,19 +48,16 @@ class Worker:
 
     It never gives up on a limiter, a server or a lack of memory there. Any other error in a job is final.
     Before each job it delivers what is ahead of that job in the client's queue.
-    `collect` is called with `lock` held, once nothing has been submitted for `flush_interval` seconds.
     """
 
-    def __init__(
-        self, client: ClientState, collect: Callable[[], None], admission: Admission, flush_interval: float
-    ) -> None:
+    def __init__(self, client: ClientState, admission: Admission, flush_interval: float) -> None:
         self.lock = threading.RLock()  # guards the jobs, the counts, and whatever the writer stages
         self.changed = threading.Condition(self.lock)  # the thread waits here for work, and others for the thread
         self.turn = TimedLock()  # held during each job, and by a reader that does a job's work itself
         self.store = BlobStore()  # touched only in that turn
         self.inserter = client.backend.inserter(self.store)
         self.is_bulk = admission == Admission.BULK
-        self.jobs: collections.deque[Job] = collections.deque()  # the unfinished ones, oldest first
+        self.jobs: collections.deque[WriterJob] = collections.deque()  # the unfinished ones, oldest first
         self.nbytes = 0  # of those
         self.is_idle = False  # nothing is staged, so the timer is off
 
@@ -84,28 +81,31 @@ class Worker:
 
         self._client = client
         self._backlog = client.backlog
-        self._collect = collect
         self._admission = admission
         self._flush_interval = min(flush_interval, threading.TIMEOUT_MAX)
 
     def submit(self, run: Callable[[], None], nbytes: int = 0) -> None:
         """Add a job. Call with `lock` held, inside the gate."""
-        self.jobs.append(Job(run, nbytes + _JOB_BYTES, self.place))
+        self.jobs.append(WriterJob(run, nbytes + _JOB_BYTES, self.place))
         self.nbytes += nbytes + _JOB_BYTES
         self.changed.notify_all()
 
     def oldest_place(self) -> float:
-        """Call with `lock` held. Infinite if there is no job."""
+        """The place of the oldest job, or infinity if there is none. Call with `lock` held."""
         return self.jobs[0].place if self.jobs else math.inf
 
     def is_busy(self) -> bool:
         """Whether it has jobs, or has ended. If not, a reader may do its work."""
         return bool(self.jobs) or self.closed or self.error is not None
 
-    def run(self) -> None:
+    def run(self, collect: Callable[[], None]) -> None:
+        """Run jobs until the close. `collect` is called with `lock` held, after `flush_interval` without a job.
+
+        It is not kept, since that cycle would leave a closed writer's memory to the garbage collector.
+        """
         self._backlog.writer_threads.add(threading.get_ident())
         try:
-            while self._await_job():
+            while self._await_job(collect):
                 self._run_job(self.jobs[0])
         except BaseException as error:
             self.error = None if self.closed else error
@@ -115,20 +115,20 @@ class Worker:
             with self.turn.taken(lambda: SLICE):
                 self.inserter.close()
 
-    def _await_job(self) -> bool:
-        """Returns False once the thread is to end."""
+    def _await_job(self, collect: Callable[[], None]) -> bool:
+        """Block until there is a job. Returns False once the thread is to end."""
         with self.lock:
             while not self.is_busy():
                 if self.is_idle:
                     self.changed.wait()
                 elif not self.changed.wait_for(self.is_busy, self._flush_interval):
-                    self._collect()
+                    collect()
                     self.is_idle = not self.jobs
                     if self.is_idle:
                         self._backlog.entries.pop(self.place, None)
             return not self.closed and self.error is None
 
-    def _run_job(self, job: Job) -> None:
+    def _run_job(self, job: WriterJob) -> None:
         deadline = self.deadline = _JobDeadline(self._is_cancelled, self._on_blocked)
         self.retry(self._backlog.deliver_before, job.place, deadline)
         deadline.reason = ""

@@ -36,6 +36,19 @@ def test_a_declared_signature_keeps_its_containers(serve):
     assert client.sample("t", 1, view=rc.Sequences(2)).data["obs"].tolist() == [[0, 2, 0]]
 
 
+@pytest.mark.parametrize("width", [2, 600], ids=["in rows", "in blobs"])
+def test_transitions_that_are_namedtuples_are_inserted_with_their_priorities(serve, width):
+    step = collections.namedtuple("Step", "obs action reward discount next_obs terminated truncated")
+    obs, number, flag = rc.Field((width,), "float32"), rc.Field((), "float32"), rc.Field((), bool)
+    client = serve(rc.Table("t", 9, signature=step(obs, number, number, number, obs, flag, flag)))
+    with client.env_writer({"t": rc.Steps(default_view=rc.Transitions())}, autoreset="disabled") as writer:
+        writer.reset(np.zeros(width))
+        writer.step(1, np.ones(width), 3.0, True, False)
+    rows, ones, no = np.ones((2, width)), np.ones(2), np.zeros(2, bool)
+    keys = client.insert("t", step(rows, ones, ones, ones, rows, no, no), priorities=[5, 7])
+    assert client.get("t", keys).info.priority.tolist() == [5, 7]
+
+
 def test_a_step_waits_for_its_horizon_and_the_wait_says_so(serve):
     client = serve(rc.Table("t", 100))
     envs = Counting(client, rc.Steps(horizon=3)).step(2)

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -274,12 +275,25 @@ def test_an_exception_is_not_held_up_by_a_blocked_table(serve, caplog):
     eventually(lambda: writer_threads() <= before)
 
 
+@pytest.mark.parametrize("kind", [rc.Steps(), rc.Episodes()])
+def test_a_closed_writer_frees_its_store_without_the_garbage_collector(serve, kind):
+    client = serve(table())
+    gc.disable()
+    try:
+        with single(client, kind) as writer:
+            advance(writer, 5)
+        store = weakref.ref(writer._log.worker.store)
+        del writer
+        eventually(lambda: store() is None)
+    finally:
+        gc.enable()
+
+
 def test_recorded_steps_make_the_same_items_and_pass_a_ratio(serve):
     client, keys, obs = serve(table(limiter=rc.SampleToInsertRatio(1, 1, 1))), [], np.array([0, 1, 10, 11, 12])
     with FlatWriter(client._state, "t", rc.Transitions(2, 0.5), keys.extend) as writer:
         for rows in obs[:3], obs[3:]:
             writer.write(rows, rows, np.ones(len(rows)), rows == 12, rows < 0, rows + 1, rows % 10 == 0)
-            writer.flush(timeout=30)
     data = contents(client)
     assert keys == client.keys("t").tolist() and data["next_obs"].tolist() == [2, 2, 12, 13, 13]
     assert data["truncated"].tolist() == [0, 1, 0, 0, 0] and data["discount"].tolist() == [0.25, 0.5, 0.25, 0, 0]

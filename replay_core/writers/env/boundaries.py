@@ -7,8 +7,8 @@ import numpy as np
 
 from replay_core.errors import InvalidInputError, warn
 from replay_core.spec import arrays
-from replay_core.writers.env import envs as conventions
-from replay_core.writers.env.envs import NEXT_STEP, SAME_STEP, Games
+from replay_core.writers.env import conventions
+from replay_core.writers.env.conventions import NEXT_STEP, SAME_STEP, GameCounters
 from replay_core.writers.saved import describe_array, make_array
 
 _UNSURE = "Is the mode right? Mark an end that has no reset with continues="
@@ -37,7 +37,7 @@ class EnvStates:
         self._started = np.zeros(count, bool)  # whether the env has ever had a first observation
         self._all_started = False
         self._latest = self.all  # the envs of the last call's rows
-        self._games: Games | None = None  # ALE's counters, once they have been seen
+        self._games: GameCounters | None = None  # ALE's counters, once they have been seen
         # Of an async pool: the columns of each env's last action, and whether that awaits its answer.
         self._is_pool = False
         self._sent: list[np.ndarray] = []
@@ -100,13 +100,15 @@ class EnvStates:
         return [kept[envs] for kept in self._sent]
 
     def note_reset(self, envs: np.ndarray, rows: np.ndarray) -> None:
-        """`envs` were reset, by a call that had a row for each env of `rows`."""
+        """Note that `envs` were reset, by a call that had a row for each env of `rows`."""
         self.waiting[envs] = False
         self._started[envs] = True
         self._note_call(rows, self._games and self._games.after(envs, None))
 
-    def note_steps(self, envs: np.ndarray, sent_to: np.ndarray | None, waits: np.ndarray, games: Games | None) -> None:
-        """The last two arguments are the last results of `find`."""
+    def note_steps(
+        self, envs: np.ndarray, sent_to: np.ndarray | None, waits: np.ndarray, games: GameCounters | None
+    ) -> None:
+        """Note that `envs` have stepped. `waits` and `games` are from `find`."""
         if envs is self.all:
             self.waiting[:] = waits
         else:
@@ -119,7 +121,7 @@ class EnvStates:
         if not (self.are_plain and envs is self.all and games is None):  # or nothing else has changed
             self._note_call(envs, games)
 
-    def _note_call(self, rows: np.ndarray, games: Games | None) -> None:
+    def _note_call(self, rows: np.ndarray, games: GameCounters | None) -> None:
         self._latest = rows
         self._games = games
         self._all_started = self._all_started or bool(self._started.all())
@@ -132,7 +134,7 @@ class EnvStates:
         columns: list[np.ndarray],
         continues: np.ndarray | None,
         info: Any,
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, Games | None]:
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, GameCounters | None]:
         """Find where episodes start and end in a step's `columns`, by the autoreset mode.
 
         Returns:
@@ -145,9 +147,9 @@ class EnvStates:
         counters = None
         if type(info) is dict and "env_id" in info and "episode_frame_number" in info:
             if envs is self.all and games and games.all_go_on(info) and not np.count_nonzero(ended | is_first):
-                return is_first, _NO_ROWS, ended, Games(games.began, info["episode_frame_number"].copy())
-            games = games or Games(*np.full((2, len(self.all)), -1, np.int64))
-            counters = Games.read(info, batch_shape)
+                return is_first, _NO_ROWS, ended, GameCounters(games.began, info["episode_frame_number"].copy())
+            games = games or GameCounters(*np.full((2, len(self.all)), -1, np.int64))
+            counters = GameCounters.read(info, batch_shape)
             same_game, new_game = games.compare(envs, counters)
 
         # After an end, the env `waits` for a first observation, or has `restarted` already, or just goes on.
@@ -175,7 +177,7 @@ class EnvStates:
     def _check_firsts(
         self, envs: np.ndarray, is_first: np.ndarray, ended: np.ndarray, reward: np.ndarray, obs: np.ndarray | None
     ) -> None:
-        """Rows of envs that wait for a first observation must be just that, and not steps."""
+        """Refuse a step in a row that must be a first observation."""
 
         def follow_ends() -> np.ndarray:
             return is_first & np.tile(self._started[envs], len(is_first) // len(envs))
@@ -208,7 +210,7 @@ class EnvStates:
             warn(f"a row that starts an episode has a reward, which is not stored, since the row is no step. {_UNSURE}")
 
     def describe(self) -> dict[str, Any]:
-        """As JSON, for a writer's state."""
+        """The envs as JSON, for a writer's state."""
         envs = {
             "started": self._started.tolist(),
             "waiting": self.waiting.tolist(),
@@ -229,4 +231,4 @@ class EnvStates:
             self._sent = list(map(make_array, saved["sent"]["columns"]))
             self._pending[:] = saved["sent"]["pending"]
         latest = self.all if envs["latest"] == self.all.tolist() else np.array(envs["latest"], np.int32)
-        self._note_call(latest, envs["games"] and Games(*np.array(envs["games"], np.int64)))
+        self._note_call(latest, envs["games"] and GameCounters(*np.array(envs["games"], np.int64)))

@@ -22,7 +22,7 @@ from replay_core.waiting import Deadline
 from replay_core.writers.env import step_items
 from replay_core.writers.env.entries import END, ENVS, KINDS, RESET, STEP, EntryBlock
 from replay_core.writers.env.schema import RowPlan, Schema, StepField
-from replay_core.writers.env.step_items import BuilderState, History
+from replay_core.writers.env.step_items import BuilderState, EnvHistory
 from replay_core.writers.env.targets import ItemTarget, StepTarget, Target
 from replay_core.writers.worker import Worker
 
@@ -38,7 +38,7 @@ def _addresses(records: Iterable[Any]) -> np.ndarray:
     return np.array(list(map(record_address, records)), np.int64)
 
 
-class Builder:
+class ItemBuilder:
     """Makes an env writer's items out of its entries, and sends them.
 
     Call its methods in the worker's turn.
@@ -57,10 +57,10 @@ class Builder:
                 )
                 stack_states[number] = self._stacks[-1].state
         self._coders: list[tuple[StepField, CodedStacks]] = []
-        for source in schema.sources:
-            if source.coder is not None:
-                frame = Field(source.spec.shape[len(source.spec.shape) - source.offset :], source.spec.dtype)
-                self._coders.append((source, CodedStacks(store, source.coder, frame, source.group.cells)))
+        for field in schema.fields:
+            if field.coder is not None:
+                frame = Field(field.spec.shape[len(field.spec.shape) - field.offset :], field.spec.dtype)
+                self._coders.append((field, CodedStacks(store, field.coder, frame, field.group.cells)))
         most = _ITEMS_AT_ONCE if schema.width else max(_ROWS_AT_ONCE, num_envs)
         self.targets: list[Target] = []
         for (table, kind), plan in zip(items.items(), schema.plans):
@@ -68,7 +68,7 @@ class Builder:
                 self.targets.append(StepTarget(table, kind, store, most, num_envs, plan))
             else:
                 self.targets.append(ItemTarget(table, kind, store, most, num_envs, plan))
-        self.histories = histories = np.zeros(num_envs, History.dtype)
+        self.histories = histories = np.zeros(num_envs, EnvHistory.dtype)
         histories["last"] = -1
         histories["home"] = np.arange(num_envs)
         weakref.finalize(self, step_items.free_rings, histories).atexit = False
@@ -116,10 +116,10 @@ class Builder:
     def _code_frames(self, block: EntryBlock) -> np.ndarray:
         """Store the frames that have a codec, and return a line of references for each entry."""
         refs = np.zeros((block.capacity, self.schema.width), np.int32)
-        for source, coder in self._coders:
-            group = source.group
+        for field, coder in self._coders:
+            group = field.group
             wanted = np.flatnonzero(np.isin(block.columns[KINDS], (STEP, RESET) if group.is_obs else STEP))
-            stacks = [block.columns[source.column][entry, ...] for entry in wanted.tolist()]
+            stacks = [block.columns[field.column][entry, ...] for entry in wanted.tolist()]
             ids = coder.add(block.columns[ENVS][wanted].tolist(), stacks)
             refs[wanted, group.column : group.column + group.cells] = ids
         return refs

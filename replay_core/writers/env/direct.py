@@ -4,8 +4,9 @@ It is built and inserted as any other step is. It only skips the log, and the wr
 `direct_items.py` have the kernels of the two kinds of table, so that a program compiles only the one that it needs.
 """
 
-import abc
 import contextlib
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -14,9 +15,12 @@ from replay_core.engine.table import Tally
 from replay_core.engine.tables import Tables
 from replay_core.gate import gated, run_locked
 from replay_core.jit import Objects, ReadOnly, Record, inlined, keeping_gil, kernel
+from replay_core.spec.kinds import Steps
+from replay_core.spec.limiters import UNLIMITED
+from replay_core.storage.items.packed import NO_INT32
 from replay_core.storage.pool.blobs import LARGEST_SMALL_BLOB, has_room_for
 from replay_core.storage.sending.mirror import MirrorState
-from replay_core.writers.env.builder import Builder
+from replay_core.writers.env.builder import ItemBuilder
 from replay_core.writers.env.plain import (
     LEFT_IN_OUTBOX,
     TAKEN,
@@ -30,9 +34,10 @@ from replay_core.writers.env.plain import (
 )
 from replay_core.writers.env.step_items import BuilderState, fullest_outbox, take_entries
 
-MOST_BYTES = 2**21  # of a step; a larger one would hold the locks for too long
 _SPARE_BLOBS = 256
+# A round is what is written between two calls of `prepare`.
 _STEPS_A_ROUND = 1024
+_BYTES_A_ROUND = 2**18
 
 
 class DirectState(Record):
@@ -68,7 +73,7 @@ def begin_step(direct: DirectState, has_room: bool, values: Objects) -> int:
 
 @inlined
 def end_step(direct: DirectState) -> int:
-    """What has become of a step that was taken."""
+    """Finish a step that was taken, and return what has become of it."""
     builder = direct.builder
     note_ends(direct.plain)
     builder.is_caught_up &= not builder.is_out_of_memory
@@ -94,13 +99,14 @@ def _write_reset(direct: DirectState, obs: Objects, chosen: ReadOnly[bool]) -> b
 _write_reset_with_gil = keeping_gil(_write_reset)
 
 
-class DirectWrites(abc.ABC):
+class DirectWrites:
     """Writes the plain steps and the resets of one embedded writer during their calls.
 
     Its kernels keep the GIL, so no other thread can give the builder work meanwhile.
     """
 
-    def __init__(self, tables: Tables, plain: PlainSteps, builder: Builder) -> None:
+    def __init__(self, tables: Tables, plain: PlainSteps, builder: ItemBuilder, write_step: Callable[..., int]) -> None:
+        """`write_step` is the kernel for the builder's one table. Only a table of steps may have priorities."""
         (target,) = builder.targets
         inserter = builder.worker.inserter
         assert isinstance(inserter, EmbeddedInserter) and inserter.mirror is not None
@@ -109,6 +115,8 @@ class DirectWrites(abc.ABC):
         self._tables = tables
         self._table = tables[target.table]
         self._target = target
+        self._has_steps = isinstance(target.kind, Steps)
+        self._write_step = write_step
         self._layout = target.layouts[0].text
         self._plain = plain
         self._worker = builder.worker
@@ -120,21 +128,39 @@ class DirectWrites(abc.ABC):
             tally=Tally(),
             priority_limit=self._table.priority_limit,
         )
-        self._steps_a_round = max(min(_STEPS_A_ROUND, MOST_BYTES * plain.num_envs // plain.nbytes // 8), 1)
+        self._steps_a_round = max(min(_STEPS_A_ROUND, _BYTES_A_ROUND * plain.num_envs // plain.nbytes), 1)
         self._draws = (-1, -1)  # the table's count of sampled rows at the last two steps
         self._all_envs = np.ones(plain.num_envs, bool)
 
-    @abc.abstractmethod
     def write(self, values: tuple[object, ...]) -> int:
-        """With `lock` held. `plain.read_step` describes the values and the result."""
-
-    @abc.abstractmethod
-    def _reserve(self, envs: int) -> None:
-        """With `lock` held. Make room in the table for a round of steps."""
+        """Write a step, with `lock` held. `plain.read_step` describes the values and the result."""
+        table = self._table
+        if self._tables.closed:
+            return TO_STAGE
+        room = table.admission.room(by_bytes=False) if table.admission.may_block_inserts else UNLIMITED
+        route = table.routes.get(self._layout)  # the first items go through the log, which opens it
+        if self._has_steps:
+            if route is None or room < self._plain.num_envs:
+                return TO_STAGE
+            steps: Any = table.contents
+            status = self._write_step(self._state, steps.state, values)
+        else:
+            if route is None:
+                route = NO_INT32
+                room = 0
+            status = self._write_step(self._state, table.state, route, room, values)
+        if table.waiters:
+            self._tables.wake(table)
+        return status
 
     def append_weighed(self) -> bool:
         """Call the priority function for a step that `write` has left, and append it. Returns whether that was all."""
-        return False
+        return bool(self._state.builder.is_caught_up and self._worker.turn.try_run(self._append_weighed))
+
+    def _append_weighed(self) -> bool:
+        if self._worker.run_here(self._target.priorities) is not None:
+            run_locked(self.lock, self.write, ())
+        return not self._target.outbox.count
 
     def reset(self, obs: list[np.ndarray], mask: np.ndarray | None) -> bool:
         """Start new episodes of envs whose last ones have ended. Returns whether that was possible.
@@ -167,5 +193,16 @@ class DirectWrites(abc.ABC):
                 self._state.tally = self._table.tally_of(self._worker.inserter.writer)
                 if self._state.builder.width:
                     self._mirror.reserve()
-                self._reserve(envs)
+                self._reserve_in_table(envs)
             self._state.round_end = self._state.builder.steps_taken + self._steps_a_round
+
+    def _reserve_in_table(self, envs: int) -> None:
+        table = self._table
+        if self._has_steps:
+            if table.config.max_bytes:
+                table.slots.adapt()
+            steps: Any = table.contents
+            steps.reserve_steps(max(envs, self._steps_a_round), envs)
+        else:
+            table.slots.reserve(envs * self._target.items_an_entry + self._steps_a_round)
+            table.slots.reserve_uses(table.store)

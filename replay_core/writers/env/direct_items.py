@@ -1,17 +1,15 @@
-"""The direct step into a table whose items are cut when they are written."""
+"""The kernel of a direct step into a table of `Transitions`, `Sequences` or `Episodes`."""
 
 import numpy as np
 
 from replay_core.engine.index.state import TableState
 from replay_core.engine.items.writing import has_room_for_items, insert
 from replay_core.jit import Int32, Objects, ReadOnly, inlined, keeping_gil, kernel
-from replay_core.spec.limiters import UNLIMITED
-from replay_core.storage.items.packed import NO_INT32
 from replay_core.storage.pool.blobs import data_of
 from replay_core.storage.sending.mirror import copy_blobs, drop_dead
-from replay_core.writers.env.direct import DirectState, DirectWrites, begin_step, end_step
+from replay_core.writers.env.direct import DirectState, begin_step, end_step
 from replay_core.writers.env.outboxes import drop_items
-from replay_core.writers.env.plain import TAKEN, TO_STAGE
+from replay_core.writers.env.plain import TAKEN
 from replay_core.writers.env.step_items import take_entries
 
 
@@ -40,6 +38,7 @@ def _insert_outbox(direct: DirectState, table: TableState, layout_ids: ReadOnly[
 def _write_step(
     direct: DirectState, table: TableState, layout_ids: ReadOnly[Int32], admitted: int, values: Objects
 ) -> int:
+    """Items beyond the `admitted` number are left in the outbox."""
     envs = len(direct.plain.waiting)
     status = begin_step(direct, has_room_for_items(table, envs, 0, True), values)
     if status != TAKEN:
@@ -50,26 +49,4 @@ def _write_step(
     return end_step(direct)
 
 
-_write_step_with_gil = keeping_gil(_write_step)
-
-
-class DirectItems(DirectWrites):
-    """Direct writes of `Transitions`, `Sequences` or `Episodes`, which have no priority function."""
-
-    def write(self, values: tuple[object, ...]) -> int:
-        table = self._table
-        if self._tables.closed:
-            return TO_STAGE
-        admitted = table.admission.room(by_bytes=False) if table.admission.may_block_inserts else UNLIMITED
-        layout_ids = table.routes.get(self._layout)
-        if layout_ids is None:  # the first items go through the log, which opens the route
-            layout_ids = NO_INT32
-            admitted = 0
-        status: int = _write_step_with_gil(self._state, table.state, layout_ids, admitted, values)
-        if table.waiters:
-            self._tables.wake(table)
-        return status
-
-    def _reserve(self, envs: int) -> None:
-        self._table.slots.reserve(envs * self._target.items_an_entry + self._steps_a_round)
-        self._table.slots.reserve_uses(self._table.store)
+write_step = keeping_gil(_write_step)

@@ -24,8 +24,8 @@ ENVS, KINDS, FIRST_FIELD = range(3)  # a block's columns
 Entries = tuple[np.ndarray, Any, Sequence[Any]]
 
 
-class Staged(Record):
-    """A block as kernels see it. The entries from `first` to `count` are yet to be built."""
+class StagedEntries(Record):
+    """An `EntryBlock` as kernels see it. The entries from `first` to `count` are yet to be built."""
 
     first: int
     count: int
@@ -42,7 +42,7 @@ class EntryBlock:
         self.columns = columns
         self.capacity = len(columns[ENVS])
         addresses = np.array([column.ctypes.data for column in columns], np.int64)
-        self.staged = Staged(count=count, capacity=self.capacity, addresses=addresses, bytes_type=id(bytes))
+        self.staged = StagedEntries(count=count, capacity=self.capacity, addresses=addresses, bytes_type=id(bytes))
 
 
 def cell_bytes(field: Field) -> int:
@@ -86,7 +86,7 @@ class StagedField(Record):
     offset: int  # in its group's blob
 
 
-class Group(Record):
+class BlobGroup(Record):
     """Fields that are stored together: one packed blob, or one field's frames, texts or varying array."""
 
     codec: int
@@ -99,26 +99,32 @@ class Group(Record):
 
 
 @inlined
-def cell_of(staged: Staged, column: int, size: int, entry: int) -> ReadOnlyBytes:
+def cell_of(staged: StagedEntries, column: int, size: int, entry: int) -> ReadOnlyBytes:
     return bytes_at(staged.addresses[column], staged.capacity * size).part(entry * size, size)
 
 
 @inlined
-def copy_fields(staged: Staged, fields: ReadOnly[StagedField], entry: int, out: Bytes) -> None:
+def copy_fields(staged: StagedEntries, fields: ReadOnly[StagedField], entry: int, out: Bytes) -> None:
     for field in fields:
         copy(out.after(field.offset), cell_of(staged, field.column, field.cell_bytes, entry))
 
 
 @inlined
-def has_ended(staged: Staged, entry: int) -> bool:
-    """The last three columns are terminated, truncated and the discount."""
+def has_ended(staged: StagedEntries, entry: int) -> bool:
+    """Whether a step ends its episode. The last three columns are terminated, truncated and the discount."""
     columns = len(staged.addresses)
     return cell_of(staged, columns - 3, 1, entry)[0] | cell_of(staged, columns - 2, 1, entry)[0] != 0
 
 
 @inlined
 def add_group_blobs(
-    store: StoreState, group: Group, stack: StackState, staged: Staged, entry: int, env: int, refs: Array[Int32]
+    store: StoreState,
+    group: BlobGroup,
+    stack: StackState,
+    staged: StagedEntries,
+    entry: int,
+    env: int,
+    refs: Array[Int32],
 ) -> bool:
     """Fill the group's part of `refs` with the entry's blobs, of one use each. Returns False if memory ran out."""
     out = refs.part(group.column, group.width)

@@ -24,7 +24,7 @@ from replay_core.storage.steps.rows import StepStamp
 from replay_core.storage.steps.stamped import offsets_in_rows, stamp_episodes
 from replay_core.waiting import Deadline
 from replay_core.writers.env.offline import FlatWriter
-from replay_core.writers.env.parts import Part, StepParts, signed_discounts
+from replay_core.writers.env.parts import StepPart, StepParts, signed_discounts
 from replay_core.writers.env.planning import largest_reward
 from replay_core.writers.env.schema import RowPlan, Schema
 
@@ -38,8 +38,8 @@ class EpisodePacker:
         self.kind = dataclasses.replace(steps, stacked=steps.stacked or steps.frame_stack is not None)  # whole stacks
         self._signature = signature
         spec = _by_name(signature.spec())
-        obs, action = (Part(name, Signature.of_spec(spec[name])) for name in ("obs", "action"))
-        extras = Part("extras", Signature.of_spec(spec["extras"])) if "extras" in spec else None
+        obs, action = (StepPart(name, Signature.of_spec(spec[name])) for name in ("obs", "action"))
+        extras = StepPart("extras", Signature.of_spec(spec["extras"])) if "extras" in spec else None
         self._parts = StepParts(obs, action, extras, spec["reward"].shape, False, largest_reward(steps))
         (plan,) = Schema(self._parts, [self.kind], True, {}).plans
         assert isinstance(plan, RowPlan)
@@ -105,7 +105,7 @@ def insert_as_steps(
     admission: Admission = Admission.ASK,
     on_keys: Callable[[np.ndarray], object] = lambda keys: None,
 ) -> np.ndarray:
-    """Returns the keys. The table's `default_view` shows each reward and discount as given.
+    """Insert transitions, and return their keys. The table's `default_view` shows rewards and discounts as given.
 
     `on_keys` is told of all items that go in, even if the call then fails.
     """
@@ -144,7 +144,7 @@ def insert_as_steps(
 
 
 def _by_name(transition: Any) -> dict[str, Any]:
-    """A table's signature may make a namedtuple of it."""
+    """A transition as a dict. A table's signature may have made a namedtuple of it."""
     return transition if isinstance(transition, dict) else transition._asdict()
 
 
@@ -153,7 +153,7 @@ def _dealing(priorities: np.ndarray) -> Callable[[Any], np.ndarray]:
 
     def deal(batch: Any) -> np.ndarray:
         nonlocal priorities
-        taken, priorities = np.split(priorities, [len(batch["reward"])])
+        taken, priorities = np.split(priorities, [len(_by_name(batch)["reward"])])
         return taken
 
     return deal

@@ -7,7 +7,7 @@ from replay_core.jit import Array, Int32, ReadOnly, ReadOnlyBytes, kernel
 from replay_core.jit.memory import copy
 from replay_core.spec.arrays import dtype_name
 from replay_core.storage.pool.blobs import data_of, join
-from replay_core.writers.env.builder import Builder
+from replay_core.writers.env.builder import ItemBuilder
 from replay_core.writers.env.outboxes import NO_ROW, StepOutbox, take_row
 from replay_core.writers.env.schema import Schema
 from replay_core.writers.env.step_items import BuilderState, record_of, resize_ring
@@ -15,7 +15,6 @@ from replay_core.writers.env.targets import ItemTarget, StepTarget
 from replay_core.writers.saved import Json, describe_array, make_array
 
 _HISTORY_FIELDS = ("oldest", "last", "episode_start", "is_running", "home")
-_CURSOR_FIELDS = ("next", "covered")
 
 
 @kernel
@@ -50,7 +49,7 @@ def _fill_last_rows(state: BuilderState, outbox: StepOutbox, rows: ReadOnlyBytes
             rows = rows.after(outbox.row_bytes)
 
 
-def _references(builder: Builder, records: np.ndarray, last_rows: dict[str, np.ndarray]) -> list[np.ndarray]:
+def _references(builder: ItemBuilder, records: np.ndarray, last_rows: dict[str, np.ndarray]) -> list[np.ndarray]:
     """Views of the int32 references in records and rows."""
     starts = {each.table: each.outbox.refs_start for each in builder.targets if isinstance(each, StepTarget)}
     in_rows = [rows[:, starts[table] :] for table, rows in last_rows.items()]
@@ -60,7 +59,7 @@ def _references(builder: Builder, records: np.ndarray, last_rows: dict[str, np.n
 def _describe_schema(schema: Schema) -> Json:
     """Each field, and where its blobs hold it."""
     described = {}
-    for name, spec, _, group, offset, _ in schema.sources:
+    for name, spec, _, group, offset, _ in schema.fields:
         place = [group.codec, group.column, group.width, group.size, offset]
         described[name] = {"field": f"{dtype_name(spec.dtype)}{list(spec.shape)}", "place": place}
     return described
@@ -68,22 +67,22 @@ def _describe_schema(schema: Schema) -> Json:
 
 def _check_schema(saved: Json, own: Json) -> None:
     """Refuse blobs that were stored otherwise."""
-    for name, source in saved.items():
-        if own[name]["field"] != source["field"]:
+    for name, field in saved.items():
+        if own[name]["field"] != field["field"]:
             raise InvalidInputError(
-                f"the state does not fit the tables: it has field {name} as {source['field']}, "
+                f"the state does not fit the tables: it has field {name} as {field['field']}, "
                 f"and they as {own[name]['field']}"
             )
     if own != saved:
-        recoded = [name for name, source in saved.items() if own[name]["place"][0] != source["place"][0]]
+        recoded = [name for name, field in saved.items() if own[name]["place"][0] != field["place"][0]]
         raise InvalidInputError(
             "the state does not fit this writer: it was saved with another compress="
             + (f" for field {recoded[0]}" if recoded else "")
         )
 
 
-def describe_builder(builder: Builder) -> Json:
-    """Call in the worker's turn, with the outboxes empty. References number the described blobs from 1."""
+def describe_builder(builder: ItemBuilder) -> Json:
+    """The histories as JSON, with blobs numbered from 1. Call it in the worker's turn, with the outboxes empty."""
     state = builder.state
     histories = builder.histories
     records = np.empty((0, 1), np.int32)
@@ -97,7 +96,7 @@ def describe_builder(builder: Builder) -> Json:
             pool = target.pool.reshape(-1, target.item_bytes)
             last_rows[target.table] = pool[target.last_rows[target.last_rows != NO_ROW]]
         elif isinstance(target, ItemTarget):
-            cursors[target.table] = {name: target.cursors[name].tolist() for name in _CURSOR_FIELDS}
+            cursors[target.table] = {"next": target.starts.tolist(), "covered": target.covered.tolist()}
     references = _references(builder, records, last_rows)
     ids = np.unique(np.concatenate([np.zeros(1, np.int32), *(each.reshape(-1) for each in references)]))
     for each in references:
@@ -115,7 +114,7 @@ def describe_builder(builder: Builder) -> Json:
     return {"schema": _describe_schema(builder.schema), "histories": described}
 
 
-def restore_builder(builder: Builder, described: Json) -> None:
+def restore_builder(builder: ItemBuilder, described: Json) -> None:
     """The inverse of `describe_builder`, for a new builder."""
     _check_schema(described["schema"], _describe_schema(builder.schema))
     saved = described["histories"]
@@ -138,5 +137,5 @@ def restore_builder(builder: Builder, described: Json) -> None:
         if isinstance(target, StepTarget):
             _fill_last_rows(state, target.outbox, last_rows[target.table].reshape(-1))
         elif isinstance(target, ItemTarget):
-            for name, values in saved["cursors"][target.table].items():
-                target.cursors[name] = values
+            target.starts[:] = saved["cursors"][target.table]["next"]
+            target.covered[:] = saved["cursors"][target.table]["covered"]

@@ -1,4 +1,7 @@
-"""The calls of an env writer that raised. Their envs have moved on, so the next step may not follow the last one."""
+"""The calls of an env writer that raised. Their envs have moved on, so the next step may not follow the last one.
+
+`values` are a step's observation, action and reward, as they were given.
+"""
 
 import contextlib
 import hashlib
@@ -12,81 +15,62 @@ from replay_core.spec import arrays, tree
 _MOST_COMPARED = 2**27  # numbers in one array
 
 
-class Miss(NamedTuple):
-    """One call that raised."""
+class MissedCall(NamedTuple):
+    """A call that raised, and whose envs have neither repeated it nor been reset."""
 
-    envs: np.ndarray  # those that have not been reset since
+    envs: np.ndarray
     cause: str
     digests: tuple[bytes, ...] = ()  # of the first values of a call that repeats it; empty if none can
+
+    def concerns(self, envs: np.ndarray) -> bool:
+        return bool(np.isin(self.envs, envs).any())
 
     def is_repeated_by(self, values: tuple[Any, ...]) -> bool:
         return bool(self.digests) and self.digests == _digests(values[: len(self.digests)])
 
+    def describe(self) -> dict[str, Any]:
+        """The call as JSON, for a writer's state."""
+        return {"envs": self.envs.tolist(), "cause": self.cause, "digests": [each.hex() for each in self.digests]}
 
-class Misses:
-    """The calls that raised, and whose envs have neither repeated them nor been reset.
-
-    `values` are a step's observation, action and reward, as they were given.
-    """
-
-    def __init__(self) -> None:
-        self.open: list[Miss] = []
-
-    def note(self, envs: np.ndarray, error: BaseException, values: tuple[Any, ...] = ()) -> None:
-        """Note that a call for `envs` raised. Without `values`, only a reset mends that."""
-        miss = Miss(envs, f"a call that raised {type(error).__name__}")
-        earlier = self.open
-        self.open = [*_without(earlier, envs), miss]
-        if not isinstance(error, Exception):  # Ctrl-C may have come after the step was written
-            return
-        if any(not each.is_repeated_by(values) for each in _concerning(earlier, envs)):
-            return
-        if isinstance(error, InvalidInputError):  # the repeat will have something else put right
-            values = values[:1]
-        self.open = [*self.open[:-1], miss._replace(digests=_digests(values))]
-
-    def check(self, envs: np.ndarray, values: tuple[Any, ...]) -> None:
-        """Refuse a step of `envs`, unless it repeats what they have missed."""
-        for miss in _concerning(self.open, envs):
-            if not miss.is_repeated_by(values):
-                raise InvalidInputError(
-                    f"the writer has missed a step of env {np.intersect1d(miss.envs, envs)[0]}, in {miss.cause}, and "
-                    "this step would be joined to the one before that: call writer.reset(obs) with the envs' current "
-                    "observations, and then step on"
-                )
-
-    def forget_repeated(self, envs: np.ndarray) -> None:
-        self.open = [miss for miss in self.open if not np.isin(miss.envs, envs).any()]
-
-    def forget_reset(self, envs: np.ndarray) -> None:
-        self.open = _without(self.open, envs)
-
-    def describe(self) -> list[dict[str, Any]]:
-        """As JSON, for a writer's state."""
-        return [
-            {"envs": miss.envs.tolist(), "cause": miss.cause, "digests": [each.hex() for each in miss.digests]}
-            for miss in self.open
-        ]
-
-    def restore(self, saved: list[dict[str, Any]]) -> None:
+    @classmethod
+    def restore(cls, saved: dict[str, Any]) -> "MissedCall":
         """The inverse of `describe`."""
-        self.open = [
-            Miss(np.array(each["envs"], np.int32), each["cause"], tuple(map(bytes.fromhex, each["digests"])))
-            for each in saved
-        ]
+        return cls(np.array(saved["envs"], np.int32), saved["cause"], tuple(map(bytes.fromhex, saved["digests"])))
 
 
-def _concerning(misses: list[Miss], envs: np.ndarray) -> list[Miss]:
-    return [miss for miss in misses if np.isin(miss.envs, envs).any()]
+def note_miss(misses: list[MissedCall], envs: np.ndarray, error: BaseException, values: tuple[Any, ...] = ()) -> None:
+    """Add a call for `envs` that raised. Without `values`, only a reset mends it."""
+    earlier = [each for each in misses if each.concerns(envs)]
+    miss = MissedCall(envs, f"a call that raised {type(error).__name__}")
+    misses[:] = [*without_envs(misses, envs), miss]
+    if not isinstance(error, Exception):  # Ctrl-C may have come after the step was written
+        return
+    if not all(each.is_repeated_by(values) for each in earlier):
+        return
+    if isinstance(error, InvalidInputError):  # the repeat will have something else put right
+        values = values[:1]
+    misses[-1] = miss._replace(digests=_digests(values))
 
 
-def _without(misses: list[Miss], envs: np.ndarray) -> list[Miss]:
+def check_repeat(misses: list[MissedCall], envs: np.ndarray, values: tuple[Any, ...]) -> None:
+    """Refuse a step of `envs`, unless it repeats what they have missed."""
+    for miss in misses:
+        if miss.concerns(envs) and not miss.is_repeated_by(values):
+            raise InvalidInputError(
+                f"the writer has missed a step of env {np.intersect1d(miss.envs, envs)[0]}, in {miss.cause}, and "
+                "this step would be joined to the one before that: call writer.reset(obs) with the envs' current "
+                "observations, and then step on"
+            )
+
+
+def without_envs(misses: list[MissedCall], envs: np.ndarray) -> list[MissedCall]:
+    """What the other envs have missed."""
     rests = [miss._replace(envs=np.setdiff1d(miss.envs, envs)) for miss in misses]
     return [miss for miss in rests if len(miss.envs)]
 
 
 def _digests(values: tuple[Any, ...]) -> tuple[bytes, ...]:
-    """Empty if the values cannot be read."""
+    """A hash of each value, or none if they cannot be read."""
     with contextlib.suppress(Exception):
         return tuple(map(_digest, values))
     return ()

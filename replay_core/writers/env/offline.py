@@ -30,7 +30,7 @@ class FlatWriter:
     """Writes runs of consecutive steps, of one stream or of several, into one table.
 
     By default a ratio limiter does not hold it. `on_keys` is told of the items as they are confirmed, on the writer's
-    thread. As a context manager it closes or, after an error, drops what is unsent.
+    thread. As a context manager it ends an open episode as truncated or, after an error, drops what is unsent.
     """
 
     @gated
@@ -76,8 +76,9 @@ class FlatWriter:
         streams: np.ndarray | None = None,
         shows_discount: bool = False,
     ) -> None:
-        """`first[i]` says that row i starts an episode, and only there is `obs` read. An open one ends as truncated.
+        """Write a step for each row.
 
+        `first[i]` says that row i starts an episode, and only there is `obs` read. An open one then ends as truncated.
         `streams` has each row's, if there are several. The caller then answers for where their episodes start.
         """
         log = self._log
@@ -87,10 +88,8 @@ class FlatWriter:
             return
         parts = self._parts
         if parts is None:
-            planner = self._planner
-            parts = planner.parts_like((obs, action, extras, reward), batch_shape, None, shows_discount)
-            parts, schema = planner.plan(parts)
-            log.plan(planner.kinds, schema, self._streams)
+            parts, schema = self._planner.plan_first((obs, action, extras, reward), batch_shape, None, shows_discount)
+            log.plan(self._planner.kinds, schema, self._streams)
         observed = parts.obs.columns(obs, batch_shape)
         columns = parts.columns((next_obs, action, extras, reward, terminated, truncated), batch_shape)
         ended = columns[-2] | columns[-1]
@@ -138,16 +137,12 @@ class FlatWriter:
             log.flush()
         return True
 
-    def flush(self, timeout: float | None = None) -> None:
-        """Block until every complete item is in its table, and `on_keys` knows of it."""
-        self._log.flush(timeout)
-
     def __enter__(self) -> "FlatWriter":
         return self
 
     @gated
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        """An open episode ends as truncated. On return no item can go in, and `on_keys` knows of all that did."""
+        """Close. On return no item can go in, and `on_keys` knows of all that did."""
         try:
             if kind is None:
                 self._log.close()

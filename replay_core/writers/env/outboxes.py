@@ -26,13 +26,6 @@ class Outbox(Record):
     end_count: int  # of the `EpisodeEnd`s that are to follow a table's steps
 
 
-class Cursor(Record):
-    """How far one table's items have come in one env."""
-
-    next: int  # where the next item starts
-    covered: int  # where the last item ended
-
-
 class ItemOutbox(Outbox):
     """An outbox of heads. It also says when the table's items are cut."""
 
@@ -42,7 +35,8 @@ class ItemOutbox(Outbox):
     burn_in: int
     pad: bool
     across_episodes: bool
-    cursors: Array[Cursor]  # by env
+    starts: Array[int]  # for each env, the position at which its next item starts
+    covered: Array[int]  # and that at which its last one ended
     heads: Array[Int32]  # each holds a use of its references
 
 
@@ -127,7 +121,7 @@ def drop_items(store: StoreState, outbox: ItemOutbox, count: int) -> None:
 
 @kernel
 def drop_steps(store: StoreState, outbox: StepOutbox, count: int) -> None:
-    """As `drop_items`."""
+    """Take the first `count` steps out, since they are in their table."""
     for stamp in outbox.stamps.part(0, count):
         release_row(store, outbox, stamp.before)
         release_row(store, outbox, stamp.row)

@@ -14,7 +14,7 @@ from replay_core.spec.arrays import LARGEST_FLOAT32
 from replay_core.spec.signature import Field, Signature
 from replay_core.storage.codecs import coding
 from replay_core.storage.items.layout import entry_bytes_of, nbytes_of
-from replay_core.writers.env.spaces import Path, Varying, replaced, space_of, varying_in
+from replay_core.writers.env.spaces import Path, VaryingPiece, replaced, space_of, varying_in
 
 FLOAT = np.dtype(np.float32)
 FLAG = np.dtype(bool)
@@ -23,14 +23,14 @@ _FOUR_VALUES = "an env that returns four values has no such flag"
 
 
 class CodedFrames(NamedTuple):
-    """How a field's `bytes` decode."""
+    """The codec and the frame of a field that users or files give already coded, as `bytes`."""
 
     codec: int
     frame: Field
     may_be_empty: bool = False  # for a frame of zeros, as in an export
 
 
-class Part:
+class StepPart:
     """The observation, the action or the extras of a step.
 
     The signature is that of the values as they are read. Texts, the pieces that are `varying` in length, and the fields
@@ -41,7 +41,7 @@ class Part:
         self,
         name: str,
         signature: Signature,
-        varying: Mapping[Path, Varying] | None = None,
+        varying: Mapping[Path, VaryingPiece] | None = None,
         coded: Mapping[str, CodedFrames] | None = None,
     ) -> None:
         self.name = name
@@ -55,8 +55,8 @@ class Part:
         self._dtype = first.dtype if self.is_one_array else np.dtype("V0")
 
     @classmethod
-    def like(cls, name: str, value: Any, batch_shape: tuple[int, ...]) -> "Part":
-        """From a first value, whose arrays start with the axes `batch_shape`."""
+    def like(cls, name: str, value: Any, batch_shape: tuple[int, ...]) -> "StepPart":
+        """The part of a first value, whose arrays start with the axes `batch_shape`."""
         try:
             node, leaves = tree.flatten(value, _is_texts if batch_shape else None)
             fields = []
@@ -73,29 +73,29 @@ class Part:
         except SignatureError as error:
             raise SignatureError(f"{name}: {error}") from None
 
-    def with_dtypes(self, dtypes: Mapping[str, np.dtype]) -> "Part":
+    def with_dtypes(self, dtypes: Mapping[str, np.dtype]) -> "StepPart":
         fields = tuple(
             field if name in self.coded or name not in dtypes else Field(field.shape, dtypes[name])
             for name, field in zip(self.names, self.signature.fields)
         )
         if fields == self.signature.fields:
             return self
-        return Part(self.name, Signature(self.signature.node, fields), self.varying, self.coded)
+        return StepPart(self.name, Signature(self.signature.node, fields), self.varying, self.coded)
 
-    def loosened(self, value: Any, batch_shape: tuple[int, ...]) -> "Part":
+    def loosened(self, value: Any, batch_shape: tuple[int, ...]) -> "StepPart":
         """The part, with a varying length for each field in which a second value has another."""
         if self.varying or self.coded:
             return self
         varying = {}
         fields = list(self.signature.fields)
-        other = Part.like(self.name, value, batch_shape).signature
+        other = StepPart.like(self.name, value, batch_shape).signature
         for index, (path, field, second) in enumerate(zip(self.signature.paths, fields, other.fields)):
             loose = Field((None, *field.shape[1:]), field.dtype)
             differs = field.shape[:1] != second.shape[:1] and len(field.shape) == len(second.shape)
             if differs and entry_bytes_of(loose):
-                varying[path] = Varying(loose)
+                varying[path] = VaryingPiece(loose)
                 fields[index] = loose
-        return Part(self.name, Signature(self.signature.node, fields), varying)
+        return StepPart(self.name, Signature(self.signature.node, fields), varying)
 
     def columns(self, value: Any, batch_shape: tuple[int, ...]) -> list[np.ndarray]:
         """Its arrays as they are staged: checked and cast, with the axes `batch_shape` made into one."""
@@ -116,7 +116,7 @@ class Part:
                 leaves[index] = _column(leaf, field, name, batch_shape)
         return leaves
 
-    def adopt(self, earlier: "Part", columns: Sequence[Any]) -> list[np.ndarray]:
+    def adopt(self, earlier: "StepPart", columns: Sequence[Any]) -> list[np.ndarray]:
         """Columns that an `earlier` guess at this part has made, as this one makes them."""
         adopted = []
         for column, before, field, name in zip(columns, earlier.signature.fields, self.signature.fields, self.names):
@@ -127,15 +127,15 @@ class Part:
         return adopted
 
     def describe(self) -> dict[str, Any]:
-        """As JSON, for a writer's state."""
+        """The part as JSON, for a writer's state."""
         return {
             "signature": self.signature.to_json(),
-            "varying": [(path, type(piece) is not Varying) for path, piece in self.varying.items()],
+            "varying": [(path, piece.form != "array") for path, piece in self.varying.items()],
             "coded": {name: (each.codec, each.frame.shape) for name, each in self.coded.items()},
         }
 
     @classmethod
-    def restore(cls, name: str, saved: Mapping[str, Any], env: Any) -> "Part":
+    def restore(cls, name: str, saved: Mapping[str, Any], env: Any) -> "StepPart":
         """The inverse of `describe`."""
         signature = Signature.from_json(saved["signature"])
         fields = dict(zip(signature.paths, signature.fields))
@@ -148,13 +148,13 @@ class Part:
                     f"the state does not fit this writer: its {name} is of a Sequence or Graph space, so pass the same "
                     "env="
                 )
-            varying[path] = of_spaces[path] if is_of_space else Varying(fields[path])
+            varying[path] = of_spaces[path] if is_of_space else VaryingPiece(fields[path])
         coded = {field: CodedFrames(codec, Field(shape, np.uint8)) for field, (codec, shape) in saved["coded"].items()}
         return cls(name, signature, varying, coded)
 
 
 def _column(value: Any, field: Field, name: str, batch_shape: tuple[int, ...]) -> np.ndarray:
-    """One of `Part.columns`. A field whose length varies comes as an array for each row."""
+    """One of `StepPart.columns`. A field whose length varies comes as an array for each row."""
     if None in field.shape:
         return np.array([_as_blob(cell, field, name) for cell in value], object)
     array = value if type(value) is np.ndarray else arrays.to_numpy(value, name)
@@ -193,14 +193,14 @@ def _coded_column(value: Any, field: Field, coded: CodedFrames, name: str, batch
 class StepParts(NamedTuple):
     """What all steps of a writer look like. Its first step fixes that."""
 
-    obs: Part
-    action: Part
-    extras: Part | None
+    obs: StepPart
+    action: StepPart
+    extras: StepPart | None
     reward_shape: tuple[int, ...]
     has_discount: bool
     largest_reward: float = LARGEST_FLOAT32  # of which no item's sum overflows
 
-    def nests(self) -> list[Part]:
+    def nests(self) -> list[StepPart]:
         return [part for part in (self.obs, self.action, self.extras) if part is not None]
 
     def columns(
@@ -232,20 +232,20 @@ class StepParts(NamedTuple):
         return rewards.reshape(math.prod(batch_shape), *self.reward_shape)
 
     def describe(self) -> dict[str, Any]:
-        """As JSON, for a writer's state."""
+        """The parts as JSON, for a writer's state."""
         nests = {part.name: part.describe() for part in self.nests()}
         return {**nests, "reward_shape": self.reward_shape, "has_discount": self.has_discount}
 
     @classmethod
     def restore(cls, saved: Mapping[str, Any], env: Any) -> "StepParts":
         """The inverse of `describe`."""
-        obs, action = (Part.restore(name, saved[name], env) for name in ("obs", "action"))
-        extras = Part.restore("extras", saved["extras"], env) if "extras" in saved else None
+        obs, action = (StepPart.restore(name, saved[name], env) for name in ("obs", "action"))
+        extras = StepPart.restore("extras", saved["extras"], env) if "extras" in saved else None
         return cls(obs, action, extras, tuple(saved["reward_shape"]), saved["has_discount"])
 
 
 def reward_shape_of(reward: Any, batch_shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Of one env's reward. A column of rewards, as some envs give, holds scalars."""
+    """The shape of one env's reward. A column of rewards, as some envs give, holds scalars."""
     shape = _as_array("reward", reward).shape
     if shape[: len(batch_shape)] != batch_shape or shape[len(batch_shape) :] == (1,):
         return ()
@@ -273,7 +273,7 @@ def _encoded(texts: np.ndarray, name: str) -> np.ndarray:
 
 
 def _is_texts(value: Any) -> bool:
-    """Gymnasium batches a text space as a tuple."""
+    """Whether it is a batch of texts as Gymnasium makes one: a tuple."""
     return type(value) is tuple and len(value) > 0 and all(isinstance(each, (str, bytes)) for each in value)
 
 

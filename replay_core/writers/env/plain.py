@@ -13,11 +13,11 @@ import numpy as np
 from replay_core.jit import Array, Float32, Int8, Objects, ReadOnly, Record, helper, inlined, keeping_gil, kernel
 from replay_core.jit.memory import bytes_at, copy
 from replay_core.jit.objects import content_of, data_if_like, number_in, type_of
-from replay_core.spec import arrays, tree
+from replay_core.spec import tree
 from replay_core.spec.signature import Field
 from replay_core.writers.env.boundaries import EnvStates
-from replay_core.writers.env.entries import ENVS, FIRST_FIELD, KINDS, EntryBlock, Staged
-from replay_core.writers.env.envs import NEXT_STEP, SAME_STEP
+from replay_core.writers.env.conventions import NEXT_STEP, SAME_STEP
+from replay_core.writers.env.entries import ENVS, FIRST_FIELD, KINDS, EntryBlock, StagedEntries, new_column
 from replay_core.writers.env.parts import StepParts
 
 # What becomes of a step that is offered as plain. All but the first three are for `direct`.
@@ -35,7 +35,7 @@ _only_row = operator.itemgetter((0, ...))
 class PlainState(Record):
     """What a kernel needs to check and read one writer's plain steps."""
 
-    block: Staged  # its columns are the caller's arrays, but for these three
+    block: StagedEntries  # its columns are the caller's arrays, but for these three
     waiting: Array[bool]  # that of `EnvStates`, which is the column of kinds: True and False are RESET and STEP
     rewards: Array[Float32]
     flags: Array[Int8]  # for a single env, whose flags may be Python's
@@ -138,7 +138,7 @@ def read_reset(plain: PlainState, obs: Objects, chosen: ReadOnly[bool]) -> bool:
 
 @inlined
 def note_ends(plain: PlainState) -> None:
-    """After the step that `read_step` has read is written."""
+    """Note which envs now wait for a first observation, once the step that `read_step` has read is written."""
     columns = len(plain.block.addresses)
     terminated = _flags_in(plain, columns - 3)
     truncated = _flags_in(plain, columns - 2)
@@ -147,7 +147,7 @@ def note_ends(plain: PlainState) -> None:
 
 
 @kernel
-def _stage_step(plain: PlainState, values: Objects, staged: Staged) -> int:
+def _stage_step(plain: PlainState, values: Objects, staged: StagedEntries) -> int:
     """Copy the step to the end of a block, which has its texts already."""
     status = read_step(plain, values)
     if status == TAKEN:
@@ -174,7 +174,7 @@ class PlainSteps:
         """`staged` is as in a `Schema`."""
         shape = self._batch_shape = envs.batch_shape
         self._parts = parts
-        columns = [_zeros(field, len(envs.all)) for field in staged]
+        columns = [new_column(field, len(envs.all)) for field in staged]
         columns[ENVS] = envs.all
         columns[KINDS] = envs.waiting
         columns[-1][:] = 1
@@ -242,8 +242,3 @@ class PlainSteps:
                 return TO_CONVERT
             cells[...] = values[index - FIRST_FIELD].reshape(cells.shape)
         return int(self._stage(self.state, values, block.staged))
-
-
-def _zeros(field: Field, count: int) -> np.ndarray:
-    shape: Any = (count, *field.shape)
-    return np.zeros(shape, object if arrays.is_text(field.dtype) else field.dtype)

@@ -10,6 +10,7 @@ import numpy as np
 from replay_core.client.state import ClientState, check_name
 from replay_core.client.table_rules import TableRules
 from replay_core.errors import InvalidInputError, SignatureError
+from replay_core.gate import gated
 from replay_core.spec import arrays, tree
 from replay_core.spec.compression import Codecs, Jpeg, check_codecs, codec_for
 from replay_core.spec.kinds import Episodes, ItemKind, Sequences, Steps, Transitions, check_same_returns
@@ -17,10 +18,10 @@ from replay_core.spec.paths import covers, is_under
 from replay_core.spec.signature import Field, Signature
 from replay_core.storage.codecs import coding
 from replay_core.storage.items.layout import JPEG, entry_bytes_of
-from replay_core.writers.env.envs import as_in_space
-from replay_core.writers.env.parts import CodedFrames, Part, StepParts, reward_shape_of
+from replay_core.writers.env.conventions import as_in_space
+from replay_core.writers.env.parts import CodedFrames, StepPart, StepParts, reward_shape_of
 from replay_core.writers.env.schema import RowPlan, Schema, is_stacked
-from replay_core.writers.env.spaces import Path, Varying, replaced, space_of, varying_in
+from replay_core.writers.env.spaces import Path, VaryingPiece, replaced, space_of, varying_in
 
 _MOST_SCHEMAS = 64
 _schemas: dict[object, Schema] = {}  # by all that they follow from, since making one takes a millisecond
@@ -69,37 +70,44 @@ class StepPlanner:
             if rules.signature and not rules.info.flexible
         }
 
-    def obs_like(self, obs: Any, batch_shape: tuple[int, ...]) -> Part:
-        """From the observation of a reset that comes before the first step."""
+    @gated
+    def obs_like(self, obs: Any, batch_shape: tuple[int, ...]) -> StepPart:
+        """The observation's part, from a reset that comes before the first step."""
         self._look()
         return self._part_like("obs", obs, batch_shape)
 
-    def parts_like(
+    def plan_first(
         self,
         step: tuple[Any, ...],
         batch_shape: tuple[int, ...],
         action_shape: tuple[int, ...] | None,
         has_discount: bool,
-        first_obs: Part | None = None,
-    ) -> StepParts:
-        """From the first step, given as to `StepParts.columns`, and perhaps from an earlier `obs_like`."""
+        first_obs: StepPart | None = None,
+    ) -> tuple[StepParts, Schema]:
+        """Plan from the first step, given as to `StepParts.columns`, and perhaps from an earlier `obs_like`."""
         self._look()
         obs, action, extras, reward, *_ = step
         if first_obs is not None and all(rules.info.flexible for rules in self._rules.values()):
             first_obs = first_obs.loosened(obs, batch_shape)
-        return StepParts(
+        parts = StepParts(
             obs=first_obs or self._part_like("obs", obs, batch_shape),
             action=self._part_like("action", action, action_shape or batch_shape),
             extras=None if extras is None else self._part_like("extras", extras, action_shape or batch_shape),
             reward_shape=reward_shape_of(reward, batch_shape),
             has_discount=has_discount,
         )
+        return self._plan(parts)
 
-    def _part_like(self, name: str, value: Any, batch_shape: tuple[int, ...]) -> Part:
+    def plan_saved(self, described: Mapping[str, Any]) -> tuple[StepParts, Schema]:
+        """Plan from the parts in a writer's state."""
+        self._look()
+        return self._plan(StepParts.restore(described, self._env))
+
+    def _part_like(self, name: str, value: Any, batch_shape: tuple[int, ...]) -> StepPart:
         varying = self._find_varying(name, value, batch_shape)
         for path, piece in varying.items():
             value = replaced(value, path, functools.partial(piece.empty, batch_shape))
-        part = Part.like(name, value, batch_shape)
+        part = StepPart.like(name, value, batch_shape)
         fields = list(part.signature.fields)
         coded = {}
         for index, (path, full_name, field) in enumerate(zip(part.signature.paths, part.names, fields)):
@@ -115,7 +123,7 @@ class StepPlanner:
                 coded[full_name] = frames
                 fields[index] = Field((*field.shape, *frames.frame.shape), frames.frame.dtype)
         if varying or coded:
-            part = Part(name, Signature(part.signature.node, fields), varying, coded)
+            part = StepPart(name, Signature(part.signature.node, fields), varying, coded)
         return part if self._env is None else as_in_space(part, self._env)
 
     def _jpegs_like(self, blobs: np.ndarray, name: str, stack_axes: int) -> CodedFrames:
@@ -136,7 +144,7 @@ class StepPlanner:
                 found.append((path, name, Field(field.shape[1:], field.dtype) if has_time else field))
         return found
 
-    def _find_varying(self, name: str, value: Any, batch_shape: tuple[int, ...]) -> dict[Path, Varying]:
+    def _find_varying(self, name: str, value: Any, batch_shape: tuple[int, ...]) -> dict[Path, VaryingPiece]:
         """The pieces of a part whose length varies, by their paths in it."""
         stated: list[tuple[Path, Any]] = []
         if self._declared:
@@ -152,7 +160,7 @@ class StepPlanner:
         for path, field in stated:
             is_array = isinstance(field, Field) and entry_bytes_of(field) and path[:1] == (name,)
             if is_array and not any(path[1 : len(each) + 1] == each for each in candidates):
-                candidates[path[1:]] = Varying(field)
+                candidates[path[1:]] = VaryingPiece(field)
         found = {}
         for path, piece in candidates.items():
             values: list[Any] = []
@@ -187,9 +195,8 @@ class StepPlanner:
             steps, **{each.name: getattr(kind, each.name) for each in dataclasses.fields(ItemKind)}
         )
 
-    def plan(self, parts: StepParts) -> tuple[StepParts, Schema]:
+    def _plan(self, parts: StepParts) -> tuple[StepParts, Schema]:
         """The parts with the dtypes that the tables already have, and how such steps are stored."""
-        self._look()
         self.kinds = {table: self._kind_to_write(table, kind) for table, kind in self.kinds.items()}
         dtypes: dict[str, np.dtype] = {}
         for signature in reversed(self._signatures.values()):
@@ -207,7 +214,7 @@ class StepPlanner:
         return parts, schema
 
     def _make_schema(self, parts: StepParts, kinds: list[ItemKind]) -> Schema:
-        """Its items nest as those of their tables do."""
+        """A schema whose items nest as those of their tables do. Refuses items that a table cannot take."""
         schema = Schema(parts, kinds, self._compress, self._codecs)
         for index, (table, plan) in enumerate(zip(self.kinds, schema.plans)):
             if (wanted := self._signatures.get(table)) is None:
@@ -224,7 +231,7 @@ class StepPlanner:
         return schema
 
 
-def _form_of(part: Part) -> object:
+def _form_of(part: StepPart) -> object:
     return part.name, part.signature.form(), *part.coded.items()
 
 

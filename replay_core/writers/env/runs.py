@@ -15,8 +15,8 @@ from replay_core.jit import Bytes, ReadOnly, helper, inlined, kernel
 from replay_core.jit.memory import bytes_at, copy
 from replay_core.protocol.calls import NO_KEYS, Admission
 from replay_core.storage.pool.blobs import data_of
-from replay_core.writers.env.builder import Builder
-from replay_core.writers.env.entries import EntryBlock, Staged, StagedField, cell_of
+from replay_core.writers.env.builder import ItemBuilder
+from replay_core.writers.env.entries import EntryBlock, StagedEntries, StagedField, cell_of
 from replay_core.writers.env.outboxes import drop_steps
 from replay_core.writers.env.step_items import BuilderState, take_entries
 
@@ -30,8 +30,10 @@ def _copy_cells(cells: Bytes, size: int, rows: Bytes, row_bytes: int, count: int
 
 
 @helper
-def _copy_columns(entries: Staged, fields: ReadOnly[StagedField], count: int, rows: Bytes, row_bytes: int) -> None:
-    """The fields of the next `count` entries."""
+def _copy_columns(
+    entries: StagedEntries, fields: ReadOnly[StagedField], count: int, rows: Bytes, row_bytes: int
+) -> None:
+    """Copy the fields of the next `count` entries into rows."""
     for field in fields:
         size = field.cell_bytes
         cells = bytes_at(cell_of(entries, field.column, size, entries.first).address, count * size)
@@ -44,7 +46,7 @@ def _copy_columns(entries: Staged, fields: ReadOnly[StagedField], count: int, ro
 
 
 @inlined
-def _take_inner_steps(builder: BuilderState, entries: Staged, edges: ReadOnly[bool], steps: StepsState) -> None:
+def _take_inner_steps(builder: BuilderState, entries: StagedEntries, edges: ReadOnly[bool], steps: StepsState) -> None:
     """Take the next steps that lie inside their episode and fit the stream's chunk."""
     outbox = builder.step_outboxes[0]
     number = find_stream(steps, builder.first_stream)
@@ -70,13 +72,13 @@ def _take_inner_steps(builder: BuilderState, entries: Staged, edges: ReadOnly[bo
 @kernel
 def _take_steps(
     builder: BuilderState,
-    resets: Staged,
-    entries: Staged,
+    resets: StagedEntries,
+    entries: StagedEntries,
     starts: ReadOnly[bool],
     edges: ReadOnly[bool],
     steps: StepsState,
 ) -> None:
-    """Up to the end of `edges`, or until something is left in the outbox. The table has slots and keys for all."""
+    """Append steps up to the end of `edges`, or until one is left in the outbox. The table has slots and keys."""
     outbox = builder.step_outboxes[0]
     set_new_priority(steps, -1.0)
     while entries.first < len(edges) and outbox.count + outbox.end_count == 0:
@@ -89,8 +91,10 @@ def _take_steps(
             _take_inner_steps(builder, entries, edges, steps)
 
 
-def append_run(tables: Tables, builder: Builder, resets: EntryBlock, entries: EntryBlock, starts: np.ndarray) -> None:
-    """A job of a writer with one stream and one table, whose rows have no blobs and get no priorities.
+def append_run(
+    tables: Tables, builder: ItemBuilder, resets: EntryBlock, entries: EntryBlock, starts: np.ndarray
+) -> None:
+    """A job: append a run for a writer with one stream and one table, whose rows have no blobs or priorities.
 
     `entries` are the steps. `resets` has for each the reset that comes before it if it `starts` an episode.
     """
@@ -101,7 +105,7 @@ def append_run(tables: Tables, builder: Builder, resets: EntryBlock, entries: En
     edges = starts | entries.columns[-3] | entries.columns[-2]  # the steps that start or end an episode
 
     def append_some() -> np.ndarray:
-        """With the lock held. Returns the new keys."""
+        """Append what the table admits now, with its lock held. Returns the new keys."""
         count = min(staged.count - staged.first, _BYTES_AT_ONCE // target.item_bytes)
         if table.admission.may_block_inserts:
             count = min(count, table.admission.room(Admission.BULK, by_bytes=False))

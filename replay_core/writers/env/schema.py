@@ -19,8 +19,8 @@ from replay_core.storage.items.cutters import CutPlan, plan_cut
 from replay_core.storage.items.cutting import REWARD_START, StepHeader, TrackSource
 from replay_core.storage.items.layout import ARRAY, FRAME, INLINE, RAW, TEXT, entry_bytes_of, nbytes_of
 from replay_core.storage.steps.rows import HEADER_FIELDS, BlobField, RowFormat, lay_out_row
-from replay_core.writers.env.entries import FIRST_FIELD, Group, StagedField
-from replay_core.writers.env.parts import Part, StepParts
+from replay_core.writers.env.entries import FIRST_FIELD, BlobGroup, StagedField
+from replay_core.writers.env.parts import StepPart, StepParts
 
 
 class StepField(NamedTuple):
@@ -29,7 +29,7 @@ class StepField(NamedTuple):
     name: str
     spec: Field
     column: int  # in a block
-    group: Group
+    group: BlobGroup
     offset: int  # as in a `FieldPlace`
     coder: Codec | None  # of JPEG and ZSTD
 
@@ -56,13 +56,13 @@ def is_stacked(kind: ItemKind, name: str) -> bool:
     return bool(_depth(kind, name)) or (kind.stacked and kind.frame_stack is None)
 
 
-def _writers_depth(kind: ItemKind, source: StepField) -> int | None:
+def _writers_depth(kind: ItemKind, field: StepField) -> int | None:
     """How many of a field's last values the writer stacks for this kind, if it does."""
-    return _depth(kind, source.name) if source.group.is_obs and not kind.stacked else None
+    return _depth(kind, field.name) if field.group.is_obs and not kind.stacked else None
 
 
 def _check_stack(name: str, shape: Any, depth: int | None) -> int:
-    """Frames lie along the first axis, each in one entry of it or, like joined colour channels, in several."""
+    """The depth of a stack. Its frames lie along the first axis, in one entry or, as joined channels do, in several."""
     fault = f"stacked=True: field {name} has shape {shape}"
     if len(shape) == 3 and depth != shape[0] > MOST_CHANNELS >= shape[2]:
         raise InvalidInputError(
@@ -100,27 +100,27 @@ class Schema:
         self._check_options()
 
         self.staged = [Field((), np.int32), Field((), np.int8)]
-        self.sources: list[StepField] = []
-        self.groups: list[Group] = []
+        self.fields: list[StepField] = []
+        self.groups: list[BlobGroup] = []
         # The step's own blob comes first after the observation's, where the kernels look for it.
         self._packed_obs = self._add_group(RAW, True, 0, 0)
         self._packed_step = self._add_group(RAW, False, REWARD_START + nbytes_of(self._reward), 0)
         self._packed_first_only = self._add_group(RAW, False, 0, 0)
-        self._sources_of = {
+        self._fields_of = {
             part.name: [self._place(part, name, spec) for name, spec in zip(part.names, part.signature.fields)]
             for part in parts.nests()
         }
-        self._add_source("reward", self._reward, self._packed_step, REWARD_START)
+        self._add_field("reward", self._reward, self._packed_step, REWARD_START)
         for name in ("terminated", "truncated", "discount"):
-            self._add_source(name, HEADER_FIELDS[name], self._packed_step, StepHeader.offset_of(name))
+            self._add_field(name, HEADER_FIELDS[name], self._packed_step, StepHeader.offset_of(name))
         for group in self.groups:
-            members = [each for each in self.sources if each.group is group]
+            members = [each for each in self.fields if each.group is group]
             group.fields = StagedField.array(
                 StagedField(each.column, nbytes_of(each.spec), each.offset) for each in members
             )
         self.has_texts = any(group.codec >= TEXT for group in self.groups)  # or other blobs of any size
-        self.has_coders = any(source.coder for source in self.sources)  # which are Python code
-        self.deepest = max(_writers_depth(kind, source) or 1 for kind in kinds for source in self.sources)
+        self.has_coders = any(field.coder for field in self.fields)  # which are Python code
+        self.deepest = max(_writers_depth(kind, field) or 1 for kind in kinds for field in self.fields)
 
         self._plan_with(sorted((each for each in self.groups if len(each.fields)), key=lambda each: not each.is_obs))
         row_plans = [each for each in self.plans if isinstance(each, RowPlan)]
@@ -146,19 +146,21 @@ class Schema:
                     f"mutable names {path!r}, but the fields that can be written are {sorted(writable)}"
                 )
 
-    def _add_group(self, codec: int, is_obs: bool, size: int, cells: int) -> Group:
+    def _add_group(self, codec: int, is_obs: bool, size: int, cells: int) -> BlobGroup:
         width = 2 * cells if codec == FRAME else cells
         if codec == RAW and not cells:
             width = 1
-        self.groups.append(Group(codec=codec, is_obs=is_obs, size=size, cells=cells, width=width))
+        self.groups.append(BlobGroup(codec=codec, is_obs=is_obs, size=size, cells=cells, width=width))
         return self.groups[-1]
 
-    def _add_source(self, name: str, spec: Field, group: Group, offset: int, coder: Codec | None = None) -> StepField:
-        self.sources.append(StepField(name, spec, FIRST_FIELD + len(self.sources), group, offset, coder))
+    def _add_field(
+        self, name: str, spec: Field, group: BlobGroup, offset: int, coder: Codec | None = None
+    ) -> StepField:
+        self.fields.append(StepField(name, spec, FIRST_FIELD + len(self.fields), group, offset, coder))
         self.staged.append(spec)
-        return self.sources[-1]
+        return self.fields[-1]
 
-    def _place(self, part: Part, name: str, spec: Field) -> StepField:
+    def _place(self, part: StepPart, name: str, spec: Field) -> StepField:
         """Give a field its group."""
         shape: Any = spec.shape
         is_obs = part.name == "obs"
@@ -170,22 +172,22 @@ class Schema:
             coded = part.coded.get(name)
             axes = len(coded.frame.shape) if coded else coding.frame_axes(codec, spec, name, is_stack=frames > 0)
             if nbytes_of(spec):
-                source = self._place_coded(name, spec, is_obs, codec, axes)
+                field = self._place_coded(name, spec, is_obs, codec, axes)
                 if coded:
                     self.staged[-1] = Field(shape[: len(shape) - axes], bytes)
-                return source
+                return field
         size = nbytes_of(spec) // (frames or 1)
         if is_text(spec.dtype):
-            return self._add_source(name, spec, self._add_group(TEXT, is_obs, 0, math.prod(shape)), 0)
+            return self._add_field(name, spec, self._add_group(TEXT, is_obs, 0, math.prod(shape)), 0)
         if self._is_image(name, spec, frames, size):
-            return self._add_source(name, spec, self._add_group(FRAME, is_obs, size, frames or 1), 0)
+            return self._add_field(name, spec, self._add_group(FRAME, is_obs, size, frames or 1), 0)
         if frames and size:
-            return self._add_source(name, spec, self._add_group(RAW, is_obs, size, frames), 0)
+            return self._add_field(name, spec, self._add_group(RAW, is_obs, size, frames), 0)
         group = self._packed_obs if is_obs else self._packed_step
         if not is_obs and any(covers(path, name) for path in self._first_only):
             group = self._packed_first_only
         group.size += nbytes_of(spec)
-        return self._add_source(name, spec, group, group.size - nbytes_of(spec))
+        return self._add_field(name, spec, group, group.size - nbytes_of(spec))
 
     def _place_varying(self, name: str, spec: Field, is_obs: bool, codec: Codec | None) -> StepField:
         if is_obs and any(is_stacked(kind, name) for kind in self._kinds):
@@ -194,9 +196,9 @@ class Schema:
             )
         if codec is not None:
             raise InvalidInputError(f"field {name} varies in length, so a writer cannot compress it")
-        source = self._add_source(name, spec, self._add_group(ARRAY, is_obs, entry_bytes_of(spec), 1), len(spec.shape))
+        field = self._add_field(name, spec, self._add_group(ARRAY, is_obs, entry_bytes_of(spec), 1), len(spec.shape))
         self.staged[-1] = Field((), bytes)
-        return source
+        return field
 
     def _place_coded(self, name: str, spec: Field, is_obs: bool, codec: Codec, axes: int) -> StepField:
         if self._is_mutable(name):
@@ -204,7 +206,7 @@ class Schema:
         stack: Any = spec.shape[: len(spec.shape) - axes]
         cells = math.prod(stack)
         group = self._add_group(coding.number_of(codec), is_obs, nbytes_of(spec) // cells, cells)
-        return self._add_source(name, spec, group, axes, codec)
+        return self._add_field(name, spec, group, axes, codec)
 
     def _is_mutable(self, name: str) -> bool:
         return not covers("obs", name) and any(covers(path, name) for path in self._mutable)
@@ -227,7 +229,7 @@ class Schema:
             raise InvalidInputError(f"field {name} is stacked by the env for one table, and by the writer for another")
         return min((_check_stack(name, spec.shape, _depth(kind, name)) for kind in stacking if kind.stacked), default=0)
 
-    def _plan_with(self, groups: list[Group]) -> None:
+    def _plan_with(self, groups: list[BlobGroup]) -> None:
         """Give these groups their references, and plan each table's items. The other groups get no blobs."""
         for number, group in enumerate(self.groups):
             group.column = -1 - number
@@ -241,30 +243,30 @@ class Schema:
 
     def _plan(self, kind: ItemKind) -> CutPlan | RowPlan:
         shows_discount = self._parts.has_discount
-        fields = {
-            part.name: part.signature.nest([_as_shown(kind, source) for source in self._sources_of[part.name]])
+        shown = {
+            part.name: part.signature.nest([_as_shown(kind, field) for field in self._fields_of[part.name]])
             for part in self._parts.nests()
         }
         if not isinstance(kind, Steps):
-            return plan_cut(kind, fields, self._reward, shows_discount, self._packed_step.column)
-        layout, refs = lay_out_row(fields, self._reward, replace(kind, priority=None), shows_discount)
+            return plan_cut(kind, shown, self._reward, shows_discount, self._packed_step.column)
+        layout, refs = lay_out_row(shown, self._reward, replace(kind, priority=None), shows_discount)
         rows = RowFormat(layout)
         inline: dict[bool, list[StagedField]] = {True: [], False: []}
-        for source in self.sources:
-            field = rows.fields[source.name]
-            if field.place.track == INLINE:
-                inline[field.is_obs].append(StagedField(source.column, field.size, field.offset))
+        for field in self.fields:
+            in_row = rows.fields[field.name]
+            if in_row.place.track == INLINE:
+                inline[in_row.is_obs].append(StagedField(field.column, in_row.size, in_row.offset))
         tracks = TrackSource.array(cast(list[TrackSource], refs))
         return RowPlan(rows, rows.transition, StagedField.array(inline[True]), StagedField.array(inline[False]), tracks)
 
 
-def _as_shown(kind: ItemKind, source: StepField) -> BlobField:
+def _as_shown(kind: ItemKind, field: StepField) -> BlobField:
     """A field, as this kind's items refer to it."""
-    group = source.group
-    spec = source.spec
+    group = field.group
+    spec = field.spec
     refs = TrackSource(group.column, width=group.width, is_obs=group.is_obs, depth=1)
-    if (depth := _writers_depth(kind, source)) is not None:
+    if (depth := _writers_depth(kind, field)) is not None:
         spec = Field((depth, *spec.shape), spec.dtype)
         refs = replace(refs, depth=depth, stacks_zeros=kind.stack_padding == "zeros")
-    size = nbytes_of(source.spec) if group.codec == RAW and not group.cells else group.size
-    return BlobField(source.name, spec, refs, refs.width * refs.depth, group.codec, source.offset, size)
+    size = nbytes_of(field.spec) if group.codec == RAW and not group.cells else group.size
+    return BlobField(field.name, spec, refs, refs.width * refs.depth, group.codec, field.offset, size)

@@ -3,7 +3,7 @@
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -16,24 +16,35 @@ from replay_core.spec.signature import Field, Signature
 Path = tuple[Any, ...]
 
 
-class Varying:
-    """A piece of a step that is stored as arrays whose first axes vary. This class stands for one plain array."""
+class VaryingPiece:
+    """A piece of a step that is stored as arrays whose first axes vary.
 
-    def __init__(self, spec: Any) -> None:
+    It is one plain "array", or a value of a Gymnasium space: a "graph", a "sequence", or a "stacked sequence", which
+    has its elements joined already.
+    """
+
+    def __init__(self, spec: Any, form: Literal["array", "graph", "sequence", "stacked sequence"] = "array") -> None:
         self.signature = Signature.of_spec(spec)
+        self.form = form
 
     def empty(self, batch_shape: tuple[int, ...], value: Any) -> Any:
-        """What stands in for a value whose nesting and dtypes are wanted."""
+        """Arrays without entries, which stand in for a value when only its nesting and dtypes are wanted."""
         fields: Any = self.signature.fields
         return self.signature.nest([np.zeros((*batch_shape, 0, *field.shape[1:]), field.dtype) for field in fields])
 
     def has_this_form(self, value: Any, batch_shape: tuple[int, ...]) -> bool:
-        """False if the user has made something else of the env's values."""
-        return True
-
-    def leaves_of(self, value: Any) -> list[Any]:
-        """Of one env's value. None stands for an empty array."""
-        return tree.flatten_as(self.signature.node, value)
+        """Whether the value is still as its space makes it. The user may have made something else of it."""
+        if self.form == "graph":
+            for _ in batch_shape:
+                if not isinstance(value, (tuple, list)) or not value:
+                    return False
+                value = value[0]
+            return hasattr(value, "edge_links")
+        shape = getattr(value, "shape", None)
+        if self.form == "array" or shape is None or value.dtype == object or None in shape:
+            return True
+        is_one_array = self.signature.node.kind == "leaf" and len(shape) > len(batch_shape)
+        return is_one_array and tuple(shape[len(batch_shape) + 1 :]) == self.signature.fields[0].shape[1:]
 
     def split(self, batch_shape: tuple[int, ...], value: Any) -> Any:
         """The piece's nest, with a tuple of each env's array for each field."""
@@ -45,60 +56,23 @@ class Varying:
                 if any(len(each) != count for each in values):
                     raise SignatureError(f"values whose length varies need an entry for each of {batch_shape}")
                 values = list(itertools.chain.from_iterable(values))
-            leaves = list(zip(*map(self.leaves_of, values))) or [()] * len(self.signature.fields)
+            leaves = list(zip(*map(self._leaves_of, values))) or [()] * len(self.signature.fields)
         except (TypeError, AttributeError) as error:
             raise SignatureError(f"its values are not of the form {self.signature.spec()}: {error}") from None
         return self.signature.nest(leaves)
 
-
-class _Sequence(Varying):
-    """A value of a `Sequence` space."""
-
-    def __init__(self, space: Any, name: str) -> None:
-        super().__init__(_spec_of(space.feature_space, name))
-        self._is_stacked = getattr(space, "stack", False)
-
-    def has_this_form(self, value: Any, batch_shape: tuple[int, ...]) -> bool:
-        shape = getattr(value, "shape", None)
-        if shape is None or value.dtype == object or None in shape:
-            return True
-        is_one_array = self.signature.node.kind == "leaf" and len(shape) > len(batch_shape)
-        return is_one_array and tuple(shape[len(batch_shape) + 1 :]) == self.signature.fields[0].shape[1:]
-
-    def leaves_of(self, value: Any) -> list[Any]:
-        if self._is_stacked or self.signature.node.kind == "leaf":
-            return super().leaves_of(value)
-        if not len(value):
-            return [None] * len(self.signature.fields)
-        return list(map(list, transposed(self.signature.node, value)))
-
-
-class _Graph(Varying):
-    """A value of a `Graph` space."""
-
-    def __init__(self, space: Any, name: str) -> None:
-        base = next(kind for kind in type(space).__mro__ if hasattr(sys.modules[kind.__module__], "GraphInstance"))
-        nodes = _spec_of(space.node_space, name)
-        edges = links = None
-        if space.edge_space is not None:
-            edges = _spec_of(space.edge_space, name)
-            links = Field((None, 2), np.int32)
-        super().__init__(sys.modules[base.__module__].GraphInstance(nodes, edges, links))
-
-    def has_this_form(self, value: Any, batch_shape: tuple[int, ...]) -> bool:
-        for _ in batch_shape:
-            if not isinstance(value, (tuple, list)) or not value:
-                return False
-            value = value[0]
-        return hasattr(value, "edge_links")
-
-    def leaves_of(self, value: Any) -> list[Any]:
-        leaves: list[Any] = []
+    def _leaves_of(self, value: Any) -> list[Any]:
+        """One env's array for each field. None stands for an empty one."""
         node = self.signature.node
-        for key, child in zip(node.keys, node.children):
-            part = getattr(value, key)
-            leaves += [None for _ in child.paths()] if part is None else tree.flatten_as(child, part)
-        return leaves
+        if self.form == "graph":
+            leaves: list[Any] = []
+            for key, child in zip(node.keys, node.children):
+                part = getattr(value, key)
+                leaves += [None for _ in child.paths()] if part is None else tree.flatten_as(child, part)
+            return leaves
+        if self.form == "sequence" and node.kind != "leaf":
+            return list(map(list, transposed(node, value))) if len(value) else [None] * len(self.signature.fields)
+        return tree.flatten_as(node, value)
 
 
 def replaced(nest: Any, path: Path, change: Callable[[Any], Any]) -> Any:
@@ -117,7 +91,7 @@ def replaced(nest: Any, path: Path, change: Callable[[Any], Any]) -> Any:
 
 
 def _children(space: Any) -> Iterator[tuple[Any, Any]] | None:
-    """Of a `Dict` or a `Tuple`."""
+    """The keys and spaces in a `Dict` or a `Tuple`. None for any other space."""
     spaces = getattr(space, "spaces", None)
     if isinstance(spaces, Mapping):
         return iter(spaces.items())
@@ -134,6 +108,16 @@ def _spec_of(space: Any, name: str) -> Any:
     if getattr(space, "shape", None) is None or 0 in space.shape:
         raise SignatureError(f"{name} holds {space}, but a Sequence or a Graph must hold numbers of a fixed shape")
     return Field((None, *space.shape), space.dtype)
+
+
+def _spec_of_graph(space: Any, name: str) -> Any:
+    """A `GraphInstance` of `Field`s, of the library that the space is from."""
+    modules = (sys.modules[kind.__module__] for kind in type(space).__mro__)
+    graph = next(module.GraphInstance for module in modules if hasattr(module, "GraphInstance"))
+    nodes = _spec_of(space.node_space, name)
+    if space.edge_space is None:
+        return graph(nodes, None, None)
+    return graph(nodes, _spec_of(space.edge_space, name), Field((None, 2), np.int32))
 
 
 def layers_of(env: Any) -> list[Any]:
@@ -167,13 +151,14 @@ def space_of(env: Any, part: str) -> Any:
     return space
 
 
-def varying_in(space: Any, name: str, path: Path = ()) -> dict[Path, Varying]:
+def varying_in(space: Any, name: str, path: Path = ()) -> dict[Path, VaryingPiece]:
     """The `Sequence` and `Graph` spaces within a space, by their paths."""
     if hasattr(space, "feature_space"):
-        return {path: _Sequence(space, name)}
+        spec = _spec_of(space.feature_space, name)
+        return {path: VaryingPiece(spec, "stacked sequence" if getattr(space, "stack", False) else "sequence")}
     if hasattr(space, "node_space"):
-        return {path: _Graph(space, name)}
-    found: dict[Path, Varying] = {}
+        return {path: VaryingPiece(_spec_of_graph(space, name), "graph")}
+    found: dict[Path, VaryingPiece] = {}
     for key, child in _children(space) or ():
         found.update(varying_in(child, f"{name}/{key}", (*path, key)))
     return found

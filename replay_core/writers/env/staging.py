@@ -15,7 +15,7 @@ from replay_core.protocol.calls import Admission, Update
 from replay_core.spec.kinds import ItemKind, Steps, Transitions
 from replay_core.waiting import Deadline
 from replay_core.writers.env.boundaries import EnvStates
-from replay_core.writers.env.builder import Builder
+from replay_core.writers.env.builder import ItemBuilder
 from replay_core.writers.env.entries import END, KINDS, STEP, Entries, EntryBlock, cell_bytes, new_column
 from replay_core.writers.env.parts import StepParts
 from replay_core.writers.env.plain import LEFT_IN_OUTBOX, NOT_PLAIN, TAKEN, TO_PREPARE, TO_STAGE, PlainSteps
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 _BLOCK_BYTES = 2**22
 _BLOCK_ENTRIES = 2**13
 _TEXT_BLOCK_ENTRIES = 64  # text is weighed only when its block is handed over
+_MOST_DIRECT_BYTES = 2**21  # of a step; a larger one would hold the locks for too long
 _LEAST_MAX_BYTES = 2**28  # in a table with less, a step's blobs must be measured
 _MOST_ENVS_CUT_DIRECTLY = 64  # a step of more hides the cost of the log, whose thread works beside the caller
 
@@ -40,7 +41,7 @@ class StepLog(Sender):
     `plan` sets `builder`, and comes before the first entry. `plan_plain` sets `plain` and `direct`.
     """
 
-    builder: Builder
+    builder: ItemBuilder
     plain: PlainSteps
 
     def __init__(
@@ -70,7 +71,7 @@ class StepLog(Sender):
         with self.lock:
             self.direct = None
             self._block = None
-            self.builder = Builder(self.worker, kinds, schema, num_envs)
+            self.builder = ItemBuilder(self.worker, kinds, schema, num_envs)
             self._num_envs = num_envs
             self._is_planned = True
             # A reader neither codes frames, which takes long, nor spreads items over shards.
@@ -88,28 +89,30 @@ class StepLog(Sender):
         tables = self.embedded_tables()
         if tables is None:
             return
-        # Their kernels are compiled only for programs that come here.
-        from replay_core.writers.env.direct import MOST_BYTES
-
         (target,) = builder.targets
         config = tables[target.table].config
-        if self.plain.nbytes > MOST_BYTES or self._num_envs * target.items_an_entry > target.limit:
+        if self.plain.nbytes > _MOST_DIRECT_BYTES or self._num_envs * target.items_an_entry > target.limit:
             return
+        # These kernels are compiled only for programs that come here.
         if isinstance(target, StepTarget):
-            from replay_core.writers.env.direct_steps import DirectSteps
+            if builder.state.width and (config.max_bytes or math.inf) < _LEAST_MAX_BYTES:
+                return
+            from replay_core.writers.env.direct_steps import write_step
+        else:
+            if target.priority or config.max_bytes or self._num_envs > _MOST_ENVS_CUT_DIRECTLY:
+                return
+            if config.limiter.keeps_balance:  # that admits a flush whole, and would hold the same items one by one
+                return
+            from replay_core.writers.env.direct_items import write_step
+        from replay_core.writers.env.direct import DirectWrites
 
-            if not builder.state.width or (config.max_bytes or math.inf) >= _LEAST_MAX_BYTES:
-                self.direct = DirectSteps(tables, self.plain, builder)
-            return
-        if target.priority or config.max_bytes or self._num_envs > _MOST_ENVS_CUT_DIRECTLY:
-            return
-        if not config.limiter.keeps_balance:  # that admits a flush whole, and would hold the same items one by one
-            from replay_core.writers.env.direct_items import DirectItems
-
-            self.direct = DirectItems(tables, self.plain, builder)
+        self.direct = DirectWrites(tables, self.plain, builder, write_step)
 
     def embedded_tables(self) -> "Tables | None":
-        """None unless the one table is in this process and in memory, and no Python code makes the steps' blobs."""
+        """The service's tables, if a kernel can write straight into them.
+
+        That needs one table, in this process and in memory, and steps whose blobs no Python code makes.
+        """
         engine = self.client.backend.engine
         if engine is None or engine.store.disk or len(self.builder.targets) > 1 or self.builder.schema.has_coders:
             return None
@@ -172,7 +175,7 @@ class StepLog(Sender):
         return self.plain.stage(values, self._block_with_room(self._num_envs))
 
     def _block_with_room(self, entries: int) -> EntryBlock:
-        """For entries that are about to be staged."""
+        """The block for entries that are about to be staged. A full one is handed over first."""
         if self._finished:
             self.check_running()
         self.builder.state.is_caught_up = False
@@ -226,7 +229,7 @@ class StepLog(Sender):
         return entries + len(kinds), steps + int(np.count_nonzero(kinds == STEP))
 
     def count_unconfirmed(self) -> int:
-        """Each step is one transition. Other kinds are not cut yet: an entry completes one item, or two windows."""
+        """Count one item for each step or, of kinds that are yet to be cut, one or two windows for each entry."""
         with self.lock:
             if not self._is_planned:
                 return 0
@@ -267,7 +270,7 @@ class StepLog(Sender):
         return self.direct is not None and not self.direct.has_priority and not self.worker.jobs
 
     def deliver_at_once(self, place: int) -> bool:
-        """It serves the quickest calls, so it may run outside the gate."""
+        """Append a direct step that lacks only its priorities. It may run outside the gate."""
         direct = self.direct
         if direct is None or not direct.has_priority:
             return False

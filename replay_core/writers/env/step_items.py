@@ -28,8 +28,8 @@ from replay_core.writers.env.entries import (
     ENVS,
     KINDS,
     STEP,
-    Group,
-    Staged,
+    BlobGroup,
+    StagedEntries,
     add_group_blobs,
     cell_of,
     copy_fields,
@@ -51,8 +51,8 @@ _SPARE_POSITIONS = 3  # an entry adds up to two
 _LARGEST_KEPT_RING = 128
 
 
-class History(Record):
-    """One env's positions."""
+class EnvHistory(Record):
+    """The positions that a writer holds of one env, and where its episode began."""
 
     ring: int  # the address of `ring_size` records, from malloc
     ring_size: int  # a power of two, or 0
@@ -64,17 +64,17 @@ class History(Record):
 
 
 class BuilderState(Record):
-    """A `Builder` as its kernels see it."""
+    """An `ItemBuilder` as its kernels see it."""
 
     store: StoreState
-    groups: ReadOnly[Ref[Group]]
+    groups: ReadOnly[Ref[BlobGroup]]
     stacks: ReadOnly[Ref[StackState]]  # by group; only one of raw or `FRAME` frames has its own
     item_outboxes: ReadOnly[Ref[ItemOutbox]]
     step_outboxes: ReadOnly[Ref[StepOutbox]]
     width: int  # the references of a position,
     obs_width: int  # of which these come first and are the observation's
     deepest: int  # of all stacks
-    histories: Array[History]  # by env
+    histories: Array[EnvHistory]  # by env
     first_stream: int  # the name of env 0's stream; those of the others follow
     spreads_episodes: bool  # each episode gets a home of its own
     entry_refs: Array[Int32]
@@ -100,12 +100,12 @@ def record_of(state: BuilderState, env: int, position: int) -> Array[Int32]:
 
 
 @inlined
-def _positions_needed(history: History) -> int:
+def _positions_needed(history: EnvHistory) -> int:
     return history.last - history.oldest + _SPARE_POSITIONS
 
 
 @helper
-def resize_ring(state: BuilderState, history: History) -> bool:
+def resize_ring(state: BuilderState, history: EnvHistory) -> bool:
     """Give the env the smallest ring that does for one more entry. Returns False if memory ran out."""
     size = 4
     while size < _positions_needed(history):
@@ -127,13 +127,13 @@ def resize_ring(state: BuilderState, history: History) -> bool:
 
 
 @inlined
-def _shrink_ring(state: BuilderState, history: History) -> None:
+def _shrink_ring(state: BuilderState, history: EnvHistory) -> None:
     if history.ring_size > _LARGEST_KEPT_RING and 8 * _positions_needed(history) < history.ring_size:
         resize_ring(state, history)
 
 
 @kernel
-def free_rings(histories: Array[History]) -> None:
+def free_rings(histories: Array[EnvHistory]) -> None:
     for history in histories:
         free(history.ring)
         history.ring = 0
@@ -171,19 +171,18 @@ def _make_item(state: BuilderState, outbox: ItemOutbox, env: int, first: int, st
 
 
 @inlined
-def _make_last_items(state: BuilderState, outbox: ItemOutbox, env: int, low: int) -> None:
+def _make_last_items(state: BuilderState, outbox: ItemOutbox, env: int, start: int, low: int) -> None:
     """Make the items that the end of an episode, or of the stream, cuts short."""
-    cursor = outbox.cursors[env]
     last = state.histories[env].last
-    if cursor.next >= last:
+    if start >= last:
         return
     if outbox.cutter.is_transition:
-        for first in range(cursor.next, last):
+        for first in range(start, last):
             _make_item(state, outbox, env, first, last - first, low)
     elif outbox.length == WHOLE_EPISODE:
         _make_item(state, outbox, env, low, last - low, low)
-    elif outbox.pad and cursor.covered < last:
-        _make_item(state, outbox, env, cursor.next - outbox.burn_in, outbox.length + outbox.burn_in, low)
+    elif outbox.pad and outbox.covered[env] < last:
+        _make_item(state, outbox, env, start - outbox.burn_in, outbox.length + outbox.burn_in, low)
 
 
 @inlined
@@ -201,22 +200,22 @@ def _make_due_items(state: BuilderState, env: int, episode_is_over: bool, stream
     last = history.last
     needed = last
     for outbox in state.item_outboxes:
-        cursor = outbox.cursors[env]
         low = history.episode_start
         is_over = episode_is_over
         if outbox.across_episodes:
             low = 0
             is_over = stream_is_over
-        cursor.next = max(cursor.next, low)
-        while outbox.length != WHOLE_EPISODE and cursor.next + outbox.length <= last:
-            _make_item(state, outbox, env, cursor.next - outbox.burn_in, outbox.length + outbox.burn_in, low)
-            cursor.covered = cursor.next + outbox.length
-            cursor.next += outbox.stride
+        start = max(outbox.starts[env], low)
+        while outbox.length != WHOLE_EPISODE and start + outbox.length <= last:
+            _make_item(state, outbox, env, start - outbox.burn_in, outbox.length + outbox.burn_in, low)
+            outbox.covered[env] = start + outbox.length
+            start += outbox.stride
         if is_over:
-            _make_last_items(state, outbox, env, low)
-            cursor.next = last + 1
+            _make_last_items(state, outbox, env, start, low)
+            start = last + 1
         else:
-            needed = min(needed, max(cursor.next - outbox.burn_in, low))
+            needed = min(needed, max(start - outbox.burn_in, low))
+        outbox.starts[env] = start
     first_kept = needed - state.deepest + 1
     if stream_is_over:
         first_kept = last + 1
@@ -252,7 +251,7 @@ def _truncate_episode(state: BuilderState, env: int) -> None:
 
 @helper
 def _fill_row_refs(state: BuilderState, outbox: StepOutbox, env: int, row: int) -> None:
-    """For the row of the env's last position."""
+    """Give the row of the env's last position its references."""
     history = state.histories[env]
     refs = refs_of_row(outbox, row)
     state.cut.ring_mask = history.ring_size - 1
@@ -270,7 +269,7 @@ def _fill_row_refs(state: BuilderState, outbox: StepOutbox, env: int, row: int) 
 
 
 @inlined
-def _add_step(state: BuilderState, outbox: StepOutbox, staged: Staged, entry: int, env: int) -> None:
+def _add_step(state: BuilderState, outbox: StepOutbox, staged: StagedEntries, entry: int, env: int) -> None:
     history = state.histories[env]
     row = take_row(outbox)
     data = data_of(outbox.rows[row])
@@ -306,8 +305,8 @@ def _append_observation(state: BuilderState, env: int, refs: ReadOnly[Int32]) ->
 
 
 @helper
-def _start_episode(state: BuilderState, staged: Staged, entry: int, env: int, is_reset: bool) -> None:
-    """Unless the entry is a reset, the last episode's final observation starts this one.
+def _start_episode(state: BuilderState, staged: StagedEntries, entry: int, env: int, is_reset: bool) -> None:
+    """Start an episode at a reset's observation, or else at the last episode's final one.
 
     It makes no item: a second reset may yet replace this observation.
     """
@@ -351,7 +350,7 @@ def _record_step(state: BuilderState, env: int) -> None:
 
 
 @inlined
-def _take_step(state: BuilderState, staged: Staged, entry: int, env: int) -> None:
+def _take_step(state: BuilderState, staged: StagedEntries, entry: int, env: int) -> None:
     history = state.histories[env]
     if not history.is_running:
         _start_episode(state, staged, entry, env, False)
@@ -367,8 +366,8 @@ def _take_step(state: BuilderState, staged: Staged, entry: int, env: int) -> Non
 
 
 @helper
-def _take_boundary(state: BuilderState, staged: Staged, entry: int, env: int, is_end: bool) -> None:
-    """A reset, or the end of the env's stream."""
+def _take_boundary(state: BuilderState, staged: StagedEntries, entry: int, env: int, is_end: bool) -> None:
+    """Take a reset, or the end of the env's stream."""
     was_running = state.histories[env].is_running
     if was_running:
         _truncate_episode(state, env)
@@ -383,7 +382,7 @@ def _take_boundary(state: BuilderState, staged: Staged, entry: int, env: int, is
 
 
 @helper
-def _add_blobs(state: BuilderState, staged: Staged, entry: int, env: int, kind: int) -> bool:
+def _add_blobs(state: BuilderState, staged: StagedEntries, entry: int, env: int, kind: int) -> bool:
     """Give the env's ring room for the entry, and fill `entry_refs`. Returns False if memory ran out.
 
     A reset has only its observation's blobs, and an end has none.
@@ -402,8 +401,8 @@ def _add_blobs(state: BuilderState, staged: Staged, entry: int, env: int, kind: 
 
 
 @helper
-def take_entries(state: BuilderState, staged: Staged, start: int, stop: int) -> None:
-    """The outboxes and the store have room for what these entries make."""
+def take_entries(state: BuilderState, staged: StagedEntries, start: int, stop: int) -> None:
+    """Make the rows and items of these entries. The outboxes and the store must have room for them."""
     for entry in range(start, stop):
         env = cell_of(staged, ENVS, 4, entry).cast(np.int32)[0]
         kind = cell_of(staged, KINDS, 1, entry)[0]
@@ -427,7 +426,7 @@ def fullest_outbox(state: BuilderState) -> int:
 
 
 @kernel
-def build(state: BuilderState, staged: Staged) -> int:
+def build(state: BuilderState, staged: StagedEntries) -> int:
     """Take entries out of a block, and put what they complete in the outboxes. Returns why it stopped."""
     store = state.store
     byte_limit = store.nbytes + _BYTES_AT_ONCE

@@ -25,15 +25,7 @@ from replay_core.storage.steps.spots import locate_stamped
 from replay_core.storage.steps.stamped import StampedRows
 from replay_core.storage.steps.step_columns import NO_STEPS, LocatedSteps
 from replay_core.storage.steps.views import ViewPlan
-from replay_core.writers.env.outboxes import (
-    WHOLE_EPISODE,
-    Cursor,
-    ItemOutbox,
-    Outbox,
-    StepOutbox,
-    drop_items,
-    drop_steps,
-)
+from replay_core.writers.env.outboxes import WHOLE_EPISODE, ItemOutbox, Outbox, StepOutbox, drop_items, drop_steps
 from replay_core.writers.env.schema import RowPlan
 
 _OUTBOX_BYTES = 2**23
@@ -82,10 +74,11 @@ class Target(abc.ABC):
         """Take the first `count` items out, since they are in their table."""
 
     @abc.abstractmethod
-    def _read(self, start: int, stop: int) -> list[ColumnBlock]: ...
+    def _read(self, start: int, stop: int) -> list[ColumnBlock]:
+        """Some of the items in the outbox, as the priority function gets them."""
 
     def priorities(self) -> np.ndarray:
-        """Of the items in the outbox. Items share their steps but batches don't, so they are read a few at a time."""
+        """The outbox's priorities. Items share their steps but batches don't, so they are read a few at a time."""
         if self.priority is None:
             return NO_PRIORITIES
         outbox = self.outbox
@@ -126,7 +119,8 @@ class ItemTarget(Target):
         self.item_bytes = 4 * (1 + plan.cutter.fixed_refs + (outbox.length + outbox.burn_in) * plan.cutter.step_refs)
         super().__init__(table, kind, store, most)
         self._heads = outbox.heads = np.empty(len(self.homes), np.int32)
-        self.cursors = outbox.cursors = np.zeros(num_envs, Cursor.dtype)
+        self.starts = outbox.starts = np.zeros(num_envs, np.int64)
+        self.covered = outbox.covered = np.zeros(num_envs, np.int64)
 
     def pending(self) -> ItemView:
         if self.outbox.cutter.has_overflowed:
@@ -141,7 +135,7 @@ class ItemTarget(Target):
 
 
 def _own_copy(cutter: Cutter) -> Cutter:
-    """Writers share their plans, and a cutter is written to as it works."""
+    """A copy for one writer. Writers share their plans, and a cutter is written to as it works."""
     copy: Cutter = Cutter.from_buffer_copy(cutter)  # type: ignore[attr-defined]
     copy.tracks = cutter.tracks.owner
     copy.steps = np.empty(len(cutter.steps), np.int64)

@@ -1,4 +1,4 @@
-"""One call a step for a whole vector environment."""
+"""The env writer, which takes one call a step for a whole vector environment."""
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
@@ -15,8 +15,7 @@ from replay_core.spec.compression import Codecs
 from replay_core.spec.kinds import Episodes, ItemKind, Sequences
 from replay_core.writers import saved
 from replay_core.writers.env.boundaries import EnvStates
-from replay_core.writers.env.entries import RESET, STEP, Entries, with_resets
-from replay_core.writers.env.envs import (
+from replay_core.writers.env.conventions import (
     FINAL_OBS_KEYS,
     NEXT_STEP,
     SAME_STEP,
@@ -24,10 +23,12 @@ from replay_core.writers.env.envs import (
     has_final_obs,
     with_final_obs,
 )
-from replay_core.writers.env.missed import Misses
-from replay_core.writers.env.parts import FLAG, NO_DISCOUNT, Part, StepParts, discounts, scalars
+from replay_core.writers.env.entries import RESET, STEP, Entries, with_resets
+from replay_core.writers.env.missed import MissedCall, check_repeat, note_miss, without_envs
+from replay_core.writers.env.parts import FLAG, NO_DISCOUNT, StepPart, StepParts, discounts, scalars
 from replay_core.writers.env.plain import TAKEN, TO_CONVERT
 from replay_core.writers.env.planning import StepPlanner
+from replay_core.writers.env.schema import Schema
 from replay_core.writers.env.staging import StepLog
 from replay_core.writers.sender import FLUSH_SECONDS
 
@@ -87,8 +88,8 @@ class EnvWriter:
         saved.give_name(self._log)
         self._env = env
         self._items = dict(items)
-        self._misses = Misses()
-        self._obs: Part | None = None  # from the first reset on
+        self._misses: list[MissedCall] = []
+        self._obs: StepPart | None = None  # from the first reset on
         self._parts: StepParts | None = None  # from the first step on
         self._early: list[Entries] = []  # resets from before the first step, which fixes the log's fields
         self._has_windows = any(isinstance(kind, (Sequences, Episodes)) for kind in items.values())
@@ -105,28 +106,25 @@ class EnvWriter:
         mask = None if mask is None else _flags("mask", mask, batch_shape)
         chosen = slice(None) if mask is None else mask
         try:
-            part = self._obs or self._first_obs_part(obs, batch_shape)
+            part = self._obs or self._planner.obs_like(obs, batch_shape)
             columns = part.columns(obs, batch_shape)
             direct = self._log.direct if self._parts and rows is states.all and states.are_plain else None
             self._log.client.check_usable()
             if direct is None or not direct.reset(columns, mask):
                 self._stage_reset(part, [column[chosen] for column in columns], rows[chosen], rows)
         except BaseException as error:
-            self._misses.note(rows[chosen], error)
+            note_miss(self._misses, rows[chosen], error)
             raise
-        if self._misses.open:
-            self._misses.forget_reset(rows[chosen])
+        if self._misses:
+            self._misses = without_envs(self._misses, rows[chosen])
 
     @gated
-    def _first_obs_part(self, obs: Any, batch_shape: tuple[int, ...]) -> Part:
-        return self._planner.obs_like(obs, batch_shape)
-
-    @gated
-    def _stage_reset(self, obs: Part, columns: list[np.ndarray], envs: np.ndarray, rows: np.ndarray) -> None:
+    def _stage_reset(self, obs: StepPart, columns: list[np.ndarray], envs: np.ndarray, rows: np.ndarray) -> None:
         if self._parts:
             self._log.append([(envs, RESET, columns)])
         else:
-            self._log.append([])
+            self._log.check(self._log.timeout)
+            self._log.check_running()
             self._early.append((envs, RESET, [column.copy() for column in columns]))
         self._obs = obs
         self._states.note_reset(envs, rows)
@@ -180,7 +178,7 @@ class EnvWriter:
 
     def _try_plain(self, step: tuple[Any, ...], info: Any) -> bool:
         """Write a step of all envs, if it is plain. Returns whether it was."""
-        if self._parts is None or self._misses.open or not self._states.are_plain:
+        if self._parts is None or self._misses or not self._states.are_plain:
             return False
         if type(info) is dict:
             if not FINAL_OBS_KEYS.isdisjoint(info):
@@ -241,10 +239,10 @@ class EnvWriter:
             raise
 
     def _note_miss(self, env_ids: Any, envs: np.ndarray, error: BaseException, values: tuple[Any, ...]) -> None:
-        """The call may have raised before it read its `env_ids`."""
+        """Note a step that raised, which may have been before it read its `env_ids`."""
         with contextlib.suppress(InvalidInputError):
             envs = self._states.ids("env_ids", env_ids)
-        self._misses.note(envs, error, values)
+        note_miss(self._misses, envs, error, values)
 
     @gated
     def _write(
@@ -265,8 +263,8 @@ class EnvWriter:
         action_shape = None if sent_to is None else sent_to.shape
         parts = self._parts
         if parts is None:  # if this step is refused, the next one plans anew
-            has_discount = discount is not None
-            parts = self._plan(self._planner.parts_like(step, batch_shape, action_shape, has_discount, self._obs))
+            parts, schema = self._planner.plan_first(step, batch_shape, action_shape, discount is not None, self._obs)
+            self._plan_log(parts, schema)
         columns = parts.columns(step, batch_shape, action_shape)
         if discount is not None and self._has_windows and not parts.has_discount:
             raise SignatureError("Sequences and Episodes have a field for discount= only if the first step gives one")
@@ -281,9 +279,9 @@ class EnvWriter:
         if len(restarted):
             final_obs = final_obs_in(info) if final_obs is None else final_obs
             columns[: len(observed)] = with_final_obs(parts.obs, observed, batch_shape, restarted, final_obs)
-        if self._misses.open:
+        if self._misses:
             self._log.check(self._log.timeout)  # a failure that lasts says more than its consequence
-            self._misses.check(envs, (step[0], step[1], step[3]))
+            check_repeat(self._misses, envs, (step[0], step[1], step[3]))
         if sent_to is not None:
             acted = slice(len(observed), -3)
             columns[acted] = states.pair(sent_to, columns[acted], envs, is_first)
@@ -298,14 +296,12 @@ class EnvWriter:
             self._parts = parts
             self._obs = parts.obs
             self._early = []
-        if self._misses.open:
-            self._misses.forget_repeated(envs)
+        if self._misses:
+            self._misses = [miss for miss in self._misses if not miss.concerns(envs)]
 
-    def _plan(self, parts: StepParts) -> StepParts:
-        parts, schema = self._planner.plan(parts)
+    def _plan_log(self, parts: StepParts, schema: Schema) -> None:
         self._log.plan(self._planner.kinds, schema, len(self._states.all))
         self._log.plan_plain(parts, self._states)
-        return parts
 
     def flush(self, *, timeout: float | None = None) -> None:
         """Block until every complete item is in its table. Episodes run on.
@@ -328,7 +324,7 @@ class EnvWriter:
         log = self._log
         content = saved.describe_writer(log, self._describe_settings(), self._items, timeout)
         content |= self._states.describe()
-        content["misses"] = self._misses.describe()
+        content["misses"] = [miss.describe() for miss in self._misses]
         if self._parts is not None:
             from replay_core.writers.env import histories  # only programs that save a writer compile its kernels
 
@@ -357,19 +353,20 @@ class EnvWriter:
         if "parts" in content:
             from replay_core.writers.env import histories
 
-            parts = self._plan(StepParts.restore(content["parts"], self._env))
+            parts, schema = self._planner.plan_saved(content["parts"])
+            self._plan_log(parts, schema)
             with log.turn("the writer's load_state_dict", timeout):
                 histories.restore_builder(log.builder, content["log"])
             self._parts = parts
             self._obs = parts.obs
         else:
-            self._obs = Part.restore("obs", content["obs"], self._env) if "obs" in content else None
+            self._obs = StepPart.restore("obs", content["obs"], self._env) if "obs" in content else None
         self._early = [
             (np.array(each["envs"], np.int32), RESET, list(map(saved.make_array, each["columns"])))
             for each in content.get("resets", ())
         ]
         self._states.restore(content)
-        self._misses.restore(content["misses"])
+        self._misses = list(map(MissedCall.restore, content["misses"]))
         saved.resume(log, content)
 
     def _describe_settings(self) -> dict[str, Any]:
@@ -411,7 +408,7 @@ def _entries(
 
 
 def _flags(name: str, value: Any, batch_shape: tuple[int, ...]) -> np.ndarray:
-    """Refuses a list of env numbers, which could pass for flags."""
+    """An argument with a flag for each env, checked. A list of env numbers could pass for one, and is refused."""
     array = arrays.to_numpy(value, name)
     if array.dtype.kind in "iu" and array.size and not 0 <= array.min() <= array.max() <= 1:
         raise InvalidInputError(f"{name} must have a flag for each env, got {array}")

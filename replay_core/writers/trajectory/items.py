@@ -44,7 +44,7 @@ class ItemPlan(NamedTuple):
 def _lay_out(
     node: Node, forms: tuple[tuple[CellKind, int], ...], fields: tuple[Field, ...] | None, names: str
 ) -> tuple[Layout, bytes, int]:
-    """The first three parts of a `ItemPlan`. `fields` are the table's, if it has a signature.
+    """The first three parts of an `ItemPlan`. `fields` are the table's, if it has a signature.
 
     `names` is only for the cache: nodes compare without their order and names.
     """
@@ -93,7 +93,7 @@ def measure(cells: Sequence[Cell]) -> int:
 
 
 class KnownTable:
-    """A table, as one writer knows it."""
+    """A table of a trajectory writer. It checks items, and keeps the plans of those that it has seen."""
 
     def __init__(self, rules: TableRules, owner: object) -> None:
         self.name = rules.info.name

@@ -90,8 +90,8 @@ class KeptSteps:
         count: The steps since the history was last cleared, an open one included.
         completed: The steps of this episode.
         episode: A byte that all items of this episode refer to, which is how a table counts its episodes.
-        retired: The cells whose blobs can go, in order and each once. The packer takes them out.
-        appended: About how many bytes were added since the packer last handed items over.
+        retired: The cells whose blobs can go, in order and each once. The sender takes them out.
+        appended: About how many bytes were added since the sender last handed items over.
     """
 
     def __init__(self, keep: int, codecs: Codecs) -> None:
@@ -120,7 +120,7 @@ class KeptSteps:
         return self._nest(self._flat)
 
     def warn_of_unused_codecs(self) -> None:
-        """A column may yet appear, so this is no error."""
+        """Warn of paths in `compress` that name no column. One may yet appear, so this is no error."""
         names = [column.name for column in self._flat]
         for path in self._codecs:
             if not any(covers(path, name) for name in names):
@@ -190,7 +190,7 @@ class KeptSteps:
         self._flat = list(self._seen.values())
 
     def write(self, cells: list[tuple[ColumnHistory, Cell]], partial: bool) -> None:
-        """Add what `read` returned. Call it with the packer's lock held."""
+        """Add what `read` returned. Call it with the sender's lock held."""
         if not self._is_open:
             self.count += 1
         if not partial:
@@ -231,7 +231,7 @@ class KeptSteps:
         self._is_open = saved["is_open"]
 
     def end_episode(self, clear: bool) -> None:
-        """Call it with the packer's lock held."""
+        """Close any open step, and begin a new episode. Call it with the sender's lock held."""
         self._is_open = False
         self.completed = 0
         if clear:

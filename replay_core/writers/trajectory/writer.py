@@ -13,7 +13,7 @@ from replay_core.spec.compression import Codecs, check_codecs
 from replay_core.writers import saved
 from replay_core.writers.sender import FLUSH_SECONDS
 from replay_core.writers.trajectory.items import KnownTable, measure
-from replay_core.writers.trajectory.packer import Packer
+from replay_core.writers.trajectory.sending import TrajectorySender
 from replay_core.writers.trajectory.steps import ColumnHistory, KeptSteps
 
 
@@ -52,11 +52,11 @@ class TrajectoryWriter:
         codecs = check_codecs(compress)
         admission = Admission.BULK if bulk else Admission.ASK
         self._steps = KeptSteps(keep, codecs)
-        self._packer = Packer(client, self, self._steps, admission, max_buffer_bytes, flush_interval, timeout)
+        self._sender = TrajectorySender(client, self, self._steps, admission, max_buffer_bytes, flush_interval, timeout)
         self._targets: dict[str, KnownTable] = {}
         self._settings = {"keep": keep, "compress": {path: type(codec).__name__ for path, codec in codecs.items()}}
         self._earlier_tables: list[str] = []  # of the writer whose state was loaded
-        saved.give_name(self._packer)
+        saved.give_name(self._sender)
 
     @property
     def history(self) -> Any:
@@ -82,7 +82,7 @@ class TrajectoryWriter:
         Raises:
             InvalidInputError: A field already has a value in the open step, or is nested differently than before.
         """
-        self._packer.stage(self._steps.write, self._steps.read(step), partial)
+        self._sender.stage(self._steps.write, self._steps.read(step), partial)
 
     def create_item(self, table: str, item: Any, *, priority: float | None = None) -> None:
         """Queue an item: a nest of `TrajectoryColumn`s, which are cast to the table's signature.
@@ -106,12 +106,12 @@ class TrajectoryWriter:
                 raise InvalidInputError(f"the item takes {nbytes} bytes, but max_bytes is {limit}")
         except InvalidInputError as error:
             raise type(error)(f"table {table!r}: {error}") from None
-        self._packer.stage(self._packer.add, (plan, cells, priority))
+        self._sender.stage(self._sender.add, (plan, cells, priority))
 
     @gated
     def _find(self, table: str) -> KnownTable:
-        client = self._packer.client
-        rules = client.rules(table, client.begin(f"create_item in {table!r}", self._packer.timeout))
+        client = self._sender.client
+        rules = client.rules(table, client.begin(f"create_item in {table!r}", self._sender.timeout))
         if not self._targets:
             self._steps.warn_of_unused_codecs()
         self._targets[table] = KnownTable(rules, self._steps)
@@ -127,7 +127,7 @@ class TrajectoryWriter:
             raise InvalidInputError(f"path must be a tuple of keys, such as ({path!r},), got {path!r}")
         keep = check_int("keep", keep)
         column = self._steps.column(path)
-        with self._packer.lock:
+        with self._sender.lock:
             column.keep = keep
             column.trim(keep)
         return column
@@ -135,44 +135,44 @@ class TrajectoryWriter:
     @gated
     def flush(self, *, max_pending: int = 0, timeout: float | None = None) -> None:
         """Block until all but `max_pending` of the items are in their tables. After a timeout they are still sent."""
-        if check_int("max_pending", max_pending, 0) and self._packer.count_unconfirmed() <= max_pending:
-            self._packer.check()
+        if check_int("max_pending", max_pending, 0) and self._sender.count_unconfirmed() <= max_pending:
+            self._sender.check()
             return  # sending now would only make the messages small
-        self._packer.flush(check_timeout(timeout), max_pending)
+        self._sender.flush(check_timeout(timeout), max_pending)
 
     @gated
     def end_episode(self, *, clear: bool = True) -> None:
         """Close any open step and begin a new episode. Unless `clear` is false, no later item can reach back."""
-        self._packer.check()
-        with self._packer.lock:
+        self._sender.check()
+        with self._sender.lock:
             self._steps.end_episode(clear)
 
     @gated
     def state_dict(self, *, timeout: float | None = None) -> dict[str, Any]:
         """The history, as plain numbers and strings. It blocks and raises as an env writer's `state_dict` does."""
-        content = saved.describe_writer(self._packer, self._settings, [*self._earlier_tables, *self._targets], timeout)
+        content = saved.describe_writer(self._sender, self._settings, [*self._earlier_tables, *self._targets], timeout)
         return saved.seal("trajectory_writer", {**content, "history": self._steps.describe()})
 
     @gated
     def load_state_dict(self, state: Mapping[str, Any], *, timeout: float | None = None) -> None:
         """Go on from a `state_dict`, before the first `append`. It waits and raises as an env writer's does."""
-        content = saved.unseal("trajectory_writer", state, self._packer, self._settings, self._steps.is_new, timeout)
+        content = saved.unseal("trajectory_writer", state, self._sender, self._settings, self._steps.is_new, timeout)
         self._steps.restore(content["history"])
         self._earlier_tables = list(content["progress"]["tallies"])
-        saved.resume(self._packer, content)
+        saved.resume(self._sender, content)
 
     def close(self, *, drop_blocked: bool = False) -> None:
         """Flush, and end the writer. If the flush times out, the writer stays open.
 
         With `drop_blocked`, items that a limiter or an absent server holds up are soon dropped, and that is logged.
         """
-        self._packer.close(failing=drop_blocked)
+        self._sender.close(failing=drop_blocked)
 
     def __repr__(self) -> str:
-        return f"<replay_core.TrajectoryWriter at step {self.episode_steps} of its episode, {self._packer.describe()}>"
+        return f"<replay_core.TrajectoryWriter at step {self.episode_steps} of its episode, {self._sender.describe()}>"
 
     def __enter__(self) -> "TrajectoryWriter":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        self._packer.__exit__(kind)
+        self._sender.__exit__(kind)

@@ -10,7 +10,7 @@ import numpy as np
 
 from replay_core.errors import InvalidInputError
 from replay_core.limits import check_int
-from replay_core.writers.env.parts import Part, scalars
+from replay_core.writers.env.parts import StepPart, scalars
 from replay_core.writers.env.spaces import has_batch_axis, layers_of, space_of
 
 NEXT_STEP = "next_step"
@@ -69,7 +69,7 @@ def _mode_in_metadata(env: Any) -> str | None:
 
 
 def _likely_mode(env: Any, is_batched: bool) -> str | None:
-    """Of an env that does not state its own."""
+    """The autoreset mode of an env that does not state its own."""
     if "Autoreset" in _layer_names(env):
         return NEXT_STEP
     if not is_batched:
@@ -118,7 +118,7 @@ def shows_play(ale: Any, stacks: np.ndarray) -> bool:
     return stacks.dtype == own.dtype and stacks.shape[1:] == own.shape and bool(stacks[:, :-1].any())
 
 
-def as_in_space(part: Part, env: Any) -> Part:
+def as_in_space(part: StepPart, env: Any) -> StepPart:
     """The part with its space's dtypes, so that a policy's float64 or a first whole number does not set the table's.
 
     An observation changes only from int32 or int64 to floats. The user may have converted it on purpose, as to uint8.
@@ -142,7 +142,7 @@ def as_in_space(part: Part, env: Any) -> Part:
 
 
 def final_obs_in(info: Any) -> Any:
-    """From a vector env's dict, or from a list with a dict for each env; None if it has none."""
+    """The final observations in a vector env's dict, or in a list with a dict for each env. None if it has none."""
     if isinstance(info, Mapping):
         return next((info[key] for key in _FINAL_OBS_KEYS if key in info), None)
     if isinstance(info, (list, tuple)):
@@ -157,7 +157,7 @@ def has_final_obs(info: Any) -> bool:
 
 
 def with_final_obs(
-    obs: Part, observed: list[np.ndarray], batch_shape: tuple[int, ...], ended: np.ndarray, final_obs: Any
+    obs: StepPart, observed: list[np.ndarray], batch_shape: tuple[int, ...], ended: np.ndarray, final_obs: Any
 ) -> list[np.ndarray]:
     """The observations' columns, with the last of an episode in place of the next one's first at the rows `ended`.
 
@@ -186,15 +186,15 @@ def with_final_obs(
     return columns
 
 
-class Games(NamedTuple):
-    """Tells from ALE's frame counters whether it has reset a game. Its flags don't: a lost life may set them too."""
+class GameCounters(NamedTuple):
+    """ALE's frame counters, which tell whether it has reset a game. Its flags don't: a lost life may set them too."""
 
     # For each env; -1 where it is not known.
     began: np.ndarray  # the frame at which its game began
     frames: np.ndarray  # how far that game has come
 
     def all_go_on(self, info: Mapping[str, Any]) -> bool:
-        """The usual case, told cheaply: every env has a row, and it surely goes on with its game."""
+        """Whether every env has a row, and surely goes on with its game. That is the usual case, and cheap to tell."""
         total = info["frame_number"]
         own = info["episode_frame_number"]
         if type(own) is not np.ndarray or own.shape != self.frames.shape or type(total) is not np.ndarray:
@@ -214,8 +214,8 @@ class Games(NamedTuple):
         same = (counters[0] == before[0]) & (counters[1] >= before[1])
         return known & same, known & ~same
 
-    def after(self, envs: np.ndarray, counters: np.ndarray | None) -> "Games":
-        """With the last counters of these envs or, without any, with theirs unknown."""
+    def after(self, envs: np.ndarray, counters: np.ndarray | None) -> "GameCounters":
+        """A copy with the last counters of these envs or, without any, with theirs unknown."""
         last = np.array(self, np.int64)
         last[:, envs] = -1 if counters is None else counters[:, -len(envs) :]
-        return Games(*last)
+        return GameCounters(*last)

@@ -30,7 +30,7 @@ _CELL_BYTES = 8
 _ITEM_BYTES = 256
 
 
-class Packer(Sender):
+class TrajectorySender(Sender):
     """Holds a trajectory writer's items until its thread has stored their cells and sent them.
 
     A cell gets its blobs when the first item that uses it is packed, and keeps them until it is retired. Such cells
@@ -57,7 +57,7 @@ class Packer(Sender):
         self._batch_bytes = min(_BATCH_BYTES, self.max_buffer_bytes // 4)
 
     def add(self, item: Item) -> None:
-        """Call through `stage`. The item counts from one store on, so it needs no gate."""
+        """Stage an item. Call it through `stage`. One `append` makes the item count, so it needs no gate."""
         plan, cells, _ = item
         for cell in cells:
             cell.used = True
