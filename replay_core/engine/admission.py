@@ -63,7 +63,7 @@ class AdmissionControl:
         return min(limiter.drawable(self.counts()), self.draws_left())
 
     def _rows_left(self, need: Need) -> int:
-        """Whatever the limiter says."""
+        """The rows that the table could give for this need, whatever the limiter says."""
         return min(self.draws_left(), self._choosers.get(need.view, need.sampler).rows_left(need.rows))
 
     def is_full_of_bytes(self) -> bool:

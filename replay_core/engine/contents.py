@@ -109,7 +109,7 @@ class Contents(abc.ABC):
 
     @abc.abstractmethod
     def delete(self, keys: np.ndarray) -> int:
-        """Returns how many were live."""
+        """Remove these items, and return how many were live."""
 
     @abc.abstractmethod
     def emptied(self) -> "Contents":
@@ -117,7 +117,7 @@ class Contents(abc.ABC):
 
     @abc.abstractmethod
     def release_some(self) -> bool:
-        """After `emptied`. Returns whether more is left."""
+        """Release some blobs of contents that were `emptied`. Returns whether more are left."""
 
 
 @functools.lru_cache(maxsize=64)

@@ -65,7 +65,7 @@ class Drawer:
     def draw(
         self, requests: Sequence[SampleRequest], updates: Sequence[Update], deliver: Deliver, handover: int
     ) -> list[SampleResult] | Blocked:
-        """As `Engine.draw`. It begins again if a table has nothing left to give in the middle of a large draw."""
+        """Serve every request or none. It begins again if a table runs out in the middle of a large draw."""
         lock = self._tables.lock
         while True:
             large: list[LargeRead] = []

@@ -171,7 +171,7 @@ class Engine:
         self.tables.keep_pace()
 
     def update(self, updates: Sequence[Update]) -> int:
-        """Returns how many keys were live or, for the end of a lease, leased."""
+        """Apply the updates. Returns how many keys were live or, for the end of a lease, leased."""
         count = updating.apply(self.tables, updates)
         self.tables.keep_pace()
         return count
@@ -190,7 +190,7 @@ class Engine:
         return self.drawer.draw(requests, updates, deliver, handover)
 
     def draw_packed(self, requests: Sequence[SampleRequest], updates: Sequence[Update], handover: int) -> Drawn:
-        """`draw` for another process. It binds a plain draw whose columns travel as its kernel fills them."""
+        """Draw for another process. It binds a plain draw whose columns travel as its kernel fills them."""
         table = self.tables.get(requests[0].table) if len(requests) == 1 and requests[0].is_plain else None
         if table is None or not table.contents.travels_as_columns or table.state.max_times:
             return self.draw(requests, updates, pack, handover)

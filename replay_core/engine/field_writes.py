@@ -61,14 +61,14 @@ def can_write_as_given(
 
 @inlined
 def given_bytes(write: FieldWrite, values: int) -> ReadOnlyBytes:
-    """Of the array at this address, which is like the model."""
+    """The bytes of the array at this address, which is like the model."""
     address, rows = rows_if_like(values, write.model)
     return bytes_at(address, rows * max(len(write.offsets), 1) * write.size)
 
 
 @helper
 def replace_blobs(table: TableState, write: FieldWrite, refs: Array[Int32], values: ReadOnlyBytes) -> bool:
-    """Returns False if memory ran out."""
+    """Point `refs` at new blobs that hold the `values`. Returns False if memory ran out."""
     store = table.store
     for index in range(len(refs)):
         old = data_of(store.blobs[refs[index]])
@@ -127,7 +127,7 @@ def values_for_steps(
 
 
 def _as_column(given: Any, field: Field, name: str, count: int) -> np.ndarray | Ragged:
-    """In the field's dtype: padded, or with a level of `Ragged` for each axis that varies."""
+    """The given values in the field's dtype: padded, or with a level of `Ragged` for each axis that varies."""
     fits = shape_fits(given.shape[1:], field.shape)
     if not fits and isinstance(given, Ragged) and len(given):  # an axis that could vary may have the fixed length
         fits = all(shape_fits(row.shape, field.shape) for row in given)

@@ -42,7 +42,7 @@ def insert(table: LiveTable, write: Write, given: Items, held: HeldBlobs, layout
 
 
 def _insert(table: LiveTable, write: Write, items: Opened | None, blob_ids: np.ndarray, layouts: Layouts) -> Written:
-    """`blob_ids` has the store's id for each of the items' references."""
+    """Insert the items that were admitted. `blob_ids` has the store's id for each of their references."""
     if items is None:
         return NOTHING_WRITTEN
     layout_ids = table.routes.get(items.layouts[0].text) if len(items.layouts) == 1 else None

@@ -53,7 +53,7 @@ def check_signature(table: LiveTable) -> None:
 
 
 def check_growth(table: LiveTable) -> None:
-    """After an insert, without the engine's lock: project the table's full size each time that it has doubled."""
+    """Project the table's full size each time that it has doubled. Call it after an insert, without the lock."""
     size = table.state.size
     if size >= table.next_memory_check:
         nbytes = table.state.nbytes

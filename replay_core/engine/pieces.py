@@ -10,12 +10,12 @@ PIECE_ROWS = 2**13
 
 
 def let_others_in() -> None:
-    """Between two pieces. Locks are not fair: without a pause, no waiter would get its turn."""
+    """Pause between two pieces. Locks are not fair: without a pause, no waiter would get its turn."""
     time.sleep(1e-4)
 
 
 def slices(count: int) -> Iterator[slice]:
-    """At least one, with a pause between two."""
+    """The pieces of so many rows: at least one, with a pause between two."""
     if count <= MOST_ROWS_AT_ONCE:
         yield slice(None)
         return

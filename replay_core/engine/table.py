@@ -208,7 +208,7 @@ class LiveTable:
         return cleared
 
     def set_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> int:
-        """Returns how many keys were live, or REFUSED if a key or a priority is not valid."""
+        """Set priorities. Returns how many keys were live, or REFUSED if a key or a priority is not valid."""
         update = _update_briefly if len(keys) <= BRIEF_ROWS else mutation.update
         return update(self.state, keys, priorities, self.priority_limit, self._slots_found)
 

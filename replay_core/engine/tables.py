@@ -73,12 +73,12 @@ class Tables(dict[str, LiveTable]):
             self.changed.notify_all()
 
     def after_write(self, table: LiveTable) -> None:
-        """Without the lock: warn if the table will not fit, and give back the memory of what it has evicted."""
+        """Warn if the table will not fit, and give back the memory of what it has evicted. Call it without the lock."""
         check_growth(table)
         self.keep_pace()
 
     def keep_pace(self) -> None:
-        """Without the lock, after a call that may have freed bytes: `tidy` for as many pieces as those are worth."""
+        """Tidy for as many pieces as the bytes freed lately are worth. Call it without the lock."""
         pieces = self.store.pieces_owed()
         if pieces or self.cleared:
             self.tidy(pieces)

@@ -15,7 +15,10 @@ from replay_core.spec.keys import check_priorities
 
 
 def apply(tables: Tables, updates: Sequence[Update]) -> int:
-    """Returns how many keys were live or, for the end of a lease, leased. Call it without the lock."""
+    """Apply updates, large ones in pieces. Call it without the lock.
+
+    Returns how many keys were live or, for the end of a lease, leased.
+    """
     with tables.lock:
         if not has_many_keys(updates):
             return apply_locked(tables, updates)

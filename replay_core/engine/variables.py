@@ -74,7 +74,7 @@ class Variables:
             raise ClosedError("the replay service is closed")
 
     def close(self) -> None:
-        """From now on `newest` stays as it is, so a last checkpoint has all that was confirmed."""
+        """Refuse all further calls. `newest` then stays as it is, so a last checkpoint has all that was confirmed."""
         with self._changed:
             self._is_closed = True
             self._changed.notify_all()

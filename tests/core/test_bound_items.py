@@ -100,3 +100,13 @@ def test_other_draws_are_bound_too(case, normalize, monkeypatch):
     assert len(general) == 10
     np.testing.assert_equal(bound[0], unbound[0])
     assert bound[1] == unbound[1]
+
+
+def test_a_refused_sampler_names_its_table_though_the_shape_is_bound():
+    view = rc.Sequences(3, whole=True)
+    with rc.local([rc.Table("t", 50, sampler=rc.MaxHeap())]) as client:
+        Counting(client, rc.Steps()).step(20).writer.close()
+        for _ in range(3):
+            client.sample("t", 2, view=view, sampler=rc.Uniform())
+        with pytest.raises(rc.InvalidInputError, match=r"table 't': MaxHeap\(\) serves only"):
+            client.sample("t", 2, view=view)

@@ -42,11 +42,11 @@ class BoundCalls:
         self._plan_versions: dict[DrawShape | KeyCallShape, dict[str, int]] = {}  # of its tables, when it was bound
 
     def note(self, shape: DrawShape) -> None:
-        """Such a draw has been made the general way."""
+        """Note that such a draw has been made the general way."""
         self._note(shape, [name for name, _ in shape[0]], self._bind_draw)
 
     def note_by_key(self, shape: KeyCallShape) -> None:
-        """Such a `get` or `update` has been made the general way."""
+        """Note that such a `get` or `update` has been made the general way."""
         self._note(shape, shape[:1], self._bind_key_call)
 
     def _note(self, shape: DrawShape | KeyCallShape, names: Sequence[str], bind: Callable[[Any], Any]) -> None:
@@ -63,7 +63,7 @@ class BoundCalls:
                 self._plan_versions[shape] = versions
 
     def note_insert(self, name: str, layout: Layout) -> None:
-        """Items of the table's own signature have been inserted the general way, with this layout.
+        """Note that items of the table's own signature have been inserted the general way, with this layout.
 
         They are bound if they are small, of fixed size and in memory, and the table counts no bytes.
         """
@@ -89,7 +89,7 @@ class BoundCalls:
         return rows > 0 and not self._drawer.is_large(rows, reader.row_bytes() + reader.summed_bytes)
 
     def _bind_draw(self, shape: DrawShape) -> BoundDraw | None:
-        """None unless the draw is small, and one kind of kernel reads all its rows. A mix must use no items up."""
+        """Bind a draw if it is small, and all its rows have one layout. A mix must use no items up."""
         parts, minibatches, view, _ = shape
         forms = set()
         for name, rows in parts:
@@ -117,12 +117,12 @@ class BoundCalls:
     # Call these three with `lock` held.
 
     def read(self, shape: KeyCallShape, keys: np.ndarray) -> tuple[SampleInfo, ColumnBlock] | None:
-        """A `get`."""
+        """Make a bound `get`, if there is one of that shape."""
         bound = self.get(shape)
         return bound and bound.read(keys)
 
     def write(self, shape: KeyCallShape, keys: np.ndarray, values: tuple[object, ...]) -> int | None:
-        """An `update`. Returns how many keys were live."""
+        """Make a bound `update`, if there is one of that shape. Returns how many keys were live."""
         bound = self.get(shape) if values else None  # without fields, the shape is that of a `get`
         if bound is None:
             return None

@@ -11,6 +11,7 @@ from replay_core.engine.index import sampling
 from replay_core.engine.table import LiveTable
 from replay_core.engine.tables import Tables
 from replay_core.engine.taking.handovers import Handovers, Taken
+from replay_core.errors import InvalidInputError
 from replay_core.gate import run_locked
 from replay_core.jit import keeping_gil
 from replay_core.protocol.calls import NO_KEYS, DrawShape, SampleResult
@@ -61,7 +62,10 @@ class _TablePart:
             return self.own
         if is_sparse and table.slots.is_wasteful():  # the general way condenses them
             return None
-        chooser = table.choosers.get(self._view, sampler)
+        try:
+            chooser = table.choosers.get(self._view, sampler)
+        except InvalidInputError:  # the general way raises it with the table's name
+            return None
         return chooser if chooser.rows_left(rows) >= rows else None
 
     def fill(
@@ -129,7 +133,7 @@ class BoundDraw:
         return info, ColumnBlock(self._layout.signature, arrays)
 
     def take(self, beta: float, handovers: Handovers, number: int) -> tuple[SampleInfo, ColumnBlock] | None:
-        """`draw`, as the hand-over with that number. Call it inside the gate."""
+        """Draw a batch that uses items up, as the hand-over with that number. Call it inside the gate."""
         taken = Taken(self._tables.live(self._parts[0].table.name), self._total, 0.0, 0)  # leases may have run out
         handovers.add(number, taken)
         drawn = self.draw(beta, None, taken.records)

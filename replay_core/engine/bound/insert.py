@@ -39,7 +39,7 @@ class BoundInsert:
         self._rows_left = _INSERTS_A_ROUND * self._joining.capacity
 
     def insert(self, data: Any, priorities: Any) -> np.ndarray | None:
-        """Returns the keys, or None if it has inserted nothing."""
+        """Insert all the rows and return their keys, or insert none and return None."""
         columns = self._leaves_of(data)
         checked = NO_PRIORITIES if priorities is None else self._check_priorities(priorities, columns)
         if checked is None:

@@ -53,7 +53,10 @@ def plan_joining(
 
 @kernel
 def join_columns(joining: Joining, columns: Objects) -> int:
-    """Returns how many rows they have. That is 0 unless they are like their models, of one length, and not too long."""
+    """Join the columns into rows, and return how many those are.
+
+    It returns 0 unless the columns are like their models, of one length, and not too long.
+    """
     count = 0
     if len(columns) != len(joining.models):
         return 0

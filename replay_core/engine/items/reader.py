@@ -70,7 +70,7 @@ class ItemReader:
 
     @property
     def layout(self) -> Layout:
-        """That of all rows, for a bound kernel."""
+        """The one layout of a table whose draws are bound."""
         (layout,) = self.layouts.values()
         return layout
 

@@ -369,7 +369,7 @@ def insert_steps(
     priorities: ReadOnly[float],
     largest: float,
 ) -> tuple[int, int]:
-    """`append_steps`. Returns the first key, and how many went in."""
+    """Append steps as `append_steps` does. Returns the first key, and how many went in."""
     table = steps.table
     run = table.key_runs[len(table.key_runs) - 1]
     first_key = run.key + table.next_serial - run.serial

@@ -226,7 +226,7 @@ class StepContents(Contents):
     def _write_field(
         self, view: StepReader, write: FieldWrite, keys: np.ndarray, values: np.ndarray, mask: np.ndarray
     ) -> int:
-        """Returns how many keys were live."""
+        """Write one field, and make room as that needs it. Returns how many keys were live."""
         chunks = 1
         while True:
             if places := len(write.starts):

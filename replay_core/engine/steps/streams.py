@@ -305,7 +305,7 @@ def take_refs(steps: StepsState, row: Bytes, ids: ReadOnly[Int32]) -> None:
 
 @inlined
 def _serials(stream: Stream) -> Array[Int32]:
-    """By position, in a ring; of each serial, the low bits."""
+    """The low bits of the serials of a stream's steps, in a ring by position."""
     return bytes_at(stream.serials_address, 4 * stream.serials_size).cast(np.int32)
 
 
@@ -389,7 +389,7 @@ def unname_stream(steps: StepsState, number: int) -> None:
 
 @inlined
 def take_stream(steps: StepsState) -> int:
-    """NO_STREAM if there is no room for one."""
+    """The number of an unused stream, or NO_STREAM if there is no room for one."""
     number = steps.free_stream
     if number:
         steps.free_stream = steps.streams[number].chain

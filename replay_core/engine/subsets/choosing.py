@@ -123,7 +123,7 @@ def prepare(subset: Subset, newest: int, half_life: float, is_ordered: bool, is_
 
 @helper
 def _weight_by_age(subset: Subset, place: int) -> float:
-    """On the scale of `mass`."""
+    """A member's weight by its age, on the scale of `mass`."""
     age = subset.table.size - 1 - rank_of(subset.drawable, place)
     return math.exp(subset.rate * (age - subset.top_age))
 
@@ -171,7 +171,7 @@ def _choose(subset: Subset, slots: Array[Int32], chances: Array[float]) -> None:
 
 @kernel
 def draw(subset: Subset, held: Array[int], version: int, info: Matrix[Array[int]], found: Matrix[Array[Int32]]) -> int:
-    """`sampling.draw`. It overwrites `held`."""
+    """Draw a batch among the members, as `sampling.draw` does. It overwrites `held`."""
     _choose(subset, found[DRAWN], info[PROBABILITY].cast(np.float64))
     if subset.needs_whole:
         drop_unsettled(subset, subset.table.version - version, found[DRAWN], held)
@@ -180,7 +180,7 @@ def draw(subset: Subset, held: Array[int], version: int, info: Matrix[Array[int]
 
 @kernel
 def guess(subset: Subset, keys: Array[int], scratch: Array[Int32]) -> None:
-    """`sampling.draw_ahead`, for a choice that follows neither age nor order."""
+    """Guess the next batch without counting it, for a choice that follows neither age nor order."""
     table = subset.table
     table.notes_versions = True
     _choose(subset, scratch, keys.cast(np.float64))
@@ -192,7 +192,7 @@ def guess(subset: Subset, keys: Array[int], scratch: Array[Int32]) -> None:
 def take(
     subset: Subset, lease: int, info: Matrix[Array[int]], found: Matrix[Array[Int32]], records: Array[TakenItem]
 ) -> None:
-    """`taking.kernels.take`. The members have enough `rows_left`."""
+    """Draw a batch that uses members up. They have enough `rows_left`."""
     table = subset.table
     size = table.size
     table.num_sampled += info.width
@@ -220,7 +220,7 @@ def rows_left(subset: Subset, enough: int) -> int:
 
 @kernel
 def measure(subset: Subset, with_least: bool) -> tuple[float, float]:
-    """As `sampling.measure`. By age, the table's newest item weighs 1."""
+    """The members' total weight and, if asked for, a bound on the least. By age, the table's newest item weighs 1."""
     if subset.mass == 0.0:
         return 0.0, 0.0
     if not subset.half_life:

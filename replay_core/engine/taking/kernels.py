@@ -79,7 +79,7 @@ def take(
     found: Matrix[Array[Int32]],
     records: Array[TakenItem],
 ) -> int:
-    """`sampling.draw` for a table with `max_times_sampled`. It fills in a record for each row.
+    """Draw a batch from a table with `max_times_sampled`. It fills in a record for each row.
 
     A row need not be read if the caller has `held` its very item since `version`, and that is unchanged.
     With a `lease` number the items are hidden instead, and counted as sampled only when they are acknowledged.
