@@ -58,7 +58,7 @@ def mark_blobs(
 
 @kernel
 def fill_slots(items: Array[LinkedItem], slots: ReadOnly[SavedSlot], layouts_used: Array[bool]) -> bool:
-    """Also note the layouts in use. Returns False if an item's numbers are out of range."""
+    """Copy saved slots in, and note the layouts in use. Returns False if an item's numbers are out of range."""
     for index in range(len(slots)):
         item = items[index]
         saved = slots[index]

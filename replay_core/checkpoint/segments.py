@@ -92,7 +92,7 @@ def place_blobs(
 
 @inlined
 def are_present(store: StoreState, refs: ReadOnly[Int32]) -> bool:
-    """For references that are in range."""
+    """Whether each of these references, which are in range, names a blob or is NO_BLOB."""
     for blob_id in refs:
         if blob_id and store.blobs[blob_id].address == 0:
             return False

@@ -83,7 +83,10 @@ def copy_streams(steps: StepsState, streams: Array[SavedStream]) -> int:
 
 @kernel
 def copy_chunks(steps: StepsState, chunks: Array[SavedChunk]) -> None:
-    """Also seal each stream's newest chunk: its next row copies it while it is pinned, and makes it count as new."""
+    """List the streams' chunks, and seal each stream's newest.
+
+    The next row copies a sealed chunk while it is pinned, and makes it count as new.
+    """
     for stream in steps.streams.part(1, steps.stream_high - 1):
         count = _count_chunks(stream.oldest, stream.newest + 1 - stream.oldest, stream.chunk_bits)
         for index in range(count):

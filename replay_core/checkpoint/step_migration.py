@@ -51,11 +51,13 @@ class OldSteps(SavedSteps):
         self.layouts = [self._rows.layout]
 
         start = _NODE_HEADER["reward"] + nbytes_of(reward) + 4 * bool(transition.stream.mutable)
-        places, tracks, end = place_fields([field for each in fields.values() for field in each], start)
-        starts = end + -end % 4 + 4 * np.cumsum([0, *tracks.values()])
+        in_order = [field for each in fields.values() for field in each]
+        node = place_fields(in_order, start)
+        starts = node.inline + -node.inline % 4 + 4 * np.cumsum([0, *node.tracks])
         self._node_bytes = int(starts[-1])
         self._offsets = _NODE_HEADER | {
-            name: place.offset if place.track == INLINE else int(starts[place.track]) for name, place in places.items()
+            field.name: place.offset if place.track == INLINE else int(starts[place.track])
+            for field, place in zip(in_order, node.places)
         }
 
     def _read_slots(self, entry: Entry, reader: CheckedReader, next_key: int, layouts: list[Layout]) -> None:

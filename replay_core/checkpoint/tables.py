@@ -127,7 +127,10 @@ class SavedTable(abc.ABC):
         return found
 
     def _overfills(self, table: LiveTable, amount: int, saved_bound: float, bound: int) -> bool:
-        """A queue may evict nothing. But one that took a batch back may have been saved beyond its own bound."""
+        """Whether the table is a queue, which may evict nothing, and `amount` is beyond its `bound`.
+
+        A queue that took a batch back may have been saved beyond its own bound. That is no conflict.
+        """
         was_as_small = self.config.limiter.keeps_all_items and saved_bound <= bound
         return table.state.keeps_all and amount > bound and not was_as_small
 

@@ -123,7 +123,7 @@ def check_batch_bytes(nbytes: int) -> None:
 
 
 def new_array(shape: Any, dtype: np.dtype) -> np.ndarray:
-    """Uninitialised. Text is an array of objects."""
+    """An uninitialised array for a batch. Text is an array of objects."""
     if dtype.kind in "USO":
         check_batch_bytes(math.prod(shape) * np.dtype(object).itemsize)
         return np.empty(shape, object)
@@ -133,7 +133,7 @@ def new_array(shape: Any, dtype: np.dtype) -> np.ndarray:
 
 
 def read_coded(blobs: np.ndarray, ids: np.ndarray, codec: int, frame: Field, name: str) -> CodedColumn:
-    """Copy each distinct blob once."""
+    """Read frames that a library has coded. Each distinct blob is copied once."""
     distinct, places = np.unique(ids.reshape(-1), return_inverse=True)
     lengths, data = _join_arrays(blobs, distinct)
     ends = np.cumsum(lengths).tolist()
@@ -158,7 +158,7 @@ def read_arrays(blobs: np.ndarray, ids: np.ndarray, cell: Field, entry_bytes: in
 
 
 def lengths_of(array: np.ndarray, shape: Shape) -> bytes:
-    """What the array's blob starts with, if its size does not tell its shape."""
+    """The lengths of the axes that vary. The array's blob starts with them, if its size does not tell its shape."""
     return np.array([length for length, wanted in zip(array.shape, shape) if wanted is None], np.int32).tobytes()
 
 
@@ -276,7 +276,10 @@ def _filled(combine: Any, rows: Sequence[np.ndarray], shape: Shape, dtype: np.dt
 
 
 def rows_of(column: Any) -> list[Any]:
-    """A row of one number or one text is an array too. So is one whose steps may differ in length, but do not."""
+    """The rows of a column, as users see single items.
+
+    A row of one number or one text is an array too. So is one whose steps may differ in length, but do not.
+    """
     if isinstance(column, np.ndarray) and column.ndim == 1:
         return [column[index, ...] for index in range(len(column))]
     return [row.padded() if type(row) is Ragged and _is_even(row) else row for row in column]

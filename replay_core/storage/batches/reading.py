@@ -56,19 +56,10 @@ class ColumnBlock:
         arrays = [column.decode() if isinstance(column, CodedColumn) else column for column in self.arrays]
         return ColumnBlock(self.signature, arrays, set(map(type, arrays)) == {np.ndarray}, self.rows)
 
-    def select(self, chosen: np.ndarray, rows: np.ndarray) -> "ColumnBlock":
-        """The items that a mask has `chosen`, as these rows of a batch."""
-        block = self.decoded()
-        arrays = [
-            column[chosen] if type(column) is np.ndarray else RowList(row for row, keep in zip(column, chosen) if keep)
-            for column in block.arrays
-        ]
-        return ColumnBlock(self.signature, arrays, block.is_plain, rows)
-
 
 @functools.lru_cache(maxsize=512)
 def arrangement_of(layout: Layout, count: int, longest: tuple[int, ...] = ()) -> Arrangement:
-    """The fields on varying tracks are padded to their `longest`."""
+    """The arrays for `count` items. The fields on varying tracks are padded to their `longest`."""
     shapes = [(count, *field.shape) for field in layout.gathered]
     for index, length in zip(layout.on_varying_tracks, longest):
         shapes[index] = (count, length, *shapes[index][2:])
@@ -184,6 +175,7 @@ def _longest_to_pad_to(layout: Layout, lengths: np.ndarray) -> tuple[int, ...]:
 
 
 def read_own_blobs(blobs: np.ndarray, ids: np.ndarray, layout: Layout, index: int) -> Any:
+    """The column of a field whose cells are whole blobs, from their `ids`."""
     place = layout.places[index]
     cell = layout.cells[index]
     name = layout.signature.names[index]
@@ -234,7 +226,7 @@ def _as_rows(parts: Sequence[Any], places: Sequence[Any], count: int) -> RowList
 
 
 def loosest(one: Signature, two: Signature) -> Signature:
-    """`one`, with None for each axis on which the two differ."""
+    """The signature that fits both: `one`, with None for each axis on which the two differ."""
     if one.paths == two.paths and one.fields == two.fields:
         return one
     pairs = list(zip(one.fields, two.fields))

@@ -32,7 +32,10 @@ class CodedStacks:
         self._last: dict[Hashable, dict[bytes, _Frame]] = {}  # by env, and by a frame's bytes as they were given
 
     def add(self, envs: Sequence[Hashable], stacks: Sequence[np.ndarray]) -> np.ndarray:
-        """A line of blob ids, of one use each, for each stack. One of `bytes` objects has come coded."""
+        """Store the stacks, and return a line of blob ids for each, with one use each.
+
+        A stack of `bytes` objects has come coded.
+        """
         held_before = self._held(envs)
         new: list[_Frame] = []
         frames = [frame for env, stack in zip(envs, stacks) for frame in self._find_frames(env, stack, new)]
@@ -49,7 +52,7 @@ class CodedStacks:
         return refs.reshape(len(stacks), self._depth)
 
     def _find_frames(self, env: Hashable, stack: np.ndarray, new: list[_Frame]) -> list[_Frame]:
-        """Those that neither this stack nor the env's last has had are added to `new`."""
+        """The stack's frames. Those that neither it nor the env's last stack has had are added to `new`."""
         is_coded = stack.dtype == object
         shape: Any = () if is_coded else self._frame.shape
         values = stack.reshape(self._depth, *shape)

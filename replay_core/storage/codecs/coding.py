@@ -70,7 +70,7 @@ def for_each(work: Callable[[int], object], count: int, bytes_each: int) -> None
 
 
 def number_of(codec: Codec) -> int:
-    """As a layout has it."""
+    """The codec's number in a layout."""
     return JPEG if isinstance(codec, Jpeg) else ZSTD
 
 
@@ -108,7 +108,7 @@ def _has_frames_last(shape: Sequence[int | None]) -> bool:
 
 
 def encode(codec: Codec, frames: Sequence[np.ndarray] | np.ndarray) -> list[bytes]:
-    """An empty frame gives an empty blob."""
+    """Code each frame as a blob. An empty frame gives an empty blob."""
     library = library_of(type(codec))
     blobs = [b""] * len(frames)
 
@@ -128,7 +128,10 @@ def encode(codec: Codec, frames: Sequence[np.ndarray] | np.ndarray) -> list[byte
 
 
 def _encode_zstd(library: Any, frame: np.ndarray, level: int) -> bytes:
-    """Guesses help photos, and harm rendered scenes, so some rows from the frame's middle are tried each way."""
+    """Compress a frame in the way that suits it.
+
+    Guesses help photos, and harm rendered scenes, so some rows from the frame's middle are tried each way.
+    """
     if getattr(_own, "level", None) != level:
         _own.compressor = library.ZstdCompressor(level)
         _own.level = level

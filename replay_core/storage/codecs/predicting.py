@@ -37,7 +37,7 @@ def _colors(pixels: ReadOnlyBytes, pixel: int) -> tuple[int, int, int]:
 
 @inlined
 def _guess(pixels: ReadOnlyBytes, width: int, row: int, column: int) -> tuple[int, int, int]:
-    """From earlier pixels only. At an edge it is one neighbour."""
+    """Guess a pixel's colors from earlier pixels. At an edge the guess is one neighbour."""
     pixel = row * width + column
     if pixel == 0:
         return 0, 0, 0
@@ -58,7 +58,7 @@ def _guess(pixels: ReadOnlyBytes, width: int, row: int, column: int) -> tuple[in
 
 @kernel
 def split_photo(pixels: ReadOnlyBytes, width: int, planes: Bytes) -> None:
-    """For whole rows of pixels, and planes of as many bytes."""
+    """Turn whole rows of pixels into three planes of differences, which take as many bytes."""
     count = len(pixels) // 3
     for row in range(count // width):
         for column in range(width):

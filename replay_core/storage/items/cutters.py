@@ -82,34 +82,26 @@ def plan_cut(
 
 
 def _finish(cutter: Cutter, item: Any, steps: int | None, inline_bytes: int, returns: Transitions | None) -> CutPlan:
-    """`item` is a nest of `BlobField`s. `steps` are those of one item, or None if they vary."""
+    """Lay out `item`, a nest of `BlobField`s, and give the cutter its tracks. `steps` is None if it varies."""
     node, fields = tree.flatten(item)
-    tracks: dict[TrackSource, int] = {}  # with their numbers
     builder = LayoutBuilder(inline=inline_bytes)
     for field in fields:
         track = field.track
         spec = field.spec
+        positions = 1
         if track.span == THROUGHOUT:
-            spec = Field((None if steps is None else steps + track.is_obs, *spec.shape), spec.dtype)
+            positions = (steps or 0) + track.is_obs
+            spec = Field((None if steps is None else positions, *spec.shape), spec.dtype)
         if track.span == _IN_HEAD:
             builder.add_inline(spec, field.offset)
-        elif track in tracks:
-            builder.add_to_track(tracks[track], spec, field.codec, field.offset, field.size)
         else:
-            refs = _count_refs(cutter, track, steps)
-            tracks[track] = builder.add_track(spec, field.codec, field.offset, field.size, refs=refs)
+            refs = VARYING if steps is None else positions * field.refs
+            builder.add_track(spec, field.codec, field.offset, field.size, refs=refs, source=track)
     layout = builder.build(node, returns)
+    tracks = builder.sources
     cutter.tracks = TrackSource.array(tracks)
+    cutter.step_refs = sum(each.width * each.depth for each in tracks if each.span == THROUGHOUT)
+    cutter.fixed_refs = sum(each.width * each.depth for each in tracks if each.span != THROUGHOUT or each.is_obs)
     cutter.has_track_lengths = steps is None
     cutter.refs_start = layout.refs_start
     return CutPlan(layout, cutter)
-
-
-def _count_refs(cutter: Cutter, track: TrackSource, steps: int | None) -> int:
-    """Add a track's references to the cutter's totals, and return its length in the layout."""
-    width = track.width * track.depth
-    for_each_step = width if track.span == THROUGHOUT else 0
-    fixed = width if track.span != THROUGHOUT or track.is_obs else 0
-    cutter.fixed_refs += fixed
-    cutter.step_refs += for_each_step
-    return VARYING if steps is None else fixed + steps * for_each_step

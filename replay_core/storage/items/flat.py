@@ -31,7 +31,10 @@ def is_group(field: Field) -> bool:
 
 
 def flat_layout(signature: Signature, codecs: Sequence[Codec | None] = ()) -> Layout:
-    """Plain numbers lie inline. Each text, coded frame and varying array is a blob, as is each array of a group."""
+    """The layout of items that share nothing.
+
+    Plain numbers lie inline. Each text, coded frame and varying array is a blob, as is each array of a group.
+    """
     builder = LayoutBuilder()
     for field, name, codec in itertools.zip_longest(signature.fields, signature.names, codecs):
         axes = 0 if codec is None else coding.frame_axes(codec, field, name)
@@ -111,7 +114,8 @@ class PendingColumns:
                 lengths = np.fromiter(map(len, cells), np.int64, values.size)
             else:
                 lengths = column.lengths.reshape(-1) * layout.places[index].size
-            firsts = column.offsets * layout.steps[index] if layout.steps[index] else refs * np.arange(self._count + 1)
+            entry_refs = layout.entry_refs[index]
+            firsts = column.offsets * entry_refs if entry_refs else refs * np.arange(self._count + 1)
             sizes += np.diff(offsets_of(lengths + 4)[firsts])
         return sizes
 
@@ -120,7 +124,7 @@ class PendingColumns:
 
 
 def pack_columns(layout: Layout, columns: Sequence[Any]) -> PackedItems:
-    """The arguments are those of `PendingColumns`."""
+    """Pack items that are given as for `PendingColumns`."""
     count = len(columns[0])
     head_bytes = layout.refs_start + 4 * layout.fixed_refs
     heads = allocate(count * head_bytes)
@@ -166,7 +170,7 @@ def _varying_heads(
     counts = [np.full(count, refs) for refs in layout.tracks]
     varying = []
     for index in layout.on_varying_tracks:
-        varying.append(columns[index].lengths * layout.steps[index])
+        varying.append(columns[index].lengths * layout.entry_refs[index])
         counts[layout.places[index].track] = varying[-1]
     items = np.arange(count)
     owners = np.concatenate([*[items] * len(varying), *(np.repeat(items, each) for each in counts)])

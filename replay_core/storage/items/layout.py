@@ -16,7 +16,8 @@ The codec says what a cell is:
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -86,9 +87,9 @@ class Layout:
         # For each field: what a whole blob holds of it, and what `gather` gives, which for whole blobs is their ids.
         self.cells, self.gathered = zip(*map(_split_at_blobs, signature.fields, self.places))
         # For each field on a varying track: the references that make one entry of its first axis.
-        self.steps = [self._check(index) for index in range(len(self.places))]
-        self.on_varying_tracks = [index for index, step in enumerate(self.steps) if step]
-        varying = [(self.places[index].track, self.steps[index]) for index in self.on_varying_tracks]
+        self.entry_refs = [self._check(index) for index in range(len(self.places))]
+        self.on_varying_tracks = [index for index, refs in enumerate(self.entry_refs) if refs]
+        varying = [(self.places[index].track, self.entry_refs[index]) for index in self.on_varying_tracks]
         self.varying_fields = np.array(varying, np.int64).reshape(-1, 2)  # for `measure_tracks`
         # Items of one form can be read into one block.
         self.form = (
@@ -125,7 +126,7 @@ class Layout:
         return Layout(signature, in_order, self.tracks, self.inline, episodic=self.episodic, returns=self.returns)
 
     def _check(self, index: int) -> int:
-        """Refuse a place that would make `gather` read or write out of bounds. Returns the field's entry of `steps`."""
+        """Refuse a place that would make `gather` read or write out of bounds. Returns the field's `entry_refs`."""
         place = self.places[index]
         field = self.signature.fields[index]
         name = self.signature.names[index]
@@ -159,7 +160,7 @@ class Layout:
 
     def _make_plan(self) -> LayoutPlan:
         steps: dict[int, int] = {}
-        for place, step in zip(self.places, self.steps):
+        for place, step in zip(self.places, self.entry_refs):
             if step and steps.setdefault(place.track, step) != step:
                 raise InvalidInputError(f"the fields of track {place.track} disagree on its length")
         tracks = []
@@ -179,18 +180,19 @@ class Layout:
 
 
 def nbytes_of(field: Field) -> int:
-    """Counting a varying axis as 1, and text as nothing."""
+    """A field's bytes, counting a varying axis as 1, and text as nothing."""
     return element_count(field.shape) * field.dtype.itemsize
 
 
 def entry_bytes_of(cell: Field) -> int:
-    """Of an array whose length a blob's own tells; 0 if its blob must start with its lengths."""
+    """The bytes of one entry of an array that varies only in its first axis. For any other array it is 0."""
     if cell.shape[:1] != (None,) or None in cell.shape[1:]:
         return 0
     return nbytes_of(cell)
 
 
 def _split_at_blobs(field: Field, place: FieldPlace) -> tuple[Field, Field]:
+    """The field's entries in `Layout.cells` and `Layout.gathered`."""
     if place.codec < TEXT:
         return field, field
     outer_axes = len(field.shape)
@@ -221,43 +223,48 @@ def _count_refs(gathered: Field, place: FieldPlace) -> int:
 
 
 class LayoutBuilder:
-    """Places an item's fields one after another, in the order of its leaves."""
+    """Places fields one after another. Its `places`, `tracks` and `inline` are those of a `Layout`, so far."""
 
     def __init__(self, *, inline: int = 0, episodic: bool = False) -> None:
         """The first `inline` bytes of a head are the caller's to fill."""
-        self._inline = inline
+        self.inline = inline
+        self.places: list[FieldPlace] = []
+        self.tracks = [1] if episodic else []
+        self.sources: dict[Any, int] = {}  # those given to `add_track`, each with the number of its track
         self._episodic = episodic
         self._fields: list[Field] = []
-        self._places: list[FieldPlace] = []
-        self._tracks = [1] if episodic else []
 
     def add_inline(self, field: Field, offset: int | None = None) -> None:
-        """At `offset` among the caller's bytes, or else after all others."""
+        """Put a field at `offset` among the caller's bytes, or else after all others."""
         if offset is None:
-            offset = self._inline
-            self._inline += nbytes_of(field)
+            offset = self.inline
+            self.inline += nbytes_of(field)
         self._fields.append(field)
-        self._places.append(FieldPlace(INLINE, RAW, offset, nbytes_of(field)))
+        self.places.append(FieldPlace(INLINE, RAW, offset, nbytes_of(field)))
 
-    def add_track(self, field: Field, codec: int, offset: int, size: int, *, refs: int | None = None) -> int:
-        """Put a field on a track of its own, and return that. It has `refs` references, or as many as it needs."""
-        self._tracks.append(0)
-        self.add_to_track(len(self._tracks) - 1, field, codec, offset, size)
-        _, gathered = _split_at_blobs(field, self._places[-1])
+    def add_track(
+        self, field: Field, codec: int, offset: int, size: int, *, refs: int | None = None, source: Hashable = None
+    ) -> None:
+        """Put a field on a track of `refs` references, or of as many as it needs.
+
+        The track is its own, unless an earlier field has the same `source`.
+        """
+        track = len(self.tracks) if source is None else self.sources.setdefault(source, len(self.tracks))
+        place = FieldPlace(track, codec, offset, size)
+        self._fields.append(field)
+        self.places.append(place)
         if refs is None:
-            refs = VARYING if None in gathered.shape else _count_refs(gathered, self._places[-1])
-        self._tracks[-1] = refs
-        return len(self._tracks) - 1
-
-    def add_to_track(self, track: int, field: Field, codec: int, offset: int, size: int) -> None:
-        self._fields.append(field)
-        self._places.append(FieldPlace(track, codec, offset, size))
+            _, gathered = _split_at_blobs(field, place)
+            refs = VARYING if None in gathered.shape else _count_refs(gathered, place)
+        if track == len(self.tracks):
+            self.tracks.append(refs)
 
     def build(self, node: Node, returns: Transitions | None = None) -> Layout:
-        if self._inline > MAX_ITEM_BYTES:
-            raise InvalidInputError(f"an item may take {MAX_ITEM_BYTES} bytes, but this one takes {self._inline}")
+        """The layout of items whose fields were added in the order of `node`'s leaves."""
+        if self.inline > MAX_ITEM_BYTES:
+            raise InvalidInputError(f"an item may take {MAX_ITEM_BYTES} bytes, but this one takes {self.inline}")
         signature = Signature(node, self._fields)
-        return Layout(signature, self._places, self._tracks, self._inline, episodic=self._episodic, returns=returns)
+        return Layout(signature, self.places, self.tracks, self.inline, episodic=self._episodic, returns=returns)
 
 
 def _check_length(text: str) -> str:

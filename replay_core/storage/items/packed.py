@@ -1,4 +1,4 @@
-"""Items among some blobs, and packed items: those on their way, with each shared blob once and frames still coded."""
+"""Items where they lie, and items packed to travel, with each shared blob once and frames still coded."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -23,7 +23,10 @@ _list_briefly = keeping_gil(kernels.list_lengths)
 
 @dataclass(slots=True)
 class ItemView:
-    """Items among some blobs. It is valid while `owner` lives or, for a store's blobs, until the store next changes."""
+    """Items where they lie, named by the ids of their heads.
+
+    It is valid while `owner` lives or, for a store's blobs, until the store next changes.
+    """
 
     blobs: np.ndarray  # a `Blob` for each id
     heads: np.ndarray  # int32 blob ids
@@ -44,7 +47,7 @@ class ItemView:
         return MESSAGE_ITEMS
 
     def as_heads(self) -> tuple["ItemView", np.ndarray]:
-        """As for `StampedRows`."""
+        """These items and no stamps, so that a caller can treat them as it does `StampedRows`."""
         return self, NO_STAMPS
 
     def pack(self) -> "PackedItems":

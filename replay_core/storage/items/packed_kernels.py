@@ -151,7 +151,7 @@ def pack_heads(
 def list_lengths(
     shared: ReadOnly[Blob], ids: ReadOnly[Int32], blobs: ReadOnly[Blob], heads: ReadOnly[Int32], lengths: Array[Int32]
 ) -> int:
-    """Those of the shared blobs, OMITTED for NO_BLOB, and then those of the heads. Returns the shared bytes."""
+    """List the shared blobs' lengths, with OMITTED for NO_BLOB, and then the heads'. Returns the shared bytes."""
     nbytes = 0
     for index in range(len(ids)):
         lengths[index] = shared[ids[index]].length if ids[index] else OMITTED

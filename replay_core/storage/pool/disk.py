@@ -39,7 +39,7 @@ _READS_AFTER_A_MISS = 16
 
 @kernel
 def _punch_hole(address: int, nbytes: int) -> None:
-    """A file system that cannot do this keeps the blocks, and they are used again."""
+    """Free a file's blocks. A file system that cannot do this keeps them, and they are used again."""
     advise(address, nbytes, _REMOVE)
 
 
@@ -99,7 +99,7 @@ class _FileRegion(Region):
         self.address = np.frombuffer(self._pages, np.uint8).ctypes.data
 
     def back(self, start: int, nbytes: int) -> None:
-        """A write to a page that has no blocks would end the process with SIGBUS if the disk is full."""
+        """Allocate blocks, since a write to a page without any ends the process with SIGBUS if the disk is full."""
         try:
             os.posix_fallocate(self._descriptor, start, nbytes)
         except OSError as error:

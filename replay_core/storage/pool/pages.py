@@ -27,8 +27,9 @@ def give_back(pages: mmap.mmap, start: int, nbytes: int) -> None:
 
 
 def lazy_zeros(count: int, dtype: Any, tail: int = 0) -> np.ndarray:
-    """Huge pages speed up random reads but count 2 MiB at a time, so they begin where an array has proved large.
+    """An array of zeros that takes memory only as it is written.
 
+    Huge pages speed up random reads but count 2 MiB at a time, so they begin where an array has proved large.
     The last `tail` entries are written from the start, however few of the others are, and count as an array apart.
     """
     nbytes = count * np.dtype(dtype).itemsize
@@ -44,7 +45,7 @@ def lazy_zeros(count: int, dtype: Any, tail: int = 0) -> np.ndarray:
 
 
 def give_back_if_zeros(array: np.ndarray, start: int, count: int) -> None:
-    """For a part of `lazy_zeros` that starts and ends with a page of the system's."""
+    """Give back a part of `lazy_zeros`, if it is all zeros. It must be whole pages of the system's."""
     if isinstance(array.base, mmap.mmap) and not array[start : start + count].view(np.int64).any():
         give_back(array.base, start * array.itemsize, count * array.itemsize)
 

@@ -81,12 +81,12 @@ class Space:
 
     @property
     def nbytes(self) -> int:
-        """Of blobs, holes and the run."""
+        """The bytes of blobs, holes and the run."""
         return self.state.occupied - self.state.vacated
 
     @property
     def freed_bytes(self) -> int:
-        """Of all blobs that have left the pages."""
+        """The bytes of all blobs that have left the pages."""
         return self.state.vacated - self.state.unneeded
 
     @property
@@ -124,7 +124,7 @@ class Space:
         move_run(state, start + place % PAGE_BYTES, start + (end - first) * PAGE_BYTES)
 
     def _find_place(self, nbytes: int, wanted: int) -> int:
-        """Idle pages come before other free ones, and among either, those that the last run ended at."""
+        """Where a new run can start. It prefers idle pages to other free ones, and then where the last run ended."""
         free = self._filled == 0
         last = self._place_of(self.state.cursor)
         for usable in (free & self._backed, free):
@@ -161,7 +161,7 @@ class Space:
 
     @property
     def turnover_bytes(self) -> int:
-        """So many may be freed without a look for idle pages, since the next run is likely to take them."""
+        """The bytes that may be freed without a look for idle pages, since the next run is likely to take them."""
         return max(self._idle_allowed // 2, 1) * PAGE_BYTES
 
     def release_idle(self) -> bool:

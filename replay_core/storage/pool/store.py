@@ -121,7 +121,10 @@ class BlobStore:
         kernels.release_all(self.state, ids)
 
     def expect_mixed_blobs(self) -> None:
-        """If those leave in order, whole pages empty by themselves, and refilling some holes would stop that."""
+        """Note that blobs will differ in length.
+
+        If they leave in order, whole pages empty by themselves, and refilling some holes would stop that.
+        """
         if self._in_order:
             self.state.refills = False
 

@@ -51,7 +51,7 @@ def _adopt(
     held: Array[Int32],
     ids: Array[Int32],
 ) -> bool:
-    """Returns False, with no change, unless the store has room for `nbytes`."""
+    """Do the work of `HeldBlobs.adopt`. Returns False, with no change, unless the store has room for `nbytes`."""
     if not has_room_for(store, len(ids), nbytes):
         return False
     for number in range(1, len(ids)):

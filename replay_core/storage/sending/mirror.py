@@ -93,6 +93,6 @@ class Mirror(HeldBlobs):
         return copy(self.state, view.blobs, view.heads, plans_of(view.layouts), view.layout_of, start)
 
     def drop(self, names: np.ndarray) -> None:
-        """It is only ever told to drop all."""
+        """Let go of all copies. `names` is always ALL_NAMES, since `drop_dead` lets go of single ones."""
         self.state.sent.listed_count = 0
         super().drop(names)

@@ -30,6 +30,7 @@ from replay_core.storage.items.layout import (
     VARYING,
     FieldPlace,
     Layout,
+    LayoutBuilder,
     entry_bytes_of,
     nbytes_of,
 )
@@ -85,35 +86,24 @@ class BlobField:
 
     name: str
     spec: Field
-    track: Any  # fields that are cells of the same blobs have the same
-    refs: int
+    track: Any  # fields that are cells of the same blobs have equal ones
+    refs: int  # for one step
     codec: int
     offset: int
     size: int
 
 
-class Placing(NamedTuple):
-    """Where `place_fields` has put them."""
-
-    places: dict[str, FieldPlace]
-    tracks: dict[Hashable, int]  # the references of each, in the row's order
-    end: int  # of the inline bytes
-
-
-def place_fields(fields: Sequence[BlobField], start: int) -> Placing:
+def place_fields(fields: Sequence[BlobField], start: int) -> LayoutBuilder:
     """Place the fields in their order, those that are plain inline from `start` on."""
-    places = {}
-    tracks: dict[Hashable, int] = {}
+    builder = LayoutBuilder(inline=start)
     for field in fields:
         in_blob = sum(other.size for other in fields if other.track == field.track)
         is_small = in_blob <= _LARGEST_INLINE_OBS or not covers("obs", field.name)
         if field.codec == RAW and field.refs == 1 and is_small:
-            places[field.name] = FieldPlace(INLINE, RAW, start, nbytes_of(field.spec))
-            start += nbytes_of(field.spec)
+            builder.add_inline(field.spec)
         else:
-            tracks.setdefault(field.track, field.refs)
-            places[field.name] = FieldPlace(list(tracks).index(field.track), field.codec, field.offset, field.size)
-    return Placing(places, tracks, start)
+            builder.add_track(field.spec, field.codec, field.offset, field.size, refs=field.refs, source=field.track)
+    return builder
 
 
 def lay_out_row(
@@ -125,16 +115,16 @@ def lay_out_row(
     writers agree whatever containers they use.
     """
     fields = sorted(tree.flatten(parts)[1], key=_order_in_row)
-    places, tracks, end = place_fields(fields, REWARD_START + nbytes_of(reward))
-    check_int("a step's bytes", end + 4 * sum(tracks.values()), 0, MAX_ITEM_BYTES)
+    placed = place_fields(fields, REWARD_START + nbytes_of(reward))
+    check_int("a step's bytes", placed.inline + 4 * sum(placed.tracks), 0, MAX_ITEM_BYTES)
     specs = {field.name: field.spec for field in fields} | HEADER_FIELDS | {"reward": reward}
-    places |= _header_places(reward)
+    places = {field.name: place for field, place in zip(fields, placed.places)} | _header_places(reward)
     node, _ = tree.flatten({**parts, **dict.fromkeys(("reward", *HEADER_FIELDS), 0)})
     names = list(map(tree.path_name, node.paths()))
     signature = Signature(node, [specs[name] for name in names])
     in_order = [places[name] for name in names]
-    layout = Layout(signature, in_order, list(tracks.values()), end, stream=kind, shows_discount=shows_discount)
-    return layout, list(tracks)
+    layout = Layout(signature, in_order, placed.tracks, placed.inline, stream=kind, shows_discount=shows_discount)
+    return layout, list(placed.sources)
 
 
 def _order_in_row(field: BlobField) -> tuple[bool, str]:

@@ -116,7 +116,7 @@ class StampedRows:
 
 
 def opened(packed: PackedItems, stored: np.ndarray = NO_BLOBS, ids: np.ndarray = NO_INT32) -> ItemView | StampedRows:
-    """`packed.open`, which gives steps as such."""
+    """Open packed items as `packed.open` does, but give steps with their stamps."""
     view = packed.open(stored, ids)
     if not len(packed.stamps):
         return view
