@@ -10,6 +10,7 @@ from replay_core.errors import InvalidInputError
 from replay_core.spec import tree
 from replay_core.spec.arrays import is_text
 from replay_core.spec.batch import Batch
+from replay_core.spec.images import is_image
 from replay_core.spec.paths import as_paths, covers, is_under
 from replay_core.spec.ragged import Ragged
 from replay_core.spec.signature import Field, Signature, element_count
@@ -17,7 +18,6 @@ from replay_core.spec.table import TableInfo
 from replay_core.spec.views import Window
 
 _BATCH_BYTES = 2**21  # its values are then copied as float64
-_IMAGE_VALUES = 1600
 _PROBES = 16
 _OF_A_VIEW = ("next_obs", "discount")  # in the signature of a table of steps, though no step holds them
 _OF_A_RUN = {"obs", "action", "reward", "terminated", "truncated", "mask"}
@@ -81,23 +81,17 @@ def _choose(table: str, fields: Mapping[str, Field], paths: str | Sequence[str] 
     """The numeric fields under these paths. A group gives its images only if it holds nothing else."""
     numeric = [name for name, field in fields.items() if not is_text(field.dtype) and field.dtype.kind != "c"]
     if paths is None:
-        chosen = [name for name in numeric if not _is_image(fields[name])]
+        chosen = [name for name in numeric if not is_image(fields[name].shape, fields[name].dtype)]
     else:
         chosen = []
         for path in as_paths("fields", paths):
             under = [name for name in numeric if covers(path, name)]
             if not under:
                 raise InvalidInputError(f"fields names {path!r}, but the numeric fields of {table!r} are {numeric}")
-            chosen += [name for name in under if not _is_image(fields[name])] or under
+            chosen += [name for name in under if not is_image(fields[name].shape, fields[name].dtype)] or under
     if not chosen:
         raise InvalidInputError(f"table {table!r} has no field to cover: fields= can name any of {numeric}")
     return list(dict.fromkeys(chosen))
-
-
-def _is_image(field: Field) -> bool:
-    if field.dtype in (np.uint8, np.uint16):
-        return len(field.shape) >= 2
-    return len(field.shape) >= 3 and element_count(field.shape) >= _IMAGE_VALUES
 
 
 def _without_none(nest: Any) -> Any:

@@ -234,10 +234,11 @@ class DatasetReader:
             with naming(part.label):
                 plan = StepPlan(part, layout, self.options, columns_of(part) if columns_of else None)
                 check_count("rows", part.rows, plan.rows)
+                skipped = plan.unchecked_roles(is_first=not total) if flags_only else ()
                 total += plan.rows
                 if plan.rows:
                     yield from _watched(splitter.begin(plan), audit)
-                    chunks = plan.read(flags_only, audit.admit(plan) if audit else [])
+                    chunks = plan.read(skipped, audit.admit(plan) if audit else [])
                     yield from _watched(splitter.split(chunks, closes=is_only or plan.is_whole), audit)
         check_count("rows", self.source.rows, total)
         yield from _watched(splitter.finish(), audit)

@@ -1,10 +1,22 @@
-"""Telling images, and stacks of them, by their shapes. A wrong guess costs memory, and changes no value."""
+"""Telling images, and stacks of them, by their shapes. A wrong guess of a stack costs only memory."""
 
 from collections.abc import Sequence
+
+import numpy as np
+
+from replay_core.spec.signature import element_count
 
 MOST_CHANNELS = 24  # an axis up to this long is taken for channels or frames, and a longer one for a height or a width
 SMALLEST_IMAGE = 1600  # bytes; below this, a coded frame's second reference can cost a stack more than 2%
 _COLOURS = 3
+_IMAGE_VALUES = 1600
+
+
+def is_image(shape: tuple[int | None, ...], dtype: np.dtype) -> bool:
+    """Whether a field of this shape and dtype is taken to hold pixels."""
+    if dtype in (np.uint8, np.uint16):
+        return len(shape) >= 2
+    return len(shape) >= 3 and element_count(shape) >= _IMAGE_VALUES
 
 
 def has_planes_first(shape: Sequence[int]) -> bool:

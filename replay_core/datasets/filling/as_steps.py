@@ -66,8 +66,7 @@ def _check_everything(
 ) -> tuple[Iterable[StepBatch], int]:
     """Refuse all that can be refused before the first insert. Returns the steps, and the number of their items."""
     only = reader.source.only
-    # The check compares no observations in a whole episode, and reading them here would split it where they jump.
-    is_read_once = only is not None and not reader.options.episodes and is_small(only.data)
+    is_read_once = only is not None and is_small(only.data)
     batches = list(reader.steps(audit)) if is_read_once else reader.steps(audit, flags_only=True)
     counter = ItemCounter(kind)
     with target.progress(reader.source.rows, "steps", "checking the data for") as progress:

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from replay_core.datasets.columns import leaves_of, map_leaves, row_shapes
-from replay_core.datasets.steps.splitting import StepBatch, differing_rows
+from replay_core.datasets.steps.chaining import differing_rows, find_jumps
+from replay_core.datasets.steps.splitting import StepBatch
 from replay_core.errors import InvalidInputError
 from replay_core.spec.arrays import to_numpy
 
@@ -37,7 +38,8 @@ def transform_steps(steps: StepBatch, transform: Transform) -> StepBatch:
         raise InvalidInputError("with item=, transform must keep the rows, and where each episode ends")
     if touches_only_obs:
         result["next_obs"] = _call(transform, {**shown, "obs": steps["next_obs"]})[0]["obs"]
-    _check_chain(result["obs"], result["next_obs"], ends)
+    is_noisy = find_jumps(steps, ~ends[:-1])  # in the file already, so the transform is not at fault
+    _check_chain(result["obs"], result["next_obs"], ends | np.append(is_noisy, False))
     result["first"] = steps["first"]
     if "discount" in steps:  # who takes a terminal away wants that step to bootstrap
         result["discount"] = np.where(steps["terminated"] > result["terminated"], np.float32(1), steps["discount"])

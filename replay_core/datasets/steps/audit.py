@@ -7,7 +7,8 @@ import numpy as np
 
 from replay_core.datasets.columns import list_paths, take
 from replay_core.datasets.steps import interleaving, left_out
-from replay_core.datasets.steps.splitting import MarkedRows, StepBatch, are_blank, find_jumps
+from replay_core.datasets.steps.chaining import find_jumps
+from replay_core.datasets.steps.splitting import MarkedRows, StepBatch, are_blank
 from replay_core.datasets.steps.step_plan import StepPlan
 from replay_core.errors import InvalidInputError
 

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay_core.datasets.columns import check_same_columns, is_ragged, leaves_of, map_leaves, row_shapes, take
+from replay_core.datasets.columns import check_same_columns, leaves_of, map_leaves, row_shapes, take
 from replay_core.datasets.options import ALIGNMENTS
+from replay_core.datasets.steps.chaining import find_jumps
 from replay_core.datasets.steps.step_plan import RowChunk, StepPlan
-from replay_core.jit import Array, ReadOnlyBytes, kernel
-from replay_core.jit.memory import are_equal
-from replay_core.spec.arrays import as_bytes
+from replay_core.errors import InvalidInputError
 from replay_core.writers.env.offline import UNOBSERVED
 
 # By name: obs, action, reward, terminated, truncated, next_obs, first, and perhaps extras and discount.
@@ -45,7 +44,7 @@ class EpisodeSplitter:
     _plan: StepPlan
 
     def __init__(self, chosen: np.ndarray | None, may_jump: bool = True) -> None:
-        """`chosen` numbers the episodes that are wanted. Without `may_jump`, observations need no comparing."""
+        """`chosen` numbers the episodes that are wanted. Without `may_jump`, flat data is known to have no jumps."""
         self.episodes = 0
         self._chosen = chosen
         self._may_jump = may_jump
@@ -53,6 +52,8 @@ class EpisodeSplitter:
         self._held: RowChunk | None = None
         self._age = 0  # of the next row in its episode; without a limit, only 0 or 1
         self._has_ended = False  # the last row so far is flagged as an end
+        self._is_one_episode = False  # the file or the user says so of the present part
+        self._row = 0  # the number of the next row in that part
 
     def begin(self, plan: StepPlan) -> Iterator[MarkedRows]:
         """Start on a part. Gives the rows that are held back, if it cannot continue them."""
@@ -63,6 +64,8 @@ class EpisodeSplitter:
             check_same_columns(self._shapes, row_shapes(plan.stored))
         if plan.is_whole or not plan.part.continues:
             yield from self.finish()
+        self._is_one_episode = plan.part.episode is True
+        self._row = 0
 
     def split(self, chunks: Iterable[tuple[RowChunk, bool]], closes: bool) -> Iterator[MarkedRows]:
         """Mark what `StepPlan.read` gives. Unless the part `closes` its last episode, its last rows are held back."""
@@ -104,7 +107,7 @@ class EpisodeSplitter:
         if "episode" in rows:
             last[:-1] |= rows["episode"][1:] != rows["episode"][:-1]
         jumps = np.zeros_like(last)
-        if "next_obs" in rows and self._may_jump:
+        if "next_obs" in rows and self._may_jump and not self._is_one_episode:
             jumps[:-1] = find_jumps(rows, ~last[:-1])
             last |= jumps
         starts_episode = self._age == 0
@@ -120,7 +123,23 @@ class EpisodeSplitter:
         first = np.append(starts_episode, last[:-1])
         closing = self._find_closing(rows, last, terminated)
         chosen = self._choose(first[:count])
+        if "next_obs" in rows and self._is_one_episode:
+            self._check_chain(rows, chosen & ~last[:count])
+        self._row += count
         return MarkedRows(rows, count, first, last, terminated, truncated, flagged | at_limit, jumps, closing, chosen)
+
+    def _check_chain(self, rows: RowChunk, goes_on: np.ndarray) -> None:
+        """Refuse a jump inside a whole episode, after any of the first rows that `goes_on`."""
+        among = np.zeros(len(rows["first"]), bool)
+        among[: len(goes_on)] = goes_on
+        jumps = find_jumps(rows, among[:-1], allow_noise=True)
+        if jumps.any():
+            raise InvalidInputError(
+                f"it is one episode, but the next_obs of row {self._row + jumps.argmax()} is not the obs of the next "
+                "row, as when rows are shuffled, left out or n-step transitions. Load the rows as they are, without "
+                "item=, or make each an episode with max_episode_steps=1. If they are consecutive steps, "
+                "fields={'next_obs': None} takes the next row's obs"
+            )
 
     @property
     def _most_rows(self) -> float:
@@ -193,40 +212,3 @@ def are_blank(nest: Any) -> np.ndarray:
 def _join(held: RowChunk, chunk: RowChunk) -> RowChunk:
     check_same_columns(row_shapes(held), row_shapes(chunk))
     return map_leaves(lambda before, after: np.concatenate([before, after]), held, chunk)
-
-
-def find_jumps(rows: RowChunk, among: np.ndarray) -> np.ndarray:
-    """For each row but the last: whether it is `among` those asked for, and the next starts elsewhere than it ended."""
-    jumps = np.zeros_like(among)
-    following = leaves_of(rows["next_obs"])
-    for name, starts in leaves_of(rows["obs"]).items():
-        jumps |= differing_rows(starts[1:], following[name][:-1], among)
-    return jumps
-
-
-@kernel
-def _clear_equal_rows(one: ReadOnlyBytes, other: ReadOnlyBytes, suspected: Array[bool]) -> None:
-    size = len(one) // max(len(suspected), 1)
-    for row in range(len(suspected)):
-        if suspected[row] and are_equal(one.part(row * size, size), other.part(row * size, size)):
-            suspected[row] = False
-
-
-def differing_rows(one: np.ndarray, other: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """A flag for each row. Floats are compared in the coarser of their dtypes, and NaN equals NaN."""
-    differs = among.copy()
-    if one.dtype == other.dtype and not one.dtype.hasobject:
-        _clear_equal_rows(as_bytes(one), as_bytes(other), differs)
-    one = one[differs]
-    other = other[differs]
-    if one.dtype.kind == other.dtype.kind == "f":
-        coarser = min(one.dtype, other.dtype, key=lambda dtype: dtype.itemsize)
-        one = one.astype(coarser, copy=False)
-        other = other.astype(coarser, copy=False)
-    if is_ragged(one):
-        pairs = zip(one.flat, other.flat)
-        cells = np.reshape([not np.array_equal(a, b, equal_nan=a.dtype.kind == "f") for a, b in pairs], one.shape)
-    else:
-        cells = (one != other) & ((one == one) | (other == other))
-    differs[differs] = cells.any(axis=tuple(range(1, cells.ndim)))
-    return differs

@@ -98,7 +98,18 @@ class StepPlan:
         """Whether the column of ids, to judge by its name, tells envs apart and not episodes."""
         return _ENV_NAME.search(str(self.roles.get("episode"))) is not None
 
-    def read(self, flags_only: bool, watched: Iterable[str]) -> Iterator[tuple[RowChunk, bool]]:
+    def unchecked_roles(self, is_first: bool) -> tuple[str, ...]:
+        """The roles whose columns the check before a load does not read.
+
+        Of whole episodes it compares the observations of the first alone. The load compares the rest as it reads them.
+        """
+        if "next_obs" not in self.roles:
+            return ("obs", "extras")
+        if self.part.episode and not is_first:
+            return ("obs", "next_obs", "action", "extras")
+        return ("action", "extras")
+
+    def read(self, skipped: Iterable[str], watched: Iterable[str]) -> Iterator[tuple[RowChunk, bool]]:
         """Chunks of rows, each with whether it is the part's last. They have a reward, and these in place of flags:
 
         - `terminated` and `truncated`: the file says that the episode ends here, and why.
@@ -106,16 +117,11 @@ class StepPlan:
         - `first`: it says that an episode starts here.
         - `watched`: the columns at those paths.
 
-        `flags_only` puts zeros where no check needs a column.
+        The columns of the `skipped` roles are not read, and zeros stand in for them.
         """
         chosen = {**self.columns, "watched": {}}
         zeros = np.broadcast_to(False, self.rows)
-        if flags_only:
-            chosen.pop("extras", None)
-            if "next_obs" in chosen:
-                chosen["action"] = zeros
-            if "next_obs" not in chosen or self.part.episode:
-                chosen.update({role: zeros for role in ("obs", "next_obs") if role in chosen})
+        chosen.update({role: zeros for role in skipped if role in chosen})
         for path in watched:
             column = columns.look_up(self.part.data, path)
             is_usable = columns.has_one_value_a_row(column) and column.shape[0] == self.rows
