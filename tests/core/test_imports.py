@@ -174,3 +174,10 @@ def test_datasets_use_only_the_clients_public_calls():
     used = set().union(*(names_used(path.read_text()) for path in paths))
     conversions = {"client.batches.info_of", "client.user_columns"}  # of arrays; they call no service
     assert {name for name in used if name.startswith("client")} <= conversions
+
+
+def test_only_three_files_of_datasets_know_the_stored_forms():
+    inner = ("storage", "engine", "protocol", "writers.env.parts")
+    paths = (ROOT / "replay_core" / "datasets").rglob("*.py")
+    knowing = {path.name for path in paths if any(name.startswith(inner) for name in names_used(path.read_text()))}
+    assert knowing == {"fetching.py", "packed_archive.py", "stored_steps.py"}

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import replay_core as rc
-from replay_core.datasets.exports import exporting, packed_archive
+from replay_core.datasets.exports import fetching, packed_archive
 from tests.datasets.support import assert_same, assert_same_tables, contents, local, of_every_type
 from tests.datasets.test_export import FIXTURES, formats
 
@@ -34,7 +34,7 @@ def record(client, kind=STACKS, steps=40, envs=3, side=84):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(exporting, "PACKED_CHUNK_BYTES", 20_000)
+    monkeypatch.setattr(fetching, "PACKED_CHUNK_BYTES", 20_000)
 
 
 @formats
@@ -85,7 +85,7 @@ def test_over_shards(tmp_path):
 def test_blobs_that_the_writer_has_forgotten_are_written_again(tmp_path, small_chunks, monkeypatch):
     client = record(local())
     rc.export(client, "t", tmp_path / "a.npz")
-    monkeypatch.setattr(exporting, "PACKED_CHUNK_BYTES", 1)
+    monkeypatch.setattr(fetching, "PACKED_CHUNK_BYTES", 1)
     monkeypatch.setattr(packed_archive, "_REMEMBERED_BYTES", 20_000)
     rc.export(client, "t", tmp_path / "b.npz")
     assert (tmp_path / "b.npz").stat().st_size > 2 * (tmp_path / "a.npz").stat().st_size

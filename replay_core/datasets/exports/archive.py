@@ -16,11 +16,8 @@ from replay_core.datasets.faults import decoding
 from replay_core.datasets.source import DataPart, DataSource
 from replay_core.errors import InvalidInputError
 from replay_core.limits import check_int
-from replay_core.spec import tree
 from replay_core.spec.arrays import STR, encode_text, is_text
-from replay_core.spec.ragged import Ragged
 from replay_core.spec.signature import Field, Signature
-from replay_core.storage.batches.reading import ColumnBlock, assemble, split
 
 MANIFEST = "replay_core"
 _MAX_BATCH = 2**16
@@ -35,6 +32,7 @@ class ValueStream(NamedTuple):
     varying: bool = False  # an item has any number of entries, not one
 
 
+ColumnBatch = tuple[list[np.ndarray], np.ndarray]  # a column for each field of a signature, and the priorities
 Entries = tuple[np.ndarray, np.ndarray]  # of one stream for a batch of items, and how many of them each item has
 Take = Callable[[int, int], np.ndarray]  # a stream's entries for the next so many items, which have so many entries
 _PRIORITIES = ValueStream("item.priority", np.dtype(np.float64), ())
@@ -68,27 +66,7 @@ def _column_names(signature: Signature) -> list[str]:
     return [f"field_{index}" for index in range(len(signature.names))]
 
 
-def columns_of_blocks(signature: Signature, blocks: Sequence[ColumnBlock], count: int) -> list[np.ndarray]:
-    """The fields of items that were read. The column of a field whose shape varies is an array of the items' arrays."""
-    if not signature.ragged:
-        block = assemble(blocks, count)
-        return tree.flatten_as(signature.node, block.signature.nest(block.arrays))
-    items = [tree.flatten_as(signature.node, item) for item in split(blocks, count)]
-    columns = []
-    for values, field, name in zip(zip(*items), signature.fields, signature.names):
-        if any(isinstance(value, Ragged) for value in values):
-            raise InvalidInputError(
-                f"the steps of {tree.describe(name)} differ in length within one item, so it has no plain rows: only "
-                "a packed export holds it, and only a load without fields= and transform= reads that"
-            )
-        cells = [np.asarray(value, object if isinstance(value, (str, bytes)) else None) for value in values]
-        columns.append(np.fromiter(cells, object) if None in field.shape else np.stack(cells))
-    return columns
-
-
-def plain_content(
-    signature: Signature | None, batches: Iterable[tuple[Sequence[np.ndarray], np.ndarray]], expected: int
-) -> ExportContent:
+def plain_content(signature: Signature | None, batches: Iterable[ColumnBatch], expected: int) -> ExportContent:
     """The export of batches of columns and priorities. A table that never held an item has no signature."""
     names = _column_names(signature) if signature else []
     by_field = list(map(_streams_of, names, signature.fields if signature else []))

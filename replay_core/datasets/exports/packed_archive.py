@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from replay_core.datasets.columns import CHUNK_BYTES
-from replay_core.datasets.exports.archive import Entries, ExportContent, Take, ValueStream, columns_of_blocks
+from replay_core.datasets.exports.archive import Entries, ExportContent, Take, ValueStream
+from replay_core.datasets.exports.fetching import columns_of_blocks
 from replay_core.datasets.faults import decoding
 from replay_core.datasets.source import DataPart, DataSource
 from replay_core.errors import InvalidInputError
@@ -25,6 +26,7 @@ from replay_core.storage.items.layout import JPEG, parse_layout
 from replay_core.storage.items.packed import NO_INT32, ItemView, PackedItems
 from replay_core.storage.items.packed_kernels import OMITTED
 from replay_core.storage.pool.store import BlobStore
+from replay_core.writers.bulk import BulkAccess, OnKeys
 
 _REMEMBERED_BYTES = 2**26
 _BYTES_TO_REMEMBER_A_BLOB = 120  # a bytes object and a dict's entry
@@ -117,7 +119,14 @@ class PackedReader:
     def source(self) -> DataSource:
         return DataSource("export", self._parts, rows=self.items, fields=self.signature.spec(), packed=self)
 
-    def views(self, store: BlobStore) -> Iterator[tuple[ItemView, np.ndarray]]:
+    def insert(self, bulk: BulkAccess, on_keys: OnKeys, admit: Callable[[np.ndarray], np.ndarray]) -> None:
+        """Insert the items as they are stored. `admit` gets each chunk's own priorities, and returns those to use."""
+        store = BlobStore()
+        with bulk.packed_inserter(store, on_keys) as insert:
+            for view, priorities in self._views(store):
+                insert(view, admit(priorities))
+
+    def _views(self, store: BlobStore) -> Iterator[tuple[ItemView, np.ndarray]]:
         """Each chunk's items, as blobs of `store`, and their priorities. A view is valid until the next one."""
         with decoding("the export"):
             take = {stream: self._open_stream(stream) for stream in STREAMS}
@@ -155,7 +164,7 @@ class PackedReader:
 
     def _parts(self) -> Iterator[DataPart]:
         """The items as plain rows, a bounded number at a time."""
-        for view, priorities in self.views(BlobStore()):
+        for view, priorities in self._views(BlobStore()):
             start = 0
             count = 1
             while start < len(priorities):

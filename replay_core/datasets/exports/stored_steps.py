@@ -12,15 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replay_core.datasets.columns import leaves_of
-from replay_core.datasets.exports.archive import ExportContent, columns_of_blocks, plain_content
+from replay_core.datasets.exports.archive import ColumnBatch, ExportContent, plain_content
 from replay_core.datasets.source import DataPart, DataSource
 from replay_core.errors import InvalidInputError
 from replay_core.limits import check_int
-from replay_core.spec.arrays import dtype_name
+from replay_core.spec.compression import Codec, Jpeg, Zstd
 from replay_core.spec.kinds import Steps, describe_steps, make_steps
 from replay_core.spec.signature import Field, Signature
-from replay_core.storage.batches.columns import CodedColumn
-from replay_core.storage.batches.reading import ColumnBlock
 from replay_core.storage.items.layout import JPEG, ZSTD
 from replay_core.writers.env.parts import CodedFrames
 
@@ -33,22 +31,20 @@ _BYTES_TO_REMEMBER_A_BLOB = 200
 
 
 def steps_content(
-    kind: Steps, shows_discount: bool, no_steps: ColumnBlock, batches: Iterable[tuple[Any, np.ndarray]], expected: int
+    kind: Steps,
+    shows_discount: bool,
+    signature: Signature,
+    coded: Mapping[str, Any],
+    batches: Iterable[ColumnBatch],
+    expected: int,
 ) -> ExportContent:
     """The export of what the view `StoredSteps` shows. Streams are numbered from 0, in the order of appearance."""
-    signature = _with_blobs(no_steps).signature
-    coded = {
-        column.name: [column.codec, column.frame.shape, dtype_name(column.frame.dtype)]
-        for column in no_steps.arrays
-        if isinstance(column, CodedColumn)
-    }
     described = {"kind": describe_steps(kind), "shows_discount": shows_discount, "coded": coded}
 
-    def numbered() -> Iterator[tuple[list[np.ndarray], np.ndarray]]:
+    def numbered() -> Iterator[ColumnBatch]:
         recent = _RecentFrames()
         numbers: dict[int, int] = {}  # by the streams' names
-        for blocks, priorities in batches:
-            columns = columns_of_blocks(signature, list(map(_with_blobs, blocks)), len(priorities))
+        for columns, priorities in batches:
             _change_frames([column for name, column in zip(signature.names, columns) if name in coded], recent.shorten)
             streams = columns[signature.names.index("stream")]
             names, firsts, where = np.unique(streams, return_index=True, return_inverse=True)
@@ -64,17 +60,6 @@ def steps_content(
     return content._replace(repeats_frames=has_images or kind.stacked or kind.frame_stack is not None)
 
 
-def _with_blobs(block: ColumnBlock) -> ColumnBlock:
-    """The block with each coded frame as its `bytes`."""
-    fields = list(block.signature.fields)
-    arrays = list(block.arrays)
-    for index, column in enumerate(arrays):
-        if isinstance(column, CodedColumn):
-            fields[index] = Field(column.places.shape[1:], bytes)
-            arrays[index] = np.array(list(map(bytes, column.blobs)), object)[column.places]
-    return ColumnBlock(Signature(block.signature.node, fields), arrays, block.is_plain, block.rows)
-
-
 class ExportedSteps(NamedTuple):
     """What a manifest says of exported steps."""
 
@@ -82,6 +67,12 @@ class ExportedSteps(NamedTuple):
     streams: int
     shows_discount: bool
     coded: Mapping[str, CodedFrames]  # by name
+
+    @property
+    def codecs(self) -> dict[str, Codec]:
+        """The `compress=` under which the coded frames stay as they are."""
+        names = (name for name in self.coded if not name.startswith("next_obs"))
+        return {name: Jpeg() if self.coded[name].codec == JPEG else Zstd() for name in names}
 
     def follow(self, parts: Iterable[DataPart]) -> Iterator[tuple[DataPart, np.ndarray, np.ndarray]]:
         """Each part, with the rows that start an episode, as one after a gap does, and the number of each row's.

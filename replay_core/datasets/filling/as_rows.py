@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from replay_core.datasets.columns import count_rows, fields_of, is_ragged, leaves_of, map_named
 from replay_core.datasets.filling.target import LoadTarget
 from replay_core.datasets.filling.transforming import Transform, transform_rows
@@ -12,7 +14,6 @@ from replay_core.errors import InvalidInputError
 from replay_core.spec.compression import codec_for
 from replay_core.spec.paths import check_paths
 from replay_core.spec.signature import Signature
-from replay_core.storage.pool.store import BlobStore
 
 
 def load_rows(reader: DatasetReader, target: LoadTarget, transform: Transform) -> None:
@@ -53,14 +54,16 @@ def _can_stay_packed(reader: DatasetReader, target: LoadTarget) -> bool:
 
 def _insert_packed(packed: Any, target: LoadTarget) -> None:
     """Insert a packed export's items as they are stored."""
+
+    def admit(own_priorities: np.ndarray) -> np.ndarray:
+        count = len(own_priorities)
+        target.admit(target.count + count)
+        progress.advance(count)
+        return own_priorities if target.priorities.given is None else target.priorities.take(count)
+
     target.expect(packed.items)
-    store = BlobStore()
-    with target.progress(packed.items) as progress, target.bulk.packed_inserter(store, target.note) as insert:
-        for view, priorities in packed.views(store):
-            count = len(priorities)
-            target.admit(target.count + count)
-            insert(view, priorities if target.priorities.given is None else target.priorities.take(count))
-            progress.advance(count)
+    with target.progress(packed.items) as progress:
+        packed.insert(target.bulk, target.note, admit)
 
 
 def _insert_rows(reader: DatasetReader, target: LoadTarget, transform: Transform, rows: int | None) -> None:

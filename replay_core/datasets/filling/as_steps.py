@@ -18,10 +18,8 @@ from replay_core.datasets.steps.roles import STORED_ROLES
 from replay_core.datasets.steps.splitting import StepBatch
 from replay_core.errors import InvalidInputError
 from replay_core.spec import arrays, kinds
-from replay_core.spec.compression import Codec, Jpeg, Zstd
 from replay_core.spec.kinds import Episodes, ItemKind, Sequences, Steps, Transitions
 from replay_core.spec.signature import Field
-from replay_core.storage.items.layout import JPEG
 
 
 def load_steps(reader: DatasetReader, target: LoadTarget, transform: Transform, kind: ItemKind) -> None:
@@ -136,10 +134,6 @@ def load_exported_steps(reader: DatasetReader, target: LoadTarget, transform: Tr
     kind = dataclasses.replace(kind, stacked=holds_stacks, priority=priority)
     total = reader.count_rows() or 0
     target.expect(total)
-    codecs: dict[str, Codec] = dict(target.codecs)
-    for name, frames in exported.coded.items():
-        if not name.startswith("next_obs"):
-            codecs[name] = Jpeg() if frames.codec == JPEG else Zstd()
     written = 0
     deleted = np.empty(0, np.int64)  # the numbers of the steps that go in only for their neighbours' sake
     keys_to_delete = [deleted]
@@ -149,6 +143,7 @@ def load_exported_steps(reader: DatasetReader, target: LoadTarget, transform: Tr
         keys_to_delete.append(keys[deleted[start:stop] - target.count])
         target.note(keys)
 
+    codecs = {**target.codecs, **exported.codecs}
     declared = {**leaves_of(source.fields), **exported.coded}
     writer = target.bulk.step_writer(kind, note, streams=exported.streams, codecs=codecs, declared=declared)
     with target.progress(total, "steps") as progress, writer:
