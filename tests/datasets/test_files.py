@@ -370,8 +370,10 @@ def test_demonstrations_are_held_to_the_counts_in_their_attributes(tmp_path):
         rc.load(local(), "t", path, item=rc.Steps(), fields={"reward": None})
 
 
-def test_groups_of_lists_keep_the_length_of_each_list(tmp_path):
+@pytest.mark.parametrize("first", [0, 1, 2])
+def test_groups_of_lists_keep_the_length_of_each_list(tmp_path, first):
     groups = [[[1], [2]], [[3, 4, 5], []], [[6], [7, 8]]]
+    groups = groups[first:] + groups[:first]
     pq.write_table(pa.table({"x": groups}), tmp_path / "a.parquet")
     with local() as client, local() as copy:
         rc.load(client, "t", tmp_path / "a.parquet")

@@ -102,10 +102,22 @@ class ArrowColumn:
         self.name = "/".join(self.path)
         self._cursor: ArrowCursor | None = None
         self._spooled_at: int | None = None
-        self._first: Any = self._read(ArrowCursor(self.batches(1), self.path), 1) if self.rows else np.empty(0)
+        self._first: Any = self._read_first() if self.rows else np.empty(0)
         self.shape = (self.rows, *self._first.shape[1:])
         self.dtype = self._first.dtype
         self.cell_shape = self.ragged and self.ragged.cell_shape
+
+    def _read_first(self) -> np.ndarray:
+        """The first row. If it is a group of lists that differ in length, the column becomes ragged."""
+        try:
+            return self._read(ArrowCursor(self.batches(1), self.path), 1)
+        except InvalidInputError:
+            lengths = ListLengths()
+            lengths.add(ArrowCursor(self.batches(1), self.path).take(1), f"column {self.name}")
+            if self.ragged or not lengths.uneven:
+                raise
+        self.ragged = lengths
+        return self._read_first()
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         start, stop, _ = rows.indices(self.rows)
@@ -335,12 +347,15 @@ class ListLengths:
     def measure(self, column: ArrowColumn) -> None:
         """Add a file's column. If it counts as many values as even rows would have, only its first batch is read."""
         rows = column.shape[0]
-        if column.value_count == math.prod(column.shape):
+        if column.value_count == math.prod(column.shape) and not column.ragged:
             rows = min(rows, column.batch_size())
-        where = f"column {column.name}"
+        self.add(column.cursor(_MEASURED_ROWS).take(rows), f"column {column.name}")
+
+    def add(self, arrays: Iterator[Any], where: str) -> None:
+        """Add some Arrow arrays of one file."""
         own: dict[int, set[int]] = collections.defaultdict(set)
         with decoding(where):
-            for array in column.cursor(_MEASURED_ROWS).take(rows):
+            for array in arrays:
                 owners = np.arange(len(array))  # the row of each list
                 for level, (lengths, entries) in enumerate(_levels_of(array, where)):
                     own[level].update((int(lengths.min()), int(lengths.max())) if len(lengths) else ())
