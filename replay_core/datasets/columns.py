@@ -12,6 +12,7 @@ import numpy as np
 from replay_core.errors import InvalidInputError
 from replay_core.spec import tree
 from replay_core.spec.arrays import dtype_of, to_numpy
+from replay_core.spec.paths import is_under
 from replay_core.spec.ragged import Ragged
 from replay_core.spec.signature import Field
 
@@ -211,16 +212,18 @@ def select(nest: Any, paths: Any) -> Any:
 
 def lies_under(name: str, paths: list[str]) -> bool:
     """Whether a column is one of these, or in one of these groups."""
-    return any(name == path or name.startswith(f"{path}/") for path in paths)
+    return any(is_under(path, name) for path in paths)
 
 
 def without(nest: Any, column: Any) -> Any:
+    """The nest without this very column."""
     if not isinstance(nest, Mapping):
         return nest
     return {key: without(each, column) for key, each in nest.items() if each is not column}
 
 
 def count_rows(nest: Any) -> int:
+    """The number of rows. It refuses columns that differ in it."""
     lengths = {}
     for name, column in leaves_of(nest).items():
         if not len(column.shape):

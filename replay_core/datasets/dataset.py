@@ -66,7 +66,7 @@ class Dataset:
 
     @functools.cached_property
     def num_episodes(self) -> int | None:
-        """The numbers below this are those that `episodes=` takes. Counting those of a flat file reads its flags.
+        """The number of episodes, which `episodes=` numbers from 0. Counting those of a flat file reads its flags.
 
         None for an iterator, and if the rows do not show their episodes.
         """

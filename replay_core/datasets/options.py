@@ -3,7 +3,7 @@
 import math
 from collections.abc import Container, Iterator, Mapping, Set
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,24 +11,14 @@ from replay_core.errors import InvalidInputError
 from replay_core.limits import check_int
 from replay_core.spec.arrays import to_numpy
 
-
-class Alignment(NamedTuple):
-    """Which rows hold a step's action and reward, counted from the row of the observation that it starts at."""
-
-    action: int
-    reward: int
-    meaning: str
-
-
-# In the last three, an episode's last row holds its final observation and its flags, and starts no step.
+# What each alignment means. In the last three, an episode's last row holds its final observation and its flags, and
+# starts no step.
 ALIGNMENTS = {
-    "departure": Alignment(0, 0, "a row's action was taken from its observation"),
-    "next_step": Alignment(0, 0, "a row's action was taken from its observation, but the row after an end is a reset"),
-    "arrival": Alignment(1, 1, "a row's action and reward led to its observation"),
-    "mixed": Alignment(0, 1, "a row's reward led to its observation, and its action was taken from it"),
-    "rlds": Alignment(
-        0, 0, "a row's action was taken from its observation, and an episode's last row holds only the final one"
-    ),
+    "departure": "a row's action was taken from its observation",
+    "next_step": "a row's action was taken from its observation, but the row after an end is a reset",
+    "arrival": "a row's action and reward led to its observation",
+    "mixed": "a row's reward led to its observation, and its action was taken from it",
+    "rlds": "a row's action was taken from its observation, and an episode's last row holds only the final one",
 }
 
 

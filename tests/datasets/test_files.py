@@ -124,6 +124,8 @@ def test_minari(tmp_path, monkeypatch, storage):
     for source in (folder, folder / "data", "toy/count-v0", made, made.iterate_episodes()):
         rc.load(client := local(), "t", source, item=kind, fields={"obs": "observations/x"})
         assert_same_tables(client, online(episodes, kind))
+    rc.load(client := local(), "t", folder, item=kind, fields={"obs": "observations/x"}, episodes=[1, 10])
+    assert_same_tables(client, online([episodes[1], episodes[10]], kind))
     items = rows_of(folder, item=rc.Transitions(), fields={"extras": "infos"})
     time, pixels = items["next_obs"]["pair"]
     assert np.abs(pixels[:, 0, 0, 0] - 50 * time).max() <= 2 and np.array_equal(items["extras"]["time"][:, 0], time)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import replay_core as rc
-from replay_core.datasets.exports import fetching, packed_archive
+from replay_core.datasets.exports import fetching, packed_archive, stored_steps
 from tests.datasets.support import assert_same, assert_same_tables, contents, local, of_every_type
 from tests.datasets.test_export import FIXTURES, formats
 
@@ -91,6 +91,19 @@ def test_blobs_that_the_writer_has_forgotten_are_written_again(tmp_path, small_c
     assert (tmp_path / "b.npz").stat().st_size > 2 * (tmp_path / "a.npz").stat().st_size
     rc.load(copy := local(), "t", tmp_path / "b.npz")
     assert_same_tables(copy, client)
+
+
+def test_coded_frames_of_steps_that_were_forgotten_are_written_again(tmp_path, monkeypatch):
+    client = local()
+    frames = np.random.default_rng(0).integers(0, 256, (6, 40, 40), np.uint8)[np.arange(31) % 6]
+    episode = {"obs": frames, "action": np.arange(30), "reward": np.ones(30)}
+    rc.load(client, "t", episode, item=rc.Steps(), compress={"obs": rc.Zstd()})
+    rc.export(client, "t", tmp_path / "a.h5")
+    monkeypatch.setattr(stored_steps, "_RECENT_BYTES", 5000)
+    rc.export(client, "t", tmp_path / "b.h5")
+    assert (tmp_path / "b.h5").stat().st_size > (tmp_path / "a.h5").stat().st_size
+    rc.load(copy := local(), "t", tmp_path / "b.h5")
+    assert_same(contents(copy).data, contents(client).data)
 
 
 def test_a_packed_export_takes_the_options_of_any_dataset(tmp_path):

@@ -119,7 +119,7 @@ def write(path: Path, content: archive.ExportContent) -> None:
     datasets: dict[archive.ValueStream, Any] = {}
 
     def dataset_of(array: archive.ValueStream, rows: int) -> Any:
-        """It is made at its first use. The guess `rows` keeps a small export's chunks small."""
+        """The file's array, made at its first use. The guess `rows` keeps a small export's chunks small."""
         if array not in datasets:
             name, dtype, shape, _ = array
             cell = tuple(max(length, 1) for length in shape)

@@ -47,7 +47,7 @@ def _is_noise(obs: np.ndarray, next_obs: np.ndarray, index: np.ndarray) -> np.nd
         if obs.dtype.kind in "uf" and is_image(obs.shape[1:], obs.dtype):
             # A codec changes many pixels a little. A move changes pixels a lot, though perhaps only a few.
             errors = np.maximum(ends, starts) - np.minimum(ends, starts)
-            mean_errors = errors.sum(axes, np.float64) / np.count_nonzero(errors, axes)
+            mean_errors = errors.sum(axes, np.float32) / [np.count_nonzero(frame) for frame in errors]
             is_noise |= mean_errors <= _NOISE_OF_AN_IMAGE * obs.max()
     return is_noise
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replay_core.datasets.columns import check_same_columns, leaves_of, map_leaves, row_shapes, take
-from replay_core.datasets.options import ALIGNMENTS
 from replay_core.datasets.steps.chaining import find_jumps
 from replay_core.datasets.steps.step_plan import RowChunk, StepPlan
 from replay_core.errors import InvalidInputError
@@ -185,8 +184,9 @@ class EpisodeSplitter:
         is_unobserved = marked.last[index]  # its own observation then stands in for the next
         following = index + ~is_unobserved
         ending = np.where(marked.closing[following], following, index)
-        offsets = ALIGNMENTS[self._plan.alignment]
-        shifts = {"obs": 0, "action": offsets.action, "extras": offsets.action, "reward": offsets.reward}
+        action_shift = int(self._plan.alignment == "arrival")  # 1 if it lies in the row that the step leads to
+        reward_shift = int(self._plan.alignment in ("arrival", "mixed"))
+        shifts = {"obs": 0, "action": action_shift, "extras": action_shift, "reward": reward_shift}
         is_every_row = len(index) == marked.count  # so nothing needs copying
         steps = {
             key: take(rows[key], slice(shift, marked.count + shift) if is_every_row else index + shift)

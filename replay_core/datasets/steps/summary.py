@@ -24,7 +24,7 @@ def describe(audit: RowAudit, batches: Iterator[StepBatch]) -> list[tuple[str, s
         raise InvalidInputError("no row starts a step")
     plan = audit.plan
     alignment = plan.options.alignment or plan.alignment
-    lines = [("layout", plan.layout.name), ("alignment", f"{alignment}: {ALIGNMENTS[alignment].meaning}")]
+    lines = [("layout", plan.layout.name), ("alignment", f"{alignment}: {ALIGNMENTS[alignment]}")]
     for role, paths in _roles(plan).items():
         nest = plan.stored.get(role)
         lines.append((role, paths if nest is None else f"{paths}  {_describe_columns(nest)}"))
