@@ -56,8 +56,7 @@ def source_of(dataset: Any) -> DataSource:
             yield DataPart(data, f"episode {index}", episode=True, layout="Minari")
 
     def choose(places: Sequence[int]) -> DataSource:
-        indices = [int(dataset.episode_indices[place]) for place in places]
-        return source_of(type(dataset)(dataset.storage, indices))
+        return source_of(type(dataset)(dataset.storage, dataset.episode_indices[list(places)]))
 
     return DataSource(
         "minari", parts, rows=int(dataset.total_steps), episodes=int(dataset.total_episodes), choose=choose
