@@ -103,14 +103,21 @@ class Dataset:
             if self.num_rows is not None:
                 heading += f", {self.num_rows:,} rows"
         try:
-            audit = self._reader.audit()
-            lines = summary.describe(audit, self._reader.steps(audit, peek=True))
+            lines = self._describe_steps()
         except InvalidInputError as error:
-            fields = columns.leaves_of(self.fields)
-            lines = [("column", f"{name or 'data'}  {field}") for name, field in fields.items()]
-            lines = [("layout", self.layout), *lines, ("no steps", str(error))]
+            lines = [*self._describe_columns(), ("no steps", str(error))]
         width = max(len(label) for label, _ in lines)
         return "\n".join(map(printable, [heading, *(f"  {label:{width}}  {text}" for label, text in lines)]))
+
+    def _describe_steps(self) -> list[tuple[str, str]]:
+        if self._reader.source.steps is not None:  # an export's rows have no roles to find
+            return [*self._describe_columns(), ("counts", f"{self.num_rows:,} steps in {self.num_episodes:,} episodes")]
+        audit = self._reader.audit()
+        return summary.describe(audit, self._reader.steps(audit, peek=True))
+
+    def _describe_columns(self) -> list[tuple[str, str]]:
+        fields = columns.leaves_of(self.fields).items()
+        return [("layout", self.layout), *(("column", f"{name or 'data'}  {field}") for name, field in fields)]
 
     def _describe_load(self) -> str:
         """The last load, in short."""

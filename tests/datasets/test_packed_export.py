@@ -60,6 +60,13 @@ def test_the_export_of_a_table_of_steps_is_compressed(tmp_path, suffix):
     assert_same(contents(copy).data, contents(client).data)
 
 
+def test_the_export_of_several_envs_steps_is_described_by_its_own_counts(tmp_path):
+    count = rc.export(record(local(), rc.Steps(), side=4), "t", tmp_path / "a.npz")
+    with rc.open_dataset(tmp_path / "a.npz") as dataset:
+        text = dataset.describe()
+    assert f"{count} steps in 9 episodes" in text and "obs/pixels" in text and "no steps" not in text
+
+
 def test_through_a_service_in_both_directions(serve, tmp_path, small_chunks):
     client = record(serve(rc.Table("t", 1000, sampler=rc.Prioritized())))
     client.update_priorities("t", client.keys("t"), np.arange(client.info("t").size) + 0.5)
@@ -98,11 +105,11 @@ def test_coded_frames_of_steps_that_were_forgotten_are_written_again(tmp_path, m
     frames = np.random.default_rng(0).integers(0, 256, (6, 40, 40), np.uint8)[np.arange(31) % 6]
     episode = {"obs": frames, "action": np.arange(30), "reward": np.ones(30)}
     rc.load(client, "t", episode, item=rc.Steps(), compress={"obs": rc.Zstd()})
-    rc.export(client, "t", tmp_path / "a.h5")
+    rc.export(client, "t", tmp_path / "a.npz")
     monkeypatch.setattr(stored_steps, "_RECENT_BYTES", 5000)
-    rc.export(client, "t", tmp_path / "b.h5")
-    assert (tmp_path / "b.h5").stat().st_size > (tmp_path / "a.h5").stat().st_size
-    rc.load(copy := local(), "t", tmp_path / "b.h5")
+    rc.export(client, "t", tmp_path / "b.npz")
+    assert (tmp_path / "b.npz").stat().st_size > (tmp_path / "a.npz").stat().st_size
+    rc.load(copy := local(), "t", tmp_path / "b.npz")
     assert_same(contents(copy).data, contents(client).data)
 
 
