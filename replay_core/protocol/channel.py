@@ -53,7 +53,10 @@ class LinkDown(Exception):
 
 
 def link_error(error: OSError) -> Exception:
-    """What a `Watch` or a signal's handler has raised stays as it is. Only the system's errors have a number."""
+    """A `LinkDown` for a socket's error.
+
+    What a `Watch` or a signal's handler has raised stays as it is. Only the system's errors have a number.
+    """
     return error if isinstance(error, ReplayError) or error.errno is None else LinkDown(str(error))
 
 

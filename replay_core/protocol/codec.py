@@ -65,7 +65,7 @@ def _join_layouts(layouts: Sequence[Layout]) -> str:
 
 
 def _split_layouts(text: str) -> list[Layout]:
-    """Too many leave a last line that is no layout."""
+    """The layouts in a text, one a line. Too many leave a last line that is no layout, and so are refused."""
     return list(map(parse_layout, text.split("\n", MAX_LAYOUTS - 1))) if text else []
 
 
@@ -110,7 +110,7 @@ def _make_column(described: list[tuple[str, list[int], np.ndarray]]) -> np.ndarr
 
 
 def _check_update(update: calls.Update) -> calls.Update:
-    """It also gives masks their shape."""
+    """The update, checked, and with its masks in their shape."""
     count = len(update.keys)
     if len(update.priorities) != (0 if update.action else count):
         raise InvalidInputError(f"got {len(update.priorities)} priorities for {count} items")
@@ -162,7 +162,7 @@ def _make_selector(text: str) -> Selector:
 
 
 def _describe_limiter(limiter: Any) -> list[Any]:
-    """With the name of a user's class, if that overrides a decision."""
+    """A limiter's rule, and the name of its class if that is a user's and overrides a decision."""
     return [describe_rule(limiter), type(limiter).__name__ if limiter.is_custom else ""]
 
 
@@ -187,7 +187,7 @@ def _found(read: Callable[[PackedItems], Any]) -> Form:
 
 
 def _copy_data(packed: PackedItems) -> PackedItems:
-    """For items that are kept, since a reply's payload lasts only until its connection is used again."""
+    """Give items their own data, since a reply's payload lasts only until its connection is used again."""
     packed.data = packed.data.copy()
     return packed
 

@@ -2,7 +2,7 @@
 
 A value travels as one number, which its parent stores, and then its bytes. The number of a text is its size, that of a
 list its length, and that of a number the number itself. A record's bytes are the numbers of its fields, and then their
-bytes in turn. All is little-endian.
+bytes in turn. All is little-endian. Large arrays go in the payload that follows the message, uncopied.
 
 A message only ever fills in the form that its receiver expects, so it cannot choose what kind of object is made.
 """
@@ -28,7 +28,8 @@ _EMPTY = -1  # the number of a form's `empty` value, which has no bytes
 _OTHER = -2  # that of the second choice of `either`
 _REQUIRED = object()  # the `empty` of a form that has none
 _MOST_ENTRIES = 2**16
-_MOST_BYTES_COPIED = 5 * 2**10
+_LARGEST_INLINE = 2**16  # bytes of an array; beyond that, copying it into the message costs more than one more send
+_LARGEST_INLINE_INT64S = 5 * 2**10
 
 
 class IncomingMessage(io.BytesIO):
@@ -52,7 +53,10 @@ def encode(form: Form, value: Any, tag: int = 0) -> tuple[bytes, Payload]:
     """A message and its payload. The `tag` is the message's second byte."""
     pieces = [b""]
     payload: list[np.ndarray] = []
-    pieces[0] = _HEAD.pack(tag, form.put(value, pieces, payload))
+    try:
+        pieces[0] = _HEAD.pack(tag, form.put(value, pieces, payload))
+    except struct.error as error:
+        raise InvalidInputError(f"a number is too large or too small to be sent: {error}") from None
     pieces.append(MARK)
     return b"".join(pieces), payload
 
@@ -64,7 +68,7 @@ def decode(form: Form, message: bytes, payload: np.ndarray, sender: int = 0) -> 
     incoming.sender = sender
     try:
         value = form.get(_HEAD.unpack(incoming.read(_HEAD.size))[1], incoming)
-        if incoming.read() != MARK:
+        if incoming.read() != MARK or len(incoming.payload):
             raise ValueError("its sizes do not add up")
     except ReplayError:
         raise
@@ -78,9 +82,22 @@ def _itself(number: Any, *_: object) -> Any:
 
 
 def _put_text(text: str, pieces: list[bytes], payload: list[np.ndarray]) -> int:
-    raw = text.encode()
+    raw = text.encode("utf-8", "surrogatepass")  # as in a name that came from the file system
     pieces.append(raw)
     return len(raw)
+
+
+def _get_text(size: int, incoming: IncomingMessage) -> str:
+    return incoming.read(size).decode("utf-8", "surrogatepass")
+
+
+def _put_array(largest_inline: int, values: np.ndarray, pieces: list[bytes], payload: list[np.ndarray]) -> int:
+    size = values.nbytes
+    if size > largest_inline:
+        payload.append(as_bytes(values))
+    else:
+        pieces.append(values.tobytes())
+    return size
 
 
 def _put_bulk(data: np.ndarray, pieces: list[bytes], payload: list[np.ndarray]) -> int:
@@ -104,50 +121,39 @@ UINT32 = INT._replace(code="I")
 UINT64 = INT._replace(code="Q")
 FLOAT = Form(_itself, _itself, 0.0, "d")
 BOOL = Form(_itself, _itself, False, "?")
-TEXT = Form(_put_text, lambda size, incoming: incoming.read(size).decode(), "")
+TEXT = Form(_put_text, _get_text, "")
 BULK = Form(_put_bulk, _get_bulk)  # flat uint8s in the payload, which neither end copies
 SENDER = Form(lambda *_: 0, lambda _, incoming: incoming.sender)  # it is not sent: the receiver knows it
 _BY_ANNOTATION = {int: INT, float: FLOAT, bool: BOOL, str: TEXT}
 
 
 def optional(form: Form) -> Form:
-    """For a field that may be None. It must not be a plain number."""
+    """The form of a field that may also be None. `form` must not be that of a plain number."""
     return form._replace(empty=None)
 
 
 def array(empty: np.ndarray, most: int = 2**31, noun: str = "numbers") -> Form:
-    """Up to `most` entries of the dtype of `empty`, in the message. They arrive flat and read-only."""
+    """Up to `most` entries of the dtype of `empty`. They arrive flat, and may be read-only."""
     dtype = empty.dtype
     most_bytes = most * dtype.itemsize
-
-    def put(values: np.ndarray, pieces: list[bytes], payload: list[np.ndarray]) -> int:
-        raw = values.tobytes()
-        pieces.append(raw)
-        return len(raw)
 
     def get(size: int, incoming: IncomingMessage) -> np.ndarray:
         if not 0 <= size <= most_bytes:
             raise InvalidInputError(f"one call takes up to {most} {noun}, got {size // dtype.itemsize}")
+        if size > _LARGEST_INLINE:
+            return _get_bulk(size, incoming).copy().view(dtype)  # the copy is aligned, and outlasts shared memory
         return np.frombuffer(incoming.read(size), dtype) if size else empty
 
-    return Form(put, get, empty)
-
-
-def _put_int64s(values: np.ndarray, pieces: list[bytes], payload: list[np.ndarray]) -> int:
-    if values.nbytes > _MOST_BYTES_COPIED:
-        payload.append(as_bytes(values))
-    else:
-        pieces.append(values.tobytes())
-    return values.nbytes
+    return Form(functools.partial(_put_array, _LARGEST_INLINE), get, empty)
 
 
 def _get_int64s(size: int, incoming: IncomingMessage) -> np.ndarray:
-    raw = _get_bulk(size, incoming) if size > _MOST_BYTES_COPIED else incoming.read(size)
+    raw = _get_bulk(size, incoming) if size > _LARGEST_INLINE_INT64S else incoming.read(size)
     return np.frombuffer(raw, np.int64).copy()
 
 
-# The receiver gets a flat copy of its own. Many go in the payload, since that may pass through shared memory.
-OWN_INT64S = Form(_put_int64s, _get_int64s)
+# The receiver gets a flat copy of its own. These go in the payload sooner, since that may pass through shared memory.
+OWN_INT64S = Form(functools.partial(_put_array, _LARGEST_INLINE_INT64S), _get_int64s)
 
 
 def converted(form: Form, describe: Callable[[Any], Any], make: Callable[[Any], Any], empty: Any = _REQUIRED) -> Form:

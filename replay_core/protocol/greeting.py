@@ -23,12 +23,15 @@ SECRET_BYTES = 32
 
 
 def server_proof(secret: bytes, nonces: bytes) -> bytes:
-    """It leaves the token out: anyone can ask for this proof, and could then try guesses against it."""
+    """Proof that a server has the secret.
+
+    It leaves the token out: anyone can ask for this proof, and could then try guesses against it.
+    """
     return hmac.digest(secret, b"server" + nonces, "sha256")
 
 
 def client_proof(secret: bytes, token: str | None, nonces: bytes) -> bytes:
-    """`secret` is empty over gRPC."""
+    """Proof that a client has the secret and the token. Over gRPC, `secret` is empty."""
     return hmac.digest(secret + (token or "").encode(), b"client" + nonces, "sha256")
 
 
@@ -51,7 +54,8 @@ def refusal(error: ReplayError | MemoryError) -> tuple[bytes, Payload]:
     """The reply that tells a client of an error, in a greeting or later."""
     if not isinstance(error, ReplayError):
         error = OutOfMemoryError(f"the server is out of memory: {error}")
-    described = {"kind": type(error).__name__, "message": str(error)[: 2**20].encode(errors="replace").decode()}
+    public = next(cls for cls in type(error).__mro__ if getattr(errors, cls.__name__, None) is cls)
+    described = {"kind": public.__name__, "message": str(error)[: 2**20].encode(errors="replace").decode()}
     return Reply(protocol=PROTOCOL, error=described).SerializeToString(), ()
 
 

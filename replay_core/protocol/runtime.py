@@ -45,8 +45,9 @@ def claim_grpc() -> None:
 
 
 def _start_grpc() -> None:
-    """With gRPC's fork support on, some children of a process with open streams crash without ever using gRPC.
+    """Start gRPC with its fork support off.
 
+    With it on, some children of a process with open streams crash without ever using gRPC.
     gRPC reads the setting once, when the process first uses it. So a program that has used gRPC, or has set the
     variable, keeps what it has; and the variable is gone again before a child process could inherit it.
     """

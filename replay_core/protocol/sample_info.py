@@ -14,28 +14,22 @@ INFO_LINES = 5
 _fields_of_record = operator.itemgetter(*SampleInfo._fields)
 
 
-class InfoArrays:
-    """Makes the `info` of batches of one size, in one buffer that also shows it as the matrix."""
+def info_dtype(rows: int) -> np.dtype:
+    """A record that holds the `info` of a batch, and also shows it as the matrix."""
+    lines = {"key": KEY, "probability": PROBABILITY, "priority": PRIORITY, "times_sampled": TIMES, "table_size": SIZE}
+    fields: Any = {
+        name: ((np.float64 if line >= PROBABILITY else np.int64, (rows,)), 8 * rows * line)
+        for name, line in lines.items()
+    }
+    fields["weight"] = ((np.float32, (rows,)), 8 * rows * INFO_LINES)
+    fields["matrix"] = ((np.int64, (INFO_LINES, rows)), 0)
+    return np.dtype(fields, align=True)
 
-    def __init__(self, rows: int) -> None:
-        lines = {
-            "key": KEY,
-            "probability": PROBABILITY,
-            "priority": PRIORITY,
-            "times_sampled": TIMES,
-            "table_size": SIZE,
-        }
-        fields: Any = {
-            name: ((np.float64 if line >= PROBABILITY else np.int64, (rows,)), 8 * rows * line)
-            for name, line in lines.items()
-        }
-        fields["weight"] = ((np.float32, (rows,)), 8 * rows * INFO_LINES)
-        fields["matrix"] = ((np.int64, (INFO_LINES, rows)), 0)
-        self._record = np.dtype(fields, align=True)
 
-    def allocate(self) -> tuple[np.ndarray, SampleInfo]:
-        record = np.empty((), self._record)
-        return record["matrix"], tuple.__new__(SampleInfo, _fields_of_record(record))
+def allocate_info(dtype: np.dtype) -> tuple[np.ndarray, SampleInfo]:
+    """The matrix and the `info` of one new record of an `info_dtype`."""
+    record = np.empty((), dtype)
+    return record["matrix"], tuple.__new__(SampleInfo, _fields_of_record(record))
 
 
 @helper

@@ -58,7 +58,7 @@ def accept(connection: socket.socket) -> BinaryIO | None:
 
 
 def _is_safe_to_map(descriptor: int) -> bool:
-    """Only memory has seals. Writing to a file that has shrunk, or has run out of huge pages, would be a SIGBUS."""
+    """Whether a file is memory, of ordinary pages, that cannot shrink. Writing to any other could be a SIGBUS."""
     import fcntl
 
     try:

@@ -11,6 +11,7 @@ from replay_core.errors import InvalidInputError, log
 from replay_core.protocol.credentials import CERTIFICATE, PathLike, find_token, is_loopback, read_pem
 from replay_core.protocol.greeting import client_proof
 
+KeyPair = tuple[bytes, bytes]  # a private key and its certificate chain, in PEM
 REFUSED_MONITOR = (
     "send 'Authorization: Bearer' and the monitoring token, which is the SHA-256 of 'monitor:TOKEN' in hex. "
     "The token itself is accepted only over TLS or loopback"
@@ -40,7 +41,7 @@ class TokenChecker:
         return False
 
     def accepts_monitor(self, authorization: str, host: str, has_tls: bool) -> bool:
-        """For health probes and scrapers, which can send a header but cannot answer a challenge.
+        """Whether to answer a health probe or a scraper, which can send a header but cannot answer a challenge.
 
         They bring the monitoring token, which opens nothing else. The token itself passes only where it is safe.
         """
@@ -66,25 +67,26 @@ def _digest(token: str) -> bytes:
     return hashlib.sha256(token.encode(errors="backslashreplace")).digest()
 
 
-class Identity:
-    """A server's certificate and key, checked here because gRPC gives no reason, or lets every handshake fail."""
+def load_tls(cert: PathLike | None, key: PathLike | None) -> tuple[ssl.SSLContext, KeyPair]:
+    """A server's certificate and key, as a context for its own sockets and as gRPC takes them.
 
-    def __init__(self, cert: PathLike | None, key: PathLike | None) -> None:
-        if cert is None or key is None:
-            raise InvalidInputError("TLS needs both tls_cert and tls_key")
-        chain = read_pem("tls_cert", cert)
-        private_key = read_pem("tls_key", key)
-        self.for_grpc = [(private_key, chain)]
-        self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        try:
-            self.context.load_cert_chain(cert, key, password="")
-        except ssl.SSLError as error:
-            raise InvalidInputError(
-                f"tls_cert and tls_key must be a certificate and its private key, without a password: {error}"
-            ) from None
-        own = CERTIFICATE.search(chain)
-        if own is None or not any(kind in base64.b64decode(own[1]) for kind in _USABLE_KEYS):
-            raise InvalidInputError(
-                f"no client could connect with the kind of key in {cert}: gRPC takes RSA, and ECDSA on P-256 or P-384, "
-                "but not Ed25519, P-521 or others"
-            )
+    They are checked here, because gRPC gives no reason, or lets every handshake fail.
+    """
+    if cert is None or key is None:
+        raise InvalidInputError("TLS needs both tls_cert and tls_key")
+    chain = read_pem("tls_cert", cert)
+    private_key = read_pem("tls_key", key)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(cert, key, password="")
+    except ssl.SSLError as error:
+        raise InvalidInputError(
+            f"tls_cert and tls_key must be a certificate and its private key, without a password: {error}"
+        ) from None
+    own = CERTIFICATE.search(chain)
+    if own is None or not any(kind in base64.b64decode(own[1]) for kind in _USABLE_KEYS):
+        raise InvalidInputError(
+            f"no client could connect with the kind of key in {cert}: gRPC takes RSA, and ECDSA on P-256 or P-384, "
+            "but not Ed25519, P-521 or others"
+        )
+    return context, (private_key, chain)

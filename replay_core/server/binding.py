@@ -36,7 +36,7 @@ def bind_grpc(new_server: Callable[[], Any], host: str, port: int, credentials: 
     """A gRPC server that is bound but not started, its port and its places. Without `credentials`, it has no TLS."""
 
     def hand_over(probes: list[socket.socket], port: int) -> tuple[Any, int, list[Place]]:
-        """The probes have met any reason, which gRPC would not give, why the port cannot be had."""
+        """Give gRPC the port. Binding the probes first has named any obstacle, which gRPC would not do."""
         addresses = [socket.getnameinfo(each.getsockname(), socket.NI_NUMERICHOST)[0] for each in probes]
         places = list(map(place_of, probes))
         for each in probes:
@@ -55,7 +55,10 @@ def bind_grpc(new_server: Callable[[], Any], host: str, port: int, credentials: 
 
 
 def _add_port(server: Any, address: str, port: int, credentials: Any) -> None:
-    """For 0.0.0.0, gRPC first tries one socket for both families. It settles for IPv4 if IPv6's port is taken."""
+    """Have gRPC bind exactly this address.
+
+    For 0.0.0.0, gRPC first tries one socket for both families. It settles for IPv4 if IPv6's port is taken.
+    """
     with contextlib.ExitStack() as withheld:
         if address == "0.0.0.0":
             with contextlib.suppress(OSError):  # then gRPC cannot have it either

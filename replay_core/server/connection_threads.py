@@ -30,7 +30,7 @@ def start_connection(work: Callable[[], object], stopped: threading.Event) -> bo
         own()
 
     def launch() -> None:
-        """On a thread that can be spared: `Thread.start` never returns if the new thread dies for lack of memory."""
+        """Start the thread, from one that can be spared: `start` never returns if the new one finds no memory."""
         with contextlib.suppress(RuntimeError, MemoryError):
             threading.Thread(target=run, name="replay-core connection", daemon=True).start()
 

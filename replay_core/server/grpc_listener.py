@@ -15,7 +15,7 @@ from replay_core.protocol.channel import LinkDown
 from replay_core.protocol.runtime import OPTIONS, claim_grpc, grpc
 from replay_core.protocol.schema import SERVICE, message_class
 from replay_core.server import binding, forking
-from replay_core.server.auth import REFUSED_MONITOR, Identity, TokenChecker
+from replay_core.server.auth import REFUSED_MONITOR, KeyPair, TokenChecker
 from replay_core.server.connection_threads import MAX_CONNECTIONS, keep_running, start_connection
 from replay_core.server.service import Connection, ServerState
 from replay_core.threads import NoThreadError, start_thread
@@ -31,7 +31,7 @@ class GrpcListener(futures.Executor):
     It is gRPC's executor too. Each call gets a thread of its own, so blocked callers never starve the others.
     """
 
-    def __init__(self, service: ServerState, host: str, port: int, identity: Identity | None) -> None:
+    def __init__(self, service: ServerState, host: str, port: int, key_pair: KeyPair | None) -> None:
         claim_grpc()
         self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()  # that wait for their thread
         self._loop: threading.Thread | None = None  # the thread of gRPC's loop, once a call has come
@@ -40,13 +40,13 @@ class GrpcListener(futures.Executor):
         exchange = grpc.stream_stream_rpc_method_handler(functools.partial(_exchange, weakref.ref(service)))
         handlers = [
             grpc.method_handlers_generic_handler(SERVICE, {"Exchange": exchange}),
-            _health_handler(service.tokens, identity is not None, service.stopping),
+            _health_handler(service.tokens, key_pair is not None, service.stopping),
         ]
         options = [*OPTIONS, ("grpc.so_reuseport", 0)]
         new_server = functools.partial(
             grpc.server, self, handlers, options=options, maximum_concurrent_rpcs=MAX_CONNECTIONS
         )
-        credentials = None if identity is None else grpc.ssl_server_credentials(identity.for_grpc)
+        credentials = None if key_pair is None else grpc.ssl_server_credentials([key_pair])
         self._server, self.port, places = binding.bind_grpc(new_server, host, port, credentials)
         service.welcome["port"] = self.port
         try:
@@ -69,7 +69,7 @@ class GrpcListener(futures.Executor):
         return self._loop is not None and not self._loop.is_alive()
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> futures.Future[Any]:
-        """It only queues the call, since an error here would end gRPC's loop."""
+        """Queue a call for a thread. It starts none, since an error here would end gRPC's loop."""
         self._loop = threading.current_thread()
         future: futures.Future[Any] = futures.Future()
 
@@ -91,7 +91,10 @@ class GrpcListener(futures.Executor):
             raise
 
     def stop(self) -> None:
-        """Hang up on clients first. If gRPC has to cut a connection itself, the client's says so on standard error."""
+        """Close the port.
+
+        Hang up on clients first: if gRPC has to cut a connection itself, the client's gRPC says so on standard error.
+        """
         seconds = 0.0 if self.has_lost_its_loop() else _STOP_SECONDS  # only the loop can report the end
         server = self._server
         del self._server  # it refers to this listener
@@ -122,7 +125,7 @@ def _exchange(reference: Callable[[], ServerState | None], frames: Iterator[byte
 
 
 def _host_of(context: Any) -> str:
-    """gRPC names a peer as in `ipv6:%5B::1%5D:50000`."""
+    """The peer's host, which gRPC names as in `ipv6:%5B::1%5D:50000`."""
     return urllib.parse.unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
 
 

@@ -21,7 +21,7 @@ from replay_core.limits import check_int, check_path, check_timeout
 from replay_core.protocol.credentials import PathLike, is_loopback
 from replay_core.protocol.shared_memory import HAS_SAME_HOST
 from replay_core.server import binding
-from replay_core.server.auth import Identity, TokenChecker
+from replay_core.server.auth import TokenChecker, load_tls
 from replay_core.server.connection_threads import RETRY_SECONDS, keep_running
 from replay_core.server.grpc_listener import GrpcListener
 from replay_core.server.service import ServerState
@@ -94,7 +94,7 @@ class Server:
         tcp_port = check_int("tcp_port", tcp_port, 0, 65535)
         if tcp_port and not (tcp and same_host):
             raise InvalidInputError("tcp_port= is for direct TCP, which tcp=False or same_host=False turns off")
-        identity = None if tls_cert is None and tls_key is None else Identity(tls_cert, tls_key)
+        tls, key_pair = (None, None) if tls_cert is None and tls_key is None else load_tls(tls_cert, tls_key)
         if metrics_port is not None:
             from replay_core.server.metrics import Metrics
 
@@ -113,7 +113,6 @@ class Server:
         self.metrics_port: int | None = None
         self.tcp_port: int | None = None
         serve = functools.partial(serve_client, service)
-        tls = None if identity is None else identity.context
         try:
             if metrics_port is not None:
                 service.metrics = Metrics(service)
@@ -126,7 +125,7 @@ class Server:
                 sockets, self.tcp_port = binding.bind_tcp(host, tcp_port, port)
                 self._listeners.callback(SocketListener(sockets, serve, tls).stop)
                 service.welcome["tcp_port"] = self.tcp_port
-            listener = GrpcListener(service, host, port, identity)
+            listener = GrpcListener(service, host, port, key_pair)
             self._listeners.callback(listener.stop)
             self.port = listener.port
             self.address = binding.join(socket.gethostname() if host in ("0.0.0.0", "::") else host, self.port)
@@ -137,7 +136,7 @@ class Server:
             raise
         exiting.at_exit(self.stop, exiting.Stage.SAVE)
         log.info("serving the tables %s at %s", list(checkpointer.engine.tables), self.address)
-        if tokens.has_token and identity is None and not is_loopback(host):
+        if tokens.has_token and tls is None and not is_loopback(host):
             log.warning("without tls_cert and tls_key, the data crosses the network unencrypted")
 
     @gated

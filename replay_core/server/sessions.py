@@ -38,9 +38,8 @@ class Sessions:
 
     def __init__(self) -> None:
         self._all: dict[int, ServedSession] = {}
-        self._gone: dict[
-            ServedSession, int
-        ] = {}  # not connected, oldest first, with the bytes of a batch that it keeps
+        # Those that are not connected, oldest first, each with the bytes of a batch that it keeps.
+        self._gone: dict[ServedSession, int] = {}
         self._connections: collections.Counter[int] = collections.Counter()  # by client
         self._closed_clients: set[int] = set()  # that still have a connection
         self._lock = threading.Lock()
@@ -54,12 +53,12 @@ class Sessions:
             return session
 
     def note_goodbye(self, session: ServedSession) -> None:
-        """Its client is forgotten with its last connection. Until then, one could bring a request that was repeated."""
+        """Forget the session's client once its last connection ends. Until then, one could bring a repeated request."""
         with self._lock:
             self._closed_clients.add(session.client)
 
     def leave(self, session: ServedSession) -> list[int]:
-        """Returns the receipts that nobody will ask for again."""
+        """Note the end of a connection. Returns the receipts that nobody will ask for again."""
         client = session.client
         with self._lock:
             session.connections -= 1

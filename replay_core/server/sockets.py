@@ -98,7 +98,7 @@ def bind_same_host() -> tuple[socket.socket, str]:
 
 
 def serve_client(service: ServerState, peer: socket.socket) -> None:
-    """Only those who have been greeted over gRPC get in, since they alone have the secret."""
+    """Answer one direct connection. Only a client that was greeted over gRPC gets in, since it needs the secret."""
     is_same_host = peer.family not in (socket.AF_INET, socket.AF_INET6)
     name = "a client on this host" if is_same_host else binding.join(*peer.getpeername()[:2])
     with (

@@ -12,6 +12,7 @@ import pytest
 from google.protobuf import descriptor_pb2
 
 import replay_core as rc
+from replay_core import errors
 from replay_core.engine.engine import Engine
 from replay_core.limits import MAX_MESSAGE_BYTES
 from replay_core.protocol import calls, codec, forms, framing, schema
@@ -21,6 +22,7 @@ from replay_core.protocol.greeting import PROTOCOL
 from replay_core.protocol.schema import Reply, Request
 from replay_core.server.service import Connection
 from replay_core.storage.items.packed import NO_INT32, PackedItems
+from replay_core.threads import NoThreadError
 from tests.ops import wire
 from tests.ops.mangling import mangle_bytes
 from tests.ops.tools import play
@@ -96,6 +98,48 @@ def test_mangled_requests_are_refused_or_carried_out_safely(traffic, seed, caplo
     assert 0.1 < np.mean(refused) < 0.9
 
 
+def test_a_request_that_is_cut_anywhere_is_refused_and_the_connection_goes_on(traffic):
+    connection = wire.connection_of(wire.service_of(Engine(TABLES)))
+    for message, payload in {(each[0][1], len(each[1]) > 0): each for each in traffic[0]}.values():
+        cuts = [(message[:size], payload) for size in range(len(message))]
+        if len(payload):
+            cuts += [(message, payload[:-1]), (message, NO_PAYLOAD)]
+        for cut in cuts:
+            assert Reply.FromString(connection.answer(*cut)[0]).error.kind == "InvalidInputError"
+    assert [info.size for info in wire.ask(connection, calls.describe([]))] == [0, 0, 0]
+
+
+ERRORS = [cls for cls in vars(errors).values() if isinstance(cls, type) and issubclass(cls, rc.ReplayError)]
+
+
+@pytest.mark.parametrize(
+    ("raised", "received"),
+    [
+        *[(cls, cls) for cls in ERRORS if cls is not rc.ClosedError],  # for that, a server hangs up
+        (NoThreadError, rc.OutOfMemoryError),
+        (MemoryError, rc.OutOfMemoryError),
+        (ZeroDivisionError, rc.ReplayError),
+    ],
+)
+def test_an_error_arrives_as_its_nearest_public_class(raised, received, monkeypatch):
+    def fail(engine, table):
+        raise raised("the reason")
+
+    monkeypatch.setattr(Engine, "clear", fail)
+    with pytest.raises(received, match="the reason") as caught:
+        wire.ask(wire.connection_of(wire.service_of(Engine(TABLES))), calls.clear("text"))
+    assert caught.type is received
+
+
+def test_large_arrays_are_sent_without_a_copy():
+    keys = np.arange(2**14)
+    values = np.ones((len(keys), 3))
+    update = Update("t", keys, action=Action.WRITE, fields=(calls.FieldValues("x", values),))
+    message, payload = codec.put_request(calls.update, 1, None, [[update]])
+    assert len(message) < 1000
+    assert list(map(np.shares_memory, payload, [keys, values])) == [True, True]
+
+
 def test_mangled_replies_are_refused_or_read_safely(traffic):
     rng, refused = random.Random(0), 0
     replies = [each for each in traffic[1] if each[0].result in ("drawn", "found", "tables", "variable")]
@@ -160,6 +204,7 @@ def cut_short(request):
         ((bytes([0, len(calls.KINDS)]), NO_PAYLOAD), "names no call"),
         (cut_short(wire.request_of(calls.clear("text"))), "do not add up"),
         (calls.update([Update("text", ONE_KEY, action=Action.RENEW, seconds=-1)]), "lease must be"),
+        ((wire.request_of(calls.clear("text"))[0], np.zeros(1, np.uint8)), "do not add up"),
         (calls.update([Update("text", ONE_KEY, action=9)]), "not a valid Action"),
         (calls.latest(VariableRequest("w"), -1), "at least 0"),
         (calls.status([Need("t")] * 70_000), "up to 65536 tables"),

@@ -1,6 +1,7 @@
 """The direct TCP connection: who moves to it, who stays on gRPC, and what a stranger at its port gets."""
 
 import contextlib
+import errno
 import logging
 import os
 import pickle
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 
 import replay_core as rc
-from replay_core.client.remote import sessions
+from replay_core.client.remote import sessions, sockets
 from replay_core.client.remote.grpc_link import GrpcLink
 from replay_core.engine.engine import Engine
 from replay_core.protocol import channel
@@ -197,6 +198,37 @@ def test_a_client_moves_again_after_a_restart_on_another_port():
         server.stop()
         with rc.Server([TABLE], port=server.port), pytest.warns(rc.ReplayWarning, match="restarted"):
             assert settled_link(client) is Channel
+
+
+@pytest.mark.same_host
+@pytest.mark.parametrize(("code", "tries_again"), [(errno.EMFILE, True), (errno.ECONNREFUSED, False)])
+def test_a_client_returns_to_the_unix_socket_unless_the_server_is_on_another_host(monkeypatch, code, tries_again):
+    def fail(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(sessions, "HAS_SAME_HOST", True)
+    with rc.Server([TABLE]) as server, rc.connect(server.address) as client:
+        with monkeypatch.context() as patch:
+            patch.setattr(sockets, "_connect_on_same_host", fail)
+            assert settled_link(client) is Channel
+        session = session_of(client)
+        assert session.link.socket.family == socket.AF_INET
+        with contextlib.closing(sessions.Session(session.endpoint)) as another:
+            assert (another.connect(bool).socket.family == socket.AF_UNIX) == tries_again
+        if session.reconnect_at:
+            session.reconnect_at -= sessions._PAUSE_SECONDS
+        assert (session_of(client).link.socket.family == socket.AF_UNIX) == tries_again
+        assert not session.reconnect_at
+
+
+@pytest.mark.same_host
+def test_a_client_is_on_the_unix_socket_again_after_a_restart(monkeypatch):
+    monkeypatch.setattr(sessions, "HAS_SAME_HOST", True)
+    with rc.Server([TABLE]) as server, rc.connect(server.address) as client:
+        client.info()
+        server.stop()
+        with rc.Server([TABLE], port=server.port), pytest.warns(rc.ReplayWarning, match="restarted"):
+            assert session_of(client).link.socket.family == socket.AF_UNIX
 
 
 def test_forced_tcp_says_why_it_cannot_be_had():

@@ -48,6 +48,27 @@ def test_payloads_of_any_size_arrive_whole(serve, row_bytes):
     assert np.array_equal(serve.another(client).latest("w")[1], rows)
 
 
+def test_long_arrays_of_keys_and_values_arrive_whole(serve):
+    count = 2**15 + 1
+    client = serve(rc.Table("t", count, sampler=rc.Prioritized()))
+    numbers = np.arange(count)
+    keys = client.insert("t", {"x": np.zeros(count, np.int8), "text": numbers.astype(str)}, priorities=numbers)
+    assert client.update("t", keys[::-1], {"x": numbers.astype(np.int8)}) == count
+    info, data = client.get("t", keys)
+    assert np.array_equal(client.keys("t"), keys)
+    assert np.array_equal(info.priority, numbers)
+    assert np.array_equal(data["x"], numbers[::-1].astype(np.int8))
+    assert data["text"].tolist() == list(map(str, numbers))
+
+
+def test_odd_names_and_numbers_get_the_librarys_own_errors(serve):
+    client = serve(rc.Table("t", 1))
+    with pytest.raises(rc.NotFoundError, match="no table"):
+        client.info("\udcff")
+    with pytest.raises(rc.InvalidInputError, match="too large"):
+        client.can_sample("t", 2**64)
+
+
 def test_a_wait_times_out_is_woken_and_holds_up_no_other_call(serve):
     client = serve(rc.Table.queue("q", 1))
     with pytest.raises(rc.WaitTimeoutError, match="holds 0 items"):

@@ -45,7 +45,10 @@ class Remote(Backend):
         return PendingCall(self, call, deadline).run()
 
     def send_report(self, deadline: Deadline | None = None) -> None:
-        """One try, unless the `deadline` has met an absent server: the caller is on its way out, perhaps for Ctrl-C."""
+        """Tell the server how hand-overs have ended.
+
+        The caller is on its way out, perhaps for Ctrl-C. So it is one try, or none if `deadline` met an absent server.
+        """
         if (deadline is None or deadline.unreachable_since is None) and self.handovers.due() is not None:
             self.run(calls.status([]), Deadline("the report of a hand-over", 0.0))
 
@@ -95,11 +98,11 @@ class PendingCall:
         return self.result
 
     def try_send(self) -> bool:
-        """Over the connection that the session has, if any."""
+        """Send the call if the session is connected. Returns whether it was sent."""
         return self._session.link is not None and self._try(self._send)
 
     def try_receive(self) -> bool:
-        """Returns whether `result` is set.
+        """Wait for the reply. Returns whether `result` is set.
 
         It does not poll: among several replies one wake-up counts for little, and the servers may need the core.
         """
@@ -111,7 +114,7 @@ class PendingCall:
             self._remote.sessions.give_back(self._borrowed.pop())
 
     def _try(self, step: Callable[[], None]) -> bool:
-        """Returns False if the connection has failed, and another is worth trying. Any other error ends the call."""
+        """Take a step. Returns False if the link failed and another is worth trying. Any other error ends the call."""
         try:
             try:
                 step()
@@ -135,6 +138,8 @@ class PendingCall:
 
     def _send(self) -> None:
         session = self._session
+        if session.reconnect_at and time.monotonic() > session.reconnect_at:
+            session.close()
         link = session.link or session.connect(self._watch)
         session.link = None
         if session.attempt is not None:

@@ -58,7 +58,7 @@ class GrpcLink:
         self._requests.put(map(self._note_progress, framing.to_frames(message, payload)))
 
     def receive(self, limit: int, may_poll: bool, watch: Watch) -> tuple[bytes, np.ndarray]:
-        """The thread has read the reply already, so its limit is always `MAX_REPLY_BYTES`."""
+        """The next reply. The thread has read it already, so its limit is always `MAX_REPLY_BYTES`."""
         while True:
             try:
                 reply = self._replies.get(timeout=TICK)
@@ -78,7 +78,7 @@ class GrpcLink:
             self._ended.wait(_HANG_UP_SECONDS)
 
     def _end_call(self) -> None:
-        """Returns at once, and so may be called by the garbage collector."""
+        """Hang up. It returns at once, and so may be called by the garbage collector."""
         if self._process != os.getpid():
             return
         self._is_hung_up = True
@@ -128,7 +128,7 @@ def _open_channel(address: str, credentials: Any) -> Any:
 
 @functools.cache
 def _keep_freed_pages() -> None:
-    """glibc keeps free memory up to twice the largest block under 32 MiB that was ever freed, so free such a block.
+    """Have glibc keep freed memory, which it does up to twice the largest block under 32 MiB that was ever freed.
 
     Otherwise gRPC's buffers go back to the system after each large reply, and faulting them in takes a fifth of it.
     """

@@ -70,7 +70,7 @@ class RemoteInserter(Inserter):
             self._run(call, deadline)
 
     def close(self) -> None:
-        """The next writer or call can then use the connection."""
+        """Have the server drop the blobs that it holds, so that the next writer or call can use the connection."""
         session = self._session
         self._session = None
         if self._sent is None or session is None or session.link is None:

@@ -30,7 +30,7 @@ _MAX_GREETING_BYTES = 2**10
 _GOODBYE_SECONDS = 0.25
 _SILENT_SECONDS = 5.0  # of a port for direct TCP, which a firewall may drop
 _SILENT_SECONDS_IN_A_CALL = 0.5  # of one that has worked; gRPC is there to fall back on
-_PAUSE_SECONDS = 60.0  # after that port has failed, until new connections try it again
+_PAUSE_SECONDS = 60.0  # after that port or the Unix socket has failed, until it is tried again
 _IDLE_SESSIONS = 64
 
 
@@ -106,18 +106,20 @@ class Session:
         # Set only while the link is greeted and idle. After any error, a reply may still be on its way.
         self.link: Link | None = None
         self.attempt: Task[Channel | None] | None = None  # at direct TCP, while the link is gRPC's
+        self.reconnect_at = 0.0  # when to try the Unix socket again, if the link only stands in for it; or else 0
         self.lacks_thread = False  # which was why the last `connect` failed
 
     def connect(self, watch: Watch) -> Link:
-        """Raises `LinkDown` if a later try may work."""
+        """Make a new link, and greet the server over it. Raises `LinkDown` if a later try may work."""
         self.close()
+        self.reconnect_at = 0.0
         self.lacks_thread = False
         address = self.endpoint.resolve()
         self.link = self._reconnect_directly(address, watch)
         return self.link or self._enter_by_grpc(address, watch)
 
     def _reconnect_directly(self, address: str, watch: Watch) -> Channel | None:
-        """By the way that an earlier connection has found, if the same run of the server is still there."""
+        """A link by the route that an earlier connection has found, if the same run of the server is still there."""
         route = self.endpoint.route
         if route is None or route.address != address:
             return None
@@ -160,15 +162,19 @@ class Session:
         if endpoint.transport == "grpc" or not address.endswith(f":{welcome.port}"):
             return None
         if HAS_SAME_HOST and welcome.socket:
-            with contextlib.suppress(LinkDown):
+            try:
                 return self._open(Route(address, welcome.secret, socket.AF_UNIX, "\0" + welcome.socket), watch)
+            except LinkDown as error:
+                if not isinstance(error.__cause__, ConnectionRefusedError):  # which means that it is on another host
+                    log.info("the Unix socket of the server at %s has failed for now: %s", address, error)
+                    self.reconnect_at = time.monotonic() + _PAUSE_SECONDS
         failed_at = endpoint.tcp_failures.get((address, welcome.run_id), -math.inf)
         if welcome.tcp_port and time.monotonic() - failed_at > _PAUSE_SECONDS:
             self._attempt_tcp(address, welcome)
         return None
 
     def _attempt_tcp(self, address: str, welcome: Any) -> None:
-        """On a thread of its own, so that no call waits. A channel that is no longer wanted closes as it is dropped."""
+        """Try direct TCP on a thread, so that no call waits. A channel that nobody takes closes as it is dropped."""
 
         def watch(since: float) -> None:
             if self.attempt is None or self.attempt.done is not done:
@@ -203,7 +209,7 @@ class Session:
         return direct
 
     def _open_tcp(self, address: str, welcome: Any, watch: Watch) -> Channel:
-        """Try each of the host's addresses."""
+        """A direct TCP connection to the first of the host's addresses that answers."""
         failure: Exception | None = None
         try:
             found = socket.getaddrinfo(host_of(address), welcome.tcp_port, type=socket.SOCK_STREAM)
@@ -219,18 +225,19 @@ class Session:
         raise LinkDown(f"no direct connection to its port {welcome.tcp_port}: {failure}")
 
     def _open(self, route: Route, watch: Watch) -> Channel:
-        """A direct connection that is greeted. Later ones take the same route."""
+        """A direct connection that is greeted. Later ones take the same route, unless it only stands in."""
         channel, route = open_channel(route, self.endpoint.tls, watch)
         try:
             self._greet(channel, route.secret, watch)
         except BaseException:
             channel.close()
             raise
-        self.endpoint.route = route
+        if not self.reconnect_at:
+            self.endpoint.route = route
         return channel
 
     def _greet(self, link: Link, secret: bytes, watch: Watch) -> Any:
-        """Returns the welcome. Over gRPC, `secret` is empty."""
+        """Greet the server, and return its welcome. Over gRPC, `secret` is empty."""
         nonce = secrets.token_bytes(greeting.NONCE_BYTES)
         hello = {"protocol": greeting.PROTOCOL, "client": self.endpoint.client_name, "nonce": nonce}
         try:

@@ -37,7 +37,7 @@ class _Socket(socket.socket):
 
 
 class _TlsSocket(ssl.SSLSocket):
-    """The same within TLS."""
+    """A TLS socket that closes without a warning, as `_Socket` does."""
 
     __del__ = socket.SocketType.close
 
@@ -62,7 +62,9 @@ def open_channel(route: Route, tls: bool | PathLike, watch: Watch) -> tuple[Chan
                     channel = Channel(undo.enter_context(_within_tls(connection, tls, host_of(route.address))))
             undo.pop_all()
     except OSError as error:
-        raise (link_error(error) if route.is_tcp else LinkDown(str(error))) from None
+        if route.is_tcp:
+            raise link_error(error) from None
+        raise LinkDown(str(error)) from error
     return channel, route
 
 
@@ -91,7 +93,7 @@ def _connect_by_tcp(channel: Channel, place: Any, watch: Watch) -> None:
 
 
 def _within_tls(plain: socket.socket, tls: bool | PathLike, name: str) -> ssl.SSLSocket:
-    """The first `send` shakes hands before it sends anything, and fails unless the certificate has that `name`."""
+    """The socket, speaking TLS. Its first `send` shakes hands, and fails unless the certificate has that `name`."""
     context = client_context(tls)
     context.sslsocket_class = _TlsSocket
     try:
@@ -103,7 +105,7 @@ def _within_tls(plain: socket.socket, tls: bool | PathLike, name: str) -> ssl.SS
 
 
 def _let_go_in_child() -> None:
-    """Or the server would hold a killed parent's blobs for as long as its forked children live."""
+    """Close a forked child's copies, or the server would hold a killed parent's blobs while the child lives."""
     for each in list(_open):
         each.close()
 

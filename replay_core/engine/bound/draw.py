@@ -15,7 +15,15 @@ from replay_core.errors import InvalidInputError
 from replay_core.gate import run_locked
 from replay_core.jit import keeping_gil
 from replay_core.protocol.calls import NO_KEYS, DrawShape, SampleResult
-from replay_core.protocol.sample_info import INFO_LINES, KEY, InfoArrays, floor_of, importance, place_info
+from replay_core.protocol.sample_info import (
+    INFO_LINES,
+    KEY,
+    allocate_info,
+    floor_of,
+    importance,
+    info_dtype,
+    place_info,
+)
 from replay_core.spec.batch import SampleInfo
 from replay_core.spec.selectors import Selector
 from replay_core.spec.views import ANY_STEP
@@ -116,14 +124,14 @@ class BoundDraw:
         self._layout = reader.layout
         self._gives_refs = reader.gives_refs
         self._arrangement = reader.arrange(self._layout, self._total)
-        self._info = InfoArrays(self._total)
+        self._info_dtype = info_dtype(self._total)
         self._populations = np.empty(self._total, np.int64)
 
     def draw(
         self, beta: float, sampler: Selector | None, records: np.ndarray | None = None
     ) -> tuple[SampleInfo, ColumnBlock] | None:
         """Draw a batch. If it `uses_items_up`, call `take` instead, which gives the `records`."""
-        lines, info = self._info.allocate()
+        lines, info = allocate_info(self._info_dtype)
         buffer, columns, arrays = self._arrangement.allocate()
         fill = self._fill if len(self._parts) == 1 else self._fill_mix
         if not fill(beta, sampler, lines, info, buffer, columns, records):
@@ -145,7 +153,7 @@ class BoundDraw:
         """An unfilled batch of one table, and a call that draws into it if it can."""
         if self.uses_items_up or self._gives_refs:
             return None
-        lines, info = self._info.allocate()
+        lines, info = allocate_info(self._info_dtype)
         buffer, columns, arrays = self._arrangement.allocate()
         refill = functools.partial(run_locked, self.lock, self._fill, beta, sampler, lines, info, buffer, columns, None)
         return info, ColumnBlock(self._layout.signature, arrays), refill
@@ -221,7 +229,7 @@ class BoundDraw:
         """The items with these keys, if all are live. No counter moves."""
         part = self._parts[0]
         table = part.table
-        lines, info = self._info.allocate()
+        lines, info = allocate_info(self._info_dtype)
         if table.plan_version != part.plan_version or _look_up(table.state, keys, False, lines, part.found) < len(keys):
             return None
         buffer, columns, arrays = self._arrangement.allocate()
