@@ -1,11 +1,14 @@
 """A table of `Steps` with a `default_view` takes what a table of `Transitions` would."""
 
+import concurrent.futures
 import contextlib
 
 import numpy as np
 import pytest
 
 import replay_core as rc
+from replay_core.writers.env.offline import FlatWriter
+from tests.core.support import eventually
 from tests.steps.support import Counting, actions
 
 VIEW = rc.Transitions(3, 0.9)
@@ -76,6 +79,23 @@ def test_finished_transitions_can_be_inserted(serve):
     items = [{name: column[row] for name, column in given.items()} for row in range(3)]
     assert_reads_as_given(client, client.insert_items("t", items), given, [1500] * 3)
     assert client.info("t").size == 1505
+
+
+def test_an_insert_returns_its_keys_though_another_threads_call_has_delivered_its_items(serve, monkeypatch):
+    client = serve(rc.Table("t", 2000))
+    begin_steps(client)
+    given = finished(1030)  # a block for the writer's thread, and a rest that a reader could send
+    write = FlatWriter.write
+
+    def write_and_let_another_call(writer, **steps):
+        write(writer, **steps)
+        eventually(lambda: not writer._log.worker.jobs)
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            pool.submit(client.info, "t").result()
+
+    monkeypatch.setattr(FlatWriter, "write", write_and_let_another_call)
+    keys = client.insert("t", given)
+    assert keys.tolist() == client.keys("t")[2:].tolist()
 
 
 def test_finished_transitions_can_be_inserted_over_shards():

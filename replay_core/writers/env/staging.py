@@ -74,8 +74,8 @@ class StepLog(Sender):
             self.builder = ItemBuilder(self.worker, kinds, schema, num_envs)
             self._num_envs = num_envs
             self._is_planned = True
-            # A reader neither codes frames, which takes long, nor spreads items over shards.
-            self._may_send_here = not (self.worker.is_bulk or self.client.backend.is_sharded or schema.has_coders)
+            # Only the thread reports keys, spreads items over shards, and codes frames, which takes long.
+            self._may_send_here = not (self.worker.on_keys or self.client.backend.is_sharded or schema.has_coders)
             self.is_count_exact = all(isinstance(kind, (Steps, Transitions)) for kind in kinds.values())
             self._entry_bytes = sum(map(cell_bytes, schema.staged))
             most = _TEXT_BLOCK_ENTRIES if schema.has_texts else _BLOCK_ENTRIES
@@ -165,7 +165,7 @@ class StepLog(Sender):
                 direct.prepare()
                 status = run_locked(direct.lock, direct.write, values)
             if status == LEFT_IN_OUTBOX:
-                run_locked(self.lock, self._stage, int)  # which gives the rest a place in the client's queue
+                run_locked(self.lock, self._stage, lambda: None)  # which gives the rest a place in the client's queue
                 return TAKEN
             if status <= NOT_PLAIN:
                 return status
