@@ -104,9 +104,8 @@ class DrawPlan:
             if not owner.refusals and (drawn := self.draw_bound(beta, sampler, handover)):
                 return drawn
         parts = backlog.sample(self.requests(sampler, deadline), deadline, handover, owner)
-        if self.bound_shape:
-            embedded: Any = self._client.backend
-            embedded.engine.bound.note(self.bound_shape)
+        if self.bound_shape and (bound_calls := self._client.backend.bound) is not None:
+            bound_calls.note(self.bound_shape)
         return self.join(parts, beta)
 
     def draw_bound(

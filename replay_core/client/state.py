@@ -105,12 +105,12 @@ class ClientState:
             return None
         if self.closed or self._process != _process or self.backlog.entries or self.backlog.lagging:
             return None
-        engine = self.backend.engine
-        if engine is None or type(table) is not str:
+        bound = self.backend.bound
+        if bound is None or type(table) is not str:
             return None
         if timeout is not None:
             self.begin("a call by key", timeout)  # which checks it
-        return engine.bound
+        return bound
 
     def deliver_all(self, deadline: Deadline) -> None:
         """Deliver all that is pending, lagging updates too, and raise no writer's error."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from replay_core.client.embedded_inserter import EmbeddedInserter
+from replay_core.client.embedded import EmbeddedInserter
 from replay_core.engine.table import Tally
 from replay_core.engine.tables import Tables
 from replay_core.gate import gated, run_locked
