@@ -35,21 +35,28 @@ def find_jumps(rows: Mapping[str, Any], among: np.ndarray, allow_noise: bool = F
 
 def _is_noise(obs: np.ndarray, next_obs: np.ndarray, index: np.ndarray) -> np.ndarray:
     """For each of these rows: whether its `next_obs` is so near the next row's `obs` that both show one state."""
-    axes = tuple(range(1, obs.ndim))
-    ends = next_obs[index]
-    starts = obs[index + 1]
     is_noise = np.zeros(len(index), bool)
     with np.errstate(all="ignore"):
         if obs.dtype.kind in _FLOATS:
+            axes = tuple(range(1, obs.ndim))
+            ends = next_obs[index]
+            starts = obs[index + 1]
             moves = np.nan_to_num(abs(ends - obs[index]), posinf=0).max(axes, keepdims=True)
             is_near = abs(ends - starts) < _NOISE_OF_A_MOVE * moves + _FLOAT32_ROUNDING * abs(starts)
             is_noise |= (is_near | ~_unequal(ends, starts)).all(axes)
         if obs.dtype.kind in "uf" and is_image(obs.shape[1:], obs.dtype):
-            # A codec changes many pixels a little. A move changes pixels a lot, though perhaps only a few.
-            errors = np.maximum(ends, starts) - np.minimum(ends, starts)
-            mean_errors = errors.sum(axes, np.float32) / [np.count_nonzero(frame) for frame in errors]
-            is_noise |= mean_errors <= _NOISE_OF_AN_IMAGE * obs.max()
+            tolerance = _NOISE_OF_AN_IMAGE * np.nan_to_num(obs.max(), posinf=0)
+            is_noise |= [_differ_little(next_obs[row], obs[row + 1], tolerance) for row in index.tolist()]
     return is_noise
+
+
+def _differ_little(image: np.ndarray, other: np.ndarray, tolerance: float) -> bool:
+    """Whether the values that differ do so by at most `tolerance` on average.
+
+    A codec changes many pixels a little. A move changes pixels a lot, though perhaps only a few.
+    """
+    errors = np.maximum(image, other) - np.minimum(image, other)
+    return bool(errors.sum(dtype=np.float32) <= tolerance * np.count_nonzero(errors))
 
 
 @kernel
@@ -65,6 +72,8 @@ def differing_rows(one: np.ndarray, other: np.ndarray, among: np.ndarray) -> np.
     differs = among.copy()
     if one.dtype == other.dtype and not one.dtype.hasobject:
         _clear_equal_rows(as_bytes(one), as_bytes(other), differs)
+        if one.dtype.kind in "biu":  # which have only one form for each value
+            return differs
     if differs.any():
         differs[differs] = _unequal(one[differs], other[differs]).any(axis=tuple(range(1, one.ndim)))
     return differs
