@@ -110,6 +110,18 @@ def test_each_module_learns_from_its_own_agents(build, tmp_path, make, in_turns)
     algo.train()
 
 
+def test_a_restore_waits_for_no_module_that_had_yet_to_act(build, tmp_path):
+    config = team_config(dqn, in_turns=True, num_steps_sampled_before_learning_starts=0)
+    # The first fragment completes a step of a0 alone.
+    config.env_runners(rollout_fragment_length=4).reporting(min_sample_timesteps_per_iteration=20)
+    algo = build(replay_ray.use_replay(config, timeout=5))
+    algo.save(str(tmp_path))
+    algo.train()
+    algo.restore(str(tmp_path))
+    algo.train()
+    assert algo.local_replay_buffer.client.info("replay/wide").num_sampled > 0
+
+
 def test_columns_are_what_rllibs_connectors_make_of_the_episodes(build):
     algo = build(replay_ray.use_replay(team_config(dqn)))
     algo.train()

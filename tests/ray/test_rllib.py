@@ -149,6 +149,7 @@ def test_32_envs_and_a_small_capacity(build):
     assert client.info("replay").num_inserted == steps_sampled(result)
 
 
+@pytest.mark.filterwarnings("error::replay_core.ReplayWarning")
 def test_the_uniform_type_draws_uniformly(build):
     config = dqn().training(replay_buffer_config={"type": "EpisodeReplayBuffer", "capacity": 77})
     algo = build(replay_ray.use_replay(config))
@@ -249,6 +250,20 @@ def test_a_run_moves_from_an_embedded_table_to_a_served_one(build, tmp_path):
         saved, restored = (everything(each.local_replay_buffer.client) for each in (algo, heir))
     np.testing.assert_equal(restored.data, saved.data)
     np.testing.assert_array_equal(restored.info.priority, saved.info.priority)
+
+
+def test_a_save_of_embedded_tables_replaces_one_of_served_tables(build, tmp_path):
+    with rc.Server([rc.Table("replay", 5000, sampler=rc.Prioritized())]) as server:
+        algo = build(replay_ray.use_replay(dqn(), server.address))
+        earlier = steps_sampled(algo.train())
+        algo.save(str(tmp_path))
+    heir = build(replay_ray.use_replay(dqn()))
+    heir.restore(str(tmp_path))
+    heir.train()
+    saved = len(heir.local_replay_buffer)
+    heir.save(str(tmp_path))
+    heir.restore(str(tmp_path))
+    assert len(heir.local_replay_buffer) == saved > earlier
 
 
 def test_it_can_start_from_offline_data(build, tmp_path):

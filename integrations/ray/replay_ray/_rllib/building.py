@@ -42,9 +42,14 @@ def make_buffer(config: Any, spaces: Mapping[str, Spaces]) -> EpisodeBuffer:
         options["observation_space"], options["action_space"] = spaces[DEFAULT_MODULE_ID]
     client = copy.copy(settings.client) or rc.local(embedded_tables(config, spaces))
     try:
-        return EpisodeBuffer(
+        buffer = EpisodeBuffer(
             client, settings.table, timeout=settings.timeout, frame_stack=settings.frame_stack, **options
         )
+        if buffer_type(config) not in PRIORITIZED:  # RLlib sends priorities all the same, which a table would warn of
+            for table in buffer._tables.values():
+                info = table.info()
+                table.takes_priorities = info.sampler.uses_priorities or info.remover.uses_priorities
     except BaseException:
         client.close()
         raise
+    return buffer

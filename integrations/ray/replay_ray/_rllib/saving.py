@@ -38,22 +38,27 @@ def _export_name(module_id: str) -> str:
 
 
 def save_tables(buffer: EpisodeBuffer, checkpoint: Any, filesystem: Any) -> None:
-    def write(folder: Path) -> None:
-        if buffer.client.address is None:
-            buffer.client.checkpoint(folder, timeout=buffer._timeout)
-            return
-        for module_id, table in buffer._tables.items():
-            rc.export(table.client, table.name, folder / _export_name(module_id), progress=False, timeout=table.timeout)
-
     filesystem, root = _locate(checkpoint, filesystem)
     folder = posixpath.join(root, _TABLES_FOLDER)
     filesystem.create_dir(folder)
     if isinstance(filesystem, fs.LocalFileSystem):
-        write(Path(folder))
+        _write_tables(buffer, Path(folder))
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            _write_tables(buffer, Path(scratch))
+            fs.copy_files(scratch, folder, destination_filesystem=filesystem)
+    if buffer.client.address is None:  # a restore would prefer the exports of an earlier save
+        for file in filesystem.get_file_info(fs.FileSelector(folder)):
+            if file.extension == "npz":
+                filesystem.delete_file(file.path)
+
+
+def _write_tables(buffer: EpisodeBuffer, folder: Path) -> None:
+    if buffer.client.address is None:
+        buffer.client.checkpoint(folder, timeout=buffer._timeout)
         return
-    with tempfile.TemporaryDirectory() as scratch:
-        write(Path(scratch))
-        fs.copy_files(scratch, folder, destination_filesystem=filesystem)
+    for module_id, table in buffer._tables.items():
+        rc.export(table.client, table.name, folder / _export_name(module_id), progress=False, timeout=table.timeout)
 
 
 def restore_tables(buffer: EpisodeBuffer, config: Any, checkpoint: Any, filesystem: Any) -> None:
@@ -62,10 +67,12 @@ def restore_tables(buffer: EpisodeBuffer, config: Any, checkpoint: Any, filesyst
     A service has outlived the algorithm, and others may use it.
     """
     is_embedded = buffer.client.address is None
-    names = {key: table.name for key, table in buffer._tables.items() if is_embedded or not table.info().size}
+    module_ids = [key for key, table in buffer._tables.items() if is_embedded or not table.info().size]
     buffer.forget_open_episodes()
-    if not names:
+    if not module_ids:
         return
+    for module_id in module_ids:
+        buffer._tables[module_id].forget_last_sample()
     filesystem, root = _locate(checkpoint, filesystem)
     folder, file = filesystem.get_file_info([posixpath.join(root, name) for name in (_TABLES_FOLDER, _ITEMS_FILE)])
     found = file if folder.type == fs.FileType.NotFound else folder
@@ -75,28 +82,47 @@ def restore_tables(buffer: EpisodeBuffer, config: Any, checkpoint: Any, filesyst
             warnings.warn(message, rc.ReplayWarning, stacklevel=3)
         return
     with tempfile.TemporaryDirectory() as scratch:
-        path = Path(found.path)
-        if not isinstance(filesystem, fs.LocalFileSystem):
-            path = Path(scratch, path.name)
-            if found is folder:
-                path.mkdir()
-            fs.copy_files(found.path, str(path), source_filesystem=filesystem)
-        is_checkpoint = found is folder and not any(path.glob("*.npz"))
-        target = buffer.client
-        if is_embedded:  # they are made anew, since the saved items may be of another kind, and take over once full
-            target = rc.local(embedded_tables(config, names), restore=path if is_checkpoint else None)
-        if found is file:
-            restore_items(target, buffer.table, path, buffer._timeout)
-        elif not is_checkpoint:
-            for module_id, name in names.items():
-                _restore_export(target, name, path / _export_name(module_id), buffer._timeout)
-        elif not is_embedded:
-            with rc.open_checkpoint(path) as saved:
-                for name in names.values():
-                    rc.export(saved, name, Path(scratch, "table.npz"), progress=False)
-                    _restore_export(target, name, Path(scratch, "table.npz"), buffer._timeout)
-    if is_embedded:
-        buffer.client.take_over(target)
+        path = _as_local(found, filesystem, scratch)
+        if not is_embedded:
+            _fill(buffer.client, buffer, module_ids, path)
+            return
+        # They are made anew, since the saved items may be of another kind, and take over once they are full.
+        is_checkpoint = _is_checkpoint(path)
+        with rc.local(embedded_tables(config, module_ids), restore=path if is_checkpoint else None) as restored:
+            if not is_checkpoint:
+                _fill(restored, buffer, module_ids, path)
+            buffer.client.take_over(restored)
+
+
+def _as_local(found: fs.FileInfo, filesystem: Any, scratch: str) -> Path:
+    """The path of a local file or folder, or of a remote one's copy in `scratch`."""
+    if isinstance(filesystem, fs.LocalFileSystem):
+        return Path(found.path)
+    path = Path(scratch, found.base_name)
+    if not found.is_file:
+        path.mkdir()
+    fs.copy_files(found.path, str(path), source_filesystem=filesystem)
+    return path
+
+
+def _is_checkpoint(path: Path) -> bool:
+    return path.is_dir() and not any(path.glob("*.npz"))
+
+
+def _fill(target: rc.Client, buffer: EpisodeBuffer, module_ids: list[str], path: Path) -> None:
+    """Load the saved items of these modules, in any of their three forms, into the empty tables of `target`."""
+    names = {module_id: buffer._tables[module_id].name for module_id in module_ids}
+    if path.is_file():
+        restore_items(target, buffer.table, path, buffer._timeout)
+    elif _is_checkpoint(path):
+        with rc.open_checkpoint(path) as saved, tempfile.TemporaryDirectory() as scratch:
+            export = Path(scratch, "table.npz")
+            for name in names.values():
+                rc.export(saved, name, export, progress=False)
+                _restore_export(target, name, export, buffer._timeout)
+    else:
+        for module_id, name in names.items():
+            _restore_export(target, name, path / _export_name(module_id), buffer._timeout)
 
 
 def _check_archive(path: Path, manifest: str | None = None) -> Any:

@@ -32,6 +32,9 @@ class ModuleTable:
     """The table of one module. `EpisodeBuffer` documents the arguments.
 
     It holds `rc.Steps`, unless it has finished `rc.Transitions` already or cannot hold steps.
+
+    Attributes:
+        takes_priorities: If False, updates of priorities are dropped.
     """
 
     client: rc.Client
@@ -45,6 +48,7 @@ class ModuleTable:
     timeout: float | None
 
     def __post_init__(self) -> None:
+        self.takes_priorities = True
         self._keys: np.ndarray | None = None  # of the last sample
         self._scale = _scale_of(self.spaces[1]) if self.normalize_actions else None
         self._shapes = {} if self.spaces[0] is None else frames.shapes_in_space(self.spaces[0])  # the module's
@@ -119,6 +123,10 @@ class ModuleTable:
         """Whether it has given a batch before, or could give one now."""
         return self._keys is not None or self.client.can_sample(self.name, rows, timeout=self.timeout)
 
+    def forget_last_sample(self) -> None:
+        """After a restore its keys are void, and the table may be empty again."""
+        self._keys = None
+
     def sample(self, rows: int, n_step: NStep | None, gamma: float | None, beta: float) -> dict[str, Any]:
         """A batch as the module takes it, under RLlib's names."""
         gamma = self.gamma if gamma is None else gamma
@@ -155,8 +163,9 @@ class ModuleTable:
     def update_priorities(self, priorities: Any) -> None:
         if self._keys is None:
             raise rc.InvalidInputError("there is no sample whose priorities could be updated")
-        floored = np.maximum(np.abs(np.asarray(priorities, np.float64)), _LEAST_PRIORITY)
-        self.client.update_priorities(self.name, self._keys, floored, timeout=self.timeout)
+        if self.takes_priorities:
+            floored = np.maximum(np.abs(np.asarray(priorities, np.float64)), _LEAST_PRIORITY)
+            self.client.update_priorities(self.name, self._keys, floored, timeout=self.timeout)
 
 
 def _concatenate(*arrays: np.ndarray) -> np.ndarray:
