@@ -238,5 +238,5 @@ def test_sharding_over_several_devices():
         """,
         XLA_FLAGS="--xla_force_host_platform_device_count=4",
         JAX_PLATFORMS="cpu",
-        PYTHONWARNINGS="error::DeprecationWarning:replay_jax._packing",
+        PYTHONWARNINGS="error::DeprecationWarning:replay_jax._transfer",
     )

@@ -13,7 +13,7 @@ from jax.interpreters import mlir
 
 import replay_core as rc
 from replay_core import interrupts
-from replay_jax._packing import DeviceArray, is_on_lone_cpu
+from replay_jax._transfer import DeviceArraySpec, is_on_lone_cpu
 
 _SCAN_GRADIENT_RULES = ("_scan_partial_eval", "_scan_known_hoisting")  # those of JAX that hoist a loop's calls
 _any_were_traced = False
@@ -26,7 +26,7 @@ def _order() -> Any:
     return effect
 
 
-class _Probe(Primitive):
+class _TraceProbe(Primitive):
     """An operation that does nothing. It has a result only under a trace, where it stays as a mark."""
 
     def get_bind_params(self, params: Any) -> Any:
@@ -39,7 +39,7 @@ class _Probe(Primitive):
         return super().get_bind_params(params)
 
 
-_probe = _Probe("replay_core_probe")
+_probe = _TraceProbe("replay_core_probe")
 _probe.def_impl(lambda: None)
 _probe.def_effectful_abstract_eval(lambda: (jax.core.ShapedArray((), np.bool_), {_order()}))  # so that it is kept
 mlir.register_lowering(_probe, mlir.lower_fun(lambda: False, multiple_results=False))
@@ -68,7 +68,7 @@ _call.def_effectful_abstract_eval(lambda *operands, function, results: (results,
 mlir.register_lowering(_call, _lower_call)
 
 
-def call_host(function: Callable[..., Any], results: Sequence[DeviceArray], *arguments: Any) -> Any:
+def call_host(function: Callable[..., Any], results: Sequence[DeviceArraySpec], *arguments: Any) -> Any:
     """Have the compiled program call `function(*arguments)`, with NumPy's arrays in place of JAX's.
 
     Other leaves stay on the host, so int64 keys stay whole. Returns the function's arrays, which have these forms.

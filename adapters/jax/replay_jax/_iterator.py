@@ -1,4 +1,4 @@
-"""The iterator."""
+"""`ReplayIterator`: batches as pytrees on the device, inside and outside compiled code."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 
 import replay_core as rc
 from replay_jax._callbacks import await_calls, call_host, is_tracing
-from replay_jax._packing import Packing
+from replay_jax._transfer import TransferPlan
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 _FIXED_SHAPES = "compiled code needs numbers of fixed shapes: drop, encode or pad it with transform="
 
 
-def _outside(method: Callable[Concatenate[Any, Arguments], Result]) -> Callable[Concatenate[Any, Arguments], Result]:
+def _untraced(method: Callable[Concatenate[Any, Arguments], Result]) -> Callable[Concatenate[Any, Arguments], Result]:
     """A method of the loader, whose call comes after those of compiled programs, and cannot be among them."""
 
     @functools.wraps(method)
@@ -67,7 +67,7 @@ class ReplayIterator:
         self._sharding = jax.device_put(0, sharding).sharding if isinstance(sharding, jax.Device) else sharding
         self._check_sharding(self._loader.batch_shape, "")
         self._key_names = ["batch.info.key", "batch.data['key']"] if options.get("view") else ["batch.info.key"]
-        self._packing: Packing | None = None
+        self._plan: TransferPlan | None = None
         self._may_borrow = False  # the transfer copies every array
 
     def _check_sharding(self, shape: tuple[int, ...], advice: str) -> None:
@@ -105,20 +105,24 @@ class ReplayIterator:
         if not is_tracing():
             await_calls()
             return self._draw(self._to_device, self._may_borrow)
+        return self._trace_sample()
+
+    def _trace_sample(self) -> rc.Batch:
+        """Record a call that draws a batch each time that the compiled program runs."""
         example = self._loader.example(stored=self._transform is not None)
-        packing = Packing(self._transformed(example), self._sharding, self._key_names)
+        plan = TransferPlan(self._transformed(example), self._sharding, self._key_names)
         fields = jax.tree.leaves(rc.Batch(example.info, self._loader.signature())) if self._transform is None else []
-        for name, field in [*zip(packing.names, fields), *zip(packing.names, packing.arrays)]:
+        for name, field in [*zip(plan.names, fields), *zip(plan.names, plan.arrays)]:
             if None in field.shape or field.dtype.kind in "OUS":
                 raise rc.InvalidInputError(f"{name} is text or varies in length, but {_FIXED_SHAPES}")
-        to_buffers = functools.partial(self._to_buffers, packing)
-        draw = functools.partial(self._draw, to_buffers, packing.is_one_buffer and self._transform is None)
-        buffer, *apart = call_host(draw, [packing.buffer, *(packing.arrays[at] for at in packing.apart)])
-        arrays = dict(zip(packing.packed + packing.apart, packing.unpack(buffer) + apart))
+        to_buffers = functools.partial(self._to_buffers, plan)
+        draw = functools.partial(self._draw, to_buffers, plan.is_one_buffer and self._transform is None)
+        buffer, *apart = call_host(draw, [plan.buffer, *(plan.arrays[at] for at in plan.apart)])
+        arrays = dict(zip(plan.buffered + plan.apart, plan.unpack(buffer) + apart))
         leaves = [arrays[at] for at in range(len(arrays))]
         if self._sharding is not None:
-            leaves = jax.jit(lambda leaves: leaves, out_shardings=[each.sharding for each in packing.arrays])(leaves)
-        return packing.tree.unflatten(leaves)
+            leaves = jax.jit(lambda leaves: leaves, out_shardings=[each.sharding for each in plan.arrays])(leaves)
+        return plan.tree.unflatten(leaves)
 
     def _draw(self, convert: Callable[[rc.Batch], Any], may_borrow: bool) -> Any:
         try:
@@ -137,22 +141,23 @@ class ReplayIterator:
     def _to_device(self, batch: rc.Batch) -> rc.Batch:
         batch = self._transformed(batch)
         leaves, tree = jax.tree_util.tree_flatten(batch)
-        packing = self._packing
-        if packing is None or packing.x64 != jax.config.jax_enable_x64 or not packing.fits(leaves, tree):
+        plan = self._plan
+        if plan is None or plan.x64 != jax.config.jax_enable_x64 or not plan.fits(leaves, tree):
             self._check_sharding(batch.info.key.shape, "; drop_last=True leaves out an epoch's short last batch")
-            packing = self._packing = Packing(batch, self._sharding, self._key_names, packing)
-            self._may_borrow = packing.is_one_buffer and self._transform is None and self._sharding is None
+            plan = self._plan = TransferPlan(batch, self._sharding, self._key_names, plan)
+            self._may_borrow = plan.is_one_buffer and self._transform is None and self._sharding is None
         is_mesh_set = hasattr(jax, "set_mesh") and not jax.sharding.get_abstract_mesh().empty  # its devices may differ
-        return packing.put(leaves, may_compile=not self._sharding or not (is_mesh_set or jax.config.jax_disable_jit))
+        return plan.put(leaves, may_compile=not self._sharding or not (is_mesh_set or jax.config.jax_disable_jit))
 
-    def _to_buffers(self, packing: Packing, batch: rc.Batch) -> list[np.ndarray]:
+    def _to_buffers(self, plan: TransferPlan, batch: rc.Batch) -> list[np.ndarray]:
+        """The arrays that a compiled program gets: the buffer, and then those that travel apart."""
         leaves, tree = jax.tree_util.tree_flatten(self._transformed(batch))
-        if not packing.fits(leaves, tree):
+        if not plan.fits(leaves, tree):
             forms = [(leaf.shape, leaf.dtype) for leaf in leaves]
-            changes = [f"{name} is {new}" for name, new, old in zip(packing.names, forms, packing.forms) if new != old]
+            changes = [f"{name} is {new}" for name, new, old in zip(plan.names, forms, plan.forms) if new != old]
             advice = "pass drop_last=True" if batch.info.key.shape != self._loader.batch_shape else _FIXED_SHAPES
             raise rc.SignatureError(f"the batch is unlike the traced one: {', '.join(changes) or tree}; {advice}")
-        return [packing.pack(leaves), *packing.pick(leaves, packing.apart)]
+        return [plan.pack(leaves), *plan.pick(leaves, plan.apart)]
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """Give items new priorities, inside or outside `jit`. It does not wait for a device that is still at work."""
@@ -170,12 +175,12 @@ class ReplayIterator:
             await_calls()
             self._loader.update(keys, values, mask=mask)
 
-    ack = _outside(rc.Loader.ack)
-    nack = _outside(rc.Loader.nack)
-    renew = _outside(rc.Loader.renew)
-    flush = _outside(rc.Loader.flush)
-    state_dict = _outside(rc.Loader.state_dict)
-    load_state_dict = _outside(rc.Loader.load_state_dict)
+    ack = _untraced(rc.Loader.ack)
+    nack = _untraced(rc.Loader.nack)
+    renew = _untraced(rc.Loader.renew)
+    flush = _untraced(rc.Loader.flush)
+    state_dict = _untraced(rc.Loader.state_dict)
+    load_state_dict = _untraced(rc.Loader.load_state_dict)
 
     def close(self) -> None:
         """Flush the updates and stop reading ahead. A client that was passed in stays open."""

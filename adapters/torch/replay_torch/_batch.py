@@ -138,7 +138,7 @@ class LazyBatch:
 
 
 def _claimed(value: Any) -> LazyBatch:
-    """Stored pickles name this function."""
+    """Unpickle a batch, which has been drawn. Stored pickles name this function."""
     return LazyBatch(value)
 
 

@@ -1,4 +1,4 @@
-"""The dataset."""
+"""`ReplayDataset`: its public methods, its saved state, and the calls that its workers make."""
 
 import copy
 import math
@@ -13,16 +13,16 @@ from torch.utils.data import IterableDataset, get_worker_info
 import replay_core as rc
 from replay_torch import _workers
 from replay_torch._batch import LazyBatch
-from replay_torch._passes import Pass, Shuffle
-from replay_torch._progress import Place, Progress
-from replay_torch._source import Recipe, Source
+from replay_torch._passes import PassIterator, ShuffledPass
+from replay_torch._progress import DatasetPlace, DatasetProgress
+from replay_torch._source import BatchSource, DatasetArguments
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _OPEN_WORKER_PASSES = 8  # nothing tells us when a worker's pass is abandoned, so only the latest are kept
 _STATE_VERSION = 1
-_Recipe = Recipe  # as stored pickles name it
+_Recipe = DatasetArguments  # as released pickles name it
 
 
 class ReplayDataset(IterableDataset):
@@ -58,28 +58,28 @@ class ReplayDataset(IterableDataset):
         except (RuntimeError, TypeError) as error:
             raise rc.InvalidInputError(f"device {device!r} is not a torch device: {error}") from None
         num_batches = options.pop("num_batches", None)
-        self._progress = Progress()
-        source = Source(Recipe(client, table, batch_size, device, transform, options), self._progress)
+        self._progress = DatasetProgress()
+        source = BatchSource(DatasetArguments(client, table, batch_size, device, transform, options), self._progress)
         source.open_loader(num_batches=num_batches).close()  # lets the core check that option too
         self._num_batches = None if num_batches is None else int(num_batches)
         self._shuffles = options.get("epochs") is not None
         if self._shuffles and source.loader.step:
-            self._progress.place = Place(batches=source.loader.step, is_resuming=True)
-        self._worker_passes: dict[int, Shuffle] = {}
-        self._tokens: _workers.Tokens | None = None  # in a worker: its pass
-        # In an unpickled copy, until its first use: the pickled recipe, or why there is none.
-        self._state: Source | bytes | str = source
-        self._home = _workers.register(self)
-        self._sender = self._home  # in an unpickled copy, the home of the original
+            self._progress.place = DatasetPlace(batches=source.loader.step, is_resuming=True)
+        self._shuffled_passes: dict[int, ShuffledPass] = {}  # those that workers count, by number
+        self._own_pass: _workers.WorkerPass | None = None  # in a worker
+        # In an unpickled copy, until its first use: the pickled arguments, or why there are none.
+        self._state: BatchSource | bytes | str = source
+        self._own_address = _workers.register(self)
+        self._original_address = self._own_address  # in an unpickled copy, that of the original
 
     @property
-    def _source(self) -> Source:
+    def _source(self) -> BatchSource:
         if get_worker_info() is not None:
             _workers.refuse()
         if isinstance(self._state, str):
             raise rc.InvalidInputError(f"this copy of a ReplayDataset can only serve DataLoader workers: {self._state}")
         if isinstance(self._state, bytes):
-            self._state = Source(pickle.loads(self._state), self._progress, is_copy=True)
+            self._state = BatchSource(pickle.loads(self._state), self._progress, is_copy=True)
         return self._state
 
     @property
@@ -88,54 +88,55 @@ class ReplayDataset(IterableDataset):
         return self._source.loader.tables
 
     @property
-    def _reader(self) -> _workers.Home:
-        """In a worker: the original of this copy."""
-        is_spawned = self._home.process == os.getpid()
-        return self._sender if is_spawned else self._home
+    def _reader_address(self) -> _workers.DatasetAddress:
+        """In a worker: the address of the dataset that this is a copy of."""
+        is_spawned = self._own_address.process == os.getpid()
+        return self._original_address if is_spawned else self._own_address
 
     @torch.compiler.disable
     def __iter__(self) -> Iterator[LazyBatch]:
         worker = get_worker_info()
         if worker is None:
-            return Pass(self._source, self._num_batches, self._shuffles)
-        if worker.id > 0:  # tokens are no work to share
+            return PassIterator(self._source, self._num_batches, self._shuffles)
+        if worker.id > 0:  # placeholders are no work to share
             return iter(())
-        self._tokens = _workers.Tokens(self._reader)
-        return self._tokens
+        self._own_pass = _workers.WorkerPass(self._reader_address)
+        return self._own_pass
 
     def _open_worker_pass(self) -> tuple[int, int, int | None, int]:
-        """Returns the pass's number, its first batch, its length, and what `beta`'s count was at its start."""
+        """Start a worker's pass. Returns its number, its first batch, its length, and `beta`'s count at its start."""
         source = self._source
         length = source.count_batches(self._num_batches)
         start = self._progress.peek_start(length)
         if self._shuffles:
-            # It has no end, since items may go while tokens are out.
-            self._worker_passes[start.pass_number] = Shuffle(source, start, epochs=math.inf)
-            if len(self._worker_passes) > _OPEN_WORKER_PASSES:
-                del self._worker_passes[next(iter(self._worker_passes))]
+            # It has no end, since items may go while placeholders are out.
+            self._shuffled_passes[start.pass_number] = ShuffledPass(source, start, epochs=math.inf)
+            if len(self._shuffled_passes) > _OPEN_WORKER_PASSES:
+                del self._shuffled_passes[next(iter(self._shuffled_passes))]
         return start.pass_number, start.batches, length, source.loader.step - start.batches
 
-    def _worker_pass(self, number: int) -> Shuffle:
-        if number not in self._worker_passes:
+    def _shuffled_pass(self, number: int) -> ShuffledPass:
+        if number not in self._shuffled_passes:
             raise rc.ClosedError(
                 f"this pass is over: the dataset is closed, or {_OPEN_WORKER_PASSES} more have started"
             )
-        return self._worker_passes[number]
+        return self._shuffled_passes[number]
 
     def _lazy_batch(self, number: int, batches: int, is_last: bool) -> LazyBatch:
-        """What a worker's token becomes as it arrives."""
+        """What a worker's placeholder becomes as it arrives."""
         if is_last and self._progress.place.is_resuming:  # torchdata may skip the rest of a resumed pass, unread
             self._progress.place = self._progress.place._replace(is_resuming=False)
-        place = Place(number, batches)
-        return self._worker_pass(number).lazy_batch(place) if self._shuffles else self._source.sampled_batch(place)
+        place = DatasetPlace(number, batches)
+        return self._shuffled_pass(number).lazy_batch(place) if self._shuffles else self._source.sampled_batch(place)
 
     def _worker_state(self, number: int, batches: int, step: int) -> dict[str, Any]:
+        """The state as it will be once a worker's placeholders so far have been read."""
         if self._shuffles:
-            return self._state_at(Place(number, batches, self._worker_pass(number).loader_state))
+            return self._state_at(DatasetPlace(number, batches, self._shuffled_pass(number).loader_state))
         with self._source.open_loader(start_step=step) as loader:  # what was read ahead will be used up by then
-            return self._state_at(Place(number, batches, loader.state_dict()))
+            return self._state_at(DatasetPlace(number, batches, loader.state_dict()))
 
-    def _state_at(self, place: Place) -> dict[str, Any]:
+    def _state_at(self, place: DatasetPlace) -> dict[str, Any]:
         return {
             "version": _STATE_VERSION,
             "shuffles": self._shuffles,
@@ -147,7 +148,7 @@ class ReplayDataset(IterableDataset):
     def state_dict(self) -> dict[str, Any]:
         """The count for `beta`, and the place in the pass after the last batch that was read, as plain values."""
         if get_worker_info() is not None:  # torchdata asks each worker
-            return {} if self._tokens is None else self._tokens.dataset_state()
+            return {} if self._own_pass is None else self._own_pass.dataset_state()
         if self._shuffles:
             return self._state_at(self._progress.place)
         return self._state_at(self._progress.place._replace(loader_state=self._source.loader.state_dict()))
@@ -156,7 +157,7 @@ class ReplayDataset(IterableDataset):
         """Make the next pass go on from a `state_dict`. If that pass was over, the one after it starts."""
         if (worker := get_worker_info()) is not None:
             if worker.id == 0:
-                self._reader.call("load_state_dict", state)
+                self._reader_address.call("load_state_dict", state)
             return
         source = self._source
         if not isinstance(state, Mapping) or not {"version", "shuffles", "pass", "batches", "loader"} <= state.keys():
@@ -165,7 +166,7 @@ class ReplayDataset(IterableDataset):
             raise rc.InvalidInputError(f"this release reads version 1 of a state, not {state['version']!r}")
         if state["shuffles"] != self._shuffles:
             raise rc.InvalidInputError("either this dataset or the one that saved the state has epochs=, but not both")
-        place = Place(int(state["pass"]), int(state["batches"]), is_resuming=True)
+        place = DatasetPlace(int(state["pass"]), int(state["batches"]), is_resuming=True)
         if self._shuffles:
             place = place._replace(loader_state=copy.deepcopy(state["loader"]))
             source.shuffled_loader(place).close()  # lets the core check the state
@@ -213,24 +214,27 @@ class ReplayDataset(IterableDataset):
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        if isinstance(self._state, Source):
-            self._worker_passes.clear()
+        if isinstance(self._state, BatchSource):
+            self._shuffled_passes.clear()
             self._state.owned.__exit__(*exception)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker needs nothing of the recipe, so an embedded client or a lambda must not stop it from starting."""
+        """The attributes, with the arguments as a pickle of their own, or the reason why they have none.
+
+        A worker needs no argument, so an embedded client or a lambda must not stop it from starting.
+        """
         state = self._state
         try:
-            if isinstance(state, Source):
-                options = {**state.recipe.options, "start_step": state.loader.step}
-                state = pickle.dumps(state.recipe._replace(options=options))
+            if isinstance(state, BatchSource):
+                options = {**state.arguments.options, "start_step": state.loader.step}
+                state = pickle.dumps(state.arguments._replace(options=options))
             elif isinstance(state, bytes):  # they hold a token if they came from another process, and a file must not
                 state = pickle.dumps(pickle.loads(state))
         except Exception as error:
             state = str(error)
-        return {**self.__dict__, "_state": state, "_sender": self._home, "_worker_passes": {}}
+        return {**self.__dict__, "_state": state, "_original_address": self._own_address, "_shuffled_passes": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(_progress=Progress(), _worker_passes={}, _tokens=None)  # which older pickles lack
+        self.__dict__.update(_progress=DatasetProgress(), _shuffled_passes={}, _own_pass=None)  # old pickles lack them
         self.__dict__.update(state)
-        self._home = _workers.register(self)
+        self._own_address = _workers.register(self)

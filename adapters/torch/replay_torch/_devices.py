@@ -48,5 +48,5 @@ def _pin_leaf(leaf: Any) -> Any:
 
 
 def _pinned_bytes(size: int) -> torch.Tensor:
-    """Torch's allocator reuses the memory only after the copies from it have ended."""
+    """Page-locked memory. Torch's allocator reuses it only after the copies from it have ended."""
     return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)

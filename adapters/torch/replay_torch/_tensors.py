@@ -30,7 +30,7 @@ def from_numpy(nest: Any) -> Any:
 
 
 def _from_ragged(ragged: rc.Ragged) -> Any:
-    """A jagged tensor varies along its second axis only. Any other stays a `Ragged`, of tensors, and text as it is."""
+    """A jagged tensor if only the second axis varies, and else a `Ragged` of tensors. Text stays as it is."""
     if ragged.dtype.kind == "O":
         return ragged
     tensors = map_leaves(from_numpy, ragged, lambda value: isinstance(value, np.ndarray))
@@ -96,7 +96,7 @@ def _is_tensordict(value: Any) -> bool:
 
 
 def convert(nest: Any, dtype: torch.dtype | None, memory_format: torch.memory_format | None, copy: bool) -> Any:
-    """A dtype goes to the tensors of its own kind, and a memory format to those of its rank.
+    """Convert a nest's tensors: those of the dtype's own kind, and those of the memory format's rank.
 
     Of a batch's info only `weight` changes: keys must stay whole, and probabilities would round to zero.
     """

@@ -1,4 +1,4 @@
-"""What a `DataLoader` worker does: it sends empty tokens, which become lazy batches in the process that reads them."""
+"""What a `DataLoader` worker does: it sends placeholders, which become lazy batches in the process that reads them."""
 
 import contextlib
 import json
@@ -16,8 +16,8 @@ import replay_core as rc
 from replay_torch._batch import LazyBatch
 
 
-class Home(NamedTuple):
-    """How a worker refers to its dataset in the reading process. Stored pickles name this class here."""
+class DatasetAddress(NamedTuple):
+    """How a worker refers to its dataset in the reading process."""
 
     name: str
     process: int
@@ -33,11 +33,13 @@ class Home(NamedTuple):
         return result
 
 
+Home = DatasetAddress  # as released pickles name it
+
 _datasets: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 _listeners: dict[int, Any] = {}  # by process, since a forked child inherits this but not the thread
 
 
-def register(dataset: Any) -> Home:
+def register(dataset: Any) -> DatasetAddress:
     """Let workers reach a dataset of this process."""
     name = uuid.uuid4().hex
     process = os.getpid()
@@ -48,11 +50,14 @@ def register(dataset: Any) -> Home:
         listener = connection.Listener(address, backlog=16, authkey=multiprocessing.current_process().authkey)
         threading.Thread(target=_serve, args=(listener,), name="replay-core workers", daemon=True).start()
         _listeners[process] = listener.address  # last, so that no worker is sent to a listener without a thread
-    return Home(name, process, _listeners[process])
+    return DatasetAddress(name, process, _listeners[process])
 
 
 def _serve(listener: connection.Listener) -> None:
-    """Only this process knows a dataset's place, and a `DataLoader` tells it nothing when a pass starts."""
+    """Answer the calls of workers.
+
+    Only this process knows a dataset's place, and a `DataLoader` tells it nothing when a pass starts.
+    """
     while True:
         with contextlib.suppress(OSError, EOFError, multiprocessing.AuthenticationError), listener.accept() as worker:
             name, method, arguments = json.loads(worker.recv_bytes())
@@ -69,32 +74,32 @@ def _dataset(name: str) -> Any:
     return dataset
 
 
-class Tokens(Iterator["Token"]):
-    """A worker's pass. It opens at its first use, where a `DataLoader` passes an error on."""
+class WorkerPass(Iterator["BatchPlaceholder"]):
+    """Iterates over one pass, in a worker. It opens at its first use, where a `DataLoader` passes an error on."""
 
-    def __init__(self, home: Home) -> None:
-        self._home = home
+    def __init__(self, address: DatasetAddress) -> None:
+        self._address = address
         self._is_open = False
 
     def _open(self) -> None:
         if not self._is_open:
-            self._number, self._batches, self._length, self._first_step = self._home.call("_open_worker_pass")
+            self._number, self._batches, self._length, self._first_step = self._address.call("_open_worker_pass")
             self._is_open = True
 
-    def __next__(self) -> "Token":
+    def __next__(self) -> "BatchPlaceholder":
         self._open()
         if self._length is not None and self._batches >= self._length:
             raise StopIteration
         self._batches += 1
-        return Token(self._home.name, self._number, self._batches, self._batches == self._length)
+        return BatchPlaceholder(self._address.name, self._number, self._batches, self._batches == self._length)
 
     def dataset_state(self) -> Any:
-        """The dataset's state as it will be once the tokens so far have been read."""
+        """The dataset's state as it will be once the placeholders so far have been read."""
         self._open()
-        return self._home.call("_worker_state", self._number, self._batches, self._first_step + self._batches)
+        return self._address.call("_worker_state", self._number, self._batches, self._first_step + self._batches)
 
 
-class Token(LazyBatch):
+class BatchPlaceholder(LazyBatch):
     """A batch in a worker, where it cannot be read. It unpickles as the `LazyBatch` of that place."""
 
     __slots__ = ("_origin",)

@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 import replay_core as rc
 from replay_core import exiting
 from replay_ray._locating import NAMESPACE, ShardAddress
-from replay_ray._shard import Shard, free_port
+from replay_ray._shard import ShardActor, free_port
 from replay_ray._splitting import part_of
 
 MAX_SHARDS = 128
@@ -152,7 +152,7 @@ def serve(
         token = secrets.token_urlsafe(32)
     names = [f"shard-{index}-{secrets.token_hex(8)}" for index in range(num_shards)]
     shared = {"token": token, "tcp": tcp, "checkpoint_interval": checkpoint_interval, "disk_dir": disk_dir}
-    actor_class = ray.remote(Shard)
+    actor_class = ray.remote(ShardActor)
     actors = []
     try:
         for index, name in enumerate(names):

@@ -15,7 +15,7 @@ _LONGEST_PAUSE_SECONDS = 10.0
 _log = logging.getLogger("replay_core")
 
 
-class Shard:
+class ShardActor:
     """The actor that runs one server.
 
     Ray never runs a constructor again once it has raised. So after a restart, a shard keeps trying by itself.
@@ -63,6 +63,7 @@ class Shard:
             os._exit(1)
 
     def address(self) -> str:
+        """Where the server listens. It raises `UnavailableError` while a restart is held up."""
         if self._server is None:
             raise rc.UnavailableError(f"the shard cannot restart yet: {self._obstacle}")
         return str(self._server.address)

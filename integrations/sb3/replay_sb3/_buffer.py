@@ -15,9 +15,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import replay_core as rc
 from replay_sb3 import _saving, _spaces, _stock
-from replay_sb3._model import Returns, calling_model
-from replay_sb3._recorder import Recorder
-from replay_sb3._samples import Converter, Samples
+from replay_sb3._model import NStepSettings, calling_model
+from replay_sb3._recorder import TransitionRecorder
+from replay_sb3._samples import SampleConverter, Samples
 
 _FORMAT = 2  # format 1 lacks the recorder's state
 _OPEN_PARTS = ("_client", "_recorder", "_loader", "_loader_settings", "_converter", "_returns")  # no pickle holds them
@@ -48,10 +48,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
     # A loaded buffer takes these from the one that it replaces.
     _model_settings: tuple[str, ...] = ("beta", "final_beta", "handle_timeout_termination")
     _client: rc.Client | None = None
-    _recorder: Recorder | None = None
+    _recorder: TransitionRecorder | None = None
     _loader: rc.Loader | None = None
     _loader_settings: tuple[Any, ...]
-    _converter: Converter
+    _converter: SampleConverter
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
         self.dones: Any = {}  # under `optimize_memory_usage`, `learn` marks a reset here; the recorder sees it anyway
-        self._returns = Returns(n_steps, gamma).follow()
+        self._returns = NStepSettings(n_steps, gamma).follow()
         self.beta = beta
         self.final_beta = final_beta
         self.table = table
@@ -151,7 +151,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         _stock.check_spaces(source, self.observation_space, self.action_space)
         recorder = self._new_recorder(client, source.n_envs)
         with recorder.writer:
-            steps = _stock.replay(source, recorder)
+            steps = _stock.record_all(source, recorder)
         rows = self.pos + steps // self.n_envs
         self.full |= rows >= self.buffer_size
         self.pos = rows % self.buffer_size
@@ -173,7 +173,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             self.pos = 0
             self.full = True
 
-    def _new_recorder(self, client: rc.Client, num_envs: int) -> Recorder:
+    def _new_recorder(self, client: rc.Client, num_envs: int) -> TransitionRecorder:
         writer = client.env_writer(
             {self.table: self._kind},
             num_envs=num_envs,
@@ -181,7 +181,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             compress=self._compress,
             timeout=self._timeout,
         )
-        return Recorder(writer, num_envs, self.observation_space, self.action_space)
+        return TransitionRecorder(writer, num_envs, self.observation_space, self.action_space)
 
     def _detach(self) -> None:
         """End the running episodes, and close the writer and the loader. The table may then be replaced."""
@@ -222,6 +222,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             self._loader.update_priorities(keys, priorities)
 
     def _loader_for(self, batch_size: int, is_weighted: bool = False) -> rc.Loader:
+        """The loader for the next batch. It is opened anew when a setting has changed."""
         returns = self._returns.follow()
         ignores_priorities = returns.has_changed_model and not is_weighted  # another model's would bias its batches
         settings = (batch_size, returns.n_steps, self.device, ignores_priorities)
@@ -236,7 +237,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         info = self.client.info(self.table, timeout=self._timeout)
         if self._address is None and not info.size:  # a draw would wait for ever
             raise rc.InvalidInputError("the replay buffer is empty: add or load steps before sampling")
-        self._converter = Converter(
+        self._converter = SampleConverter(
             self.observation_space, self.action_space, self.device, batch_size, n_steps, info.signature
         )
         beta: Any = functools.partial(_current_beta, weakref.proxy(self))  # no cycle: a dropped table is freed at once
@@ -248,7 +249,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return self.client.loader(self.table, batch_size, beta=beta, view=view, sampler=sampler, timeout=self._timeout)
 
     def _view(self, n_steps: int) -> rc.View | None:
-        """What `Converter` reads. n steps come as a window: `VecNormalize` clips each reward before the sum."""
+        """What `SampleConverter` reads. n steps come as a window: `VecNormalize` clips each reward before the sum."""
         if n_steps == 1:
             return None
         return rc.Window({"obs": [0, n_steps], "action": [0], "reward": range(n_steps), "terminated": [n_steps - 1]})
@@ -308,7 +309,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         if state["format"] > _FORMAT:
             raise rc.CheckpointError(f"the buffer has format {state['format']}; this release reads up to {_FORMAT}")
         attributes = dict(state["attributes"])
-        self._returns = Returns()
+        self._returns = NStepSettings()
         self._returns.set(attributes.pop("n_steps"), attributes.pop("gamma"))
         self.__dict__.update(attributes)
         if (model := calling_model({"load_replay_buffer"})) is not None:
@@ -320,13 +321,13 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 self._recorder.load_state_dict(saved)
 
     def _take_settings_of(self, model: Any) -> None:
-        """A file gives the steps, and the model that loads it says how they are drawn."""
+        """Draw as the model that loads this buffer says. The file gives only the steps."""
         _stock.check_spaces(self, model.observation_space, model.action_space)
         replaced = model.replay_buffer
         if isinstance(replaced, her.HerReplayBuffer) and not isinstance(self, her.HerReplayBuffer):
             raise rc.InvalidInputError("the model trains with hindsight, but the file is not of a HerReplayBuffer")
         sampler: rc.Selector = rc.Uniform()
-        self._returns = Returns().follow()
+        self._returns = NStepSettings().follow()
         if isinstance(replaced, ReplayBuffer):
             sampler = replaced._settings.sampler
             self._returns.set(replaced.n_steps, replaced.gamma)

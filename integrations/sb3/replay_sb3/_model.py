@@ -12,7 +12,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 import replay_core as rc
 
-_USERS = frozenset({"_setup_model", "load_replay_buffer", "_store_transition", "train"})  # a model's methods
+_MODEL_METHODS = frozenset({"_setup_model", "load_replay_buffer", "_store_transition", "train"})  # that use a buffer
 _DEFAULT_GAMMA = 0.99  # of every algorithm
 
 
@@ -28,10 +28,13 @@ def calling_model(methods: Container[str], likely: Any = None) -> Any:
     return None
 
 
-class Returns:
+class NStepSettings:
     """The `n_steps` and `gamma` of a buffer. Whichever was set last holds: the buffer's own, or its model's.
 
     It refers to the model weakly, so a dropped model frees its table at once.
+
+    Attributes:
+        has_changed_model: Whether it follows another model than its first.
     """
 
     def __init__(self, n_steps: int | None = None, gamma: float | None = None) -> None:
@@ -48,10 +51,10 @@ class Returns:
         self.n_steps = checked.n_step
         self.gamma = checked.gamma
 
-    def follow(self) -> "Returns":
+    def follow(self) -> "NStepSettings":
         """Take up what has changed: which model calls, or its values."""
         model = None if self._model is None else self._model()
-        caller = calling_model(_USERS, model)
+        caller = calling_model(_MODEL_METHODS, model)
         if caller is not None and caller is not model:
             self._join(caller)
         elif model is not None and self._seen != (model.n_steps, model.gamma):
@@ -62,6 +65,7 @@ class Returns:
         return self
 
     def _join(self, model: Any) -> None:
+        """Follow this model from now on. The first one may yield to the buffer's own options."""
         is_first = self._model is None
         option = model.replay_buffer_kwargs.get("n_steps")
         if is_first and self._given_n_steps not in (None, option):  # the user's own code has made the buffer
@@ -70,8 +74,8 @@ class Returns:
             n_steps = model.n_steps
         else:
             n_steps = option or (self.n_steps if is_first else 1)
-        is_open = model.gamma == _DEFAULT_GAMMA and not model._n_updates
-        if is_first and is_open and self._given_gamma is not None and n_steps > 1:
+        may_set_gamma = model.gamma == _DEFAULT_GAMMA and not model._n_updates
+        if is_first and may_set_gamma and self._given_gamma is not None and n_steps > 1:
             model.gamma = self.gamma  # training uses only the buffer's, and a load keeps only the model's
         self.set(n_steps, model.gamma)
         self._seen = (model.n_steps, model.gamma)

@@ -11,7 +11,7 @@ import replay_core as rc
 from replay_sb3 import _spaces
 
 
-class Recorder:
+class TransitionRecorder:
     """Writes the transitions of a vector env.
 
     An env's episode goes on while each `obs` is its last `next_obs`. Nothing else tells of a reset by `learn`.

@@ -17,7 +17,7 @@ _BLANKS_AT_ONCE = 32
 _MOST_COPIED = 2**15  # bytes of a batch's observations
 
 
-class Converter:
+class SampleConverter:
     """Makes contiguous tensors of a batch's data.
 
     `samples` takes any batch, and on the CPU shares its memory. `copy` is quicker for a small one of plain arrays.
@@ -40,7 +40,7 @@ class Converter:
         self._blanks: list[tuple[Any, ...]] = []
 
     def copy(self, data: dict[str, Any]) -> Samples:
-        """`samples` of a borrowed batch, without normalisation. Only if it `may_copy`."""
+        """A copy of a borrowed batch, as `samples` without normalisation would give it. It needs `may_copy`."""
         if not self._blanks:
             self._blanks = _new_blanks(data)
         samples, obs, actions, next_obs, dones, rewards = self._blanks.pop()
@@ -99,7 +99,7 @@ def _new_blanks(data: dict[str, Any]) -> list[tuple[Any, ...]]:
     columns = (data["obs"], data["action"], data["next_obs"], data["terminated"].astype(np.float32), data["reward"])
     arrays = [np.empty((_BLANKS_AT_ONCE, *column.shape), column.dtype) for column in columns]
     obs, actions, next_obs, dones, rewards = arrays
-    lead = dones.shape
-    shown = (obs, actions.reshape(*lead, -1), next_obs, dones.reshape(*lead, 1), rewards.reshape(*lead, 1))
+    matrices = (*dones.shape, -1)  # Stable-Baselines3 gives even a scalar an axis
+    shown = (obs, actions.reshape(matrices), next_obs, dones.reshape(matrices), rewards.reshape(matrices))
     samples = map(ReplayBufferSamples, *(map(from_numpy, each) for each in shown))
     return list(zip(samples, *arrays))

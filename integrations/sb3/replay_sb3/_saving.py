@@ -20,7 +20,7 @@ def restore(table: rc.Table, files: dict[str, bytes]) -> rc.Client:
 
 
 def with_episodes_ended(client: rc.Client, table: rc.Table) -> rc.Client:
-    """A copy in which the episodes have ended whose writer is gone, as in a file of format 1. A load does that."""
+    """A copy of a table, in which the running episodes have ended. A file of format 1 has no writer to end them."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "steps.npz")
         rc.export(client, table.name, path, progress=False)

@@ -5,7 +5,7 @@ from typing import Any
 from stable_baselines3.common.preprocessing import get_obs_shape
 
 import replay_core as rc
-from replay_sb3._recorder import Recorder
+from replay_sb3._recorder import TransitionRecorder
 from replay_sb3._spaces import take
 
 
@@ -18,7 +18,7 @@ def check_spaces(buffer: Any, observation_space: Any, action_space: Any) -> None
         )
 
 
-def replay(buffer: Any, recorder: Recorder) -> int:
+def record_all(buffer: Any, recorder: TransitionRecorder) -> int:
     """Record the transitions that the buffer still holds, oldest first, and return their number."""
     size = buffer.buffer_size
     rows = [*range(buffer.pos, size if buffer.full else 0), *range(buffer.pos)]

@@ -18,7 +18,7 @@ from replay_ray._rllib.building import make_buffer, spaces_of
 from replay_ray._rllib.connectors import takes_columns
 from replay_ray._rllib.preloading import preload_tables
 from replay_ray._rllib.runners import write_from_runner
-from replay_ray._rllib.samples import Sample
+from replay_ray._rllib.samples import SampledEpisodes
 from replay_ray._rllib.saving import restore_tables, save_tables
 from replay_ray._rllib.support import check_supported
 from replay_ray._service import Service
@@ -27,7 +27,7 @@ Config = TypeVar("Config")
 
 
 @dataclass(frozen=True, eq=False)
-class Settings:
+class ReplaySettings:
     """The arguments of `use_replay`. They travel in the config, as its attribute `replay_core`."""
 
     client: rc.Client | None  # never used itself: each buffer connects a copy
@@ -37,8 +37,11 @@ class Settings:
     timeout: float | None
     frame_stack: int | None = None  # the oldest pickles lack it
 
-    def __deepcopy__(self, memo: Any) -> "Settings":
+    def __deepcopy__(self, memo: Any) -> "ReplaySettings":
         return self  # RLlib copies configs freely, and `preload` may be large
+
+
+Settings = ReplaySettings  # as released checkpoints name it
 
 
 def use_replay(
@@ -79,7 +82,7 @@ def use_replay(
         address = address.connect()
     client = copy.copy(address) if address is None or isinstance(address, rc.Client) else rc.connect(address)
     changed: Any = config
-    changed.replay_core = Settings(client, table, preload, save_items, timeout, frame_stack)
+    changed.replay_core = ReplaySettings(client, table, preload, save_items, timeout, frame_stack)
     changed.algo_class = with_replay(changed.algo_class)
     on_init = [each for each in force_list(changed.callbacks_on_algorithm_init) if each is not attach_on_init]
     on_sample_end = [each for each in force_list(changed.callbacks_on_sample_end) if each is not write_from_runner]
@@ -133,7 +136,7 @@ class WithReplay(Algorithm):
 
     def _update_learner(self, update: Callable[..., Any], *, episodes: Any = None, **options: Any) -> Any:
         """The learner group's `update`, which gets a sample as columns if nothing needs its episodes."""
-        if not isinstance(episodes, Sample):
+        if not isinstance(episodes, SampledEpisodes):
             return update(episodes=episodes, **options)
         if self._takes_columns and not episodes.was_read:
             return update(batch=episodes.train_batch(), **options)
@@ -178,6 +181,6 @@ ReplaySAC = with_replay(SAC)
 
 
 def attach_on_init(*, algorithm: Any, **others: Any) -> None:
-    """A callback. `Tuner("DQN", ...)` builds the stock class, which would silently train on the stock buffer."""
+    """The callback that gives the buffer to an algorithm of the stock class, as `Tuner("DQN", ...)` builds."""
     algorithm.__class__ = with_replay(algorithm.__class__)
     algorithm.attach_replay()

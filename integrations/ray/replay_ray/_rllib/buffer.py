@@ -14,7 +14,7 @@ from ray.rllib.utils.replay_buffers.prioritized_episode_buffer import Prioritize
 import replay_core as rc
 from replay_ray._rllib import turns  # noqa: F401 (it mends the runners of this process)
 from replay_ray._rllib.chunks import ChunkWriter
-from replay_ray._rllib.samples import Sample
+from replay_ray._rllib.samples import SampledEpisodes
 from replay_ray._rllib.table import ModuleTable, spans_of
 
 _UNSUPPORTED_OPTIONS = ("include_infos", "include_extra_model_outputs", "modules_to_sample", "replay_mode")
@@ -138,7 +138,7 @@ class EpisodeBuffer(PrioritizedEpisodeReplayBuffer):  # RLlib sends priorities t
             return []
         unfinished = []
         for writer in self._writers.values():
-            for game_id, agent_id in list(writer.open):
+            for game_id, agent_id in list(writer.open_episodes):
                 if game_id == game.id_:
                     writer.abandon((game_id, agent_id))
                     unfinished.append(agent_id)
@@ -156,7 +156,7 @@ class EpisodeBuffer(PrioritizedEpisodeReplayBuffer):  # RLlib sends priorities t
         beta: float | None = 0.0,
         gamma: float | None = None,
         **others: Any,
-    ) -> Sample:
+    ) -> SampledEpisodes:
         """A sequence of one-step episodes, with `weights` and `n_step` among their extra model outputs.
 
         It has `num_items` for each module that has begun to act. It waits for a limiter, up to the buffer's `timeout`.
@@ -177,9 +177,10 @@ class EpisodeBuffer(PrioritizedEpisodeReplayBuffer):  # RLlib sends priorities t
         columns = {key: table.sample(rows, n_step, gamma, beta or 0.0) for key, table in ready.items()}
         self.sampled_timesteps += rows
         agents = {key: self._agent_of.get(key, key) for key in ready} if self._is_multi_agent else None
-        return Sample(columns, {module_id: table.spaces for module_id, table in ready.items()}, agents)
+        return SampledEpisodes(columns, {module_id: table.spaces for module_id, table in ready.items()}, agents)
 
     def _ready_tables(self, rows: int) -> dict[str, ModuleTable]:
+        """The tables of the modules that have begun to act."""
         return {key: table for key, table in self._tables.items() if table.can_sample(rows)}
 
     def update_priorities(self, priorities: Any, module_id: Any = None) -> None:

@@ -24,6 +24,7 @@ def spaces_of(modules: Any) -> dict[str, Spaces]:
 
 
 def embedded_tables(config: Any, module_ids: Iterable[str]) -> list[rc.Table]:
+    """A table for each module that is trained, with the size and sampler of `replay_buffer_config`."""
     options = config.replay_buffer_config
     sampler = rc.Prioritized(options.get("alpha", 1.0)) if buffer_type(config) in PRIORITIZED else rc.Uniform()
     names = [config.replay_core.table]

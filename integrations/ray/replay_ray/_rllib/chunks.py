@@ -12,7 +12,7 @@ import replay_core as rc
 from replay_ray._rllib import frames
 from replay_ray._rllib.table import ModuleTable
 
-_ENVS_A_WRITER = 64
+_ENVS_PER_WRITER = 64
 _MOST_OPEN = 4096  # the episodes of a runner that died never end, so beyond this the stalest are cut off
 
 
@@ -33,7 +33,7 @@ def columns_of(chunk: Any) -> list[Any]:
     return [*columns, *ends]
 
 
-class _Env(NamedTuple):
+class EnvSlot(NamedTuple):
     """One env of a writer. It is lent to one episode at a time."""
 
     writer: rc.EnvWriter
@@ -48,15 +48,15 @@ class ChunkWriter:
     So a call that fails or is interrupted may cut an episode in two, but never joins steps that were not neighbours.
 
     Attributes:
-        open: For each running episode, its env and its steps so far. The stalest is first.
+        open_episodes: For each running episode, its env and its steps so far. The stalest is first.
     """
 
     def __init__(self, table: ModuleTable) -> None:
-        self.open: dict[Any, tuple[_Env, int]] = {}
+        self.open_episodes: dict[Any, tuple[EnvSlot, int]] = {}
         self._table = table
         self._writers: list[rc.EnvWriter] = []
         # By span and `has_priority`. They are taken in turn, since envs spread over shards.
-        self._free: dict[tuple[int, bool], collections.deque[_Env]] = collections.defaultdict(collections.deque)
+        self._free: dict[tuple[int, bool], collections.deque[EnvSlot]] = collections.defaultdict(collections.deque)
         self._shapes: frames.Shapes = {}  # in the table, from the first chunk on
         self._priority = np.ones(1)
         self._first_obs: Any = None  # of the latest episode to start
@@ -69,9 +69,9 @@ class ChunkWriter:
         has_priority = priority is not None
         if has_priority:
             self._priority[0] = priority
-        if episode in self.open and self.open[episode][0].has_priority != has_priority:
+        if episode in self.open_episodes and self.open_episodes[episode][0].has_priority != has_priority:
             self.abandon(episode)
-        env, steps_so_far = self.open.pop(episode, None) or (self._take_env(has_priority), None)
+        env, steps_so_far = self.open_episodes.pop(episode, None) or (self._take_env(has_priority), None)
         try:
             if steps_so_far != chunk.t_started:
                 self._first_obs = take(obs, slice(1))
@@ -90,17 +90,18 @@ class ChunkWriter:
         if chunk.is_done:
             self._free[env.span, env.has_priority].append(env)
         else:
-            self.open[episode] = (env, chunk.t_started + len(reward))
+            self.open_episodes[episode] = (env, chunk.t_started + len(reward))
 
     def abandon(self, episode: Hashable) -> None:
         """End an open episode as truncated, since no further chunk will come."""
-        env, _ = self.open.pop(episode)
+        env, _ = self.open_episodes.pop(episode)
         self._free[env.span, env.has_priority].appendleft(env)
         env.writer.reset(self._first_obs, env_ids=[env.number])  # any will do: no step starts from it
 
-    def _take_env(self, has_priority: bool) -> _Env:
-        if len(self.open) >= _MOST_OPEN:
-            self.abandon(next(iter(self.open)))
+    def _take_env(self, has_priority: bool) -> EnvSlot:
+        """A free env for a new episode. If there is none, another writer is opened."""
+        if len(self.open_episodes) >= _MOST_OPEN:
+            self.abandon(next(iter(self.open_episodes)))
         table = self._table
         span = table.spans[0]
         if len(table.spans) > 1 and not table.holds_steps():
@@ -110,13 +111,13 @@ class ChunkWriter:
             priority = self._priority  # the writer must not refer to `self`, or a dropped buffer would never close it
             writer = table.client.env_writer(
                 {table.name: table.item_kind(self._shapes, span)},
-                num_envs=_ENVS_A_WRITER,
+                num_envs=_ENVS_PER_WRITER,
                 autoreset="disabled",
                 priority=(lambda items: priority.repeat(len(items["reward"]))) if has_priority else None,
                 timeout=table.timeout,
             )
             self._writers.append(writer)
-            free.extend(_Env(writer, number, span, has_priority) for number in range(_ENVS_A_WRITER))
+            free.extend(EnvSlot(writer, number, span, has_priority) for number in range(_ENVS_PER_WRITER))
         return free.popleft()
 
     def flush(self) -> None:
@@ -128,7 +129,7 @@ class ChunkWriter:
 
         If it is cut short it can be called again, and `write` still works.
         """
-        self.open = {}
+        self.open_episodes = {}
         self._free.clear()
         while self._writers:
             self._writers[-1].close()

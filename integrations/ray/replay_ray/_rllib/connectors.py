@@ -11,7 +11,7 @@ import replay_core as rc
 from replay_ray._rllib.chunks import columns_of, take
 from replay_ray._rllib.table import ModuleTable
 
-Steps = dict[str, Any]  # consecutive steps, as `rc.load` gives them to a transform
+StepColumns = dict[str, Any]  # consecutive steps, as `rc.load` gives them to a transform
 
 # RLlib's own pieces, which only gather what episodes hold into a batch.
 _GATHERING = {
@@ -37,7 +37,7 @@ def takes_columns(learner: Any) -> bool:
     return is_stock and only_gathers(learner._learner_connector)
 
 
-def through_connector(runner: Any, raw: rc.Client, table: ModuleTable) -> Iterator[Steps]:
+def through_connector(runner: Any, raw: rc.Client, table: ModuleTable) -> Iterator[StepColumns]:
     """Each episode of `raw`, as a runner would store it in `table` if its env had given it.
 
     The runner's own pipeline is used, so a piece that keeps statistics counts these steps.

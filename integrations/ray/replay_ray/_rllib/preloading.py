@@ -11,7 +11,7 @@ from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space
 
 import replay_core as rc
 from replay_ray._rllib import frames
-from replay_ray._rllib.connectors import Steps, only_gathers, through_connector
+from replay_ray._rllib.connectors import StepColumns, only_gathers, through_connector
 from replay_ray._rllib.table import FIELDS, ModuleTable
 
 _CHECKED_ITEMS = 1000  # of an export, against the bounds of a connector
@@ -36,6 +36,7 @@ def preload_tables(algorithm: Any) -> None:
 
 
 def _load(table: ModuleTable, dataset: rc.Dataset, algorithm: Any) -> None:
+    """Store a dataset as a runner would have stored its steps. Finished items go in as they are."""
     runner = algorithm.env_runner
     pipeline = algorithm.env_to_module_connector if runner is None else runner._env_to_module
     has_connector = not only_gathers(pipeline)
@@ -52,7 +53,7 @@ def _load(table: ModuleTable, dataset: rc.Dataset, algorithm: Any) -> None:
     observation_space = pipeline.input_observation_space if has_connector else table.spaces[0]
     shapes = frames.shapes_in_space(observation_space)
 
-    def as_from_env(steps: Steps) -> Steps:
+    def as_from_env(steps: StepColumns) -> StepColumns:
         observed = {name: _with_floats_of(observation_space, steps[name]) for name in _OBSERVED}
         action = _with_floats_of(table.spaces[1], steps["action"])
         return {**steps, **observed, "action": table.in_env_units(action) if is_scaled else action}
@@ -82,11 +83,13 @@ def _load(table: ModuleTable, dataset: rc.Dataset, algorithm: Any) -> None:
     algorithm.env_runner_group.foreach_env_runner(lambda each: each.set_state(state), local_env_runner=False)
 
 
-def _store(table: ModuleTable, source: Any, shapes: frames.Shapes, convert: Callable[[Steps], Steps] = dict) -> None:
+def _store(
+    table: ModuleTable, source: Any, shapes: frames.Shapes, convert: Callable[[StepColumns], StepColumns] = dict
+) -> None:
     """Load steps whose observations have these `shapes` once `convert` has had them."""
     stored = table.stored_shapes(shapes)
 
-    def to_table(given: Steps) -> Steps:
+    def to_table(given: StepColumns) -> StepColumns:
         steps = convert(given)
         return steps | {name: frames.with_shapes(steps[name], stored) for name in _OBSERVED}
 
@@ -100,15 +103,18 @@ def _boxes_in(space: Any) -> dict[tuple[Any, ...], Box]:
 
 
 def _with_floats_of(space: Any, nest: Any) -> Any:
-    """A table keeps its first dtypes, so a file's float16 or integers would spoil the env's later steps."""
+    """The nest in the space's float dtypes.
+
+    A table keeps its first dtypes, so a file's float16 or integers would spoil the env's later steps.
+    """
     dtypes = {path: box.dtype for path, box in _boxes_in(space).items() if box.dtype.kind == "f"}
     return tree.map_structure_with_path(lambda path, leaf: leaf.astype(dtypes.get(path, leaf.dtype), copy=False), nest)
 
 
 def _check_processed(table: ModuleTable, dataset: rc.Dataset, pipeline: Any) -> None:
-    """Finished items cannot go through a connector, so they must be the export of a table that was behind one.
+    """Refuse finished items, which cannot go through a connector, unless they may have been through it already.
 
-    An export does not say so. But its observations may lie outside bounds that the connector has set.
+    Only an export may have. It does not say so, but raw observations may lie outside bounds that the connector has set.
     """
     if dataset.format != "export":
         raise _refusal("the data holds finished transitions, and not the steps of episodes")

@@ -6,9 +6,9 @@ from replay_ray._rllib.building import make_buffer, spaces_of
 
 
 def write_from_runner(*, env_runner: Any, samples: list[Any], **others: Any) -> None:
-    """A callback. It takes the episodes that it stores out of `samples`, so the algorithm stores only the others.
+    """The callback that stores a remote runner's episodes, and takes them out of `samples`.
 
-    Those are the episodes of the algorithm's own runner, which may be sampling for an evaluation.
+    It leaves those of the algorithm's own runner to the algorithm, since that runner may be sampling for an evaluation.
     """
     config = env_runner.config
     if not env_runner.worker_index or config.in_evaluation:

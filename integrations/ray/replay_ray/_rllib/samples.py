@@ -10,7 +10,7 @@ from replay_ray._rllib.chunks import take
 from replay_ray._rllib.table import Spaces
 
 
-class Sample(Sequence[SingleAgentEpisode]):
+class SampledEpisodes(Sequence[SingleAgentEpisode]):
     """A batch as each module's columns. Read as a sequence, it is the one-step episodes that RLlib's buffers return.
 
     Args:

@@ -55,6 +55,7 @@ class ModuleTable:
         self._holds_steps: bool | None = None
 
     def info(self) -> rc.TableInfo:
+        """Ask the service. It raises `SignatureError` if the table holds other fields than RLlib's."""
         info = self.client.info(self.name, timeout=self.timeout)
         if info.signature is not None:
             self._check_fields(info.signature)

@@ -27,7 +27,3 @@ def _cut(self: MultiAgentEpisode, *arguments: Any, **options: Any) -> MultiAgent
 
 if all(hasattr(SingleAgentEpisode, name) for name in LAST_ADDED):  # or else `use_replay` refuses this release of RLlib
     MultiAgentEpisode.cut = _cut  # type: ignore[method-assign]
-
-
-def keep_last_moves(**arguments: Any) -> None:
-    """The `on_episode_created` callback that stored configs name. Importing it has done its work."""

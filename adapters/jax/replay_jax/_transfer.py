@@ -25,7 +25,7 @@ tree_util.register_pytree_with_keys(
 )
 
 
-class DeviceArray(NamedTuple):
+class DeviceArraySpec(NamedTuple):
     """What one of a batch's arrays becomes. Keys become `uint32[..., 2]`, high word first."""
 
     shape: tuple[int, ...]
@@ -34,23 +34,26 @@ class DeviceArray(NamedTuple):
     is_key: bool = False
 
 
-class Packing:
-    """How batches like this one travel. Its arrays are known by their places among its leaves.
+class TransferPlan:
+    """How batches of one form travel to the device. Its arrays are known by their places among its leaves.
 
     Attributes:
-        packed: The arrays in the buffer. One whose form is not the first batch's is left out, so that episodes of many
-            lengths compile nothing new.
+        buffered: The arrays in the buffer. One whose form is not the first batch's is left out, so that episodes of
+            many lengths compile nothing new.
         apart: Those that travel on their own. Text is in neither list, since no device can hold it.
     """
 
-    def __init__(self, batch: rc.Batch, sharding: Any, key_names: Sequence[str], earlier: Any = None) -> None:
+    def __init__(
+        self, batch: rc.Batch, sharding: Any, key_names: Sequence[str], earlier: "TransferPlan | None" = None
+    ) -> None:
+        """`key_names` are the arrays that hold keys. `earlier` is the plan that this one replaces."""
         paths, self.tree = tree_util.tree_flatten_with_path(batch)
         self.names = [f"batch{tree_util.keystr(path)}" for path, _ in paths]
         self.forms = [_form_of(leaf) for _, leaf in paths]
         self.first_forms: list[Any] = earlier.first_forms if earlier else self.forms
         self.x64 = jax.config.jax_enable_x64
-        self.arrays: list[DeviceArray] = []
-        self.packed: list[int] = []
+        self.arrays: list[DeviceArraySpec] = []
+        self.buffered: list[int] = []
         self.apart: list[int] = []
         self._narrowed: list[int] = []
         fields = tree_util.tree_leaves(batch, lambda node: isinstance(node, rc.Ragged))
@@ -58,22 +61,22 @@ class Packing:
             layout = sharding
             if field is not leaf and isinstance(sharding, jax.sharding.NamedSharding):  # its rows do not divide evenly
                 layout = jax.sharding.NamedSharding(sharding.mesh, jax.sharding.PartitionSpec())
-            array = DeviceArray(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype), layout)
+            array = DeviceArraySpec(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype), layout)
             if self.names[at] in key_names and leaf.dtype == np.int64:
-                array = DeviceArray((*leaf.shape, 2), np.dtype(np.uint32), layout, is_key=True)
+                array = DeviceArraySpec((*leaf.shape, 2), np.dtype(np.uint32), layout, is_key=True)
             elif leaf.dtype.kind in "iu" and array.dtype != leaf.dtype and not self.names[at].startswith("batch.info"):
                 self._narrowed.append(at)
             self.arrays.append(array)
             is_in_words = field.dtype.kind == "b" or (field.dtype.kind in "iuf" and leaf.itemsize >= 4)
             is_steady = self.forms[at] in self.first_forms[at : at + 1]
             if is_steady and is_in_words and 0 < leaf.nbytes <= _SMALL_BYTES:
-                self.packed.append(at)
+                self.buffered.append(at)
             elif field.dtype.kind not in "OUS":
                 self.apart.append(at)
-        self.is_one_buffer = len(self.packed) == len(paths)
-        self._slots = tuple(self.arrays[at] for at in self.packed)
+        self.is_one_buffer = len(self.buffered) == len(paths)
+        self._slots = tuple(self.arrays[at] for at in self.buffered)
         self._record = _record_of(self._slots)
-        self.buffer = DeviceArray((self._record.itemsize // 4,), np.dtype(np.uint32))
+        self.buffer = DeviceArraySpec((self._record.itemsize // 4,), np.dtype(np.uint32))
         self.unpack = functools.partial(_split, self._slots, range(len(self._slots)))  # while JAX traces
         self._unpack_on_device = _compile_split(self._slots)
 
@@ -81,8 +84,8 @@ class Packing:
         return tree == self.tree and list(map(_form_of, leaves)) == self.forms
 
     def pack(self, leaves: list[np.ndarray]) -> np.ndarray:
-        """The buffer. Without `jax_enable_x64`, JAX would drop an integer's high 32 bits and say nothing."""
-        for at in self._narrowed:
+        """The buffer of a batch. It refuses an integer that does not fit the device's type."""
+        for at in self._narrowed:  # without `jax_enable_x64`, JAX would drop the high 32 bits and say nothing
             wide = leaves[at]
             narrow = wide.astype(self.arrays[at].dtype)
             if narrow.astype(wide.dtype).tobytes() != wide.tobytes():
@@ -91,7 +94,7 @@ class Packing:
                     "turn jax_enable_x64 on, or convert or drop the field with transform="
                 )
         buffer = np.empty(self.buffer.shape, np.uint32)
-        np.ndarray((), self._record, buffer)[()] = tuple(map(leaves.__getitem__, self.packed))
+        np.ndarray((), self._record, buffer)[()] = tuple(map(leaves.__getitem__, self.buffered))
         return buffer
 
     def pick(self, leaves: list[np.ndarray], places: list[int]) -> list[np.ndarray]:
@@ -108,19 +111,20 @@ class Packing:
                 arrays = self._unpack_on_device(buffer)
             if self.is_one_buffer:
                 return self.tree.unflatten(arrays)
-            placed.update(zip(self.packed, arrays))
-        apart = self.apart if may_compile else self.packed + self.apart
+            placed.update(zip(self.buffered, arrays))
+        apart = self.apart if may_compile else self.buffered + self.apart
         placed.update(zip(apart, jax.device_put(self.pick(leaves, apart), [self.arrays[at].sharding for at in apart])))
         return self.tree.unflatten([placed.get(at, leaf) for at, leaf in enumerate(leaves)])
 
 
-def _record_of(slots: Sequence[DeviceArray]) -> np.dtype:
+def _record_of(slots: Sequence[DeviceArraySpec]) -> np.dtype:
     """The buffer as NumPy sees it. A `bool` takes a word, since XLA is slow to split one."""
     stored = [(np.int64, slot.shape[:-1]) if slot.is_key else (slot.dtype, slot.shape) for slot in slots]
     return np.dtype([("", np.float32 if dtype == np.bool_ else dtype, shape) for dtype, shape in stored])
 
 
-def _split(slots: Sequence[DeviceArray], wanted: range, buffer: Any) -> list[Any]:
+def _split(slots: Sequence[DeviceArraySpec], wanted: range, buffer: Any) -> list[Any]:
+    """The `wanted` arrays of a buffer, while JAX traces."""
     fields: Any = _record_of(slots).fields
     arrays = []
     for number in wanted:
@@ -138,9 +142,10 @@ def is_on_lone_cpu() -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _compile_split(slots: tuple[DeviceArray, ...]) -> Callable[[np.ndarray], list[Any]]:
-    """On a lone CPU, the program is shaped to run on the caller's thread, since waking another takes longer than it.
+def _compile_split(slots: tuple[DeviceArraySpec, ...]) -> Callable[[np.ndarray], list[Any]]:
+    """The compiled program that splits a buffer into its arrays.
 
+    On a lone CPU, it is shaped to run on the caller's thread, since waking another takes longer than the program.
     XLA allows that for few kernels and little arithmetic. It counts a conditional as one kernel, and a word that is
     read as another type as arithmetic. Most words are floats, so the buffer passes for floats. That is safe only here:
     between devices, a float's bits may change.
