@@ -80,7 +80,7 @@ def gated(function: Callable[Parameters, Result]) -> Callable[Parameters, Result
 def handle_signals(grace: float = 0.0) -> None:
     """Run the handlers of held signals, once one has been held for `grace` seconds. Call it with no plain lock held."""
     if _held and is_closed() and any(time.monotonic() - held.since >= grace for held in tuple(_held.values())):
-        call_back(bool)
+        call_back(lambda: None)  # opening the gate runs them
     if threads_to_interrupt and get_ident() in threads_to_interrupt:
         threads_to_interrupt.discard(get_ident())
         raise KeyboardInterrupt

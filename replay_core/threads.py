@@ -25,13 +25,14 @@ class Task(Generic[Result]):
         self.error: BaseException | None = None
         self.done = threading.Event()
 
-    def run(self, before_done: Callable[[], object] = bool) -> None:
+    def run(self, before_done: Callable[[], object] | None = None) -> None:
         try:
             self._result = self._work()
         except BaseException as error:
             self.error = error
         self._work = None
-        before_done()
+        if before_done is not None:
+            before_done()
         self.done.set()
 
     def run_here(self) -> None:

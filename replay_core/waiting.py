@@ -19,6 +19,10 @@ _OWN_WORK_GRACE = 2.0  # even `timeout=0` allows a client's earlier work this lo
 _REPLY_GRACE = 0.75  # even `timeout=0` allows a server this long to answer
 
 
+def never() -> bool:
+    return False
+
+
 class Deadline:
     """The time budget of one call.
 
@@ -29,7 +33,7 @@ class Deadline:
     __slots__ = ("_notice", "cancelled", "end", "persistent", "reason", "started", "unreachable_since", "what")
 
     def __init__(
-        self, what: str, timeout: float | None = None, cancelled: Callable[[], object] = bool, persistent: bool = False
+        self, what: str, timeout: float | None = None, cancelled: Callable[[], object] = never, persistent: bool = False
     ) -> None:
         self.what = what
         self.cancelled = cancelled

@@ -7,7 +7,7 @@ from numba import types
 from numba.core import cgutils
 from numba.core.imputils import RefType, iternext_impl
 from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, bound_function, infer_getattr, infer_global
-from numba.extending import lower_builtin, lower_cast, lower_getattr
+from numba.extending import lower_builtin, lower_cast, lower_getattr, make_attribute_wrapper
 
 from replay_core.jit import settings
 from replay_core.jit.compiler import elements
@@ -84,12 +84,7 @@ class _ArrayAttributes(AttributeTemplate):
         return ArrayType(element, array.is_writable)(wanted)
 
 
-@infer_getattr
-class _MatrixAttributes(AttributeTemplate):
-    key = MatrixType
-
-    def resolve_width(self, matrix: MatrixType) -> Any:
-        return types.int64
+make_attribute_wrapper(MatrixType, "width", "width")
 
 
 def _raise_if(context: Any, builder: Any, is_outside: Any, message: str, *numbers: Any) -> None:
@@ -134,11 +129,6 @@ def _length(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 @lower_getattr(ArrayType, "address")
 def _address(context: Any, builder: Any, array_type: ArrayType, array: Any) -> Any:
     return builder.ptrtoint(builder.extract_value(array, _DATA), INT64)
-
-
-@lower_getattr(MatrixType, "width")
-def _width(context: Any, builder: Any, matrix_type: MatrixType, matrix: Any) -> Any:
-    return builder.extract_value(matrix, _WIDTH)
 
 
 @lower_cast(RecordType, RecordType)

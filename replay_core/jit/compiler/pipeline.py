@@ -9,7 +9,7 @@ import functools
 import gc
 import inspect
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from llvmlite import binding
 from numba import types
@@ -42,13 +42,6 @@ class _Instructions(codegen.JITCodeLibrary):
         return [self._final_module, *(library._get_module_for_linking() for library in self._linking_libraries)]
 
 
-class _Lowered(NamedTuple):
-    """A function that numba has turned into LLVM's instructions."""
-
-    descriptor: Any
-    instructions: _Instructions
-
-
 def compile_kernel(function: Function, symbol: str) -> bytes:
     was_collecting = gc.isenabled()
     gc.disable()  # numba makes so many objects that collecting would take a good part of the time
@@ -76,9 +69,9 @@ def _compile(function: Function, symbol: str) -> bytes:
     generator = context.codegen()
     parts = [_lower(each) for each in _with_callees(function, {})]
     entry = generator.create_library(symbol).create_ir_module(symbol)
-    add_entry(context, entry, symbol, function, parts[-1].descriptor)
+    add_entry(context, entry, symbol, function, parts[-1].fndesc)
     whole = binding.parse_assembly(str(entry))
-    for module in {id(module): module for part in parts for module in part.instructions.modules()}.values():
+    for module in {id(module): module for part in parts for module in part.library.modules()}.values():
         whole.link_in(module, preserve=True)
     _hide_all_but(symbol, whole)
     _optimize(generator, whole)
@@ -116,7 +109,8 @@ def _hide_all_but(symbol: str, module: Any) -> None:
 
 
 @functools.cache
-def _lower(function: Function) -> _Lowered:
+def _lower(function: Function) -> compiler.CompileResult:
+    """Have numba turn the function into LLVM's instructions."""
     for callee in values_used(function.python):
         if isinstance(callee, Function) and callee.kernel:
             _function_type(callee)  # numba sees only what Python calls, which tells it no type
@@ -135,7 +129,7 @@ def _lower(function: Function) -> _Lowered:
         *contexts, function.python, signature.args, signature.return_type, flags, {}, library=instructions
     )
     records.check_assignments(function.name, result.fndesc)
-    return _Lowered(result.fndesc, instructions)
+    return result
 
 
 @functools.cache
@@ -172,7 +166,7 @@ def _function_type(function: Function) -> Any:
 
     def call(context: Any, builder: Any, _: Any, values: Any) -> Any:
         if function.emit is None:
-            return context.call_internal(builder, _lower(function).descriptor, signature, values)
+            return context.call_internal(builder, _lower(function).fndesc, signature, values)
         result = function.emit(builder, *values)
         if signature.return_type == types.none:
             return context.get_dummy_value()
