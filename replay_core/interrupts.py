@@ -34,7 +34,7 @@ _QUIET_SECONDS = 0.5
 _EXIT_SECONDS = 5.0
 
 
-class _Call:
+class _FrameworkCall:
     """A call in progress on a framework's thread."""
 
     def __init__(self) -> None:
@@ -47,7 +47,7 @@ class _Watch:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()  # a call cannot leave while it is being interrupted
-        self.calls: set[_Call] = set()
+        self.calls: set[_FrameworkCall] = set()
         self.threads: set[int] = set()  # all that have made a call
         self.last_call = -math.inf
         self.last_signal = -math.inf
@@ -68,7 +68,7 @@ class _Watch:
                 time.sleep(_GRACE_SECONDS)
                 self.interrupt(calls)
 
-    def interrupt(self, calls: set[_Call]) -> None:
+    def interrupt(self, calls: set[_FrameworkCall]) -> None:
         with self.lock:
             for call in calls & self.calls.copy():
                 if not call.was_interrupted:
@@ -88,7 +88,7 @@ class _Watch:
             main = ctypes.c_ulong(threading.main_thread().ident or 0)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(main, ctypes.py_object(KeyboardInterrupt))
 
-    def leave(self, call: _Call) -> None:
+    def leave(self, call: _FrameworkCall) -> None:
         with self.lock:
             self.calls.discard(call)
             gate.threads_to_interrupt.discard(call.thread)
@@ -132,7 +132,7 @@ def is_exiting() -> bool:
 def interruptibly(function: Callable[..., _Result], *arguments: Any) -> _Result:
     """Call `function`. SIGINT, a handled SIGTERM and the interpreter's exit end its waits with `KeyboardInterrupt`."""
     watch = _watch
-    call = _Call()
+    call = _FrameworkCall()
     watch.threads.add(call.thread)
     watch.calls.add(call)
     try:

@@ -155,7 +155,7 @@ def _function_type(function: Function) -> Any:
     """Teach numba to call the function."""
     signature = _signature(function)
 
-    class Call(AbstractTemplate):
+    class CallTemplate(AbstractTemplate):
         key = function
 
         def generic(self, given: Any, keywords: Any) -> Any:
@@ -175,5 +175,5 @@ def _function_type(function: Function) -> Any:
     lower_builtin(function, *signature.args)(call)
     _TARGET.target_context.refresh()
     if function.kernel:
-        _TARGET.typing_context.insert_global(function.kernel, types.Function(Call))
-    return types.Function(Call)
+        _TARGET.typing_context.insert_global(function.kernel, types.Function(CallTemplate))
+    return types.Function(CallTemplate)
