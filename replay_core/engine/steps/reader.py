@@ -75,8 +75,10 @@ class StepReader:
             state.has_goal = True
             state.goal_is_final = view.strategy == "final"
             state.share = view.share
-        else:
+        elif isinstance(view, StoredSteps):
             state.n_step = 1
+        else:
+            raise TypeError(f"StepReader does not know how far {view!r} reads")
         self.summed_bytes = _BYTES_A_SUMMED_STEP * max(state.n_step - 1, 0)
         self.note_read = functools.partial(short_rows.note_read, state) if short_rows and not state.n_step else None
 

@@ -56,8 +56,10 @@ class ViewPlan:
             item = self._hindsight(view)
         elif isinstance(view, Transitions):
             item = self._transition(spots.AT_GOAL, spots.AT_GOAL)
-        else:
+        elif isinstance(view, StoredSteps):
             item = self._stored_step()
+        else:
+            raise TypeError(f"ViewPlan has no plan for the fields of {view!r}")
         node, shown = tree.flatten(item)
         builder = LayoutBuilder()
         for each in shown:
