@@ -8,6 +8,8 @@ Python runs a handler between any two steps of the main thread, and what it rais
 - the call's return.
 
 Code inside the gate therefore needs no thought of signals. Outside it, the program has its own handlers as it set them.
+A handler that stayed installed would cost less, but `asyncio.run` cancels its task at Ctrl-C only if it finds Python's
+own handler in place.
 
 The gate costs a microsecond, which is as much as a whole step. A call that makes its change in one kernel or one store
 uses `run_locked` instead, and leaves anything else to a `gated` function.
