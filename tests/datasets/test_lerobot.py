@@ -93,6 +93,13 @@ def test_a_lerobot_root_without_info_is_still_only_its_data(tmp_path):
     assert len(steps_of(root, None, fields="action")) == 12
 
 
+def test_videos_without_the_list_of_episodes_are_refused(tmp_path):
+    root = copy_of("lerobot-v3", tmp_path)
+    shutil.rmtree(root / "meta" / "episodes")
+    with pytest.raises(rc.InvalidInputError, match="episode 0: meta/episodes/ does not list it"):
+        steps_of(root)
+
+
 def copy_of(name, folder, **changes):
     """With these entries of `info.json` changed."""
     root = shutil.copytree(RECORDED / name, folder / "robot")

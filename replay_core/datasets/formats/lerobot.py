@@ -93,6 +93,8 @@ class LeRobotMeta:
     def video(self, episode: int, name: str, camera: Camera, times: np.ndarray) -> LazyColumn:
         """A camera's frames at these times of an episode."""
         prefix = f"videos/{name}"
+        if not self._is_version_2 and episode not in self.episodes:
+            raise InvalidInputError("meta/episodes/ does not list it, so its place in the videos is unknown")
         file = self._inside(self.info["video_path"].format(video_key=name, **self._numbers(episode, prefix)))
         if self._is_version_2:
             return camera.column(file, times)
