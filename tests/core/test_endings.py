@@ -9,6 +9,8 @@ import pytest
 import replay_core as rc
 from tests.core.support import LONG, numbers, priorities
 
+pytestmark = pytest.mark.slow
+
 ACTOR = """
 import math, multiprocessing, sys, threading, replay_core as rc
 

@@ -1,6 +1,8 @@
 """What importing costs, and who may import whom."""
 
 import ast
+import collections
+import functools
 import graphlib
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import replay_core as rc
 from tests.core.support import run_python
 
 ROOT = Path(__file__).parents[2]
+PACKAGES = [ROOT / "replay_core", *ROOT.glob("adapters/*/replay_*"), *ROOT.glob("integrations/*/replay_*")]
 FRAMEWORKS = {"torch", "tensorflow", "jax", "ray", "gymnasium", "h5py", "pyarrow", "minari"}
 # A module may import from its own part and from later lines.
 LAYERS = [
@@ -69,9 +72,23 @@ def test_every_public_name_exists():
     assert [name for name in rc.__all__ if not hasattr(rc, name)] == []
 
 
+@functools.cache
+def nodes_of(source):
+    """The imports, attributes, parameters and classes in a module's text."""
+    kinds = (ast.Import, ast.ImportFrom, ast.Attribute, ast.arg, ast.ClassDef)
+    return [node for node in ast.walk(ast.parse(source)) if isinstance(node, kinds)]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def forget_nodes():
+    """So many objects would slow every later collection of garbage."""
+    yield
+    nodes_of.cache_clear()
+
+
 def names_used(source):
     """The dotted names under replay_core that a module imports, or reaches through the package."""
-    nodes, names, aliases = list(ast.walk(ast.parse(source))), set(), set()
+    nodes, names, aliases = nodes_of(source), set(), set()
     for node in nodes:
         if isinstance(node, ast.Import):
             names |= {each.name for each in node.names}
@@ -102,15 +119,14 @@ def test_imports_run_one_way_through_the_layers():
 
 def import_graph():
     """The modules that each module of the source imports: at its top, in a function, or only for annotations."""
-    packages = [ROOT / "replay_core", *ROOT.glob("adapters/*/replay_*"), *ROOT.glob("integrations/*/replay_*")]
     paths = {
         ".".join(path.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__"): path
-        for package in packages
+        for package in PACKAGES
         for path in package.rglob("*.py")
     }
     graph = {module: set() for module in paths}
     for module, path in paths.items():
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in nodes_of(path.read_text()):
             if isinstance(node, ast.Import):
                 graph[module] |= {each.name for each in node.names}
             elif isinstance(node, ast.ImportFrom):
@@ -134,14 +150,12 @@ def test_no_part_of_the_engine_takes_the_engine():
     makers = {"replay_core.checkpoint.checkpointer", "replay_core.checkpoint.restore"}  # each makes one
     assert {module for module in users if module.startswith("replay_core.checkpoint.")} == makers
     parts = [path for path in (ROOT / "replay_core" / "engine").rglob("*.py") if path.name != "engine.py"]
-    nodes = [node for path in parts for node in ast.walk(ast.parse(path.read_text()))]
+    nodes = [node for path in parts for node in nodes_of(path.read_text())]
     assert parts and not any(isinstance(node, ast.arg) and node.arg == "engine" for node in nodes)
 
 
 def private_attributes(paths):
-    nodes = [
-        node for path in paths for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)
-    ]
+    nodes = [node for path in paths for node in nodes_of(path.read_text()) if isinstance(node, ast.Attribute)]
     private = [node for node in nodes if node.attr.startswith("_") and not node.attr.endswith("__")]
     own = {node.attr for node in private if getattr(node.value, "id", None) in ("self", "cls")}
     return own, {node.attr for node in private} - own
@@ -181,3 +195,15 @@ def test_only_three_files_of_datasets_know_the_stored_forms():
     paths = (ROOT / "replay_core" / "datasets").rglob("*.py")
     knowing = {path.name for path in paths if any(name.startswith(inner) for name in names_used(path.read_text()))}
     assert knowing == {"fetching.py", "packed_archive.py", "stored_steps.py"}
+
+
+def test_each_class_name_has_one_meaning():
+    """The Reverb layer is left out, since its public classes have Reverb's names."""
+    paths = [path for package in PACKAGES if package.name != "replay_reverb" for path in package.rglob("*.py")]
+    files = collections.defaultdict(set)
+    for path in paths:
+        for node in nodes_of(path.read_text()):
+            if isinstance(node, ast.ClassDef):
+                files[node.name.lstrip("_")].add(path)
+    assert "Engine" in files
+    assert {name: found for name, found in files.items() if len(found) > 1} == {}

@@ -213,6 +213,7 @@ def test_runs_of_steps_can_come_for_one_env_at_a_time(serve):
     assert sorted(zip(data["obs"], data["next_obs"])) == [(0, 2), (1, 3), (2, 4), (3, 4), (100, 102), (101, 102)]
 
 
+@pytest.mark.slow
 def test_a_jitted_scan_is_written_in_one_call():
     import jax
     import jax.numpy as jnp

@@ -165,6 +165,7 @@ def test_a_close_that_times_out_loses_nothing(serve):
 @pytest.mark.parametrize(
     ("kind", "lost"), [(rc.Transitions(3), 12), (rc.Sequences(4, stride=2), 5), (rc.Episodes(), 1)], ids=str
 )
+@pytest.mark.slow
 def test_a_stopped_server_is_named_with_the_unconfirmed_items(kind, lost):
     with rc.Server([table()]) as server, pytest.raises(rc.UnavailableError) as caught:  # noqa: SIM117
         with rc.connect(address := server.address) as client, single(client, kind, timeout=2) as writer:

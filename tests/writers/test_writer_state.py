@@ -162,6 +162,7 @@ def resumed(how, case, stops, folder):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_a_run_that_is_stopped_after_every_step_stores_the_same(case, tmp_path):
     """The stops include those before the first reset and step, twice in a row, and just before the close."""
     expected = never_stopped("embedded", case)
@@ -171,10 +172,12 @@ def test_a_run_that_is_stopped_after_every_step_stores_the_same(case, tmp_path):
 
 @pytest.mark.parametrize("how", ["served", "sharded"])
 @pytest.mark.parametrize("case", ["steps of frames", "several kinds"])
+@pytest.mark.slow
 def test_it_does_so_on_servers(how, case, tmp_path):
     assert resumed(how, case, [6, 10, STEPS], tmp_path) == never_stopped(how, case)
 
 
+@pytest.mark.slow
 def test_a_state_may_follow_its_checkpoint_and_passes_through_pickle_and_torch(tmp_path):
     import torch
 
