@@ -35,8 +35,12 @@ docs: $(VENV)/dev-installed
 demo: $(VENV)/demo-installed
 	$(BIN)/python examples/dqn_jax.py
 
-bench: $(VENV)/dev-installed benchmarks/.cache/flashbax/installed benchmarks/.cache/torchrl/installed
+bench: $(VENV)/cpprb-installed benchmarks/.cache/flashbax/installed benchmarks/.cache/torchrl/installed
 	$(BIN)/python -m benchmarks.suite
+
+$(VENV)/cpprb-installed: $(VENV)/dev-installed
+	$(BIN)/python -m pip install -q cpprb==11.0.0
+	touch $@
 
 benchmarks/.cache/torchrl/installed: benchmarks/torchrl.txt | $(BIN)/python
 	$(BIN)/python -m pip install -q --upgrade --target $(@D) -r $<

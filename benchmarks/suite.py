@@ -95,11 +95,12 @@ def main():
     named = parser.parse_args().parts
     if unknown := set(named) - set(PARTS):
         parser.error(f"there is no part called {', '.join(sorted(unknown))}")
+    described = machine()  # first, since it fails if a peer is not installed
     CACHE.mkdir(exist_ok=True)
     parts = json.loads(page.RESULTS.read_text())["parts"] if named and page.RESULTS.exists() else {}
     for name in named or PARTS:
         parts[name] = measure(name)
-        page.RESULTS.write_text(json.dumps({"machine": machine(), "parts": parts}, indent=1))
+        page.RESULTS.write_text(json.dumps({"machine": described, "parts": parts}, indent=1))
     page.main()
     for name, part in parts.items():
         print(f"{name:10}{part['seconds']:5.0f} s {part['peak'] / 1e9:5.1f} GB {'FAILED' if part['failed'] else ''}")
