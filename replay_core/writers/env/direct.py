@@ -199,8 +199,6 @@ class DirectWrites:
     def _reserve_in_table(self, envs: int) -> None:
         table = self._table
         if self._has_steps:
-            if table.config.max_bytes:
-                table.slots.adapt()
             steps: Any = table.contents
             steps.reserve_steps(max(envs, self._steps_a_round), envs)
         else:
